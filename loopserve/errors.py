@@ -1,0 +1,25 @@
+"""The errors that loopserve raises on purpose. Each message names its cause."""
+
+
+class LoopserveError(Exception):
+    """Base class of every error below."""
+
+
+class InvalidRequestError(LoopserveError, ValueError):
+    """A prompt or a sampling setting is refused. Other requests are not affected."""
+
+
+class ConfigError(LoopserveError, ValueError):
+    """An engine option is out of range, or does not suit the machine."""
+
+
+class CheckpointError(LoopserveError, ValueError):
+    """A checkpoint cannot be found or read, or asks for something that is not supported."""
+
+
+class EngineStateError(LoopserveError, RuntimeError):
+    """The call is not possible in the engine's present state."""
+
+
+class DeviceMemoryError(LoopserveError, RuntimeError):
+    """The device has too little free memory."""

@@ -1,0 +1,167 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple, TypedDict
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the most likely token."""
+    decoded_token: str | None = None
+
+
+class WeightSpan(TypedDict):
+    """Output tokens `start` to `end - 1` were sampled under this version of the weights."""
+
+    version: int
+    start: int
+    end: int
+
+
+class Mark(NamedTuple):
+    """How long a transcript was at some moment."""
+
+    tokens: int = 0
+    pieces: int = 0
+
+
+@dataclass
+class Transcript:
+    """Everything a sample has produced. The lists only grow, so a `Mark` is a snapshot."""
+
+    token_ids: list[int] = field(default_factory=list)
+    exit_depths: list[int] = field(default_factory=list)
+    token_logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None
+    pieces: list[str] = field(default_factory=list)
+
+    def mark(self) -> Mark:
+        return Mark(len(self.token_ids), len(self.pieces))
+
+
+class CompletionOutput:
+    """One sample, from its start to the step that returned it. Later steps do not change it.
+
+    Fields are built on first use, so a step costs the same however long the outputs are. The `new_` fields hold
+    what was added since the request's previous output.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        transcript: Transcript,
+        since: Mark,
+        finish_reason: FinishReason | None,
+        stop_reason: int | str | None,
+    ) -> None:
+        self.index = index
+        self.finish_reason = finish_reason
+        self.stop_reason = stop_reason
+        """The stop string or the entry of `stop_token_ids` that ended the sample, if one did."""
+        self._all, self._since, self._until = transcript, since, transcript.mark()
+
+    @cached_property
+    def text(self) -> str:
+        return "".join(self._all.pieces[: self._until.pieces])
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        return self._all.token_ids[: self._until.tokens]
+
+    @cached_property
+    def exit_depths(self) -> list[int]:
+        """The loops behind the state that each token was sampled from. Entry 0 is the prompt's."""
+        return self._all.exit_depths[: self._until.tokens]
+
+    @cached_property
+    def token_logprobs(self) -> list[float]:
+        return self._all.token_logprobs[: self._until.tokens]
+
+    @cached_property
+    def logprobs(self) -> list[dict[int, Logprob]] | None:
+        """For each position, the sampled token and the most likely ones. None unless the request asked."""
+        return None if self._all.logprobs is None else self._all.logprobs[: self._until.tokens]
+
+    @property
+    def cumulative_logprob(self) -> float:
+        return sum(self.token_logprobs)
+
+    @cached_property
+    def weight_versions(self) -> list[WeightSpan]:
+        spans: list[WeightSpan] = []
+        for at, version in enumerate(self._all.versions[: self._until.tokens]):
+            if not spans or spans[-1]["version"] != version:
+                spans.append({"version": version, "start": at, "end": at})
+            spans[-1]["end"] = at + 1
+        return spans
+
+    @property
+    def new_text(self) -> str:
+        return "".join(self._all.pieces[self._since.pieces : self._until.pieces])
+
+    @property
+    def new_token_ids(self) -> list[int]:
+        return self._all.token_ids[self._since.tokens : self._until.tokens]
+
+    @property
+    def new_exit_depths(self) -> list[int]:
+        return self._all.exit_depths[self._since.tokens : self._until.tokens]
+
+    def _fields(self) -> dict[str, object]:
+        names = "index text token_ids exit_depths token_logprobs logprobs finish_reason stop_reason"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompletionOutput) and self._fields() == other._fields()
+
+    def __repr__(self) -> str:
+        return f"CompletionOutput({', '.join(f'{name}={value!r}' for name, value in self._fields().items())})"
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """None if the prompt came as token ids."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    """All `n` samples, in order."""
+    finished: bool
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """One entry per prompt token, the first of them None. Always raw. None unless the request asked."""
+    num_cached_tokens: int = 0
+    """Prompt tokens that the first sample took from the prefix cache."""
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """A snapshot. A record is the K and V of one position at one loop, for all layers."""
+
+    ticks: int
+    graph_captures: int
+    graph_replays: int
+    eager_ticks: int
+    record_bytes: int
+    records_total: int
+    records_free: int
+    records_cached: int
+    """Held by the prefix cache alone, and evicted when needed."""
+    records_peak: int
+    """The most records that requests have held at once."""
+    slots_used: int
+    waiting: int
+    """Samples that wait for a slot."""
+    preemptions: int
+    prefix_queried_tokens: int
+    prefix_hit_tokens: int
+    rows_per_depth: tuple[int, ...]
+    """Positions computed at loop 1, 2, and so on, prompts included."""
+    offloaded_bytes: int
+    """KV copied to host memory by all suspends so far."""
+    weight_version: int
