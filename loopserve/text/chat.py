@@ -1,0 +1,113 @@
+"""A checkpoint's chat template, rendered in a sandbox with the conventions of Hugging Face templates."""
+
+import json
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from loopserve.checks import Checker
+from loopserve.errors import CheckpointError, InvalidRequestError
+from loopserve.jsonfile import read_text
+from loopserve.text.messages import plain_messages
+
+_check = Checker(InvalidRequestError)
+
+
+class ChatTemplate:
+    """Templates are compiled on first use, so a broken one does not stand in the way of plain prompts."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+        self._sources = _read_sources(folder, config)
+        self._defaults = {"tools": None, "documents": None, **named_tokens}
+
+    def render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any] | None = None) -> str:
+        fixed = {
+            "messages": plain_messages(messages),
+            "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
+        }
+        extra = {} if extra is None else extra
+        if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+            raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
+        if taken := fixed.keys() & extra.keys():
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}")
+        source = (extra.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
+        if not source:
+            raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
+        try:
+            return _compile(source).render({**self._defaults, **extra, **fixed})
+        except InvalidRequestError:
+            raise
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
+
+    def after_reply(self) -> list[str]:
+        """The text that follows an assistant's reply: at the end of a chat, and before another turn."""
+        reply = "ReplyMarker"
+        question = {"role": "user", "content": "Hello"}
+        chat = [question, {"role": "assistant", "content": reply}]
+        texts = []
+        for messages in (chat, [*chat, question]):
+            try:
+                texts.append(self.render(messages, add_generation_prompt=False).partition(reply)[2])
+            except InvalidRequestError:
+                continue
+        return texts
+
+
+def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    """Template name -> source."""
+    if os.path.lexists(path := folder / "chat_template.jinja"):
+        return {"default": read_text(path)}
+    entries = config.get("chat_template") or []
+    if isinstance(entries, str):
+        return {"default": entries}
+    sources = {}
+    for entry in entries if isinstance(entries, list) else [None]:
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                sources[name] = source
+            case _:
+                raise CheckpointError(
+                    f"chat_template in {folder / 'tokenizer_config.json'} must be a string or a list of named templates"
+                )
+    return sources
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks an assistant's text for trainers. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012  (jinja2 declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise InvalidRequestError(f"the chat template refused the messages: {message}")
+
+
+def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not the text that models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _tojson
+    functions = {"raise_exception": _raise_exception, "strftime_now": lambda format: datetime.now().strftime(format)}
+    return environment.from_string(source, globals=functions)
