@@ -1,0 +1,122 @@
+"""Downloading a checkpoint from the Hugging Face Hub into its usual cache."""
+
+import glob
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
+
+from loopserve.checkpoint.layout import INDEX, file_names, weight_files
+from loopserve.errors import CheckpointError
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+)
+_TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
+
+
+def is_repo_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path], object]) -> Path:
+    """Fetch the small files, call `accept`, then fetch the weights. If the Hub fails, a complete cached copy serves."""
+    try:
+        with _explained(repo, revision):
+            info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    except CheckpointError:
+        if (folder := _cached(repo, revision, weights)) is None:
+            raise
+        accept(folder)
+        return folder
+
+    names = {file.rfilename for file in info.siblings or () if "/" not in file.rfilename}
+    if "config.json" not in names:
+        raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
+    with _explained(repo, revision):
+        folder = _download(repo, revision, _SMALL_FILES, tqdm_class=_NoBar)
+    accept(folder)
+    if weights:
+        _fetch_weights(repo, folder, names)
+    return folder
+
+
+def _fetch_weights(repo: str, folder: Path, names: set[str]) -> None:
+    missing = [name for name in weight_files(folder, names, repo) if not (folder / name).exists()]
+    if absent := set(missing) - names:
+        raise CheckpointError(f"{repo} on the Hugging Face Hub lacks {min(absent)}, which its {INDEX} names")
+    if missing:
+        print(f"Downloading the weights of {repo}", file=sys.stderr, flush=True)
+        commit = folder.name  # the branch may have moved since the small files came
+        with _explained(repo, commit):
+            _download(repo, commit, missing)
+
+
+def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+    try:
+        folder = _download(repo, revision, _SMALL_FILES, local_files_only=True)
+        needed = ["config.json", *(weight_files(folder, file_names(folder), repo) if weights else ())]
+    except (OSError, ValueError):
+        return None
+    return folder if all((folder / name).exists() for name in needed) else None
+
+
+def _download(repo: str, revision: str | None, names: Iterable[str], **options: Any) -> Path:
+    patterns = [glob.escape(name) for name in names]
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, **options))
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client lets its HTTP library's errors through, and that differs by version
+        raise CheckpointError(
+            f"{repo} is not a local folder, and {_reason(error, revision)}. "
+            "To load a local copy, pass the path of the folder that holds its config.json and safetensors files."
+        ) from error
+
+
+def _reason(error: BaseException, revision: str | None) -> str:
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__  # the client reports most failures as a miss in its cache
+    match error:
+        case errors.OfflineModeIsEnabled():
+            return "it is not fully cached while HF_HUB_OFFLINE is set"
+        case errors.GatedRepoError():
+            return "it is gated on the Hugging Face Hub: ask for access on its page, then run `hf auth login`"
+        case errors.RevisionNotFoundError():
+            return f"the Hugging Face Hub has no revision {revision!r} of it"
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            if status == 403:
+                return "the Hugging Face Hub refused access to it (HTTP 403)"
+            if status in (401, 404):  # without a token, the Hub answers 401 for a name that does not exist
+                return (
+                    f"the Hugging Face Hub did not find it (HTTP {status}): "
+                    "check the name, or run `hf auth login` if it is private"
+                )
+            return f"the Hugging Face Hub answered HTTP {status}: try again later"
+        case OSError(strerror=str(problem)) if not isinstance(error, ConnectionError | TimeoutError):
+            return f"its download cannot be saved ({problem}): HF_HOME sets where downloads go"
+    detail = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"the Hugging Face Hub cannot be reached ({type(error).__name__}: {detail})"

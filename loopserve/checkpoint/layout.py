@@ -1,0 +1,59 @@
+"""Which of a checkpoint's files hold its weights. Folders and Hub repositories follow the same rule."""
+
+from collections.abc import Collection
+from pathlib import Path, PureWindowsPath
+
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import read_json
+
+INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in folder.iterdir()]
+    except OSError as error:
+        raise CheckpointError(f"the folder {folder} cannot be read: {error.strerror}") from error
+
+
+def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:
+    """File name -> the tensors to take from it, or None for all.
+
+    `names` lists the top-level files of the checkpoint that errors call `label`. Only the index has to be in `folder`.
+    """
+    if _SINGLE in names:  # as in transformers, which can leave an index behind when it saves over a sharded model
+        return {_SINGLE: None}
+    if INDEX in names:
+        return {**_read_index(folder / INDEX)}
+    found = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
+    if len(found) == 1:
+        return {found[0]: None}
+    if found:
+        raise CheckpointError(f"{label} has {len(found)} safetensors files, such as {found[0]}, but no {INDEX}")
+    if pickles := sorted(name for name in names if name.endswith(_PICKLES)):
+        raise CheckpointError(
+            f"{label} has no safetensors file, and {pickles[0]} is not loaded because a pickle can run code. "
+            "Convert the weights to safetensors."
+        )
+    raise CheckpointError(f"{label} has no weights: it needs {_SINGLE}, or {INDEX} and its shards")
+
+
+def _read_index(path: Path) -> dict[str, list[str]]:
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{path} has no weight_map of tensor names to files")
+    shards: dict[str, list[str]] = {}
+    for tensor, name in weight_map.items():
+        if not _is_shard_name(name):
+            raise CheckpointError(f"{path} puts {tensor} in {name!r}, which is not a safetensors file in its folder")
+        shards.setdefault(name, []).append(tensor)
+    return dict(sorted(shards.items()))
+
+
+def _is_shard_name(name: object) -> bool:
+    """Judged by name, since files in the Hub's cache are links that do lead out of their folder."""
+    if not isinstance(name, str) or not name.isprintable():
+        return False
+    return name.endswith(".safetensors") and PureWindowsPath(name).name == name  # splits at both kinds of slash

@@ -1,0 +1,75 @@
+"""The tensors of a checkpoint, in one safetensors file or in shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from loopserve.checkpoint.layout import INDEX, file_names, weight_files
+from loopserve.checkpoint.progress import loading
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import refuse_lfs_pointer
+
+if TYPE_CHECKING:
+    import torch
+
+
+class TensorFiles:
+    """Checks every header when it is made, so that a bad shard is found before any tensor is read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        """In safetensors' spelling, such as "BF16"."""
+        self._contents: dict[Path, list[str]] = {}
+        self._bytes = 0
+        for name, listed in weight_files(folder, file_names(folder), str(folder)).items():
+            self._add(folder / name, listed)
+
+    def read(self, progress: bool = False) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """Each tensor once, on the CPU. A tensor may be a view of its mapped file, so copy what must outlive that."""
+        with loading(self._bytes, progress) as advance:
+            for path, names in self._contents.items():
+                with _open(path, "pt") as file:
+                    for name in names:
+                        if _describe(file, name) != (self.shapes[name], self.dtypes[name]):
+                            raise CheckpointError(f"{path} changed while it was being loaded")
+                        tensor = file.get_tensor(name)
+                        yield name, tensor
+                        advance(tensor.nbytes)
+
+    def _add(self, path: Path, listed: list[str] | None) -> None:
+        with _open(path, "numpy") as file:
+            names = file.keys()
+            if listed is not None:
+                if absent := set(listed).difference(names):
+                    raise CheckpointError(f"{path} lacks the tensor {min(absent)}, which {INDEX} puts there")
+                names = listed
+            for name in names:
+                self.shapes[name], self.dtypes[name] = _describe(file, name)
+            self._contents[path] = names
+            self._bytes += path.stat().st_size
+
+
+def _describe(file: Any, name: str) -> tuple[tuple[int, ...], str]:
+    entry = file.get_slice(name)
+    return tuple(entry.get_shape()), entry.get_dtype()
+
+
+@contextmanager
+def _open(path: Path, framework: str) -> Iterator[Any]:
+    """safetensors checks that the header is sound, and that its tensors cover the rest of the file exactly."""
+    try:
+        # safetensors reports every failure to open as a missing file.
+        with path.open("rb") as raw:
+            refuse_lfs_pointer(path, raw.read(64))
+        with safe_open(path, framework=framework) as file:
+            yield file
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or corrupt ({error}). Download or copy it again.") from error
