@@ -1,5 +1,6 @@
 """Which of a checkpoint's files hold its weights. Folders and Hub repositories follow the same rule."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
@@ -9,6 +10,7 @@ from loopserve.jsonfile import read_json
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_ONE_OF_SEVERAL = re.compile(r"-of-(?!0*1\.)\d+\.safetensors$")
 
 
 def file_names(folder: Path) -> list[str]:
@@ -28,10 +30,10 @@ def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, 
     if INDEX in names:
         return {**_read_index(folder / INDEX)}
     found = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
-    if len(found) == 1:
+    if len(found) == 1 and not _ONE_OF_SEVERAL.search(found[0]):
         return {found[0]: None}
     if found:
-        raise CheckpointError(f"{label} has {len(found)} safetensors files, such as {found[0]}, but no {INDEX}")
+        raise CheckpointError(f"{label} has shards, such as {found[0]}, but no {INDEX} that lists them")
     if pickles := sorted(name for name in names if name.endswith(_PICKLES)):
         raise CheckpointError(
             f"{label} has no safetensors file, and {pickles[0]} is not loaded because a pickle can run code. "
