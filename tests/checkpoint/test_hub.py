@@ -1,0 +1,156 @@
+import json
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from loopserve.checkpoint import locate
+from loopserve.errors import CheckpointError
+from tests.checkpoint.fake_hub import REPO, FakeHub
+
+INDEX = "model.safetensors.index.json"
+SMALL = {"config.json": b"{}", "tokenizer.json": b"tokens", "chat_template.jinja": b"chat"}
+SINGLE = {"model.safetensors": b"weights"}
+SHARDED = {
+    INDEX: json.dumps({"weight_map": {"a": "one.safetensors", "b": "two[2].safetensors"}}).encode(),
+    "one.safetensors": b"one",
+    "two[2].safetensors": b"two",
+}
+UNWANTED = {"modeling.py": b"code", "pytorch_model.bin": b"pickle", "old/model.safetensors": b"old"}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with FakeHub() as server:
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        server.publish(SMALL | SINGLE)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def take_down(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def refusal(model=REPO, **options):
+    with pytest.raises(CheckpointError) as caught:
+        locate(model, **options)
+    message = str(caught.value)
+    assert model in message and "pass the path of the folder" in message and "\n" not in message
+    return message
+
+
+@pytest.mark.parametrize(
+    ("weights", "spare"),
+    [
+        (SINGLE, {"consolidated.safetensors": b"spare"}),
+        (SHARDED, {"consolidated.safetensors": b"spare"}),
+        ({"weights.safetensors": b"lone"}, {}),
+    ],
+)
+def test_only_the_needed_files_are_fetched_and_only_once(hub, capsys, weights, spare):
+    wanted = SMALL | weights
+    hub.publish(wanted | spare | UNWANTED)
+    folder = locate(REPO)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
+    assert f"Downloading the weights of {REPO}" in capsys.readouterr().err
+    assert locate(REPO) == folder
+    assert sorted(hub.downloads) == sorted(wanted)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_accept_can_refuse_before_the_weights_are_fetched(hub):
+    def refuse(folder):
+        raise CheckpointError((folder / "config.json").read_text())
+
+    with pytest.raises(CheckpointError, match=r"^\{\}$"):
+        locate(REPO, accept=refuse)
+    locate(REPO, weights=False)
+    assert sorted(hub.downloads) == sorted(SMALL)
+
+
+def test_weights_come_from_the_same_commit_as_the_config(hub):
+    folder = locate(REPO, accept=lambda _: hub.publish(SMALL | {"model.safetensors": b"newer"}))
+    assert (folder / "model.safetensors").read_bytes() == b"weights"
+
+
+def test_revisions(hub):
+    hub.publish(SMALL | {"model.safetensors": b"second"}, ref="v2")
+    assert (locate(REPO, revision="v2") / "model.safetensors").read_bytes() == b"second"
+    assert "no revision 'v3'" in refusal(revision="v3")
+
+
+@pytest.mark.parametrize("weights", [SINGLE, SHARDED])
+def test_a_cached_model_needs_no_hub(hub, monkeypatch, weights):
+    hub.publish(SMALL | weights)
+    folder = locate(REPO)
+    seen = []
+    hub.refusal = ("", 503, "")
+    assert locate(REPO, accept=seen.append) == folder
+    take_down(hub)
+    assert locate(REPO, accept=seen.append) == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(REPO, accept=seen.append) == folder
+    assert seen == [folder] * 3
+
+
+@pytest.mark.parametrize("weights", [SINGLE, SHARDED])
+def test_a_half_cached_model_does_not_pass_for_whole(hub, monkeypatch, weights):
+    hub.publish(SMALL | weights)
+    folder = locate(REPO, weights=False)
+    take_down(hub)
+    assert locate(REPO, weights=False) == folder
+    assert "cannot be reached" in refusal()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("where", "status", "code", "message"),
+    [
+        ("", 401, "RepoNotFound", "did not find it (HTTP 401)"),
+        ("", 403, "", "refused access to it (HTTP 403)"),
+        ("", 404, "", "did not find it (HTTP 404)"),
+        ("", 503, "", "answered HTTP 503"),
+        ("/resolve/", 401, "GatedRepo", "is gated"),
+        ("/model.safetensors", 403, "", "refused access to it (HTTP 403)"),
+    ],
+)
+def test_a_refusal_names_its_cause(hub, where, status, code, message):
+    hub.refusal = (where, status, code)
+    assert message in refusal()
+
+
+def test_a_mistyped_folder_is_recognisable(hub):
+    assert refusal("checkpoints/step-10").startswith("checkpoints/step-10 is not a local folder")
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_hub(hub, tmp_path):
+    (tmp_path / "cache").touch()
+    assert "cannot be saved" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (SINGLE, "has no config.json"),
+        (SMALL | UNWANTED, "pytorch_model.bin is not loaded"),
+        (SMALL | {INDEX: SHARDED[INDEX], "one.safetensors": b"one"}, r"lacks two\[2\].safetensors"),
+        (SMALL | UNWANTED | {INDEX: b'{"weight_map": {"a": "modeling.py"}}'}, "not a safetensors file"),
+    ],
+)
+def test_an_unusable_repository_costs_no_large_download(hub, files, message):
+    hub.publish(files)
+    with pytest.raises(CheckpointError, match=message):
+        locate(REPO)
+    assert set(hub.downloads) <= {*SMALL, INDEX}
