@@ -1,0 +1,53 @@
+"""Writes to the terminal. Text from models, users and files is shown and never interpreted."""
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that a terminal would obey."""
+    return text.translate(_CONTROLS)
+
+
+class Terminal:
+    """Standard output or standard error."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self.coloured = self.console.color_system is not None and not self.console.no_color
+        self._mid_line = False
+
+    def write(self, text: str, style: str = "") -> None:
+        if not text:
+            return
+        # Segments reach the stream as they are, where rich's Text would wrap lines and expand tabs.
+        segment = Segment(visible(text), Style.parse(style) if style and self.coloured else None)
+        self.console.print(Segments([segment]), end="", soft_wrap=True)
+        self._mid_line = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self.write("\n")
+
+    def line(self, text: str = "", style: str = "") -> None:
+        """Writes `text` on a line of its own."""
+        self.end_line()
+        self.write(text, style)
+        self.write("\n")
+
+
+def note(message: str) -> None:
+    Terminal(stderr=True).line(message)
+
+
+def complain(message: str) -> None:
+    terminal = Terminal(stderr=True)
+    terminal.write("error: ", "bold red")
+    terminal.write(f"{message}\n")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,122 @@
+"""Prompt files as editors, scripts and spreadsheets save them."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import pytest
+
+from loopserve.cli.errors import InputError
+from loopserve.cli.prompt_files import PromptEntry, read_prompts
+
+PROMPTS = ["12+34=", "Café, déjà vu; 5 €", 'two\nlines with "quotes"']
+
+
+def table(delimiter: str = ",", header: str = "prompt", **options) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", **options)
+    writer.writerows([["id", header, "note"], *([at, prompt, "x"] for at, prompt in enumerate(PROMPTS))])
+    return text.getvalue()
+
+
+def read(folder: Path, name: str, data: str | bytes) -> list[PromptEntry]:
+    path = folder / name
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return read_prompts(path)
+
+
+TABLES = {
+    "plain": table(),
+    "capitals": table(header=" PROMPT "),
+    "semicolons": table(";"),
+    "tabs": table("\t"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "utf-8 mark": table().encode("utf-8-sig"),
+    "utf-16": table("\t").encode("utf-16"),
+    "utf-16 without a mark": table().encode("utf-16-be"),
+    "utf-32": table().encode("utf-32"),
+    "cp1252": table(";").encode("cp1252"),
+    "crlf": table().replace("\n", "\r\n"),
+    "cr": table().replace("\n", "\r"),
+    "sep line": "sep=:\n" + table(":"),
+    "title rows": 'The "best prompt list,,\n,,\n' + table(),
+    "blank rows": table().replace("x\n", "x\n\n , ,\n"),
+    "code fence": f"```csv\n{table()}```\n",
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_every_form_of_a_table_gives_the_same_prompts(tmp_path, form):
+    assert [entry.prompt for entry in read(tmp_path, "in.CSV", TABLES[form])] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "prompts"),
+    [
+        ("in.txt", "a, b \r\n\r\n  \nc\u2028d", ["a, b", "c\u2028d"]),
+        ("in.txt", "Be quick, prompt, and polite\nb\n", ["Be quick, prompt, and polite", "b"]),
+        ("in.txt", '{braces} stay\n"so" do quotes', ["{braces} stay", '"so" do quotes']),
+        ("in.txt", "My sheet\n\nid\tPrompt\n1\ta, b\n".encode("utf-16"), ["a, b"]),
+        ("in", "id,prompt\n1,a\n", ["a"]),
+        ("in", '{"prompt": "a"}\n', ["a"]),
+        ("in.csv", 'Prompt\na, b; c\n"d, ""e""\nf"\n', ["a, b; c", 'd, "e"\nf']),
+        ("in.csv", 'id, prompt\n1, "a, b"\n', ["a, b"]),
+        ("in.csv", "prompt,\na,\nb\n", ["a", "b"]),
+        ("in.jsonl", '{"Prompt": " a\\n", "id": 1}\n\n\ufeff{"prompt": "b"}', [" a\n", "b"]),
+        ("in.jsonl", '{"prompt": null, "prompt_token_ids": [1, 2]}', [{"prompt_token_ids": [1, 2]}]),
+    ],
+)
+def test_prompts_are_read_as_meant(tmp_path, name, data, prompts):
+    assert [entry.prompt for entry in read(tmp_path, name, data)] == prompts
+
+
+def test_a_cell_may_be_longer_than_the_csv_modules_limit(tmp_path):
+    assert read(tmp_path, "in.csv", f"id,prompt\n1,{'a' * 200_000}\n")[0].text == "a" * 200_000
+
+
+def test_origins_count_the_lines_of_the_file(tmp_path):
+    entries = read(tmp_path, "in.csv", 'Title\n\nid,prompt\n1,"a\nb"\n\n2,c\n')
+    assert [entry.origin for entry in entries] == [f"{tmp_path / 'in.csv'}, line {line}" for line in (4, 7)]
+
+
+def test_a_guessed_encoding_is_announced(tmp_path, capsys):
+    read(tmp_path, "in.txt", "café".encode("cp1252"))
+    assert "read as Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("in.txt", " \n", "holds no prompts"),
+        ("in.csv", "prompt\n", "holds no prompts"),
+        ("in.csv", "id,question\n1,a\n", "no column named 'prompt': its first row is 'id,question'"),
+        ("in.csv", "prompt,Prompt\na,b\n", "line 1: more than one column"),
+        ("in.csv", "id,prompt\n1,a\n2,\n", "line 3: the prompt is empty"),
+        ("in.csv", "id,prompt\n1,a, b\n", "line 2: 3 cells under a header of 2"),
+        ("in.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a double quote"),
+        ("in.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n', "line 2: each line must be one JSON object"),
+        ("in.json", '[\n{"prompt": "a"}\n]', "not an array"),
+        ("in.jsonl", '"a"', "not a bare value"),
+        ("in.jsonl", '{"text": "a"}', "line 1: no 'prompt' or 'prompt_token_ids'"),
+        ("in.jsonl", '{"prompt": 12}', "prompt must be a string"),
+        ("in.jsonl", '{"prompt": ""}', "the prompt is empty"),
+        ("in.jsonl", '{"prompt": "a", "PROMPT": "b"}', "more than one field"),
+        ("in.jsonl", '{"prompt_token_ids": [1, true]}', "must be a list of integers"),
+        ("in.xlsx", b"PK\x03\x04\x14\x00", "Save it as CSV"),
+        ("in.txt", b"first line\nsecond\x00\n", "line 2: a NUL"),
+        ("in.txt", "é\n".encode() + b"\xe9\n", "line 2: not valid UTF-8"),
+        ("in.txt", "Привет".encode("cp1251"), "Save the file as UTF-8"),
+        ("in.txt", "アイス".encode("shift_jis"), "Save the file as UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, name, data, message):
+    with pytest.raises(InputError, match=re.escape(message)) as refusal:
+        read(tmp_path, name, data)
+    assert str(tmp_path / name) in str(refusal.value)
+
+
+def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+    for path in (tmp_path / "absent.txt", tmp_path):
+        with pytest.raises(InputError, match="cannot read"):
+            read_prompts(path)
