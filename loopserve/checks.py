@@ -29,8 +29,11 @@ class Checker:
         """A number from `low` to `high`. With `above`, `low` itself is refused."""
         real: Any = value
         if isinstance(value, bool) or not isinstance(value, Real) or not low <= real <= high or (above and real == low):
-            raise self.refuse(name, f"a number above {low:g} and at most {high:g}" if above else
-                              f"a number from {low:g} to {high:g}", value)
+            raise self.refuse(
+                name,
+                f"a number above {low:g} and at most {high:g}" if above else f"a number from {low:g} to {high:g}",
+                value,
+            )
         return float(value)
 
     def flag(self, name: str, value: object) -> bool:

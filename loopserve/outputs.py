@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, TypedDict
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class CompletionOutput:
         self.index = index
         self.finish_reason = finish_reason
         self.stop_reason = stop_reason
-        """The stop string or the entry of `stop_token_ids` that ended the sample, if one did."""
+        """The stop string or the entry of `stop_token_ids` that ended the sample, or the message of an error."""
         self._all, self._since, self._until = transcript, since, transcript.mark()
 
     @cached_property

@@ -1,0 +1,244 @@
+"""Attention over records that the table names. K and V of every row are already in the pool.
+
+KV tiles have one width and start at fixed positions, so a row's result depends on its own length alone.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from loopserve.ops import state
+from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, wait_for_previous
+from loopserve.ops.state import Batch, Counts, Parts, Rows
+
+MAX_PARTS = tl.constexpr(state.MAX_PARTS)
+MIN_SPAN = tl.constexpr(state.MIN_SPAN)
+PROMPT_TILE = tl.constexpr(state.PROMPT_TILE)
+
+
+@triton.jit
+def _span(length: Value) -> Value:
+    """Positions per part."""
+    return tl.maximum(tl.cdiv(length, MAX_PARTS * 128) * 128, MIN_SPAN)
+
+
+@triton.jit
+def _list_parts(counts: Counts, position: Pointer, parts: Parts, BLOCK: tl.constexpr) -> None:
+    stepped = tl.load(counts.stepped)
+    index = tl.arange(0, MAX_PARTS)[None, :]
+    total = 0
+    for start in range(0, stepped, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        length = tl.load(position + row, row < stepped, -1) + 1
+        count = tl.cdiv(length, _span(length))
+        at = (total + tl.cumsum(count, 0) - count)[:, None] + index
+        tl.store(parts.row + at, row[:, None], index < count[:, None])
+        tl.store(parts.order + at, index, index < count[:, None])
+        total += tl.sum(count)
+    tl.store(counts.parts, total)
+
+
+def plan_attention(batch: Batch) -> Any:
+    launch(_list_parts, (1,), batch.counts, batch.rows.position, batch.parts, BLOCK=128, num_stages=1)
+
+
+@triton.jit
+def _softmax_over(
+    query: Value,
+    limit: Value,
+    plane: Pointer,
+    keys: Pointer,
+    begin: Value,
+    end: Value,
+    HEAD: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    RECORD: tl.constexpr,
+    BN: tl.constexpr,
+) -> Value:
+    """Attend to positions `begin` to `end - 1`, each query to those below its `limit`.
+
+    Returns the normalised output and the log2 of the softmax mass.
+    """
+    channel = tl.arange(0, query.shape[1])[None, :]
+    top = tl.full((query.shape[0],), -float("inf"), tl.float32)
+    total = tl.zeros((query.shape[0],), tl.float32)
+    acc = tl.zeros(query.shape, tl.float32)
+    for start in range(begin, end, BN):
+        position = start + tl.arange(0, BN)
+        record = tl.load(plane + position, position < end, 0).to(tl.int64)
+        key = keys + record[:, None] * RECORD + channel
+        written = (position < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
+        score = tl.dot(query, tl.trans(tl.load(key, written, 0.0)), input_precision="ieee")
+        score = tl.where(position[None, :] < limit, score * (1.4426950408889634 / HEAD**0.5), -float("inf"))
+        new_top = tl.maximum(top, tl.max(score, 1))
+        weight, decay = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
+        value = tl.load(key + KV_HEADS * HEAD, written, 0.0)
+        acc = tl.dot(weight.to(value.dtype), value, acc * decay[:, None], input_precision="ieee")
+        total = total * decay + tl.sum(weight, 1)
+        top = new_top
+    return acc / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _join_parts(
+    parts: Parts,
+    first: Value,
+    count: Value,
+    head: Value,
+    out: Pointer,
+    HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    index, channel = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
+    at = (first + index).to(tl.int64) * HEADS + head
+    weight = tl.load(parts.weight + at, index < count, -float("inf"), cache_modifier=".cg")
+    written = (index < count)[:, None] & (channel < HEAD)[None, :]
+    outputs = tl.load(parts.output + at[:, None] * HEAD + channel[None, :], written, 0.0, cache_modifier=".cg")
+    share = tl.exp2(weight - tl.max(weight))
+    tl.store(out + head * HEAD + channel, tl.sum(outputs * share[:, None], 0) / tl.sum(share), channel < HEAD)
+
+
+@triton.jit
+def _decode(
+    counts: Counts,
+    rows: Rows,
+    parts: Parts,
+    table: Pointer,
+    layer: Pointer,
+    query: Pointer,
+    out: Pointer,
+    HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    RECORD: tl.constexpr,
+    PADDED: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program attends one part of one row, for all the query heads of one KV head."""
+    let_next_start(CHAINED)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head = tl.program_id(0)
+    member, channel = tl.arange(0, BM), tl.arange(0, PADDED)
+    head = kv_head * GROUP + member
+    inside = (member < GROUP)[:, None] & (channel < HEAD)[None, :]
+    for part in range(tl.program_id(1), tl.load(counts.parts), tl.num_programs(1)):
+        row, index = tl.load(parts.row + part), tl.load(parts.order + part)
+        length, plane = tl.load(rows.position + row) + 1, table + tl.load(rows.plane + row)
+        span = _span(length)
+        count, end = tl.cdiv(length, span), tl.minimum(length, (index + 1) * span)
+        wait_for_previous(CHAINED)
+        at = (row * HEADS + head[:, None]) * HEAD + channel[None, :]
+        result, weight = _softmax_over(
+            tl.load(query + at, inside, 0.0),
+            end,
+            plane,
+            layer + kv_head * HEAD,
+            index * span,
+            end,
+            HEAD,
+            KV_HEADS,
+            RECORD,
+            BN,
+        )
+        if count == 1:
+            tl.store(out + at, result, inside)
+        else:
+            own = tl.cast(part, tl.int64) * HEADS + head
+            tl.store(parts.output + own[:, None] * HEAD + channel[None, :], result, inside)
+            tl.store(parts.weight + own, weight, member < GROUP)
+            tl.debug_barrier()
+            arrived = parts.arrived + row * KV_HEADS + kv_head
+            if tl.atomic_add(arrived, 1) == count - 1:  # whichever part ends last joins them, in their own order
+                tl.store(arrived, 0)
+                for joined in range(kv_head * GROUP, kv_head * GROUP + GROUP):
+                    _join_parts(parts, part - index, count, joined, out + row * HEADS * HEAD, HEAD, HEADS, PADDED)
+    if tl.program_id(1) == 0:
+        wait_for_previous(CHAINED)
+
+
+@triton.jit
+def _prompt(
+    counts: Counts,
+    rows: Rows,
+    table: Pointer,
+    layer: Pointer,
+    query: Pointer,
+    out: Pointer,
+    HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    RECORD: tl.constexpr,
+    PADDED: tl.constexpr,
+    BN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first."""
+    let_next_start(CHAINED)
+    head, tiles = tl.program_id(0), tl.load(counts.tiles)
+    member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
+    keys = layer + head // (HEADS // KV_HEADS) * HEAD
+    for turn in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        row, size = tl.load(rows.tile_start + tiles - 1 - turn), tl.load(rows.tile_rows + tiles - 1 - turn)
+        position, plane = tl.load(rows.position + row), table + tl.load(rows.plane + row)
+        wait_for_previous(CHAINED)
+        inside = (member < size) & (channel < HEAD)
+        at = ((row + member) * HEADS + head) * HEAD + channel
+        result, _ = _softmax_over(
+            tl.load(query + at, inside, 0.0),
+            position + member + 1,
+            plane,
+            keys,
+            0,
+            position + size,
+            HEAD,
+            KV_HEADS,
+            RECORD,
+            BN,
+        )
+        tl.store(out + at, result, inside)
+    if tl.program_id(1) == 0:
+        wait_for_previous(CHAINED)
+
+
+def _options(batch: Batch) -> dict[str, int]:
+    kv_heads, head_dim = batch.pool.shape[3:]
+    gpu, padded = card(batch.pool.device), max(16, triton.next_power_of_2(head_dim))
+    row_bytes = padded * batch.pool.element_size()
+    width = 64 if row_bytes <= 256 else 32
+    return {
+        "HEAD": head_dim,
+        "HEADS": batch.query.shape[1] // head_dim,
+        "KV_HEADS": kv_heads,
+        "RECORD": batch.pool.stride(0),
+        "PADDED": padded,
+        "BN": width,
+        "CHAINED": gpu.hopper,
+        "num_warps": 4,
+        "num_stages": 3 if 8 * width * row_bytes <= gpu.shared_bytes else 2,
+    }
+
+
+def attend(batch: Batch, plan: Any, layer: int) -> None:
+    options, rows = _options(batch), batch.bucket.rows
+    operands = batch.table, batch.pool[0, layer], batch.query, batch.attended
+    # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
+    programs = max(state.MAX_PARTS, 4 * min(rows, len(batch.table)))
+    members = max(16, triton.next_power_of_2(options["HEADS"] // options["KV_HEADS"]))
+    launch(
+        _decode,
+        (options["KV_HEADS"], programs),
+        batch.counts,
+        batch.rows,
+        batch.parts,
+        *operands,
+        BM=members,
+        **options,
+    )
+    if batch.bucket.prompts:
+        launch(
+            _prompt, (options["HEADS"], rows // state.PROMPT_TILE + 4), batch.counts, batch.rows, *operands, **options
+        )

@@ -1,0 +1,71 @@
+"""Launching kernels: what the card offers, overlapped launches, and compiling ahead.
+
+On Hopper the kernels of a layer are *chained*: each may start while the one before it still runs, and must call
+`wait_for_previous` before it reads anything that a chained kernel writes, or writes anything at all. The row
+bookkeeping is followed by an unchained kernel, so counts and row fields can be read before that wait.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Pointer: TypeAlias = Any
+Value: TypeAlias = Any  # a scalar or a block, inside a kernel
+
+_compiling = ContextVar("compiling", default=False)
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
+    hopper: bool
+    """Whether it has dependent launch and the tensor memory accelerator."""
+
+
+@cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter
+        return Card(multiprocessors=2, shared_bytes=99 * 1024, hopper=False)
+    facts: Any = torch.cuda.get_device_properties(device)
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+
+
+@contextmanager
+def compiling() -> Iterator[bool]:
+    if triton.knobs.runtime.interpret:
+        yield False
+        return
+    token = _compiling.set(True)
+    try:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
+            yield True
+    finally:
+        _compiling.reset(token)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+    if options.get("CHAINED"):
+        options["launch_pdl"] = True
+    kernel.run(*args, grid=grid, warmup=_compiling.get(), **options)
+
+
+@triton.jit
+def let_next_start(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous(CHAINED: tl.constexpr) -> None:
+    """At least one program of a chained kernel must get here, or the next kernel could overtake the previous."""
+    if CHAINED:
+        gdc_wait()

@@ -1,0 +1,206 @@
+"""Gumbel-max sampling with hashed noise, and log-probabilities. One program per pick, with no sort."""
+
+import triton
+import triton.language as tl
+
+from loopserve import tasks
+from loopserve.ops.kernels.launch import Pointer, Value, launch
+from loopserve.ops.kernels.slots import PICK_WORDS
+from loopserve.ops.state import Batch, Report, Rows, Slots
+
+SCORE = tl.constexpr(tasks.SCORE)
+LOWEST = tl.constexpr(-float("inf"))
+
+
+@triton.jit
+def _mix(x: Value) -> Value:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _gumbel(first: Value, second: Value, token: Value) -> Value:
+    bits = _mix(_mix(token.to(tl.uint32) ^ first) ^ second)
+    u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u), by its series where 1 - u would round: those are the draws that let a rare token win.
+    return -tl.log(tl.where(u < 0.03125, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
+
+
+@triton.jit
+def _block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    token = start + tl.arange(0, BLOCK)
+    return token, tl.load(logits + token, token < VOCAB, LOWEST) - high
+
+
+@triton.jit
+def _survey(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    """The highest logit, and the lowest, which is -inf if any is not finite."""
+    high, low = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), -LOWEST, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, 0.0, VOCAB, BLOCK)
+        logit = tl.where(tl.abs(logit) < -LOWEST, logit, LOWEST)
+        high, low = tl.maximum(high, logit), tl.minimum(low, tl.where(token < VOCAB, logit, -LOWEST))
+    return tl.max(high), tl.min(low)
+
+
+@triton.jit
+def _weigh(
+    logits: Pointer, high: Value, pivot: Value, coldness: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> Value:
+    """The mass of the logits from `pivot` up (their number, if `coldness` is 0), and the nearest on either side."""
+    mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    below = tl.full((BLOCK,), LOWEST, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        _, logit = _block(logits, start, high, VOCAB, BLOCK)
+        kept = logit >= pivot
+        mass += tl.where(kept, tl.exp(tl.maximum(logit, pivot) * coldness), 0.0)
+        above, below = tl.minimum(above, tl.where(kept, logit, 0.0)), tl.maximum(below, tl.where(kept, LOWEST, logit))
+    return tl.sum(mass), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _raise_floor(
+    logits: Pointer, high: Value, floor: Value, coldness: Value, needed: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> Value:
+    """The highest floor that keeps a mass of `needed`. Bisection, with both ends snapped to logits that occur."""
+    ceiling = tl.zeros((), tl.float32)
+    while floor < ceiling:
+        pivot = 0.5 * floor + 0.5 * ceiling
+        pivot = tl.where(pivot > floor, pivot, ceiling)
+        mass, above, below = _weigh(logits, high, pivot, coldness, VOCAB, BLOCK)
+        floor, ceiling = tl.where(mass >= needed, above, floor), tl.where(mass >= needed, ceiling, below)
+    return floor
+
+
+@triton.jit
+def _first_best(value: Value, token: Value, VOCAB: tl.constexpr) -> Value:
+    best = tl.max(value)
+    return best, tl.min(tl.where(value == best, token, VOCAB - 1))
+
+
+@triton.jit
+def _next_best(
+    logits: Pointer, high: Value, last: Value, last_token: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> Value:
+    """The entry after (`last`, `last_token`) in the order of falling logits and then rising tokens."""
+    best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        better = ((logit < last) | ((logit == last) & (token > last_token))) & (logit > best)
+        best, best_token = tl.where(better, logit, best), tl.where(better, token, best_token)
+    return _first_best(best, best_token, VOCAB)
+
+
+@triton.jit
+def _draw(
+    logits: Pointer,
+    high: Value,
+    floor: Value,
+    coldness: Value,
+    slots: Slots,
+    slot: Value,
+    position: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Value:
+    first = _mix(tl.load(slots.key_low + slot).to(tl.uint32) ^ _mix(position.to(tl.uint32)))
+    second = _mix(tl.load(slots.key_high + slot).to(tl.uint32) + first)
+    best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        score = logit * coldness + _gumbel(first, second, token)
+        better = (logit >= floor) & (score > best)
+        best, best_token = tl.where(better, score, best), tl.where(better, token, best_token)
+    return _first_best(best, best_token, VOCAB)[1]
+
+
+@triton.jit
+def _sample_pick(
+    logits: Pointer,
+    high: Value,
+    floor: Value,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    at: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROCESSED: tl.constexpr,
+) -> None:
+    """All logits are taken relative to `high`. `floor` starts as the lowest of them."""
+    row = tl.load(report.row + at)
+    slot, scored = tl.load(rows.slot + row), tl.load(rows.task + row) == SCORE
+    coldness, lowest = tl.load(slots.coldness + slot), floor
+    if scored:
+        token = tl.load(rows.target + row)
+    elif coldness == 0:
+        token = _next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
+    else:
+        floor = tl.maximum(floor, tl.load(slots.floor + slot))
+        top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
+        if top_k > 0:
+            floor = _raise_floor(logits, high, floor, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+        if top_p < 1:
+            needed = top_p * _weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]
+            floor = _raise_floor(logits, high, floor, coldness, needed, VOCAB, BLOCK)
+        token = _draw(logits, high, floor, coldness, slots, slot, tl.load(rows.position + row), VOCAB, BLOCK)
+
+    processed = ~scored & PROCESSED
+    certain = processed & (coldness == 0)
+    coldness, floor = tl.where(processed, coldness, 1.0), tl.where(processed, floor, lowest)
+    log_mass = tl.where(certain, 0.0, tl.log(_weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]))
+    own = tl.load(logits + token) - high
+    tl.store(report.token + at, token)
+    tl.store(report.logprob + at, own * coldness - log_mass)
+
+    wanted = tl.where(scored, tl.load(slots.prompt_logprobs + slot), tl.load(slots.logprobs + slot))
+    if wanted >= 0:
+        ahead = tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, VOCAB, BLOCK):
+            ahead += (_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
+        tl.store(report.rank + at, tl.sum(ahead) + 1)
+        last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
+        for place in range(wanted):
+            last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
+            possible = tl.where(certain, last_token == token, last >= floor)
+            tl.store(report.top_tokens + at + place, last_token)
+            tl.store(report.top_logprobs + at + place, tl.where(possible, last * coldness - log_mass, LOWEST))
+
+
+@triton.jit
+def _sample(
+    all_logits: Pointer,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROCESSED: tl.constexpr,
+) -> None:
+    pick = tl.program_id(0)
+    if pick < tl.load(report.picks):
+        logits, at = all_logits + pick.to(tl.int64) * VOCAB, pick * PICK_WORDS
+        high, low = _survey(logits, VOCAB, BLOCK)
+        if low - high > LOWEST:
+            _sample_pick(logits, high, low - high, rows, slots, report, at, VOCAB, BLOCK, PROCESSED)
+        else:
+            tl.store(report.token + at, 0)
+            tl.store(report.logprob + at, float("nan"))
+
+
+def sample(batch: Batch) -> None:
+    vocab = batch.logits.shape[1]
+    block = min(8192, triton.next_power_of_2(vocab))
+    launch(
+        _sample,
+        (batch.bucket.rows,),
+        batch.logits,
+        batch.rows,
+        batch.slots,
+        batch.report,
+        VOCAB=vocab,
+        BLOCK=block,
+        PROCESSED=batch.processed_logprobs,
+        num_warps=max(1, block // 512),
+    )

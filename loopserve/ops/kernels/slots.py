@@ -1,0 +1,195 @@
+"""The bookkeeping of a tick: rows, exits and slots."""
+
+import triton
+import triton.language as tl
+
+from loopserve import tasks
+from loopserve.ops import state
+from loopserve.ops.kernels.launch import Pointer, Value, launch
+from loopserve.ops.state import Batch, Counts, Report, Rows, Slots
+
+NOTHING = tl.constexpr(tasks.NOTHING)
+SAMPLE = tl.constexpr(tasks.SAMPLE)
+PICK_WORDS = tl.constexpr(state.PICK_WORDS)
+SCRATCH_RECORD = tl.constexpr(state.SCRATCH_RECORD)
+STOP_WIDTH = tl.constexpr(state.STOP_WIDTH)
+BLOCK = tl.constexpr(256)
+
+
+@triton.jit(do_not_specialize=["scratch_slot", "loops", "positions"])
+def _open_rows(
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    grants: Pointer,
+    table: Pointer,
+    scratch_slot: Value,
+    loops: Value,
+    positions: Value,
+    COPIES: tl.constexpr,
+) -> None:
+    live, listed = tl.load(counts.live), tl.load(counts.listed)
+    computed = 0
+    for start in range(0, listed, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        is_live, scripted = row < live, (row >= live) & (row < listed)
+        slot = tl.load(rows.slot + row, row < listed, 0)
+        running = tl.load(slots.running + slot, is_live, 0) != 0
+        position = tl.where(running, tl.load(slots.position + slot), tl.load(rows.position + row, scripted, -1))
+        depth = tl.where(running, tl.load(slots.depth + slot), tl.load(rows.depth + row, scripted, 0))
+        home = tl.where(running, slot, scratch_slot)
+        tl.store(rows.position + row, position, is_live)
+        tl.store(rows.depth + row, depth, is_live)
+        tl.store(rows.token + row, tl.load(slots.token + slot, running, 0), is_live)
+        tl.store(rows.source + row, home, is_live)
+        tl.store(rows.home + row, home, is_live)
+
+        column = table + slot * loops * positions + position
+        if COPIES:
+            used = tl.load(slots.max_loops + slot, running & (depth == 0), 0)
+            for level in range(loops):
+                tl.store(column + level * positions, tl.load(grants + row * loops + level, level < used), level < used)
+            granted = tl.load(grants + row * loops, used > 0, SCRATCH_RECORD)
+        else:
+            used = running.to(tl.int32)
+            granted = tl.load(grants + row, running, SCRATCH_RECORD)
+            for level in range(loops):
+                tl.store(column + level * positions, granted, running & (level >= depth))
+        tl.store(report.used + row, used, is_live)
+        tl.store(report.loops + row, tl.where(running, depth + 1, 0), is_live)
+
+        known = (position >= 0) & (used == 0)
+        tl.store(rows.record + row, tl.where(known, tl.load(column + depth * positions, known), granted), row < listed)
+        tl.store(rows.plane + row, (slot * loops + depth) * positions, row < listed)
+        computed = tl.maximum(computed, tl.max(tl.where(position >= 0, row + 1, 0)))
+    tl.store(counts.computed, computed)
+
+
+def open_rows(batch: Batch) -> None:
+    launch(
+        _open_rows,
+        (1,),
+        batch.counts,
+        batch.rows,
+        batch.slots,
+        batch.report,
+        batch.grants,
+        batch.table,
+        *batch.table.shape,
+        COPIES=batch.copies_kv,
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _decide(
+    counts: Counts, rows: Rows, slots: Slots, report: Report, gate: Pointer, trace: Pointer, positions: Value
+) -> None:
+    live, listed = tl.load(counts.live), tl.load(counts.listed)
+    picks = 0
+    for start in range(0, listed, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        position = tl.load(rows.position + row, row < live, -1)
+        running = position >= 0
+        slot = tl.load(rows.slot + row, running, 0)
+        loops = tl.load(rows.depth + row, running, 0) + 1
+
+        survival = tl.load(slots.survival + slot) * (1 - tl.sigmoid(tl.load(gate + row, running, 0.0)))
+        held = tl.load(slots.held + slot)
+        held += ((held > 0) | (1 - survival >= tl.load(slots.threshold + slot))).to(tl.int32)
+        by_gate = (held > tl.load(slots.delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
+        traced = running & (position < tl.load(slots.trace_end + slot))
+        leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_gate)
+        leaves = running & (leaves | (loops >= tl.load(slots.max_loops + slot)))
+        tl.store(slots.survival + slot, survival, running)
+        tl.store(slots.held + slot, held, running)
+        tl.store(slots.depth + slot, loops, running)
+
+        task = tl.where(leaves, SAMPLE, tl.load(rows.task + row, (row >= live) & (row < listed), NOTHING))
+        tl.store(rows.last + row, leaves.to(tl.int32), row < live)
+        tl.store(rows.task + row, task, row < live)
+        picked = (task != NOTHING).to(tl.int32)
+        tl.store(report.row + (picks + tl.cumsum(picked, 0) - 1) * PICK_WORDS, row, picked != 0)
+        picks += tl.sum(picked)
+    tl.store(report.picks, picks)
+
+
+def decide(batch: Batch) -> None:
+    launch(
+        _decide,
+        (1,),
+        batch.counts,
+        batch.rows,
+        batch.slots,
+        batch.report,
+        batch.gate,
+        batch.trace,
+        batch.trace.shape[1],
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+@triton.jit
+def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer) -> None:
+    pick = tl.program_id(0)
+    if pick < tl.load(report.picks):
+        row = tl.load(report.row + pick * PICK_WORDS)
+        if tl.load(rows.task + row) == SAMPLE:
+            slot, position = tl.load(rows.slot + row), tl.load(rows.position + row) + 1
+            token = tl.load(report.token + pick * PICK_WORDS)
+            at = tl.arange(0, STOP_WIDTH)
+            stop = tl.load(stops + slot * STOP_WIDTH + at, at < tl.load(slots.stop_count + slot), -1)
+            goes_on = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
+            tl.store(slots.running + slot, goes_on.to(tl.int32))
+            tl.store(slots.token + slot, token)
+            tl.store(slots.position + slot, position)
+            tl.store(slots.depth + slot, 0)
+            tl.store(slots.held + slot, 0)
+            tl.store(slots.survival + slot, 1.0)
+
+
+def advance(batch: Batch) -> None:
+    launch(_advance, (batch.bucket.rows,), batch.rows, batch.slots, batch.report, batch.stops, num_warps=1)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _copy_skipped(
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    table: Pointer,
+    pool: Pointer,
+    positions: Value,
+    RECORD: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    at = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    for row in range(tl.program_id(0), tl.load(counts.stepped), tl.num_programs(0)):
+        skipped = tl.load(slots.max_loops + tl.load(rows.slot + row)) - 1 - tl.load(rows.depth + row)
+        if (tl.load(rows.last + row) != 0) & (skipped > 0):
+            piece = tl.load(pool + tl.load(rows.record + row).to(tl.int64) * RECORD + at, at < RECORD)
+            column = table + tl.load(rows.plane + row) + tl.load(rows.position + row)
+            for deeper in range(1, skipped + 1):
+                tl.store(pool + tl.load(column + deeper * positions).to(tl.int64) * RECORD + at, piece, at < RECORD)
+
+
+def copy_skipped(batch: Batch) -> None:
+    record, piece = batch.pool.stride(0), 8192
+    grid = min(batch.bucket.rows, len(batch.table)), triton.cdiv(record, piece)
+    launch(
+        _copy_skipped,
+        grid,
+        batch.counts,
+        batch.rows,
+        batch.slots,
+        batch.table,
+        batch.pool,
+        batch.table.shape[2],
+        RECORD=record,
+        PIECE=piece,
+        num_warps=8,
+        num_stages=1,
+    )

@@ -1,0 +1,57 @@
+"""Attention over records, through PyTorch's fused attention."""
+
+from collections import defaultdict
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loopserve.ops.state import Batch
+
+
+class Group(NamedTuple):
+    """Sequences of similar length, with equally many rows each, that are padded and attended together."""
+
+    rows: Tensor  # [sequence, query]
+    records: Tensor  # [sequence, position]
+    visible: Tensor | None  # [sequence, 1, query, position]; None if every query sees everything
+
+
+def plan_attention(batch: Batch) -> list[Group]:
+    count, rows = int(batch.counts.computed), batch.rows
+    planes, positions = rows.plane[:count].tolist(), rows.position[:count].tolist()
+    alike: defaultdict[tuple[int, int], list[list[int]]] = defaultdict(list)
+    for _, same in groupby((row for row in range(count) if positions[row] >= 0), planes.__getitem__):
+        run = list(same)
+        alike[len(run), max(positions[run[-1]], 63).bit_length()].append(run)
+    return [_group(batch, torch.tensor(runs, device=rows.plane.device)) for runs in alike.values()]
+
+
+def _group(batch: Batch, rows: Tensor) -> Group:
+    own = batch.rows.position[rows]
+    last = own.amax(1, keepdim=True)
+    position = torch.arange(int(last.max()) + 1, device=rows.device)
+    # Padding repeats the last record, because even a masked NaN would reach the output.
+    records = batch.table.view(-1)[batch.rows.plane[rows[:, :1]] + torch.minimum(position, last)]
+    visible = position <= own[:, None, :, None]
+    return Group(rows, records, None if visible.all() else visible)
+
+
+def attend(batch: Batch, plan: list[Group], layer: int) -> None:
+    pool = batch.pool[:, layer]
+    kv_heads, head_dim = pool.shape[2:]
+    for rows, records, visible in plan:
+        sequences, queries = rows.shape
+        keys, values = pool.index_select(0, records.view(-1)).unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
+        query = batch.query[rows]
+        if queries == 1:  # the heads that share K and V stand in for queries, so those are read once
+            out = functional.scaled_dot_product_attention(
+                query.view(sequences, kv_heads, -1, head_dim), keys, values, visible
+            )
+        else:
+            out = functional.scaled_dot_product_attention(
+                query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, enable_gqa=True
+            ).transpose(1, 2)
+        batch.attended[rows] = out.reshape(sequences, queries, -1)

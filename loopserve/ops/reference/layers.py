@@ -1,0 +1,71 @@
+"""Matrix products, norms, RoPE and the gate."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loopserve.ops.state import Batch
+
+
+def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(x, weight)
+
+
+def rotary(batch: Batch) -> None:
+    count = int(batch.counts.computed)
+    angle = batch.rows.position[:count, None].float() * batch.frequencies
+    batch.turns[:count, 0], batch.turns[:count, 1] = angle.cos(), angle.sin()
+
+
+def enter(batch: Batch, embedding: Tensor, norm: Tensor, eps: float) -> None:
+    count, rows = int(batch.counts.computed), batch.rows
+    fresh = rows.depth[:count, None] == 0
+    state = torch.where(fresh, embedding[rows.token[:count]].float(), batch.hidden[rows.source[:count]])
+    batch.residual[:count] = state
+    batch.normed[:count] = _rms(state, norm, eps)
+
+
+def project_qkv(batch: Batch, weight: Tensor, layer: int) -> None:
+    count = int(batch.counts.computed)
+    kv_heads, head_dim = batch.pool.shape[3:]
+    heads = _product(batch.normed[:count], weight).float().contiguous().unflatten(1, (-1, head_dim))
+    pairs = torch.view_as_complex(heads[:, :-kv_heads].unflatten(2, (-1, 2)))
+    pairs *= torch.complex(*batch.turns[:count, None].unbind(2))
+    batch.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
+    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    batch.pool[batch.rows.record[:count], layer] = keys_values.to(batch.pool.dtype)
+
+
+def linear(batch: Batch, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+    rows = int(count)
+    out[:rows] = _product(x[:rows], weight)
+
+
+def swiglu(batch: Batch, weight: Tensor) -> None:
+    count = int(batch.counts.computed)
+    both = _product(batch.normed[:count], weight)
+    torch.mul(functional.silu(both[:, ::2].contiguous()), both[:, 1::2], out=batch.inner[:count])
+
+
+def add_norm(batch: Batch, branch_norm: Tensor | None, norm: Tensor, eps: float, closing: bool) -> None:
+    count = int(batch.counts.computed)
+    residual, branch = batch.residual[:count], batch.branch[:count]
+    residual += branch if branch_norm is None else _rms(branch, branch_norm, eps)
+    if closing:
+        batch.hidden[batch.rows.home[:count]] = _rms(residual, norm, eps)
+    else:
+        batch.normed[:count] = _rms(residual, norm, eps)
+
+
+def exit_gate(batch: Batch, weight: Tensor, bias: Tensor) -> None:
+    count = int(batch.counts.computed)
+    batch.gate[:count] = (batch.hidden[batch.rows.home[:count]] * weight.float()).sum(1) + bias.float()
+
+
+def gather_picks(batch: Batch) -> None:
+    picks = int(batch.report.picks)
+    batch.normed[:picks] = batch.hidden[batch.rows.home[batch.report.row[:picks]]]

@@ -1,0 +1,82 @@
+"""Gumbel-max sampling with hashed noise, and log-probabilities."""
+
+import torch
+from torch import Tensor
+
+from loopserve.ops.state import Batch
+from loopserve.tasks import SCORE
+
+_BLOCK = 64  # picks at a time, which bounds the temporaries
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit bijective hash. The masks make int32 shifts logical, and products wrap."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
+    return x ^ ((x >> 15) & 0x1FFFF)
+
+
+def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> Tensor:
+    """Noise [row, token] that depends on nothing but the row's key and position and the token."""
+    first = _mix(key_low ^ _mix(position))
+    second = _mix(key_high + first)
+    tokens = torch.arange(vocab, dtype=torch.int32, device=position.device)
+    bits = _mix(_mix(tokens ^ first[:, None]) ^ second[:, None])
+    uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _filtered(batch: Batch, slot: Tensor, logits: Tensor) -> Tensor:
+    """The logits after temperature, with -inf for what min-p, top-k and top-p drop. The highest logit is 0."""
+    slots = batch.slots
+    coldness, floor = slots.coldness[slot, None], slots.floor[slot, None]
+    top_k, top_p = slots.top_k[slot, None].long(), slots.top_p[slot, None]
+    if (top_k > 0).any() or (top_p < 1).any():
+        ordered = logits.sort(descending=True).values
+        floor = torch.maximum(floor, ordered.gather(1, (top_k - 1) % logits.shape[1]))
+        mass = ((ordered * coldness).exp() * (ordered >= floor)).cumsum(1)
+        needed = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
+        floor = torch.where(top_p < 1, torch.maximum(floor, ordered.gather(1, needed)), floor)
+    return torch.where(logits >= floor, logits * coldness, -torch.inf)
+
+
+def _sample_block(batch: Batch, picks: slice) -> None:
+    rows, slots, report = batch.rows, batch.slots, batch.report
+    row = report.row[picks]
+    slot, scored = rows.slot[row], rows.task[row] == SCORE
+    logits = batch.logits[picks]
+    high, token = logits.max(1)
+    broken = ~(high.isfinite() & logits.amin(1).isfinite())
+    logits = logits - high[:, None]
+    logits[broken] = 0
+
+    reported = logits
+    if batch.processed_logprobs:
+        reported = torch.where(scored[:, None], logits, -torch.inf)
+        reported[~scored, token[~scored]] = 0
+    drawn = ((slots.coldness[slot] > 0) & ~scored).nonzero()[:, 0]
+    if len(drawn):
+        own = slot[drawn]
+        kept = _filtered(batch, own, logits[drawn])
+        noise = gumbel(slots.key_low[own], slots.key_high[own], rows.position[row[drawn]], logits.shape[1])
+        token[drawn] = (kept + noise).argmax(1)
+        if batch.processed_logprobs:
+            reported[drawn] = kept
+    token = torch.where(scored, rows.target[row], token).masked_fill(broken, 0)[:, None]
+
+    logprobs = reported.log_softmax(1)
+    report.token[picks] = token[:, 0]
+    report.logprob[picks] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
+    wanted = int(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).max())
+    if wanted >= 0:
+        report.rank[picks] = (logits > logits.gather(1, token)).sum(1) + 1
+        best = logits.topk(wanted).indices.sort().values  # among equals, the lower token comes first
+        best = best.gather(1, logits.gather(1, best).argsort(descending=True, stable=True))
+        report.top_tokens[picks, :wanted] = best
+        report.top_logprobs[picks, :wanted] = logprobs.gather(1, best)
+
+
+def sample(batch: Batch) -> None:
+    picks = int(batch.report.picks)
+    for start in range(0, picks, _BLOCK):
+        _sample_block(batch, slice(start, min(start + _BLOCK, picks)))

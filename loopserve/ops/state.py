@@ -1,0 +1,148 @@
+"""The device state that every operation works on. Both sets of operations take these same views.
+
+The rows of a tick come in three runs:
+
+    live rows      one per decoding slot; the device knows their token, position and depth
+    rebuilt rows   earlier outputs whose KV is computed again; the host knows everything about them
+    prompt rows    likewise
+
+The first two runs use decode attention and the third prompt attention. Depths count from 0 here.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loopserve.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
+
+SCRATCH_RECORD = 0
+STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's
+PICK_WORDS = 4 + 2 * MAX_LOGPROBS
+PROMPT_TILE = 64  # query rows of one prompt attention program
+
+# A decode row is split into parts by its own length alone, so its sums have one order in every batch.
+MAX_PARTS = 16
+MIN_SPAN = 256
+
+
+class Slots(NamedTuple):
+    """One int32 or float32 word per slot and field."""
+
+    running: Tensor
+    token: Tensor
+    position: Tensor
+    depth: Tensor
+    survival: Tensor  # the product of (1 - hazard) over this token's loops
+    held: Tensor  # loops since the exit rule first held, that one included
+    last_position: Tensor  # a token that lands here ends the sample
+    stop_count: Tensor
+    threshold: Tensor  # above 1 when the gate is off
+    min_loops: Tensor
+    max_loops: Tensor
+    delay: Tensor
+    trace_end: Tensor  # positions below this replay the trace
+    coldness: Tensor  # 1 / temperature, or 0 for greedy
+    floor: Tensor  # min-p, as the lowest logit that stays, relative to the highest
+    top_k: Tensor
+    top_p: Tensor
+    key_low: Tensor
+    key_high: Tensor
+    logprobs: Tensor
+    prompt_logprobs: Tensor
+
+
+FLOAT_SLOT_FIELDS = frozenset({"survival", "threshold", "coldness", "floor", "top_p"})
+
+
+class Counts(NamedTuple):
+    """Scalars. Kernels take their sizes from here, so one graph serves any batch within its bucket."""
+
+    live: Tensor
+    stepped: Tensor  # live and rebuilt rows
+    listed: Tensor  # all rows
+    tiles: Tensor
+    computed: Tensor  # `listed`, less any rows at the end whose slots have stopped
+    parts: Tensor
+
+
+class Rows(NamedTuple):
+    """One word per row and field. The host sends `slot` for a live row, and up to `target` for the others."""
+
+    slot: Tensor
+    position: Tensor  # -1 if the slot has stopped
+    depth: Tensor
+    token: Tensor
+    source: Tensor  # the row of `hidden` that the previous loop left
+    home: Tensor  # the row of `hidden` that this loop writes
+    last: Tensor  # whether this is the position's last loop
+    task: Tensor  # a code from loopserve.tasks
+    target: Tensor  # the token to score
+    record: Tensor
+    plane: Tensor  # where table[slot, depth] starts
+    tile_start: Tensor  # by prompt tile: its first row
+    tile_rows: Tensor
+
+
+class Report(NamedTuple):
+    """What a tick tells the host. From `row` on, the fields are strided by PICK_WORDS, one entry per pick.
+
+    A pick is a row that went through the head.
+    """
+
+    picks: Tensor
+    loops: Tensor  # by live row: the loop it ran, from 1, or 0 if its slot had stopped
+    used: Tensor  # by live row: records taken from its grant
+    row: Tensor
+    token: Tensor
+    rank: Tensor
+    logprob: Tensor  # NaN if a logit was not finite
+    top_tokens: Tensor
+    top_logprobs: Tensor
+
+
+class Parts(NamedTuple):
+    """The work list of decode attention, and the space in which a row's parts meet."""
+
+    row: Tensor
+    order: Tensor  # its place within its row
+    output: Tensor  # [part, head, channel], float32
+    weight: Tensor  # [part, head], the log2 of the part's softmax mass
+    arrived: Tensor  # [row, KV head], zero between kernels
+
+
+class Bucket(NamedTuple):
+    """The key of a graph."""
+
+    rows: int
+    prompts: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    bucket: Bucket
+    copies_kv: bool
+    processed_logprobs: bool
+
+    counts: Counts
+    slots: Slots
+    rows: Rows
+    grants: Tensor  # [live row, grant width]
+    stops: Tensor  # [slot, STOP_WIDTH]
+    trace: Tensor  # [slot, position] -> loops
+    table: Tensor  # [slot, depth, position] -> record
+    report: Report
+    parts: Parts
+
+    pool: Tensor  # [record, layer, K or V, KV head, channel]
+    hidden: Tensor  # float32 state between loops: one row per slot, a scratch row, one per scripted row
+    frequencies: Tensor  # [head_dim / 2], float32
+    turns: Tensor  # [row, cos or sin, head_dim / 2], float32
+    gate: Tensor  # [row], float32 logits
+    residual: Tensor  # [row, hidden], float32
+    normed: Tensor  # [row, hidden]
+    branch: Tensor  # [row, hidden], the output of attention or of the MLP
+    query: Tensor  # [row, heads * head_dim]
+    attended: Tensor  # [row, heads * head_dim]
+    inner: Tensor  # [row, intermediate]
+    logits: Tensor  # [pick, vocabulary], float32
