@@ -1,0 +1,70 @@
+"""Checking named tensors against a model, and writing them in place."""
+
+import reprlib
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from loopserve.checkpoint import TensorFiles
+from loopserve.errors import CheckpointError
+from loopserve.models.base import Target
+
+_FLOAT_CODES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of the names, for a message."""
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+class Weights:
+    def __init__(self, targets: Mapping[str, Target], aliases: Mapping[str, str]) -> None:
+        self.targets, self._aliases = targets, aliases
+
+    def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
+        """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""
+        if isinstance(name, str) and name.endswith("rotary_emb.inv_freq"):
+            return None
+        own = self._aliases.get(name, name) if isinstance(name, str) else None
+        if own is None or own not in self.targets:
+            shown = repr(name[:200]) if isinstance(name, str) else reprlib.repr(name)
+            raise CheckpointError(f"the tensor {shown} is no part of the model that config.json describes")
+        if shape != self.targets[own].shape:
+            raise CheckpointError(
+                f"the tensor {name!r} has shape {list(shape)}, but the model needs {list(self.targets[own].shape)}"
+            )
+        if dtype not in _FLOAT_CODES.values():
+            raise CheckpointError(f"the tensor {name!r} is {dtype}: quantised and integer weights are not supported")
+        return own
+
+    def check_files(self, files: TensorFiles, *, whole: bool) -> None:
+        found = {
+            self.resolve(name, shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
+            for name, shape in files.shapes.items()
+        }
+        if whole and (missing := self.targets.keys() - found):
+            raise CheckpointError(f"the checkpoint lacks {some(missing)}")
+
+    def write(self, name: str, tensor: Tensor, written: set[str]) -> None:
+        """Write one tensor and note it in `written`. An alias gives way to a tensor under the weight's own name."""
+        own = self.resolve(name, tuple(tensor.shape), tensor.dtype)
+        if own is not None and (own == name or own not in written):
+            view = self.targets[own].view
+            view.copy_(tensor.detach().reshape(view.shape))
+            written.add(own)
+
+    def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
+        """Seeded weights that keep activations near unit size, so that a gate gives mixed depths."""
+        generator = torch.Generator(device)
+        for name, (shape, _) in self.targets.items():
+            generator.manual_seed(zlib.crc32(name.encode(), seed))
+            noise = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+            if name.endswith("bias"):
+                yield name, noise * 0.1 - 1
+            elif len(shape) == 1:
+                yield name, (1 + noise * 0.1) * (0.1 if name.endswith("_2.weight") else 1)
+            else:
+                yield name, noise if "embed" in name and not self._aliases else noise * shape[-1] ** -0.5
