@@ -1,0 +1,1 @@
+"""Which sequences run, and which records they hold. Plain data: no tensors."""

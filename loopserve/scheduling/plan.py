@@ -1,0 +1,34 @@
+"""What one tick is to do."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopserve.scheduling.script import ScriptRows
+from loopserve.scheduling.sequence import Ints
+from loopserve.scheduling.tenancy import Tenancy
+
+
+@dataclass(eq=False)
+class Plan:
+    admitted: list[Tenancy]
+    live: Ints
+    """The slots that decode."""
+    grants: Ints
+    """[live row, grant width]: the records that each may take."""
+    owed: NDArray[np.bool_]
+    """By live row: whether its grant is still to be settled, which it is not once its tenancy has ended."""
+    script: ScriptRows
+    tenants: tuple[Tenancy | None, ...]
+    """By slot, as of this tick."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.live) + len(self.script.slot)
+
+    def tenancy(self, row: int) -> Tenancy:
+        live = len(self.live)
+        tenancy = self.tenants[int(self.live[row] if row < live else self.script.slot[row - live])]
+        assert tenancy is not None
+        return tenancy

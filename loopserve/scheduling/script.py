@@ -1,0 +1,82 @@
+"""Rows that the host drives: prompt positions, and outputs whose KV is rebuilt.
+
+A scripted row runs one loop in every tick until it is done. Positions start in order, and a tick writes all its K and
+V before any attention reads them. So whatever a row attends to is there, even a shared prefix that another sequence
+started in the same tick.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopserve.scheduling.sequence import Ints
+from loopserve.scheduling.tenancy import Tenancy
+from loopserve.tasks import NOTHING, SAMPLE, SCORE
+
+
+class ScriptRows(NamedTuple):
+    slot: Ints
+    position: Ints
+    token: Ints
+    target: Ints
+    loops: Ints
+    task: Ints  # for its last loop
+    prompt: Ints  # 1 for a prompt row; those come after the rebuilt rows
+    depth: Ints
+    previous: Ints  # its index in the previous tick's script
+
+
+class Script:
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._rows: Ints = np.empty((len(ScriptRows._fields), 0), np.int32)
+
+    def __len__(self) -> int:
+        return int(self._rows.shape[1])
+
+    @property
+    def room(self) -> int:
+        return self._room - len(self)
+
+    @property
+    def rows(self) -> ScriptRows:
+        return ScriptRows(*self._rows)
+
+    def start(self, tenancy: Tenancy) -> None:
+        """Start as many of the tenancy's remaining positions as there is room for."""
+        sequence, begin = tenancy.sequence, tenancy.started
+        tenancy.started = end = min(len(tenancy.loops), begin + self.room)
+        block = np.zeros((len(self._rows), end - begin), np.int32)
+        rows, length = ScriptRows(*block), len(sequence.job.prompt)
+        rows.slot[:], rows.position[:] = tenancy.slot, np.arange(begin, end)
+        rows.token[:], rows.loops[:] = tenancy.tokens[begin:end], tenancy.loops[begin:end]
+        rows.target[:] = tenancy.tokens.take(rows.position + 1, mode="clip")
+        rows.prompt[:] = rows.position < length
+        rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
+        if not sequence.generated and end == length:
+            rows.task[-1:] = SAMPLE
+        self._rows = np.concatenate([self._rows, block], axis=1)
+
+    def run_loop(self) -> ScriptRows:
+        """The rows of the next tick. Those with loops left stay, one loop deeper."""
+        if not len(self):
+            return self.rows
+        current = self._rows[:, np.argsort(self.rows.prompt, kind="stable")]
+        rows = ScriptRows(*current)
+        going_on = np.flatnonzero(rows.depth + 1 < rows.loops)
+        self._rows = current[:, going_on]
+        self.rows.depth[:] += 1
+        self.rows.previous[:] = going_on
+        return rows
+
+    def written(self, tenancy: Tenancy) -> int:
+        """The tenancy's first position that has loops left to launch."""
+        rows = self.rows
+        return int(rows.position[rows.slot == tenancy.slot].min(initial=tenancy.started))
+
+    def busy(self, slots: int) -> NDArray[np.bool_]:
+        return np.bincount(self.rows.slot, minlength=slots) > 0
+
+    def drop(self, slot: int) -> None:
+        self._rows = self._rows[:, self.rows.slot != slot]

@@ -1,0 +1,61 @@
+"""The scheduler's vocabulary."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopserve.outputs import Transcript
+from loopserve.params import SamplingParams
+
+Ints: TypeAlias = NDArray[np.int32]
+
+NO_RECORDS: Ints = np.empty(0, np.int32)
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """What the samples of a request share, with every default resolved."""
+
+    prompt: Ints
+    params: SamplingParams
+    max_tokens: int
+    max_loops: int
+    threshold: float
+    """As the exit decision takes it."""
+    stop_tokens: frozenset[int]
+    trace: Ints
+    """The loops to run at each position after the prompt."""
+    cache_salt: str | None = None
+    retained: bool = False
+    """Set once a sample is admitted, until a suspend drops all KV. Graphs are not captured while such a job lives."""
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One sample. Its tokens and exits are all that is needed to rebuild it."""
+
+    job: Job
+    noise_key: int
+    transcript: Transcript = field(default_factory=Transcript)
+    wants_scores: bool = False
+    cached_tokens: int | None = None
+    """The prefix hit at its first admission."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.transcript.token_ids)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Scores need every position's state, so such a prompt takes nothing from the prefix cache."""
+        return self.wants_scores and not self.generated
+
+    def loops_by_position(self) -> Ints:
+        """The loops behind each position whose token and exit are known. The last token has no KV yet."""
+        prompt = np.full(len(self.job.prompt), self.job.max_loops, np.int32)
+        return np.concatenate([prompt, np.array(self.transcript.exit_depths[1:], np.int32)])
+
+    def tokens_by_position(self) -> Ints:
+        return np.concatenate([self.job.prompt, np.array(self.transcript.token_ids, np.int32)])
