@@ -1,0 +1,123 @@
+"""Turns a plan into a message: words of the workspace, and the values to put there."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from loopserve.ops.state import FLOAT_SLOT_FIELDS, PROMPT_TILE, STOP_WIDTH, Batch, Slots
+from loopserve.scheduling.plan import Plan
+from loopserve.scheduling.script import ScriptRows
+from loopserve.scheduling.sequence import Ints
+from loopserve.scheduling.tenancy import Tenancy
+from loopserve.tasks import NOTHING
+
+MAX_COLDNESS = 1e20  # keeps logits times 1 / temperature finite
+
+
+def _slot_values(tenancy: Tenancy, vocab: int) -> dict[str, float]:
+    sequence = tenancy.sequence
+    job, params = sequence.job, sequence.job.params
+    key_low, key_high = np.array([sequence.noise_key], np.uint64).view(np.int32)
+    return {
+        "running": sequence.generated > 0,  # a fresh slot starts when its last prompt row draws a token
+        "token": tenancy.tokens[-1],
+        "position": len(tenancy.tokens) - 1,
+        "depth": 0,
+        "survival": 1,
+        "held": 0,
+        "last_position": len(job.prompt) + job.max_tokens - 1,
+        "stop_count": len(job.stop_tokens),
+        "threshold": job.threshold,
+        "min_loops": params.min_loops,
+        "max_loops": job.max_loops,
+        "delay": min(params.exit_delay, job.max_loops),
+        "trace_end": len(job.prompt) + len(job.trace),
+        "coldness": min(1 / params.temperature, MAX_COLDNESS) if params.temperature else 0,
+        "floor": math.log(params.min_p) * params.temperature if params.min_p else -math.inf,
+        "top_k": params.top_k if 0 < params.top_k < vocab else 0,
+        "top_p": max(params.top_p, 1e-30),
+        "key_low": key_low,
+        "key_high": key_high,
+        "logprobs": -1 if params.logprobs is None else params.logprobs,
+        "prompt_logprobs": -1 if params.prompt_logprobs is None else params.prompt_logprobs,
+    }
+
+
+def _prompt_tiles(script: ScriptRows, first: int) -> tuple[Ints, Ints]:
+    """Cut the prompt rows, which start at `first`, into runs of one slot at one depth, of at most a tile each."""
+    slot, depth = script.slot[first:], script.depth[first:]
+    index = np.arange(len(slot), dtype=np.int32)
+    opens = np.ones(len(slot), np.bool_)
+    opens[1:] = (slot[1:] != slot[:-1]) | (depth[1:] != depth[:-1])
+    starts = index[(index - np.maximum.accumulate(index * opens)) % PROMPT_TILE == 0]
+    return first + starts, np.diff(starts, append=len(slot))
+
+
+class Encoder:
+    def __init__(self, batch: Batch, words: Tensor) -> None:
+        def address(view: Tensor) -> int:
+            return int(view.storage_offset() - words.storage_offset())
+
+        self._rows = {name: address(view) for name, view in batch.rows._asdict().items()}
+        self._counts, self._grants = address(batch.counts.live), address(batch.grants)
+        self._stops, self._trace, self._table = address(batch.stops), address(batch.trace), address(batch.table)
+        self._slot_fields = np.array([address(view) for view in batch.slots], np.int32)
+        self._slot_type = np.dtype([(name, "f4" if name in FLOAT_SLOT_FIELDS else "i4") for name in Slots._fields])
+        self._slots, self._loops, self._positions = batch.table.shape
+        self._vocab = batch.logits.shape[1]
+        self._addresses: list[Ints] = []
+        self._values: list[Ints] = []
+
+    def encode(self, plan: Plan | None, message: Ints) -> int:
+        """Write `n, n addresses, n values` and return its length. Without a plan, the tick has no rows."""
+        self._addresses, self._values = [], []
+        if plan is None:
+            self._put(self._counts, np.zeros(4, np.int32))
+        else:
+            for tenancy in plan.admitted:
+                self._admit(tenancy)
+            self._put(self._rows["slot"], plan.live)
+            self._put(self._grants, plan.grants.ravel())
+            live = len(plan.live)
+            rebuilt, tiles = self._script(plan.script, live) if len(plan.script.slot) else (0, 0)
+            self._put(self._counts, np.array([live, live + rebuilt, plan.rows, tiles], np.int32))
+        message[0] = count = sum(map(len, self._values))
+        np.concatenate(self._addresses + self._values, out=message[1 : 1 + 2 * count], casting="same_kind")
+        return 1 + 2 * count
+
+    def _put(self, start: int, values: Ints) -> None:
+        self._addresses.append(np.arange(start, start + len(values), dtype=np.int32))
+        self._values.append(values)
+
+    def _admit(self, tenancy: Tenancy) -> None:
+        slot, job, values = tenancy.slot, tenancy.sequence.job, _slot_values(tenancy, self._vocab)
+        self._addresses.append(self._slot_fields + slot)
+        self._values.append(np.array([tuple(values[name] for name in Slots._fields)], self._slot_type).view(np.int32))
+        self._put(self._stops + slot * STOP_WIDTH, np.array(list(job.stop_tokens), np.int32))
+        self._put(self._trace + slot * self._positions + len(job.prompt), job.trace)
+        for depth, records in enumerate(tenancy.table.T):
+            self._put(self._table + (slot * self._loops + depth) * self._positions, records)
+
+    def _script(self, script: ScriptRows, live: int) -> tuple[int, int]:
+        """Returns the number of rebuilt rows and of prompt tiles."""
+        last = script.depth + 1 == script.loops
+        hidden = self._slots + 1  # the first row of `hidden` after the slots' and the scratch row
+        fields = {
+            "slot": script.slot,
+            "position": script.position,
+            "depth": script.depth,
+            "token": script.token,
+            "source": hidden + script.previous,
+            "home": hidden + np.arange(len(last), dtype=np.int32),
+            "last": last.astype(np.int32),
+            "task": np.where(last, script.task, NOTHING),
+            "target": script.target,
+        }
+        for name, values in fields.items():
+            self._put(self._rows[name] + live, values)
+        rebuilt = len(last) - int(np.count_nonzero(script.prompt))
+        starts, sizes = _prompt_tiles(script, rebuilt)
+        self._put(self._rows["tile_start"], live + starts)
+        self._put(self._rows["tile_rows"], sizes)
+        return rebuilt, len(starts)

@@ -1,0 +1,47 @@
+"""The one owner of all graphs and of their pool."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from loopserve.config import Capacity
+from loopserve.ops.state import Bucket
+from loopserve.runtime.platform import Graph, Platform
+
+
+class Buckets:
+    """A bucket chooses tiles and grids. Kernels skip rows past the real count, so few buckets are enough."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        sizes = [1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024]
+        self._sizes = [size for size in sizes if size < capacity.rows] + [capacity.rows]
+        self.all = list(dict.fromkeys(self.fit(size, prompts) for prompts in (False, True) for size in self._sizes))
+
+    def fit(self, rows: int, prompts: bool) -> Bucket:
+        return Bucket(self._sizes[bisect_left(self._sizes, rows)], prompts)
+
+
+class Graphs:
+    def __init__(self, platform: Platform, enabled: bool) -> None:
+        self._platform, self.enabled = platform, enabled
+        self._graphs: dict[Bucket, Graph] = {}
+        self.pool: Any = None
+        self.captures = 0
+
+    @property
+    def missing(self) -> bool:
+        """Whether a capture is due."""
+        return self.enabled and not self._graphs
+
+    def select(self, bucket: Bucket) -> Graph | None:
+        return self._graphs[bucket] if self._graphs else None
+
+    def capture(self, ticks: Iterable[tuple[Bucket, Callable[[], None]]]) -> None:
+        """Capture every bucket, or none."""
+        pool = self._platform.graph_pool()
+        self._graphs = {bucket: self._platform.capture(tick, pool) for bucket, tick in ticks}
+        self.pool = pool
+        self.captures += len(self._graphs)
+
+    def delete(self) -> None:
+        self._graphs, self.pool = {}, None

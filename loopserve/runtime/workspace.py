@@ -1,0 +1,128 @@
+"""Every device buffer other than weights and KV, and what becomes of each across a suspend.
+
+restored, for slots in use    slot fields, stop tokens, traces, tables, hidden states
+initialised again             counts, the message turn, arrival counters, gate logits, RoPE frequencies
+written before it is read     rows, grants, the report, all activations, the staging buffer
+"""
+
+from collections.abc import Iterator
+from math import prod
+
+import torch
+from torch import Tensor
+
+from loopserve.config import Capacity, ModelShape
+from loopserve.errors import ConfigError
+from loopserve.models.base import Allocate
+from loopserve.ops import state
+from loopserve.ops.state import Batch, Bucket, Counts, Parts, Report, Rows, Slots
+from loopserve.params import MAX_LOGPROBS
+
+STAGING_BYTES = 64 * 2**20
+STAGING_RECORDS = 512
+
+
+def report_head(capacity: Capacity) -> int:
+    """Words of the report before its picks."""
+    return 1 + 2 * capacity.slots
+
+
+def view_report(words: Tensor, capacity: Capacity) -> Report:
+    loops, used = words[1 : report_head(capacity)].view(2, -1)
+    picks = words[report_head(capacity) :].view(-1, state.PICK_WORDS)
+    floats = picks.view(torch.float32)
+    top_tokens, top_logprobs = picks[:, 4 : 4 + MAX_LOGPROBS], floats[:, 4 + MAX_LOGPROBS :]
+    return Report(words[0], loops, used, picks[:, 0], picks[:, 1], picks[:, 2], floats[:, 3], top_tokens, top_logprobs)
+
+
+def message_words(capacity: Capacity) -> int:
+    """The size of the largest message of commands."""
+    per_slot = len(Slots._fields) + state.STOP_WIDTH + capacity.grant_width
+    uploads = capacity.upload_positions * (capacity.loops + 1)
+    return 1 + 2 * (len(Counts._fields) + capacity.slots * per_slot + capacity.rows * len(Rows._fields) + uploads)
+
+
+class Workspace:
+    def __init__(self, allocate: Allocate, shape: ModelShape, capacity: Capacity, dtype: torch.dtype) -> None:
+        self._capacity = capacity
+        slots, rows = capacity.slots, capacity.rows
+        pitch = -(-rows // 4) * 4, -(-slots // 4) * 4  # keeps each field 16-byte aligned
+        shapes = [
+            (8,),
+            (len(Rows._fields), pitch[0]),
+            (len(Slots._fields), pitch[1]),
+            (pitch[1], capacity.grant_width),
+            (slots, state.STOP_WIDTH),
+            (pitch[1], capacity.positions),
+            (slots, capacity.loops, capacity.positions),
+        ]
+        sizes = list(map(prod, shapes))
+        if sum(sizes) >= 2**31:
+            raise ConfigError("the record tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
+        self.words = allocate((sum(sizes),), torch.int32)
+        """All that the host writes to, so that a command is an address and a value."""
+        self._counts, self._rows, self._slots, self._grants, self._stops, self._trace, self._table = (
+            part.view(size) for part, size in zip(self.words.split(sizes), shapes, strict=True)
+        )
+        self.turn = allocate((1,), torch.int32)
+        self.inbox = allocate((1, message_words(capacity)), torch.int32)
+        self.outbox = allocate((report_head(capacity) + rows * state.PICK_WORDS,), torch.int32)
+        record = prod(shape.record_shape)
+        staged = max(1, min(STAGING_BYTES // (record * dtype.itemsize), STAGING_RECORDS))
+        self.staging = allocate((staged, record), dtype)
+
+        parts = rows * min(state.MAX_PARTS, -(-capacity.positions // state.MIN_SPAN))
+        self._parts = Parts(
+            row=allocate((parts,), torch.int32),
+            order=allocate((parts,), torch.int32),
+            output=allocate((parts, shape.num_heads, shape.head_dim), torch.float32),
+            weight=allocate((parts, shape.num_heads), torch.float32),
+            arrived=allocate((rows, shape.num_kv_heads), torch.int32),
+        )
+        self._floats = {
+            "hidden": allocate((rows + 1, shape.hidden_size), torch.float32),
+            "frequencies": allocate((shape.head_dim // 2,), torch.float32),
+            "turns": allocate((rows, 2, shape.head_dim // 2), torch.float32),
+            "gate": allocate((rows,), torch.float32),
+            "residual": allocate((rows, shape.hidden_size), torch.float32),
+            "normed": allocate((rows, shape.hidden_size), dtype),
+            "branch": allocate((rows, shape.hidden_size), dtype),
+            "query": allocate((rows, shape.num_heads * shape.head_dim), dtype),
+            "attended": allocate((rows, shape.num_heads * shape.head_dim), dtype),
+            "inner": allocate((rows, shape.intermediate_size), dtype),
+            "logits": allocate((rows, shape.vocab_size), torch.float32),
+        }
+
+    def batch(self, pool: Tensor, processed_logprobs: bool) -> Batch:
+        slots = (
+            words.view(torch.float32) if name in state.FLOAT_SLOT_FIELDS else words
+            for name, words in zip(Slots._fields, self._slots, strict=True)
+        )
+        return Batch(
+            bucket=Bucket(self._capacity.rows, prompts=True),
+            copies_kv=self._capacity.copies_kv,
+            processed_logprobs=processed_logprobs,
+            counts=Counts(*self._counts[: len(Counts._fields)]),
+            slots=Slots(*slots),
+            rows=Rows(*self._rows),
+            grants=self._grants,
+            stops=self._stops,
+            trace=self._trace,
+            table=self._table,
+            report=view_report(self.outbox, self._capacity),
+            parts=self._parts,
+            pool=pool,
+            **self._floats,
+        )
+
+    def initialise(self, frequencies: Tensor) -> None:
+        for buffer in (self._counts, self.turn, self._parts.arrived, self._floats["gate"]):
+            buffer.zero_()
+        self._floats["frequencies"].copy_(frequencies)
+
+    def lasting(self, lengths: dict[int, int], script_rows: int) -> Iterator[Tensor]:
+        """The views that carry requests from tick to tick, given the positions that each slot in use can reach."""
+        if lengths:
+            yield from (self._slots, self._stops, self._floats["hidden"][: self._capacity.slots + 1 + script_rows])
+        for slot, length in lengths.items():
+            yield from (self._trace[slot, :length], self._table[slot, :, :length])
