@@ -1,0 +1,48 @@
+"""Hands the picks of a finished tick to their samples."""
+
+import math
+from collections.abc import Iterator
+from typing import cast
+
+from loopserve.engine.request import Sample
+from loopserve.outputs import Logprob
+from loopserve.runtime.mailbox import Results
+from loopserve.scheduling.plan import Plan
+from loopserve.tasks import SCORE
+from loopserve.text import Tokenizer
+
+NOT_FINITE = "the model's logits are not finite: its weights hold NaN or infinity, or overflow this dtype"
+
+
+def deliver(plan: Plan, results: Results, version: int, tokenizer: Tokenizer | None) -> Iterator[Sample]:
+    """Yields each sample that has news. The caller removes a finished one before asking for the next."""
+    count, live = int(results.picks), len(plan.live)
+    columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
+    for pick, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
+        tenancy = plan.tenancy(row)
+        if tenancy.ended:
+            continue
+        sample = cast(Sample, tenancy.sequence)
+        params = sample.job.params
+        if math.isnan(logprob):
+            sample.finish("error", NOT_FINITE)
+        elif row >= live and plan.script.task[row - live] == SCORE:
+            position = int(plan.script.position[row - live]) + 1
+            sample.request.scores[position] = _alternatives(results, pick, params.prompt_logprobs or 0, tokenizer)
+            continue
+        else:
+            top = None if params.logprobs is None else _alternatives(results, pick, params.logprobs, tokenizer)
+            sample.append(token, int(results.loops[row]) if row < live else sample.job.max_loops, logprob, version, top)
+        yield sample
+
+
+def _alternatives(results: Results, pick: int, count: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """The pick's own token first, then the most likely ones that could have been drawn."""
+    entries = [(int(results.token[pick]), float(results.logprob[pick]), int(results.rank[pick]))]
+    tokens, logprobs = results.top_tokens[pick, :count].tolist(), results.top_logprobs[pick, :count].tolist()
+    entries += zip(tokens, logprobs, range(1, count + 1), strict=True)
+    return {
+        token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
+        for token, logprob, rank in entries
+        if logprob > -math.inf
+    }

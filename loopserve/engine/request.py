@@ -1,0 +1,94 @@
+"""A request's samples: from tokens to text, finish reasons and outputs."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, field
+
+from loopserve.outputs import CompletionOutput, FinishReason, Logprob, Mark, RequestOutput, Transcript
+from loopserve.scheduling.sequence import Job, Sequence
+from loopserve.text import TextStream, Tokenizer
+
+
+def noise_key(seed: int, index: int) -> int:
+    """Hashed, so that neighbouring seeds and the samples of one seed share no noise."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), "little")
+
+
+@dataclass(eq=False, kw_only=True)
+class Sample(Sequence):
+    request: "Request" = field(repr=False)
+    stream: TextStream | None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    reported: Mark = field(default_factory=Mark)
+
+    def append(self, token: int, loops: int, logprob: float, version: int, top: dict[int, Logprob] | None) -> None:
+        """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
+        transcript = self.transcript
+        transcript.token_ids.append(token)
+        transcript.exit_depths.append(loops)
+        transcript.token_logprobs.append(logprob)
+        transcript.versions.append(version)
+        if transcript.logprobs is not None and top is not None:
+            transcript.logprobs.append(top)
+        if token in self.job.stop_tokens:
+            self.finish("stop", token if token in (self.job.params.stop_token_ids or ()) else None)
+            return
+        if self.stream is not None:
+            transcript.pieces.append(self.stream.push(token))
+            if self.stream.stop_reason is not None:
+                self.finish("stop")
+                return
+        if len(transcript.token_ids) == self.job.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
+        """The one way in which a sample ends."""
+        if self.stream is not None:
+            self.transcript.pieces.append(self.stream.finish())
+            if self.stream.stop_reason is not None:
+                reason, detail = "stop", self.stream.stop_reason
+        self.finish_reason, self.stop_reason = reason, detail
+        self.request.unfinished -= 1
+
+
+class Request:
+    def __init__(self, label: str, text: str | None, tokens: list[int], job: Job, tokenizer: Tokenizer | None) -> None:
+        params = job.params
+        self.label, self._text, self._tokens = label, text, tokens
+        self.scores: dict[int, dict[int, Logprob]] = {}
+        """By prompt position, from 1."""
+        self._all_scores: list[dict[int, Logprob] | None] | None = None
+        self.unfinished = params.n
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.samples = [
+            Sample(
+                job,
+                noise_key(seed, index),
+                Transcript(logprobs=None if params.logprobs is None else []),
+                wants_scores=index == 0 and params.prompt_logprobs is not None,
+                request=self,
+                stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
+            )
+            for index in range(params.n)
+        ]
+
+    def report(self) -> RequestOutput:
+        outputs = []
+        for index, sample in enumerate(self.samples):
+            outputs.append(
+                CompletionOutput(index, sample.transcript, sample.reported, sample.finish_reason, sample.stop_reason)
+            )
+            sample.reported = sample.transcript.mark()
+        first = self.samples[0]
+        if self._all_scores is None and first.wants_scores and first.generated:
+            self._all_scores = [self.scores.get(position) for position in range(len(self._tokens))]
+        return RequestOutput(
+            self.label,
+            self._text,
+            self._tokens,
+            outputs,
+            not self.unfinished,
+            self._all_scores,
+            first.cached_tokens or 0,
+        )

@@ -1,0 +1,84 @@
+"""Every engine that a test makes is audited while it runs, and again when the test ends."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from loopserve import LLM
+from loopserve.engine import Engine, core
+from tests.checkpoints import write_tiny_llama
+from tests.doubles import SimulatedGpu
+
+AUDIT_EVERY = 17  # steps
+SMALL = {"max_num_seqs": 32, "max_num_batched_tokens": 96, "dtype": "float32"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def audited_engines(monkeypatch):
+    steps = {}
+    start, advance, close = Engine.__init__, Engine._advance, Engine.close
+
+    def audited_start(engine, config):
+        start(engine, config)
+        steps[engine] = 0
+
+    def audited_advance(engine):
+        advance(engine)
+        steps[engine] = steps.get(engine, 0) + 1
+        if steps[engine] % AUDIT_EVERY == 0 and engine.stats().record_bytes < 2**16:
+            engine._audit()
+
+    def audited_close(engine):
+        try:
+            if engine._out_of_service is None:
+                engine._audit()
+                stats = engine.stats()
+                if not engine.has_unfinished_requests():
+                    assert (stats.slots_used, stats.waiting) == (0, 0)
+                    assert stats.records_free + stats.records_cached == stats.records_total
+        finally:
+            close(engine)
+
+    monkeypatch.setattr(Engine, "__init__", audited_start)
+    monkeypatch.setattr(Engine, "_advance", audited_advance)
+    monkeypatch.setattr(Engine, "close", audited_close)
+    yield
+    for engine in list(steps):
+        engine.close()
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def make_llm(monkeypatch):
+    """A small float32 engine. `device` may also be "simulated", or a `Platform`."""
+
+    def make(model="demo", device="cpu", **options):
+        if device == "simulated":
+            device = SimulatedGpu(late=options.get("command_route") != "copy")
+        with monkeypatch.context() as patch:
+            if not isinstance(device, str):
+                patch.setattr(core, "choose_platform", lambda _: device)
+            return LLM(model, device=device if isinstance(device, str) else "cpu", **SMALL | options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return write_tiny_llama(tmp_path_factory.mktemp("llama"))
