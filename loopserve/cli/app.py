@@ -1,0 +1,51 @@
+"""The list of commands, and the one place where errors become messages."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import loopserve
+from loopserve.cli.chat import chat
+from loopserve.cli.generate import generate
+from loopserve.cli.terminal import complain
+from loopserve.errors import LoopserveError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the boxed help cuts long flag names short in 80 columns
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(generate)
+app.command()(chat)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"loopserve {loopserve.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run looped language models. To see one at work, try: loopserve generate"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs one command and exits."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a model can say what the locale cannot spell
+    try:
+        app(arguments, prog_name="loopserve")
+    except (LoopserveError, OSError) as error:
+        complain(str(error))
+        sys.exit(1)

@@ -1,0 +1,105 @@
+"""`loopserve chat`."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loopserve.cli.answer_view import AnswerView
+from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
+from loopserve.cli.job import check_settings, run_prompts, user_turn
+from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
+from loopserve.cli.stream import introduce
+from loopserve.cli.tally import Tally
+from loopserve.cli.terminal import Terminal, complain
+from loopserve.errors import InvalidRequestError
+from loopserve.params import SamplingParams
+
+if TYPE_CHECKING:
+    from loopserve.engine import Engine
+
+Messages = list[dict[str, str]]
+
+_KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves."
+
+
+@with_flags(omit={"n", "prompt_logprobs"}, temperature=0.0)
+def chat(
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to start with.")] = None,
+) -> None:
+    """Talk with a model."""
+    params = sampling.params()
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with engine.load() as llm:
+        check_settings(llm.engine, params)
+        # A missing template or an over-long system message would refuse every turn.
+        llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
+        _converse(llm.engine, params, opening)
+
+
+def _converse(engine: "Engine", params: SamplingParams, opening: Messages) -> None:
+    terminal = Terminal()
+    introduce(terminal, engine)
+    history: Messages = []
+    for line in _user_lines(terminal):
+        if line == "/clear":
+            history = []
+            terminal.line("(the conversation is forgotten)", "dim")
+            continue
+        messages = [*opening, *history, user_turn(line)]
+        try:
+            engine.check_request({"messages": messages}, params)
+        except InvalidRequestError as error:
+            complain(f"{error}. This turn is left out{'; /clear forgets the earlier ones' if history else ''}")
+            continue
+        if reply := _answer(terminal, engine, params, messages):
+            history += [user_turn(line), {"role": "assistant", "content": reply}]
+
+
+def _user_lines(terminal: Terminal) -> Iterator[str]:
+    typed = sys.stdin.isatty() and sys.stdout.isatty()
+    if typed:
+        with suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` line editing and recall
+        terminal.line(_KEYS, "dim")
+    while True:
+        terminal.line()
+        try:
+            line = input("> " if typed else "").strip()
+        except EOFError:
+            if typed:
+                terminal.line()
+            return
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            terminal.line("\n(Ctrl-D leaves)", "dim")
+            continue
+        if line and not typed:
+            terminal.line(f"> {line}", "bold")
+        if line:
+            yield line
+
+
+def _answer(terminal: Terminal, engine: "Engine", params: SamplingParams, messages: Messages) -> str:
+    """Streams one reply, and returns as much of it as was shown."""
+    tally, view, sample = Tally(engine, params), None, None
+    prompts = [{"messages": messages}]
+    with deferred_interrupt() as interrupt, closing(run_prompts(engine, prompts, params, interrupt)) as news:
+        for _, output in news:
+            tally.add(output)
+            sample = output.outputs[0]
+            view = view or AnswerView(terminal, engine, params, output)
+            view.update(sample)
+    if view is not None and sample is not None:
+        view.close(sample)
+    terminal.line(f"({'stopped; ' if interrupt else ''}{tally.brief()})", "dim")
+    if interrupt.received == signal.SIGTERM:
+        raise typer.Exit(INTERRUPTED)
+    return "" if sample is None else sample.text

@@ -1,0 +1,36 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop, so that no engine step or write is cut in half."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+INTERRUPTED = 130
+"""The exit status."""
+
+
+@dataclass
+class Interrupt:
+    received: signal.Signals | None = None
+
+    def __bool__(self) -> bool:
+        return self.received is not None
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[Interrupt]:
+    """Records the first signal for the caller to act on. A second one raises `KeyboardInterrupt` at once."""
+    interrupt = Interrupt()
+
+    def record(number: int, _frame: FrameType | None) -> None:
+        if interrupt:
+            raise KeyboardInterrupt
+        interrupt.received = signal.Signals(number)
+
+    previous = {number: signal.signal(number, record) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupt
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,83 @@
+"""Runs a list of prompts through the engine, a window at a time."""
+
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from loopserve.cli.errors import InputError
+from loopserve.cli.interrupts import Interrupt
+from loopserve.cli.prompt_files import PromptEntry
+from loopserve.errors import InvalidRequestError
+from loopserve.outputs import RequestOutput
+from loopserve.params import SamplingParams
+
+if TYPE_CHECKING:
+    from loopserve.engine import Engine
+
+_request_ids = map("cli-{}".format, itertools.count())
+
+
+def user_turn(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
+
+
+def check_settings(engine: "Engine", params: SamplingParams) -> None:
+    """Refuses settings that no prompt could run with, so that the message does not blame a prompt."""
+    engine.check_request({"prompt_token_ids": [0]}, params)
+
+
+def run_prompts(
+    engine: "Engine", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt
+) -> Generator[tuple[int, RequestOutput], None, None]:
+    """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
+    # Twice what runs at once, so that a freed slot always finds a request waiting.
+    window = max(2, 2 * engine.config.max_num_seqs // params.n)
+    waiting = enumerate(prompts)
+    running: dict[str, int] = {}
+    try:
+        while not interrupt:
+            for index, prompt in itertools.islice(waiting, window - len(running)):
+                request_id = next(_request_ids)
+                engine.add_request(request_id, prompt, params)
+                running[request_id] = index
+            if not running:
+                return
+            for output in engine.step():
+                # An earlier run's aborted request may report once more.
+                if output.request_id in running:
+                    yield running[output.request_id], output
+                    if output.finished:
+                        del running[output.request_id]
+    finally:
+        for request_id in running:
+            engine.abort_request(request_id)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `generate` was asked to do."""
+
+    entries: Sequence[PromptEntry]
+    params: SamplingParams
+    chat: bool
+
+    def __post_init__(self) -> None:
+        for entry in self.entries:
+            if entry.token_ids is not None and self.chat:
+                raise InputError(f"{entry.origin}: --chat needs a prompt as text, not as prompt_token_ids")
+            if entry.token_ids is None and not entry.text:
+                raise InputError(f"{entry.origin}: the prompt is empty")
+
+    def prompts(self) -> list[Any]:
+        if self.chat:
+            return [{"messages": [user_turn(entry.text or "")]} for entry in self.entries]
+        return [entry.prompt for entry in self.entries]
+
+    def check(self, engine: "Engine") -> None:
+        check_settings(engine, self.params)
+        for entry, prompt in zip(self.entries, self.prompts(), strict=True):
+            try:
+                engine.check_request(prompt, self.params)
+            except InvalidRequestError as error:
+                raise InputError(f"{entry.origin}: {error}") from error
