@@ -39,11 +39,19 @@ def _root(
     """Run looped language models. To see one at work, try: loopserve generate"""
 
 
+def _prepare_streams() -> None:
+    """A model can say what the locale cannot spell, and a bad byte in a chat should cost one turn only."""
+    for name in ("stdin", "stdout"):
+        if getattr(sys, name) is None:  # closed by the shell
+            setattr(sys, name, io.TextIOWrapper(io.BytesIO()))
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="surrogateescape" if stream is sys.stdin else "backslashreplace")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a model can say what the locale cannot spell
+    _prepare_streams()
     try:
         app(arguments, prog_name="loopserve")
     except (LoopserveError, OSError) as error:

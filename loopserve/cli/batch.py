@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import Job, run_prompts
@@ -53,7 +53,7 @@ def run_batch(engine: "Engine", job: Job, path: Path) -> None:
 def _progress(terminal: Terminal, total: int, draw_bar: bool) -> Iterator[Callable[[], None]]:
     """Gives the function to call for each finished prompt. A log gets a line now and then instead of a bar."""
     if draw_bar:
-        columns = (BarColumn(), MofNCompleteColumn(), "prompts", TimeElapsedColumn(), "left", TimeRemainingColumn())
+        columns = (BarColumn(), MofNCompleteColumn(), "prompts,", TimeRemainingColumn(), "left")
         with Progress(*columns, console=terminal.console, redirect_stdout=False, refresh_per_second=4) as bar:
             task = bar.add_task("", total=total)
             yield lambda: bar.advance(task)

@@ -40,6 +40,7 @@ def chat(
         check_settings(llm.engine, params)
         # A missing template or an over-long system message would refuse every turn.
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
+        sampling.note_unused()
         _converse(llm.engine, params, opening)
 
 

@@ -12,6 +12,7 @@ from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
 from loopserve.cli.prompt_files import PromptEntry, read_prompts
 from loopserve.cli.result_file import check_output
 from loopserve.cli.stream import stream_answers
+from loopserve.cli.terminal import busy
 
 DEMO_SUMS = ("12+34=", "96+149-30=", "512-87+260-5=", "731+208-654+99-17=")
 
@@ -38,7 +39,9 @@ def generate(
     if output_file is not None:
         check_output(output_file, input_file)
     with engine.load() as llm:
-        job.check(llm.engine)
+        with busy("Checking prompts"):
+            job.check(llm.engine)
+        sampling.note_unused()
         if output_file is None:
             stream_answers(llm.engine, job)
         else:

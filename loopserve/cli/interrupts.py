@@ -1,6 +1,7 @@
 """Turns Ctrl-C and SIGTERM into a request to stop, so that no engine step or write is cut in half."""
 
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from types import FrameType
 
 INTERRUPTED = 130
 """The exit status."""
+# Launchers that forward signals deliver one Ctrl-C twice.
+_SAME_PRESS_SECONDS = 1.0
 
 
 @dataclass
 class Interrupt:
     received: signal.Signals | None = None
+    at: float = 0.0
 
     def __bool__(self) -> bool:
         return self.received is not None
@@ -20,13 +24,14 @@ class Interrupt:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[Interrupt]:
-    """Records the first signal for the caller to act on. A second one raises `KeyboardInterrupt` at once."""
+    """Records the first signal for the caller to act on. A later one raises `KeyboardInterrupt` at once."""
     interrupt = Interrupt()
 
     def record(number: int, _frame: FrameType | None) -> None:
-        if interrupt:
+        if not interrupt:
+            interrupt.received, interrupt.at = signal.Signals(number), time.monotonic()
+        elif time.monotonic() - interrupt.at > _SAME_PRESS_SECONDS:
             raise KeyboardInterrupt
-        interrupt.received = signal.Signals(number)
 
     previous = {number: signal.signal(number, record) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

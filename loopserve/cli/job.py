@@ -1,8 +1,8 @@
 """Runs a list of prompts through the engine, a window at a time."""
 
-import itertools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from loopserve.cli.errors import InputError
@@ -14,8 +14,6 @@ from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine import Engine
-
-_request_ids = map("cli-{}".format, itertools.count())
 
 
 def user_turn(text: str) -> dict[str, str]:
@@ -37,18 +35,17 @@ def run_prompts(
     running: dict[str, int] = {}
     try:
         while not interrupt:
-            for index, prompt in itertools.islice(waiting, window - len(running)):
-                request_id = next(_request_ids)
-                engine.add_request(request_id, prompt, params)
-                running[request_id] = index
+            for index, prompt in islice(waiting, window - len(running)):
+                engine.add_request(str(index), prompt, params)
+                running[str(index)] = index
             if not running:
                 return
             for output in engine.step():
-                # An earlier run's aborted request may report once more.
-                if output.request_id in running:
-                    yield running[output.request_id], output
-                    if output.finished:
-                        del running[output.request_id]
+                index = running.pop(output.request_id) if output.finished else running[output.request_id]
+                yield index, output
+    except KeyboardInterrupt:
+        running.clear()  # a step was cut in half, so the engine is only fit to be closed
+        raise
     finally:
         for request_id in running:
             engine.abort_request(request_id)
@@ -77,6 +74,11 @@ class Job:
     def check(self, engine: "Engine") -> None:
         check_settings(engine, self.params)
         for entry, prompt in zip(self.entries, self.prompts(), strict=True):
+            if entry.token_ids is None and engine.tokenizer is None:
+                raise InputError(
+                    f"{entry.origin}: the model has no tokenizer. "
+                    'Give --input a JSON Lines file with lines such as {"prompt_token_ids": [3, 4, 5]}'
+                )
             try:
                 engine.check_request(prompt, self.params)
             except InvalidRequestError as error:

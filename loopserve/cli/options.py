@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopserve.cli.errors import InputError
 from loopserve.cli.flag_groups import FlagGroup, flag, with_flags
+from loopserve.cli.terminal import note
 from loopserve.config import EngineConfig
 from loopserve.params import SamplingParams
 
@@ -104,6 +105,12 @@ class SamplingFlags(FlagGroup):
         if self.exit_trace is not None:
             values["exit_trace"] = _trace(self.exit_trace)
         return SamplingParams(**values)
+
+    def note_unused(self) -> None:
+        """Greedy decoding draws nothing, so it has no use for the flags that shape a draw."""
+        unused = [f"--{name.replace('_', '-')}" for name in self.given() if name in ("top_p", "top_k", "min_p", "seed")]
+        if unused and self.temperature == 0:
+            note(f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}.")
 
 
 def _size(text: str) -> int:

@@ -20,8 +20,8 @@ def show_scores(
     rows = [(title, "logprob", "likeliest" if top else "")]
     for token, scores in scored:
         likeliest = sorted(scores.items(), key=lambda item: item[1].rank)[:top]
-        others = "  ".join(f"{_label(other, score)} {score.logprob:.3f}" for other, score in likeliest)
-        rows.append((_label(token, scores[token]), f"{scores[token].logprob:.3f}", others))
+        others = "  ".join(f"{_label(other, score)} {score.logprob:z.3f}" for other, score in likeliest)
+        rows.append((_label(token, scores[token]), f"{scores[token].logprob:z.3f}", others))
     width = max(cell_len(label) for label, _, _ in rows)
     for at, (label, logprob, others) in enumerate(rows):
         padding = " " * (width - cell_len(label))

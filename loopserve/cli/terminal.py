@@ -1,5 +1,7 @@
 """Writes to the terminal. Text from models, users and files is shown and never interpreted."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
@@ -47,6 +49,12 @@ def complain(message: str) -> None:
     terminal = Terminal(stderr=True)
     terminal.write("error: ", "bold red")
     terminal.write(f"{message}\n")
+
+
+def busy(message: str) -> AbstractContextManager[object]:
+    """A spinner for the length of a block, if somebody is watching."""
+    console = Terminal(stderr=True).console
+    return console.status(message) if console.is_interactive else nullcontext()
 
 
 def count(number: int, noun: str) -> str:

@@ -25,7 +25,7 @@ def plain_terminal(monkeypatch):
 @pytest.fixture
 def run(capsys, monkeypatch):
     def run(command: str, *arguments: object, stdin: str = "") -> Result:
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), encoding="utf-8"))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode(errors="surrogateescape")), "utf-8"))
         with pytest.raises(SystemExit) as ended:
             main([command, "--device", "cpu", *map(str, arguments)])
         return Result(ended.value.code, *capsys.readouterr())

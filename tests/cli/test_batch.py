@@ -1,6 +1,8 @@
 """`loopserve generate --input FILE --output FILE`."""
 
 import json
+import math
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,7 +10,9 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+import loopserve
 from loopserve import LLM, SamplingParams
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.job import run_prompts
@@ -100,6 +104,17 @@ def test_a_bad_output_is_refused_before_the_model_loads(run, source, tmp_path):
 def test_a_full_disk_gets_a_message(run, source):
     status, _, err = run("generate", "-i", source, "-o", "/dev/full")
     assert (status, err) == (1, "error: cannot write /dev/full: No space left on device\n")
+
+
+def test_failed_answers_are_reported_and_fail_the_run(run, source, target, tmp_path):
+    model = shutil.copytree(Path(loopserve.__file__).parent / "demo", tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    save_file({name: tensor * math.nan for name, tensor in weights.items()}, model / "model.safetensors")
+    for destination in ([], ["-o", target]):
+        status, _, err = run("generate", "-m", model, "-i", source, "--prompt-logprobs", 1, *destination)
+        assert status == 1
+        assert "error: 2 answers failed" in err
+    assert [(line["finish_reason"], "not finite" in line["error"]) for line in records(target)] == [("error", True)] * 2
 
 
 def test_the_engine_holds_a_bounded_window():

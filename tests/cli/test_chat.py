@@ -40,6 +40,12 @@ def test_a_refused_turn_is_left_out_and_the_chat_goes_on(run, tmp_path):
     assert answers(out)[-1] == "46"
 
 
+def test_a_byte_that_is_not_text_costs_one_turn(run):
+    status, out, err = run("chat", stdin="1+\udcff\n12+34\n")
+    assert (status, answers(out)[-1]) == (0, "46")
+    assert "not valid Unicode" in err
+
+
 def test_a_model_without_a_template_is_refused_at_once(run, tmp_path):
     status, out, err = run("chat", "--model", demo_with_template(tmp_path, None))
     assert (status, out) == (1, "")

@@ -103,6 +103,17 @@ def test_bad_input_gets_one_message_and_no_work(run, arguments, message):
     assert len(err.splitlines()) == 1
 
 
+def test_flags_that_greedy_decoding_cannot_use_are_pointed_out(run):
+    assert "Raise --temperature to use --top-k, --seed" in run("generate", SUM, "--top-k", 5, "--seed", 1).err
+
+
+def test_a_seed_repeats_a_sampled_answer(run):
+    runs = [run("generate", SUM, "--temperature", 9, "--max-tokens", 8, "--seed", seed) for seed in (1, 1, 2)]
+    first, again, other = (result.out.partition("loops:")[0] for result in runs)
+    assert first == again != other
+    assert not runs[0].err
+
+
 def test_every_sampling_setting_is_a_flag():
     assert {item.name for item in fields(SamplingFlags)} == {item.name for item in fields(SamplingParams)}
 
