@@ -76,4 +76,4 @@ class Tally:
         if self._copies_kv:
             return "KV saved 0%: --kv-layout copy stores the skipped loops too"
         used, full = (decimal(loops * self._record_bytes) for loops in (self._loops, self._positions * self._max_loops))
-        return f"KV saved {self._saved():.0%} on generated tokens ({used}, not {full} at {self._max_loops} loops each)"
+        return f"KV saved {self._saved():.0%} on generated tokens ({used} vs {full} at {self._max_loops} loops each)"
