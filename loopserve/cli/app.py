@@ -11,6 +11,7 @@ import loopserve
 from loopserve.cli.chat import chat
 from loopserve.cli.generate import generate
 from loopserve.cli.terminal import complain
+from loopserve.cli.verify import verify
 from loopserve.errors import LoopserveError
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(verify)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,106 @@
+"""The ways of running the cases. To add one, add an entry to `ARMS`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from loopserve.verify import evidence
+from loopserve.verify.cases import Case
+from loopserve.verify.evidence import Evidence
+
+MOST_SAMPLES = 128
+
+
+class Facts(NamedTuple):
+    """What decides whether an arm applies."""
+
+    has_graphs: bool
+    loops: int
+    has_text: bool
+    longest_prompt: int
+
+
+class Need(NamedTuple):
+    met: Callable[[Facts], bool]
+    otherwise: str
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Of the engine. Arms whose options come to the same share one engine."""
+    concurrency: int = 32
+    takes: Callable[[Case], object] = lambda case: True
+    shows: Evidence | None = None
+    needs: Need | None = None
+    cache: str | None = None
+    """"cold" or "warm" lets requests share prefixes. Otherwise each has its own salt, and does all its own work."""
+    cancels: bool = False
+    small_pool: bool = False
+    """Just large enough for the largest built-in request."""
+    compares_states: bool = False
+    """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
+
+
+_GPU = Need(lambda facts: facts.has_graphs, "it makes no difference on a CPU")
+_LOOPS = Need(lambda facts: facts.loops > 1, "the model has one loop")
+_ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2, "the model has fewer than three loops")
+_TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
+
+_COPY = {"kv_layout": "copy"}
+_SYNCHRONOUS = {"async_scheduling": False}
+
+
+def _at(name: str, concurrency: int, options: Mapping[str, Any]) -> Arm:
+    return Arm(f"{name}-{concurrency}", options, concurrency, shows=evidence.running(concurrency))
+
+
+def _chunked(chunk: int) -> Arm:
+    needs = Need(lambda facts: facts.longest_prompt > chunk, "the model's context is shorter than a chunk")
+    return Arm(f"chunk-{chunk}", {"max_num_batched_tokens": chunk}, 16, shows=evidence.cut_at(chunk), needs=needs)
+
+
+def _squeezed(name: str, options: Mapping[str, Any]) -> Arm:
+    return Arm(name, options, 48, shows=evidence.PREEMPTED, cache="cold", small_pool=True)
+
+
+def _gated(case: Case, delay: int) -> bool:
+    return case.params.exit_trace is None and case.params.exit_delay == delay
+
+
+ARMS = (
+    *(_at("concurrency", count, {}) for count in (1, 4, 16, 32, 64, MOST_SAMPLES)),
+    Arm("gate", takes=lambda case: _gated(case, 0), shows=evidence.MIXED_DEPTHS, needs=_LOOPS),
+    Arm("delayed-gate", takes=lambda case: _gated(case, 1), shows=evidence.DELAYED, needs=_ROOM_TO_DELAY),
+    Arm("trace", takes=lambda case: case.params.exit_trace, shows=evidence.REPLAYED, needs=_LOOPS),
+    Arm("cold-cache", cache="cold", shows=evidence.COLD),
+    Arm("warm-cache", cache="warm", shows=evidence.WARM),
+    Arm("cancellations", cache="cold", cancels=True, shows=evidence.CANCELLED),
+    Arm("text-stops", concurrency=16, takes=lambda case: case.params.stop, shows=evidence.TEXT_STOP, needs=_TEXT),
+    Arm("token-stops", concurrency=16, takes=lambda case: case.params.stop_token_ids, shows=evidence.TOKEN_STOP),
+    Arm("n-samples", concurrency=16, takes=lambda case: case.params.n > 1, shows=evidence.SHARED_PROMPT),
+    Arm(
+        "scores",
+        concurrency=16,
+        takes=lambda case: case.params.logprobs is not None,
+        shows=evidence.SCORED,
+        cache="warm",
+    ),
+    Arm("route-mapped", {"command_route": "mapped"}),
+    Arm("route-copy", {"command_route": "copy"}),
+    Arm("eager", {"enforce_eager": True}, needs=_GPU),
+    *(_at("copy-layout", count, _COPY) for count in (16, MOST_SAMPLES)),
+    Arm("synchronous", _COPY | _SYNCHRONOUS, needs=_GPU),
+    Arm(
+        "copy-states",
+        _COPY | _SYNCHRONOUS,
+        takes=lambda case: case.built_in and case.params.exit_trace,
+        shows=evidence.REPLAYED,
+        needs=_LOOPS,
+        compares_states=True,
+    ),
+    *map(_chunked, (7, 61)),
+    _squeezed("preemption", {"max_num_batched_tokens": 333}),
+    _squeezed("copy-preemption", _COPY | {"max_num_batched_tokens": 128}),
+)

@@ -1,0 +1,93 @@
+"""Counts the differences between outputs and their references."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
+from loopserve.verify.reference import Reference
+
+CPU_TOLERANCE = 1e-3
+
+Top = Mapping[int, Logprob] | None
+
+
+@dataclass
+class Differences:
+    tolerance: float
+    compared: int = 0
+    """Output tokens."""
+    tokens: int = 0
+    exits: int = 0
+    logprobs: int = 0
+    """Of sampled tokens, of their alternatives and of prompts. After a sample's path has parted, none are counted."""
+    endings: int = 0
+    """Samples with the same tokens and another text or reason for stopping."""
+    ties: int = 0
+    """Samples that parted from the reference at a close call. They are compared up to there."""
+    largest_gap: float = 0.0
+    cases: dict[str, None] = field(default_factory=dict)
+    """The names of those that differed."""
+
+    @property
+    def total(self) -> int:
+        return self.tokens + self.exits + self.logprobs + self.endings
+
+    def add(self, name: str, output: RequestOutput, reference: Reference) -> None:
+        before = self.total
+        for sample, wanted in zip(output.outputs, reference.output.outputs, strict=True):
+            self._sample(sample, wanted, reference)
+        if output.outputs[0].token_ids:  # scores come with the first token
+            self._tops(output.prompt_logprobs or (), reference.output.prompt_logprobs or ())
+        if self.total > before:
+            self.cases[name] = None
+
+    def _sample(self, sample: CompletionOutput, wanted: CompletionOutput, reference: Reference) -> None:
+        cancelled = sample.finish_reason == "abort"
+        end = len(sample.token_ids) if cancelled else None
+        tokens = _unequal(sample.token_ids, wanted.token_ids[:end])
+        exits = _unequal(sample.exit_depths, wanted.exit_depths[:end])
+        self.compared += len(sample.token_ids)
+        if tokens or exits:
+            end = min(tokens + exits)
+            close = reference.close_calls.exits if end in exits else reference.close_calls.tokens
+            if (sample.index, end) in close:
+                self.ties += 1
+            else:
+                self.tokens += len(tokens)
+                self.exits += len(exits)
+        elif not cancelled:
+            self.endings += _ending(sample) != _ending(wanted)
+        for own, other in zip(sample.token_logprobs[:end], wanted.token_logprobs[:end], strict=True):
+            self.logprobs += self._beyond(abs(own - other))
+        self._tops((sample.logprobs or [])[:end], (wanted.logprobs or [])[:end])
+
+    def _tops(self, found: Sequence[Top], wanted: Sequence[Top]) -> None:
+        for own, other in zip_longest(found, wanted):
+            if own and other:
+                gap = max(_gap(own, other), _gap(other, own))
+                self.logprobs += self._beyond(gap) or (not self.tolerance and own != other)
+            else:
+                self.logprobs += own != other
+
+    def _beyond(self, gap: float) -> bool:
+        gap = math.inf if math.isnan(gap) else gap
+        self.largest_gap = max(self.largest_gap, gap)
+        return gap > self.tolerance
+
+
+def _unequal(found: Sequence[int], wanted: Sequence[int]) -> list[int]:
+    return [at for at, (own, other) in enumerate(zip_longest(found, wanted)) if own != other]
+
+
+def _ending(sample: CompletionOutput) -> tuple[object, ...]:
+    return sample.text, sample.finish_reason, sample.stop_reason
+
+
+def _gap(own: Mapping[int, Logprob], other: Mapping[int, Logprob]) -> float:
+    """A token that the other list lacks can only have lost a tie for the last place, so it meets its nearest value."""
+    return max(
+        min(abs(entry.logprob - rival.logprob) for rival in ([other[token]] if token in other else other.values()))
+        for token, entry in own.items()
+    )

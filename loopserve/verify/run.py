@@ -1,0 +1,99 @@
+"""Runs the arms, on one engine at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from loopserve.checks import Checker
+from loopserve.config import EngineConfig
+from loopserve.engine import Engine
+from loopserve.errors import ConfigError
+from loopserve.verify.arms import ARMS, Arm
+from loopserve.verify.cases import Case
+from loopserve.verify.compare import Differences
+from loopserve.verify.evidence import faults
+from loopserve.verify.load import ClosedLoop, Order, orders, warm
+from loopserve.verify.report import ArmResult, Report
+from loopserve.verify.settings import Settings
+from loopserve.verify.states import record_states, state_faults
+from loopserve.verify.suite import MakeEngine, Suite, prepare
+
+
+class _Trial(NamedTuple):
+    arm: Arm
+    batch: list[Order]
+    records: int
+
+
+def verify(
+    config: EngineConfig,
+    settings: Settings | None = None,
+    *,
+    make_engine: MakeEngine = Engine,
+    on_progress: Callable[[Report], object] = lambda report: None,
+) -> Report:
+    """Compare every arm with each request run alone. `on_progress` is called after the reference and after each arm.
+
+    `config.kv_cache_memory_bytes` caps the pools, which are otherwise as large as the arms need.
+    """
+    settings = settings or Settings()
+    for name in settings.arms:
+        Checker(ConfigError).choice("each arm", name, [arm.name for arm in ARMS])
+    arms = [arm for arm in ARMS if arm.name in settings.arms or not settings.arms]
+    suite, report = prepare(config, settings, arms, make_engine)
+    report.skipped = {arm.name: arm.needs.otherwise for arm in arms if arm.needs and not arm.needs.met(suite.facts)}
+    on_progress(report)
+    trials = [_trial(arm, suite, settings.seed) for arm in arms if arm.name not in report.skipped]
+    for own, group in _by_engine(trials, suite):
+        with closing(make_engine(own)) as engine:
+            for trial in group:
+                report.arms.append(_run(engine, trial, suite, report.tolerance))
+                on_progress(report)
+    return report
+
+
+def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
+    def records(case: Case) -> int:
+        """The most that a request holds, with the grants of the ticks that are queued for it."""
+        return (len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)) * suite.facts.loops
+
+    cases = list(filter(arm.takes, suite.references))
+    small = max(records(case) for case in suite.references if case.built_in)
+    if arm.small_pool:
+        cases = [case for case in cases if records(case) <= small]
+    random = Random(f"{seed} {arm.name}")
+    batch = orders(cases, arm.concurrency, random, shares=arm.cache is not None, cancels=arm.cancels)
+    ample = sum(sorted(records(order.case) for order in batch)[-arm.concurrency :])
+    return _Trial(arm, batch, small if arm.small_pool else ample)
+
+
+def _by_engine(trials: Sequence[_Trial], suite: Suite) -> list[tuple[EngineConfig, list[_Trial]]]:
+    groups: dict[tuple[str, bool], list[_Trial]] = {}
+    for trial in trials:
+        groups.setdefault((repr(replace(suite.config, **trial.arm.options)), trial.arm.small_pool), []).append(trial)
+    engines = []
+    for group in groups.values():
+        size = max(trial.records for trial in group) * suite.record_bytes
+        size = min(size, suite.config.kv_cache_memory_bytes or size)
+        engines.append((replace(suite.config, kv_cache_memory_bytes=size, **group[0].arm.options), group))
+    return engines
+
+
+def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmResult:
+    arm = trial.arm
+    engine.reset_prefix_cache()
+    if arm.cache == "warm":
+        warm(engine, trial.batch)
+    seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
+    differences = Differences(tolerance)
+    for case, output in seen.outputs:
+        differences.add(case.name, output, suite.references[case])
+    found = list(faults(engine, seen))
+    if arm.shows and not arm.shows.holds(seen):
+        found.append(arm.shows.complaint)
+    if arm.compares_states and not differences.ties:  # after a tie, the states rightly differ
+        states = record_states(engine, list(filter(arm.takes, suite.references)))
+        found += state_faults(states, suite.states[arm.name], tolerance)
+    return ArmResult(arm.name, len(seen.outputs), seen.most_running, differences, seen.work, found)

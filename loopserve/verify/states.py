@@ -1,0 +1,48 @@
+"""The hidden state and gate value of every row after every loop, for comparing KV layouts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopserve.engine import Engine
+from loopserve.verify.cases import Case
+from loopserve.verify.load import Work
+
+
+class States(NamedTuple):
+    rows: dict[tuple[int, int, int], Tensor]
+    """By the sample's noise key, position and depth: the hidden state, then the gate's logit."""
+    rows_per_depth: tuple[int, ...]
+
+
+def record_states(engine: Engine, cases: Sequence[Case]) -> States:
+    """The engine must be synchronous. Only first samples run, since others may or may not share their prompt."""
+    before, batch = engine.stats(), engine._runner.batch
+    for index, case in enumerate(cases):
+        params = replace(case.params, n=1)
+        engine.add_request(str(index), {"prompt_token_ids": case.prompt, "cache_salt": f"states {index}"}, params)
+    found: dict[tuple[int, int, int], Tensor] = {}
+    owners: dict[int, int] = {}  # kept after a sample ends, because its last tick is read after that
+    while engine.has_unfinished_requests():
+        engine.step()
+        owners |= {tenancy.slot: sequence.noise_key for sequence, tenancy in engine._scheduler.running.items()}
+        with engine._platform.active():
+            count, rows = int(batch.counts.computed), batch.rows
+            values = torch.cat([batch.hidden[rows.home[:count]], batch.gate[:count, None]], 1).cpu()
+            places = torch.stack([rows.slot[:count], rows.position[:count], rows.depth[:count]], 1).tolist()
+        found |= {(owners[slot], at, depth): row for (slot, at, depth), row in zip(places, values, strict=True)}
+    return States(found, Work.between(before, engine.stats()).rows_per_depth)
+
+
+def state_faults(found: States, wanted: States, tolerance: float) -> Iterator[str]:
+    if found.rows_per_depth != wanted.rows_per_depth or found.rows.keys() != wanted.rows.keys():
+        yield f"the layouts computed different rows: {found.rows_per_depth} and {wanted.rows_per_depth} per depth"
+        return
+    own, other = (torch.stack([states.rows[place] for place in wanted.rows]) for states in (found, wanted))
+    equal = (own - other).abs() <= tolerance if tolerance else own.view(torch.int32) == other.view(torch.int32)
+    for name, part in (("hidden states", equal[:, :-1].all(1)), ("gate values", equal[:, -1])):
+        if not part.all():
+            yield f"{int((~part).sum())} of {len(part)} {name} differ between the layouts"

@@ -1,0 +1,133 @@
+"""Makes the cases for a checkpoint, and runs them on the reference engine."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import prod
+from random import Random
+
+import torch
+
+from loopserve.checkpoint import locate, read_config
+from loopserve.config import EngineConfig
+from loopserve.engine import Engine
+from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
+from loopserve.models import describe
+from loopserve.models.base import Model
+from loopserve.text import Tokenizer
+from loopserve.verify import prompts, reference
+from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
+from loopserve.verify.cases import Case, stopping_cases, varied_params
+from loopserve.verify.compare import CPU_TOLERANCE
+from loopserve.verify.reference import Reference, run_alone
+from loopserve.verify.report import Report
+from loopserve.verify.settings import Settings
+from loopserve.verify.states import States, record_states
+
+MakeEngine = Callable[[EngineConfig], Engine]
+
+FALLBACK_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class Suite:
+    config: EngineConfig
+    """What each arm's options are applied to. Its pool size is the most that an arm may take."""
+    facts: Facts
+    record_bytes: int
+    references: dict[Case, Reference]
+    states: dict[str, States]
+    """The reference engine's, by the name of the arm that compares them."""
+
+
+def prepare(
+    config: EngineConfig, settings: Settings, arms: Sequence[Arm], make_engine: MakeEngine
+) -> tuple[Suite, Report]:
+    folder = locate(config.model, revision=config.revision, weights=False)
+    model = describe(read_config(folder, config.hf_overrides))
+    threshold = settings.exit_threshold
+    if threshold is None:
+        threshold = model.exit_threshold if model.exit_threshold < 1 else FALLBACK_THRESHOLD
+    cases = _cases(model, Tokenizer.load(folder), config.model == "demo", settings, threshold)
+    shape = model.shape
+    positions = min(max(case.positions for case in cases), shape.max_positions)
+    config = replace(config, max_model_len=positions, max_num_seqs=MOST_SAMPLES)
+    one_request = positions * shape.num_loops * prod(shape.record_shape) * torch.float32.itemsize
+
+    with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
+        tolerance = _tolerance(engine)
+        references = _references(engine, cases, tolerance)
+        states = {
+            arm.name: record_states(engine, list(filter(arm.takes, references))) for arm in arms if arm.compares_states
+        }
+        platform, record_bytes = engine._platform, engine.stats().record_bytes
+        budget = platform.kv_budget(engine._machine.weight_memory.data.nbytes, config.gpu_memory_utilization)
+
+    facts = Facts(
+        has_graphs=platform.has_graphs,
+        loops=shape.num_loops,
+        has_text=any(case.params.stop for case in references),
+        longest_prompt=max(len(case.prompt) for case in cases),
+    )
+    config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes or max(budget, one_request))
+    device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)
+    dtype = str(engine.dtype).removeprefix("torch.")
+    report = Report(device, dtype, tolerance, threshold, len(references), _gate_depths(references))
+    return Suite(config, facts, record_bytes, references, states), report
+
+
+def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Settings, threshold: float) -> list[Case]:
+    shape, random = model.shape, Random(settings.seed)
+    room = shape.max_positions - settings.max_tokens
+    if room < prompts.SHORT:
+        raise ConfigError(
+            f"max_tokens ({settings.max_tokens}) leaves too few of the model's {shape.max_positions} positions "
+            f"for prompts of {prompts.SHORT} tokens"
+        )
+    draw = prompts.sums(tokenizer) if demo and tokenizer else prompts.noise(shape.vocab_size)
+    params = varied_params(random, settings.max_tokens, threshold, shape.num_loops)
+    cases = [
+        Case(f"built-in prompt {number}", tokens, next(params), built_in=True)
+        for number, tokens in enumerate(prompts.built_in(draw, random, room), 1)
+    ]
+    for name, prompt in settings.prompts.items():
+        if isinstance(prompt, str):
+            if tokenizer is None:
+                raise InvalidRequestError(f"{name}: the checkpoint has no tokenizer.json. Use token ids")
+            prompt = tokenizer.encode(prompt)
+        cases.append(Case(name, list(prompt), next(params), built_in=False))
+    return cases
+
+
+def _tolerance(engine: Engine) -> float:
+    if engine.device.type != "cpu":
+        return 0.0
+    if engine.dtype != torch.float32:
+        raise ConfigError("on a CPU, results repeat only in float32: leave dtype at auto")
+    return CPU_TOLERANCE
+
+
+def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict[Case, Reference]:
+    for case in cases:
+        try:
+            engine.check_request(case.prompt, case.params)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{case.name}: {error}") from error
+    found = {case: run_alone(engine, case, tolerance) for case in cases}
+    for case, alone in found.items():
+        for sample in alone.output.outputs:
+            if sample.finish_reason == "error":  # every arm would fail alike, and pass for equal
+                raise CheckpointError(f"{case.name}: {sample.stop_reason}")
+    stopping = stopping_cases([(case, alone.output) for case, alone in found.items()])
+    return found | {case: run_alone(engine, case, tolerance) for case in stopping}
+
+
+def _gate_depths(references: dict[Case, Reference]) -> Counter[int]:
+    return Counter(
+        depth
+        for case, alone in references.items()
+        if case.params.exit_trace is None and not case.params.exit_delay
+        for sample in alone.output.outputs
+        for depth in sample.exit_depths[1:]
+    )
