@@ -1,0 +1,46 @@
+"""Reading a checkpoint into a module, and writing one from it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+
+from loopserve.checkpoint import TensorFiles
+from loopserve.jsonfile import read_text
+from loopserve.models.base import Target
+from loopserve.models.weights import Weights
+
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+def read_text_files(folder: Path) -> dict[str, str]:
+    """The tokenizer, chat template and stop tokens, by file name. Their folder may be gone by the time of a save."""
+    return {name: read_text(folder / name) for name in _TEXT_FILES if (folder / name).exists()}
+
+
+def read_weights(folder: Path, module: nn.Module, aliases: Mapping[str, str]) -> None:
+    targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
+    weights, files = Weights(targets, aliases), TensorFiles(folder)
+    weights.check_files(files, whole=True)
+    written: set[str] = set()
+    for name, tensor in files.read(progress=True):
+        weights.write(name, tensor, written)
+
+
+def write_checkpoint(folder: Path, module: nn.Module, config: Mapping[str, Any], texts: Mapping[str, str]) -> None:
+    tensors = {name: weight.detach().cpu().contiguous() for name, weight in module.named_parameters()}
+    dtype = str(next(module.parameters()).dtype).removeprefix("torch.")
+    settings = json.dumps({**config, "dtype": dtype, "torch_dtype": dtype}, indent=2) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    for name, text in {**texts, "config.json": settings}.items():
+        (folder / name).write_text(text, encoding="utf-8", newline="")
