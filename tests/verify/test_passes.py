@@ -1,0 +1,79 @@
+"""A sound engine passes, and the arms do the work that they name."""
+
+import json
+from random import Random
+
+import pytest
+
+from loopserve.bench.shapes import OURO_1_4B
+from loopserve.config import EngineConfig
+from loopserve.ops.state import MIN_SPAN
+from loopserve.verify import table, verify
+from loopserve.verify.arms import ARMS
+from loopserve.verify.prompts import built_in, noise
+from loopserve.verify.settings import MIN_TOKENS
+from tests.checkpoints import OURO_RANDOM
+
+
+def assert_passed(report):
+    assert report.passed, "\n".join([*table.opening(report), *map(table.row, report.arms), *table.closing(report)])
+
+
+def assert_complete(report, skipped):
+    assert_passed(report)
+    arms = {arm.name: arm for arm in report.arms}
+    assert report.skipped.keys() == skipped
+    assert arms.keys() == {arm.name for arm in ARMS} - skipped
+    assert len(report.depths) > 1
+    assert (arms["concurrency-128"].most_running, arms["concurrency-128"].requests) == (128, 256)
+    assert arms["preemption"].work.preemptions and arms["copy-preemption"].work.preemptions
+    assert arms["warm-cache"].work.prefix_hit_tokens > arms["cold-cache"].work.prefix_hit_tokens > 0
+    for name, arm in arms.items():
+        assert arm.differences.compared > arm.requests
+        assert arm.work.ticks == (arm.work.eager_ticks if name == "eager" else arm.work.graph_replays) > 0
+
+
+def assert_exact(report):
+    assert (report.tolerance, report.dtype) == (0, "bfloat16")
+    assert {(arm.differences.total, arm.differences.ties, arm.differences.largest_gap) for arm in report.arms} == {
+        (0, 0, 0)
+    }
+
+
+def test_every_arm_passes_with_graphs_and_run_ahead(check):
+    assert_complete(check("simulated", context=96), skipped=set())
+
+
+def test_a_checkpoint_without_a_tokenizer_or_a_threshold_passes(check):
+    arms = "gate", "delayed-gate", "text-stops", "token-stops", "eager"
+    report = check("cpu", *arms, model=OURO_RANDOM, options={"load_format": "dummy"})
+    assert_passed(report)
+    assert report.exit_threshold == 0.5
+    assert report.skipped.keys() == {"text-stops", "eager"}
+
+
+def test_the_built_in_prompts_reach_past_the_splits_of_decode_attention():
+    lengths = sorted(map(len, built_in(noise(100), Random(0), room=2048)))
+    assert lengths[-2] < MIN_SPAN < lengths[-2] + MIN_TOKENS - 1 and lengths[-1] > 2 * MIN_SPAN
+
+
+def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
+    report = check("cpu", "concurrency-16", "gate", "chunk-61", "preemption", model=tiny_llama)
+    assert_passed(report)
+    assert report.skipped.keys() == {"gate", "chunk-61"}
+
+
+@pytest.mark.gpu
+def test_the_demo_is_exact_on_a_gpu():
+    report = verify(EngineConfig(model="demo", device="cuda", dtype="bfloat16"))
+    assert_complete(report, skipped=set())
+    assert_exact(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.whole_gpu
+def test_ouros_shape_is_exact_on_a_gpu(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(OURO_1_4B))
+    report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16"))
+    assert_complete(report, skipped={"text-stops"})
+    assert_exact(report)
