@@ -114,3 +114,16 @@ def test_a_late_result_does_not_reach_the_next_owner_of_a_slot():
     engine.finish()
     assert old.generated == 1
     assert (new.transcript.token_ids, new.transcript.exit_depths) == alone(new)
+
+
+def test_preemption_takes_the_youngest_and_keeps_the_order_of_arrival():
+    engine = PaperEngine(slots=3, records=90)
+    scheduler, arrivals = engine.scheduler, [sequence([key + 1], 20, key=key) for key in range(8)]
+    for own in arrivals:
+        scheduler.add(own)
+    overtaking_was_possible = False
+    while engine.busy:
+        engine.step()
+        assert [*scheduler.running, *scheduler.waiting] == [own for own in arrivals if own not in engine.finished]
+        overtaking_was_possible |= len({bool(own.generated) for own in scheduler.waiting}) == 2
+    assert overtaking_was_possible
