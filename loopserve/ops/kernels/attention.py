@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from loopserve.ops import state
+from loopserve.ops.kernels import tiles
 from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, wait_for_previous
 from loopserve.ops.state import Batch, Counts, Parts, Rows
 
@@ -178,11 +179,11 @@ def _prompt(
 ) -> None:
     """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first."""
     let_next_start(CHAINED)
-    head, tiles = tl.program_id(0), tl.load(counts.tiles)
+    head, count = tl.program_id(0), tl.load(counts.tiles)
     member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
     keys = layer + head // (HEADS // KV_HEADS) * HEAD
-    for turn in range(tl.program_id(1), tiles, tl.num_programs(1)):
-        row, size = tl.load(rows.tile_start + tiles - 1 - turn), tl.load(rows.tile_rows + tiles - 1 - turn)
+    for turn in range(tl.program_id(1), count, tl.num_programs(1)):
+        row, size = tl.load(rows.tile_start + count - 1 - turn), tl.load(rows.tile_rows + count - 1 - turn)
         position, plane = tl.load(rows.position + row), table + tl.load(rows.plane + row)
         wait_for_previous(CHAINED)
         inside = (member < size) & (channel < HEAD)
@@ -204,41 +205,27 @@ def _prompt(
         wait_for_previous(CHAINED)
 
 
-def _options(batch: Batch) -> dict[str, int]:
-    kv_heads, head_dim = batch.pool.shape[3:]
-    gpu, padded = card(batch.pool.device), max(16, triton.next_power_of_2(head_dim))
-    row_bytes = padded * batch.pool.element_size()
-    width = 64 if row_bytes <= 256 else 32
-    return {
-        "HEAD": head_dim,
-        "HEADS": batch.query.shape[1] // head_dim,
-        "KV_HEADS": kv_heads,
-        "RECORD": batch.pool.stride(0),
-        "PADDED": padded,
-        "BN": width,
-        "CHAINED": gpu.hopper,
-        "num_warps": 4,
-        "num_stages": 3 if 8 * width * row_bytes <= gpu.shared_bytes else 2,
-    }
-
-
 def attend(batch: Batch, plan: Any, layer: int) -> None:
-    options, rows = _options(batch), batch.bucket.rows
+    kv_heads, head_dim = batch.pool.shape[3:]
+    heads, rows, gpu = batch.query.shape[1] // head_dim, batch.bucket.rows, card(batch.pool.device)
+    padded = max(16, triton.next_power_of_2(head_dim))
     operands = batch.table, batch.pool[0, layer], batch.query, batch.attended
+
+    def options(prompt: bool) -> dict[str, int]:
+        tile = tiles.for_attention(padded * batch.pool.element_size(), prompt, gpu)
+        sizes = {
+            "HEAD": head_dim,
+            "HEADS": heads,
+            "KV_HEADS": kv_heads,
+            "RECORD": batch.pool.stride(0),
+            "PADDED": padded,
+        }
+        return sizes | {"BN": tile.width, "CHAINED": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
+
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
-    programs = max(state.MAX_PARTS, 4 * min(rows, len(batch.table)))
-    members = max(16, triton.next_power_of_2(options["HEADS"] // options["KV_HEADS"]))
-    launch(
-        _decode,
-        (options["KV_HEADS"], programs),
-        batch.counts,
-        batch.rows,
-        batch.parts,
-        *operands,
-        BM=members,
-        **options,
-    )
+    grid = kv_heads, max(state.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(batch.table)))
+    members = max(16, triton.next_power_of_2(heads // kv_heads))
+    launch(_decode, grid, batch.counts, batch.rows, batch.parts, *operands, BM=members, **options(prompt=False))
     if batch.bucket.prompts:
-        launch(
-            _prompt, (options["HEADS"], rows // state.PROMPT_TILE + 4), batch.counts, batch.rows, *operands, **options
-        )
+        grid = heads, rows // state.PROMPT_TILE + 4
+        launch(_prompt, grid, batch.counts, batch.rows, *operands, **options(prompt=True))

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Pointer: TypeAlias = Any
-Value: TypeAlias = Any  # a scalar or a block, inside a kernel
+Pointer: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor  # a scalar or a block, inside a kernel
 
 _compiling = ContextVar("compiling", default=False)
 

@@ -3,7 +3,7 @@
 Each output is summed over K in order, with no split, so every tile shape gives the same bits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -30,7 +30,7 @@ def _store_qkv(
     cache: Cache,
     m: Value,
     first: Value,
-    inside: Value,
+    rows: Value,
     N: tl.constexpr,
     OUT: tl.constexpr,
     HEAD: tl.constexpr,
@@ -38,11 +38,12 @@ def _store_qkv(
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
+    inside = m[:, None] < rows
     pair = first // 2 + tl.arange(0, BN // 2)
     turn = cache.turns + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
     rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
     cos, sin = tl.load(turn, rotated, 1.0), tl.load(turn + HEAD // 2, rotated, 0.0)
-    record = tl.load(cache.record + m[:, None], inside, 0).to(tl.int64)
+    record = tl.load(cache.record + m, m < rows, 0).to(tl.int64)[:, None]
     even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
     # Spelled as fma so that no tile shape fuses these products another way.
     both = tl.join(tl.fma(even, cos, -(odd * sin)), tl.fma(odd, cos, even * sin))
@@ -56,7 +57,7 @@ def _store_qkv(
 def _store(
     acc: Value,
     out: Pointer,
-    cache: Any,
+    cache: Cache,
     m: Value,
     first: Value,
     rows: Value,
@@ -74,7 +75,7 @@ def _store(
         _store(left, out, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
         _store(right, out, cache, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD)
     elif cache is not None:
-        _store_qkv(acc, out, cache, m, first, inside, N, OUT, HEAD, RECORD)
+        _store_qkv(acc, out, cache, m, first, rows, N, OUT, HEAD, RECORD)
     elif SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         n = first // 2 + tl.arange(0, BN // 2)[None, :]
@@ -90,7 +91,7 @@ def _matmul(
     weight: Pointer,
     out: Pointer,
     count: Pointer,
-    cache: Any,
+    cache: Cache,
     N: tl.constexpr,
     K: tl.constexpr,
     OUT: tl.constexpr,
@@ -135,7 +136,7 @@ def _product(
     cache: Cache | None = None,
 ) -> None:
     (n, k), gpu = weight.shape, card(x.device)
-    tile = tiles.choose(batch.bucket.rows, n, k, x.element_size(), gpu)
+    tile = tiles.for_product(batch.bucket.rows, n, k, x.element_size(), gpu)
     operands = [x, weight]
     if tile.tma:
         operands = [

@@ -105,7 +105,7 @@ def _draw(
     BLOCK: tl.constexpr,
 ) -> Value:
     first = _mix(tl.load(slots.key_low + slot).to(tl.uint32) ^ _mix(position.to(tl.uint32)))
-    second = _mix(tl.load(slots.key_high + slot).to(tl.uint32) + first)
+    second = _mix(tl.load(slots.key_high + slot).to(tl.uint32) + _mix(first))
     best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
         token, logit = _block(logits, start, high, VOCAB, BLOCK)

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
 
 
 @cache
-def choose(rows: int, n: int, k: int, itemsize: int, card: Card) -> Tile:
+def for_product(rows: int, n: int, k: int, itemsize: int, card: Card) -> Tile:
     if itemsize == 4:  # float32 runs without tensor cores
         return Tile(16 if rows <= 64 else 64, 64, 32, 3, 4)
 
@@ -36,3 +36,17 @@ def choose(rows: int, n: int, k: int, itemsize: int, card: Card) -> Tile:
     )
     large = card.hopper and m * width >= 128 * 128 and k % 8 == 0
     return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, large, large)
+
+
+PARTS_PER_ROW = 4
+
+
+class AttentionTile(NamedTuple):
+    width: int
+    stages: int
+    warps: int
+
+
+def for_attention(row_bytes: int, prompt: bool, card: Card) -> AttentionTile:
+    width = 64 if row_bytes <= 256 else 32
+    return AttentionTile(width, 3, 4)

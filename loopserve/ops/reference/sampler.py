@@ -19,7 +19,7 @@ def _mix(x: Tensor) -> Tensor:
 def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> Tensor:
     """Noise [row, token] that depends on nothing but the row's key and position and the token."""
     first = _mix(key_low ^ _mix(position))
-    second = _mix(key_high + first)
+    second = _mix(key_high + _mix(first))
     tokens = torch.arange(vocab, dtype=torch.int32, device=position.device)
     bits = _mix(_mix(tokens ^ first[:, None]) ^ second[:, None])
     uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)

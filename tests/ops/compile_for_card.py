@@ -1,0 +1,63 @@
+"""Compiles a tick for a card that is not here, and prints each kernel's shared memory as JSON.
+
+python -m tests.ops.compile_for_card CAPABILITY DTYPE ROWS...
+"""
+
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from loopserve.bench.shapes import OURO_1_4B
+from loopserve.config import Capacity
+from loopserve.models import describe
+from loopserve.ops import kernels
+from loopserve.ops.kernels import attention, launch, mail, matmul, rowwise
+from loopserve.ops.state import Bucket
+from loopserve.runtime.mailbox import Mailbox
+from loopserve.runtime.platform import Platform
+from loopserve.runtime.runner import tick
+from loopserve.runtime.workspace import Workspace
+
+CARDS = {
+    80: launch.Card(108, 163 * 1024, False),
+    89: launch.Card(128, 99 * 1024, False),
+    90: launch.Card(132, 227 * 1024, True),
+}
+
+
+def allocate(shape, dtype):
+    return torch.empty(shape, dtype=dtype)
+
+
+def compile_ticks(capability, dtype, row_counts, config=OURO_1_4B):
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    for module in (attention, mail, matmul, rowwise):
+        module.card = lambda _: CARDS[capability]
+
+    model = describe(config | {"num_hidden_layers": 2})
+    model.place_weights(allocate, dtype)
+    capacity = Capacity(slots=256, positions=1024, loops=4, script_rows=2048, records=15, copies_kv=True)
+    workspace = Workspace(allocate, model.shape, capacity, dtype)
+    batch = workspace.batch(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
+    platform = Platform()
+    platform.ops = kernels
+    mailbox = Mailbox(platform, workspace, capacity, 1, mapped=True)
+    compiled = []
+    triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
+    with kernels.compiling():
+        for rows in row_counts:
+            tick(kernels, model, mailbox, replace(batch, bucket=Bucket(rows, prompts=True)))
+    return compiled
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_ticks(int(sys.argv[1]), getattr(torch, sys.argv[2]), list(map(int, sys.argv[3:])))))

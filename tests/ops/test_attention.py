@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+from loopserve.ops import reference
+from loopserve.ops.state import PROMPT_TILE
+from tests.ops.twins import (
+    DEVICE,
+    DTYPES,
+    MARKS,
+    TOLERANCE,
+    compare,
+    in_bucket,
+    junk_batch,
+    kernels,
+    noise,
+    put,
+    same_bits,
+)
+
+pytestmark = MARKS
+
+REAL = {"num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
+
+
+def fill_tables(batch, lengths, first_record=1):
+    """Scattered records of layer 1, for depth 2 of each slot. The rest of the pool stays NaN."""
+    records = first_record + torch.randperm(len(batch.pool) - first_record, device=DEVICE)[: sum(lengths)]
+    batch.pool[records, 1] = noise(len(records), *batch.pool.shape[2:], dtype=batch.pool.dtype)
+    for slot, own in enumerate(records.split(lengths)):
+        put(batch.table[slot, 2], own)
+
+
+def set_rows(batch, decoding, chunks=()):
+    """`decoding` lists (slot, position), and `chunks` lists (slot, start, stop)."""
+    rows, starts, sizes = list(decoding), [], []
+    for slot, start, stop in chunks:
+        for first in range(start, stop, PROMPT_TILE):
+            starts.append(len(rows) + first - start)
+            sizes.append(min(PROMPT_TILE, stop - first))
+        rows += [(slot, position) for position in range(start, stop)]
+    slot, position = torch.tensor(rows).T
+    put(batch.rows.position, position)
+    put(batch.rows.plane, slot * batch.table.stride(0) + 2 * batch.table.stride(1))
+    put(batch.rows.tile_start, starts)
+    put(batch.rows.tile_rows, sizes)
+    batch.counts.stepped.fill_(len(decoding))
+    batch.counts.computed.fill_(len(rows))
+    batch.counts.tiles.fill_(len(starts))
+    return len(rows)
+
+
+def attend(ops, batch):
+    ops.attend(batch, ops.plan_attention(batch), 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("heads", [{}, {"num_heads": 2, "head_dim": 16}], ids=["grouped 24", "single 16"])
+def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
+    lengths = [1, 64, 600, 150, 3]
+    batch = junk_batch(dtype, slots=5, script_rows=100, positions=600, records=900, **heads)
+    fill_tables(batch, lengths)
+    count = set_rows(batch, [(0, 0), (1, 63), (1, -1), (2, 599), (2, 256)], [(3, 70, 150), (4, 0, 3)])
+    batch.query[:count].normal_()
+    compare(batch, lambda ops: attend(ops, in_bucket(batch, 1)))  # a grid too small, so programs must stride
+    assert batch.attended[:count].isfinite().all(1).tolist() == [row != 2 for row in range(count)]
+    assert not batch.parts.arrived.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "heads", [REAL, {"num_heads": 9, "num_kv_heads": 3, "head_dim": 64}, {"head_dim": 96}, {"head_dim": 256}]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_real_sizes(dtype, heads):
+    lengths = [17, 256, 257, 4097, 9000, 1500]
+    batch = junk_batch(dtype, slots=6, script_rows=1100, positions=9000, records=16000, **heads)
+    fill_tables(batch, lengths)
+    count = set_rows(batch, [(slot, length - 1) for slot, length in enumerate(lengths[:5])], [(5, 477, 1500)])
+    batch.query[:count].normal_()
+    compare(batch, lambda ops: attend(ops, batch))
+    assert batch.attended[:count].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
+    batch = junk_batch(torch.bfloat16, slots=2, script_rows=1000, positions=1000, records=2000, **REAL)
+    fill_tables(batch, [1000, 1000])
+    queries = noise(1000, 2048, dtype=torch.bfloat16)
+
+    def run(start, stop, prompt):
+        decoding = [(1, 700)] * 2 + ([] if prompt else [(0, position) for position in range(start, stop)])
+        count = set_rows(batch, decoding, [(0, start, stop)] * prompt)
+        batch.query[:2], batch.query[2:count] = 0, queries[start:stop]
+        attend(kernels, in_bucket(batch, count))
+        return batch.attended[2:count].clone()
+
+    for prompt in (False, True):
+        whole = run(0, 1000, prompt)
+        assert whole.isfinite().all()
+        for start, stop in ((0, 1), (999, 1000), (13, 140), (250, 777)):
+            assert same_bits(run(start, stop, prompt), whole[start:stop])
+
+
+@pytest.mark.gpu
+def test_a_pool_past_two_billion_elements():
+    batch = junk_batch(
+        torch.bfloat16, positions=400, records=45000, num_layers=24, hidden_size=64, copies_kv=True, **REAL
+    )
+    beyond = 2**32 // batch.pool.stride(0) + 1
+    fill_tables(batch, [400], first_record=beyond)
+    count = set_rows(batch, [(0, 399)], [(0, 300, 360)])
+    put(batch.rows.record, batch.table[0, 2, batch.rows.position[:count]])
+    batch.normed[:count].normal_()
+    weight = noise(6144, 64, dtype=torch.bfloat16, scale=0.2)
+    before, results = batch.pool[beyond:, 1].clone(), []
+    for ops in (reference, kernels):
+        batch.pool[beyond:, 1] = before
+        batch.attended.fill_(torch.nan)
+        ops.rotary(batch)
+        ops.project_qkv(batch, weight, 1)
+        attend(ops, batch)
+        results.append((batch.pool[batch.rows.record[:count], 1], batch.attended[:count].clone()))
+    torch.testing.assert_close(results[1], results[0], rtol=0, atol=4 * TOLERANCE[torch.bfloat16])
+
+    spare = beyond - 1
+    for view, value in ((batch.rows.last, 1), (batch.rows.slot, 0), (batch.rows.depth, 2), (batch.slots.max_loops, 4)):
+        view[0] = value
+    batch.table[0, 3, 399] = spare
+    kernels.copy_skipped(batch)
+    assert same_bits(batch.pool[spare], batch.pool[batch.rows.record[0]])
+    assert batch.pool[:spare, 1].isnan().all()

@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_batch, kernels, noise, put, same_bits
+
+pytestmark = MARKS
+
+REAL = {"hidden_size": 2048, "intermediate_size": 5632, "num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
+CASES = [
+    pytest.param(dtype, rows, bucket, {}, id=f"{dtype}-{rows}")
+    for dtype in DTYPES
+    for rows, bucket in ((1, 1), (19, 32))
+]
+CASES += [
+    pytest.param(torch.bfloat16, rows, bucket, REAL, id=f"real-{rows}", marks=pytest.mark.gpu)
+    for rows, bucket in ((1, 1), (100, 128), (2100, 2304))
+]
+cases = pytest.mark.parametrize(("dtype", "count", "bucket", "sizes"), CASES)
+
+
+def with_rows(dtype, count, bucket, sizes):
+    batch = in_bucket(junk_batch(dtype, script_rows=bucket, records=bucket + 5, **sizes), bucket)
+    batch.counts.computed.fill_(count)
+    put(batch.rows.position, torch.randint(5000, (count,)))
+    put(batch.rows.record, torch.randperm(bucket + 5)[:count] + 1)
+    put(batch.rows.home, torch.randperm(bucket + 4)[:count])
+    for view in (batch.residual, batch.normed, batch.branch, batch.inner):
+        view[:count].normal_()
+    return batch
+
+
+@cases
+def test_products(dtype, count, bucket, sizes):
+    batch = with_rows(dtype, count, bucket, sizes)
+    width, inner = batch.normed.shape[1], batch.inner.shape[1]
+    qkv = noise(batch.query.shape[1] + batch.pool[0, 0].numel(), width, dtype=dtype, scale=0.1)
+    gate_up, down = noise(2 * inner, width, dtype=dtype, scale=0.1), noise(width, inner, dtype=dtype, scale=0.1)
+    head = noise(batch.logits.shape[1], width, dtype=dtype)
+    compare(batch, lambda ops: ops.rotary(batch))
+    compare(batch, lambda ops: ops.project_qkv(batch, qkv, 1))
+    compare(batch, lambda ops: ops.swiglu(batch, gate_up))
+    compare(batch, lambda ops: ops.linear(batch, batch.inner, down, batch.branch, batch.counts.computed))
+    compare(batch, lambda ops: ops.linear(batch, batch.normed, head, batch.logits, batch.counts.computed))
+    assert batch.pool[batch.rows.record[:count], 1].isfinite().all()
+    assert batch.logits[:count].isfinite().all()
+
+
+@cases
+def test_norms_and_gate(dtype, count, bucket, sizes):
+    batch = with_rows(dtype, count, bucket, sizes)
+    width = batch.normed.shape[1]
+    first, second, embedding = noise(width, dtype=dtype), noise(width, dtype=dtype), noise(70, width, dtype=dtype)
+    gate, bias = noise(1, width), noise(1)
+    for branch_norm, closing in ((None, False), (first, False), (None, True), (first, True)):
+        compare(batch, lambda ops, a=branch_norm, b=closing: ops.add_norm(batch, a, second, 1e-6, b))
+    compare(batch, lambda ops: ops.exit_gate(batch, gate, bias))
+
+    put(batch.report.row, torch.arange(0, count, 2))
+    batch.report.picks.fill_((count + 1) // 2)
+    compare(batch, lambda ops: ops.gather_picks(batch))
+
+    depth = torch.randint(2, (count,), device=DEVICE)
+    put(batch.rows.depth, depth)
+    put(batch.rows.token, torch.randint(70, (count,)))
+    put(batch.rows.source, torch.where(depth > 0, batch.rows.home[:count].flip(0), 0))
+    compare(batch, lambda ops: ops.enter(batch, embedding, first, 1e-6))
+    assert batch.normed[:count].isfinite().all()
+    assert batch.gate[:count].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_row_has_the_same_bits_in_every_bucket(dtype):
+    batch = with_rows(dtype, 2304, 2304, REAL)
+    qkv, gate_up, down = (
+        noise(*shape, dtype=dtype, scale=0.03) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
+    )
+    kernels.rotary(batch)
+
+    def results(bucket):
+        sized = in_bucket(batch, bucket)
+        batch.counts.computed.fill_(bucket)
+        for view in (batch.query, batch.inner, batch.branch, batch.pool):
+            view.fill_(torch.nan)
+        kernels.project_qkv(sized, qkv, 0)
+        kernels.swiglu(sized, gate_up)
+        kernels.linear(sized, batch.inner, down, batch.branch, batch.counts.computed)
+        stored = batch.pool[batch.rows.record[:bucket], 0].flatten(1)
+        return torch.cat([batch.query[:bucket], stored, batch.inner[:bucket], batch.branch[:bucket]], 1)
+
+    largest = results(2304)
+    assert largest.isfinite().all()
+    for bucket in (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024):
+        assert same_bits(results(bucket), largest[:bucket]), bucket

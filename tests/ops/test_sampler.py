@@ -1,0 +1,97 @@
+import math
+
+import pytest
+import torch
+
+from loopserve.ops import reference
+from loopserve.tasks import SAMPLE, SCORE
+from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_batch, kernels, put
+
+pytestmark = MARKS
+
+NEUTRAL = {"coldness": 1.0, "floor": -math.inf, "top_k": 0, "top_p": 1.0, "logprobs": 5, "prompt_logprobs": 5}
+SETTINGS = [
+    {"coldness": 0.0},
+    {},
+    {"coldness": 2.5},
+    {"coldness": 1e20},
+    {"coldness": 1e-6},
+    {"top_k": 1},
+    {"top_k": 7, "coldness": 0.3},
+    {"top_p": 0.6},
+    {"top_p": 1e-30},
+    {"floor": -1.5},
+    {"floor": 0.0},
+    {"floor": -3.0, "top_k": 20, "top_p": 0.8, "coldness": 0.7},
+    {"floor": -0.5, "top_k": 60},
+]
+
+
+def with_picks(settings, vocab, processed=False):
+    count = len(settings)
+    batch = in_bucket(
+        junk_batch(torch.float32, slots=count, script_rows=1, vocab_size=vocab, processed=processed), count
+    )
+    batch.report.picks.fill_(count)
+    for view in (batch.report.row, batch.rows.slot, batch.rows.position):
+        put(view, torch.arange(count))
+    put(batch.rows.task, [SAMPLE] * count)
+    for name, neutral in NEUTRAL.items():
+        put(getattr(batch.slots, name), [own.get(name, neutral) for own in settings])
+    for view in (batch.slots.key_low, batch.slots.key_high):
+        put(view, torch.randint(-(2**31), 2**31, (count,)))
+    batch.logits[:count].normal_(std=2)
+    return batch
+
+
+@pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
+@pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
+def test_matches_its_twin(vocab, processed):
+    batch = with_picks([*SETTINGS, {"coldness": 3.0, "top_k": 2}], vocab, processed)
+    batch.rows.task[len(SETTINGS)], batch.rows.target[len(SETTINGS)] = SCORE, vocab - 1
+    if processed:  # its log-probabilities near -1e20 would set the tolerance for all
+        batch.slots.coldness[3] = 4
+    compare(batch, lambda ops: ops.sample(batch))
+    assert batch.report.logprob[: len(SETTINGS) + 1].isfinite().all()
+
+
+@pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernel"])
+def test_ties_and_broken_logits(ops):
+    batch = with_picks([{"coldness": 0.0, "logprobs": 3}, {"top_k": 1, "logprobs": 3}, {}, {}, {}], 131, processed=True)
+    batch.logits[:2, [90, 40, 77]] = 30.0
+    batch.logits[2, 5], batch.logits[3, 6], batch.logits[4] = math.nan, math.inf, math.nan
+    ops.sample(batch)
+    report = batch.report
+    assert report.token[0] == 40
+    assert report.top_tokens[:2, :3].tolist() == [[40, 77, 90]] * 2
+    assert report.logprob[:2].tolist() == pytest.approx([0, -math.log(3)])
+    assert report.logprob[2:5].isnan().all()
+    assert report.token[2:5].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("by", ["key", "position"])
+@pytest.mark.parametrize(
+    ("setting", "weights"),
+    [
+        ({}, [8, 4, 2, 1, 1]),
+        ({"coldness": 2.0}, [64, 16, 4, 1, 1]),
+        ({"top_k": 2}, [8, 4, 0, 0, 0]),
+        ({"top_p": 0.8}, [8, 4, 2, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [8, 4, 0, 0, 0]),
+        ({"floor": math.log(0.2)}, [8, 4, 2, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(setting, weights, by):
+    draws = 8000
+    batch = with_picks([setting] * draws, 5, processed=True)
+    batch.logits[:] = torch.tensor([8.0, 4, 2, 1, 1], device=DEVICE).log()
+    if by == "key":
+        batch.rows.position[:] = 3
+    else:
+        batch.slots.key_low[:], batch.slots.key_high[:] = 0, 0
+    (kernels if DEVICE == "cuda" else reference).sample(batch)
+    wanted = torch.tensor(weights) / sum(weights)
+    token = batch.report.token[:draws].cpu()
+    spread = (wanted * (1 - wanted) / draws).sqrt()
+    assert ((token.bincount(minlength=5) / draws - wanted).abs() <= 4 * spread).all()
+    torch.testing.assert_close(batch.report.logprob[:draws].cpu(), wanted.log()[token])

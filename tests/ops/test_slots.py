@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from loopserve.ops import reference
+from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD
+from loopserve.tasks import SAMPLE
+from tests.ops.twins import DEVICE, MARKS, compare, junk_batch, kernels, put
+
+pytestmark = MARKS
+
+
+def random_tick(live, scripted, copies_kv):
+    """Slots at mixed depths, some of them stopped, and scripted rows in one more slot."""
+    batch = junk_batch(
+        torch.float32, slots=live + 2, script_rows=scripted, records=8 * live + 256, copies_kv=copies_kv, num_layers=1
+    )
+    slots, rows, count = batch.slots, batch.rows, live + 1
+    max_loops = torch.randint(1, 5, (count,))
+    for view, values in (
+        (slots.running, torch.rand(count) < 0.8),
+        (slots.token, torch.randint(70, (count,))),
+        (slots.position, torch.randint(10, 14, (count,))),
+        (slots.max_loops, max_loops),
+        (slots.depth, torch.randint(4, (count,)) % max_loops),
+        (slots.min_loops, torch.randint(1, 3, (count,))),
+        (slots.survival, torch.rand(count)),
+        (slots.threshold, torch.rand(count) * 1.3),
+        (slots.held, torch.randint(2, (count,))),
+        (slots.delay, torch.randint(2, (count,))),
+        (slots.trace_end, torch.randint(8, 14, (count,))),
+        (slots.last_position, torch.randint(13, 20, (count,))),
+        (slots.stop_count, torch.randint(3, (count,))),
+        (batch.stops, torch.randint(8, batch.stops[:count].shape)),
+        (batch.trace, torch.randint(1, 5, batch.trace[:count].shape)),
+        (rows.slot, torch.randperm(count)[:live]),
+    ):
+        put(view, values)
+    records = torch.randperm(len(batch.pool) - 1, device=DEVICE).int() + 1
+    batch.grants[:live] = records[: 4 * live].view(live, 4)[:, : batch.grants.shape[1]]
+    running = rows.slot[:live]
+    batch.table[running, :, slots.position[running]] = records[4 * live : 8 * live].view(live, 4)
+    batch.table[count] = records[8 * live :].view(4, 64)
+    batch.pool.normal_()
+
+    script = slice(live, live + scripted)
+    slots.max_loops[count], slots.stop_count[count], slots.last_position[count] = 4, 0, 50
+    rows.slot[script], rows.position[script] = count, torch.arange(scripted, device=DEVICE)
+    rows.depth[script], rows.last[script] = torch.randint(4, (scripted,)), torch.randint(2, (scripted,))
+    rows.task[script] = torch.randint(2, (scripted,)) * 2
+    rows.task[live + scripted - 1] = SAMPLE
+    for view, value in zip(batch.counts, (live, live + scripted // 2, live + scripted), strict=False):
+        view.fill_(value)
+    return batch
+
+
+@pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
+@pytest.mark.parametrize("live", [1, 7, 260])
+def test_bookkeeping(live, copies_kv):
+    batch = random_tick(live, 9, copies_kv)
+    compare(batch, lambda ops: ops.open_rows(batch))
+    stopped = batch.slots.running[batch.rows.slot[:live]] == 0
+    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == stopped.tolist()
+    assert (batch.rows.home[:live] == len(batch.table)).tolist() == stopped.tolist()
+
+    batch.gate[: live + 9].normal_()
+    compare(batch, lambda ops: ops.decide(batch))
+    put(batch.report.token, torch.randint(8, (int(batch.report.picks),)))
+    compare(batch, lambda ops: ops.advance(batch))
+    if copies_kv:
+        compare(batch, lambda ops: ops.copy_skipped(batch))
+
+
+@pytest.mark.parametrize("count", [0, 5, 3000])
+def test_messages(count):
+    def host(*shape):
+        return torch.full(shape, -1, dtype=torch.int32, pin_memory=DEVICE == "cuda")
+
+    down, addresses, values = host(3, 6001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
+    put(down[2], torch.cat([torch.tensor([count]), addresses, values]))
+    outbox = torch.randint(2**31, (9 + 200 * PICK_WORDS,), dtype=torch.int32, device=DEVICE)
+    outbox[0] = picks = min(count, 150)
+    for ops in (reference, kernels):
+        words = torch.full((5000,), -1, dtype=torch.int32, device=DEVICE)
+        up, turn = host(3, len(outbox)), torch.tensor([2], dtype=torch.int32, device=DEVICE)
+        ops.receive(down, turn, words)
+        ops.send(outbox, 9, up, turn)
+        assert int(turn) == 0
+        assert words[addresses].tolist() == values.tolist()
+        assert (words != -1).sum() == count
+        assert (
+            up[up != -1].tolist()
+            == up[2, : 9 + picks * PICK_WORDS].tolist()
+            == outbox[: 9 + picks * PICK_WORDS].tolist()
+        )

@@ -1,0 +1,85 @@
+"""Runs each operation as a kernel and as its PyTorch twin, from the same memory, and compares all that they leave."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from loopserve.config import Capacity, ModelShape
+from loopserve.ops import reference
+from loopserve.ops.state import Batch, Bucket
+from loopserve.runtime.memory import Carver, measure
+from loopserve.runtime.workspace import Workspace
+from tests.doubles import JUNK
+
+kernels = pytest.importorskip("loopserve.ops.kernels")
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+MARKS = [pytest.mark.gpu] * ON_GPU
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter has no bfloat16
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of a buffer's largest value
+
+
+def junk_batch(dtype, *, slots=4, script_rows=80, positions=64, records=300, copies_kv=False, processed=False, **sizes):
+    """A batch with no rows, and NaN or -1 in everything else."""
+    defaults = {"vocab_size": 70, "hidden_size": 40, "intermediate_size": 56, "num_layers": 2, "num_heads": 4}
+    defaults |= {"num_kv_heads": 2, "head_dim": 24, "max_positions": positions, "num_loops": 4}
+    shape = ModelShape(**defaults | sizes)
+    capacity = Capacity(
+        slots=slots, positions=positions, loops=4, script_rows=script_rows, records=records, copies_kv=copies_kv
+    )
+
+    def build(allocate):
+        return Workspace(allocate, shape, capacity, dtype), allocate((records + 1, *shape.record_shape), dtype)
+
+    workspace, pool = build(Carver(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
+    workspace.initialise(torch.rand(shape.head_dim // 2))
+    return workspace.batch(pool, processed)
+
+
+def in_bucket(batch, rows):
+    return replace(batch, bucket=Bucket(rows, prompts=True))
+
+
+def buffers(batch):
+    """Everything but the kernels' own work list."""
+    named = {}
+    for field in fields(Batch):
+        value = getattr(batch, field.name)
+        if isinstance(value, torch.Tensor):
+            named[field.name] = value
+        elif isinstance(value, tuple) and field.name not in ("bucket", "parts"):
+            named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
+    del named["counts.parts"]
+    return named
+
+
+def compare(batch, run, ignore=()):
+    """`run(ops)` must change the same words in the same way. The kernels' results stay in `batch`."""
+    named = {name: view for name, view in buffers(batch).items() if name not in ignore}
+    before = {name: view.clone() for name, view in named.items()}
+    run(reference)
+    wanted = {name: view.clone() for name, view in named.items()}
+    for name, view in named.items():
+        view.copy_(before[name])
+    run(kernels)
+    for name, view in named.items():
+        scale = float(wanted[name].nan_to_num(0, 0, 0).abs().max()) if view.is_floating_point() else 0
+        tolerance = TOLERANCE[batch.pool.dtype] * scale
+        torch.testing.assert_close(
+            view, wanted[name], rtol=0, atol=tolerance, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def put(view, values):
+    values = torch.as_tensor(values)
+    view[: len(values)] = values.to(view.device)
+
+
+def noise(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def same_bits(a, b):
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
