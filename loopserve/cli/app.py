@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import loopserve
+from loopserve.cli.bench import bench
 from loopserve.cli.chat import chat
 from loopserve.cli.generate import generate
 from loopserve.cli.terminal import complain
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(bench)
 app.command()(verify)
 
 

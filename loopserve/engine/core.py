@@ -79,11 +79,7 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Keep the device's queue full, read the oldest tick, and return the requests that have news."""
         self._advance()
-        news, self._news = self._news, {}
-        for request in news:
-            if not request.unfinished:
-                del self._requests[request.label]
-        return [request.report() for request in news]
+        return self._report()
 
     @property
     def is_suspended(self) -> bool:
@@ -224,6 +220,13 @@ class Engine:
                 self._scheduler.remove(sample)
             if self._requests.get(sample.request.label) is sample.request:
                 self._news[sample.request] = None
+
+    def _report(self) -> list[RequestOutput]:
+        news, self._news = self._news, {}
+        for request in news:
+            if not request.unfinished:
+                del self._requests[request.label]
+        return [request.report() for request in news]
 
     def _drain(self) -> None:
         with self._critical():

@@ -1,0 +1,61 @@
+"""Two values of one engine option, in interleaved runs. The engines take turns, so each has the whole device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from math import prod
+from statistics import median
+from typing import Any
+
+from loopserve.bench import timing
+from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.workloads import CAPPED_SHARE, Workload
+
+
+def _compare(
+    setup: Setup, workloads: Sequence[Workload], option: str, values: Sequence[str], **shared: Any
+) -> Iterator[Row]:
+    """The speed-up is over the first value."""
+    workloads = list(filter(setup.selected, workloads))
+    if not workloads:
+        return
+    with ExitStack() as stack:
+        engines = {}
+        for value in values:
+            engines[value] = stack.enter_context(setup.load(**shared, **{option: value})).engine
+            engines[value].suspend("recompute")
+        for workload in workloads:
+            runs: dict[str, list[timing.Timing]] = {value: [] for value in values}
+            for repeat in range(setup.repeats):
+                for value in values[:: -1 if repeat % 2 else 1]:
+                    engine = engines[value]
+                    engine.resume()
+                    runs[value].append(timing.run(engine, workload.requests(shape_of(engine)), workload.concurrency))
+                    engine.suspend("recompute")
+            for value, own in runs.items():
+                rates = [run.rate for run in own]
+                yield {
+                    "workload": workload.name,
+                    "concurrency": workload.concurrency,
+                    option: value,
+                    "tokens_per_s": median(rates),
+                    "slowest": min(rates),
+                    "fastest": max(rates),
+                    "speed_up": median(rates) / median(run.rate for run in runs[values[0]]),
+                    "peak_kv_bytes": own[0].peak_kv_bytes,
+                    "preemptions": own[0].preemptions,
+                }
+
+
+def layouts(setup: Setup) -> Iterator[Row]:
+    capped, values = setup.preset.capped, ("copy", "alias")
+    yield from _compare(setup, setup.preset.compared, "kv_layout", values)
+    with setup.load() as llm:
+        shape, itemsize = shape_of(llm.engine), llm.engine.dtype.itemsize
+    records = int(CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * shape.num_loops)
+    pool = records * prod(shape.record_shape) * itemsize
+    yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
+
+
+def routes(setup: Setup) -> Iterator[Row]:
+    workloads = [setup.preset.throughput[0], setup.preset.compared[0]]
+    yield from _compare(setup, workloads, "command_route", ("copy", "mapped"))

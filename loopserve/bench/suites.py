@@ -1,0 +1,80 @@
+"""One run of the benchmark."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loopserve.bench import baseline, comparisons, host, suspension, throughput
+from loopserve.bench.ceilings import device_name, measure_ceilings
+from loopserve.bench.setup import Row, Setup, random_model
+from loopserve.bench.workloads import PRESETS, Workload
+from loopserve.checks import Checker
+from loopserve.config import EngineConfig
+from loopserve.errors import ConfigError
+from loopserve.runtime.platform import choose_platform
+
+SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
+    "throughput": throughput.throughput,
+    "layouts": comparisons.layouts,
+    "routes": comparisons.routes,
+    "host": host.host,
+    "cycles": suspension.idle_cycles,
+    "suspend": suspension.in_flight,
+    "transformers": baseline.transformers,
+}
+
+_check = Checker(ConfigError)
+
+
+def suite_names(asked: Sequence[str]) -> list[str]:
+    """ "all" leaves out the suite that needs real weights."""
+    everything = [name for name in SUITES if name != "transformers"]
+    names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
+    return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
+
+
+@contextmanager
+def prepared(
+    options: Mapping[str, Any],
+    preset_name: str | None,
+    workloads: Sequence[str],
+    concurrency: Sequence[int],
+    repeats: int,
+) -> Iterator[tuple[Setup, Row]]:
+    """The setup, and the conditions to report with its results."""
+    config = EngineConfig(**options)
+    device = choose_platform(config.device).device
+    preset_name = _check.choice("--preset", preset_name or ("gpu" if device.type == "cuda" else "cpu"), PRESETS)
+    preset = PRESETS[preset_name]
+
+    def selected(workload: Workload) -> bool:
+        return workload.name in (workloads or [workload.name]) and workload.concurrency in (
+            concurrency or [workload.concurrency]
+        )
+
+    known = [*preset.throughput, *preset.compared, preset.capped]
+    if not any(map(selected, known)):
+        offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))
+        raise ConfigError(f"no workload matches. The {preset_name} preset has: {offered}")
+    automatic = "bfloat16" if device.type == "cuda" else "float32"
+    dtype = automatic if config.dtype_name == "auto" else config.dtype_name
+    ceilings = measure_ceilings(device, getattr(torch, dtype))
+    with tempfile.TemporaryDirectory() as folder:
+        model = {} if "model" in options else random_model(preset.shape, Path(folder))
+        arguments = {**options, **model, "dtype": dtype}
+        conditions: Row = {
+            "device": device_name(device),
+            "model": str(options.get("model", preset.shape)),
+            "weights": "random" if arguments.get("load_format") == "dummy" else "real",
+            "exits": "replayed",
+            "dtype": dtype,
+            "torch": str(torch.__version__),
+            "read_gb_per_s": ceilings.bytes_per_second / 1e9,
+            "matrix_tflops": ceilings.flops_per_second / 1e12,
+            "repeats": repeats,
+        }
+        yield Setup(preset, arguments, device, ceilings, repeats, selected), conditions

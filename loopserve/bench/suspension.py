@@ -1,0 +1,103 @@
+"""What a suspend and a resume cost, and what they give back."""
+
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+
+import torch
+
+from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.engine import Engine
+from loopserve.engine.residency import MODES
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _free_bytes(device: torch.device) -> int:
+    """As the driver sees it. A CPU has no such figure."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def idle_cycles(setup: Setup) -> Iterator[Row]:
+    """`recompute` with the weights offloaded. The first cycle pins host memory, and is reported apart."""
+    without_engine = _free_bytes(setup.device)
+    with setup.load() as llm:
+        engine = llm.engine
+        held = without_engine - _free_bytes(setup.device)
+        suspends, resumes, kept = [], [], []
+        for _ in range(setup.preset.cycles + 1):
+            suspends.append(_seconds(lambda: engine.suspend("recompute", weights="offload")))
+            kept.append(without_engine - _free_bytes(setup.device))
+            resumes.append(_seconds(engine.resume))
+        both = [a + b for a, b in zip(suspends, resumes, strict=True)]
+        stats = engine.stats()
+        yield {
+            "pool_bytes": stats.records_total * stats.record_bytes,
+            "cycles": setup.preset.cycles,
+            "cold_cycle_s": both[0],
+            "suspend_s": median(suspends[1:]),
+            "resume_s": median(resumes[1:]),
+            "slowest_cycle_s": max(both[1:]),
+            "share_returned": 1 - max(kept) / held if held else None,
+            "kept_bytes": max(kept) if held else None,
+            "drift_bytes": kept[-1] - kept[0] if held else None,
+        }
+
+
+def _until_each_has_news(engine: Engine, ids: set[str], tokens: int = 1) -> None:
+    counts = dict.fromkeys(ids, 0)
+    while counts:
+        for output in engine.step():
+            if output.request_id in counts:
+                counts[output.request_id] += len(output.outputs[0].new_token_ids)
+                if counts[output.request_id] >= tokens or output.finished:
+                    del counts[output.request_id]
+
+
+def _interrupt(setup: Setup, engine: Engine, mode: str, keep_graphs: bool) -> Row:
+    workload = setup.preset.in_flight
+    requests = {str(index): request for index, request in enumerate(workload.requests(shape_of(engine)))}
+    for name, request in requests.items():
+        engine.add_request(name, *request)
+    _until_each_has_news(engine, set(requests), workload.output // 2)
+    engine._drain()
+    engine._report()  # so that only tokens computed after the resume count below
+    before = engine.stats()
+    suspend = _seconds(lambda: engine.suspend(mode, weights="keep", keep_graphs=keep_graphs))
+    resume = _seconds(engine.resume)
+    next_tokens = _seconds(lambda: _until_each_has_news(engine, set(requests)))
+    moved = engine.stats().offloaded_bytes - before.offloaded_bytes
+    for name in requests:
+        engine.abort_request(name)
+    engine.step()  # a rebuild that waited for these requests happens here
+    engine.reset_prefix_cache()
+    return {
+        "mode": mode,
+        "keep_graphs": str(keep_graphs),
+        "suspend_s": suspend,
+        "resume_s": resume,
+        "to_next_tokens_s": resume + next_tokens,
+        "graph_captures": engine.stats().graph_captures - before.graph_captures,
+        "kv_moved_bytes": moved,
+        "out_gb_per_s": moved / suspend / 1e9 if moved else None,
+        "back_gb_per_s": moved / resume / 1e9 if moved else None,
+    }
+
+
+def in_flight(setup: Setup) -> Iterator[Row]:
+    """Requests are halfway through their outputs. The clock runs from `resume` until each has a new token.
+
+    The rates are over the whole call, so they include unmapping or mapping the pool.
+    """
+    with setup.load() as llm:
+        _interrupt(setup, llm.engine, "offload", True)  # pins the host buffers
+        for mode in MODES:
+            for keep_graphs in (True, False):
+                yield _interrupt(setup, llm.engine, mode, keep_graphs)

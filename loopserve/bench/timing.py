@@ -1,0 +1,66 @@
+"""Runs requests in a closed loop: a finished one is replaced at once."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from loopserve.bench.workloads import Request
+from loopserve.engine import Engine
+from loopserve.errors import LoopserveError
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    """From the first submission to the last token."""
+    tokens: int
+    first_token: list[float]
+    """Seconds from submission, by request."""
+    last_token: list[float]
+    eager_ticks: int
+    preemptions: int
+    peak_kv_bytes: int
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing:
+    engine.reset_prefix_cache()
+    engine._scheduler.peak_records = 0
+    before, queue = engine.stats(), enumerate(requests)
+    submitted: dict[str, float] = {}
+    first: dict[str, float] = {}
+    last: list[float] = []
+    tokens = 0
+
+    def submit(count: int) -> None:
+        for index, request in islice(queue, count):
+            submitted[str(index)] = time.perf_counter()
+            engine.add_request(str(index), *request)
+
+    start = time.perf_counter()
+    submit(concurrency)
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            waited = time.perf_counter() - submitted[output.request_id]
+            first.setdefault(output.request_id, waited)
+            if output.finished:
+                last.append(waited)
+                for sample in output.outputs:
+                    if sample.finish_reason == "error":
+                        raise LoopserveError(str(sample.stop_reason))
+                    tokens += len(sample.token_ids)
+                submit(1)
+    seconds, after = time.perf_counter() - start, engine.stats()
+    return Timing(
+        seconds,
+        tokens,
+        list(first.values()),
+        last,
+        after.eager_ticks - before.eager_ticks,
+        after.preemptions - before.preemptions,
+        after.records_peak * after.record_bytes,
+    )

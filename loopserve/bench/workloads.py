@@ -1,0 +1,93 @@
+"""What is run: seeded random prompts, with exits replayed from a seeded trace."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from loopserve.config import ModelShape
+from loopserve.params import SamplingParams
+
+# The share of tokens that leave two loops early, one loop early and not early. It is synthetic, and its mean for four
+# loops, 3.24, is the one reported for the real Ouro-1.4B.
+EXIT_MIX = (0.16, 0.44, 0.40)
+
+Request = tuple[list[int], SamplingParams]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompt: int
+    output: int
+    concurrency: int
+    waves: int = 2
+    """Requests, as a multiple of the concurrency."""
+    n: int = 1
+    """Samples per prompt. Above 1 they are drawn at temperature 1 and top-p 0.95; otherwise decoding is greedy."""
+
+    def at(self, *concurrencies: int) -> list[Self]:
+        return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
+
+    def requests(self, shape: ModelShape, seed: int = 0) -> list[Request]:
+        random = np.random.default_rng(seed)
+        depths = np.maximum(shape.num_loops - np.arange(3)[::-1], 1)
+        return [
+            (
+                random.integers(shape.vocab_size, size=self.prompt).tolist(),
+                SamplingParams(
+                    n=self.n,
+                    temperature=1 if self.n > 1 else 0,
+                    top_p=0.95 if self.n > 1 else 1,
+                    seed=index,
+                    max_tokens=self.output,
+                    ignore_eos=True,
+                    exit_trace=random.choice(depths, self.output, p=EXIT_MIX).tolist(),
+                ),
+            )
+            for index in range(self.concurrency * self.waves)
+        ]
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: str
+    throughput: list[Workload]
+    compared: list[Workload]
+    """For copy against alias."""
+    capped: Workload
+    """Long outputs, in a pool that holds `CAPPED_SHARE` of them at full depth."""
+    in_flight: Workload
+    """The requests that are suspended."""
+    cycles: int
+    queues: tuple[int, int]
+    outputs: tuple[int, int]
+
+
+CAPPED_SHARE = 0.4
+
+_SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
+_SMALL_SHORT, _SMALL_LONG = Workload("short", 16, 16, 1), Workload("long", 96, 16, 4)
+
+PRESETS = {
+    "gpu": Preset(
+        shape="ouro-1.4b",
+        throughput=[*_SHORT.at(1, 16, 32, 64, 128), *_LONG.at(32, 64), Workload("rollout", 512, 256, 16, waves=1, n=8)],
+        compared=[*_SHORT.at(64), *_LONG.at(32)],
+        capped=Workload("capped", 64, 384, 64, waves=1),
+        in_flight=Workload("short", 128, 128, 64, waves=1),
+        cycles=100,
+        queues=(1000, 10000),
+        outputs=(200, 2000),
+    ),
+    "cpu": Preset(
+        shape="ouro-small",
+        throughput=[*_SMALL_SHORT.at(1, 16), _SMALL_LONG, Workload("rollout", 32, 16, 2, waves=1, n=4)],
+        compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
+        capped=Workload("capped", 8, 48, 8, waves=1),
+        in_flight=Workload("short", 16, 16, 8, waves=1),
+        cycles=5,
+        queues=(1000, 10000),
+        outputs=(20, 200),
+    ),
+}

@@ -1,0 +1,89 @@
+"""`loopserve bench`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from loopserve.cli.options import EngineFlags, with_flags
+from loopserve.cli.terminal import Terminal, busy, visible
+
+if TYPE_CHECKING:
+    from loopserve.bench.setup import Row
+
+
+@with_flags(model=None)
+def bench(
+    engine: EngineFlags,
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="throughput (the default), layouts, routes, host, cycles, suspend, all of those, or transformers. "
+            "Can be repeated.",
+            metavar="NAME",
+        ),
+    ] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="gpu, or the much smaller cpu. Default: the device's.", metavar="NAME")
+    ] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="Only short, long, rollout or capped. Can be repeated.", metavar="NAME")
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None, typer.Option(help="Only this concurrency. Can be repeated.", metavar="N")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is shown.", metavar="N")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.", metavar="FILE")] = None,
+) -> None:
+    """Measure speed against the floor that this machine's ceilings set.
+
+    Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace.
+    """
+    from loopserve.bench.suites import SUITES, prepared, suite_names
+
+    names, terminal = suite_names(suite or ["throughput"]), Terminal(stderr=as_json)
+    if output is not None:
+        output.touch()  # an unwritable file is refused before the work
+    with prepared(engine.arguments(), preset, workload or [], concurrency or [], repeats) as (setup, conditions):
+        terminal.line(", ".join(f"{_heading(name)} {_cell(name, value)}" for name, value in conditions.items()))
+        results: dict[str, object] = {"conditions": conditions}
+        for name in names:
+            with busy(f"Measuring {name}"):
+                results[name] = rows = list(SUITES[name](setup))
+            if output is not None:
+                output.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+            if rows and not as_json:
+                _show(terminal, name, rows)
+    if as_json:
+        typer.echo(json.dumps(results, indent=2))
+
+
+def _heading(name: str) -> str:
+    return name.replace("_per_", "/").replace("_bytes", " MiB").replace("_", " ").replace("gb/", "GB/")
+
+
+def _cell(name: str, value: object) -> str:
+    if not isinstance(value, int | float):
+        return "-" if value is None else visible(str(value))
+    if name.startswith("share"):
+        return f"{value:.1%}"
+    if name.endswith("_bytes"):
+        return f"{value / 2**20:,.0f}"
+    return (
+        f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3f}" if value < 10 else f"{value:.1f}"
+    )
+
+
+def _show(terminal: Terminal, title: str, rows: "list[Row]") -> None:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name, value in rows[0].items():
+        table.add_column(_heading(name).replace(" ", "\n"), justify="left" if isinstance(value, str) else "right")
+    for row in rows:
+        table.add_row(*(_cell(name, value) for name, value in row.items()))
+    terminal.line()
+    terminal.console.width = max(terminal.console.width, 110)  # a narrower table would cut figures short
+    terminal.console.print(table)
