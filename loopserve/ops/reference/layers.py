@@ -1,10 +1,15 @@
 """Matrix products, norms, RoPE and the gate."""
 
+from math import gcd
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from loopserve.ops.state import Batch
+
+_LARGE = 2**17
+_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -12,6 +17,14 @@ def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`. For large float32 weights on a CPU, two other forms are two to five times as fast on AMD."""
+    if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE:
+        if len(x) == 1:  # a batch of slices runs on all threads, where one matrix-vector product does not
+            slices = weight.unflatten(0, (gcd(len(weight), 64), -1))
+            return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).view(1, -1)
+        if len(x) and _ONEDNN:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+            return product
     return functional.linear(x, weight)
 
 
