@@ -1,0 +1,32 @@
+import pytest
+
+from loopserve.runtime import tape
+from loopserve.runtime.platform import choose_platform
+from tests.checkpoints import DEMO
+from tests.doubles import SimulatedGpu
+
+
+@pytest.fixture(params=["ouro", "llama"])
+def model(request, tiny_llama):
+    return DEMO if request.param == "ouro" else tiny_llama
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card_name(request):
+    return request.param
+
+
+@pytest.fixture
+def make_card(card_name, monkeypatch):
+    """A device with graphs and memory of its own. Unless `stable`, it cannot keep addresses across a release."""
+    monkeypatch.setattr(tape, "SLAB_BYTES", 2**18)  # so that small models span several slabs
+
+    def make(stable=True):
+        if card_name == "simulated":
+            return SimulatedGpu(stable)
+        card = choose_platform("cuda")
+        assert card.maps_memory
+        card.maps_memory = stable
+        return card
+
+    return make
