@@ -1,0 +1,40 @@
+"""The package as users get it: built, installed elsewhere, and run away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_once_installed(tmp_path, source):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "loopserve", project / "loopserve", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    pip, alone = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
+    if source == "wheel":
+        run(*pip, "wheel", *alone, "--wheel-dir", tmp_path, project)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
+        for arguments in (("init",), ("add", "."), (*author, "commit", "-m", "All")):
+            run("git", *arguments, cwd=project)
+        package = f"git+{project.as_uri()}"
+    run(*pip, "install", *alone, "--target", site, package)
+    shutil.rmtree(project)
+
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
+    assert run(sys.executable, "-c", "import loopserve; print(loopserve.__file__)", **elsewhere).startswith(str(site))
+    assert "245-30=215" in run(site / "bin" / "loopserve", "generate", "--device", "cpu", **elsewhere)
