@@ -59,7 +59,7 @@ class EngineConfig:
     command_route: str = "mapped"
     """The device reads and writes pinned host memory directly ("mapped"), or through asynchronous copies ("copy")."""
     logprobs_mode: str = "raw"
-    """"processed" reports the distribution that was sampled: after temperature, min-p, top-k and top-p."""
+    """"processed" reports the distribution that was sampled: after penalties, temperature and filters."""
     speculate: bool | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

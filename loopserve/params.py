@@ -1,6 +1,6 @@
 """The settings of one request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopserve.checks import Checker
@@ -11,6 +11,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_STOP_TOKEN_IDS = 128
+MAX_LOGIT_BIAS = 1024
 MAX_TEMPERATURE = 1e6
 
 _check = Checker(InvalidRequestError)
@@ -30,6 +31,14 @@ class SamplingParams:
     """Keep this many of the most likely tokens, and any that tie with the last. 0 and -1 keep all."""
     min_p: float = 0.0
     """Drop tokens that are less likely than this share of the most likely one."""
+    presence_penalty: float = 0.0
+    """Taken off the logit of each token that the output holds already."""
+    frequency_penalty: float = 0.0
+    """Taken off a token's logit once for each time that the output holds it."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the output."""
+    logit_bias: Mapping[int, float] | None = None
+    """Added to the logits of these token ids, before the penalties."""
     seed: int | None = None
     """None draws a seed."""
     max_tokens: int | None = 256
@@ -69,8 +78,23 @@ class SamplingParams:
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = _check.integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
         _check.flag("skip_special_tokens", self.skip_special_tokens)
+        self._check_penalties()
         self._check_stops()
         self._check_loops()
+
+    def _check_penalties(self) -> None:
+        self.presence_penalty = _check.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _check.number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise _check.refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+            self.logit_bias = {
+                _check.integer("each key of logit_bias", token, 0): _check.number(
+                    "each value of logit_bias", bias, -100, 100
+                )
+                for token, bias in _check.items("logit_bias", self.logit_bias.items(), MAX_LOGIT_BIAS)
+            }
 
     def _check_stops(self) -> None:
         if self.max_tokens is not None:

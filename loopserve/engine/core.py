@@ -52,18 +52,11 @@ class Engine:
 
     def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Raise what `add_request` would raise for this prompt, and queue nothing."""
-        self._intake.accept("", prompt, params)
+        self._prepare("", prompt, params)
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request. Its id is free again once it is aborted, or `step` has returned it as finished."""
-        self._require_service()
-        if not isinstance(request_id, str):
-            raise Checker(InvalidRequestError).refuse("request_id", "a string", request_id)
-        if request_id in self._requests:
-            raise InvalidRequestError(f"the request id {request_id!r} is already in use")
-        request = self._intake.accept(request_id, prompt, params)
-        self._requests[request_id] = request
-        self._enqueue(request)
+        self._submit(self._prepare(request_id, prompt, params))
 
     def abort_request(self, request_id: str) -> RequestOutput | None:
         """End a request and return its last output, which `step` will not repeat. None if there is no such request."""
@@ -177,6 +170,19 @@ class Engine:
             if not failed:
                 self._scheduler.close()
 
+    def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+        """Tokenise and check. This changes nothing, so any thread may do it."""
+        if not isinstance(request_id, str):
+            raise Checker(InvalidRequestError).refuse("request_id", "a string", request_id)
+        return self._intake.accept(request_id, prompt, params)
+
+    def _submit(self, request: Request) -> None:
+        self._require_service()
+        if request.label in self._requests:
+            raise InvalidRequestError(f"the request id {request.label!r} is already in use")
+        self._requests[request.label] = request
+        self._enqueue(request)
+
     def _complete(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
     ) -> Generator[RequestOutput, None, None]:
@@ -185,7 +191,7 @@ class Engine:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             try:
-                requests.append(self._intake.accept(str(next(self._labels)), prompt, own))
+                requests.append(self._prepare(str(next(self._labels)), prompt, own))
             except InvalidRequestError as error:
                 raise (InvalidRequestError(f"prompt {index}: {error}") if len(prompts) > 1 else error) from None
         try:

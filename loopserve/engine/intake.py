@@ -45,6 +45,7 @@ class Intake:
         max_tokens = self._max_tokens(len(tokens), params, max_loops)
         threshold = self._model.exit_threshold if params.exit_threshold is None else params.exit_threshold
         vocab = self._model.shape.vocab_size
+        self._token_ids("logit_bias", list(params.logit_bias or ()))
         job = Job(
             prompt=np.array(tokens, np.int32),
             params=replace(

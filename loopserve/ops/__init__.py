@@ -57,8 +57,11 @@ class Ops(Protocol):
     def gather_picks(self, batch: Batch) -> None:
         """Put the state of each pick into `normed`, for the head."""
 
+    def adjust(self, batch: Batch) -> None:
+        """Fill `adjusted` for each slot that is about to draw and has a bias or a penalty."""
+
     def sample(self, batch: Batch) -> None:
-        """Draw or score each pick's token from `logits`, into the report."""
+        """Draw or score each pick's token, into the report. Raw log-probabilities are those of `logits`."""
 
     def advance(self, batch: Batch) -> None:
         """Move each slot that has drawn a token to its next position, or stop it."""

@@ -46,13 +46,21 @@ class Slots(NamedTuple):
     floor: Tensor  # min-p, as the lowest logit that stays, relative to the highest
     top_k: Tensor
     top_p: Tensor
+    adjusts: Tensor  # whether it has a penalty or a bias; only then does `history` hold the prompt
+    prompt_length: Tensor
+    repetition: Tensor
+    frequency: Tensor
+    presence: Tensor
+    bias_count: Tensor
     key_low: Tensor
     key_high: Tensor
     logprobs: Tensor
     prompt_logprobs: Tensor
 
 
-FLOAT_SLOT_FIELDS = frozenset({"survival", "threshold", "coldness", "floor", "top_p"})
+FLOAT_SLOT_FIELDS = frozenset(
+    {"survival", "threshold", "coldness", "floor", "top_p", "repetition", "frequency", "presence"}
+)
 
 
 class Counts(NamedTuple):
@@ -129,6 +137,9 @@ class Batch:
     rows: Rows
     grants: Tensor  # [live row, grant width]
     stops: Tensor  # [slot, STOP_WIDTH]
+    bias_tokens: Tensor  # [slot, MAX_LOGIT_BIAS]
+    bias_values: Tensor
+    history: Tensor  # [slot, position] -> token
     trace: Tensor  # [slot, position] -> loops
     table: Tensor  # [slot, depth, position] -> record
     report: Report
@@ -146,3 +157,4 @@ class Batch:
     attended: Tensor  # [row, heads * head_dim]
     inner: Tensor  # [row, intermediate]
     logits: Tensor  # [pick, vocabulary], float32
+    adjusted: Tensor  # [slot, vocabulary], float32: the logits after bias and penalties

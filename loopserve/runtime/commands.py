@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from loopserve.ops.state import FLOAT_SLOT_FIELDS, PROMPT_TILE, STOP_WIDTH, Batch, Slots
+from loopserve.params import MAX_LOGIT_BIAS
 from loopserve.scheduling.plan import Plan
 from loopserve.scheduling.script import ScriptRows
 from loopserve.scheduling.sequence import Ints
@@ -37,6 +38,13 @@ def _slot_values(tenancy: Tenancy, vocab: int) -> dict[str, float]:
         "floor": math.log(params.min_p) * params.temperature if params.min_p else -math.inf,
         "top_k": params.top_k if 0 < params.top_k < vocab else 0,
         "top_p": max(params.top_p, 1e-30),
+        "adjusts": bool(params.logit_bias or params.presence_penalty or params.frequency_penalty)
+        or params.repetition_penalty != 1,
+        "prompt_length": len(job.prompt),
+        "repetition": params.repetition_penalty,
+        "frequency": params.frequency_penalty,
+        "presence": params.presence_penalty,
+        "bias_count": len(params.logit_bias or ()),
         "key_low": key_low,
         "key_high": key_high,
         "logprobs": -1 if params.logprobs is None else params.logprobs,
@@ -62,6 +70,7 @@ class Encoder:
         self._rows = {name: address(view) for name, view in batch.rows._asdict().items()}
         self._counts, self._grants = address(batch.counts.live), address(batch.grants)
         self._stops, self._trace, self._table = address(batch.stops), address(batch.trace), address(batch.table)
+        self._history, self._biases = address(batch.history), (address(batch.bias_tokens), address(batch.bias_values))
         self._slot_fields = np.array([address(view) for view in batch.slots], np.int32)
         self._slot_type = np.dtype([(name, "f4" if name in FLOAT_SLOT_FIELDS else "i4") for name in Slots._fields])
         self._slots, self._loops, self._positions = batch.table.shape
@@ -96,6 +105,11 @@ class Encoder:
         self._values.append(np.array([tuple(values[name] for name in Slots._fields)], self._slot_type).view(np.int32))
         self._put(self._stops + slot * STOP_WIDTH, np.array(list(job.stop_tokens), np.int32))
         self._put(self._trace + slot * self._positions + len(job.prompt), job.trace)
+        if values["adjusts"]:
+            bias = job.params.logit_bias or {}
+            self._put(self._history + slot * self._positions, tenancy.tokens)
+            self._put(self._biases[0] + slot * MAX_LOGIT_BIAS, np.array(list(bias), np.int32))
+            self._put(self._biases[1] + slot * MAX_LOGIT_BIAS, np.array(list(bias.values()), np.float32).view(np.int32))
         for depth, records in enumerate(tenancy.table.T):
             self._put(self._table + (slot * self._loops + depth) * self._positions, records)
 

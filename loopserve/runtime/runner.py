@@ -27,6 +27,7 @@ def tick(ops: Ops, model: Model, mailbox: Mailbox, batch: Batch) -> None:
     model.loop(ops, batch)
     ops.decide(batch)
     model.head(ops, batch)
+    ops.adjust(batch)
     ops.sample(batch)
     ops.advance(batch)
     if batch.copies_kv:

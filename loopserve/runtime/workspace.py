@@ -1,6 +1,6 @@
 """Every device buffer other than weights and KV, and what becomes of each across a suspend.
 
-restored, for slots in use    slot fields, stop tokens, traces, tables, hidden states
+restored, for slots in use    slot fields, stop tokens, biases, histories, traces, tables, hidden states
 initialised again             counts, the message turn, arrival counters, gate logits, RoPE frequencies
 written before it is read     rows, grants, the report, all activations, the staging buffer
 """
@@ -16,7 +16,7 @@ from loopserve.errors import ConfigError
 from loopserve.models.base import Allocate
 from loopserve.ops import state
 from loopserve.ops.state import Batch, Bucket, Counts, Parts, Report, Rows, Slots
-from loopserve.params import MAX_LOGPROBS
+from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
 STAGING_RECORDS = 512
@@ -37,8 +37,8 @@ def view_report(words: Tensor, capacity: Capacity) -> Report:
 
 def message_words(capacity: Capacity) -> int:
     """The size of the largest message of commands."""
-    per_slot = len(Slots._fields) + state.STOP_WIDTH + capacity.grant_width
-    uploads = capacity.upload_positions * (capacity.loops + 1)
+    per_slot = len(Slots._fields) + state.STOP_WIDTH + 2 * MAX_LOGIT_BIAS + capacity.grant_width + 1
+    uploads = capacity.upload_positions * (capacity.loops + 2)
     return 1 + 2 * (len(Counts._fields) + capacity.slots * per_slot + capacity.rows * len(Rows._fields) + uploads)
 
 
@@ -53,7 +53,8 @@ class Workspace:
             (len(Slots._fields), pitch[1]),
             (pitch[1], capacity.grant_width),
             (slots, state.STOP_WIDTH),
-            (pitch[1], capacity.positions),
+            (2, slots, MAX_LOGIT_BIAS),
+            (2, pitch[1], capacity.positions),
             (slots, capacity.loops, capacity.positions),
         ]
         sizes = list(map(prod, shapes))
@@ -61,7 +62,7 @@ class Workspace:
             raise ConfigError("the record tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
         self.words = allocate((sum(sizes),), torch.int32)
         """All that the host writes to, so that a command is an address and a value."""
-        self._counts, self._rows, self._slots, self._grants, self._stops, self._trace, self._table = (
+        self._counts, self._rows, self._slots, self._grants, self._stops, self._biases, self._lines, self._table = (
             part.view(size) for part, size in zip(self.words.split(sizes), shapes, strict=True)
         )
         self.turn = allocate((1,), torch.int32)
@@ -91,6 +92,7 @@ class Workspace:
             "attended": allocate((rows, shape.num_heads * shape.head_dim), dtype),
             "inner": allocate((rows, shape.intermediate_size), dtype),
             "logits": allocate((rows, shape.vocab_size), torch.float32),
+            "adjusted": allocate((slots, shape.vocab_size), torch.float32),
         }
 
     def batch(self, pool: Tensor, processed_logprobs: bool) -> Batch:
@@ -107,7 +109,10 @@ class Workspace:
             rows=Rows(*self._rows),
             grants=self._grants,
             stops=self._stops,
-            trace=self._trace,
+            bias_tokens=self._biases[0],
+            bias_values=self._biases[1].view(torch.float32),
+            history=self._lines[0],
+            trace=self._lines[1],
             table=self._table,
             report=view_report(self.outbox, self._capacity),
             parts=self._parts,
@@ -123,6 +128,11 @@ class Workspace:
     def lasting(self, lengths: dict[int, int], script_rows: int) -> Iterator[Tensor]:
         """The views that carry requests from tick to tick, given the positions that each slot in use can reach."""
         if lengths:
-            yield from (self._slots, self._stops, self._floats["hidden"][: self._capacity.slots + 1 + script_rows])
+            yield from (
+                self._slots,
+                self._stops,
+                self._biases,
+                self._floats["hidden"][: self._capacity.slots + 1 + script_rows],
+            )
         for slot, length in lengths.items():
-            yield from (self._trace[slot, :length], self._table[slot, :, :length])
+            yield from (self._lines[:, slot, :length], self._table[slot, :, :length])

@@ -21,6 +21,7 @@ _EXTRAS: dict[int, dict[str, Any]] = {
     1: {"logprobs": 5},
     3: {"n": 3},
     4: {"logprobs": 2, "prompt_logprobs": 0},
+    6: {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2, "logit_bias": {1: 2.0}},
     8: {"n": 2, "logprobs": 0},
     9: {"logprobs": 5, "prompt_logprobs": 3},
 }

@@ -31,6 +31,7 @@ class CloseCalls:
                 # Drawing again with the winner handicapped covers greedy and noisy choices alike.
                 winner = int(report.token[pick])
                 batch.logits[pick, winner] -= tolerance
+                engine._platform.ops.adjust(batch)
                 engine._platform.ops.sample(batch)
                 if report.token[pick] != winner:
                     self.tokens.add((sample, int(rows.position[report.row[pick]]) - first))

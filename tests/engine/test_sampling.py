@@ -1,10 +1,12 @@
 import math
 
 import pytest
+import torch
 
 from loopserve import SamplingParams
+from loopserve.training import TrainableOuro
 from tests.checkpoints import OURO_RANDOM
-from tests.driving import assert_same
+from tests.driving import assert_same, finish
 
 PROMPT = [3, 4, 5, 6, 7, 8, 9, 10]
 
@@ -104,3 +106,44 @@ def test_a_request_keeps_its_own_copy_of_the_settings(make_llm):
     while not (news := engine.step()) or not news[0].finished:
         pass
     assert news[0].outputs[0].text == "24"
+
+
+PENALTIES = {
+    "presence_penalty": 0.4,
+    "frequency_penalty": 0.3,
+    "repetition_penalty": 1.3,
+    "logit_bias": {8: -2.0, 49: 1.0, 3: 4.0},
+}
+
+
+def test_penalties_follow_their_definition_and_leave_raw_logprobs_alone(llm):
+    (sample,) = draw(llm, temperature=0, exit_threshold=1.0, max_tokens=30, **PENALTIES).outputs
+    with torch.no_grad():
+        tokens = torch.tensor([PROMPT + sample.token_ids[:-1]])
+        all_logits = TrainableOuro.from_pretrained(OURO_RANDOM).unroll(tokens, 1.0).logits[0, len(PROMPT) - 1 :, -1]
+    assert len(all_logits) == 30
+    for index, logits in enumerate(all_logits):
+        earlier, scores = sample.token_ids[:index], []
+        for token, logit in enumerate(logits.tolist()):
+            logit += PENALTIES["logit_bias"].get(token, 0)
+            if token in PROMPT + earlier:
+                logit = logit / 1.3 if logit > 0 else logit * 1.3
+            scores.append(logit - 0.3 * earlier.count(token) - 0.4 * (token in earlier))
+        assert sample.token_ids[index] == scores.index(max(scores))
+        assert sample.token_logprobs[index] == pytest.approx(
+            float(logits.log_softmax(0)[sample.token_ids[index]]), abs=1e-3
+        )
+    assert sample.token_ids != all_logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("mode", ["offload", "recompute"])
+def test_penalties_outlast_a_suspend_and_not_their_slot(llm, device, mode):
+    plain, penalised = draw(llm, seed=1), draw(llm, seed=1, **PENALTIES)
+    llm.engine.add_request("a", PROMPT, settings(seed=1, **PENALTIES))
+    for _ in range(15):
+        llm.engine.step()
+    llm.engine.suspend(mode)
+    llm.engine.resume()
+    assert_same(finish(llm.engine)["a"], penalised, device)
+    assert_same(draw(llm, seed=1), plain, device)
+    assert plain.outputs[0].token_ids != penalised.outputs[0].token_ids

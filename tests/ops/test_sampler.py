@@ -9,7 +9,15 @@ from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_batch, kerne
 
 pytestmark = MARKS
 
-NEUTRAL = {"coldness": 1.0, "floor": -math.inf, "top_k": 0, "top_p": 1.0, "logprobs": 5, "prompt_logprobs": 5}
+NEUTRAL = {
+    "adjusts": 0,
+    "coldness": 1.0,
+    "floor": -math.inf,
+    "top_k": 0,
+    "top_p": 1.0,
+    "logprobs": 5,
+    "prompt_logprobs": 5,
+}
 SETTINGS = [
     {"coldness": 0.0},
     {},
@@ -95,3 +103,30 @@ def test_draws_follow_the_distribution(setting, weights, by):
     spread = (wanted * (1 - wanted) / draws).sqrt()
     assert ((token.bincount(minlength=5) / draws - wanted).abs() <= 4 * spread).all()
     torch.testing.assert_close(batch.report.logprob[:draws].cpu(), wanted.log()[token])
+
+
+@pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
+@pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
+def test_bias_and_penalties_match_their_twin(vocab, processed):
+    batch = with_picks(
+        [{"adjusts": 1, "coldness": 0.0}, {"adjusts": 1, "top_p": 0.7}, {}, {"adjusts": 1}], vocab, processed
+    )
+    batch.rows.task[3], batch.rows.target[3] = SCORE, 1
+    slots, likely = batch.slots, batch.logits[:2].topk(12).indices
+    for view, values in (
+        (batch.rows.position, [40, 63]),
+        (slots.prompt_length, [41, 9]),
+        (slots.repetition, [4.0, 0.7]),
+        (slots.frequency, [0.0, 0.6]),
+        (slots.presence, [0.5, -0.3]),
+        (slots.bias_count, [0, 3]),
+    ):
+        put(view, values)
+    put(batch.history[0], likely[0, torch.randint(8, (41,))])
+    put(batch.history[1], likely[1, torch.randint(8, (64,))])
+    put(batch.bias_tokens[1], likely[1, [0, 5, 11]])
+    put(batch.bias_values[1], [-100.0, 1.5, 2.0])
+    compare(batch, lambda ops: ops.adjust(batch))
+    assert batch.adjusted.isfinite().all(1).tolist() == [True, True, False, False]
+    compare(batch, lambda ops: ops.sample(batch))
+    assert batch.report.token[0] != likely[0, 0]

@@ -116,25 +116,19 @@ def _draw(
 
 
 @triton.jit
-def _sample_pick(
+def _choose(
     logits: Pointer,
     high: Value,
     floor: Value,
-    rows: Rows,
     slots: Slots,
-    report: Report,
-    at: Value,
+    slot: Value,
+    position: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    PROCESSED: tl.constexpr,
-) -> None:
-    """All logits are taken relative to `high`. `floor` starts as the lowest of them."""
-    row = tl.load(report.row + at)
-    slot, scored = tl.load(rows.slot + row), tl.load(rows.task + row) == SCORE
-    coldness, lowest = tl.load(slots.coldness + slot), floor
-    if scored:
-        token = tl.load(rows.target + row)
-    elif coldness == 0:
+) -> Value:
+    """The token, and the lowest logit that the filters kept. Logits count from `high`; `floor` starts as the lowest."""
+    coldness = tl.load(slots.coldness + slot)
+    if coldness == 0:
         token = _next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
     else:
         floor = tl.maximum(floor, tl.load(slots.floor + slot))
@@ -144,17 +138,28 @@ def _sample_pick(
         if top_p < 1:
             needed = top_p * _weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]
             floor = _raise_floor(logits, high, floor, coldness, needed, VOCAB, BLOCK)
-        token = _draw(logits, high, floor, coldness, slots, slot, tl.load(rows.position + row), VOCAB, BLOCK)
+        token = _draw(logits, high, floor, coldness, slots, slot, position, VOCAB, BLOCK)
+    return token, floor
 
-    processed = ~scored & PROCESSED
-    certain = processed & (coldness == 0)
-    coldness, floor = tl.where(processed, coldness, 1.0), tl.where(processed, floor, lowest)
-    log_mass = tl.where(certain, 0.0, tl.log(_weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]))
+
+@triton.jit
+def _report(
+    logits: Pointer,
+    high: Value,
+    floor: Value,
+    coldness: Value,
+    token: Value,
+    wanted: Value,
+    report: Report,
+    at: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Log-probabilities under the given floor and coldness. A coldness of 0 makes `token` certain."""
+    log_mass = tl.where(coldness == 0, 0.0, tl.log(_weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]))
     own = tl.load(logits + token) - high
     tl.store(report.token + at, token)
     tl.store(report.logprob + at, own * coldness - log_mass)
-
-    wanted = tl.where(scored, tl.load(slots.prompt_logprobs + slot), tl.load(slots.logprobs + slot))
     if wanted >= 0:
         ahead = tl.zeros((BLOCK,), tl.int32)
         for start in range(0, VOCAB, BLOCK):
@@ -163,7 +168,7 @@ def _sample_pick(
         last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
         for place in range(wanted):
             last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
-            possible = tl.where(certain, last_token == token, last >= floor)
+            possible = tl.where(coldness == 0, last_token == token, last >= floor)
             tl.store(report.top_tokens + at + place, last_token)
             tl.store(report.top_logprobs + at + place, tl.where(possible, last * coldness - log_mass, LOWEST))
 
@@ -171,6 +176,7 @@ def _sample_pick(
 @triton.jit
 def _sample(
     all_logits: Pointer,
+    adjusted: Pointer,
     rows: Rows,
     slots: Slots,
     report: Report,
@@ -181,9 +187,23 @@ def _sample(
     pick = tl.program_id(0)
     if pick < tl.load(report.picks):
         logits, at = all_logits + pick.to(tl.int64) * VOCAB, pick * PICK_WORDS
+        row = tl.load(report.row + at)
+        slot = tl.load(rows.slot + row)
         high, low = _survey(logits, VOCAB, BLOCK)
-        if low - high > LOWEST:
-            _sample_pick(logits, high, low - high, rows, slots, report, at, VOCAB, BLOCK, PROCESSED)
+        floor, coldness = low - high, tl.full((), 1.0, tl.float32)
+        if floor > LOWEST:
+            if tl.load(rows.task + row) == SCORE:
+                token, wanted = tl.load(rows.target + row), tl.load(slots.prompt_logprobs + slot)
+            else:
+                drawn, top, bottom = logits, high, low
+                if tl.load(slots.adjusts + slot) != 0:
+                    drawn = adjusted + slot.to(tl.int64) * VOCAB
+                    top, bottom = _survey(drawn, VOCAB, BLOCK)
+                token, kept = _choose(drawn, top, bottom - top, slots, slot, tl.load(rows.position + row), VOCAB, BLOCK)
+                wanted = tl.load(slots.logprobs + slot)
+                if PROCESSED:
+                    logits, high, floor, coldness = drawn, top, kept, tl.load(slots.coldness + slot)
+            _report(logits, high, floor, coldness, token, wanted, report, at, VOCAB, BLOCK)
         else:
             tl.store(report.token + at, 0)
             tl.store(report.logprob + at, float("nan"))
@@ -196,6 +216,7 @@ def sample(batch: Batch) -> None:
         _sample,
         (batch.bucket.rows,),
         batch.logits,
+        batch.adjusted,
         batch.rows,
         batch.slots,
         batch.report,

@@ -132,8 +132,8 @@ def decide(batch: Batch) -> None:
     )
 
 
-@triton.jit
-def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer) -> None:
+@triton.jit(do_not_specialize=["positions"])
+def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer, history: Pointer, positions: Value) -> None:
     pick = tl.program_id(0)
     if pick < tl.load(report.picks):
         row = tl.load(report.row + pick * PICK_WORDS)
@@ -144,6 +144,7 @@ def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer) -> None:
             stop = tl.load(stops + slot * STOP_WIDTH + at, at < tl.load(slots.stop_count + slot), -1)
             goes_on = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
             tl.store(slots.running + slot, goes_on.to(tl.int32))
+            tl.store(history + slot * positions + position, token)
             tl.store(slots.token + slot, token)
             tl.store(slots.position + slot, position)
             tl.store(slots.depth + slot, 0)
@@ -152,7 +153,17 @@ def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer) -> None:
 
 
 def advance(batch: Batch) -> None:
-    launch(_advance, (batch.bucket.rows,), batch.rows, batch.slots, batch.report, batch.stops, num_warps=1)
+    launch(
+        _advance,
+        (batch.bucket.rows,),
+        batch.rows,
+        batch.slots,
+        batch.report,
+        batch.stops,
+        batch.history,
+        batch.history.shape[1],
+        num_warps=1,
+    )
 
 
 @triton.jit(do_not_specialize=["positions"])

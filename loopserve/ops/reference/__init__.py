@@ -4,11 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 from loopserve.ops.reference.attention import attend, plan_attention
 from loopserve.ops.reference.layers import add_norm, enter, exit_gate, gather_picks, linear, project_qkv, rotary, swiglu
+from loopserve.ops.reference.penalties import adjust
 from loopserve.ops.reference.sampler import sample
 from loopserve.ops.reference.slots import advance, copy_skipped, decide, open_rows, receive, send
 
 __all__ = [
     "add_norm",
+    "adjust",
     "advance",
     "attend",
     "compiling",

@@ -44,15 +44,16 @@ def _sample_block(batch: Batch, picks: slice) -> None:
     rows, slots, report = batch.rows, batch.slots, batch.report
     row = report.row[picks]
     slot, scored = rows.slot[row], rows.task[row] == SCORE
-    logits = batch.logits[picks]
+    raw, adjusts = batch.logits[picks], (slots.adjusts[slot] != 0) & ~scored
+    broken = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
+    logits = torch.where(adjusts[:, None], batch.adjusted[slot], raw) if adjusts.any() else raw
     high, token = logits.max(1)
-    broken = ~(high.isfinite() & logits.amin(1).isfinite())
     logits = logits - high[:, None]
     logits[broken] = 0
 
-    reported = logits
+    ranked = reported = raw
     if batch.processed_logprobs:
-        reported = torch.where(scored[:, None], logits, -torch.inf)
+        ranked, reported = logits, torch.where(scored[:, None], raw, -torch.inf)
         reported[~scored, token[~scored]] = 0
     drawn = ((slots.coldness[slot] > 0) & ~scored).nonzero()[:, 0]
     if len(drawn):
@@ -69,9 +70,9 @@ def _sample_block(batch: Batch, picks: slice) -> None:
     report.logprob[picks] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
     wanted = int(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).max())
     if wanted >= 0:
-        report.rank[picks] = (logits > logits.gather(1, token)).sum(1) + 1
-        best = logits.topk(wanted).indices.sort().values  # among equals, the lower token comes first
-        best = best.gather(1, logits.gather(1, best).argsort(descending=True, stable=True))
+        report.rank[picks] = (ranked > ranked.gather(1, token)).sum(1) + 1
+        best = ranked.topk(wanted).indices.sort().values  # among equals, the lower token comes first
+        best = best.gather(1, ranked.gather(1, best).argsort(descending=True, stable=True))
         report.top_tokens[picks, :wanted] = best
         report.top_logprobs[picks, :wanted] = logprobs.gather(1, best)
 

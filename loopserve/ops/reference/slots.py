@@ -83,6 +83,7 @@ def advance(batch: Batch) -> None:
     stops = ((batch.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
     slots.running[slot] = (~stops).int()
     slots.token[slot], slots.position[slot] = token, position
+    batch.history[slot, position] = token
     slots.depth[slot], slots.held[slot], slots.survival[slot] = 0, 0, 1.0
 
 
