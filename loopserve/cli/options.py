@@ -79,6 +79,10 @@ class SamplingFlags(FlagGroup):
     top_p: float | None = flag("Keep the likeliest tokens up to this total probability.", metavar="P")
     top_k: int | None = flag("Keep this many of the likeliest tokens; 0 keeps all.", metavar="N")
     min_p: float | None = flag("Drop tokens below this share of the likeliest.", metavar="P")
+    presence_penalty: float | None = flag("Taken off the logit of each token in the answer so far.", metavar="X")
+    frequency_penalty: float | None = flag("The same, for each time that the token has occurred.", metavar="X")
+    repetition_penalty: float | None = flag("Above 1, discourages tokens of the prompt and answer.", metavar="X")
+    logit_bias: list[str] | None = flag("Add to a token's logit, as in 42=-5. Can be repeated.", metavar="ID=X")
     seed: int | None = flag("Makes sampling repeatable.", metavar="N")
     n: int | None = flag("Samples for each prompt.", "--n", "-n", metavar="N")
     max_tokens: int | None = flag("Longest answer.", metavar="N")
@@ -104,6 +108,8 @@ class SamplingFlags(FlagGroup):
         values = self.given()
         if self.exit_trace is not None:
             values["exit_trace"] = _trace(self.exit_trace)
+        if self.logit_bias is not None:
+            values["logit_bias"] = dict(map(_bias, self.logit_bias))
         return SamplingParams(**values)
 
     def note_unused(self) -> None:
@@ -129,6 +135,14 @@ def _overrides(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f'--hf-overrides must be a JSON object such as {{"total_ut_steps": 3}}, got {text!r}')
     return value
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InputError(f"--logit-bias must be a token id and a number such as 42=-5, got {text!r}") from None
 
 
 def _trace(text: str) -> list[int]:

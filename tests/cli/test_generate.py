@@ -89,6 +89,8 @@ def test_samples_and_scores_are_all_shown(run):
         (["--temperature", "nan"], "temperature must be"),
         (["--max-loops", 9], "error: max_loops"),
         (["--exit-trace", "4,,2"], "--exit-trace must be"),
+        (["--logit-bias", "55"], "--logit-bias must be"),
+        (["--logit-bias", "9999=1"], "logit_bias must be"),
         (["--hf-overrides", "[1]"], "--hf-overrides must be"),
         (["--kv-cache-memory-bytes", "lots"], "--kv-cache-memory-bytes must be"),
         (["--dtype", "int3"], "dtype must be"),
@@ -112,6 +114,12 @@ def test_a_seed_repeats_a_sampled_answer(run):
     first, again, other = (result.out.partition("loops:")[0] for result in runs)
     assert first == again != other
     assert not runs[0].err
+
+
+def test_biases_and_penalties_change_the_answer(run):
+    biases = "--logit-bias", f"{ord('7')}=100", "--logit-bias", f"{ord('8')}=70"
+    assert "\n77\n" in run("generate", SUM, "--max-tokens", 2, *biases).out
+    assert "\n78\n" in run("generate", SUM, "--max-tokens", 2, *biases, "--repetition-penalty", 100).out
 
 
 def test_every_sampling_setting_is_a_flag():
