@@ -27,6 +27,8 @@ _shared_stops = lru_cache(maxsize=16)(StopStrings)
 class Tokenizer:
     """Text to token ids and back, exactly as `tokenizer.json` says. Threads may share one."""
 
+    named_tokens: Mapping[str, str]
+    """The text of `eos_token`, `bos_token` and the like."""
     eos_token_ids: frozenset[int]
     """The end-of-text token that the tokenizer's files name."""
     end_of_turn_ids: frozenset[int]
@@ -37,7 +39,7 @@ class Tokenizer:
     Characters that the vocabulary cannot spell, and that `encode` therefore drops, are not counted.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, template: ChatTemplate, eos_token: str | None) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, template: ChatTemplate, named_tokens: Mapping[str, str]) -> None:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -45,7 +47,8 @@ class Tokenizer:
         specials = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         self._all_pieces = Pieces(backend)
         self._plain_pieces = Pieces(backend, {id_ for text, id_ in specials.items() if text not in _ALWAYS_SHOWN})
-        eos = None if eos_token is None else backend.token_to_id(eos_token)
+        self.named_tokens = named_tokens
+        eos = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         self.eos_token_ids = frozenset(() if eos is None else [eos])
         self.end_of_turn_ids = _end_of_turn_ids(template, specials)
         self.max_token_chars = max_token_chars(backend)
@@ -63,7 +66,7 @@ class Tokenizer:
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
         config = read_json(folder / "tokenizer_config.json", optional=True)
         named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True)) | _named_tokens(config)
-        return cls(backend, ChatTemplate(folder, config, named), named.get("eos_token"))
+        return cls(backend, ChatTemplate(folder, config, named), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat has its special tokens already: encode it with `add_special_tokens=False`."""
@@ -90,7 +93,10 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """One token as it reads inside a text, special or not. Part of a character shows as U+FFFD."""
-        return self._all_pieces[token_id].decode(errors="replace")
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._all_pieces[token_id]
 
     def render_chat(
         self,
