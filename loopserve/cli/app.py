@@ -11,6 +11,7 @@ import loopserve
 from loopserve.cli.bench import bench
 from loopserve.cli.chat import chat
 from loopserve.cli.generate import generate
+from loopserve.cli.serve import serve
 from loopserve.cli.terminal import complain
 from loopserve.cli.verify import verify
 from loopserve.errors import LoopserveError
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 app.command()(bench)
 app.command()(verify)
 

@@ -38,7 +38,7 @@ class EngineFlags(FlagGroup):
     dtype: str | None = flag("auto, bfloat16, float16 or float32.", metavar="NAME")
     max_num_seqs: int | None = flag("Samples that run at once.", metavar="N")
     max_model_len: int | None = flag("Tokens in a prompt and its answer together.", metavar="N")
-    max_num_batched_tokens: int | None = flag("Positions computed in one tick.", metavar="N")
+    max_num_batched_tokens: int | None = flag("Prompt positions in one tick; decode rows come on top.", metavar="N")
     gpu_memory_utilization: float | None = flag("Share of the GPU's memory to use.", metavar="SHARE")
     kv_cache_memory_bytes: str | None = flag("Size of the KV pool, in bytes or as in 4GiB.", metavar="SIZE")
     kv_layout: str | None = flag("alias stores only the loops that ran; copy stores all.", metavar="NAME")

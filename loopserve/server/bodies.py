@@ -1,0 +1,90 @@
+"""Reads a request's body, within limits, into a checked model."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+from loopserve.server.errors import ApiError, invalid_field
+from loopserve.server.settings import MAX_BODY_BYTES
+from loopserve.server.wire import Json, encode
+
+
+class Body(BaseModel):
+    """Null means the default. A field that is not declared is refused, unless it cannot change the answer."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    labels: ClassVar[frozenset[str]] = frozenset()
+    """Fields that never change the answer."""
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Fields that are not supported, with the values at which they do nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_counts(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        declared, kept = cls.model_fields, {}
+        for name, value in given.items():
+            if value is None or name in cls.labels:
+                continue
+            if name in declared:
+                kept[name] = value
+            elif name not in cls.neutral:
+                raise ApiError(400, f"the field {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
+            elif value not in cls.neutral[name]:
+                allowed = " or ".join(encode(each).decode() for each in cls.neutral[name])
+                raise ApiError(400, f"{name} is not supported, except as {allowed}", name, "unsupported_value")
+        return kept
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = from_json(data)  # which refuses bad UTF-8, lone surrogates and nesting beyond 200 levels
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False, include_url=False)[0]
+            raise invalid_field(first["loc"], first["msg"]) from None
+
+    @classmethod
+    def openapi(cls) -> Json:
+        """The description of a route that reads this body itself."""
+        schema = cls.model_json_schema()
+        content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
+        return {"requestBody": {"required": True, "content": content}}
+
+
+def _inlined(node: Any, definitions: Json) -> Any:
+    if isinstance(node, list):
+        return [_inlined(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in node.items()}
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    parts, size = [], 0
+    try:
+        async for part in request.stream():
+            size += len(part)
+            if size > MAX_BODY_BYTES:
+                raise too_large
+            parts.append(part)
+    except ClientDisconnect:
+        raise ApiError(400, "the client left before the end of the body") from None
+    return b"".join(parts)

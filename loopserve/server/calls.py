@@ -1,0 +1,97 @@
+"""What the two generation routes share: from a body to prompts, and from outputs to choices."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+from loopserve.engine.intake import Prompt
+from loopserve.outputs import CompletionOutput, Mark, RequestOutput
+from loopserve.params import SamplingParams
+from loopserve.server.errors import ApiError
+from loopserve.server.logprobs import Speller
+from loopserve.server.schemas import GenerationBody
+from loopserve.server.wire import Json
+from loopserve.text import Tokenizer
+
+_START = Mark()
+
+
+class Call(ABC):
+    """A whole answer is a stream that is read once, at its end. That is why joined deltas equal it."""
+
+    id_prefix: ClassVar[str]
+    prompt_field: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]
+    """The `object` of a whole answer and of a chunk."""
+
+    prompts: list[Prompt]
+    params: SamplingParams
+
+    def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
+        self.body, self.tokenizer = body, tokenizer
+        self.speller = Speller(tokenizer, body.return_tokens_as_token_ids)
+        self.head: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.objects[body.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.shows_output = True
+        self._read: dict[int, Mark | None] = {}  # by choice; None once its end has been read
+        self._prompts_counted: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    def choices(self, unread: Mapping[int, RequestOutput]) -> Iterator[Json]:
+        """What each choice has gained since the last time, given the latest output of some prompts."""
+        for number, output in unread.items():
+            if self.params.prompt_logprobs is not None and output.prompt_logprobs is None and not output.finished:
+                continue  # the first sample brings the prompt's scores, and every choice starts with them
+            if number not in self._prompts_counted:
+                self._prompts_counted.add(number)
+                self._prompt_tokens += len(output.prompt_token_ids)
+                self._cached_tokens += output.num_cached_tokens
+            for index, sample in enumerate(output.outputs, number * self.params.n):
+                since = self._read.get(index, _START)
+                if since is not None and (sample._until != since or sample.finish_reason):
+                    yield self._choice(index, output, sample, since)
+
+    def usage(self) -> Json:
+        """Of what `choices` has yielded."""
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _choice(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Mark) -> Json:
+        reason = sample.finish_reason
+        if reason == "error":
+            raise ApiError(500, str(sample.stop_reason))
+        # The engine's thread only appends to a transcript, so what lies before a mark is safe to read from here.
+        transcript, until = sample._all, sample._until if self.shows_output else _START
+        tokens = slice(since.tokens, until.tokens)
+        self._read[index] = None if reason else until
+        self._completion_tokens += until.tokens - since.tokens
+
+        choice: Json = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": reason,
+            "exit_depths": transcript.exit_depths[tokens],
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = transcript.token_ids[tokens]
+            if since is _START:
+                choice["prompt_token_ids"] = output.prompt_token_ids
+        if reason:
+            choice["stop_reason"] = sample.stop_reason
+            choice["weight_versions"] = sample.weight_versions if self.shows_output else []
+        self._fill(choice, output, sample, tokens, "".join(transcript.pieces[since.pieces : until.pieces]))
+        return choice
+
+    @abstractmethod
+    def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
+        """Add the route's own fields for these tokens and this text. A choice's first tokens start at 0."""

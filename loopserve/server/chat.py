@@ -1,0 +1,48 @@
+"""/v1/chat/completions."""
+
+from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.server.calls import Call
+from loopserve.server.errors import ApiError
+from loopserve.server.reasoning import ReasoningSplitter
+from loopserve.server.schemas import ChatBody
+from loopserve.server.wire import Json
+from loopserve.text import Tokenizer
+
+
+class ChatCall(Call):
+    id_prefix = "chatcmpl"
+    prompt_field = "messages"
+    objects = ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: ChatBody, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, model, tokenizer)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
+            raise ApiError(400, "max_tokens and max_completion_tokens differ: give only one", "max_tokens")
+        self.prompts = [
+            {
+                "messages": body.messages,
+                "add_generation_prompt": body.add_generation_prompt,
+                "chat_template_kwargs": body.chat_template_kwargs,
+                "cache_salt": body.cache_salt,
+            }
+        ]
+        self.params = body.sampling(
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        self._splitters: dict[int, ReasoningSplitter] = {}
+
+    def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
+        message: Json = {}
+        if tokens.start == 0:
+            message["role"] = "assistant"
+            self._splitters[sample.index] = ReasoningSplitter(output.prompt or "")
+        reasoning, message["content"] = self._splitters[sample.index].split(text, sample.finish_reason is not None)
+        if reasoning or not self.body.stream:
+            message["reasoning_content"] = reasoning or None
+        choice["delta" if self.body.stream else "message"] = message
+        if (scores := sample._all.logprobs) is not None:
+            ids = sample._all.token_ids[tokens]
+            choice["logprobs"] = self.speller.entries(ids, scores[tokens], self.params.logprobs or 0)

@@ -1,0 +1,70 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+
+from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.server.calls import Call
+from loopserve.server.errors import ApiError
+from loopserve.server.logprobs import Offsets
+from loopserve.server.schemas import CompletionBody
+from loopserve.server.settings import MAX_TRACE_ENTRIES
+from loopserve.server.wire import Json
+from loopserve.text import Tokenizer
+
+
+class CompletionCall(Call):
+    id_prefix = "cmpl"
+    prompt_field = "prompt"
+    objects = ("text_completion", "text_completion")
+
+    def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, model, tokenizer)
+        self.prompts = [
+            {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": body.cache_salt}
+            for prompt in body.prompts()
+        ]
+        if body.best_of not in (None, body.n):
+            raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
+        if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
+            raise ApiError(400, f"exit_trace is limited to {MAX_TRACE_ENTRIES} entries over all prompts", "exit_trace")
+        self._echo = body.echo
+        # The engine always samples a token. A call that only scores its prompt is not shown it.
+        self.shows_output = not (body.echo and body.max_tokens == 0)
+        self.params = body.sampling(
+            max_tokens=body.max_tokens if self.shows_output else 1,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
+        self._offsets: dict[int, Offsets] = {}
+
+    def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
+        echoes = self._echo and tokens.start == 0
+        echo = self._prompt_text(output) if echoes else ""
+        choice["text"] = echo + text
+        if not self.shows_output and sample.finish_reason != "abort":
+            choice["finish_reason"], choice["stop_reason"] = "length", None
+        if (scores := sample._all.logprobs) is None:
+            return
+        if tokens.start == 0:
+            skips = self.params.skip_special_tokens
+            self._offsets[choice["index"]] = self._new_offsets(output.prompt_token_ids, skips, len(echo))
+        ids = sample._all.token_ids[tokens]
+        columns = self.speller.columns(ids, scores[tokens], self._offsets[choice["index"]].of(ids))
+        if echoes:
+            before = self._prompt_columns(output, echo)
+            columns = {name: before[name] + column for name, column in columns.items()}
+        choice["logprobs"] = columns
+
+    def _prompt_text(self, output: RequestOutput) -> str:
+        if output.prompt is not None or self.tokenizer is None:
+            return output.prompt or ""
+        return self.tokenizer.decode(output.prompt_token_ids, skip_special_tokens=False)
+
+    def _prompt_columns(self, output: RequestOutput, text: str) -> Json:
+        ids, cursor = output.prompt_token_ids, self._new_offsets((), False, 0)
+        offsets = cursor.of(ids)
+        if cursor.end > len(text):  # the tokenizer has added special tokens that the text does not spell
+            offsets = [min(offset, len(text)) for offset in self._new_offsets((), True, 0).of(ids)]
+        return self.speller.columns(ids, output.prompt_logprobs or [None] * len(ids), offsets)
+
+    def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool, start: int) -> Offsets:
+        return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None, start)

@@ -1,0 +1,118 @@
+"""The routes that --enable-control adds."""
+
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
+
+from loopserve.errors import CheckpointError
+from loopserve.server.bodies import Body, read_body
+from loopserve.server.controls import Controls, Mode
+from loopserve.server.errors import ApiError
+from loopserve.server.service import Service
+from loopserve.server.wire import Json
+
+
+class UpdateBody(Body):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "load_format": ("auto", "safetensors"),
+        "flush_cache": (True,),
+    }
+
+    model_path: str
+    abort_all_requests: bool = False
+
+
+async def _refuse_web_pages(request: Request) -> None:
+    """A browser names the page's origin in every POST. Our own is refused too, since DNS rebinding can forge it."""
+    if "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none":
+        raise ApiError(403, "the control routes do not take requests from web pages")
+
+
+async def _refuse_unknown_options(request: Request) -> None:
+    """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""
+    dependant = request.scope["route"].dependant
+    if unknown := request.query_params.keys() - {field.alias for field in dependant.query_params}:
+        name = min(unknown)
+        raise ApiError(400, f"the parameter {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
+    if dependant.query_params and (await read_body(request)).strip() not in (b"", b"{}"):
+        raise ApiError(400, "this route takes its options in the query string, and no body")
+
+
+def add_control_routes(app: FastAPI, service: Service) -> None:
+    controls = Controls(service.engine, service.dispatcher.worker)
+    router = APIRouter(dependencies=[Depends(_refuse_web_pages), Depends(_refuse_unknown_options)])
+
+    @router.post("/sleep")
+    async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: Mode = "abort") -> Json:
+        await controls.sleep(level, mode)
+        return await is_sleeping()
+
+    @router.post("/suspend")
+    async def suspend(
+        mode: Literal["persist", "offload", "recompute"] = "offload",
+        weights: Literal["keep", "offload", "discard"] | None = None,
+        keep_graphs: bool = True,
+    ) -> Json:
+        await controls.suspend(mode, weights, keep_graphs)
+        return await is_sleeping()
+
+    @router.post("/wake_up")
+    async def wake_up(
+        tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
+    ) -> Json:
+        await controls.wake_up(tags or None)
+        return await is_sleeping()
+
+    @router.get("/is_sleeping")
+    async def is_sleeping() -> Json:
+        return {"is_sleeping": controls.is_sleeping}
+
+    @router.post("/pause")
+    async def pause(mode: Mode = "abort", clear_cache: bool = True) -> Json:
+        await controls.pause(mode, clear_cache)
+        return {"status": "paused"}
+
+    @router.post("/resume")
+    async def resume() -> Json:
+        await controls.resume()
+        return {"status": "resumed"}
+
+    @router.get("/is_paused")
+    async def is_paused() -> Json:
+        return {"is_paused": controls.is_paused}
+
+    @router.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Json:
+        await controls.reset_prefix_cache()
+        return {"success": True}
+
+    @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
+    async def update_weights_from_disk(request: Request) -> Json:
+        body = UpdateBody.parse(await read_body(request))
+        folder = _below(service.settings.weights_root, body.model_path)
+        try:
+            version = await controls.update_weights(folder, "abort" if body.abort_all_requests else "keep")
+        except CheckpointError as error:
+            raise ApiError(400, str(error), "model_path") from None
+        return {"success": True, "message": "the weights are updated", "weight_version": version}
+
+    app.include_router(router)
+
+
+def _below(root: Path | None, name: str) -> Path:
+    """The folder, if neither it nor a link in it leads out of `root`."""
+    if root is None:
+        raise ApiError(403, "no folder may be read: start the server with --weights-root", "model_path")
+    try:
+        root = root.resolve()
+        folder = (root / name).resolve()
+        if folder.is_relative_to(root) and all(path.resolve().is_relative_to(root) for path in folder.iterdir()):
+            return folder
+    except (OSError, ValueError, RuntimeError):
+        raise ApiError(
+            400, f"model_path is not a folder that can be read: {reprlib.repr(name)}", "model_path"
+        ) from None
+    raise ApiError(403, "model_path, or a link in it, leads out of --weights-root", "model_path")

@@ -1,0 +1,80 @@
+"""Errors in OpenAI's shape."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from loopserve.errors import DeviceMemoryError, EngineStateError, InvalidRequestError, LoopserveError
+from loopserve.server.wire import json_response
+
+_LONGEST_MESSAGE = 1000  # a message may quote the request
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        param = self.param and _quotable(self.param)
+        return {"error": {"message": _quotable(str(self)), "type": kind, "param": param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def _quotable(text: str) -> str:
+    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+
+
+def invalid_field(location: Sequence[int | str], message: str) -> ApiError:
+    """From one of pydantic's complaints."""
+    path = ".".join(map(str, location))
+    return ApiError(400, f"{path}: {message}", path)
+
+
+@contextmanager
+def naming_fields(fields: Collection[str], otherwise: str) -> Iterator[None]:
+    """The engine's refusals name their field in words. The first of `fields` that one mentions becomes its `param`."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        param = next((word for word in re.findall(r"\w+", str(error)) if word in fields), otherwise)
+        raise ApiError(400, str(error), param) from None
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (ApiError, LoopserveError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    headers: Mapping[str, str] = {}
+    match error:
+        case ApiError():
+            known = error
+        case EngineStateError():
+            known = ApiError(409, str(error))
+        case DeviceMemoryError():
+            known = ApiError(503, str(error))
+        case LoopserveError():
+            known = ApiError(400, str(error))
+        case RequestValidationError():
+            first = error.errors()[0]
+            known = invalid_field(first["loc"][1:2], first["msg"])
+        case HTTPException():
+            known = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+            headers = error.headers or {}
+        case _:
+            known = ApiError(500, "the server failed to answer: see its log")
+    response = known.response()
+    response.headers.update(headers)
+    return response

@@ -1,0 +1,94 @@
+"""Starting, draining and stopping."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import uvicorn
+
+from loopserve.engine import Engine
+from loopserve.errors import EngineStateError
+from loopserve.server.app import make_app
+from loopserve.server.listener import url_of
+from loopserve.server.service import Service
+from loopserve.server.settings import ServerSettings
+
+# The engine's thread lets go of the interpreter lock many times in a step, and may wait this long to get it back each
+# time. Python's default, 5 ms, is longer than a tick.
+SWITCH_SECONDS = 1e-4
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
+LAST_WRITE_SECONDS = 2
+
+_log = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    """The engine's thread lives exactly as long as the event loop serves."""
+
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self.service = Service(engine, settings)
+        config = uvicorn.Config(
+            make_app(self.service),
+            log_config=None,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.drain_timeout) + LAST_WRITE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.dispatcher.start()
+        try:
+            await super().serve(sockets)
+        finally:
+            self.service.dispatcher.worker.stop()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            _log.info("Serving %s at %s", self.service.model, url_of(listener))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.create_task(self._end_the_rest())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_the_rest(self) -> None:
+        """Once the time is up, or the engine is on hold: nobody can connect to wake it any more."""
+        dispatcher = self.service.dispatcher
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.service.settings.drain_timeout):
+                while dispatcher.worker.stepping and not self.force_exit:
+                    await asyncio.sleep(0.05)
+        dispatcher.close("the server is shutting down")
+
+
+def run(engine: Engine, settings: ServerSettings, listener: socket.socket) -> None:
+    """Serve until SIGTERM or Ctrl-C. This tunes the whole process, and must be called on its main thread."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("loopserve", "uvicorn"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    server = Server(engine, settings)
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
+        signal.signal(number, server.handle_exit)
+    _allow_many_sockets()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # a full collection that walked PyTorch's objects would stop the engine for many ticks
+    server.run([listener])
+    if (failure := server.service.dispatcher.worker.failure) is not None:
+        raise EngineStateError(failure)
+
+
+def _allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -1,0 +1,74 @@
+"""Log-probabilities in OpenAI's two forms."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from loopserve.outputs import Logprob
+from loopserve.server.wire import Json
+from loopserve.text import TextStream, Tokenizer
+
+Scores: TypeAlias = Mapping[int, Logprob]
+
+IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+
+
+class Offsets:
+    """Where each token's text starts in a choice's text, in characters."""
+
+    def __init__(self, stream: TextStream | None, start: int) -> None:
+        self._stream, self.end = stream, start
+
+    def of(self, tokens: Sequence[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self.end)
+            self.end += len(self._stream.push(token)) if self._stream else 0
+        return offsets
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
+        self._tokenizer, self._as_ids = tokenizer, as_ids
+
+    def columns(self, tokens: Sequence[int], scores: Sequence[Scores | None], offsets: list[int]) -> Json:
+        """The form of /v1/completions. A prompt's first token has no scores."""
+        return {
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [
+                None if each is None else _own(token, each) for token, each in zip(tokens, scores, strict=True)
+            ],
+            "top_logprobs": [None if each is None else self._by_name(each) for each in scores],
+            "text_offset": offsets,
+        }
+
+    def entries(self, tokens: Sequence[int], scores: Sequence[Scores], count: int) -> Json:
+        """The form of /v1/chat/completions."""
+        return {
+            "content": [
+                self._entry(token, _own(token, each))
+                | {"top_logprobs": [self._entry(*pair) for pair in _best_first(each)[:count]]}
+                for token, each in zip(tokens, scores, strict=True)
+            ]
+        }
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids or self._tokenizer is None else self._tokenizer.token_text(token)
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
+        return {"token": self._name(token), "logprob": logprob, "bytes": data}
+
+    def _by_name(self, scores: Scores) -> dict[str, float]:
+        """Of two tokens with the same text, the likelier stays."""
+        named: dict[str, float] = {}
+        for token, logprob in _best_first(scores):
+            named.setdefault(self._name(token), logprob)
+        return named
+
+
+def _own(token: int, scores: Scores) -> float:
+    return scores[token].logprob if token in scores else IMPOSSIBLE
+
+
+def _best_first(scores: Scores) -> list[tuple[int, float]]:
+    return sorted(((token, score.logprob) for token, score in scores.items()), key=lambda pair: -pair[1])

@@ -1,0 +1,90 @@
+"""What /metrics reports."""
+
+import collections
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from loopserve.outputs import RequestOutput
+from loopserve.server.worker import Worker
+
+_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+
+
+class Metrics(Collector):
+    """Nothing is done for a single token: a request is counted at its first token and at its end."""
+
+    def __init__(self, worker: Worker, num_loops: int) -> None:
+        self._worker, self._num_loops = worker, num_loops
+        self._depths = collections.Counter[int]()
+        self._registry = registry = CollectorRegistry()
+
+        def seconds(name: str, text: str) -> Histogram:
+            return Histogram(f"loopserve_{name}_seconds", text, registry=registry, buckets=_SECONDS)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"loopserve_{name}", text, labels, registry=registry)
+
+        self._first_token = seconds("time_to_first_token", "From a prompt's arrival to its first token.")
+        self._per_token = seconds("time_per_output_token", "A prompt's mean time for each token after the first.")
+        self._latency = seconds("request_latency", "From a prompt's arrival to its last token.")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
+        self._generated = counter("generation_tokens", "Tokens of the samples that have ended.")
+        self._samples = counter("samples_finished", "Samples that have ended.", "reason")
+        for reason in ("stop", "length", "abort", "error"):
+            self._samples.labels(reason)
+        registry.register(self)
+
+    def first_token(self, output: RequestOutput, waited: float) -> None:
+        self._first_token.observe(waited)
+        self._prompt_tokens.inc(len(output.prompt_token_ids))
+
+    def finished(self, output: RequestOutput, since_arrival: float, since_first_token: float) -> None:
+        for sample in output.outputs:
+            self._samples.labels(sample.finish_reason).inc()
+            self._generated.inc(len(sample.exit_depths))
+            self._depths.update(sample.exit_depths[1:])
+        if all(sample.finish_reason != "abort" for sample in output.outputs):
+            self._latency.observe(since_arrival)
+            if (longest := max(len(sample.exit_depths) for sample in output.outputs)) > 1:
+                self._per_token.observe(since_first_token / (longest - 1))
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        worker, stats = self._worker, self._worker.stats
+        used = stats.records_total - stats.records_free - stats.records_cached
+        for name, text, value in (
+            ("engine_up", "0 once the engine has failed.", worker.failure is None),
+            ("engine_on_hold", "1 while nothing can run, as in a pause or a sleep.", not worker.stepping),
+            ("samples_running", "Samples that have a slot.", stats.slots_used),
+            ("samples_waiting", "Samples that wait for a slot.", stats.waiting + worker.held_samples),
+            ("kv_cache_usage_ratio", "The share of the KV pool that requests hold.", used / stats.records_total),
+            ("weight_version", "Weight updates so far.", stats.weight_version),
+        ):
+            yield GaugeMetricFamily(f"loopserve_{name}", text, float(value))
+        records = GaugeMetricFamily("loopserve_kv_records", "KV of one position at one loop.", labels=["state"])
+        for state, count in (("used", used), ("cached", stats.records_cached), ("free", stats.records_free)):
+            records.add_metric([state], count)
+        yield records
+        for name, text, count in (
+            ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", stats.prefix_queried_tokens),
+            ("prefix_cache_hits", "Prompt tokens found in the prefix cache.", stats.prefix_hit_tokens),
+            ("preemptions", "Samples that lost their slot for want of KV.", stats.preemptions),
+            ("graph_captures", "CUDA graphs captured.", stats.graph_captures),
+            ("graph_replays", "Ticks that replayed a graph.", stats.graph_replays),
+            ("eager_ticks", "Ticks that ran without a graph.", stats.eager_ticks),
+        ):
+            yield CounterMetricFamily(f"loopserve_{name}", text, count)
+        depths = range(1, self._num_loops + 1)
+        at_most = [*zip(map(str, map(float, depths)), accumulate(self._depths[depth] for depth in depths), strict=True)]
+        yield HistogramMetricFamily(
+            "loopserve_exit_depth",
+            "Loops behind each token of the samples that have ended, except their first.",
+            buckets=[*at_most, ("+Inf", self._depths.total())],
+            sum_value=sum(depth * count for depth, count in self._depths.items()),
+        )

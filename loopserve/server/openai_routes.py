@@ -1,0 +1,50 @@
+"""The routes under /v1."""
+
+from fastapi import FastAPI, Request, Response
+
+from loopserve.server.bodies import read_body
+from loopserve.server.chat import ChatCall
+from loopserve.server.completions import CompletionCall
+from loopserve.server.errors import naming_fields
+from loopserve.server.reply import Reply
+from loopserve.server.schemas import ChatBody, CompletionBody
+from loopserve.server.service import Service
+from loopserve.server.wire import json_response
+
+
+def add_openai_routes(app: FastAPI, service: Service) -> None:
+    engine = service.engine
+    card = {
+        "id": service.model,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "loopserve",
+        "max_model_len": engine.max_model_len,
+        "num_loops": engine.num_loops,
+        "exit_threshold": engine._machine.model.exit_threshold,
+    }
+
+    @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
+    async def completions(request: Request) -> Response:
+        body = CompletionBody.parse(data := await read_body(request))
+        service.check_model(body.model)
+        with naming_fields(vars(body), "prompt"):
+            call = CompletionCall(body, service.model, engine.tokenizer)
+        return Reply(call, len(data), engine, service.dispatcher)
+
+    @app.post("/v1/chat/completions", openapi_extra=ChatBody.openapi())
+    async def chat_completions(request: Request) -> Response:
+        body = ChatBody.parse(data := await read_body(request))
+        service.check_model(body.model)
+        with naming_fields(vars(body), "messages"):
+            call = ChatCall(body, service.model, engine.tokenizer)
+        return Reply(call, len(data), engine, service.dispatcher)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        service.check_model(model)
+        return json_response(card) if model else await models()

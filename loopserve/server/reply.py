@@ -1,0 +1,111 @@
+"""Runs a generation call and writes its answer, whole or as server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from loopserve.engine import Engine
+from loopserve.engine.request import Request
+from loopserve.errors import InvalidRequestError
+from loopserve.outputs import RequestOutput
+from loopserve.server.calls import Call
+from loopserve.server.dispatch import Dispatcher, Ticket
+from loopserve.server.errors import ApiError, naming_fields
+from loopserve.server.wire import encode, event
+
+# Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
+SMALL_BODY_BYTES = 4096
+FEW_SAMPLES = 16
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Reply(Response):
+    """Speaks ASGI itself, so that a chunk costs one wake-up and one write."""
+
+    def __init__(self, call: Call, body_bytes: int, engine: Engine, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self._call, self._engine, self._dispatcher = call, engine, dispatcher
+        self._samples = len(call.prompts) * call.params.n
+        self._is_small = body_bytes <= SMALL_BODY_BYTES and self._samples <= FEW_SAMPLES
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        dispatcher, streams, arrived = self._dispatcher, self._call.body.stream, time.monotonic()
+        with dispatcher.place(self._samples):
+            labels = dispatcher.labels(len(self._call.prompts))
+            requests = self._prepare(labels) if self._is_small else await asyncio.to_thread(self._prepare, labels)
+            with dispatcher.running(requests, streams, arrived) as ticket:
+                watcher = asyncio.create_task(_watch(receive, ticket))
+                try:
+                    if streams:
+                        await self._stream(ticket, send)
+                    else:
+                        await (await self._whole(ticket))(scope, receive, send)
+                finally:
+                    watcher.cancel()
+
+    def _prepare(self, labels: list[str]) -> list[Request]:
+        call, requests = self._call, []
+        with naming_fields(vars(call.body), call.prompt_field):
+            for index, (label, prompt) in enumerate(zip(labels, call.prompts, strict=True)):
+                try:
+                    requests.append(self._engine._prepare(label, prompt, call.params))
+                except InvalidRequestError as error:
+                    raise InvalidRequestError(f"{error} (at index {index})" if len(labels) > 1 else error) from None
+        return requests
+
+    async def _whole(self, ticket: Ticket) -> Response:
+        await ticket.changed.wait()
+        if ticket.error is not None:
+            raise ticket.error
+        is_light = self._is_small and self._call.params.logprobs is None
+        body = self._answer(ticket.unread) if is_light else await asyncio.to_thread(self._answer, ticket.unread)
+        return Response(body, media_type="application/json")
+
+    def _answer(self, outputs: Mapping[int, RequestOutput]) -> bytes:
+        """Encoded one choice at a time, since the encoder keeps the interpreter lock."""
+        choices = b",".join(map(encode, self._call.choices(dict(sorted(outputs.items())))))
+        return b'%b,"choices":[%b]}' % (encode(self._call.head | {"usage": self._call.usage()})[:-1], choices)
+
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        call, scores_prompts = self._call, self._call.params.prompt_logprobs is not None
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while True:
+                await ticket.changed.wait()
+                ticket.changed.clear()
+                if ticket.error is not None:
+                    raise ticket.error
+                unread, ticket.unread, is_last = ticket.unread, {}, not ticket.unfinished
+                data = await asyncio.to_thread(self._events, unread) if scores_prompts else self._events(unread)
+                if is_last:
+                    break
+                if data:  # this waits for a reader that has stalled, while the ticket keeps only the latest news
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            if call.body.stream_options.include_usage:
+                data += event(call.head | {"choices": [], "usage": call.usage()})
+        except ApiError as error:
+            data = event(error.body())
+        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+
+    def _events(self, unread: Mapping[int, RequestOutput]) -> bytes:
+        call, events = self._call, []
+        for choice in call.choices(unread):
+            chunk = {**call.head, "choices": [choice]}
+            if call.body.stream_options.continuous_usage_stats:
+                chunk["usage"] = call.usage()
+            events.append(event(chunk))
+        return b"".join(events)
+
+
+async def _watch(receive: Receive, ticket: Ticket) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    ticket.fail(ApiError(400, "the client has left"))

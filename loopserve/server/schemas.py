@@ -1,0 +1,136 @@
+"""The bodies of the generation routes.
+
+Ranges are left to `SamplingParams` and the engine, as are the fields marked `SkipValidation`: their checks look at a
+list's length before its entries, and say more clearly than pydantic's what a union should have been.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
+
+from pydantic import Field, SkipValidation
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
+from loopserve.server.bodies import Body
+from loopserve.server.errors import ApiError
+from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS
+
+_SAMPLING = frozenset(field.name for field in fields(SamplingParams))
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(TypedDict):
+    role: str
+    content: str | list[TextPart]
+    name: NotRequired[str]
+
+
+Messages = Annotated[list[SkipValidation[Message]], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class StreamOptions(Body):
+    labels = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    labels = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+    )
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "response_format": ({"type": "text"},),
+        "min_tokens": (0,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "include_stop_str_in_output": (False,),
+        "bad_words": ([],),
+        "priority": (0,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_N)
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    seed: int | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    exit_threshold: float | None = None
+    min_loops: int = 1
+    max_loops: int | None = None
+    exit_delay: int = 0
+    exit_trace: Annotated[list[int], Field(fail_fast=True)] | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def sampling(self, **resolved: Any) -> SamplingParams:
+        """`resolved` are the settings that a route spells in its own way."""
+        given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
+        given.update(logit_bias=_by_token_id(self.logit_bias), stop=None if self.stop == "" else self.stop)
+        return SamplingParams(**given | resolved)
+
+
+class CompletionBody(GenerationBody):
+    neutral: ClassVar = {**GenerationBody.neutral, "suffix": ("",), "add_special_tokens": (True,)}
+
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+    best_of: int | None = None
+
+    def prompts(self) -> list[Any]:
+        given: Any = self.prompt
+        batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        if len(batch) > MAX_PROMPTS:
+            raise ApiError(400, f"prompt has {len(batch)} entries, and the limit is {MAX_PROMPTS}", "prompt")
+        if not all(isinstance(prompt, str | list) for prompt in batch):
+            raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either", "prompt")
+        return batch
+
+
+class ChatBody(GenerationBody):
+    labels = GenerationBody.labels | {"parallel_tool_calls"}
+    neutral: ClassVar = {
+        **GenerationBody.neutral,
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+        "continue_final_message": (False,),
+    }
+
+    messages: Messages
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def _by_token_id(bias: object) -> object:
+    """JSON's keys are strings. What cannot be converted is left for `SamplingParams` to refuse."""
+    if not isinstance(bias, dict) or len(bias) > MAX_LOGIT_BIAS:
+        return bias
+    return {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}

@@ -1,0 +1,80 @@
+"""/tokenize, /detokenize and /tokenizer_info, as vLLM spells them."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic import Field
+
+from loopserve.server.bodies import Body, read_body
+from loopserve.server.errors import ApiError, naming_fields
+from loopserve.server.schemas import Messages
+from loopserve.server.service import Service
+from loopserve.server.settings import MAX_TOKENIZE
+from loopserve.server.wire import json_response
+from loopserve.text import Tokenizer
+
+
+class TokenizeBody(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[Annotated[int, Field(ge=0)]] = Field(max_length=MAX_TOKENIZE, fail_fast=True)
+
+
+def add_token_routes(app: FastAPI, service: Service) -> None:
+    engine = service.engine
+    vocab_size = engine._machine.model.shape.vocab_size
+
+    def tokenizer_of(model: str | None) -> Tokenizer:
+        service.check_model(model)
+        if engine.tokenizer is None:
+            raise ApiError(404, "the checkpoint has no tokenizer.json")
+        return engine.tokenizer
+
+    @app.post("/tokenize", openapi_extra=TokenizeBody.openapi())
+    async def tokenize(request: Request) -> Response:
+        body = TokenizeBody.parse(await read_body(request))
+        return await asyncio.to_thread(_tokenize, tokenizer_of(body.model), body, engine.max_model_len)
+
+    @app.post("/detokenize", openapi_extra=DetokenizeBody.openapi())
+    async def detokenize(request: Request) -> Response:
+        body = DetokenizeBody.parse(await read_body(request))
+        tokenizer = tokenizer_of(body.model)
+        if max(body.tokens, default=0) >= vocab_size:
+            raise ApiError(400, f"each entry of tokens must be below the vocabulary's size, {vocab_size}", "tokens")
+        text = await asyncio.to_thread(tokenizer.decode, body.tokens, skip_special_tokens=False)
+        return json_response({"prompt": text})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """An evaluator that finds this route tokenises through the server, and so gets the model's own ids."""
+        named = tokenizer_of(None).named_tokens
+        return json_response({name: named.get(name) for name in ("eos_token", "bos_token", "pad_token")})
+
+
+def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, max_model_len: int) -> Response:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError(400, "give either prompt or messages", "prompt")
+    field, text = "prompt" if body.messages is None else "messages", body.prompt or ""
+    with naming_fields((field, "chat_template_kwargs"), field):
+        if body.messages is not None:
+            text = tokenizer.render_chat(
+                body.messages,
+                add_generation_prompt=body.add_generation_prompt,
+                chat_template_kwargs=body.chat_template_kwargs,
+            )
+        if len(text) > MAX_TOKENIZE:
+            raise ApiError(400, f"{field} has {len(text)} characters, and the limit is {MAX_TOKENIZE}", field)
+        adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        tokens = tokenizer.encode(text, adds_special)
+    names = [tokenizer.token_text(token) for token in tokens] if body.return_token_strs else None
+    return json_response({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names})
