@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from loopserve.bench import baseline, comparisons, host, suspension, throughput
+from loopserve.bench import baseline, comparisons, host, serving, suspension, throughput
 from loopserve.bench.ceilings import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
 from loopserve.bench.workloads import PRESETS, Workload
@@ -24,6 +24,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "host": host.host,
     "cycles": suspension.idle_cycles,
     "suspend": suspension.in_flight,
+    "http": serving.http,
     "transformers": baseline.transformers,
 }
 
@@ -31,8 +32,8 @@ _check = Checker(ConfigError)
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """ "all" leaves out the suite that needs real weights."""
-    everything = [name for name in SUITES if name != "transformers"]
+    """ "all" leaves out the suites that need the server's packages or real weights."""
+    everything = [name for name in SUITES if name not in ("http", "transformers")]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
 

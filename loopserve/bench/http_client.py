@@ -1,0 +1,102 @@
+"""A closed-loop client for streamed completions, light enough not to be what is measured."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loopserve.bench.workloads import Request
+from loopserve.errors import LoopserveError
+
+_FIELDS = ("n", "temperature", "top_p", "seed", "max_tokens", "ignore_eos", "exit_trace")
+_END = b"\r\n0\r\n\r\n"  # of a chunked body. JSON holds no bare line ends
+_SILENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class HttpTiming:
+    seconds: float
+    """From the first submission to the last token."""
+    tokens: int
+    chunks: int
+    characters: int
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+def post(path: str, body: object = None) -> bytes:
+    data = b"" if body is None else json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(data)}"
+    return head.encode() + b"\r\n\r\n" + data
+
+
+class _Connection(asyncio.Protocol):
+    """Keeps what arrives, to be decoded after the clock has stopped."""
+
+    def __init__(self) -> None:
+        self._received = bytearray()
+        self._reply: asyncio.Future[bytes] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self.transport = transport
+
+    def ask(self, message: bytes) -> asyncio.Future[bytes]:
+        self._received, self._reply = bytearray(), asyncio.get_running_loop().create_future()
+        self.transport.write(message)
+        return self._reply
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if self._received.endswith((_END, b"}")) and self._reply and not self._reply.done():
+            received = bytes(self._received)
+            if received.endswith(_END) or b"text/event-stream" not in received[:512]:
+                self._reply.set_result(received)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(LoopserveError("the server closed a connection before its answer ended"))
+
+
+def run(port: int, requests: Sequence[Request], concurrency: int) -> HttpTiming:
+    """Starts from an empty prefix cache, and checks that every exit trace was replayed."""
+    messages = [
+        post("/v1/completions", {"prompt": prompt, "stream": True} | {name: getattr(params, name) for name in _FIELDS})
+        for prompt, params in requests
+    ]
+    seconds, replies = asyncio.run(_exchange(port, messages, concurrency))
+    tokens = chunks = characters = 0
+    for (_, params), reply in zip(requests, replies, strict=True):
+        events = [json.loads(line[6:]) for line in reply.splitlines() if line.startswith(b"data: {")]
+        if not events or "error" in events[-1]:
+            raise LoopserveError(f"the server refused a request: {reply[-500:]!r}")
+        choices = [choice for event in events for choice in event["choices"]]
+        depths = [depth for choice in choices for depth in choice["exit_depths"]]
+        if depths[1:] != list(params.exit_trace or ())[1:]:
+            raise LoopserveError("an answer's exit depths are not those of its trace")
+        tokens, chunks = tokens + len(depths), chunks + len(events)
+        characters += sum(len(choice["text"]) for choice in choices)
+    return HttpTiming(seconds, tokens, chunks, characters)
+
+
+async def _exchange(port: int, messages: Sequence[bytes], concurrency: int) -> tuple[float, list[bytes]]:
+    loop, queue, replies = asyncio.get_running_loop(), enumerate(messages), [b""] * len(messages)
+    connections = [(await loop.create_connection(_Connection, "127.0.0.1", port))[1] for _ in range(concurrency)]
+
+    async def drive(connection: _Connection) -> None:
+        for index, message in queue:
+            replies[index] = await asyncio.wait_for(connection.ask(message), _SILENCE_SECONDS)
+
+    try:
+        reset = await connections[0].ask(post("/reset_prefix_cache"))
+        if not reset.startswith(b"HTTP/1.1 200"):
+            raise LoopserveError(f"the server did not reset its prefix cache: {reset!r}")
+        start = time.perf_counter()
+        await asyncio.gather(*map(drive, connections))
+        return time.perf_counter() - start, replies
+    finally:
+        for connection in connections:
+            connection.transport.close()
