@@ -21,6 +21,8 @@ class Checker:
         return self.error(f"{name} must be {wanted}, got {'a huge integer' if huge else reprlib.repr(value)}")
 
     def integer(self, name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+        if type(value) is int and low <= value <= high:  # for long lists: the test for `Integral` is slow
+            return value
         if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
             raise self.refuse(name, f"an integer{_span(low, high)}", value)
         return int(value)

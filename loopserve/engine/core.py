@@ -1,7 +1,7 @@
 """The engine: requests in, ticks down, tokens up."""
 
 import itertools
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -42,6 +42,7 @@ class Engine:
         self._labels = itertools.count()
         self._rows_per_depth = np.zeros(machine.capacity.loops + 1, np.int64)
         self._out_of_service: str | None = None
+        self._before_waiting: Callable[[], None] = lambda: None  # the best moment in a step to wake another thread
 
         self.config = config
         self.tokenizer = machine.tokenizer
@@ -213,6 +214,7 @@ class Engine:
         with self._critical():
             while runner.has_room and (plan := scheduler.plan(only_retained=runner.graphs.missing)):
                 runner.launch(plan)
+            self._before_waiting()
             if scheduler.in_flight:
                 self._collect()
 

@@ -98,16 +98,24 @@ class Worker:
 
     def _run(self) -> None:
         engine, orders = self._engine, self._orders
+        # With ticks queued on a device, a step's news is handed over during the next, just before it waits. The event
+        # loop then has the interpreter lock while this thread has no use for it.
+        overlaps = engine._runner.depth > 1
+        if overlaps:
+            engine._before_waiting = self._publish
         while not self._stopping:
             try:
                 # Only the orders that are here now, so that a flood of them cannot keep the engine from stepping.
                 for _ in range(orders.qsize() or (0 if self._has_work() else 1)):
                     orders.get()()
                 if self._has_work():
-                    self._news += engine.step()
-                self._publish()
+                    news = engine.step()
+                    self._news += news
+                if not (overlaps and self._has_work()):
+                    self._publish()
             except Exception as error:
                 self._fail(error)
+        engine._before_waiting = lambda: None
 
     def _has_work(self) -> bool:
         return self.stepping and self._engine.has_unfinished_requests()
