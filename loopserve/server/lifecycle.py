@@ -19,7 +19,7 @@ from loopserve.server.settings import ServerSettings
 
 # The engine's thread lets go of the interpreter lock many times in a step, and may wait this long to get it back each
 # time. Python's default, 5 ms, is longer than a tick.
-SWITCH_SECONDS = 1e-4
+SWITCH_SECONDS = 2e-4
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 LAST_WRITE_SECONDS = 2
 

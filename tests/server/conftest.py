@@ -1,0 +1,60 @@
+"""Real servers on loopback. They run in this process, so that tests can look at their engines."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+
+from tests.checkpoints import write_tiny_llama
+
+NEEDED = ("fastapi", "uvicorn", "prometheus_client", "openai")
+collect_ignore_glob = [] if all(map(find_spec, NEEDED)) else ["test_*.py"]
+
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+
+
+@pytest.fixture(autouse=True)
+def direct_connections(monkeypatch):
+    monkeypatch.delenv("LOOPSERVE_API_KEY", raising=False)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1,localhost")
+
+
+@pytest.fixture
+def serve(make_llm):
+    """Starts a server. When the test ends, it must have nothing left open."""
+    from tests.server.harness import Served
+
+    started = []
+
+    def start(model="demo", device="cpu", engine=None, **settings):
+        options = {"kv_cache_memory_bytes": 2**25} | (engine or {})
+        started.append(Served(make_llm(model, device, **options).engine, **settings))
+        return started[-1]
+
+    yield start
+    for server in started:
+        try:
+            if server.worker.stepping and not server.server.should_exit:
+                server.wait_until_idle()
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def demo(serve):
+    return serve()
+
+
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory):
+    """Random bytes, so its text is full of split and broken characters. Ids 257 and 258 are the thinking tags."""
+    folder = write_tiny_llama(tmp_path_factory.mktemp("babbler"))
+    text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+    text = text.replace("<|reserved_0|>", "<think>").replace("<|reserved_1|>", "</think>")
+    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>", "chat_template": TEMPLATE}))
+    return folder

@@ -1,0 +1,153 @@
+"""A server on a thread, and ways to talk to it."""
+
+import http.client
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from loopserve.bench.http_client import post
+from loopserve.server.lifecycle import Server
+from loopserve.server.listener import bind, url_of
+from loopserve.server.settings import ServerSettings
+
+PATIENCE = 120  # seconds; only a test that fails waits this long
+SUM, WORKING = "96+149-30=", "245-30=215"
+ENDLESS = {"prompt": SUM, "max_tokens": 2000, "ignore_eos": True, "temperature": 0}
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.002)
+
+
+def events(data):
+    """The JSON of a whole stream."""
+    *found, done = [line.removeprefix(b"data: ") for line in data.splitlines() if line.startswith(b"data: ")]
+    assert done == b"[DONE]"
+    return list(map(json.loads, found))
+
+
+def joined(chunks, field):
+    parts = [choice[field] for chunk in chunks for choice in chunk["choices"]]
+    return "".join(parts) if field == "text" else [item for part in parts for item in part]
+
+
+class Answer(NamedTuple):
+    status: int
+    data: bytes
+    headers: http.client.HTTPMessage
+
+    @property
+    def json(self):
+        return json.loads(self.data)
+
+    @property
+    def error(self):
+        (error,) = self.json.values()
+        assert error.keys() == {"message", "type", "param", "code"}
+        return error
+
+
+def ask(port, method, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    try:
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        response = connection.getresponse()
+        return Answer(response.status, response.read(), response.headers)
+    finally:
+        connection.close()
+
+
+class Served:
+    def __init__(self, engine, **settings):
+        self.engine, self.listener = engine, bind("127.0.0.1", 0)
+        self.url, self.port = url_of(self.listener), self.listener.getsockname()[1]
+        self.server = Server(engine, ServerSettings(**settings))
+        self.dispatcher, self.model = self.server.service.dispatcher, self.server.service.model
+        self.worker = self.dispatcher.worker
+        key = settings.get("api_key", "none")
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+        self._callers = ThreadPoolExecutor(16)
+        self._thread = threading.Thread(target=self.server.run, args=([self.listener],), daemon=True)
+        self._thread.start()
+        until(lambda: self.server.started)
+
+    def stop(self):
+        self.server.should_exit = True
+        self._thread.join(PATIENCE)
+        assert not self._thread.is_alive()
+        self.client.close()
+        self._callers.shutdown()
+
+    def get(self, path, headers=None):
+        return ask(self.port, "GET", path, None, headers)
+
+    def post(self, path, body=None, headers=None):
+        return ask(self.port, "POST", path, body, headers)
+
+    def control(self, path, body=None):
+        answer = self.post(path, body)
+        assert answer.status == 200, answer.data
+        return answer.json
+
+    def later(self, path, body=None):
+        """A future of the answer."""
+        return self._callers.submit(self.post, path, body)
+
+    def complete(self, prompt, **fields):
+        return self.client.completions.create(model=self.model, prompt=prompt, **{"temperature": 0} | fields)
+
+    def chat(self, messages, **fields):
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.client.chat.completions.create(model=self.model, messages=messages, **{"temperature": 0} | fields)
+
+    def send(self, body):
+        """A socket on which a completion has been asked for, and nothing read."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(post("/v1/completions", body))
+        return connection
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.get("/metrics").data.decode())
+        return {
+            ":".join([sample.name.removeprefix("loopserve_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def wait_until_running(self, samples):
+        until(lambda: self.worker.stats.slots_used == samples)
+
+    def wait_until_idle(self):
+        until(lambda: not self.dispatcher.open_samples and not self.dispatcher._routes)
+        stats = self.worker.call(self.engine.stats).result()
+        assert (stats.slots_used, stats.waiting, self.worker.held_samples) == (0, 0, 0)
+        assert stats.records_free + stats.records_cached == stats.records_total
+        assert not self.engine.has_unfinished_requests()
+
+
+class Brake:
+    """Makes an engine's steps slow until it is released, so that a request is still open when a test needs it."""
+
+    def __init__(self, engine):
+        self._released, step = threading.Event(), engine.step
+
+        def slow_step():
+            self._released.wait(0.05)
+            return step()
+
+        engine.step = slow_step
+
+    def release(self):
+        self._released.set()

@@ -1,0 +1,92 @@
+"""`loopserve serve` as a process, and the benchmark that starts one."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import openai
+import pytest
+
+from loopserve.bench import workloads
+from loopserve.bench.floor import Ceilings
+from loopserve.cli import main
+from tests.server.harness import PATIENCE, SUM, ask
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as ended:
+        main(list(map(str, arguments)))
+    return ended.value.code, capsys.readouterr()
+
+
+def test_sigterm_drains_and_then_exits():
+    command = [sys.executable, "-m", "loopserve", "serve", "demo", "--port", "0", "--device", "cpu"]
+    environment = os.environ | {"LOOPSERVE_API_KEY": "secret", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            ready = (re.search(r"Serving demo at (http://127\.0\.0\.1:(\d+))$", line) for line in process.stderr)
+            url, port = next(filter(None, ready)).groups()
+            assert ask(int(port), "GET", "/v1/models").status == 401
+            assert ask(int(port), "GET", "/%0Aforged%1B").status == 401
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="secret") as client:
+                extra = {"ignore_eos": True}
+                stream = client.completions.create(
+                    model="demo", prompt=SUM, max_tokens=150, stream=True, extra_body=extra
+                )
+                process.send_signal(signal.SIGTERM)
+                assert sum(len(chunk.choices[0].exit_depths) for chunk in stream) == 150
+            assert process.wait(PATIENCE) == 0
+            log = process.stderr.read()
+            assert "/%0Aforged%1B" in log and "secret" not in log and "Traceback" not in log
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--port", 70000], "--port must be"),
+        (["--host", ""], "--host must be"),
+        (["--api-key", ""], "API key must be"),
+        (["--weights-root", "."], "needs --enable-control"),
+        (["--enable-control", "--weights-root", "no/such/folder"], "must be a folder"),
+        (["demo", "--model", "demo"], "not both"),
+        (["./no/such/model", "--port", 0], "does not exist"),
+    ],
+)
+def test_bad_flags_get_one_message(capsys, arguments, cause):
+    status, printed = run(capsys, "serve", *arguments)
+    assert status == 1 and cause in printed.err
+
+
+def test_a_taken_port_is_found_before_the_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, printed = run(capsys, "serve", "./no/such/model", "--port", taken.getsockname()[1])
+    assert status == 1 and "cannot listen" in printed.err
+
+
+def test_only_serve_needs_the_servers_packages():
+    code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, pydantic=None); import loopserve.bench.suites"
+    code += "; from loopserve.cli import main; main(['serve'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("error: the server needs fastapi, uvicorn")
+
+
+def test_the_http_suite_streams_text_from_another_process(capsys, monkeypatch):
+    preset = replace(workloads.PRESETS["cpu"], throughput=workloads.Workload("short", 6, 5, 1).at(2, 3))
+    monkeypatch.setitem(workloads.PRESETS, "cpu", preset)
+    monkeypatch.setattr("loopserve.bench.suites.measure_ceilings", lambda *_: Ceilings(1e10, 1e11))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = ["--device", "cpu", "--no-enable-prefix-caching", "--hf-overrides", '{"num_hidden_layers": 1}']
+    status, printed = run(capsys, "bench", "--suite", "http", "--json", "--repeats", 2, *flags)
+    assert status == 0, printed.err
+    rows = json.loads(printed.out)["http"]
+    assert [row["concurrency"] for row in rows] == [2, 3]
+    for row in rows:
+        assert row["share_of_offline"] == pytest.approx(row["http_tokens_per_s"] / row["offline_tokens_per_s"])
+        assert row["characters_per_token"] >= 2

@@ -1,0 +1,38 @@
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("schemathesis")
+
+# A request waits for as long as the server is on hold, so the control routes have a run of their own.
+PUBLIC = "^/(v1|token|detokenize|health|metrics)"
+# Most random bodies would otherwise be refused for the model's name or a token id, and never reach the engine.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def map_body(context, body):
+    if isinstance(body, dict) and len(str(body)) % 4:
+        body = {name: value for name, value in body.items() if name not in ("model", "logit_bias", "stop_token_ids")}
+        if isinstance(body.get("n"), int) and body["n"] > 0:
+            body["n"] = body["n"] % 3 + 1
+    return body
+"""
+
+
+@pytest.mark.parametrize("selection", ["--include-path-regex", "--exclude-path-regex"], ids=["public", "control"])
+def test_schemathesis_finds_no_server_error(serve, tmp_path, monkeypatch, selection):
+    (tmp_path / "root").mkdir()
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")
+    server = serve(engine={"max_model_len": 24}, enable_control=True, weights_root=tmp_path / "root")
+    command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
+    command += [f"{server.url}/openapi.json", selection, PUBLIC, "--checks=not_a_server_error", "--seed=1"]
+    command += ["--phases=fuzzing", "--max-examples=60", "--generation-database=none", "--request-timeout=120"]
+    done = subprocess.run([*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert server.get("/health").status == 200
+    assert server.server.server_state.total_requests > 100
+    if selection == "--include-path-regex":
+        assert server.metrics()["generation_tokens_total"] > 0
