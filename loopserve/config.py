@@ -60,6 +60,8 @@ class EngineConfig:
     """The device reads and writes pinned host memory directly ("mapped"), or through asynchronous copies ("copy")."""
     logprobs_mode: str = "raw"
     """"processed" reports the distribution that was sampled: after penalties, temperature and filters."""
+    seed: int = 0
+    """Of the random first state that some models give each position. Requests have their own seeds."""
     speculate: bool | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -74,6 +76,7 @@ class EngineConfig:
         _check.choice("kv_layout", self.kv_layout, ("alias", "copy"))
         _check.choice("command_route", self.command_route, ("mapped", "copy"))
         _check.choice("logprobs_mode", self.logprobs_mode, ("raw", "processed", "raw_logprobs", "processed_logprobs"))
+        _check.integer("seed", self.seed, 0, 2**31 - 1)
         _check.integer("max_num_seqs", self.max_num_seqs, 1, 16384)
         _check.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 65536)
         _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
@@ -95,21 +98,78 @@ class EngineConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixerShape:
+    """The Mamba-2 layers of a model. Their state belongs to a slot, in float32, and is overwritten at each position."""
+
+    layers: int = 0
+    heads: int = 0
+    head_dim: int = 0
+    groups: int = 0
+    state_size: int = 0
+    taps: int = 0
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def convolved_size(self) -> int:
+        return self.inner_size + 2 * self.groups * self.state_size
+
+    @property
+    def projected_size(self) -> int:
+        """The gate, the convolved channels, and a time step per head."""
+        return self.inner_size + self.convolved_size + self.heads
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.layers * (self.taps * self.convolved_size + self.inner_size * self.state_size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelShape:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     num_layers: int
+    """Attention layers in one loop."""
+    outer_layers: int = 0
+    """Attention layers of a prelude and a coda, which run once per position and share one record."""
     num_heads: int
     num_kv_heads: int
     head_dim: int
     max_positions: int
     num_loops: int
+    extra_loops: int = 0
+    """How many more than `num_loops` a request may ask for."""
+    mixer: MixerShape = MixerShape()
+
+    @property
+    def query_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def key_size(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def loop_limit(self) -> int:
+        return self.num_loops + self.extra_loops
+
+    @property
+    def prelude(self) -> int:
+        """1 if there is a prelude. The scheduler and the device count it as a position's first loop."""
+        return int(self.outer_layers > 0)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Records alone cannot continue a prompt that has also left a state in its slot."""
+        return not self.mixer.layers
 
     @property
     def record_shape(self) -> tuple[int, int, int, int]:
         """One position at one loop: [layer, K or V, head, channel]."""
-        return self.num_layers, 2, self.num_kv_heads, self.head_dim
+        return max(self.num_layers, self.outer_layers, 1), 2, self.num_kv_heads, self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +179,7 @@ class Capacity:
     slots: int
     positions: int
     loops: int
+    """The most records that one position can hold."""
     script_rows: int
     """Rows of prompts and of rebuilt outputs in one tick."""
     records: int
@@ -142,4 +203,4 @@ class Capacity:
     @property
     def upload_positions(self) -> int:
         """Positions whose tables one tick's commands can carry."""
-        return max(self.positions, 65536)
+        return max(self.positions, 2**18 // max(self.loops, 4))

@@ -56,10 +56,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     """Score the prompt, with this many of the most likely tokens at each position."""
     exit_threshold: float | None = None
-    """Leave the loop once the exit probability reaches this. None takes the checkpoint's; 1.0 turns the gate off."""
+    """For the model's exit rule. None takes the checkpoint's. 1 turns Ouro's rule off, and 0 turns Huginn's off."""
     min_loops: int = 1
     max_loops: int | None = None
-    """None takes the checkpoint's loop count, which is also the limit."""
+    """None takes the checkpoint's loop count, which for most models is also the limit."""
     exit_delay: int = 0
     """Leave this many loops after the gate says so."""
     exit_trace: Sequence[int] | None = None

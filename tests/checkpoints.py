@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models
 
 import loopserve
 from loopserve import SamplingParams
@@ -23,6 +24,13 @@ def expected(name):
 def prompts_and_params(cases):
     prompts = [{"prompt_token_ids": case["prompt_token_ids"]} for case in cases]
     return prompts, [SamplingParams(**case["params"]) for case in cases]
+
+
+def write_numbering_tokenizer(folder, vocab):
+    """Each token's text is its id and a comma."""
+    tokenizer = Tokenizer(models.WordLevel({f"{token},": token for token in range(vocab)}, unk_token="0,"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def write_tiny_llama(folder, seed=0, **changes):

@@ -1,6 +1,7 @@
 """Every engine that a test makes is audited while it runs, and again when the test ends."""
 
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from loopserve import LLM
+pytest.register_assert_rewrite("tests.driving", "tests.models.oracles")
+
+from loopserve import LLM  # noqa: E402
 from loopserve.engine import Engine, core
-from tests.checkpoints import write_tiny_llama
 from tests.doubles import SimulatedGpu
+from tests.families import FAMILIES, write_family
 
 AUDIT_EVERY = 17  # steps
 SMALL = {"max_num_seqs": 32, "max_num_batched_tokens": 96, "dtype": "float32"}
@@ -80,5 +83,21 @@ def make_llm(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tiny_llama(tmp_path_factory):
-    return write_tiny_llama(tmp_path_factory.mktemp("llama"))
+def checkpoints(tmp_path_factory):
+    """From a family's name to the folder of its tiny checkpoint."""
+    return cache(lambda family: write_family(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(checkpoints):
+    return checkpoints("llama")
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def model(family, checkpoints):
+    return checkpoints(family)

@@ -3,14 +3,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from loopserve import SamplingParams
 from loopserve.bench import host, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
-from loopserve.bench.shapes import OURO_1_4B
+from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
 from loopserve.models import describe
+from loopserve.runtime.memory import Carver
 
 OURO = describe(OURO_1_4B).shape
 
@@ -21,6 +23,7 @@ def tiny_preset(monkeypatch):
     preset = replace(
         workloads.PRESETS["cpu"],
         throughput=[short, Workload("rollout", 6, 5, 2, waves=1, n=3)],
+        families={"tiny": [short]},
         compared=[short],
         capped=Workload("capped", 2, 12, 6, waves=1),
         in_flight=short,
@@ -28,8 +31,15 @@ def tiny_preset(monkeypatch):
         outputs=(2, 12),
     )
     monkeypatch.setitem(workloads.PRESETS, "cpu", preset)
+    monkeypatch.setitem(SHAPES, "tiny", OURO_SMALL | {"model_type": "qwen3", "num_hidden_layers": 1})
     monkeypatch.setattr(host, "MEASURED_TICKS", 3)
     monkeypatch.setattr("loopserve.bench.suites.measure_ceilings", lambda *_: Ceilings(1e10, 1e11))
+
+
+def floor_of(config, requests):
+    model = describe(config)
+    model.place_weights(Carver(), torch.bfloat16)
+    return floor_seconds(model, 2, requests, 4, Ceilings(3e12, 7e14))
 
 
 def bench(capsys, *arguments):
@@ -50,7 +60,31 @@ def test_the_floor_of_a_case_worked_out_on_paper():
     core, head, record = 1_233_125_376, 100_663_296, 196_608
     read = 5 / 4 * 2 * (core + head) + 2 * (2 * 101 + 3 * 102) * record
     flops = 4 * (2 * core * 100 + 24 * 2 * 2048 * 100 * 100)
-    assert floor_seconds(OURO, 2, requests, 4, Ceilings(3e12, 7e14)) == pytest.approx(read / 3e12 + flops / 7e14)
+    assert floor_of(OURO_1_4B, requests) == pytest.approx(read / 3e12 + flops / 7e14)
+
+
+def test_huginns_floor_reads_prelude_coda_and_head_once_per_token():
+    requests = [([0] * 100, SamplingParams(max_tokens=3, exit_trace=[32, 2, 3]))]
+    layer, adapter, head, kv = 5280 * (4 * 5280 + 3 * 17920), 2 * 5280**2, 65536 * 5280, 4 * 2 * 5280 * 2
+    read = (5 * (4 * layer + adapter) + 2 * (4 * layer + head)) / 4 * 2 + (3 * 101 + 4 * 102) * kv
+    flops = 2 * 100 * (33 * 4 * layer + 32 * adapter + 33 * 4 * 5280 * 100)
+    assert floor_of(HUGINN_0125, requests) == pytest.approx(read / 3e12 + flops / 7e14)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("ouro-1.4b", 1.435),
+        ("huginn-0125", 3.565),
+        ("llama-3.2-1b", 1.236),
+        ("qwen2.5-1.5b", 1.544),
+        ("qwen3-1.7b", 1.721),
+        ("granite-4.0-h-350m", 0.340),
+    ],
+)
+def test_the_shapes_have_their_checkpoints_sizes(name, billions):
+    targets = describe(SHAPES[name]).place_weights(Carver(), torch.bfloat16)
+    assert sum(target.view.numel() for target in targets.values()) / 1e9 == pytest.approx(billions, abs=6e-4)
 
 
 def test_every_suite_reports_as_json(capsys, tmp_path):
@@ -60,6 +94,7 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
     assert results == json.loads((tmp_path / "out.json").read_text())
     assert {name: len(rows) for name, rows in results.items() if name != "conditions"} == {
         "throughput": 2,
+        "families": 1,
         "layouts": 4,
         "routes": 4,
         "host": 3,

@@ -1,13 +1,12 @@
 """The least time that a workload can take, from the bytes it must read and the FLOPs it must do."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from loopserve.bench.workloads import Request
-from loopserve.config import ModelShape
+from loopserve.models.base import Model
 
 
 class Ceilings(NamedTuple):
@@ -16,20 +15,23 @@ class Ceilings(NamedTuple):
 
 
 def floor_seconds(
-    shape: ModelShape, itemsize: int, requests: Sequence[Request], concurrency: int, ceilings: Ceilings
+    model: Model, itemsize: int, requests: Sequence[Request], concurrency: int, ceilings: Ceilings
 ) -> float:
-    """Decode bytes over the read ceiling, plus prompt FLOPs over the matrix rate.
+    """Decode bytes over the read ceiling, plus prompt FLOPs over the matrix rate. A prompt counts once.
 
-    Each tick of a full batch reads the core and the head once, and each row its own context. A prompt counts once.
+    Each tick of a full batch reads the loop's weights, and each row its own context and Mamba state, which it also
+    writes. A prelude, a coda and the head are read once per token of a full batch. But where exits are mixed and
+    there is no coda to wait for, every tick reads the head.
     """
-    heads = (2 * shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
-    core = shape.num_layers * shape.hidden_size * (heads + 3 * shape.intermediate_size)
-    weights = core + shape.vocab_size * shape.hidden_size
-    elements = flops = 0.0
+    shape, (core, outer, head) = model.shape, model.weight_counts()
+    moved = flops = 0.0
     for prompt, params in requests:
         loops = np.array(params.exit_trace)[1:]
+        heads = loops.sum() if len(set(loops)) > 1 and not outer else len(loops)
+        weights = (loops.sum() * core + len(loops) * outer + heads * head) / concurrency
         contexts = len(prompt) + 1 + np.arange(len(loops))
-        elements += loops.sum() / concurrency * weights + params.n * (loops @ contexts) * prod(shape.record_shape)
-        attention = shape.num_layers * shape.num_heads * shape.head_dim * len(prompt)
-        flops += 2 * (core + attention) * len(prompt) * shape.num_loops
-    return float(elements * itemsize / ceilings.bytes_per_second + flops / ceilings.flops_per_second)
+        kv = (loops * shape.num_layers + shape.outer_layers) @ contexts * 2 * shape.key_size
+        moved += (weights + params.n * kv) * itemsize + params.n * len(loops) * 2 * shape.mixer.slot_bytes
+        attention = (shape.num_loops * shape.num_layers + shape.outer_layers) * shape.query_size * len(prompt)
+        flops += 2 * (shape.num_loops * core + outer + attention) * len(prompt)
+    return float(moved / ceilings.bytes_per_second + flops / ceilings.flops_per_second)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from loopserve.runtime.platform import choose_platform
 
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
+    "families": throughput.families,
     "layouts": comparisons.layouts,
     "routes": comparisons.routes,
     "host": host.host,
@@ -57,7 +59,7 @@ def prepared(
             concurrency or [workload.concurrency]
         )
 
-    known = [*preset.throughput, *preset.compared, preset.capped]
+    known = [*preset.throughput, *preset.compared, preset.capped, *chain(*preset.families.values())]
     if not any(map(selected, known)):
         offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))
         raise ConfigError(f"no workload matches. The {preset_name} preset has: {offered}")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -61,7 +62,26 @@ def _until_each_has_news(engine: Engine, ids: set[str], tokens: int = 1) -> None
                     del counts[output.request_id]
 
 
-def _interrupt(setup: Setup, engine: Engine, mode: str, keep_graphs: bool) -> Row:
+def _time_moves(engine: Engine) -> dict[str, float]:
+    """Keeps the seconds of the latest move of KV in each direction, apart from unmapping and mapping the pool."""
+    seconds: dict[str, float] = {}
+
+    def timed(name: str, move: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            engine._platform.synchronize()
+            start, result = time.perf_counter(), move(*args)
+            engine._platform.synchronize()
+            seconds[name] = time.perf_counter() - start
+            return result
+
+        return call
+
+    for name in ("_save_kv", "_restore_kv"):
+        setattr(engine._residency, name, timed(name, getattr(engine._residency, name)))
+    return seconds
+
+
+def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str, keep_graphs: bool) -> Row:
     workload = setup.preset.in_flight
     requests = {str(index): request for index, request in enumerate(workload.requests(shape_of(engine)))}
     for name, request in requests.items():
@@ -86,18 +106,16 @@ def _interrupt(setup: Setup, engine: Engine, mode: str, keep_graphs: bool) -> Ro
         "to_next_tokens_s": resume + next_tokens,
         "graph_captures": engine.stats().graph_captures - before.graph_captures,
         "kv_moved_bytes": moved,
-        "out_gb_per_s": moved / suspend / 1e9 if moved else None,
-        "back_gb_per_s": moved / resume / 1e9 if moved else None,
+        "out_gb_per_s": moved / moves["_save_kv"] / 1e9 if moved else None,
+        "back_gb_per_s": moved / moves["_restore_kv"] / 1e9 if moved else None,
     }
 
 
 def in_flight(setup: Setup) -> Iterator[Row]:
-    """Requests are halfway through their outputs. The clock runs from `resume` until each has a new token.
-
-    The rates are over the whole call, so they include unmapping or mapping the pool.
-    """
+    """Requests are halfway through their outputs. The clock runs from `resume` until each has a new token."""
     with setup.load() as llm:
-        _interrupt(setup, llm.engine, "offload", True)  # pins the host buffers
+        moves = _time_moves(llm.engine)
+        _interrupt(setup, llm.engine, moves, "offload", True)  # pins the host buffers
         for mode in MODES:
             for keep_graphs in (True, False):
-                yield _interrupt(setup, llm.engine, mode, keep_graphs)
+                yield _interrupt(setup, llm.engine, moves, mode, keep_graphs)

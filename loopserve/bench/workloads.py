@@ -1,5 +1,6 @@
 """What is run: seeded random prompts, with exits replayed from a seeded trace."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +12,7 @@ from loopserve.params import SamplingParams
 # The share of tokens that leave two loops early, one loop early and not early. It is synthetic, and its mean for four
 # loops, 3.24, is the one reported for the real Ouro-1.4B.
 EXIT_MIX = (0.16, 0.44, 0.40)
+FULL_DEPTH = (1.0,)
 
 Request = tuple[list[int], SamplingParams]
 
@@ -25,13 +27,15 @@ class Workload:
     """Requests, as a multiple of the concurrency."""
     n: int = 1
     """Samples per prompt. Above 1 they are drawn at temperature 1 and top-p 0.95; otherwise decoding is greedy."""
+    mix: tuple[float, ...] = EXIT_MIX
+    """The shares of tokens that leave after each of the last loops."""
 
     def at(self, *concurrencies: int) -> list[Self]:
         return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
 
     def requests(self, shape: ModelShape, seed: int = 0) -> list[Request]:
         random = np.random.default_rng(seed)
-        depths = np.maximum(shape.num_loops - np.arange(3)[::-1], 1)
+        depths = np.maximum(shape.num_loops - np.arange(len(self.mix))[::-1], 1)
         return [
             (
                 random.integers(shape.vocab_size, size=self.prompt).tolist(),
@@ -42,7 +46,7 @@ class Workload:
                     seed=index,
                     max_tokens=self.output,
                     ignore_eos=True,
-                    exit_trace=random.choice(depths, self.output, p=EXIT_MIX).tolist(),
+                    exit_trace=random.choice(depths, self.output, p=self.mix).tolist(),
                 ),
             )
             for index in range(self.concurrency * self.waves)
@@ -53,6 +57,8 @@ class Workload:
 class Preset:
     shape: str
     throughput: list[Workload]
+    families: Mapping[str, list[Workload]]
+    """By shape."""
     compared: list[Workload]
     """For copy against alias."""
     capped: Workload
@@ -68,11 +74,20 @@ CAPPED_SHARE = 0.4
 
 _SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
 _SMALL_SHORT, _SMALL_LONG = Workload("short", 16, 16, 1), Workload("long", 96, 16, 4)
+_FULL, _SMALL_FULL = (
+    Workload("full depth", 128, 128, 32, mix=FULL_DEPTH),
+    Workload("full depth", 8, 8, 4, mix=FULL_DEPTH),
+)
 
 PRESETS = {
     "gpu": Preset(
         shape="ouro-1.4b",
         throughput=[*_SHORT.at(1, 16, 32, 64, 128), *_LONG.at(32, 64), Workload("rollout", 512, 256, 16, waves=1, n=8)],
+        families={
+            "huginn-0125": [_FULL, replace(_FULL, name="1 to 32 loops", waves=1, mix=(1 / 32,) * 32)],
+            **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},
+            "granite-4.0-h-350m": [_FULL],
+        },
         compared=[*_SHORT.at(64), *_LONG.at(32)],
         capped=Workload("capped", 64, 384, 64, waves=1),
         in_flight=Workload("short", 128, 128, 64, waves=1),
@@ -83,6 +98,7 @@ PRESETS = {
     "cpu": Preset(
         shape="ouro-small",
         throughput=[*_SMALL_SHORT.at(1, 16), _SMALL_LONG, Workload("rollout", 32, 16, 2, waves=1, n=4)],
+        families={"granite-4.0-h-350m": [_SMALL_FULL]},
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         capped=Workload("capped", 8, 48, 8, waves=1),
         in_flight=Workload("short", 16, 16, 8, waves=1),

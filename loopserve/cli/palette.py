@@ -9,8 +9,8 @@ _COLOURS = ("green", "cyan", "yellow", "magenta")
 
 
 def colour(depth: int, num_loops: int) -> str:
-    """A model with more loops than there are colours gets a range of loops for each."""
-    return "" if num_loops == 1 else _COLOURS[(depth * len(_COLOURS) - 1) // num_loops]
+    """A model with more loops than there are colours gets a range of loops for each. The last is open-ended."""
+    return "" if num_loops == 1 else _COLOURS[(min(depth, num_loops) * len(_COLOURS) - 1) // num_loops]
 
 
 def show_legend(terminal: Terminal, num_loops: int) -> None:

@@ -28,7 +28,7 @@ class Auditor:
         scheduler, table = self._scheduler, self._machine.runner.batch.table
         for sequence, tenancy in scheduler.running.items():
             known, loops = tenancy.table.shape
-            later = np.array(sequence.transcript.exit_depths[known - len(sequence.job.prompt) + 1 :], np.int32)
+            later = sequence.loops_by_position()[known:]
             found = np.array(table[tenancy.slot, :loops, : known + len(later)].T.tolist())
             require(np.array_equal(found[:known], tenancy.table), f"slot {tenancy.slot}'s table lost its prompt")
             expected = scheduler.table_for(scheduler.log.of(tenancy.slot), later, loops)

@@ -31,7 +31,10 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self._machine = machine = build(config, choose_platform(config.device))
-        self._scheduler = scheduler = Scheduler(machine.capacity, config.enable_prefix_caching)
+        shape = machine.model.shape
+        self._scheduler = scheduler = Scheduler(
+            machine.capacity, config.enable_prefix_caching and shape.shares_prefixes
+        )
         self._platform, self._runner = machine.platform, machine.runner
         self._intake = Intake(machine, config.max_model_len)
         self._residency = Residency(machine, scheduler)
@@ -46,7 +49,10 @@ class Engine:
 
         self.config = config
         self.tokenizer = machine.tokenizer
-        self.num_loops = machine.capacity.loops
+        self.num_loops = shape.num_loops
+        """The default of `max_loops`."""
+        self.loop_limit = shape.loop_limit
+        """The most that `max_loops` may be."""
         self.max_model_len = machine.capacity.positions
         self.device: torch.device = machine.platform.device
         self.dtype: torch.dtype = machine.runner.batch.pool.dtype
@@ -155,7 +161,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             prefix_queried_tokens=scheduler.queried_tokens,
             prefix_hit_tokens=scheduler.hit_tokens,
-            rows_per_depth=tuple(self._rows_per_depth[1:].tolist()),
+            rows_per_depth=tuple(self._rows_per_depth[-self.loop_limit :].tolist()),
             offloaded_bytes=self._residency.offloaded_bytes,
             weight_version=self._updates.version,
         )
@@ -221,7 +227,8 @@ class Engine:
     def _collect(self) -> None:
         results = self._runner.collect()
         plan = self._scheduler.settle(results.used)
-        loops = np.concatenate([results.loops[: len(plan.live)], plan.script.depth + 1])
+        depth = plan.script.depth
+        loops = np.concatenate([results.loops[: len(plan.live)], depth[depth < plan.script.loops] + 1])
         self._rows_per_depth += np.bincount(loops, minlength=len(self._rows_per_depth))
         for sample in deliver(plan, results, self._updates.version, self.tokenizer):
             if sample.finish_reason is not None:

@@ -32,7 +32,8 @@ def deliver(plan: Plan, results: Results, version: int, tokenizer: Tokenizer | N
             continue
         else:
             top = None if params.logprobs is None else _alternatives(results, pick, params.logprobs, tokenizer)
-            sample.append(token, int(results.loops[row]) if row < live else sample.job.max_loops, logprob, version, top)
+            loops = int(results.depth[pick]) if row < live else sample.job.max_loops
+            sample.append(token, loops - sample.job.prelude, logprob, version, top)
         yield sample
 
 

@@ -41,9 +41,8 @@ class Intake:
         salt = fields.get("cache_salt")
         if salt is not None and not isinstance(salt, str):
             raise _check.refuse("cache_salt", "a string", salt)
-        max_loops = self._max_loops(params)
-        max_tokens = self._max_tokens(len(tokens), params, max_loops)
-        threshold = self._model.exit_threshold if params.exit_threshold is None else params.exit_threshold
+        max_loops, prelude = self._max_loops(params), self._model.shape.prelude
+        max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         vocab = self._model.shape.vocab_size
         self._token_ids("logit_bias", list(params.logit_bias or ()))
         job = Job(
@@ -54,10 +53,11 @@ class Intake:
                 prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
             ),
             max_tokens=max_tokens,
-            max_loops=max_loops,
-            threshold=self._model.device_threshold(threshold),
+            max_loops=max_loops + prelude,
+            prelude=prelude,
+            threshold=self._model.exit_threshold if params.exit_threshold is None else params.exit_threshold,
             stop_tokens=self._stop_tokens(params, chat="messages" in fields),
-            trace=_trace(params, max_loops)[: max_tokens - 1],
+            trace=_trace(params, max_loops)[: max_tokens - 1] + prelude,
             cache_salt=salt,
         )
         return Request(label, text, tokens, job, self._tokenizer)
@@ -77,7 +77,7 @@ class Intake:
             tokenizer = self._needs_tokenizer("a text prompt")
             if "messages" in fields:
                 text = tokenizer.render_chat(
-                    fields["messages"],
+                    _with_assistant_as(self._model.assistant_role, fields["messages"]),
                     add_generation_prompt=fields.get("add_generation_prompt", True),
                     chat_template_kwargs=fields.get("chat_template_kwargs"),
                 )
@@ -105,11 +105,16 @@ class Intake:
         return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
 
     def _max_loops(self, params: SamplingParams) -> int:
-        loops = self._model.shape.num_loops
-        for name, value in (("min_loops", params.min_loops), ("max_loops", params.max_loops or loops)):
-            if value > loops:
-                raise InvalidRequestError(f"{name} ({value}) is above the model's number of loops ({loops})")
-        return params.max_loops or loops
+        shape = self._model.shape
+        if (params.max_loops or 0) > shape.loop_limit:
+            raise InvalidRequestError(
+                f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most)"
+            )
+        if params.max_loops is None and params.min_loops > shape.num_loops:
+            raise InvalidRequestError(
+                f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops})"
+            )
+        return params.max_loops or shape.num_loops
 
     def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
         """The context cuts an output short. The pool never does, or results would depend on the memory at hand."""
@@ -145,6 +150,16 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
     raise _check.refuse(
         "a prompt's keys", "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt'", list(prompt)
     )
+
+
+def _with_assistant_as(role: str, messages: Any) -> Any:
+    """Malformed messages pass, for the tokenizer to refuse."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [
+        {**message, "role": role} if isinstance(message, Mapping) and message.get("role") == "assistant" else message
+        for message in messages
+    ]
 
 
 def _trace(params: SamplingParams, max_loops: int) -> Ints:

@@ -62,7 +62,7 @@ def build(config: EngineConfig, platform: Platform) -> Machine:
         raise ConfigError(
             f"max_model_len ({config.max_model_len}) is above the model's {shape.max_positions} positions"
         )
-    eos = eos_token_ids(folder, settings) | (tokenizer.eos_token_ids if tokenizer else frozenset())
+    eos = model.stop_tokens | eos_token_ids(folder, settings) | (tokenizer.eos_token_ids if tokenizer else frozenset())
     if len(eos) >= MAX_STOP_TOKEN_IDS:
         raise CheckpointError(f"the checkpoint has {len(eos)} EOS tokens, and the limit is {MAX_STOP_TOKEN_IDS - 1}")
     outline, files = Carver(), None if dummy else TensorFiles(folder)
@@ -112,10 +112,14 @@ def _dtype(config: EngineConfig, settings: Mapping[str, Any], device: torch.devi
 
 def _capacity(config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int) -> Capacity:
     record_bytes = prod(shape.record_shape) * dtype.itemsize
+    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
+    slots = config.max_num_seqs
+    if shape.mixer.slot_bytes:  # the slots' own state may take half the memory
+        slots = max(1, min(slots, budget // 2 // shape.mixer.slot_bytes))
     longest = Capacity(
-        slots=config.max_num_seqs,
+        slots=slots,
         positions=config.max_model_len or shape.max_positions,
-        loops=shape.num_loops,
+        loops=shape.loop_limit + shape.prelude,
         script_rows=config.max_num_batched_tokens,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
@@ -124,22 +128,21 @@ def _capacity(config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platf
     def within(budget: int) -> Capacity:
         capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS)))
         if config.max_model_len is None:
-            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(capacity.loops))))
+            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
         return capacity
 
     if config.kv_cache_memory_bytes is not None:
         capacity = within(config.kv_cache_memory_bytes)
-        if capacity.tokens_in_pool(capacity.loops) < 2:
+        if capacity.tokens_in_pool(loops) < 2:
             raise ConfigError(
                 f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
-                f"each of its {capacity.loops} loops takes {record_bytes} bytes"
+                f"each of its {loops} loops takes {record_bytes} bytes"
             )
         return capacity
-    budget = platform.kv_budget(held, config.gpu_memory_utilization)
     budget -= measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
     capacity = within(min(budget, useful))
-    if capacity.tokens_in_pool(capacity.loops) < 2:
+    if capacity.tokens_in_pool(loops) < 2:
         raise DeviceMemoryError(
             "out of memory: nothing is left for KV after the weights and buffers. Free some memory, raise "
             "gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"

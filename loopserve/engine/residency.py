@@ -124,7 +124,7 @@ class Residency:
             tenancy.slot: len(sequence.job.prompt) + sequence.job.max_tokens
             for sequence, tenancy in scheduler.running.items()
         }
-        script_rows = int(scheduler.script.rows.previous.max(initial=-1)) + 1
+        script_rows = int(scheduler.script.rows.home.max(initial=-1)) + 1
         saved = _Saved(scheduler.pool.taken_ids(), list(machine.runner.workspace.lasting(lengths, script_rows)))
         self.kv_tape.rewind()
         for view in saved.views:

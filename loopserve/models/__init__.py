@@ -5,10 +5,23 @@ from typing import Any
 
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model
+from loopserve.models.granite import GraniteHybrid
+from loopserve.models.huginn import Huginn
 from loopserve.models.llama import Llama
+from loopserve.models.nanbeige import Nanbeige
 from loopserve.models.ouro import Ouro
+from loopserve.models.qwen2 import Qwen2
+from loopserve.models.qwen3 import Qwen3
 
-_FAMILIES: dict[str, type[Model]] = {"llama": Llama, "ouro": Ouro}
+_FAMILIES: dict[str, type[Model]] = {
+    "granitemoehybrid": GraniteHybrid,
+    "huginn_raven": Huginn,
+    "llama": Llama,
+    "nanbeige": Nanbeige,
+    "ouro": Ouro,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 
 def describe(config: Mapping[str, Any]) -> Model:

@@ -1,29 +1,36 @@
 """What the tick needs from a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from loopserve.config import ModelShape
+from loopserve.models.placer import Allocate, Placer, Target
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch
-
-Allocate: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
+from loopserve.ops.state import Batch, ExitRule
 
 
-class Target(NamedTuple):
-    """Where a checkpoint tensor of `shape` is stored. `view` has the same elements in the same order."""
+class WeightCounts(NamedTuple):
+    """Elements of the matrices, by how often a token needs them."""
 
-    shape: tuple[int, ...]
-    view: Tensor
+    loop: int
+    outer: int
+    """A prelude and a coda."""
+    head: int
 
 
 class Model(ABC):
+    exit_rule: ClassVar[ExitRule] = ExitRule.NONE
+    stop_tokens: ClassVar[frozenset[int]] = frozenset()
+    """Tokens that end a text although the checkpoint's files may not say so."""
+    assistant_role: ClassVar[str] = "assistant"
+    """What the chat template calls the assistant."""
+
     shape: ModelShape
-    exit_threshold: float
+    exit_threshold: float = 1.0
     """The checkpoint's default."""
     aliases: Mapping[str, str]
     """Names that a checkpoint may also hold, each for the same tensor as another name."""
@@ -32,22 +39,27 @@ class Model(ABC):
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Read config.json, and refuse what is not supported."""
 
-    @abstractmethod
     def place_weights(self, allocate: Allocate, dtype: torch.dtype) -> dict[str, Target]:
         """Allocate the weights, unwritten, and say where each checkpoint tensor goes."""
+        placer = Placer(allocate, dtype)
+        self._place(placer)
+        return placer.targets
+
+    @abstractmethod
+    def _place(self, placer: Placer) -> None: ...
+
+    @abstractmethod
+    def weight_counts(self) -> WeightCounts:
+        """Of the placed weights."""
 
     @abstractmethod
     def frequencies(self) -> Tensor:
         """RoPE's angle per position for each pair of channels, in float32."""
 
     @abstractmethod
-    def device_threshold(self, threshold: float) -> float:
-        """A request's exit threshold as the exit decision takes it."""
-
-    @abstractmethod
     def loop(self, ops: Ops, batch: Batch) -> None:
-        """Run one loop of every row, leaving its state in `batch.hidden` and any gate's logit in `batch.gate`."""
+        """Run one loop of every row, leaving its state in `batch.hidden` and what `exit_rule` reads in `batch.gate`."""
 
     @abstractmethod
     def head(self, ops: Ops, batch: Batch) -> None:
-        """Fill `batch.logits` for the picks."""
+        """Finish the rows that end, and fill `batch.logits` for the picks."""

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from loopserve.models.decoder import MAX_LOOPS, Decoder, Placer, check, size
+from loopserve.models.decoder import Decoder
+from loopserve.models.placer import Noise, Placer
+from loopserve.models.settings import MAX_LOOPS, check, number, size
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch
+from loopserve.ops.state import Batch, ExitRule
+from loopserve.ops.weights import Junction
 
 
 class Ouro(Decoder):
-    branch_norms = True
+    exit_rule = ExitRule.HAZARD
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config, loops=size(config, "total_ut_steps", 4, MAX_LOOPS))
-        if (threshold := config.get("early_exit_threshold")) is not None:
-            self.exit_threshold = check.number("early_exit_threshold in config.json", threshold, 0, 1)
+        self.exit_threshold = number(config, "early_exit_threshold", 1.0)
         if config.get("early_exit_step") is not None:
             raise check.refuse(
                 "early_exit_step in config.json", "null (set max_loops instead)", config["early_exit_step"]
@@ -25,7 +27,10 @@ class Ouro(Decoder):
     def _place(self, placer: Placer) -> None:
         super()._place(placer)
         self.gate = placer.whole("model.early_exit_gate.weight", 1, self.shape.hidden_size, dtype=torch.float32)
-        self.gate_bias = placer.whole("model.early_exit_gate.bias", 1, dtype=torch.float32)
+        self.gate_bias = placer.whole("model.early_exit_gate.bias", 1, dtype=torch.float32, noise=Noise(-1, 0.1))
+
+    def _place_junction(self, placer: Placer, norm: str) -> Junction:
+        return Junction(branch_norm=placer.whole(norm + "_2.weight", self.shape.hidden_size, noise=Noise(0.1, 0.01)))
 
     def loop(self, ops: Ops, batch: Batch) -> None:
         super().loop(ops, batch)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
 from loopserve.errors import CheckpointError
-from loopserve.models.base import Target
+from loopserve.models.placer import Noise, Target
 
 _FLOAT_CODES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -26,7 +26,7 @@ class Weights:
 
     def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
         """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""
-        if isinstance(name, str) and name.endswith("rotary_emb.inv_freq"):
+        if isinstance(name, str) and name.endswith(("rotary_emb.inv_freq", "freqs_cis")):
             return None
         own = self._aliases.get(name, name) if isinstance(name, str) else None
         if own is None or own not in self.targets:
@@ -57,14 +57,8 @@ class Weights:
             written.add(own)
 
     def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
-        """Seeded weights that keep activations near unit size, so that a gate gives mixed depths."""
         generator = torch.Generator(device)
-        for name, (shape, _) in self.targets.items():
+        for name, (shape, _, noise) in self.targets.items():
+            mean, spread = noise or (Noise(1, 0.1) if len(shape) == 1 else Noise(0, shape[-1] ** -0.5))
             generator.manual_seed(zlib.crc32(name.encode(), seed))
-            noise = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
-            if name.endswith("bias"):
-                yield name, noise * 0.1 - 1
-            elif len(shape) == 1:
-                yield name, (1 + noise * 0.1) * (0.1 if name.endswith("_2.weight") else 1)
-            else:
-                yield name, noise if "embed" in name and not self._aliases else noise * shape[-1] ** -0.5
+            yield name, torch.randn(shape, generator=generator, dtype=torch.float32, device=device) * spread + mean

@@ -6,10 +6,12 @@ The rows of a tick come in three runs:
     rebuilt rows   earlier outputs whose KV is computed again; the host knows everything about them
     prompt rows    likewise
 
-The first two runs use decode attention and the third prompt attention. Depths count from 0 here.
+The first two runs use decode attention and the third prompt attention. Depths count from 0 here, and a prelude counts
+as a loop. In a model with a coda, a row that has left the loop may *park*: it does nothing until the coda next runs.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,12 +20,29 @@ from loopserve.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
 
 SCRATCH_RECORD = 0
 STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's
-PICK_WORDS = 4 + 2 * MAX_LOGPROBS
+PICK_WORDS = 5 + 2 * MAX_LOGPROBS
 PROMPT_TILE = 64  # query rows of one prompt attention program
 
 # A decode row is split into parts by its own length alone, so its sums have one order in every batch.
 MAX_PARTS = 16
 MIN_SPAN = 256
+
+MAX_SPLITS = 4  # of the product that ends a branch
+FIRST_STATE_CUT = 3  # standard deviations
+
+
+class ExitRule(IntEnum):
+    """When a token may leave the loop, given `Batch.gate`."""
+
+    NONE = 0
+    HAZARD = 1  # 1 - prod(1 - sigmoid(gate)) over its loops reaches the threshold, which must be below 1
+    CHANGE = 2  # gate is below the threshold
+
+
+class Stage(IntEnum):
+    PRELUDE = 0
+    CORE = 1
+    CODA = 2
 
 
 class Slots(NamedTuple):
@@ -35,9 +54,10 @@ class Slots(NamedTuple):
     depth: Tensor
     survival: Tensor  # the product of (1 - hazard) over this token's loops
     held: Tensor  # loops since the exit rule first held, that one included
+    left: Tensor  # whether this token has run its last loop
     last_position: Tensor  # a token that lands here ends the sample
     stop_count: Tensor
-    threshold: Tensor  # above 1 when the gate is off
+    threshold: Tensor
     min_loops: Tensor
     max_loops: Tensor
     delay: Tensor
@@ -72,6 +92,9 @@ class Counts(NamedTuple):
     tiles: Tensor
     computed: Tensor  # `listed`, less any rows at the end whose slots have stopped
     parts: Tensor
+    runs: Tensor
+    stepped_runs: Tensor
+    waited: Tensor  # rows that have parked since the last coda, added up over the ticks
 
 
 class Rows(NamedTuple):
@@ -81,13 +104,15 @@ class Rows(NamedTuple):
     position: Tensor  # -1 if the slot has stopped
     depth: Tensor
     token: Tensor
-    source: Tensor  # the row of `hidden` that the previous loop left
-    home: Tensor  # the row of `hidden` that this loop writes
+    home: Tensor  # its row of `hidden`
+    parked: Tensor
     last: Tensor  # whether this is the position's last loop
+    ends: Tensor  # whether the position is done after this tick, coda and all
     task: Tensor  # a code from loopserve.tasks
     target: Tensor  # the token to score
     record: Tensor
     plane: Tensor  # where table[slot, depth] starts
+    twin: Tensor  # between the tick's rows and a stage's: the same row's number in the other list
     tile_start: Tensor  # by prompt tile: its first row
     tile_rows: Tensor
 
@@ -99,11 +124,12 @@ class Report(NamedTuple):
     """
 
     picks: Tensor
-    loops: Tensor  # by live row: the loop it ran, from 1, or 0 if its slot had stopped
+    loops: Tensor  # by live row: the loop it ran, from 1, or 0 if it was parked or its slot had stopped
     used: Tensor  # by live row: records taken from its grant
     row: Tensor
     token: Tensor
     rank: Tensor
+    depth: Tensor  # the loops that a live row's position ran
     logprob: Tensor  # NaN if a logit was not finite
     top_tokens: Tensor
     top_logprobs: Tensor
@@ -119,6 +145,16 @@ class Parts(NamedTuple):
     arrived: Tensor  # [row, KV head], zero between kernels
 
 
+class Mixer(NamedTuple):
+    """The buffers of Mamba-2 layers, which are empty in other models."""
+
+    runs: Tensor  # where each run of one slot's rows starts, and where the last one ends
+    windows: Tensor  # [slot, layer, position modulo taps, channel]: the latest inputs of the convolution
+    states: Tensor  # [slot, layer, head, channel, state]
+    projected: Tensor  # [row, gate | x | B | C | time step], float32; kernels work on it in place
+    gated: Tensor  # [row, heads * head_dim]
+
+
 class Bucket(NamedTuple):
     """The key of a graph."""
 
@@ -130,11 +166,15 @@ class Bucket(NamedTuple):
 class Batch:
     bucket: Bucket
     copies_kv: bool
+    has_coda: bool
     processed_logprobs: bool
+    seed: int
 
     counts: Counts
     slots: Slots
     rows: Rows
+    stage_counts: Counts  # of the rows that `select` has listed
+    stage_rows: Rows
     grants: Tensor  # [live row, grant width]
     stops: Tensor  # [slot, STOP_WIDTH]
     bias_tokens: Tensor  # [slot, MAX_LOGIT_BIAS]
@@ -144,15 +184,17 @@ class Batch:
     table: Tensor  # [slot, depth, position] -> record
     report: Report
     parts: Parts
+    mixer: Mixer
 
     pool: Tensor  # [record, layer, K or V, KV head, channel]
     hidden: Tensor  # float32 state between loops: one row per slot, a scratch row, one per scripted row
+    recalled: Tensor  # [row, 2 * hidden]: with a prelude, `hidden` has its output after the state, and this is a copy
     frequencies: Tensor  # [head_dim / 2], float32
     turns: Tensor  # [row, cos or sin, head_dim / 2], float32
-    gate: Tensor  # [row], float32 logits
+    gate: Tensor  # [row], float32
     residual: Tensor  # [row, hidden], float32
     normed: Tensor  # [row, hidden]
-    branch: Tensor  # [row, hidden], the output of attention or of the MLP
+    branch: Tensor  # [split, row, hidden], float32: the output of a branch, which kernels may leave as partial sums
     query: Tensor  # [row, heads * head_dim]
     attended: Tensor  # [row, heads * head_dim]
     inner: Tensor  # [row, intermediate]

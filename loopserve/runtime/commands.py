@@ -27,10 +27,11 @@ def _slot_values(tenancy: Tenancy, vocab: int) -> dict[str, float]:
         "depth": 0,
         "survival": 1,
         "held": 0,
+        "left": 0,
         "last_position": len(job.prompt) + job.max_tokens - 1,
         "stop_count": len(job.stop_tokens),
         "threshold": job.threshold,
-        "min_loops": params.min_loops,
+        "min_loops": params.min_loops + job.prelude,
         "max_loops": job.max_loops,
         "delay": min(params.exit_delay, job.max_loops),
         "trace_end": len(job.prompt) + len(job.trace),
@@ -68,7 +69,8 @@ class Encoder:
             return int(view.storage_offset() - words.storage_offset())
 
         self._rows = {name: address(view) for name, view in batch.rows._asdict().items()}
-        self._counts, self._grants = address(batch.counts.live), address(batch.grants)
+        counts = batch.counts.live, batch.counts.stepped, batch.counts.listed, batch.counts.tiles
+        self._counts, self._grants = np.array(list(map(address, counts)), np.int32), address(batch.grants)
         self._stops, self._trace, self._table = address(batch.stops), address(batch.trace), address(batch.table)
         self._history, self._biases = address(batch.history), (address(batch.bias_tokens), address(batch.bias_values))
         self._slot_fields = np.array([address(view) for view in batch.slots], np.int32)
@@ -82,7 +84,7 @@ class Encoder:
         """Write `n, n addresses, n values` and return its length. Without a plan, the tick has no rows."""
         self._addresses, self._values = [], []
         if plan is None:
-            self._put(self._counts, np.zeros(4, np.int32))
+            self._scatter(self._counts, np.zeros(4, np.int32))
         else:
             for tenancy in plan.admitted:
                 self._admit(tenancy)
@@ -90,19 +92,22 @@ class Encoder:
             self._put(self._grants, plan.grants.ravel())
             live = len(plan.live)
             rebuilt, tiles = self._script(plan.script, live) if len(plan.script.slot) else (0, 0)
-            self._put(self._counts, np.array([live, live + rebuilt, plan.rows, tiles], np.int32))
+            self._scatter(self._counts, np.array([live, live + rebuilt, plan.rows, tiles], np.int32))
         message[0] = count = sum(map(len, self._values))
         np.concatenate(self._addresses + self._values, out=message[1 : 1 + 2 * count], casting="same_kind")
         return 1 + 2 * count
 
     def _put(self, start: int, values: Ints) -> None:
-        self._addresses.append(np.arange(start, start + len(values), dtype=np.int32))
+        self._scatter(np.arange(start, start + len(values), dtype=np.int32), values)
+
+    def _scatter(self, addresses: Ints, values: Ints) -> None:
+        self._addresses.append(addresses)
         self._values.append(values)
 
     def _admit(self, tenancy: Tenancy) -> None:
         slot, job, values = tenancy.slot, tenancy.sequence.job, _slot_values(tenancy, self._vocab)
-        self._addresses.append(self._slot_fields + slot)
-        self._values.append(np.array([tuple(values[name] for name in Slots._fields)], self._slot_type).view(np.int32))
+        fields = np.array([tuple(values[name] for name in Slots._fields)], self._slot_type)
+        self._scatter(self._slot_fields + slot, fields.view(np.int32))
         self._put(self._stops + slot * STOP_WIDTH, np.array(list(job.stop_tokens), np.int32))
         self._put(self._trace + slot * self._positions + len(job.prompt), job.trace)
         if values["adjusts"]:
@@ -115,22 +120,22 @@ class Encoder:
 
     def _script(self, script: ScriptRows, live: int) -> tuple[int, int]:
         """Returns the number of rebuilt rows and of prompt tiles."""
-        last = script.depth + 1 == script.loops
-        hidden = self._slots + 1  # the first row of `hidden` after the slots' and the scratch row
+        ends = script.depth + 1 == script.ticks
         fields = {
             "slot": script.slot,
             "position": script.position,
             "depth": script.depth,
             "token": script.token,
-            "source": hidden + script.previous,
-            "home": hidden + np.arange(len(last), dtype=np.int32),
-            "last": last.astype(np.int32),
-            "task": np.where(last, script.task, NOTHING),
+            "home": self._slots + 1 + script.home,  # after the slots' rows and the scratch row
+            "parked": (script.depth >= script.loops).astype(np.int32),
+            "last": (script.depth + 1 == script.loops).astype(np.int32),
+            "ends": ends.astype(np.int32),
+            "task": np.where(ends, script.task, NOTHING),
             "target": script.target,
         }
         for name, values in fields.items():
             self._put(self._rows[name] + live, values)
-        rebuilt = len(last) - int(np.count_nonzero(script.prompt))
+        rebuilt = len(ends) - int(np.count_nonzero(script.prompt))
         starts, sizes = _prompt_tiles(script, rebuilt)
         self._put(self._rows["tile_start"], live + starts)
         self._put(self._rows["tile_rows"], sizes)

@@ -21,6 +21,7 @@ class Results(NamedTuple):
     row: Ints
     token: Ints
     rank: Ints
+    depth: Ints
     logprob: NDArray[Any]
     top_tokens: Ints
     top_logprobs: NDArray[Any]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopserve.errors import DeviceMemoryError
-from loopserve.models.base import Allocate
+from loopserve.models.placer import Allocate
 
 ALIGNMENT = 256
 

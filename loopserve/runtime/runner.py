@@ -25,7 +25,7 @@ def tick(ops: Ops, model: Model, mailbox: Mailbox, batch: Batch) -> None:
     mailbox.receive()
     ops.open_rows(batch)
     model.loop(ops, batch)
-    ops.decide(batch)
+    ops.decide(batch, model.exit_rule)
     model.head(ops, batch)
     ops.adjust(batch)
     ops.sample(batch)
@@ -49,7 +49,7 @@ class Runner:
     ) -> None:
         self._platform, self._model, self.workspace = platform, model, workspace
         self.depth = platform.run_ahead if config.async_scheduling else 1
-        self.batch = workspace.batch(pool, config.logprobs_mode.startswith("processed"))
+        self.batch = workspace.batch(pool, config.logprobs_mode.startswith("processed"), config.seed)
         self.buckets = Buckets(capacity)
         self.graphs = Graphs(platform, platform.has_graphs and not config.enforce_eager)
         self._mailbox = Mailbox(platform, workspace, capacity, self.depth, config.command_route == "mapped")

@@ -1,6 +1,6 @@
 """Every device buffer other than weights and KV, and what becomes of each across a suspend.
 
-restored, for slots in use    slot fields, stop tokens, biases, histories, traces, tables, hidden states
+restored, for slots in use    slot fields, stop tokens, biases, histories, traces, tables, hidden and Mamba states
 initialised again             counts, the message turn, arrival counters, gate logits, RoPE frequencies
 written before it is read     rows, grants, the report, all activations, the staging buffer
 """
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from loopserve.config import Capacity, ModelShape
 from loopserve.errors import ConfigError
-from loopserve.models.base import Allocate
+from loopserve.models.placer import Allocate
 from loopserve.ops import state
-from loopserve.ops.state import Batch, Bucket, Counts, Parts, Report, Rows, Slots
+from loopserve.ops.state import Batch, Bucket, Counts, Mixer, Parts, Report, Rows, Slots
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
@@ -31,8 +31,9 @@ def view_report(words: Tensor, capacity: Capacity) -> Report:
     loops, used = words[1 : report_head(capacity)].view(2, -1)
     picks = words[report_head(capacity) :].view(-1, state.PICK_WORDS)
     floats = picks.view(torch.float32)
-    top_tokens, top_logprobs = picks[:, 4 : 4 + MAX_LOGPROBS], floats[:, 4 + MAX_LOGPROBS :]
-    return Report(words[0], loops, used, picks[:, 0], picks[:, 1], picks[:, 2], floats[:, 3], top_tokens, top_logprobs)
+    row, token, rank, depth = picks.T[:4]
+    top_tokens, top_logprobs = picks[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
+    return Report(words[0], loops, used, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
 
 
 def message_words(capacity: Capacity) -> int:
@@ -44,12 +45,12 @@ def message_words(capacity: Capacity) -> int:
 
 class Workspace:
     def __init__(self, allocate: Allocate, shape: ModelShape, capacity: Capacity, dtype: torch.dtype) -> None:
-        self._capacity = capacity
+        self._capacity, self._has_coda = capacity, bool(shape.prelude)
         slots, rows = capacity.slots, capacity.rows
         pitch = -(-rows // 4) * 4, -(-slots // 4) * 4  # keeps each field 16-byte aligned
         shapes = [
-            (8,),
-            (len(Rows._fields), pitch[0]),
+            (2, len(Counts._fields), 4),
+            (2, len(Rows._fields), pitch[0]),
             (len(Slots._fields), pitch[1]),
             (pitch[1], capacity.grant_width),
             (slots, state.STOP_WIDTH),
@@ -80,22 +81,31 @@ class Workspace:
             weight=allocate((parts, shape.num_heads), torch.float32),
             arrived=allocate((rows, shape.num_kv_heads), torch.int32),
         )
+        mixer = shape.mixer
+        self._mixer = Mixer(
+            runs=allocate((rows + 1,), torch.int32),
+            windows=allocate((slots, mixer.layers, mixer.taps, mixer.convolved_size), torch.float32),
+            states=allocate((slots, mixer.layers, mixer.heads, mixer.head_dim, mixer.state_size), torch.float32),
+            projected=allocate((rows, mixer.projected_size), torch.float32),
+            gated=allocate((rows, mixer.inner_size), dtype),
+        )
         self._floats = {
-            "hidden": allocate((rows + 1, shape.hidden_size), torch.float32),
+            "hidden": allocate((rows + 1, shape.hidden_size * (1 + shape.prelude)), torch.float32),
+            "recalled": allocate((rows, 2 * shape.hidden_size * shape.prelude), dtype),
             "frequencies": allocate((shape.head_dim // 2,), torch.float32),
             "turns": allocate((rows, 2, shape.head_dim // 2), torch.float32),
             "gate": allocate((rows,), torch.float32),
             "residual": allocate((rows, shape.hidden_size), torch.float32),
             "normed": allocate((rows, shape.hidden_size), dtype),
-            "branch": allocate((rows, shape.hidden_size), dtype),
-            "query": allocate((rows, shape.num_heads * shape.head_dim), dtype),
-            "attended": allocate((rows, shape.num_heads * shape.head_dim), dtype),
+            "branch": allocate((state.MAX_SPLITS, rows, shape.hidden_size), torch.float32),
+            "query": allocate((rows, shape.query_size), dtype),
+            "attended": allocate((rows, shape.query_size), dtype),
             "inner": allocate((rows, shape.intermediate_size), dtype),
             "logits": allocate((rows, shape.vocab_size), torch.float32),
             "adjusted": allocate((slots, shape.vocab_size), torch.float32),
         }
 
-    def batch(self, pool: Tensor, processed_logprobs: bool) -> Batch:
+    def batch(self, pool: Tensor, processed_logprobs: bool, seed: int = 0) -> Batch:
         slots = (
             words.view(torch.float32) if name in state.FLOAT_SLOT_FIELDS else words
             for name, words in zip(Slots._fields, self._slots, strict=True)
@@ -103,10 +113,14 @@ class Workspace:
         return Batch(
             bucket=Bucket(self._capacity.rows, prompts=True),
             copies_kv=self._capacity.copies_kv,
+            has_coda=self._has_coda,
             processed_logprobs=processed_logprobs,
-            counts=Counts(*self._counts[: len(Counts._fields)]),
+            seed=seed,
+            counts=Counts(*self._counts[0, :, 0]),
             slots=Slots(*slots),
-            rows=Rows(*self._rows),
+            rows=Rows(*self._rows[0]),
+            stage_counts=Counts(*self._counts[1, :, 0]),
+            stage_rows=Rows(*self._rows[1]),
             grants=self._grants,
             stops=self._stops,
             bias_tokens=self._biases[0],
@@ -116,6 +130,7 @@ class Workspace:
             table=self._table,
             report=view_report(self.outbox, self._capacity),
             parts=self._parts,
+            mixer=self._mixer,
             pool=pool,
             **self._floats,
         )
@@ -136,3 +151,5 @@ class Workspace:
             )
         for slot, length in lengths.items():
             yield from (self._lines[:, slot, :length], self._table[slot, :, :length])
+            if self._mixer.states.numel():
+                yield from (self._mixer.windows[slot], self._mixer.states[slot])

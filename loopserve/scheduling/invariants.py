@@ -45,8 +45,11 @@ def written_records(scheduler: Scheduler) -> Ints:
         decoded = scheduler.log.of(tenancy.slot)
         places += [tenancy.table, decoded]
         unwritten.append(tenancy.table[scheduler.script.written(tenancy) :])
+        job = tenancy.sequence.job
         if scheduler.capacity.copies_kv:  # a token takes all its records at once
-            unwritten.append(decoded[-tenancy.sequence.job.max_loops :])
+            unwritten.append(decoded[-job.max_loops :])
+        elif job.prelude:  # the coda writes into a token's first record
+            unwritten.append(decoded[tenancy.sequence.loops_by_position()[len(tenancy.table) :].sum() :])
     return np.setdiff1d(np.concatenate(places, axis=None), np.concatenate(unwritten, axis=None))
 
 

@@ -2,7 +2,8 @@
 
 A scripted row runs one loop in every tick until it is done. Positions start in order, and a tick writes all its K and
 V before any attention reads them. So whatever a row attends to is there, even a shared prefix that another sequence
-started in the same tick.
+started in the same tick. A coda attends to the codas of all earlier positions, so a row that left early parks until
+`max_loops` ticks have passed, and cannot overtake them.
 """
 
 from typing import NamedTuple
@@ -21,10 +22,11 @@ class ScriptRows(NamedTuple):
     token: Ints
     target: Ints
     loops: Ints
-    task: Ints  # for its last loop
+    ticks: Ints  # until it ends: `loops`, unless it parks
+    task: Ints  # for its last tick
     prompt: Ints  # 1 for a prompt row; those come after the rebuilt rows
     depth: Ints
-    previous: Ints  # its index in the previous tick's script
+    home: Ints  # where its state stays from tick to tick
 
 
 class Script:
@@ -51,6 +53,8 @@ class Script:
         rows, length = ScriptRows(*block), len(sequence.job.prompt)
         rows.slot[:], rows.position[:] = tenancy.slot, np.arange(begin, end)
         rows.token[:], rows.loops[:] = tenancy.tokens[begin:end], tenancy.loops[begin:end]
+        rows.ticks[:] = sequence.job.max_loops if sequence.job.prelude else rows.loops
+        rows.home[:] = np.flatnonzero(np.bincount(self.rows.home, minlength=self._room) == 0)[: end - begin]
         rows.target[:] = tenancy.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = rows.position < length
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
@@ -59,19 +63,17 @@ class Script:
         self._rows = np.concatenate([self._rows, block], axis=1)
 
     def run_loop(self) -> ScriptRows:
-        """The rows of the next tick. Those with loops left stay, one loop deeper."""
+        """The rows of the next tick. Those with ticks left stay, one loop deeper."""
         if not len(self):
             return self.rows
         current = self._rows[:, np.argsort(self.rows.prompt, kind="stable")]
         rows = ScriptRows(*current)
-        going_on = np.flatnonzero(rows.depth + 1 < rows.loops)
-        self._rows = current[:, going_on]
+        self._rows = current[:, rows.depth + 1 < rows.ticks]
         self.rows.depth[:] += 1
-        self.rows.previous[:] = going_on
         return rows
 
     def written(self, tenancy: Tenancy) -> int:
-        """The tenancy's first position that has loops left to launch."""
+        """The tenancy's first position that has ticks left to launch."""
         rows = self.rows
         return int(rows.position[rows.slot == tenancy.slot].min(initial=tenancy.started))
 

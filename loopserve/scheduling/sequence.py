@@ -16,14 +16,15 @@ NO_RECORDS: Ints = np.empty(0, np.int32)
 
 @dataclass(eq=False, kw_only=True)
 class Job:
-    """What the samples of a request share, with every default resolved."""
+    """What the samples of a request share, with every default resolved. Its loop counts include the prelude."""
 
     prompt: Ints
     params: SamplingParams
     max_tokens: int
     max_loops: int
+    prelude: int = 0
+    """1 if the model has a prelude and a coda."""
     threshold: float
-    """As the exit decision takes it."""
     stop_tokens: frozenset[int]
     trace: Ints
     """The loops to run at each position after the prompt."""
@@ -55,7 +56,7 @@ class Sequence:
     def loops_by_position(self) -> Ints:
         """The loops behind each position whose token and exit are known. The last token has no KV yet."""
         prompt = np.full(len(self.job.prompt), self.job.max_loops, np.int32)
-        return np.concatenate([prompt, np.array(self.transcript.exit_depths[1:], np.int32)])
+        return np.concatenate([prompt, np.array(self.transcript.exit_depths[1:], np.int32) + self.job.prelude])
 
     def tokens_by_position(self) -> Ints:
         return np.concatenate([self.job.prompt, np.array(self.transcript.token_ids, np.int32)])

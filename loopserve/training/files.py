@@ -10,7 +10,7 @@ from torch import nn
 
 from loopserve.checkpoint import TensorFiles
 from loopserve.jsonfile import read_text
-from loopserve.models.base import Target
+from loopserve.models.placer import Target
 from loopserve.models.weights import Weights
 
 _TEXT_FILES = (

@@ -16,6 +16,8 @@ class Facts(NamedTuple):
 
     has_graphs: bool
     loops: int
+    has_exit_rule: bool
+    shares_prefixes: bool
     has_text: bool
     longest_prompt: int
 
@@ -45,7 +47,9 @@ class Arm:
 
 _GPU = Need(lambda facts: facts.has_graphs, "it makes no difference on a CPU")
 _LOOPS = Need(lambda facts: facts.loops > 1, "the model has one loop")
-_ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2, "the model has fewer than three loops")
+_GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model has one loop, or no exit rule")
+_ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
+_SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")
 _TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
 
 _COPY = {"kv_layout": "copy"}
@@ -71,15 +75,17 @@ def _gated(case: Case, delay: int) -> bool:
 
 ARMS = (
     *(_at("concurrency", count, {}) for count in (1, 4, 16, 32, 64, MOST_SAMPLES)),
-    Arm("gate", takes=lambda case: _gated(case, 0), shows=evidence.MIXED_DEPTHS, needs=_LOOPS),
+    Arm("gate", takes=lambda case: _gated(case, 0), shows=evidence.MIXED_DEPTHS, needs=_GATE),
     Arm("delayed-gate", takes=lambda case: _gated(case, 1), shows=evidence.DELAYED, needs=_ROOM_TO_DELAY),
     Arm("trace", takes=lambda case: case.params.exit_trace, shows=evidence.REPLAYED, needs=_LOOPS),
-    Arm("cold-cache", cache="cold", shows=evidence.COLD),
-    Arm("warm-cache", cache="warm", shows=evidence.WARM),
+    Arm("cold-cache", cache="cold", shows=evidence.COLD, needs=_SHARING),
+    Arm("warm-cache", cache="warm", shows=evidence.WARM, needs=_SHARING),
     Arm("cancellations", cache="cold", cancels=True, shows=evidence.CANCELLED),
     Arm("text-stops", concurrency=16, takes=lambda case: case.params.stop, shows=evidence.TEXT_STOP, needs=_TEXT),
     Arm("token-stops", concurrency=16, takes=lambda case: case.params.stop_token_ids, shows=evidence.TOKEN_STOP),
-    Arm("n-samples", concurrency=16, takes=lambda case: case.params.n > 1, shows=evidence.SHARED_PROMPT),
+    Arm(
+        "n-samples", concurrency=16, takes=lambda case: case.params.n > 1, shows=evidence.SHARED_PROMPT, needs=_SHARING
+    ),
     Arm(
         "scores",
         concurrency=16,

@@ -43,7 +43,7 @@ MIXED_DEPTHS = Evidence(
     lambda seen: len(_depths(seen)) > 1, "the gate gave every token one depth: try another exit threshold"
 )
 DELAYED = Evidence(
-    lambda seen: 1 < min(_depths(seen), default=0) < len(seen.work.rows_per_depth),
+    lambda seen: 1 < min(_depths(seen), default=0) < max(sample.exit_depths[0] for sample in _samples(seen)),
     "no token left late and still before the last loop: try a lower exit threshold",
 )
 REPLAYED = Evidence(_followed_traces, "the exits did not follow the traces")

@@ -57,7 +57,8 @@ def verify(
 def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
     def records(case: Case) -> int:
         """The most that a request holds, with the grants of the ticks that are queued for it."""
-        return (len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)) * suite.facts.loops
+        positions = len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)
+        return positions * (suite.shape.num_loops + suite.shape.prelude) + suite.shape.extra_loops
 
     cases = list(filter(arm.takes, suite.references))
     small = max(records(case) for case in suite.references if case.built_in)

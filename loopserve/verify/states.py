@@ -31,8 +31,12 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
         owners |= {tenancy.slot: sequence.noise_key for sequence, tenancy in engine._scheduler.running.items()}
         with engine._platform.active():
             count, rows = int(batch.counts.computed), batch.rows
-            values = torch.cat([batch.hidden[rows.home[:count]], batch.gate[:count, None]], 1).cpu()
-            places = torch.stack([rows.slot[:count], rows.position[:count], rows.depth[:count]], 1).tolist()
+            ran = ((rows.parked[:count] == 0) & (rows.depth[:count] >= batch.has_coda)).nonzero()[:, 0]
+            states = batch.hidden[rows.home[ran]]
+            if batch.has_coda:  # it overwrites the state, in a tick that depends on the other rows
+                states[rows.last[ran] != 0] = 0
+            values = torch.cat([states, batch.gate[ran, None]], 1).cpu()
+            places = torch.stack([rows.slot[ran], rows.position[ran], rows.depth[ran]], 1).tolist()
         found |= {(owners[slot], at, depth): row for (slot, at, depth), row in zip(places, values, strict=True)}
     return States(found, Work.between(before, engine.stats()).rows_per_depth)
 

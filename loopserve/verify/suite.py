@@ -10,11 +10,12 @@ from random import Random
 import torch
 
 from loopserve.checkpoint import locate, read_config
-from loopserve.config import EngineConfig
+from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.models import describe
 from loopserve.models.base import Model
+from loopserve.ops.state import ExitRule
 from loopserve.text import Tokenizer
 from loopserve.verify import prompts, reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
@@ -35,6 +36,7 @@ class Suite:
     config: EngineConfig
     """What each arm's options are applied to. Its pool size is the most that an arm may take."""
     facts: Facts
+    shape: ModelShape
     record_bytes: int
     references: dict[Case, Reference]
     states: dict[str, States]
@@ -48,12 +50,12 @@ def prepare(
     model = describe(read_config(folder, config.hf_overrides))
     threshold = settings.exit_threshold
     if threshold is None:
-        threshold = model.exit_threshold if model.exit_threshold < 1 else FALLBACK_THRESHOLD
+        threshold = model.exit_threshold if 0 < model.exit_threshold < 1 else FALLBACK_THRESHOLD
     cases = _cases(model, Tokenizer.load(folder), config.model == "demo", settings, threshold)
     shape = model.shape
     positions = min(max(case.positions for case in cases), shape.max_positions)
     config = replace(config, max_model_len=positions, max_num_seqs=MOST_SAMPLES)
-    one_request = positions * shape.num_loops * prod(shape.record_shape) * torch.float32.itemsize
+    one_request = positions * (shape.num_loops + shape.prelude) * prod(shape.record_shape) * torch.float32.itemsize
 
     with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
         tolerance = _tolerance(engine)
@@ -67,6 +69,8 @@ def prepare(
     facts = Facts(
         has_graphs=platform.has_graphs,
         loops=shape.num_loops,
+        has_exit_rule=model.exit_rule != ExitRule.NONE,
+        shares_prefixes=shape.shares_prefixes,
         has_text=any(case.params.stop for case in references),
         longest_prompt=max(len(case.prompt) for case in cases),
     )
@@ -74,7 +78,7 @@ def prepare(
     device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)
     dtype = str(engine.dtype).removeprefix("torch.")
     report = Report(device, dtype, tolerance, threshold, len(references), _gate_depths(references))
-    return Suite(config, facts, record_bytes, references, states), report
+    return Suite(config, facts, shape, record_bytes, references, states), report
 
 
 def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Settings, threshold: float) -> list[Case]:

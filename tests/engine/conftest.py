@@ -2,13 +2,7 @@ import pytest
 
 from loopserve.runtime import tape
 from loopserve.runtime.platform import choose_platform
-from tests.checkpoints import DEMO
 from tests.doubles import SimulatedGpu
-
-
-@pytest.fixture(params=["ouro", "llama"])
-def model(request, tiny_llama):
-    return DEMO if request.param == "ouro" else tiny_llama
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -129,7 +129,7 @@ def test_ctrl_c_inside_a_tick_leaves_a_working_engine(make_llm, monkeypatch):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(reference, "decide", lambda batch: (signal.raise_signal(signal.SIGINT), decide(batch)))
+            patch.setattr(reference, "decide", lambda *args: (signal.raise_signal(signal.SIGINT), decide(*args)))
             llm.generate([SUM, "1+2="], ENDLESS)
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -139,7 +139,7 @@ def test_ctrl_c_inside_a_tick_leaves_a_working_engine(make_llm, monkeypatch):
 
 def test_a_failed_tick_takes_the_engine_out_of_service(make_llm, monkeypatch):
     llm = make_llm()
-    monkeypatch.setattr(reference, "decide", lambda _: 1 / 0)
+    monkeypatch.setattr(reference, "decide", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.generate(SUM)
     with pytest.raises(EngineStateError, match="has failed"):

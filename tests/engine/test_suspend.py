@@ -11,6 +11,7 @@ import torch
 from loopserve import ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, finish
+from tests.families import MIXED_EXITS
 
 MODES = ["persist", "offload", "recompute"]
 PROMPT = "how many loops?!"  # no sum, so that the demo is unsure and its log-probabilities show any change
@@ -19,6 +20,10 @@ POOL = {"kv_cache_memory_bytes": 2**22}
 
 def endless(tokens=24, **changes):
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "seed": 1} | changes)
+
+
+def records_per_position(engine):
+    return engine.num_loops + engine._machine.model.shape.prelude
 
 
 def started(engine, steps=9, **requests):
@@ -59,9 +64,9 @@ def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, 
 
 def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(make_llm, make_card, model):
     probe = make_llm(model).engine
-    pool = probe.stats().record_bytes * probe.num_loops * 150
+    pool = probe.stats().record_bytes * records_per_position(probe) * 150
     engine = make_llm(model, make_card(), kv_cache_memory_bytes=pool).engine
-    started(engine, a=endless(100, exit_threshold=1.0), b=endless(100, exit_threshold=1.0))
+    started(engine, **dict.fromkeys("ab", endless(100, min_loops=probe.num_loops)))
     while not engine.stats().preemptions:
         assert engine.has_unfinished_requests()
         engine.step()
@@ -117,7 +122,7 @@ def test_when_graphs_are_kept(make_llm, make_card, model, stable, mode, options,
     assert (engine.stats().eager_ticks > 0) == (mode == "persist" and not kept)
 
 
-def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card, model, card_name):
+def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card, family, model, card_name):
     llm = make_llm(model, make_card(), **POOL)
     engine = started(llm.engine, a=endless())
     with pytest.raises(EngineStateError, match="while a request is live"):
@@ -128,11 +133,11 @@ def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card,
     before, seeds = engine.stats(), torch.get_rng_state()
     engine._capture()
     engine._audit()
-    assert before.records_cached > 0
+    assert (before.records_cached > 0) == (family != "granite")
     assert engine.stats() == replace(before, graph_captures=2 * before.graph_captures)
     assert torch.equal(torch.get_rng_state(), seeds)
     again = llm.generate(PROMPT, endless())[0]
-    assert again.num_cached_tokens == len(PROMPT) - 1
+    assert again.num_cached_tokens == (len(PROMPT) - 1) * (family != "granite")
     assert_same(again, wanted, card_name)
 
 
@@ -191,23 +196,25 @@ def test_host_buffers_are_reused(make_llm):
         ("recompute", 32, [0, 0]),
     ],
 )
-def test_which_prefixes_survive(make_llm, make_card, model, card_name, mode, room, hits):
+def test_which_prefixes_survive(make_llm, make_card, family, model, card_name, mode, room, hits):
     llm, prompts = make_llm(model, make_card(), **POOL), [PROMPT, "9" + PROMPT[1:]]
     wanted = [llm.generate(prompt, endless(6))[0] for prompt in prompts]
     llm.engine._drain()
     before = llm.engine.stats()
-    llm.engine.suspend(mode, prefix_cache_bytes=room * llm.engine.num_loops * before.record_bytes)
+    llm.engine.suspend(mode, prefix_cache_bytes=room * records_per_position(llm.engine) * before.record_bytes)
     llm.engine.resume()
     memory = {name: getattr(before, name) for name in ("records_free", "records_cached", "offloaded_bytes")}
     assert replace(llm.engine.stats(), **memory) == before
     outputs = llm.generate(prompts, endless(6))
-    assert [output.num_cached_tokens for output in outputs] == hits
+    assert [output.num_cached_tokens for output in outputs] == ([0, 0] if family == "granite" else hits)
     for output, reference in zip(outputs, wanted, strict=True):
         assert_same(output, reference, card_name)
 
 
 @pytest.mark.parametrize(("stable", "kv_layout"), [(True, "alias"), (False, "alias"), (True, "copy")])
-def test_suspended_at_random_steps_results_do_not_change(make_llm, make_card, model, card_name, stable, kv_layout):
+def test_suspended_at_random_steps_results_do_not_change(
+    make_llm, make_card, family, model, card_name, stable, kv_layout
+):
     dice = random.Random(f"{stable} {kv_layout}")
     shared = "".join(dice.choices("0123456789+", k=270))
     prompts = [
@@ -220,6 +227,7 @@ def test_suspended_at_random_steps_results_do_not_change(make_llm, make_card, mo
             n=1 + index % 2,
             temperature=index % 3,
             exit_delay=index % 2,
+            exit_threshold=MIXED_EXITS.get(family),
             top_p=0.9,
             prompt_logprobs=1 if index == 2 else None,
         )
@@ -339,6 +347,7 @@ def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model
 @pytest.mark.whole_gpu
 @pytest.mark.parametrize("card_name", ["cuda"])
 @pytest.mark.parametrize("stable", [True, False])
+@pytest.mark.parametrize("family", ["ouro", "llama", "granite"])
 def test_a_resume_on_a_full_card_can_be_tried_again(make_llm, make_card, model, stable, card_name):
     """The trainer's tensors are only dropped, so they stay in PyTorch's cache until the resume empties it."""
     llm, trainer = make_llm(model, make_card(stable), kv_cache_memory_bytes=2**31), []

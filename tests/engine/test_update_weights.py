@@ -1,4 +1,5 @@
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -7,10 +8,16 @@ from safetensors.torch import load_file, save_file
 from loopserve import CheckpointError, EngineStateError, SamplingParams
 from tests.checkpoints import write_tiny_llama
 from tests.driving import assert_same, finish
+from tests.families import FAMILIES
 
 PROMPT = "how many loops?!"  # no sum, so that the demo is unsure and its log-probabilities show any change
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, seed=1)
 NORM = "model.norm.weight"
+
+
+@pytest.fixture(params=["ouro", "llama"])
+def family(request):
+    return request.param
 
 
 @pytest.fixture
@@ -45,8 +52,11 @@ def one_buffer(tensors, device):
         yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("form", ["folder", "parameters", "stream"])
-def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device, form):
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [*product(["ouro", "llama"], ["folder", "parameters"]), *product(FAMILIES, ["stream"])],
+)
+def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device, family, form):
     old = llm.generate(PROMPT, PARAMS)[0]
     before, addresses = llm.engine.stats(), [region.data.data_ptr() for region in llm.engine._machine.regions]
     sources = {
@@ -56,7 +66,7 @@ def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device
     }
     llm.engine.update_weights(sources[form])
     stats = llm.engine.stats()
-    assert (before.records_cached > 0, stats.records_cached, stats.weight_version) == (True, 0, 1)
+    assert (before.records_cached > 0, stats.records_cached, stats.weight_version) == (family != "granite", 0, 1)
     assert addresses == [region.data.data_ptr() for region in llm.engine._machine.regions]
 
     new = llm.generate(PROMPT, PARAMS)[0]

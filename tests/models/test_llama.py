@@ -3,6 +3,7 @@ import torch
 
 from loopserve import LLM, SamplingParams
 from tests.checkpoints import write_tiny_llama
+from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -11,14 +12,7 @@ def assert_greedy_as_transformers(model, outputs):
     from transformers import AutoModelForCausalLM
 
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    for output in outputs:
-        prompt, (sample,) = output.prompt_token_ids, output.outputs
-        with torch.no_grad():
-            logits = oracle(torch.tensor([prompt + sample.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
-        best = logits.log_softmax(1).max(1)
-        assert sample.token_ids == best.indices.tolist()
-        assert sample.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
-        assert sample.exit_depths == [1] * len(sample.token_ids)
+    assert_greedy_as(lambda ids: oracle(ids).logits, outputs)
 
 
 @pytest.mark.parametrize(
@@ -28,8 +22,7 @@ def assert_greedy_as_transformers(model, outputs):
 )
 def test_a_random_llama_matches_transformers(make_llm, device, tmp_path, changes):
     folder = write_tiny_llama(tmp_path, **changes)
-    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
-    assert_greedy_as_transformers(folder, make_llm(folder, device).generate(["a", "hello there", "xyz" * 100], params))
+    assert_greedy_as_transformers(folder, make_llm(folder, device).generate(PROMPTS, GREEDY))
 
 
 @pytest.mark.hub

@@ -20,7 +20,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported. Supported: llama, ouro"),
+        ({"model_type": "mamba"}, "'mamba' is not supported. Supported: .*llama, .*ouro"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"use_sliding_window": True}, "use_sliding_window"),

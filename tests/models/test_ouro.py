@@ -3,13 +3,7 @@ import torch
 
 from loopserve import SamplingParams
 from tests.checkpoints import MODELS, OURO_RANDOM, expected, prompts_and_params
-
-
-def assert_matches(output, case):
-    (sample,) = output.outputs
-    assert sample.token_ids == case["token_ids"]
-    assert sample.exit_depths == case["exit_depths"]
-    assert sample.token_logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+from tests.models.oracles import assert_matches
 
 
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "one batch"])

@@ -1,6 +1,6 @@
 """Compiles a tick for a card that is not here, and prints each kernel's shared memory as JSON.
 
-python -m tests.ops.compile_for_card CAPABILITY DTYPE ROWS...
+python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE ROWS...
 """
 
 import json
@@ -12,11 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from loopserve.bench.shapes import OURO_1_4B
+from loopserve.bench.shapes import SHAPES
 from loopserve.config import Capacity
 from loopserve.models import describe
 from loopserve.ops import kernels
-from loopserve.ops.kernels import attention, launch, mail, matmul, rowwise
+from loopserve.ops.kernels import attention, launch, mail, mamba, matmul, rowwise
 from loopserve.ops.state import Bucket
 from loopserve.runtime.mailbox import Mailbox
 from loopserve.runtime.platform import Platform
@@ -34,18 +34,18 @@ def allocate(shape, dtype):
     return torch.empty(shape, dtype=dtype)
 
 
-def compile_ticks(capability, dtype, row_counts, config=OURO_1_4B):
+def compile_ticks(config, capability, dtype, row_counts):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, mail, matmul, rowwise):
+    for module in (attention, mail, mamba, matmul, rowwise):
         module.card = lambda _: CARDS[capability]
 
-    model = describe(config | {"num_hidden_layers": 2})
+    model = describe(config)
     model.place_weights(allocate, dtype)
-    capacity = Capacity(slots=256, positions=1024, loops=4, script_rows=2048, records=15, copies_kv=True)
+    capacity = Capacity(slots=16, positions=1024, loops=4, script_rows=2288, records=15, copies_kv=True)
     workspace = Workspace(allocate, model.shape, capacity, dtype)
     batch = workspace.batch(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
     platform = Platform()
@@ -60,4 +60,5 @@ def compile_ticks(capability, dtype, row_counts, config=OURO_1_4B):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_ticks(int(sys.argv[1]), getattr(torch, sys.argv[2]), list(map(int, sys.argv[3:])))))
+    shape, capability, dtype, *row_counts = sys.argv[1:]
+    print(json.dumps(compile_ticks(SHAPES[shape], int(capability), getattr(torch, dtype), list(map(int, row_counts)))))

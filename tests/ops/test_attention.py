@@ -3,6 +3,7 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.state import PROMPT_TILE
+from loopserve.ops.weights import Projection
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
@@ -50,7 +51,7 @@ def set_rows(batch, decoding, chunks=()):
 
 
 def attend(ops, batch):
-    ops.attend(batch, ops.plan_attention(batch), 1)
+    ops.attend(batch, ops.plan_attention(batch), 1, 0.11)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -117,7 +118,7 @@ def test_a_pool_past_two_billion_elements():
         batch.pool[beyond:, 1] = before
         batch.attended.fill_(torch.nan)
         ops.rotary(batch)
-        ops.project_qkv(batch, weight, 1)
+        ops.project_qkv(batch, Projection(weight), 1)
         attend(ops, batch)
         results.append((batch.pool[batch.rows.record[:count], 1], batch.attended[:count].clone()))
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=4 * TOLERANCE[torch.bfloat16])

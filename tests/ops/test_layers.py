@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
+from loopserve.ops.weights import Junction, Projection
 from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_batch, kernels, noise, put, same_bits
 
 pytestmark = MARKS
@@ -24,7 +27,7 @@ def with_rows(dtype, count, bucket, sizes):
     put(batch.rows.position, torch.randint(5000, (count,)))
     put(batch.rows.record, torch.randperm(bucket + 5)[:count] + 1)
     put(batch.rows.home, torch.randperm(bucket + 4)[:count])
-    for view in (batch.residual, batch.normed, batch.branch, batch.inner):
+    for view in (batch.residual, batch.normed, batch.inner):
         view[:count].normal_()
     return batch
 
@@ -34,12 +37,13 @@ def test_products(dtype, count, bucket, sizes):
     batch = with_rows(dtype, count, bucket, sizes)
     width, inner = batch.normed.shape[1], batch.inner.shape[1]
     qkv = noise(batch.query.shape[1] + batch.pool[0, 0].numel(), width, dtype=dtype, scale=0.1)
-    gate_up, down = noise(2 * inner, width, dtype=dtype, scale=0.1), noise(width, inner, dtype=dtype, scale=0.1)
-    head = noise(batch.logits.shape[1], width, dtype=dtype)
+    gate_up, head = noise(2 * inner, width, dtype=dtype, scale=0.1), noise(batch.logits.shape[1], width, dtype=dtype)
+    bias, head_norms = noise(len(qkv), dtype=dtype), noise(2, batch.pool.shape[-1], dtype=dtype)
+    of_q_and_k = bias[: -batch.pool[0, 0, 1].numel()]
     compare(batch, lambda ops: ops.rotary(batch))
-    compare(batch, lambda ops: ops.project_qkv(batch, qkv, 1))
+    for extras in ((), (bias,), (of_q_and_k,), (None, head_norms, 1e-6)):
+        compare(batch, lambda ops, extras=extras: ops.project_qkv(batch, Projection(qkv, *extras), 1))
     compare(batch, lambda ops: ops.swiglu(batch, gate_up))
-    compare(batch, lambda ops: ops.linear(batch, batch.inner, down, batch.branch, batch.counts.computed))
     compare(batch, lambda ops: ops.linear(batch, batch.normed, head, batch.logits, batch.counts.computed))
     assert batch.pool[batch.rows.record[:count], 1].isfinite().all()
     assert batch.logits[:count].isfinite().all()
@@ -51,19 +55,32 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
     width = batch.normed.shape[1]
     first, second, embedding = noise(width, dtype=dtype), noise(width, dtype=dtype), noise(70, width, dtype=dtype)
     gate, bias = noise(1, width), noise(1)
-    for branch_norm, closing in ((None, False), (first, False), (None, True), (first, True)):
-        compare(batch, lambda ops, a=branch_norm, b=closing: ops.add_norm(batch, a, second, 1e-6, b))
+    down = noise(width, batch.inner.shape[1], dtype=dtype, scale=0.03)
+
+    def end_branch(junction, norm, closing, ops):
+        ops.project_branch(batch, batch.inner, down)
+        ops.add_norm(batch, junction, norm, 1e-6, closing)
+
+    for ending in (
+        (Junction(), second, False),
+        (Junction(branch_scale=0.3), None, True),
+        (Junction(sum_norm=first), None, False),
+        (Junction(branch_norm=first), second, True),
+    ):
+        compare(batch, partial(end_branch, *ending), ignore=["branch"])
     compare(batch, lambda ops: ops.exit_gate(batch, gate, bias))
 
     put(batch.report.row, torch.arange(0, count, 2))
     batch.report.picks.fill_((count + 1) // 2)
-    compare(batch, lambda ops: ops.gather_picks(batch))
+    compare(batch, lambda ops: ops.gather_picks(batch, None, 1e-6, 1.0))
+    compare(batch, lambda ops: ops.gather_picks(batch, first, 1e-6, 0.25))
 
     depth = torch.randint(2, (count,), device=DEVICE)
     put(batch.rows.depth, depth)
     put(batch.rows.token, torch.randint(70, (count,)))
-    put(batch.rows.source, torch.where(depth > 0, batch.rows.home[:count].flip(0), 0))
-    compare(batch, lambda ops: ops.enter(batch, embedding, first, 1e-6))
+    batch.hidden[batch.rows.home[:count][depth == 0]] = torch.nan
+    compare(batch, lambda ops: ops.enter(batch, embedding, 1.0, first, 1e-6))
+    compare(batch, lambda ops: ops.enter(batch, embedding, 3.0, first, 1e-6, state_norm=second))
     assert batch.normed[:count].isfinite().all()
     assert batch.gate[:count].isfinite().all()
 
@@ -76,17 +93,20 @@ def test_a_row_has_the_same_bits_in_every_bucket(dtype):
         noise(*shape, dtype=dtype, scale=0.03) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
     )
     kernels.rotary(batch)
+    normed = batch.normed.clone()
 
     def results(bucket):
         sized = in_bucket(batch, bucket)
         batch.counts.computed.fill_(bucket)
         for view in (batch.query, batch.inner, batch.branch, batch.pool):
             view.fill_(torch.nan)
-        kernels.project_qkv(sized, qkv, 0)
+        batch.normed[:], batch.residual[:] = normed, 0
+        kernels.project_qkv(sized, Projection(qkv), 0)
         kernels.swiglu(sized, gate_up)
-        kernels.linear(sized, batch.inner, down, batch.branch, batch.counts.computed)
+        kernels.project_branch(sized, batch.inner, down)
+        kernels.add_norm(sized, Junction(), None, 1e-6, False)
         stored = batch.pool[batch.rows.record[:bucket], 0].flatten(1)
-        return torch.cat([batch.query[:bucket], stored, batch.inner[:bucket], batch.branch[:bucket]], 1)
+        return torch.cat([batch.query[:bucket], stored, batch.inner[:bucket], batch.residual[:bucket]], 1)
 
     largest = results(2304)
     assert largest.isfinite().all()

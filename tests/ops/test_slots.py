@@ -2,17 +2,23 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD
+from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD, ExitRule
 from loopserve.tasks import SAMPLE
 from tests.ops.twins import DEVICE, MARKS, compare, junk_batch, kernels, put
 
 pytestmark = MARKS
 
 
-def random_tick(live, scripted, copies_kv):
+def random_tick(live, scripted, copies_kv, coda):
     """Slots at mixed depths, some of them stopped, and scripted rows in one more slot."""
     batch = junk_batch(
-        torch.float32, slots=live + 2, script_rows=scripted, records=8 * live + 256, copies_kv=copies_kv, num_layers=1
+        torch.float32,
+        slots=live + 2,
+        script_rows=scripted,
+        records=8 * live + 256,
+        copies_kv=copies_kv,
+        num_layers=1,
+        outer_layers=int(coda),
     )
     slots, rows, count = batch.slots, batch.rows, live + 1
     max_loops = torch.randint(1, 5, (count,))
@@ -26,6 +32,7 @@ def random_tick(live, scripted, copies_kv):
         (slots.survival, torch.rand(count)),
         (slots.threshold, torch.rand(count) * 1.3),
         (slots.held, torch.randint(2, (count,))),
+        (slots.left, (torch.rand(count) < 0.2) * coda),
         (slots.delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
@@ -47,6 +54,7 @@ def random_tick(live, scripted, copies_kv):
     rows.slot[script], rows.position[script] = count, torch.arange(scripted, device=DEVICE)
     rows.depth[script], rows.last[script] = torch.randint(4, (scripted,)), torch.randint(2, (scripted,))
     rows.task[script] = torch.randint(2, (scripted,)) * 2
+    rows.parked[script], rows.ends[script] = torch.randint(2, (scripted,)) * coda * (1 - rows.last[script].cpu()), 0
     rows.task[live + scripted - 1] = SAMPLE
     for view, value in zip(batch.counts, (live, live + scripted // 2, live + scripted), strict=False):
         view.fill_(value)
@@ -55,19 +63,33 @@ def random_tick(live, scripted, copies_kv):
 
 @pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
 @pytest.mark.parametrize("live", [1, 7, 260])
-def test_bookkeeping(live, copies_kv):
-    batch = random_tick(live, 9, copies_kv)
+@pytest.mark.parametrize(("rule", "coda"), [(ExitRule.HAZARD, False), (ExitRule.NONE, False), (ExitRule.CHANGE, True)])
+def test_bookkeeping(live, copies_kv, rule, coda):
+    batch = random_tick(live, 9, copies_kv, coda)
     compare(batch, lambda ops: ops.open_rows(batch))
     stopped = batch.slots.running[batch.rows.slot[:live]] == 0
-    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == stopped.tolist()
+    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == (stopped | (batch.rows.parked[:live] != 0)).tolist()
     assert (batch.rows.home[:live] == len(batch.table)).tolist() == stopped.tolist()
 
     batch.gate[: live + 9].normal_()
-    compare(batch, lambda ops: ops.decide(batch))
+    compare(batch, lambda ops: ops.decide(batch, rule))
     put(batch.report.token, torch.randint(8, (int(batch.report.picks),)))
     compare(batch, lambda ops: ops.advance(batch))
     if copies_kv:
         compare(batch, lambda ops: ops.copy_skipped(batch))
+
+
+@pytest.mark.parametrize(("waited", "scripted_end", "due"), [(0, 0, False), (30, 0, True), (0, 1, True)])
+def test_parked_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, scripted_end, due):
+    batch = random_tick(30, 9, False, coda=True)
+    batch.counts.waited.fill_(waited)
+    batch.rows.ends[33], batch.gate[:] = scripted_end, 9
+    kernels.open_rows(batch)
+    compare(batch, lambda ops: ops.decide(batch, ExitRule.CHANGE))
+    left = batch.rows.last[:30] | batch.rows.parked[:30]
+    assert left.any()
+    assert batch.rows.ends[:30].tolist() == (left * due).tolist()
+    assert int(batch.counts.waited) == int(left.sum()) * (not due)
 
 
 @pytest.mark.parametrize("count", [0, 5, 3000])

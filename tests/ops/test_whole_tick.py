@@ -16,25 +16,32 @@ from tests.ops.twins import ON_GPU, kernels
 
 
 @pytest.mark.skipif(ON_GPU, reason="the engine's GPU tests run the kernels for real")
-def test_the_engine_runs_on_interpreted_kernels(make_llm):
-    card = SimulatedGpu()
+@pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+def test_the_engine_runs_on_interpreted_kernels(make_llm, family, model):
+    card, model = SimulatedGpu(), OURO_RANDOM if family == "ouro" else model
     card.ops = kernels
     prompts = [[5, 6, 7], [5, 6, 9, 4]]
     params = [
         SamplingParams(max_tokens=3, exit_threshold=0.3, seed=1, top_k=9),
-        SamplingParams(max_tokens=2, temperature=0, exit_trace=[4, 2]),
+        SamplingParams(max_tokens=2, temperature=0, exit_trace=[4, 1]),
     ]
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 5, "enforce_eager": True}
-    outputs = make_llm(OURO_RANDOM, card, **options).generate(prompts, params)
-    for output, wanted in zip(outputs, make_llm(OURO_RANDOM).generate(prompts, params), strict=True):
+    outputs = make_llm(model, card, **options).generate(prompts, params)
+    for output, wanted in zip(outputs, make_llm(model).generate(prompts, params), strict=True):
         assert_same(output, wanted)
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "limit"), [(90, "bfloat16", 227), (89, "float16", 99), (80, "float32", 163)]
+    ("shape", "capability", "dtype", "limit", "rows"),
+    [
+        ("ouro-1.4b", 90, "bfloat16", 227, "1 128 2304"),
+        ("ouro-1.4b", 89, "float16", 99, "1 128 2304"),
+        ("ouro-1.4b", 80, "float32", 163, "1 128 2304"),
+        *((shape, 90, "bfloat16", 227, "32") for shape in ("huginn-0125", "qwen3-1.7b", "granite-4.0-h-350m")),
+    ],
 )
-def test_ouros_kernels_compile_and_fit(capability, dtype, limit):
-    command = [sys.executable, "-m", "tests.ops.compile_for_card", str(capability), dtype, "1", "128", "2304"]
+def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
+    command = [sys.executable, "-m", "tests.ops.compile_for_card", shape, str(capability), dtype, *rows.split()]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

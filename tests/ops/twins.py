@@ -52,7 +52,7 @@ def buffers(batch):
         elif isinstance(value, tuple) and field.name not in ("bucket", "parts"):
             named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
     del named["counts.parts"]
-    return named
+    return {name: view for name, view in named.items() if view.numel()}
 
 
 def compare(batch, run, ignore=()):

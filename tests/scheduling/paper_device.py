@@ -93,7 +93,7 @@ class PaperEngine:
         )
         self.scheduler, self.run_ahead, self.copies = Scheduler(capacity, caching), run_ahead, copies
         self.memory, self.slots, self.scripted, self.reports = {}, {}, [], deque()
-        self.finished, self.scored = [], {}
+        self.finished, self.scored, self.homes = [], {}, {}
 
     @property
     def busy(self):
@@ -141,7 +141,9 @@ class PaperEngine:
         used = [self._enter(row, grant) if row else 0 for row, grant in zip(live, plan.grants.tolist(), strict=True)]
         script = [type(plan.script)(*fields) for fields in zip(*(part.tolist() for part in plan.script), strict=True)]
         assert len(script) <= self.scheduler.capacity.script_rows
+        assert len({row.home for row in script}) == len(script)
         self.scripted = [Row(row.slot, row.position, row.depth, self._start(row)) for row in script]
+        self.homes |= {command.home: row for command, row in zip(script, self.scripted, strict=True)}
         rows = [row for row in live + self.scripted if row]
         for row in rows:
             self._write(self.slots[row.slot].table[row.position][row.depth], row.state)
@@ -165,7 +167,7 @@ class PaperEngine:
         return used, picks
 
     def _start(self, row):
-        return self.scripted[row.previous].state if row.depth else embed(self.slots[row.slot].sequence.job, row.token)
+        return self.homes[row.home].state if row.depth else embed(self.slots[row.slot].sequence.job, row.token)
 
     def _enter(self, row, grant):
         slot = self.slots[row.slot]

@@ -16,13 +16,14 @@ def audited_engines():
     """Off, because these engines are broken and the verification itself has to say so."""
 
 
-def split_product(batch, x, weight, out, count):
+def split_product(batch, x, weight):
     """Sums K in more pieces in a larger bucket, as a library's split-K does. The pieces meet in bfloat16."""
     rows, pieces = batch.bucket.rows, 2 if batch.bucket.rows < 16 else 4
     if x.device.type == "cpu":
-        rows = int(count)  # a graph cannot read the count, and a CPU should not pay for padding
+        rows = int(batch.counts.computed)  # a graph cannot read the count, and a CPU should not pay for padding
     pairs = zip(x[:rows].chunk(pieces, 1), weight.chunk(pieces, 1), strict=True)
-    out[:rows] = sum((part @ columns.T).to(torch.bfloat16) for part, columns in pairs)
+    batch.branch[:, :rows] = 0
+    batch.branch[0, :rows] = sum((part @ columns.T).to(torch.bfloat16) for part, columns in pairs)
 
 
 def only_arm(report):
@@ -32,7 +33,7 @@ def only_arm(report):
 
 
 def test_a_batch_dependent_product_shows_as_differences(check, monkeypatch):
-    monkeypatch.setattr(reference, "linear", split_product)
+    monkeypatch.setattr(reference, "project_branch", split_product)
     arm = only_arm(check("simulated", "concurrency-32"))
     assert arm.differences.logprobs and arm.differences.largest_gap > 0.01
     assert not arm.faults
@@ -40,7 +41,7 @@ def test_a_batch_dependent_product_shows_as_differences(check, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_batch_dependent_product_shows_on_a_gpu(check, monkeypatch):
-    monkeypatch.setattr("loopserve.ops.kernels.linear", split_product)
+    monkeypatch.setattr("loopserve.ops.kernels.project_branch", split_product)
     arm = only_arm(check("cuda", "concurrency-32", options={"dtype": "bfloat16"}))
     assert arm.differences.logprobs and arm.work.graph_replays
     assert not arm.faults

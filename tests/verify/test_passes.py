@@ -8,11 +8,12 @@ import pytest
 from loopserve.bench.shapes import OURO_1_4B
 from loopserve.config import EngineConfig
 from loopserve.ops.state import MIN_SPAN
-from loopserve.verify import table, verify
+from loopserve.verify import Settings, table, verify
 from loopserve.verify.arms import ARMS
 from loopserve.verify.prompts import built_in, noise
 from loopserve.verify.settings import MIN_TOKENS
-from tests.checkpoints import OURO_RANDOM
+from tests.checkpoints import OURO_RANDOM, write_numbering_tokenizer
+from tests.families import FAMILIES, MIXED_EXITS
 
 
 def assert_passed(report):
@@ -63,6 +64,32 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
     assert report.skipped.keys() == {"gate", "chunk-61"}
 
 
+NO_EXIT_RULE = {"gate", "delayed-gate"}
+ONE_LOOP = NO_EXIT_RULE | {"trace", "copy-states"}
+SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | {"cold-cache", "warm-cache", "n-samples"}}
+other_families = pytest.mark.parametrize("family", FAMILIES[1:])
+
+
+@other_families
+def test_every_family_passes(check, family, model):
+    arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
+    arms |= {"copy-states", "preemption", "copy-preemption"}
+    short = {"hf_overrides": {"max_position_embeddings": 40, "block_size": 40}}
+    report = check("simulated", *arms, model=model, options=short, exit_threshold=MIXED_EXITS.get(family))
+    assert_passed(report)
+    assert report.skipped.keys() == arms & SKIPPED.get(family, ONE_LOOP)
+
+
+@pytest.mark.gpu
+@other_families
+def test_every_family_is_exact_on_a_gpu(family, model):
+    config = EngineConfig(model=model, device="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**30)
+    report = verify(config, Settings(exit_threshold=MIXED_EXITS.get(family)))
+    assert_passed(report)
+    assert report.skipped.keys() == SKIPPED.get(family, ONE_LOOP)
+    assert_exact(report)
+
+
 @pytest.mark.gpu
 def test_the_demo_is_exact_on_a_gpu():
     report = verify(EngineConfig(model="demo", device="cuda", dtype="bfloat16"))
@@ -74,6 +101,7 @@ def test_the_demo_is_exact_on_a_gpu():
 @pytest.mark.whole_gpu
 def test_ouros_shape_is_exact_on_a_gpu(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(OURO_1_4B))
+    write_numbering_tokenizer(tmp_path, OURO_1_4B["vocab_size"])
     report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16"))
-    assert_complete(report, skipped={"text-stops"})
+    assert_complete(report, skipped=set())
     assert_exact(report)

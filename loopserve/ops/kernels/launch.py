@@ -69,3 +69,16 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
     """At least one program of a chained kernel must get here, or the next kernel could overtake the previous."""
     if CHAINED:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(start: Pointer, size: Value) -> None:
+    """Ask Hopper to bring `size` bytes from each address into L2. Both must be multiples of 16."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [start, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

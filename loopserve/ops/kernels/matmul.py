@@ -1,9 +1,10 @@
 """The matrix product, with SwiGLU or with RoPE and the KV write folded into its end.
 
-Each output is summed over K in order, with no split, so every tile shape gives the same bits.
+Each output is summed over K in order, so every tile shape gives the same bits. The product that ends a branch has too
+few columns to keep a card busy, so its K is cut into spans, by the model's sizes alone, whose sums are added in order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,13 +12,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from loopserve.ops.kernels import tiles
-from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, wait_for_previous
+from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.kernels.rowwise import norm_heads
 from loopserve.ops.state import Batch
+from loopserve.ops.weights import Projection
 
 
 class Cache(NamedTuple):
-    """Where the QKV product finds its angles and leaves K and V."""
+    """Where the QKV product finds its bias and angles, and leaves K and V."""
 
+    bias: Tensor  # for the first BIASED columns
     turns: Tensor
     record: Tensor
     layer: Tensor  # pool[0, layer]
@@ -35,22 +39,25 @@ def _store_qkv(
     OUT: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
-    pair = first // 2 + tl.arange(0, BN // 2)
-    turn = cache.turns + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
-    rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
-    cos, sin = tl.load(turn, rotated, 1.0), tl.load(turn + HEAD // 2, rotated, 0.0)
-    record = tl.load(cache.record + m, m < rows, 0).to(tl.int64)[:, None]
-    even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
-    # Spelled as fma so that no tile shape fuses these products another way.
-    both = tl.join(tl.fma(even, cos, -(odd * sin)), tl.fma(odd, cos, even * sin))
-    value = tl.reshape(both, (BM, BN)).to(out.dtype.element_ty)
     n = first + tl.arange(0, BN)[None, :]
+    record = tl.load(cache.record + m, m < rows, 0).to(tl.int64)[:, None]
+    if BIASED > 0:
+        acc += tl.load(cache.bias + n, n < BIASED, 0.0).to(tl.float32)
+    if HEAD > 0:
+        pair = first // 2 + tl.arange(0, BN // 2)
+        turn = cache.turns + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
+        rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
+        cos, sin = tl.load(turn, rotated, 1.0), tl.load(turn + HEAD // 2, rotated, 0.0)
+        even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
+        # Spelled as fma so that no tile shape fuses these products another way.
+        acc = tl.reshape(tl.join(tl.fma(even, cos, -(odd * sin)), tl.fma(odd, cos, even * sin)), (BM, BN))
     target = tl.where(n < OUT, out + m[:, None] * OUT + n, cache.layer + record * RECORD + (n - OUT))
-    tl.store(target, value, inside & (n < N))
+    tl.store(target, acc.to(out.dtype.element_ty), inside & (n < N))
 
 
 @triton.jit
@@ -66,16 +73,17 @@ def _store(
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
     if BM * BN > 8192:  # by halves, to stay within the registers
         left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
-        _store(left, out, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
-        _store(right, out, cache, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD)
+        _store(left, out, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        _store(right, out, cache, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
     elif cache is not None:
-        _store_qkv(acc, out, cache, m, first, rows, N, OUT, HEAD, RECORD)
+        _store_qkv(acc, out, cache, m, first, rows, N, OUT, HEAD, RECORD, BIASED)
     elif SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         n = first // 2 + tl.arange(0, BN // 2)[None, :]
@@ -86,18 +94,55 @@ def _store(
 
 
 @triton.jit
+def _span_sum(
+    x: Pointer,
+    weight: Pointer,
+    top: Value,
+    first: Value,
+    rows: Value,
+    begin: Value,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+) -> Value:
+    acc = tl.zeros((BM, BN), tl.float32)
+    for step in range(0, SPAN, BK):
+        if TMA:
+            a, b = x.load([top, begin + step]), weight.load([first, begin + step]).T
+        else:
+            m, n = top + tl.arange(0, BM)[:, None], first + tl.arange(0, BN)[None, :]
+            k = begin + step + tl.arange(0, BK)
+            whole = (k < K) | (SPAN == K and K % BK == 0)
+            a = tl.load(x + m * K + k[None, :], (m < rows) & whole[None, :], 0.0)
+            b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit(do_not_specialize=["ahead"])
 def _matmul(
     x: Pointer,
     weight: Pointer,
+    plain_weight: Pointer,
     out: Pointer,
     count: Pointer,
     cache: Cache,
+    split_stride: Value,
+    ahead: Value,
     N: tl.constexpr,
     K: tl.constexpr,
+    SPAN: tl.constexpr,
+    APART: tl.constexpr,
+    TOGETHER: tl.constexpr,
     OUT: tl.constexpr,
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -108,21 +153,19 @@ def _matmul(
     let_next_start(CHAINED)
     rows = tl.load(count)
     tiles_m = tl.cdiv(rows, BM)
+    if TMA:  # noqa: SIM102  (settled at compile time)
+        if (ahead > 0) & (tl.program_id(0) < tiles_m * tl.cdiv(N, BN) * APART):
+            own = tl.program_id(0) // tiles_m
+            column = tl.minimum(own // APART * BN + tl.arange(0, BN), N - 1)
+            prefetch(plain_weight + column * K + tl.minimum(own % APART * SPAN, K - ahead), 2 * ahead)
     wait_for_previous(CHAINED)
-    for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN), tl.num_programs(0), flatten=FLATTEN):
-        top, first = tile % tiles_m * BM, tile // tiles_m * BN
-        acc = tl.zeros((BM, BN), tl.float32)
-        for start in range(0, K, BK):
-            if TMA:
-                a, b = x.load([top, start]), weight.load([first, start]).T
-            else:
-                m, n = top + tl.arange(0, BM)[:, None], first + tl.arange(0, BN)[None, :]
-                k = start + tl.arange(0, BK)
-                whole = (k < K) | (K % BK == 0)
-                a = tl.load(x + m * K + k[None, :], (m < rows) & whole[None, :], 0.0)
-                b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
-            acc = tl.dot(a, b, acc, input_precision="ieee")
-        _store(acc, out, cache, top + tl.arange(0, BM), first, rows, N, OUT, SWIGLU, HEAD, RECORD)
+    for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * APART, tl.num_programs(0), flatten=FLATTEN):
+        top, split, first = tile % tiles_m * BM, tile // tiles_m % APART, tile // tiles_m // APART * BN
+        acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, BM, BN, BK, TMA)
+        for later in tl.static_range(1, TOGETHER):
+            acc += _span_sum(x, weight, top, first, rows, later * SPAN, N, K, SPAN, BM, BN, BK, TMA)
+        m = top + tl.arange(0, BM)
+        _store(acc, out + split * split_stride, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
 
 
 def _product(
@@ -132,32 +175,36 @@ def _product(
     out: Tensor,
     count: Tensor,
     *,
-    swiglu: bool = False,
     cache: Cache | None = None,
+    split: tiles.Split = tiles.WHOLE,
+    **ending: Any,
 ) -> None:
     (n, k), gpu = weight.shape, card(x.device)
-    tile = tiles.for_product(batch.bucket.rows, n, k, x.element_size(), gpu)
+    tile = tiles.for_product(batch.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, weight]
     if tile.tma:
         operands = [
-            TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
+            TensorDescriptor.from_tensor(x[: batch.bucket.rows], [tile.m, tile.k]),
             TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
         ]
-    programs = triton.cdiv(batch.bucket.rows, tile.m) * triton.cdiv(n, tile.n)
-    head, record = (0, 0) if cache is None else (batch.pool.shape[-1], batch.pool.stride(0))
+    programs = triton.cdiv(batch.bucket.rows, tile.m) * triton.cdiv(n, tile.n) * split.apart
     launch(
         _matmul,
         (min(programs, gpu.multiprocessors) if tile.persistent else programs,),
         *operands,
+        weight,
         out,
         count,
         cache,
+        batch.branch.stride(0),
+        min(512 * tile.prefetch_kib // tile.n, split.span(k), k) // 8 * 8,
         N=n,
         K=k,
+        SPAN=split.span(k),
+        APART=split.apart,
+        TOGETHER=split.together,
         OUT=out.shape[1],
-        SWIGLU=swiglu,
-        HEAD=head,
-        RECORD=record,
+        **{"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0} | ending,
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
@@ -174,9 +221,22 @@ def linear(batch: Batch, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) 
 
 
 def swiglu(batch: Batch, weight: Tensor) -> None:
-    _product(batch, batch.normed, weight, batch.inner, batch.counts.computed, swiglu=True)
+    _product(batch, batch.normed, weight, batch.inner, batch.counts.computed, SWIGLU=True)
 
 
-def project_qkv(batch: Batch, weight: Tensor, layer: int) -> None:
-    cache = Cache(batch.turns, batch.rows.record, batch.pool[0, layer])
-    _product(batch, batch.normed, weight, batch.query, batch.counts.computed, cache=cache)
+def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
+    split = tiles.for_branch(batch.bucket.rows, len(weight), card(x.device))
+    _product(batch, x, weight, batch.branch[0], batch.counts.computed, split=split)
+
+
+def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
+    weight, bias, head_norms, eps = projection
+    cache = Cache(weight if bias is None else bias, batch.turns, batch.rows.record, batch.pool[0, layer])
+    ending = {
+        "HEAD": batch.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE for later
+        "RECORD": batch.pool.stride(0),
+        "BIASED": 0 if bias is None else len(bias),
+    }
+    _product(batch, batch.normed, weight, batch.query, batch.counts.computed, cache=cache, **ending)
+    if head_norms is not None:
+        norm_heads(batch, head_norms, eps, layer)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from loopserve import tasks
 from loopserve.ops.kernels.launch import Pointer, Value, launch
+from loopserve.ops.kernels.noise import hashed
 from loopserve.ops.kernels.slots import PICK_WORDS
 from loopserve.ops.state import Batch, Report, Rows, Slots
 
@@ -13,15 +14,7 @@ LOWEST = tl.constexpr(-float("inf"))
 
 
 @triton.jit
-def _mix(x: Value) -> Value:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def _gumbel(first: Value, second: Value, token: Value) -> Value:
-    bits = _mix(_mix(token.to(tl.uint32) ^ first) ^ second)
+def _gumbel(bits: Value) -> Value:
     u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u), by its series where 1 - u would round: those are the draws that let a rare token win.
     return -tl.log(tl.where(u < 0.03125, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
@@ -104,12 +97,11 @@ def _draw(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> Value:
-    first = _mix(tl.load(slots.key_low + slot).to(tl.uint32) ^ _mix(position.to(tl.uint32)))
-    second = _mix(tl.load(slots.key_high + slot).to(tl.uint32) + _mix(first))
+    key_low, key_high = tl.load(slots.key_low + slot), tl.load(slots.key_high + slot)
     best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
         token, logit = _block(logits, start, high, VOCAB, BLOCK)
-        score = logit * coldness + _gumbel(first, second, token)
+        score = logit * coldness + _gumbel(hashed(key_low, key_high, position, token))
         better = (logit >= floor) & (score > best)
         best, best_token = tl.where(better, score, best), tl.where(better, token, best_token)
     return _first_best(best, best_token, VOCAB)[1]

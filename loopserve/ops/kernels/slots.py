@@ -6,13 +6,15 @@ import triton.language as tl
 from loopserve import tasks
 from loopserve.ops import state
 from loopserve.ops.kernels.launch import Pointer, Value, launch
-from loopserve.ops.state import Batch, Counts, Report, Rows, Slots
+from loopserve.ops.state import Batch, Counts, ExitRule, Report, Rows, Slots
 
 NOTHING = tl.constexpr(tasks.NOTHING)
 SAMPLE = tl.constexpr(tasks.SAMPLE)
 PICK_WORDS = tl.constexpr(state.PICK_WORDS)
 SCRATCH_RECORD = tl.constexpr(state.SCRATCH_RECORD)
 STOP_WIDTH = tl.constexpr(state.STOP_WIDTH)
+HAZARD = tl.constexpr(int(ExitRule.HAZARD))
+CHANGE = tl.constexpr(int(ExitRule.CHANGE))
 BLOCK = tl.constexpr(256)
 
 
@@ -38,13 +40,14 @@ def _open_rows(
         running = tl.load(slots.running + slot, is_live, 0) != 0
         position = tl.where(running, tl.load(slots.position + slot), tl.load(rows.position + row, scripted, -1))
         depth = tl.where(running, tl.load(slots.depth + slot), tl.load(rows.depth + row, scripted, 0))
-        home = tl.where(running, slot, scratch_slot)
+        parked = tl.load(slots.left + slot, running, 0) | tl.load(rows.parked + row, scripted, 0)
         tl.store(rows.position + row, position, is_live)
         tl.store(rows.depth + row, depth, is_live)
         tl.store(rows.token + row, tl.load(slots.token + slot, running, 0), is_live)
-        tl.store(rows.source + row, home, is_live)
-        tl.store(rows.home + row, home, is_live)
+        tl.store(rows.home + row, tl.where(running, slot, scratch_slot), is_live)
+        tl.store(rows.parked + row, parked, is_live)
 
+        running &= parked == 0
         column = table + slot * loops * positions + position
         if COPIES:
             used = tl.load(slots.max_loops + slot, running & (depth == 0), 0)
@@ -59,7 +62,7 @@ def _open_rows(
         tl.store(report.used + row, used, is_live)
         tl.store(report.loops + row, tl.where(running, depth + 1, 0), is_live)
 
-        known = (position >= 0) & (used == 0)
+        known = (position >= 0) & (parked == 0) & (used == 0)
         tl.store(rows.record + row, tl.where(known, tl.load(column + depth * positions, known), granted), row < listed)
         tl.store(rows.plane + row, (slot * loops + depth) * positions, row < listed)
         computed = tl.maximum(computed, tl.max(tl.where(position >= 0, row + 1, 0)))
@@ -83,40 +86,85 @@ def open_rows(batch: Batch) -> None:
     )
 
 
+@triton.jit
+def _leave(
+    rows: Rows,
+    slots: Slots,
+    row: Value,
+    position: Value,
+    looping: Value,
+    gate: Pointer,
+    trace: Pointer,
+    positions: Value,
+    RULE: tl.constexpr,
+    PRELUDE: tl.constexpr,
+) -> Value:
+    """Which of the `looping` rows, each of which has just run a loop, leave."""
+    slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
+    held, threshold = tl.load(slots.held + slot), tl.load(slots.threshold + slot)
+    judged = looping & (loops > PRELUDE)
+    if RULE == HAZARD:
+        survival = tl.load(slots.survival + slot) * (1 - tl.sigmoid(tl.load(gate + row, judged, 0.0)))
+        tl.store(slots.survival + slot, survival, judged)
+        held += ((held > 0) | (judged & (1 - survival >= threshold) & (threshold < 1))).to(tl.int32)
+    elif RULE == CHANGE:
+        held += ((held > 0) | (judged & (tl.load(gate + row, judged, 0.0) < threshold))).to(tl.int32)
+    else:
+        held += (held > 0).to(tl.int32)
+    by_rule = (held > tl.load(slots.delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
+    traced = looping & (position < tl.load(slots.trace_end + slot))
+    leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
+    leaves = (looping & (leaves | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
+    tl.store(slots.held + slot, held, looping)
+    tl.store(slots.depth + slot, loops, looping)
+    tl.store(slots.left + slot, leaves, looping)
+    return leaves
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _decide(
-    counts: Counts, rows: Rows, slots: Slots, report: Report, gate: Pointer, trace: Pointer, positions: Value
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    gate: Pointer,
+    trace: Pointer,
+    positions: Value,
+    RULE: tl.constexpr,
+    CODA: tl.constexpr,
 ) -> None:
-    live, listed = tl.load(counts.live), tl.load(counts.listed)
-    picks = 0
+    live, listed, waited = tl.load(counts.live), tl.load(counts.listed), tl.load(counts.waited)
+    running, scripted_ends, picks = 0, 0, 0
     for start in range(0, listed, BLOCK):
         row = start + tl.arange(0, BLOCK)
-        position = tl.load(rows.position + row, row < live, -1)
-        running = position >= 0
-        slot = tl.load(rows.slot + row, running, 0)
-        loops = tl.load(rows.depth + row, running, 0) + 1
-
-        survival = tl.load(slots.survival + slot) * (1 - tl.sigmoid(tl.load(gate + row, running, 0.0)))
-        held = tl.load(slots.held + slot)
-        held += ((held > 0) | (1 - survival >= tl.load(slots.threshold + slot))).to(tl.int32)
-        by_gate = (held > tl.load(slots.delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
-        traced = running & (position < tl.load(slots.trace_end + slot))
-        leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_gate)
-        leaves = running & (leaves | (loops >= tl.load(slots.max_loops + slot)))
-        tl.store(slots.survival + slot, survival, running)
-        tl.store(slots.held + slot, held, running)
-        tl.store(slots.depth + slot, loops, running)
-
-        task = tl.where(leaves, SAMPLE, tl.load(rows.task + row, (row >= live) & (row < listed), NOTHING))
-        tl.store(rows.last + row, leaves.to(tl.int32), row < live)
+        position, parked = tl.load(rows.position + row, row < live, -1), tl.load(rows.parked + row, row < live, 0)
+        looping = (position >= 0) & (parked == 0)
+        leaves = _leave(rows, slots, row, position, looping, gate, trace, positions, RULE, CODA)
+        tl.store(rows.last + row, leaves, row < live)
+        if CODA:
+            waited += tl.sum(leaves | parked)
+            running += tl.sum((position >= 0).to(tl.int32))
+            scripted_ends += tl.sum(tl.load(rows.ends + row, (row >= live) & (row < listed), 0))
+    due = (waited >= running) | (scripted_ends > 0)
+    tl.debug_barrier()
+    if CODA:
+        tl.store(counts.waited, tl.where(due, 0, waited))
+    for start in range(0, listed, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        parked = tl.load(rows.parked + row, row < listed, 0)
+        ends = (row < live) & due & ((tl.load(rows.last + row, row < live, 0) | parked) != 0)
+        task = tl.where(ends, SAMPLE, tl.load(rows.task + row, (row >= live) & (row < listed), NOTHING))
+        tl.store(rows.ends + row, ends.to(tl.int32), row < live)
         tl.store(rows.task + row, task, row < live)
-        picked = (task != NOTHING).to(tl.int32)
-        tl.store(report.row + (picks + tl.cumsum(picked, 0) - 1) * PICK_WORDS, row, picked != 0)
-        picks += tl.sum(picked)
+        picked = task != NOTHING
+        at = (picks + tl.cumsum(picked.to(tl.int32), 0) - 1) * PICK_WORDS
+        tl.store(report.row + at, row, picked)
+        tl.store(report.depth + at, tl.load(rows.depth + row, picked, 0) + 1 - parked, picked)
+        picks += tl.sum(picked.to(tl.int32))
     tl.store(report.picks, picks)
 
 
-def decide(batch: Batch) -> None:
+def decide(batch: Batch, rule: ExitRule) -> None:
     launch(
         _decide,
         (1,),
@@ -127,6 +175,8 @@ def decide(batch: Batch) -> None:
         batch.gate,
         batch.trace,
         batch.trace.shape[1],
+        RULE=int(rule),
+        CODA=int(batch.has_coda),
         num_warps=8,
         num_stages=1,
     )
@@ -149,6 +199,7 @@ def _advance(rows: Rows, slots: Slots, report: Report, stops: Pointer, history: 
             tl.store(slots.position + slot, position)
             tl.store(slots.depth + slot, 0)
             tl.store(slots.held + slot, 0)
+            tl.store(slots.left + slot, 0)
             tl.store(slots.survival + slot, 1.0)
 
 

@@ -3,10 +3,22 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from loopserve.ops.reference.attention import attend, plan_attention
-from loopserve.ops.reference.layers import add_norm, enter, exit_gate, gather_picks, linear, project_qkv, rotary, swiglu
+from loopserve.ops.reference.layers import (
+    add_norm,
+    enter,
+    exit_gate,
+    gather_picks,
+    linear,
+    project_branch,
+    project_qkv,
+    rotary,
+    swiglu,
+)
+from loopserve.ops.reference.mamba import mix, plan_runs
 from loopserve.ops.reference.penalties import adjust
 from loopserve.ops.reference.sampler import sample
 from loopserve.ops.reference.slots import advance, copy_skipped, decide, open_rows, receive, send
+from loopserve.ops.reference.stages import keep_state, recall, select, start_state
 
 __all__ = [
     "add_norm",
@@ -19,14 +31,21 @@ __all__ = [
     "enter",
     "exit_gate",
     "gather_picks",
+    "keep_state",
     "linear",
+    "mix",
     "open_rows",
     "plan_attention",
+    "plan_runs",
+    "project_branch",
     "project_qkv",
+    "recall",
     "receive",
     "rotary",
     "sample",
+    "select",
     "send",
+    "start_state",
     "swiglu",
 ]
 

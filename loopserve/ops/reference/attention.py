@@ -39,7 +39,7 @@ def _group(batch: Batch, rows: Tensor) -> Group:
     return Group(rows, records, None if visible.all() else visible)
 
 
-def attend(batch: Batch, plan: list[Group], layer: int) -> None:
+def attend(batch: Batch, plan: list[Group], layer: int, scale: float) -> None:
     pool = batch.pool[:, layer]
     kv_heads, head_dim = pool.shape[2:]
     for rows, records, visible in plan:
@@ -48,10 +48,10 @@ def attend(batch: Batch, plan: list[Group], layer: int) -> None:
         query = batch.query[rows]
         if queries == 1:  # the heads that share K and V stand in for queries, so those are read once
             out = functional.scaled_dot_product_attention(
-                query.view(sequences, kv_heads, -1, head_dim), keys, values, visible
+                query.view(sequences, kv_heads, -1, head_dim), keys, values, visible, scale=scale
             )
         else:
             out = functional.scaled_dot_product_attention(
-                query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, enable_gqa=True
+                query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
             ).transpose(1, 2)
         batch.attended[rows] = out.reshape(sequences, queries, -1)

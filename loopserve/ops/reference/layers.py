@@ -7,13 +7,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from loopserve.ops.state import Batch
+from loopserve.ops.weights import Junction, Projection
 
 _LARGE = 2**17
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+def _rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else functional.rms_norm(x, weight.shape, weight.float(), eps)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
+
+
+def _states(batch: Batch) -> Tensor:
+    return batch.hidden[:, : batch.residual.shape[1]]
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -34,18 +43,28 @@ def rotary(batch: Batch) -> None:
     batch.turns[:count, 0], batch.turns[:count, 1] = angle.cos(), angle.sin()
 
 
-def enter(batch: Batch, embedding: Tensor, norm: Tensor, eps: float) -> None:
+def enter(
+    batch: Batch, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
+) -> None:
     count, rows = int(batch.counts.computed), batch.rows
-    fresh = rows.depth[:count, None] == 0
-    state = torch.where(fresh, embedding[rows.token[:count]].float(), batch.hidden[rows.source[:count]])
-    batch.residual[:count] = state
+    embedded = _scaled(embedding[rows.token[:count]].float(), scale)
+    state = torch.where(rows.depth[:count, None] == 0, embedded, _states(batch)[rows.home[:count]])
+    batch.residual[:count] = state = _rms(state, state_norm, eps)
     batch.normed[:count] = _rms(state, norm, eps)
 
 
-def project_qkv(batch: Batch, weight: Tensor, layer: int) -> None:
-    count = int(batch.counts.computed)
+def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
+    count, (weight, bias, head_norms, eps) = int(batch.counts.computed), projection
     kv_heads, head_dim = batch.pool.shape[3:]
-    heads = _product(batch.normed[:count], weight).float().contiguous().unflatten(1, (-1, head_dim))
+    stacked = _product(batch.normed[:count], weight).float().contiguous()
+    if bias is not None:
+        stacked[:, : len(bias)] += bias
+    heads = stacked.unflatten(1, (-1, head_dim))
+    if head_norms is not None:
+        for part, norm in zip(
+            (heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]), head_norms, strict=True
+        ):
+            part[:] = _rms(part, norm, eps)
     pairs = torch.view_as_complex(heads[:, :-kv_heads].unflatten(2, (-1, 2)))
     pairs *= torch.complex(*batch.turns[:count, None].unbind(2))
     batch.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
@@ -64,12 +83,18 @@ def swiglu(batch: Batch, weight: Tensor) -> None:
     torch.mul(functional.silu(both[:, ::2].contiguous()), both[:, 1::2], out=batch.inner[:count])
 
 
-def add_norm(batch: Batch, branch_norm: Tensor | None, norm: Tensor, eps: float, closing: bool) -> None:
+def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
+    linear(batch, x, weight, batch.branch[0], batch.counts.computed)
+
+
+def add_norm(batch: Batch, junction: Junction, norm: Tensor | None, eps: float, closing: bool) -> None:
     count = int(batch.counts.computed)
-    residual, branch = batch.residual[:count], batch.branch[:count]
-    residual += branch if branch_norm is None else _rms(branch, branch_norm, eps)
+    residual = batch.residual[:count]
+    residual.add_(_rms(batch.branch[0, :count], junction.branch_norm, eps), alpha=junction.branch_scale)
+    if junction.sum_norm is not None:
+        residual[:] = _rms(residual, junction.sum_norm, eps)
     if closing:
-        batch.hidden[batch.rows.home[:count]] = _rms(residual, norm, eps)
+        _states(batch)[batch.rows.home[:count]] = _rms(residual, norm, eps)
     else:
         batch.normed[:count] = _rms(residual, norm, eps)
 
@@ -79,6 +104,6 @@ def exit_gate(batch: Batch, weight: Tensor, bias: Tensor) -> None:
     batch.gate[:count] = (batch.hidden[batch.rows.home[:count]] * weight.float()).sum(1) + bias.float()
 
 
-def gather_picks(batch: Batch) -> None:
+def gather_picks(batch: Batch, norm: Tensor | None, eps: float, scale: float) -> None:
     picks = int(batch.report.picks)
-    batch.normed[:picks] = batch.hidden[batch.rows.home[batch.report.row[:picks]]]
+    batch.normed[:picks] = _scaled(_rms(_states(batch)[batch.rows.home[batch.report.row[:picks]]], norm, eps), scale)

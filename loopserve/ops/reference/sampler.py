@@ -16,12 +16,16 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 15) & 0x1FFFF)
 
 
-def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> Tensor:
-    """Noise [row, token] that depends on nothing but the row's key and position and the token."""
+def hashed(key_low: Tensor, key_high: Tensor, position: Tensor, count: int) -> Tensor:
+    """Bits [row, index] that depend on nothing but the row's key and position and the index."""
     first = _mix(key_low ^ _mix(position))
     second = _mix(key_high + _mix(first))
-    tokens = torch.arange(vocab, dtype=torch.int32, device=position.device)
-    bits = _mix(_mix(tokens ^ first[:, None]) ^ second[:, None])
+    index = torch.arange(count, dtype=torch.int32, device=position.device)
+    return _mix(_mix(index ^ first[:, None]) ^ second[:, None])
+
+
+def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> Tensor:
+    bits = hashed(key_low, key_high, position, vocab)
     uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 

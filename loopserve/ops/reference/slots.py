@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD, Batch
+from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD, Batch, ExitRule
 from loopserve.tasks import NOTHING, SAMPLE
 
 
@@ -30,7 +30,9 @@ def open_rows(batch: Batch) -> None:
     rows.position[:live] = position = torch.where(running, slots.position[slot], -1)
     rows.depth[:live] = depth = slots.depth[slot] * running
     rows.token[:live] = slots.token[slot] * running
-    rows.source[:live] = rows.home[:live] = torch.where(running, slot, scratch_slot)
+    rows.home[:live] = torch.where(running, slot, scratch_slot)
+    rows.parked[:live] = parked = slots.left[slot] * running
+    running &= parked == 0
 
     level = torch.arange(loops, device=table.device)
     if batch.copies_kv:
@@ -45,32 +47,49 @@ def open_rows(batch: Batch) -> None:
     batch.report.loops[:live] = (depth + 1) * running
 
     position = rows.position[:listed]
+    looping = (position >= 0) & (rows.parked[:listed] == 0)
     rows.plane[:listed] = plane = (rows.slot[:listed] * loops + rows.depth[:listed]) * positions
-    rows.record[:listed] = torch.where(position >= 0, table.view(-1)[plane + position.clamp(min=0)], SCRATCH_RECORD)
+    rows.record[:listed] = torch.where(looping, table.view(-1)[(plane + position) * looping], SCRATCH_RECORD)
     alive = (position >= 0).nonzero()
     batch.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)
 
 
-def decide(batch: Batch) -> None:
-    rows, slots = batch.rows, batch.slots
-    live, listed = int(batch.counts.live), int(batch.counts.listed)
-    row = (rows.position[:live] >= 0).nonzero()[:, 0]
-    slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
-
-    survival = slots.survival[slot] * (1 - torch.sigmoid(batch.gate[row]))
-    held = slots.held[slot]
-    held = held + ((held > 0) | (1 - survival >= slots.threshold[slot]))
-    by_gate = (held > slots.delay[slot]) & (loops >= slots.min_loops[slot])
-    leaves = torch.where(position < slots.trace_end[slot], loops >= batch.trace[slot, position], by_gate)
-    leaves |= loops >= slots.max_loops[slot]
-    slots.survival[slot], slots.held[slot], slots.depth[slot] = survival, held, loops
-
+def decide(batch: Batch, rule: ExitRule) -> None:
+    rows, report, live, listed = batch.rows, batch.report, int(batch.counts.live), int(batch.counts.listed)
+    running = rows.position[:live] >= 0
+    row = (running & (rows.parked[:live] == 0)).nonzero()[:, 0]
     rows.last[:live] = 0
-    rows.last[row] = leaves.int()
-    rows.task[:live] = torch.where(rows.last[:live] != 0, SAMPLE, NOTHING)
+    rows.last[row] = _leave(batch, row, rule).int()
+
+    ends = rows.last[:live] | rows.parked[:live]
+    if batch.has_coda:
+        waited = batch.counts.waited + ends.sum()
+        due = (waited >= running.sum()) | rows.ends[live:listed].any()
+        batch.counts.waited.copy_(waited * ~due)
+        ends *= due
+    rows.ends[:live] = ends
+    rows.task[:live] = torch.where(ends != 0, SAMPLE, NOTHING)
     picked = (rows.task[:listed] != NOTHING).nonzero()[:, 0]
-    batch.report.row[: len(picked)] = picked
-    batch.report.picks.fill_(len(picked))
+    report.row[: len(picked)], report.depth[: len(picked)] = picked, rows.depth[picked] + 1 - rows.parked[picked]
+    report.picks.fill_(len(picked))
+
+
+def _leave(batch: Batch, row: Tensor, rule: ExitRule) -> Tensor:
+    """Which of these rows, each of which has just run a loop, leave."""
+    rows, slots, gate = batch.rows, batch.slots, batch.gate[row]
+    slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
+    held, threshold, judged = slots.held[slot], slots.threshold[slot], loops > batch.has_coda
+    if rule == ExitRule.HAZARD:
+        slots.survival[slot] = survival = slots.survival[slot] * torch.where(judged, 1 - torch.sigmoid(gate), 1)
+        holds = (1 - survival >= threshold) & (threshold < 1)
+    else:
+        holds = (gate < threshold) & (rule == ExitRule.CHANGE)
+    held = held + ((held > 0) | (holds & judged))
+    by_rule = (held > slots.delay[slot]) & (loops >= slots.min_loops[slot])
+    leaves = torch.where(position < slots.trace_end[slot], loops >= batch.trace[slot, position], by_rule)
+    leaves |= loops >= slots.max_loops[slot]
+    slots.held[slot], slots.depth[slot], slots.left[slot] = held, loops, leaves.int()
+    return leaves
 
 
 def advance(batch: Batch) -> None:
@@ -84,7 +103,7 @@ def advance(batch: Batch) -> None:
     slots.running[slot] = (~stops).int()
     slots.token[slot], slots.position[slot] = token, position
     batch.history[slot, position] = token
-    slots.depth[slot], slots.held[slot], slots.survival[slot] = 0, 0, 1.0
+    slots.depth[slot], slots.held[slot], slots.left[slot], slots.survival[slot] = 0, 0, 0, 1.0
 
 
 def copy_skipped(batch: Batch) -> None:

@@ -1,0 +1,117 @@
+"""The pieces that families are built from, and the way in which a stack of them runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from loopserve.ops import Ops
+from loopserve.ops.state import Batch
+from loopserve.ops.weights import Junction, Mixing, Projection
+
+
+@dataclass(frozen=True)
+class Branch(ABC):
+    """Reads `batch.normed`, and ends with the product by `output` into `batch.branch`."""
+
+    output: Tensor
+
+    @staticmethod
+    def plan(ops: Ops, batch: Batch) -> Any:
+        """What all branches of this kind share in one pass over the rows."""
+        return None
+
+    @property
+    @abstractmethod
+    def input(self) -> Tensor:
+        """The first matrix."""
+
+    @abstractmethod
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Attention(Branch):
+    projection: Projection
+    layer: int
+    """Its place in a record."""
+    scale: float
+
+    @staticmethod
+    def plan(ops: Ops, batch: Batch) -> Any:
+        ops.rotary(batch)
+        return ops.plan_attention(batch)
+
+    @property
+    def input(self) -> Tensor:
+        return self.projection.weight
+
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+        ops.project_qkv(batch, self.projection, self.layer)
+        ops.attend(batch, plan, self.layer, self.scale)
+        ops.project_branch(batch, batch.attended, self.output)
+
+
+@dataclass(frozen=True)
+class SwiGlu(Branch):
+    gate_up: Tensor
+
+    @property
+    def input(self) -> Tensor:
+        return self.gate_up
+
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+        ops.swiglu(batch, self.gate_up)
+        ops.project_branch(batch, batch.inner, self.output)
+
+
+@dataclass(frozen=True)
+class Mamba(Branch):
+    projection: Tensor
+    mixing: Mixing
+    layer: int
+    """Its place in a slot's state."""
+
+    @staticmethod
+    def plan(ops: Ops, batch: Batch) -> Any:
+        return ops.plan_runs(batch)
+
+    @property
+    def input(self) -> Tensor:
+        return self.projection
+
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+        ops.linear(batch, batch.normed, self.projection, batch.mixer.projected, batch.counts.computed)
+        ops.mix(batch, plan, self.mixing, self.layer)
+        ops.project_branch(batch, batch.mixer.gated, self.output)
+
+
+class Block(NamedTuple):
+    norm: Tensor
+    branch: Branch
+    junction: Junction
+
+
+Plans: TypeAlias = dict[type[Branch], Any]
+
+
+class Stack:
+    """A pass is `plan`, then an operation that fills `residual` and `normed` by `first_norm`, then `run`."""
+
+    def __init__(self, blocks: Sequence[Block], eps: float) -> None:
+        self._blocks, self._eps = blocks, eps
+        self._kinds = list(dict.fromkeys(type(block.branch) for block in blocks))
+        self.first_norm = blocks[0].norm
+        self.elements = sum(block.branch.input.numel() + block.branch.output.numel() for block in blocks)
+
+    def plan(self, ops: Ops, batch: Batch) -> Plans:
+        return {kind: kind.plan(ops, batch) for kind in self._kinds}
+
+    def run(self, ops: Ops, batch: Batch, plans: Plans, norm: Tensor | None = None, closing: bool = False) -> None:
+        """`norm` and `closing` are those of the last block's `add_norm`."""
+        for following, (_, branch, junction) in enumerate(self._blocks, 1):
+            branch.run(ops, batch, plans[type(branch)])
+            last = following == len(self._blocks)
+            ops.add_norm(batch, junction, norm if last else self._blocks[following].norm, self._eps, closing and last)

@@ -1,0 +1,105 @@
+"""Granite 4.0-H without experts: Mamba-2 and attention layers mixed, in one loop."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopserve.config import MixerShape
+from loopserve.errors import CheckpointError
+from loopserve.models.blocks import Branch, Mamba, SwiGlu
+from loopserve.models.decoder import Decoder
+from loopserve.models.placer import BIAS, Noise, Placer
+from loopserve.models.settings import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
+from loopserve.ops.weights import Junction, Mixing
+
+_MAMBA = "mamba", "linear_attention"
+
+
+def _read_mixer(config: Mapping[str, Any], width: int, layers: int) -> MixerShape:
+    inner, heads = width * size(config, "mamba_expand", 2, MAX_WIDTH // width), size(config, "mamba_n_heads", 128)
+    groups, stated = size(config, "mamba_n_groups", 1), config.get("mamba_d_head")
+    if inner % heads or stated not in (None, "auto", inner // heads):
+        raise CheckpointError(f"mamba_n_heads ({heads}) times mamba_d_head must be mamba_expand times hidden_size")
+    if heads % groups:
+        raise CheckpointError(f"mamba_n_groups ({groups}) does not divide mamba_n_heads ({heads})")
+    return MixerShape(
+        layers=layers,
+        heads=heads,
+        head_dim=inner // heads,
+        groups=groups,
+        state_size=size(config, "mamba_d_state", 256, 1024),
+        taps=size(config, "mamba_d_conv", 4, 16),
+    )
+
+
+def _read_step_limits(config: Mapping[str, Any]) -> tuple[float, float]:
+    name = "time_step_limit in config.json"
+    limits = check.items(name, config.get("time_step_limit") or (0, math.inf))
+    if len(limits) != 2:
+        raise check.refuse(name, "two numbers", limits)
+    low, high = (
+        1e30 if limit in (math.inf, {"__float__": "Infinity"}) else check.number(name, limit, 0, 1e30)
+        for limit in limits
+    )
+    return low, high
+
+
+class GraniteHybrid(Decoder):
+    known_layer_types = (*_MAMBA, "attention", "full_attention")
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if experts := config.get("num_local_experts", 8):  # transformers' default
+            raise CheckpointError(
+                f"num_local_experts={experts!r} in config.json is not supported: only the dense Granite checkpoints "
+                "are, not those with a mixture of experts"
+            )
+        refuse_unsupported(config, {"mamba_proj_bias": (False,), "position_embedding_type": ("nope", "rope")})
+        super().__init__({**config, "intermediate_size": size(config, "shared_intermediate_size", 1024)})
+        self._mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
+        if len(self._mamba) != self.depth:
+            raise CheckpointError(f"layer_types in config.json lists {len(self._mamba)} of {self.depth} layers")
+        self._mixer = _read_mixer(config, self.shape.hidden_size, sum(self._mamba))
+        self.shape = replace(self.shape, num_layers=self._mamba.count(False), mixer=self._mixer)
+        self.embedding_scale = factor(config, "embedding_multiplier", 1.0)
+        self.attention_scale = factor(config, "attention_multiplier", 1.0)
+        self.logit_scale = 1 / factor(config, "logits_scaling", 1.0)
+        self._junction = Junction(branch_scale=factor(config, "residual_multiplier", 1.0))
+        self._rotates = config.get("position_embedding_type") == "rope"
+        self._biased, self._step_limits = flag(config, "mamba_conv_bias", True), _read_step_limits(config)
+
+    def _place_mixer(self, placer: Placer, prefix: str, layer: int) -> Branch:
+        alike = self._mamba[:layer].count(self._mamba[layer])
+        if not self._mamba[layer]:
+            return super()._place_mixer(placer, prefix, alike)
+        mixer, width, prefix = self._mixer, self.shape.hidden_size, prefix + "mamba."
+
+        def per_head(name: str, noise: Noise) -> Tensor:
+            return placer.whole(prefix + name, mixer.heads, dtype=torch.float32, noise=noise)
+
+        mixing = Mixing(
+            taps=placer.whole(prefix + "conv1d.weight", mixer.convolved_size, 1, mixer.taps),
+            bias=placer.whole(prefix + "conv1d.bias", mixer.convolved_size, noise=BIAS) if self._biased else None,
+            step_bias=per_head("dt_bias", Noise(-2, 1)),
+            log_rate=per_head("A_log", Noise(0, 1)),
+            skip=per_head("D", Noise(1, 0.1)),
+            norm=placer.whole(prefix + "norm.weight", mixer.inner_size),
+            eps=self.eps,
+            step_limits=self._step_limits,
+        )
+        projection = placer.whole(prefix + "in_proj.weight", mixer.projected_size, width)
+        return Mamba(placer.whole(prefix + "out_proj.weight", width, mixer.inner_size), projection, mixing, alike)
+
+    def _place_mlp(self, placer: Placer, prefix: str) -> Branch:
+        width, inner = self.shape.hidden_size, self.shape.intermediate_size
+        gate_up = placer.gate_up(prefix + "shared_mlp.input_linear.weight", inner, width)
+        return SwiGlu(placer.whole(prefix + "shared_mlp.output_linear.weight", width, inner), gate_up)
+
+    def _place_junction(self, placer: Placer, norm: str) -> Junction:
+        return self._junction
+
+    def frequencies(self) -> Tensor:
+        return super().frequencies() * self._rotates

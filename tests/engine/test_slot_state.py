@@ -1,0 +1,89 @@
+"""The state that a hybrid's Mamba layers keep in each slot."""
+
+import pytest
+import torch
+
+from loopserve import SamplingParams
+from tests.doubles import SimulatedGpu
+from tests.driving import assert_same, finish
+
+PARAMS = SamplingParams(max_tokens=10, ignore_eos=True, seed=1)
+PROMPT = "a prompt of several chunks"
+
+
+@pytest.fixture
+def granite(checkpoints):
+    return checkpoints("granite")
+
+
+def state_of(engine):
+    engine._platform.synchronize()
+    mixer = engine._runner.batch.mixer
+    return torch.cat([mixer.windows.flatten(1), mixer.states.flatten(1)], 1).view(torch.int32).cpu()
+
+
+def test_a_reused_slot_starts_anew(make_llm, granite, device):
+    (wanted,) = make_llm(granite, device).generate(PROMPT, PARAMS)
+    llm = make_llm(granite, device, max_num_seqs=1)
+    llm.generate("another", PARAMS)
+    with llm.engine._platform.active():
+        llm.engine._platform.synchronize()
+        for state in llm.engine._runner.batch.mixer[1:3]:
+            state.fill_(torch.nan)
+    assert_same(llm.generate(PROMPT, PARAMS)[0], wanted, device)
+
+
+def test_other_slots_padding_and_capture_leave_a_state_alone(make_llm, granite, make_card):
+    engine = make_llm(granite, make_card()).engine
+    engine.add_request("short", PROMPT, SamplingParams(max_tokens=2, ignore_eos=True))
+    engine.add_request("long", PROMPT, SamplingParams(max_tokens=30, ignore_eos=True))
+    while not any(output.finished for output in engine.step()):
+        pass
+    before = state_of(engine)
+    finish(engine)
+    engine._drain()
+    after = state_of(engine)
+    assert (before != after).any(1).nonzero().flatten().tolist() == [1]
+    engine._capture()
+    assert torch.equal(state_of(engine), after)
+
+
+def test_offload_moves_the_states_in_use_and_no_others(make_llm, granite, make_card):
+    engine = make_llm(granite, make_card()).engine
+    engine.add_request("a", PROMPT, PARAMS)
+    engine.step()
+    engine._drain()
+    before, saved = state_of(engine), []
+    for name in ("b", None):
+        tape = engine._residency.kv_tape.written_bytes - engine.stats().offloaded_bytes
+        engine.suspend("offload")
+        saved.append(engine._residency.kv_tape.written_bytes - engine.stats().offloaded_bytes - tape)
+        engine.resume()
+        if name:
+            assert torch.equal(state_of(engine)[0], before[0])
+            engine.add_request(name, "b", PARAMS)
+            engine.step()
+    assert 1 <= (saved[1] - saved[0]) / before[0].nbytes < 1.1
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 96])
+def test_chunking_and_preemption_change_nothing(make_llm, granite, device, chunk):
+    prompts, params = [PROMPT, PROMPT[::-1], "x"], SamplingParams(max_tokens=40, ignore_eos=True, seed=1, n=2)
+    llm = make_llm(granite, device)
+    wanted, pool = llm.generate(prompts, params), 110 * llm.engine.stats().record_bytes
+    llm = make_llm(granite, device, max_num_batched_tokens=chunk, kv_cache_memory_bytes=pool)
+    for output, reference in zip(llm.generate(prompts, params), wanted, strict=True):
+        assert_same(output, reference, device)
+    stats = llm.engine.stats()
+    assert stats.preemptions
+    assert (stats.prefix_hit_tokens, stats.records_cached) == (0, 0)
+
+
+def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_llm, granite):
+    wide = {"load_format": "dummy", "hf_overrides": {"mamba_d_state": 256}}
+    engine = make_llm(
+        granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
+    ).engine
+    mixer = engine._runner.batch.mixer
+    assert 15 * 2**20 < mixer.windows.nbytes + mixer.states.nbytes <= 16 * 2**20
+    assert len(engine._scheduler.free_slots) == len(mixer.states)

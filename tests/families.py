@@ -1,0 +1,74 @@
+"""A tiny random checkpoint of each family, with the demo's byte tokenizer."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import save_file
+
+from loopserve.models import describe
+from loopserve.models.weights import Weights
+from loopserve.runtime.memory import Carver
+from tests.checkpoints import DEMO, write_tiny_llama
+
+SIZES = {
+    "vocab_size": 264,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+GRANITE = SIZES | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 160,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+}
+CONFIGS = {
+    "qwen2": SIZES | {"model_type": "qwen2"},
+    "qwen3": SIZES | {"model_type": "qwen3"},
+    "nanbeige": SIZES | {"model_type": "nanbeige", "num_loops": 2},
+    "granite": GRANITE | {"model_type": "granitemoehybrid"},
+    "huginn": {
+        "model_type": "huginn_raven",
+        "vocab_size": 264,
+        "n_embd": 96,
+        "n_heads": 4,
+        "intermediate_size": 160,
+        "n_layers_in_prelude": 1,
+        "n_layers_in_recurrent_block": 1,
+        "n_layers_in_coda": 1,
+        "mean_recurrence": 4,
+        "block_size": 1024,
+        "eos_token_id": 256,
+    },
+}
+FAMILIES = ["ouro", "llama", *CONFIGS]
+MIXED_EXITS = {"huginn": 0.9}
+"""Thresholds at which tokens leave at several depths, where the checkpoint's own does not give that."""
+
+
+def write_family(family, folder, **changes):
+    if family == "ouro":
+        return DEMO
+    if family == "llama":
+        return write_tiny_llama(folder)
+    config = CONFIGS[family] | changes
+    model = describe(config)
+    weights = Weights(model.place_weights(Carver(), torch.float32), model.aliases)
+    save_file(dict(weights.random(torch.device("cpu"))), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(DEMO / name, folder)
+    return folder
