@@ -37,8 +37,8 @@ def _quotable(text: str) -> str:
 
 def invalid_field(location: Sequence[int | str], message: str) -> ApiError:
     """From one of pydantic's complaints."""
-    path = ".".join(map(str, location))
-    return ApiError(400, f"{path}: {message}", path)
+    field = ".".join(part for part in location if isinstance(part, str))
+    return ApiError(400, f"{'.'.join(map(str, location))}: {message}", field)
 
 
 @contextmanager

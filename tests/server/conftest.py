@@ -1,6 +1,7 @@
 """Real servers on loopback. They run in this process, so that tests can look at their engines."""
 
 import json
+import warnings
 from importlib.util import find_spec
 
 import pytest
@@ -17,7 +18,8 @@ TEMPLATE = (
 
 
 @pytest.fixture(autouse=True)
-def direct_connections(monkeypatch):
+def plain_environment(monkeypatch):
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # the client's word on /v1/completions
     monkeypatch.delenv("LOOPSERVE_API_KEY", raising=False)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "127.0.0.1,localhost")

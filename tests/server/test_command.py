@@ -71,7 +71,7 @@ def test_a_taken_port_is_found_before_the_model_loads(capsys):
 
 
 def test_only_serve_needs_the_servers_packages():
-    code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, pydantic=None); import loopserve.bench.suites"
+    code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, starlette=None); import loopserve.bench.suites"
     code += "; from loopserve.cli import main; main(['serve'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("error: the server needs fastapi, uvicorn")
