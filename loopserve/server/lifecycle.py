@@ -57,7 +57,10 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._end_the_rest())
         await super().shutdown(sockets)
-        deadline.cancel()
+        self.force_exit = True
+        await deadline
+        if self.server_state.tasks:  # after a second Ctrl-C: let them send their error
+            await asyncio.wait(self.server_state.tasks, timeout=LAST_WRITE_SECONDS)
 
     async def _end_the_rest(self) -> None:
         """Once the time is up, or the engine is on hold: nobody can connect to wake it any more."""

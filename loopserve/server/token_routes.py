@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
+from loopserve.engine import Engine
+from loopserve.engine.intake import _with_assistant_as
 from loopserve.server.bodies import Body, read_body
 from loopserve.server.errors import ApiError, naming_fields
 from loopserve.server.schemas import Messages
@@ -43,7 +45,7 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize", openapi_extra=TokenizeBody.openapi())
     async def tokenize(request: Request) -> Response:
         body = TokenizeBody.parse(await read_body(request))
-        return await asyncio.to_thread(_tokenize, tokenizer_of(body.model), body, engine.max_model_len)
+        return await asyncio.to_thread(_tokenize, tokenizer_of(body.model), body, engine)
 
     @app.post("/detokenize", openapi_extra=DetokenizeBody.openapi())
     async def detokenize(request: Request) -> Response:
@@ -61,14 +63,14 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
         return json_response({name: named.get(name) for name in ("eos_token", "bos_token", "pad_token")})
 
 
-def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, max_model_len: int) -> Response:
+def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: Engine) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
     field, text = "prompt" if body.messages is None else "messages", body.prompt or ""
     with naming_fields((field, "chat_template_kwargs"), field):
         if body.messages is not None:
             text = tokenizer.render_chat(
-                body.messages,
+                _with_assistant_as(engine._machine.model.assistant_role, body.messages),
                 add_generation_prompt=body.add_generation_prompt,
                 chat_template_kwargs=body.chat_template_kwargs,
             )
@@ -77,4 +79,6 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, max_model_len: int) -> R
         adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         tokens = tokenizer.encode(text, adds_special)
     names = [tokenizer.token_text(token) for token in tokens] if body.return_token_strs else None
-    return json_response({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names})
+    return json_response(
+        {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": names}
+    )

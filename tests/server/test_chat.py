@@ -44,6 +44,14 @@ def test_the_template_gets_its_arguments(serve, babbler):
     assert prompt(chat_template_kwargs={"enable_thinking": True}) == "user: hi\nassistant:<think>"
 
 
+def test_tokenize_gives_the_prompt_that_a_chat_runs(serve, babbler):
+    server, messages = serve(babbler), [{"role": "assistant", "content": "hi"}]
+    server.engine._machine.model.assistant_role = "Raven"
+    (choice,) = server.chat(messages, max_tokens=1, extra_body={"return_token_ids": True}).choices
+    tokens = server.control("/tokenize", {"messages": messages})["tokens"]
+    assert tokens == choice.prompt_token_ids == [*b"Raven: hi\nassistant:"]
+
+
 @pytest.mark.parametrize("in_prompt", [False, True])
 def test_thinking_is_returned_apart(serve, babbler, in_prompt):
     """The bias leaves a few tokens to choose from, the two tags among them."""

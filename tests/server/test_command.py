@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 
 import openai
@@ -24,27 +25,45 @@ def run(capsys, *arguments):
     return ended.value.code, capsys.readouterr()
 
 
-def test_sigterm_drains_and_then_exits():
+@contextmanager
+def served():
+    """A process with a key in its environment, its port, and a client that has the key."""
     command = [sys.executable, "-m", "loopserve", "serve", "demo", "--port", "0", "--device", "cpu"]
     environment = os.environ | {"LOOPSERVE_API_KEY": "secret", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             ready = (re.search(r"Serving demo at (http://127\.0\.0\.1:(\d+))$", line) for line in process.stderr)
             url, port = next(filter(None, ready)).groups()
-            assert ask(int(port), "GET", "/v1/models").status == 401
-            assert ask(int(port), "GET", "/%0Aforged%1B").status == 401
             with openai.OpenAI(base_url=f"{url}/v1", api_key="secret") as client:
-                extra = {"ignore_eos": True}
-                stream = client.completions.create(
-                    model="demo", prompt=SUM, max_tokens=150, stream=True, extra_body=extra
-                )
-                process.send_signal(signal.SIGTERM)
-                assert sum(len(chunk.choices[0].exit_depths) for chunk in stream) == 150
-            assert process.wait(PATIENCE) == 0
-            log = process.stderr.read()
-            assert "/%0Aforged%1B" in log and "secret" not in log and "Traceback" not in log
+                yield process, int(port), client
         finally:
             process.kill()
+
+
+def open_stream(client, **fields):
+    return client.completions.create(model="demo", prompt=SUM, stream=True, extra_body={"ignore_eos": True}, **fields)
+
+
+def test_sigterm_drains_and_then_exits():
+    with served() as (process, port, client):
+        assert ask(port, "GET", "/v1/models").status == ask(port, "GET", "/%0Aforged%1B").status == 401
+        stream = open_stream(client, max_tokens=150)
+        process.send_signal(signal.SIGTERM)
+        assert sum(len(chunk.choices[0].exit_depths) for chunk in stream) == 150
+        assert process.wait(PATIENCE) == 0
+        log = process.stderr.read()
+        assert "/%0Aforged%1B" in log and "secret" not in log and "Traceback" not in log
+
+
+def test_a_second_ctrl_c_ends_open_streams():
+    with served() as (process, _, client):
+        stream = open_stream(client, max_tokens=2000, n=16)
+        process.send_signal(signal.SIGINT)
+        assert any("Shutting down" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert process.wait(PATIENCE) == 0 and "Traceback" not in process.stderr.read()
 
 
 @pytest.mark.parametrize(
