@@ -48,7 +48,7 @@ def test_streams_carry_on_and_arrivals_wait(server, card, stop, start, frees):
     stream, brake = under_way(server)
     for _ in range(2):
         server.control(stop)
-        assert (card.used == 0, len(card.queued)) == (frees, 0)
+        assert (card.used == 0, len(card.queued), len(server.engine._scheduler.in_flight)) == (frees, 0, 0)
     brake.release()
     ticks, arrival = server.engine.stats().ticks, server.later("/v1/completions", LONG)
     until(lambda: server.worker.held_samples == 1)
