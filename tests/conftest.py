@@ -12,9 +12,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("tests.driving", "tests.models.oracles")
-
-from loopserve import LLM  # noqa: E402
+from loopserve import LLM
 from loopserve.engine import Engine, core
 from tests.doubles import SimulatedGpu
 from tests.families import FAMILIES, write_family

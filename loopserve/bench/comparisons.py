@@ -51,7 +51,9 @@ def layouts(setup: Setup) -> Iterator[Row]:
     yield from _compare(setup, setup.preset.compared, "kv_layout", values)
     with setup.load() as llm:
         shape, itemsize = shape_of(llm.engine), llm.engine.dtype.itemsize
-    records = int(CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude))
+    records = int(
+        CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude)
+    )
     pool = records * prod(shape.record_shape) * itemsize
     yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
 

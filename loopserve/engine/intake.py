@@ -123,7 +123,7 @@ class Intake:
         if length + count > fits:
             raise InvalidRequestError(
                 f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "
-                f"max_tokens {count}), and the pool holds {fits}. Shorten it, or raise kv_cache_memory_bytes"
+                f"max_tokens {count}), and the engine has room for {fits}. Shorten it, or raise kv_cache_memory_bytes"
             )
         return count
 

@@ -46,7 +46,7 @@ class Sample(Sequence):
         """The one way in which a sample ends."""
         if self.stream is not None:
             self.transcript.pieces.append(self.stream.finish())
-            if self.stream.stop_reason is not None:
+            if self.stream.stop_reason is not None and reason not in ("abort", "error"):
                 reason, detail = "stop", self.stream.stop_reason
         self.finish_reason, self.stop_reason = reason, detail
         self.request.unfinished -= 1

@@ -140,6 +140,8 @@ class Parts(NamedTuple):
 
     row: Tensor
     order: Tensor  # its place within its row
+    length: Tensor  # its row's, like the plane; copied here to save the attention a dependent read
+    plane: Tensor
     output: Tensor  # [part, head, channel], float32
     weight: Tensor  # [part, head], the log2 of the part's softmax mass
     arrived: Tensor  # [row, KV head], zero between kernels

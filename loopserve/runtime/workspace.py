@@ -77,6 +77,8 @@ class Workspace:
         self._parts = Parts(
             row=allocate((parts,), torch.int32),
             order=allocate((parts,), torch.int32),
+            length=allocate((parts,), torch.int32),
+            plane=allocate((parts,), torch.int32),
             output=allocate((parts, shape.num_heads, shape.head_dim), torch.float32),
             weight=allocate((parts, shape.num_heads), torch.float32),
             arrived=allocate((rows, shape.num_kv_heads), torch.int32),

@@ -45,7 +45,7 @@ class _Route:
 class Dispatcher:
     def __init__(self, engine: Engine, max_open_samples: int) -> None:
         self.worker = Worker(engine, self._post_news, self._post_failure)
-        self.metrics = Metrics(self.worker, engine.num_loops)
+        self.metrics = Metrics(self.worker, engine.loop_limit)
         self.open_samples, self._max_open_samples = 0, max_open_samples
         self._routes: dict[str, _Route] = {}  # until a request's last output, which an aborted one has too
         self._labels = itertools.count()

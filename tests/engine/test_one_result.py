@@ -63,6 +63,15 @@ def test_a_text_stop_cuts_off_what_ran_ahead(make_llm, device):
     assert (stats.slots_used, stats.records_total - stats.records_free) == (0, 10)
 
 
+def test_an_abort_stays_an_abort_when_an_unfinished_character_looks_like_a_stop_string(make_llm):
+    engine = make_llm().engine
+    engine.add_request("id", "1+2=", params(stop="\ufffd", logit_bias={0xE2: 100}))
+    while not engine.step():
+        pass
+    (sample,) = engine.abort_request("id").outputs
+    assert (sample.token_ids, sample.finish_reason, sample.stop_reason) == ([0xE2], "abort", None)
+
+
 @pytest.fixture
 def decoding(make_llm, device):
     """An engine in mid-output, just audited. Tests break it, and mend it for the audit at their end."""

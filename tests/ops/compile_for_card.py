@@ -16,7 +16,7 @@ from loopserve.bench.shapes import SHAPES
 from loopserve.config import Capacity
 from loopserve.models import describe
 from loopserve.ops import kernels
-from loopserve.ops.kernels import attention, launch, mail, mamba, matmul, rowwise
+from loopserve.ops.kernels import attention, launch, mamba, matmul, rowwise
 from loopserve.ops.state import Bucket
 from loopserve.runtime.mailbox import Mailbox
 from loopserve.runtime.platform import Platform
@@ -40,7 +40,7 @@ def compile_ticks(config, capability, dtype, row_counts):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, mail, mamba, matmul, rowwise):
+    for module in (attention, mamba, matmul, rowwise):
         module.card = lambda _: CARDS[capability]
 
     model = describe(config)

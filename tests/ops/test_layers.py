@@ -15,6 +15,10 @@ CASES = [
     for rows, bucket in ((1, 1), (19, 32))
 ]
 CASES += [
+    pytest.param(torch.float16, 3, bucket, {"hidden_size": 520, "intermediate_size": 200}, id=f"split-{bucket}")
+    for bucket in (4, 192)
+]
+CASES += [
     pytest.param(torch.bfloat16, rows, bucket, REAL, id=f"real-{rows}", marks=pytest.mark.gpu)
     for rows, bucket in ((1, 1), (100, 128), (2100, 2304))
 ]

@@ -92,12 +92,12 @@ def test_parked_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, scr
     assert int(batch.counts.waited) == int(left.sum()) * (not due)
 
 
-@pytest.mark.parametrize("count", [0, 5, 3000])
+@pytest.mark.parametrize("count", [0, 5, 4500])
 def test_messages(count):
     def host(*shape):
         return torch.full(shape, -1, dtype=torch.int32, pin_memory=DEVICE == "cuda")
 
-    down, addresses, values = host(3, 6001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
+    down, addresses, values = host(3, 9001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
     put(down[2], torch.cat([torch.tensor([count]), addresses, values]))
     outbox = torch.randint(2**31, (9 + 200 * PICK_WORDS,), dtype=torch.int32, device=DEVICE)
     outbox[0] = picks = min(count, 150)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from loopserve.ops import state
 from loopserve.ops.kernels import tiles
-from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, wait_for_previous
 from loopserve.ops.state import Batch, Counts, Parts, Rows
 
 MAX_PARTS = tl.constexpr(state.MAX_PARTS)
@@ -25,23 +25,25 @@ def _span(length: Value) -> Value:
 
 
 @triton.jit
-def _list_parts(counts: Counts, position: Pointer, parts: Parts, BLOCK: tl.constexpr) -> None:
+def _list_parts(counts: Counts, rows: Rows, parts: Parts, BLOCK: tl.constexpr) -> None:
     stepped = tl.load(counts.stepped)
     index = tl.arange(0, MAX_PARTS)[None, :]
     total = 0
     for start in range(0, stepped, BLOCK):
         row = start + tl.arange(0, BLOCK)
-        length = tl.load(position + row, row < stepped, -1) + 1
+        length, plane = tl.load(rows.position + row, row < stepped, -1) + 1, tl.load(rows.plane + row, row < stepped, 0)
         count = tl.cdiv(length, _span(length))
         at = (total + tl.cumsum(count, 0) - count)[:, None] + index
         tl.store(parts.row + at, row[:, None], index < count[:, None])
         tl.store(parts.order + at, index, index < count[:, None])
+        tl.store(parts.length + at, length[:, None], index < count[:, None])
+        tl.store(parts.plane + at, plane[:, None], index < count[:, None])
         total += tl.sum(count)
     tl.store(counts.parts, total)
 
 
 def plan_attention(batch: Batch) -> Any:
-    launch(_list_parts, (1,), batch.counts, batch.rows.position, batch.parts, BLOCK=128, num_stages=1)
+    launch(_list_parts, (1,), batch.counts, batch.rows, batch.parts, BLOCK=128, num_stages=1)
 
 
 @triton.jit
@@ -83,77 +85,6 @@ def _softmax_over(
 
 
 @triton.jit
-def _softmax_turned(
-    query: Value,
-    plane: Pointer,
-    keys: Pointer,
-    begin: Value,
-    end: Value,
-    HEAD: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    RECORD: tl.constexpr,
-    SCALE: tl.constexpr,
-    BN: tl.constexpr,
-) -> Value:
-    channel = tl.arange(0, query.shape[1])[None, :]
-    top = tl.full((query.shape[0],), -float("inf"), tl.float32)
-    total = tl.zeros((BN, query.shape[0]), tl.float32)
-    acc = tl.zeros((query.shape[1], query.shape[0]), tl.float32)
-    for start in range(begin, end, BN):
-        position = start + tl.arange(0, BN)
-        record = tl.load(plane + position, position < end, 0).to(tl.int64)
-        key = keys + record[:, None] * RECORD + channel
-        written = (position < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
-        score = tl.dot(tl.load(key, written, 0.0), tl.trans(query), input_precision="ieee")
-        score = tl.where(position[:, None] < end, score * (1.4426950408889634 * SCALE), -float("inf"))
-        new_top = tl.maximum(top, tl.max(score, 0))
-        weight, decay = tl.exp2(score - new_top[None, :]), tl.exp2(top - new_top)[None, :]
-        value = tl.load(key + KV_HEADS * HEAD, written, 0.0)
-        acc = tl.dot(tl.trans(value), weight.to(value.dtype), acc * decay, input_precision="ieee")
-        total = total * decay + weight
-        top = new_top
-    mass = tl.sum(total, 0)
-    return tl.trans(acc / mass[None, :]), top + tl.log2(mass)
-
-
-@triton.jit
-def _softmax_one(
-    query: Value,
-    plane: Pointer,
-    keys: Pointer,
-    begin: Value,
-    end: Value,
-    HEAD: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    RECORD: tl.constexpr,
-    SCALE: tl.constexpr,
-    BN: tl.constexpr,
-) -> Value:
-    channel = tl.arange(0, query.shape[1])[None, :]
-    scaled = query.to(tl.float32) * (1.4426950408889634 * SCALE)
-    top = tl.full((BN,), -1e30, tl.float32)
-    total = tl.zeros((BN,), tl.float32)
-    acc = tl.zeros((BN, query.shape[1]), tl.float32)
-    lane = tl.arange(0, BN)
-    record = tl.load(plane + begin + lane, begin + lane < end, 0)
-    for start in range(begin, end, BN):
-        key = keys + record.to(tl.int64)[:, None] * RECORD + channel
-        written = (start + lane < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
-        k, v = tl.load(key, written, 0.0), tl.load(key + KV_HEADS * HEAD, written, 0.0)
-        record = tl.load(plane + start + BN + lane, start + BN + lane < end, 0)
-        score = tl.where(start + tl.arange(0, BN) < end, tl.sum(k.to(tl.float32) * scaled, 1), -float("inf"))
-        new_top = tl.maximum(top, score)
-        weight, decay = tl.exp2(score - new_top), tl.exp2(top - new_top)
-        acc = acc * decay[:, None] + weight[:, None] * v.to(tl.float32)
-        total = total * decay + weight
-        top = new_top
-    best = tl.max(top)
-    share = tl.exp2(top - best)
-    mass = tl.sum(total * share)
-    return (tl.sum(acc * share[:, None], 0) / mass)[None, :], tl.zeros((1,), tl.float32) + best + tl.log2(mass)
-
-
-@triton.jit
 def _join_parts(
     parts: Parts,
     first: Value,
@@ -176,7 +107,6 @@ def _join_parts(
 @triton.jit
 def _decode(
     counts: Counts,
-    rows: Rows,
     parts: Parts,
     table: Pointer,
     layer: Pointer,
@@ -189,8 +119,6 @@ def _decode(
     SCALE: tl.constexpr,
     PADDED: tl.constexpr,
     BM: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    FORM: tl.constexpr,
     BN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -203,67 +131,13 @@ def _decode(
     inside = (member < GROUP)[:, None] & (channel < HEAD)[None, :]
     for part in range(tl.program_id(1), tl.load(counts.parts), tl.num_programs(1)):
         row, index = tl.load(parts.row + part), tl.load(parts.order + part)
-        length, plane = tl.load(rows.position + row) + 1, table + tl.load(rows.plane + row)
+        length, plane = tl.load(parts.length + part), table + tl.load(parts.plane + part)
         span = _span(length)
         count, end = tl.cdiv(length, span), tl.minimum(length, (index + 1) * span)
-        if PREFETCH > 0:
-            ahead = tl.minimum(index * span + tl.arange(0, MIN_SPAN), end - 1)
-            first = layer + kv_head * HEAD + tl.load(plane + ahead).to(tl.int64) * RECORD
-            if PREFETCH == 1:
-                prefetch(first, 2 * HEAD)
-                prefetch(first + KV_HEADS * HEAD, 2 * HEAD)
-            else:
-                for line in tl.static_range(0, HEAD, 128 // PREFETCH):
-                    tl.inline_asm_elementwise(
-                        "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.u32 $0, 0;",
-                        "=r,l,l",
-                        [first + line, first + line + KV_HEADS * HEAD],
-                        tl.int32,
-                        is_pure=False,
-                        pack=1,
-                    )
         wait_for_previous(CHAINED)
         at = (row * HEADS + head[:, None]) * HEAD + channel[None, :]
-        if FORM == 0:
-            result, weight = _softmax_over(
-                tl.load(query + at, inside, 0.0),
-                end,
-                plane,
-                layer + kv_head * HEAD,
-                index * span,
-                end,
-                HEAD,
-                KV_HEADS,
-                RECORD,
-                SCALE,
-                BN,
-            )
-        elif FORM == 1:
-            result, weight = _softmax_turned(
-                tl.load(query + at, inside, 0.0),
-                plane,
-                layer + kv_head * HEAD,
-                index * span,
-                end,
-                HEAD,
-                KV_HEADS,
-                RECORD,
-                SCALE,
-                BN,
-            )
-        else:
-            result, weight = _softmax_one(
-                tl.load(query + at, inside, 0.0),
-                plane,
-                layer + kv_head * HEAD,
-                index * span,
-                end,
-                HEAD,
-                KV_HEADS,
-                RECORD,
-                SCALE,
-                BN,
-            )
+        queries, keys = tl.load(query + at, inside, 0.0), layer + kv_head * HEAD
+        result, weight = _softmax_over(queries, end, plane, keys, index * span, end, HEAD, KV_HEADS, RECORD, SCALE, BN)
         if count == 1:
             tl.store(out + at, result, inside)
         else:
@@ -333,7 +207,7 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
     operands = batch.table, batch.pool[0, layer], batch.query, batch.attended
 
     def options(prompt: bool) -> dict[str, float]:
-        tile = tiles.for_attention(padded * batch.pool.element_size(), prompt, gpu)
+        tile = tiles.for_attention(rows, padded * batch.pool.element_size(), prompt, gpu)
         sizes = {
             "HEAD": head_dim,
             "HEADS": heads,
@@ -347,20 +221,7 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
     grid = kv_heads, max(state.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(batch.table)))
     members = max(16, triton.next_power_of_2(heads // kv_heads))
-    t = tiles.for_attention(padded * batch.pool.element_size(), False, gpu)
-    launch(
-        _decode,
-        grid,
-        batch.counts,
-        batch.rows,
-        batch.parts,
-        *operands,
-        BM=1 if t.form == 2 else members,
-        PREFETCH=t.prefetch,
-        FORM=t.form,
-        **({"maxnreg": t.registers} if t.registers else {}),
-        **options(prompt=False),
-    )
+    launch(_decode, grid, batch.counts, batch.parts, *operands, BM=members, **options(prompt=False))
     if batch.bucket.prompts:
         grid = heads, rows // state.PROMPT_TILE + 4
         launch(_prompt, grid, batch.counts, batch.rows, *operands, **options(prompt=True))

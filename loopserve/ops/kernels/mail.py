@@ -4,23 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops.kernels.launch import Pointer, Value, card, launch
+from loopserve.ops.kernels.launch import Pointer, Value, launch
 from loopserve.ops.state import PICK_WORDS
 
 
 @triton.jit(do_not_specialize=["stride"])
 def _receive(ring: Pointer, turn: Pointer, words: Pointer, stride: Value, BLOCK: tl.constexpr) -> None:
-    message = ring + tl.load(turn) * stride
-    count = tl.load(message, volatile=True)
-    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+    message, lane = ring + tl.load(turn) * stride, tl.arange(0, 256)
+    # One thread reads the count. Reads of one host address queue up, at about a microsecond for each warp.
+    count = tl.sum(tl.load(message + lane, lane == 0, 0, volatile=True))
+    for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
         address = tl.load(message + 1 + at, at < count, 0, volatile=True)
         tl.store(words + address, tl.load(message + 1 + count + at, at < count, volatile=True), at < count)
 
 
 def receive(ring: Tensor, turn: Tensor, words: Tensor) -> None:
-    programs = min(16, card(words.device).multiprocessors)
-    launch(_receive, (programs,), ring, turn, words, ring.stride(0), BLOCK=1024)
+    launch(_receive, (1,), ring, turn, words, ring.stride(0), BLOCK=4096, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["head", "stride", "length"])

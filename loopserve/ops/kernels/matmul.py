@@ -123,7 +123,7 @@ def _span_sum(
     return acc
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
 def _matmul(
     x: Pointer,
     weight: Pointer,
@@ -132,7 +132,6 @@ def _matmul(
     count: Pointer,
     cache: Cache,
     split_stride: Value,
-    ahead: Value,
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
@@ -148,22 +147,25 @@ def _matmul(
     BK: tl.constexpr,
     TMA: tl.constexpr,
     FLATTEN: tl.constexpr,
+    PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     let_next_start(CHAINED)
     rows = tl.load(count)
     tiles_m = tl.cdiv(rows, BM)
-    if TMA:  # noqa: SIM102  (settled at compile time)
-        if (ahead > 0) & (tl.program_id(0) < tiles_m * tl.cdiv(N, BN) * APART):
-            own = tl.program_id(0) // tiles_m
-            column = tl.minimum(own // APART * BN + tl.arange(0, BN), N - 1)
-            prefetch(plain_weight + column * K + tl.minimum(own % APART * SPAN, K - ahead), 2 * ahead)
+    if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
+        if tl.program_id(0) < tiles_m * tl.cdiv(N, BN):
+            column = tl.minimum(tl.program_id(0) // tiles_m * BN + tl.arange(0, BN), N - 1)
+            prefetch(plain_weight + column.to(tl.int64) * K, 2 * PREFETCH)
     wait_for_previous(CHAINED)
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * APART, tl.num_programs(0), flatten=FLATTEN):
         top, split, first = tile % tiles_m * BM, tile // tiles_m % APART, tile // tiles_m // APART * BN
-        acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, BM, BN, BK, TMA)
-        for later in tl.static_range(1, TOGETHER):
-            acc += _span_sum(x, weight, top, first, rows, later * SPAN, N, K, SPAN, BM, BN, BK, TMA)
+        if TOGETHER == 1:
+            acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, BM, BN, BK, TMA)
+        else:
+            acc = tl.zeros((BM, BN), tl.float32)
+            for begin in range(0, TOGETHER * SPAN, SPAN):
+                acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
         _store(acc, out + split * split_stride, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
 
@@ -197,7 +199,6 @@ def _product(
         count,
         cache,
         batch.branch.stride(0),
-        min(512 * tile.prefetch_kib // tile.n, split.span(k), k) // 8 * 8,
         N=n,
         K=k,
         SPAN=split.span(k),
@@ -210,6 +211,7 @@ def _product(
         BK=tile.k,
         TMA=tile.tma,
         FLATTEN=tile.persistent,
+        PREFETCH=tile.prefetch,
         CHAINED=gpu.hopper,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -232,7 +234,7 @@ def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
 def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
     weight, bias, head_norms, eps = projection
     cache = Cache(weight if bias is None else bias, batch.turns, batch.rows.record, batch.pool[0, layer])
-    ending = {
+    ending: dict[str, Any] = {
         "HEAD": batch.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE for later
         "RECORD": batch.pool.stride(0),
         "BIASED": 0 if bias is None else len(bias),

@@ -1,23 +1,16 @@
-"""Tile shapes. Those of the matrix product change its speed and never its result."""
+"""Tile shapes, chosen from timings on an H100. Whatever depends on the number of rows changes no result."""
 
 from functools import cache
 from typing import NamedTuple
 
 from loopserve.ops.kernels.launch import Card
+from loopserve.ops.state import MAX_SPLITS
+
+PARTS_PER_ROW = 4  # programs of decode attention, for each KV head
 
 _SPAN_STEP = 128
 _EPILOGUE_BYTES = 20 * 1024  # shared memory that a product needs besides its pipeline
-
-
-class Tile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    stages: int
-    warps: int
-    tma: bool = False
-    persistent: bool = False
-    prefetch_kib: int = 0
+_PREFETCH_BYTES = 48 * 1024  # per program; more than this delays the kernel before it
 
 
 class Split(NamedTuple):
@@ -35,8 +28,21 @@ WHOLE = Split(1, 1)
 
 
 def for_branch(rows: int, width: int, card: Card) -> Split:
-    count = 4 if width >= 512 else 1
-    return Split(count, 1) if rows <= 256 else Split(1, count)
+    """Enough spans to fill the card with wide tiles. Many rows fill it anyway, and save writing the partial sums."""
+    count = max(1, min(MAX_SPLITS, card.multiprocessors // -(-width // 128))) if width >= 512 else 1
+    return Split(count, 1) if rows <= 128 else Split(1, count)
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    stages: int
+    warps: int
+    tma: bool = False
+    persistent: bool = False
+    prefetch: int = 0
+    """Columns of K whose weights a program asks into L2 while the previous kernel ends."""
 
 
 @cache
@@ -53,40 +59,31 @@ def for_product(rows: int, n: int, k: int, itemsize: int, card: Card, split: Spl
         programs = -(-rows // m) * -(-n // width) * split.apart
         return -(-programs // card.multiprocessors)
 
-    heights = (64, 128) if card.hopper else (16, 32, 64, 128)  # Hopper's fast instruction takes 64 rows
-    shapes = [(m, width) for m in heights for width in (16, 32, 64, 128)] + [(128, 256)] * (
-        card.hopper and split.together == 1
-    )
+    heights = (64, 128) if card.hopper and rows > 16 else (16, 32, 64, 128)  # Hopper's fast instruction takes 64 rows
+    shapes = [(m, width) for m in heights for width in (16, 32, 64, 128)]
+    if card.hopper and split.together == 1:  # a second accumulator of this size would not fit the registers
+        shapes.append((128, 256))
     m, width = min(shapes, key=lambda shape: waves(*shape) * max(sum(shape), shape[0] * shape[1] / 80))
     room = (card.shared_bytes - _EPILOGUE_BYTES) // ((m + width) * itemsize)  # in columns of K
-    step = next(
-        (
-            step
-            for step in (256, 128, 64, 32)
-            if 4 * step <= room
-            and step < 2 * k
-            and (split == WHOLE or (step <= _SPAN_STEP and 2 * step <= split.span(k)))
-        ),
-        16,
-    )
+    # A span of a single step would let the compiler fold the sum of two spans into one product.
+    longest = min(room // 4, 2 * k - 1 if split == WHOLE else min(_SPAN_STEP, split.span(k) // 2))
+    step = next((step for step in (256, 128, 64, 32) if step <= longest), 16)
     tma = card.hopper and k % 8 == 0
     persistent = tma and m == 128 and waves(m, width) > 1 and split.together == 1
-    stages = 3 if persistent and width == 256 else min(6, room // step)
-    return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, tma, persistent)
-
-
-PARTS_PER_ROW = 4
+    stages = 3 if persistent and width == 256 else min(8 if m == 16 else 6, room // step)
+    prefetch = min(_PREFETCH_BYTES // (width * itemsize), k) if tma and rows <= 64 and split == WHOLE else 0
+    return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, tma, persistent, prefetch)
 
 
 class AttentionTile(NamedTuple):
     width: int
     stages: int
     warps: int
-    prefetch: int = 0
-    registers: int = 0
-    form: int = 0
 
 
-def for_attention(row_bytes: int, prompt: bool, card: Card) -> AttentionTile:
-    width = 64 if row_bytes <= 256 else 32
-    return AttentionTile(width, 3, 4)
+def for_attention(rows: int, head_bytes: int, prompt: bool, card: Card) -> AttentionTile:
+    """Width and warps fix the order of the sums. A few rows leave the shared memory for a deeper pipeline."""
+    narrow = head_bytes <= 256
+    if prompt or not narrow:
+        return AttentionTile(64 if narrow else 32, 3, 4)
+    return AttentionTile(64, 5 if rows <= 4 and card.hopper else 3, 2)
