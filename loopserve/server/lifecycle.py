@@ -13,7 +13,7 @@ import uvicorn
 from loopserve.engine import Engine
 from loopserve.errors import EngineStateError
 from loopserve.server.app import make_app
-from loopserve.server.listener import url_of
+from loopserve.server.listener import listen, url_of
 from loopserve.server.service import Service
 from loopserve.server.settings import ServerSettings
 
@@ -74,6 +74,7 @@ class Server(uvicorn.Server):
 
 def run(engine: Engine, settings: ServerSettings, listener: socket.socket) -> None:
     """Serve until SIGTERM or Ctrl-C. This tunes the whole process, and must be called on its main thread."""
+    listen(listener)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in ("loopserve", "uvicorn"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -21,6 +21,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def listen(listener: socket.socket) -> None:
+    """Servers that start together can all bind one port. Only the first to get here keeps it."""
+    try:
+        listener.listen()
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {url_of(listener)}: {error}") from None
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -89,6 +89,27 @@ def test_a_taken_port_is_found_before_the_model_loads(capsys):
     assert status == 1 and "cannot listen" in printed.err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the second bind is refused")
+def test_a_port_that_is_taken_while_the_model_loads_is_named():
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        port = rival.getsockname()[1]
+        code = f"""
+import socket
+from loopserve.cli import main, serve
+def bind(*address, bind=serve.bind):
+    listener = bind(*address)
+    socket.socket(fileno=socket.dup({rival.fileno()})).listen()
+    return listener
+serve.bind = bind
+main(["serve", "--device", "cpu", "--port", "{port}"])
+"""
+        command = [sys.executable, "-c", code]
+        done = subprocess.run(command, pass_fds=[rival.fileno()], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and f"error: cannot listen on http://127.0.0.1:{port}" in done.stderr
+
+
 def test_only_serve_needs_the_servers_packages():
     code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, starlette=None); import loopserve.bench.suites"
     code += "; from loopserve.cli import main; main(['serve'])"
