@@ -57,6 +57,15 @@ class Call(ABC):
                 if since is not None and (sample._until != since or sample.finish_reason):
                     yield self._choice(index, output, sample, since)
 
+    def backlog(self, unread: Mapping[int, RequestOutput]) -> int:
+        """How many tokens `choices` would yield."""
+        count = 0
+        for number, output in unread.items():
+            for index, sample in enumerate(output.outputs, number * self.params.n):
+                if (since := self._read.get(index, _START)) is not None:
+                    count += sample._until.tokens - since.tokens
+        return count
+
     def usage(self) -> Json:
         """Of what `choices` has yielded."""
         return {

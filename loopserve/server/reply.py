@@ -19,6 +19,7 @@ from loopserve.server.wire import encode, event
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
 SMALL_BODY_BYTES = 4096
 FEW_SAMPLES = 16
+FEW_SCORED_TOKENS = 128
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -76,6 +77,7 @@ class Reply(Response):
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         call, scores_prompts = self._call, self._call.params.prompt_logprobs is not None
+        scores = call.params.logprobs is not None
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
@@ -84,7 +86,8 @@ class Reply(Response):
                 if ticket.error is not None:
                     raise ticket.error
                 unread, ticket.unread, is_last = ticket.unread, {}, not ticket.unfinished
-                data = await asyncio.to_thread(self._events, unread) if scores_prompts else self._events(unread)
+                is_heavy = scores and (scores_prompts or call.backlog(unread) > FEW_SCORED_TOKENS)
+                data = await asyncio.to_thread(self._events, unread) if is_heavy else self._events(unread)
                 if is_last:
                     break
                 if data:  # this waits for a reader that has stalled, while the ticket keeps only the latest news

@@ -3,11 +3,13 @@
 import http.client
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 
+from loopserve.server.logprobs import Speller
 from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, events, joined, until
 
 
@@ -38,6 +40,32 @@ def test_a_stalled_reader_blocks_nobody_and_loses_nothing(demo):
         data = response.read()
     assert 2**16 <= buffered < len(data) / 4
     assert len(joined(events(data), "exit_depths")) == 8 * 200
+
+
+def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
+    """Spelling its backlog is made to take as long as another call does."""
+    columns, started, may_end = Speller.columns, threading.Event(), threading.Event()
+
+    def slow_columns(self, tokens, *rest):
+        if len(tokens) > 128:
+            started.set()
+            may_end.wait(PATIENCE)
+        return columns(self, tokens, *rest)
+
+    demo.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    with demo.send(ENDLESS | {"n": 4, "max_tokens": 300, "max_loops": 1, "logprobs": 20, "stream": True}) as stalled:
+        until(lambda: demo.metrics()["samples_finished_total:length"] == 4)
+        monkeypatch.setattr(Speller, "columns", slow_columns)
+        response = http.client.HTTPResponse(stalled)
+        response.begin()
+        with ThreadPoolExecutor(1) as reader:
+            data = reader.submit(response.read)
+            try:
+                assert started.wait(PATIENCE)
+                assert demo.later("/v1/completions", {"prompt": SUM}).result(PATIENCE / 4).status == 200
+            finally:
+                may_end.set()
+    assert len(joined(events(data.result()), "exit_depths")) == 4 * 300
 
 
 def test_tokenising_a_huge_prompt_holds_nobody_up(demo, monkeypatch):
