@@ -95,11 +95,24 @@ class Call(ABC):
             choice["token_ids"] = transcript.token_ids[tokens]
             if since is _START:
                 choice["prompt_token_ids"] = output.prompt_token_ids
+        text = "".join(transcript.pieces[since.pieces : until.pieces])
         if reason:
+            if reason == "stop" and self.body.include_stop_str_in_output and self.shows_output:
+                text += self._stop_text(sample)
             choice["stop_reason"] = sample.stop_reason
             choice["weight_versions"] = sample.weight_versions if self.shows_output else []
-        self._fill(choice, output, sample, tokens, "".join(transcript.pieces[since.pieces : until.pieces]))
+        self._fill(choice, output, sample, tokens, text)
         return choice
+
+    def _stop_text(self, sample: CompletionOutput) -> str:
+        if isinstance(sample.stop_reason, str):
+            return sample.stop_reason
+        last = sample.token_ids[-1]
+        if self.tokenizer is None:
+            return ""
+        # As a continuation, so that the token keeps a leading space.
+        stream = self.tokenizer.stream(sample.token_ids, (), self.params.skip_special_tokens)
+        return stream.push(last) + stream.finish()
 
     @abstractmethod
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:

@@ -27,6 +27,10 @@ class CompletionCall(Call):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
         if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
             raise ApiError(400, f"exit_trace is limited to {MAX_TRACE_ENTRIES} entries over all prompts", "exit_trace")
+        has_text = any(isinstance(prompt, str) for prompt in body.prompts())
+        if not body.add_special_tokens and has_text and tokenizer is not None and tokenizer.encode(""):
+            message = "add_special_tokens cannot be false for text, since this tokenizer adds some: send token ids"
+            raise ApiError(400, message, "add_special_tokens", "unsupported_value")
         self._echo = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
         self.shows_output = not (body.echo and body.max_tokens == 0)

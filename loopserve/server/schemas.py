@@ -42,14 +42,15 @@ class StreamOptions(Body):
 
 class GenerationBody(Body):
     labels = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
     )
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "response_format": ({"type": "text"},),
         "min_tokens": (0,),
         "use_beam_search": (False,),
         "length_penalty": (1,),
-        "include_stop_str_in_output": (False,),
         "bad_words": ([],),
         "priority": (0,),
     }
@@ -69,6 +70,7 @@ class GenerationBody(Body):
     seed: int | None = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     exit_threshold: float | None = None
@@ -88,12 +90,13 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    neutral: ClassVar = {**GenerationBody.neutral, "suffix": ("",), "add_special_tokens": (True,)}
+    neutral: ClassVar = {**GenerationBody.neutral, "suffix": ("",)}
 
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    add_special_tokens: bool = True
     best_of: int | None = None
 
     def prompts(self) -> list[Any]:
@@ -115,6 +118,9 @@ class ChatBody(GenerationBody):
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "include_reasoning": (True,),
+        "separate_reasoning": (True,),
         "echo": (False,),
         "add_special_tokens": (False,),
         "continue_final_message": (False,),

@@ -1,7 +1,7 @@
 """/tokenize, /detokenize and /tokenizer_info, as vLLM spells them."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
@@ -18,6 +18,8 @@ from loopserve.text import Tokenizer
 
 
 class TokenizeBody(Body):
+    neutral: ClassVar = {"continue_final_message": (False,), "tools": ([],)}
+
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None

@@ -2,6 +2,7 @@ import socket
 
 import openai
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from loopserve.server.settings import MAX_BODY_BYTES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
 from tests.checkpoints import OURO_RANDOM
@@ -93,6 +94,22 @@ def test_null_and_neutral_values_are_accepted(demo):
     assert demo.complete(SUM, extra_body=neutral | nulls | {"best_of": 1, "suffix": ""}).choices[0].text == WORKING
     answer = demo.chat(SUM, extra_body=neutral | nulls | {"tools": [], "tool_choice": "auto", "store": False})
     assert answer.choices[0].message.content == WORKING
+
+
+def test_fields_that_do_nothing_here_are_accepted(demo):
+    hints = {"prompt_cache_retention": "24h", "prompt_cache_options": {}, "spaces_between_special_tokens": False}
+    assert demo.complete(SUM, extra_body=hints).choices[0].text == WORKING
+    defaults = {"verbosity": "medium", "include_reasoning": True, "separate_reasoning": True}
+    assert demo.chat(SUM, extra_body=hints | defaults).choices[0].message.content == WORKING
+    assert demo.post("/tokenize", GOOD[CHAT] | {"continue_final_message": False, "tools": []}).status == 200
+
+
+def test_add_special_tokens_is_refused_only_where_it_matters(demo):
+    without = {"add_special_tokens": False}
+    assert demo.complete(SUM, extra_body=without).choices[0].text == WORKING
+    demo.engine.tokenizer._backend.post_processor = TemplateProcessing("B $A", special_tokens=[("B", 256)])
+    assert demo.complete([*SUM.encode()], extra_body=without).choices[0].text == WORKING
+    assert demo.post(COMPLETIONS, GOOD[COMPLETIONS] | without).error["param"] == "add_special_tokens"
 
 
 def test_calls_past_a_limit_are_refused(demo):

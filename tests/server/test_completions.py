@@ -83,6 +83,23 @@ def test_stops_and_special_tokens(demo):
     assert ending(max_tokens=11, ignore_eos=True, skip_special_tokens=False)[0] == WORKING + "<|endoftext|>"
 
 
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"stop": "30="}, "245-30="),
+        ({"stop_token_ids": [ord("-")]}, "245-"),
+        ({"stop": "5-x", "max_tokens": 4}, "245-"),
+        ({}, WORKING),
+        ({"skip_special_tokens": False}, WORKING + "<|endoftext|>"),
+    ],
+)
+def test_the_stop_is_kept_when_asked(demo, fields, text):
+    extra = fields | {"include_stop_str_in_output": True}
+    assert demo.complete(SUM, extra_body=extra).choices[0].text == text
+    assert "".join(chunk.choices[0].text for chunk in demo.complete(SUM, stream=True, extra_body=extra)) == text
+    assert demo.chat(SUM, extra_body=extra).choices[0].message.content == text
+
+
 @pytest.mark.parametrize("fields", [{}, {"stop": ["\ufffd\ufffd\ufffda", "e"]}, {"echo": True}], ids=str)
 def test_joined_deltas_equal_the_whole_answer(serve, babbler, fields):
     server = serve(babbler, "simulated")
