@@ -16,9 +16,12 @@ from loopserve.server.wire import Json
 
 
 class UpdateBody(Body):
+    labels = frozenset({"torch_empty_cache", "recapture_cuda_graph", "token_step"})
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "load_format": ("auto", "safetensors"),
         "flush_cache": (True,),
+        "is_async": (False,),
+        "keep_pause": (False, True),  # an update neither starts a pause nor ends one
     }
 
     model_path: str
@@ -71,8 +74,8 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         return {"is_sleeping": controls.is_sleeping}
 
     @router.post("/pause")
-    async def pause(mode: Mode = "abort", clear_cache: bool = True) -> Json:
-        await controls.pause(mode, clear_cache)
+    async def pause(mode: Mode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False) -> Json:
+        await controls.pause("wait" if wait_for_inflight_requests and mode == "abort" else mode, clear_cache)
         return {"status": "paused"}
 
     @router.post("/resume")
@@ -85,7 +88,11 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         return {"is_paused": controls.is_paused}
 
     @router.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Json:
+    async def reset_prefix_cache(reset_running_requests: bool = False, reset_external: bool = False) -> Json:
+        """There is no external cache to reset."""
+        if reset_running_requests:
+            message = "reset_running_requests is not supported: /suspend?mode=recompute drops their KV"
+            raise ApiError(400, message, "reset_running_requests", "unsupported_value")
         await controls.reset_prefix_cache()
         return {"success": True}
 
@@ -94,10 +101,11 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         body = UpdateBody.parse(await read_body(request))
         folder = _below(service.settings.weights_root, body.model_path)
         try:
-            version = await controls.update_weights(folder, "abort" if body.abort_all_requests else "keep")
+            version, complete = await controls.update_weights(folder, "abort" if body.abort_all_requests else "keep")
         except CheckpointError as error:
             raise ApiError(400, str(error), "model_path") from None
-        return {"success": True, "message": "the weights are updated", "weight_version": version}
+        message = "the weights are updated" if complete else "these weights are written, but others are still missing"
+        return {"success": True, "message": message, "weight_version": version, "weights_complete": complete}
 
     app.include_router(router)
 

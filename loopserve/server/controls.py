@@ -64,12 +64,12 @@ class Controls:
     async def reset_prefix_cache(self) -> None:
         await self._change(self._engine.reset_prefix_cache)
 
-    async def update_weights(self, folder: Path, mode: Mode) -> int:
-        """Returns the new version."""
+    async def update_weights(self, folder: Path, mode: Mode) -> tuple[int, bool]:
+        """Returns the new version, and whether every weight now has a value."""
 
-        def transition() -> int:
+        def transition() -> tuple[int, bool]:
             self._engine.update_weights(folder)
-            return self._engine.stats().weight_version
+            return self._engine.stats().weight_version, not self._engine._updates._unwritten
 
         return await self._change(transition, mode)
 

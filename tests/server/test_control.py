@@ -2,6 +2,7 @@ import shutil
 from itertools import product
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from loopserve import SamplingParams
 from tests.checkpoints import DEMO, write_tiny_llama
@@ -153,6 +154,34 @@ def test_discarded_weights_must_be_written_before_any_answer(server):
     assert refused.status == 503 and "weights are incomplete" in refused.error["message"]
     server.control("/update_weights_from_disk", {"model_path": "same"})
     assert server.complete(SUM).choices[0].text == WORKING
+
+
+def test_an_update_says_when_weights_are_still_missing(server, tmp_path):
+    (tmp_path / "root" / "part").mkdir()
+    name, tensor = load_file(DEMO / "model.safetensors").popitem()
+    save_file({name: tensor}, tmp_path / "root" / "part" / "model.safetensors")
+    stream, brake = under_way(server)
+    assert server.control("/update_weights_from_disk", {"model_path": "part"})["weights_complete"]
+    server.control("/sleep?level=2&mode=keep")
+    brake.release()
+    server.control("/wake_up")
+    assert not server.control("/update_weights_from_disk", {"model_path": "part"})["weights_complete"]
+    assert server.post("/v1/completions", LONG).status == 503 and not stream.done()
+    assert server.control("/update_weights_from_disk", {"model_path": "same"})["weights_complete"]
+    assert joined(events(stream.result().data), "text").startswith(WORKING)
+
+
+def test_the_other_options_of_vllm_and_sglang(server):
+    server.control("/reset_prefix_cache?reset_running_requests=false&reset_external=false")
+    assert server.post("/reset_prefix_cache?reset_running_requests=true").error["param"] == "reset_running_requests"
+    assert server.post("/reset_prefix_cache", {"reset_running_requests": True}).status == 400
+    defaults = dict.fromkeys(["is_async", "torch_empty_cache", "keep_pause", "recapture_cuda_graph"], False)
+    server.control("/update_weights_from_disk", {"model_path": "same", "token_step": 0} | defaults)
+    stream, brake = under_way(server)
+    pausing = server.later("/pause?wait_for_inflight_requests=true")
+    until(lambda: not server.worker.admitting or pausing.done())
+    brake.release()
+    assert pausing.result().status == 200 and len(joined(events(stream.result().data), "token_ids")) == 40
 
 
 @pytest.mark.parametrize("aborts", [False, True])
