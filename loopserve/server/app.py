@@ -26,6 +26,7 @@ def make_app(service: Service) -> FastAPI:
     if service.settings.api_key is not None:
         app.add_middleware(KeyGuard, key=service.settings.api_key)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         if service.dispatcher.worker.failure is not None:  # the cause is not for those without a key

@@ -21,6 +21,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "owned_by": "loopserve",
         "max_model_len": engine.max_model_len,
         "num_loops": engine.num_loops,
+        "loop_limit": engine.loop_limit,
         "exit_threshold": engine._machine.model.exit_threshold,
     }
 

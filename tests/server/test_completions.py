@@ -2,7 +2,8 @@ import pytest
 
 from loopserve import SamplingParams
 from tests.checkpoints import OURO_RANDOM
-from tests.server.harness import SUM, WORKING, events
+from tests.families import write_family
+from tests.server.harness import SUM, WORKING, ask, events
 
 
 def test_a_completion_has_text_depths_and_usage(serve, make_llm, device):
@@ -195,3 +196,22 @@ def test_metrics_count_what_was_served(serve):
     }
     assert {name: found[name] for name in expected} == expected
     assert stats.graph_replays > 0
+
+
+def test_a_model_may_run_more_loops_than_its_default(serve, tmp_path):
+    server = serve(write_family("huginn", tmp_path))
+    (model,) = server.client.models.list()
+    assert model.num_loops < model.loop_limit
+    (choice,) = server.complete(
+        SUM, max_tokens=3, extra_body={"max_loops": model.loop_limit, "ignore_eos": True}
+    ).choices
+    assert choice.exit_depths == [model.loop_limit] * 3
+    found = server.metrics()
+    assert [found[f"exit_depth_bucket:{model.loop_limit - less}.0"] for less in (1, 0)] == [0, 2]
+    assert (
+        server.post("/v1/completions", {"prompt": SUM, "max_loops": model.loop_limit + 1}).error["param"] == "max_loops"
+    )
+
+
+def test_health_answers_a_probe_that_sends_head(demo):
+    assert ask(demo.port, "HEAD", "/health").status == 200
