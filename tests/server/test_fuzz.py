@@ -7,16 +7,24 @@ pytest.importorskip("schemathesis")
 
 # A request waits for as long as the server is on hold, so the control routes have a run of their own.
 PUBLIC = "^/(v1|token|detokenize|health|metrics)"
-# Most random bodies would otherwise be refused for the model's name or a token id, and never reach the engine.
+# A wholly random body is nearly always refused for one field or another, and never reaches the engine.
+# So two in three get a good prompt, and keep only a few of their other fields.
 HOOKS = """
+import random
 import schemathesis
+
+GOOD = {"/v1/completions": {"prompt": "1+2="}, "/v1/chat/completions": {"messages": [{"role": "user", "content": "1"}]}}
 
 @schemathesis.hook
 def map_body(context, body):
-    if isinstance(body, dict) and len(str(body)) % 4:
-        body = {name: value for name, value in body.items() if name not in ("model", "logit_bias", "stop_token_ids")}
-        if isinstance(body.get("n"), int) and body["n"] > 0:
-            body["n"] = body["n"] % 3 + 1
+    rng = random.Random(ascii(body))
+    if not isinstance(body, dict) or rng.random() < 1 / 3:
+        return body
+    body = {name: value for name, value in body.items() if name != "model"}
+    if isinstance(body.get("n"), int) and body["n"] > 0:
+        body["n"] = body["n"] % 3 + 1
+    if good := GOOD.get(context.operation.path):
+        body = dict(rng.sample(list(body.items()), min(len(body), 3))) | good
     return body
 """
 
@@ -35,4 +43,5 @@ def test_schemathesis_finds_no_server_error(serve, tmp_path, monkeypatch, select
     assert server.get("/health").status == 200
     assert server.server.server_state.total_requests > 100
     if selection == "--include-path-regex":
-        assert server.metrics()["generation_tokens_total"] > 0
+        found = server.metrics()
+        assert found["generation_tokens_total"] > 0 and found["request_latency_seconds_count"] >= 10
