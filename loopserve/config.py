@@ -195,10 +195,14 @@ class Capacity:
         """The most records that one row takes in one tick."""
         return self.loops if self.copies_kv else 1
 
+    @property
+    def spare_records(self) -> int:
+        """The copy layout needs a full grant even in mid-token."""
+        return self.grant_width if self.copies_kv else 0
+
     def tokens_in_pool(self, loops: int) -> int:
         """The longest prompt plus output that is sure to fit on its own. The last token has no KV."""
-        spare = self.grant_width if self.copies_kv else 0  # that layout needs a full grant even in mid-token
-        return (self.records - spare) // loops + 1
+        return (self.records - self.spare_records) // loops + 1
 
     @property
     def upload_positions(self) -> int:

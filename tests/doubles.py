@@ -75,8 +75,8 @@ class SimulatedGpu(Platform):
         self.host_buffers += 1
         return super().host_buffer(shape, dtype)
 
-    def kv_budget(self, held, utilization):
-        return 32 * 2**20
+    def kv_budget(self, held, utilization, buffers=0):
+        return 32 * 2**20 - buffers
 
     def fence(self):
         marker = object()

@@ -11,6 +11,7 @@ from loopserve.bench.workloads import Workload
 from loopserve.engine import Engine
 
 RUNNING = 32
+PROMPT = 16
 MEASURED_TICKS = 200
 
 
@@ -31,36 +32,43 @@ class _HostClock:
 
         return timed
 
-    def step(self) -> tuple[float, int]:
-        """The host's seconds, and the length of the longest output that had news."""
+    def step(self) -> float:
         start, self._device_seconds = time.perf_counter(), 0.0
-        outputs = self._engine.step()
-        seconds = time.perf_counter() - start - self._device_seconds
-        return seconds, max((len(output.outputs[0].token_ids) for output in outputs[:1]), default=0)
+        self._engine.step()
+        return time.perf_counter() - start - self._device_seconds
+
+
+def _measure(engine: Engine, clock: _HostClock, waiting: int, prompt: int, output: int) -> Row:
+    requests = Workload("host", prompt, output + MEASURED_TICKS, RUNNING, waves=1).requests(shape_of(engine))
+    queued = requests[0][0][:PROMPT], replace(requests[0][1], exit_trace=None)
+    for index, (tokens, params) in enumerate(requests):
+        hurried = [1] * output + list(params.exit_trace or ())[output:]  # one loop a token until the clock starts
+        engine.add_request(str(index), tokens, replace(params, exit_trace=hurried))
+    for index in range(RUNNING, RUNNING + waiting):
+        engine.add_request(str(index), *queued)
+    last = engine._requests[str(RUNNING - 1)].samples[0]
+    while last.generated < output:
+        engine.step()
+    seconds, stats = [clock.step() for _ in range(MEASURED_TICKS)], engine.stats()
+    for index in range(RUNNING + waiting):
+        engine.abort_request(str(index))
+    engine.reset_prefix_cache()
+    return {
+        "running": stats.slots_used,
+        "waiting": stats.waiting,
+        "output_tokens": output,
+        "mean_us_per_tick": 1e6 * fmean(seconds),
+        "median_us_per_tick": 1e6 * median(seconds),
+    }
 
 
 def host(setup: Setup) -> Iterator[Row]:
-    """Each figure is over the ticks after the outputs reach the stated length, with the stated queue behind them."""
+    """Each figure is over the ticks after the outputs reach the stated length, with the stated queue behind them.
+
+    Short outputs get longer prompts, so that the device's ticks are equally long in every case.
+    """
     (few, many), (short, long) = setup.preset.queues, setup.preset.outputs
     with setup.load(max_num_seqs=RUNNING) as llm:
-        engine, clock = llm.engine, _HostClock(llm.engine)
-        workload = Workload("host", 16, long + MEASURED_TICKS, RUNNING, waves=1)
-        requests = workload.requests(shape_of(engine))
-        for index, request in enumerate(requests):
-            engine.add_request(str(index), *request)
-        queued = requests[0][0], replace(requests[0][1], exit_trace=None)
-        waiting = 0
-        for wanted, length in ((few, short), (many, short), (many, long)):
-            for index in range(waiting, wanted):
-                engine.add_request(f"queued {index}", *queued)
-            waiting = wanted
-            while clock.step()[1] < length:
-                pass
-            seconds = [clock.step()[0] for _ in range(MEASURED_TICKS)]
-            yield {
-                "running": engine.stats().slots_used,
-                "waiting": engine.stats().waiting,
-                "output_tokens": length,
-                "mean_us_per_tick": 1e6 * fmean(seconds),
-                "median_us_per_tick": 1e6 * median(seconds),
-            }
+        clock = _HostClock(llm.engine)
+        for waiting, output in ((few, short), (many, short), (many, long)):
+            yield _measure(llm.engine, clock, waiting, PROMPT + long - output, output)

@@ -21,7 +21,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="throughput (the default), layouts, routes, host, cycles, suspend, all of those, http or "
+            help="throughput (the default), families, layouts, routes, host, cycles, suspend, all of those, http or "
             "transformers. Can be repeated.",
             metavar="NAME",
         ),
@@ -30,7 +30,8 @@ def bench(
         str | None, typer.Option(help="gpu, or the much smaller cpu. Default: the device's.", metavar="NAME")
     ] = None,
     workload: Annotated[
-        list[str] | None, typer.Option(help="Only short, long, rollout or capped. Can be repeated.", metavar="NAME")
+        list[str] | None,
+        typer.Option(help="Only this workload, such as short or long. Can be repeated.", metavar="NAME"),
     ] = None,
     concurrency: Annotated[
         list[int] | None, typer.Option(help="Only this concurrency. Can be repeated.", metavar="N")

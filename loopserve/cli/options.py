@@ -97,7 +97,8 @@ class SamplingFlags(FlagGroup):
     logprobs: int | None = flag("Report log-probabilities, with the N likeliest tokens.", metavar="N")
     prompt_logprobs: int | None = flag("The same for the prompt's tokens.", metavar="N")
     exit_threshold: float | None = flag(
-        "Leave the loop at this exit probability; 1 turns the gate off. Default: the model's.", metavar="P"
+        "When tokens leave the loop. Ouro: lower is sooner, 1 is off. Huginn: higher, 0. Default: the model's.",
+        metavar="P",
     )
     min_loops: int | None = flag("Fewest loops for a token.", metavar="N")
     max_loops: int | None = flag("Most loops for a token. Default: the model's.", metavar="N")

@@ -20,6 +20,7 @@ class Tally:
     def __init__(self, engine: "Engine", params: SamplingParams) -> None:
         self._max_loops = params.max_loops or engine.num_loops
         self._record_bytes = engine.stats().record_bytes
+        self._prelude = engine._machine.model.shape.prelude
         self._copies_kv = engine.config.kv_layout == "copy"
         self._started = self._ended = time.perf_counter()
         self._tokens = 0
@@ -68,12 +69,17 @@ class Tally:
         return self._loops / self._positions
 
     def _saved(self) -> float:
-        return 0.0 if self._copies_kv else 1 - self._mean() / self._max_loops
+        used, full = self._records()
+        return 0.0 if self._copies_kv else 1 - used / full
+
+    def _records(self) -> tuple[int, int]:
+        """Those that generated positions took, and would have taken at full depth."""
+        return self._loops + self._positions * self._prelude, self._positions * (self._max_loops + self._prelude)
 
     def _kv(self) -> str:
         if self._max_loops == 1:
             return "KV saved 0%: with one loop there is none to skip"
         if self._copies_kv:
             return "KV saved 0%: --kv-layout copy stores the skipped loops too"
-        used, full = (decimal(loops * self._record_bytes) for loops in (self._loops, self._positions * self._max_loops))
+        used, full = (decimal(records * self._record_bytes) for records in self._records())
         return f"KV saved {self._saved():.0%} on generated tokens ({used} vs {full} at {self._max_loops} loops each)"

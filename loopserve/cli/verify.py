@@ -34,7 +34,7 @@ def verify(
     ] = None,
     exit_threshold: Annotated[
         float | None,
-        typer.Option(metavar="P", help="The gate's threshold. Default: the model's, or 0.5 if that is 1."),
+        typer.Option(metavar="P", help="The exit rule's threshold. Default: the model's, or 0.5 if that is off."),
     ] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="Longest answer.")] = 16,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the built-in prompts and the schedules.")] = 0,

@@ -1,16 +1,17 @@
-"""Loads a checkpoint, sizes the KV pool and puts the device side together."""
+"""Loads a checkpoint and puts the device side together."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids, locate, read_config
-from loopserve.config import Capacity, EngineConfig, ModelShape
-from loopserve.errors import CheckpointError, ConfigError, DeviceMemoryError
+from loopserve.config import Capacity, EngineConfig
+from loopserve.engine.sizing import plan_capacity
+from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import describe
 from loopserve.models.base import Model
 from loopserve.models.weights import Weights
@@ -20,8 +21,6 @@ from loopserve.runtime.platform import Platform
 from loopserve.runtime.runner import Runner
 from loopserve.runtime.workspace import Workspace
 from loopserve.text import Tokenizer
-
-MAX_RECORDS = 2**31 - 2
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def build(config: EngineConfig, platform: Platform) -> Machine:
         del tensor
         platform.empty_cache()
 
-        capacity = _capacity(config, shape, dtype, platform, outline.size)
+        capacity = plan_capacity(config, shape, dtype, platform, outline.size)
         work_memory = region(measure(lambda allocate: Workspace(allocate, shape, capacity, dtype)))
         workspace = Workspace(Carver(work_memory.data), shape, capacity, dtype)
         pool_shape = capacity.records + 1, *shape.record_shape
@@ -108,43 +107,3 @@ def _dtype(config: EngineConfig, settings: Mapping[str, Any], device: torch.devi
         name = "float32" if device.type == "cpu" else "float16" if stored == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def _capacity(config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int) -> Capacity:
-    record_bytes = prod(shape.record_shape) * dtype.itemsize
-    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
-    slots = config.max_num_seqs
-    if shape.mixer.slot_bytes:  # the slots' own state may take half the memory
-        slots = max(1, min(slots, budget // 2 // shape.mixer.slot_bytes))
-    longest = Capacity(
-        slots=slots,
-        positions=config.max_model_len or shape.max_positions,
-        loops=shape.loop_limit + shape.prelude,
-        script_rows=config.max_num_batched_tokens,
-        records=MAX_RECORDS,
-        copies_kv=config.kv_layout == "copy",
-    )
-
-    def within(budget: int) -> Capacity:
-        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS)))
-        if config.max_model_len is None:
-            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
-        return capacity
-
-    if config.kv_cache_memory_bytes is not None:
-        capacity = within(config.kv_cache_memory_bytes)
-        if capacity.tokens_in_pool(loops) < 2:
-            raise ConfigError(
-                f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
-                f"each of its {loops} loops takes {record_bytes} bytes"
-            )
-        return capacity
-    budget -= measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype))
-    useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
-    capacity = within(min(budget, useful))
-    if capacity.tokens_in_pool(loops) < 2:
-        raise DeviceMemoryError(
-            "out of memory: nothing is left for KV after the weights and buffers. Free some memory, raise "
-            "gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
-        )
-    return capacity

@@ -14,7 +14,7 @@ from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.ops import Ops, reference
 from loopserve.runtime.memory import Region, TorchRegion
 
-CPU_KV_SHARE = 0.25  # of the available memory
+CPU_KV_SHARE = 0.25  # of the memory that is left
 GPU_MARGIN = 512 * 2**20  # left free for graphs, kernel code and a weight on its way in
 
 
@@ -55,9 +55,9 @@ class Platform:
     def empty_cache(self) -> None:
         """Hand PyTorch's unused memory back to the driver."""
 
-    def kv_budget(self, held: int, utilization: float) -> int:
-        """The bytes that KV may take, when the engine already holds `held`."""
-        return int(_available_host_memory() * CPU_KV_SHARE)
+    def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
+        """The bytes that KV may take, when the engine already holds `held` and will also need `buffers`."""
+        return int((_available_host_memory() - buffers) * CPU_KV_SHARE)
 
     def graph_pool(self) -> Any:
         raise NotImplementedError
@@ -108,9 +108,9 @@ class CudaPlatform(Platform):
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def kv_budget(self, held: int, utilization: float) -> int:
+    def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
-        return min(int(total * utilization) - held, free - GPU_MARGIN)
+        return min(int(total * utilization) - held, free - GPU_MARGIN) - buffers
 
     def graph_pool(self) -> Any:
         return torch.cuda.graph_pool_handle()

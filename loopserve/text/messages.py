@@ -22,7 +22,7 @@ def _plain_message(name: str, message: object) -> dict[str, Any]:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not role:
         raise _check.refuse(f"{name}.role", "a name such as 'user'", role)
-    if content is None and message.get("tool_calls"):
+    if content is None and (role == "assistant" or message.get("tool_calls")):
         content = ""
     elif isinstance(content, list | tuple):
         content = "\n".join(_text(f"{name}.content[{index}]", part) for index, part in enumerate(content))

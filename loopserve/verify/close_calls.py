@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from loopserve.engine import Engine
+from loopserve.ops.state import Batch, ExitRule
 from loopserve.tasks import SAMPLE
 from loopserve.verify.cases import Case
 
@@ -21,9 +22,8 @@ class CloseCalls:
         rows, report, first = batch.rows, batch.report, len(case.prompt) - 1
         with engine._platform.active():
             if batch.counts.live and case.params.exit_trace is None:
-                before = self._survival if rows.depth[0] else 1.0
-                self._survival = before * (1 - float(batch.gate[0].sigmoid()))
-                if abs(1 - self._survival - threshold) <= tolerance:
+                judged = self._judged_value(engine._machine.model.exit_rule, batch)
+                if judged is not None and abs(judged - threshold) <= tolerance:
                     self.exits.add((sample, int(rows.position[0]) - first))
 
             pick = int(report.picks) - 1
@@ -35,3 +35,13 @@ class CloseCalls:
                 engine._platform.ops.sample(batch)
                 if report.token[pick] != winner:
                     self.tokens.add((sample, int(rows.position[report.row[pick]]) - first))
+
+    def _judged_value(self, rule: ExitRule, batch: Batch) -> float | None:
+        """What the exit rule has just compared with the threshold."""
+        loop = int(batch.rows.depth[0]) - batch.has_coda
+        if rule == ExitRule.NONE or loop < 0:
+            return None
+        if rule == ExitRule.CHANGE:
+            return float(batch.gate[0])
+        self._survival = (self._survival if loop else 1.0) * (1 - float(batch.gate[0].sigmoid()))
+        return 1 - self._survival

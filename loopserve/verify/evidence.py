@@ -44,7 +44,7 @@ MIXED_DEPTHS = Evidence(
 )
 DELAYED = Evidence(
     lambda seen: 1 < min(_depths(seen), default=0) < max(sample.exit_depths[0] for sample in _samples(seen)),
-    "no token left late and still before the last loop: try a lower exit threshold",
+    "no token left late and still before the last loop: try an exit threshold that gives sooner exits",
 )
 REPLAYED = Evidence(_followed_traces, "the exits did not follow the traces")
 COLD = Evidence(

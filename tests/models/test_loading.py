@@ -6,6 +6,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, SamplingParams
+from loopserve.bench.shapes import SHAPES
+from loopserve.config import EngineConfig
+from loopserve.engine.sizing import plan_capacity
+from loopserve.models import describe
+from loopserve.runtime.platform import Platform
 from tests.checkpoints import DEMO
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -67,6 +72,13 @@ def test_dummy_weights_are_seeded_and_need_only_the_config(make_llm, folder):
     first, second = (make_llm(folder, load_format="dummy").generate("1+2=", params)[0].outputs for _ in range(2))
     assert first == second
     assert len(set(first[0].exit_depths)) > 2
+
+
+@pytest.mark.parametrize("name", ["granite-4.0-h-350m", "qwen2.5-1.5b", "qwen3-1.7b", "nanbeige-4.2-3b"])
+def test_a_laptops_memory_leaves_room_for_kv(monkeypatch, name):
+    monkeypatch.setattr("loopserve.runtime.platform._available_host_memory", lambda: 6 * 2**30)
+    capacity = plan_capacity(EngineConfig(), describe(SHAPES[name]).shape, torch.float32, Platform(), 0)
+    assert capacity.positions > 1024 and capacity.slots > 16
 
 
 def test_chat_also_stops_at_the_end_of_a_turn(make_llm, folder):

@@ -4,19 +4,28 @@ import pytest
 import torch
 
 from loopserve.ops.weights import Junction, Projection
-from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_batch, kernels, noise, put, same_bits
+from tests.ops.twins import (
+    DEVICE,
+    DTYPES,
+    MARKS,
+    ON_GPU,
+    compare,
+    in_bucket,
+    junk_batch,
+    kernels,
+    noise,
+    put,
+    same_bits,
+)
 
 pytestmark = MARKS
+Card = kernels.launch.Card
 
 REAL = {"hidden_size": 2048, "intermediate_size": 5632, "num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
 CASES = [
     pytest.param(dtype, rows, bucket, {}, id=f"{dtype}-{rows}")
     for dtype in DTYPES
     for rows, bucket in ((1, 1), (19, 32))
-]
-CASES += [
-    pytest.param(torch.float16, 3, bucket, {"hidden_size": 520, "intermediate_size": 200}, id=f"split-{bucket}")
-    for bucket in (4, 192)
 ]
 CASES += [
     pytest.param(torch.bfloat16, rows, bucket, REAL, id=f"real-{rows}", marks=pytest.mark.gpu)
@@ -87,6 +96,28 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
     compare(batch, lambda ops: ops.enter(batch, embedding, 3.0, first, 1e-6, state_norm=second))
     assert batch.normed[:count].isfinite().all()
     assert batch.gate[:count].isfinite().all()
+
+
+@pytest.mark.parametrize("inner", [128, 200, 512])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_split_product_gives_the_same_sums_apart_and_together(monkeypatch, dtype, inner):
+    if not ON_GPU:
+        for module in (kernels.matmul, kernels.rowwise):
+            monkeypatch.setattr(module, "card", lambda _: Card(108, 163 * 1024, False))
+    batch = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
+    down, before, results = noise(520, inner, dtype=dtype, scale=0.1), batch.residual.clone(), []
+
+    def end_branch(sized, ops):
+        sized.residual.copy_(before)
+        ops.project_branch(sized, sized.inner, down)
+        ops.add_norm(sized, Junction(), None, 1e-6, False)
+
+    for bucket, partials in ((192, 1), (4, 4)):
+        batch.branch.fill_(torch.nan)
+        compare(batch, partial(end_branch, in_bucket(batch, bucket)), ignore=["branch"])
+        assert batch.branch[:, :3].isfinite().all((1, 2)).sum() == partials
+        results.append(batch.residual[:3].clone())
+    assert not ON_GPU or same_bits(*results)
 
 
 @pytest.mark.gpu

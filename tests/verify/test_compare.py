@@ -90,3 +90,14 @@ def test_states_are_compared_by_their_bits_and_their_rows():
     assert "gate values" in next(state_faults(states(0.0, 1.0, 2.0001), wanted, 0))
     assert not list(state_faults(states(0.0, 1.0, 2.0001), wanted, CPU_TOLERANCE))
     assert "different rows" in next(state_faults(states(0.0, 1.0, 2.0, depth=1), wanted, 0))
+
+
+def test_close_calls_follow_huginns_own_rule(make_llm, checkpoints):
+    engine = make_llm(checkpoints("huginn"), **OPTIONS).engine
+
+    def close_exits(threshold):
+        params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, exit_threshold=threshold)
+        return run_alone(engine, Case("case", [5, 6], params, True), CPU_TOLERANCE).close_calls.exits
+
+    assert close_exits(0) == set()
+    assert close_exits(float(engine._runner.batch.gate[0])) == {(0, 1)}

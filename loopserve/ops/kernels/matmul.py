@@ -104,6 +104,7 @@ def _span_sum(
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
+    EVEN: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -116,7 +117,7 @@ def _span_sum(
         else:
             m, n = top + tl.arange(0, BM)[:, None], first + tl.arange(0, BN)[None, :]
             k = begin + step + tl.arange(0, BK)
-            whole = (k < K) | (SPAN == K and K % BK == 0)
+            whole = (k < K) | EVEN
             a = tl.load(x + m * K + k[None, :], (m < rows) & whole[None, :], 0.0)
             b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
         acc = tl.dot(a, b, acc, input_precision="ieee")
@@ -151,6 +152,7 @@ def _matmul(
     CHAINED: tl.constexpr,
 ) -> None:
     let_next_start(CHAINED)
+    EVEN: tl.constexpr = APART * TOGETHER * SPAN == K and SPAN % BK == 0  # no step reaches past K
     rows = tl.load(count)
     tiles_m = tl.cdiv(rows, BM)
     if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
@@ -161,11 +163,11 @@ def _matmul(
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * APART, tl.num_programs(0), flatten=FLATTEN):
         top, split, first = tile % tiles_m * BM, tile // tiles_m % APART, tile // tiles_m // APART * BN
         if TOGETHER == 1:
-            acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, BM, BN, BK, TMA)
+            acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         else:
             acc = tl.zeros((BM, BN), tl.float32)
             for begin in range(0, TOGETHER * SPAN, SPAN):
-                acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, BM, BN, BK, TMA)
+                acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
         _store(acc, out + split * split_stride, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
 

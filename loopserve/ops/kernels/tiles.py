@@ -10,7 +10,7 @@ PARTS_PER_ROW = 4  # programs of decode attention, for each KV head
 
 _SPAN_STEP = 128
 _EPILOGUE_BYTES = 20 * 1024  # shared memory that a product needs besides its pipeline
-_PREFETCH_BYTES = 48 * 1024  # per program; more than this delays the kernel before it
+_PREFETCH_BYTES = 64 * 1024  # per program; more than this delays the kernel before it
 
 
 class Split(NamedTuple):
@@ -68,7 +68,7 @@ def for_product(rows: int, n: int, k: int, itemsize: int, card: Card, split: Spl
     # A span of a single step would let the compiler fold the sum of two spans into one product.
     longest = min(room // 4, 2 * k - 1 if split == WHOLE else min(_SPAN_STEP, split.span(k) // 2))
     step = next((step for step in (256, 128, 64, 32) if step <= longest), 16)
-    tma = card.hopper and k % 8 == 0
+    tma = card.hopper and k % 8 == 0 and (m > 16 or split == WHOLE)
     persistent = tma and m == 128 and waves(m, width) > 1 and split.together == 1
     stages = 3 if persistent and width == 256 else min(8 if m == 16 else 6, room // step)
     prefetch = min(_PREFETCH_BYTES // (width * itemsize), k) if tma and rows <= 64 and split == WHOLE else 0
@@ -83,7 +83,5 @@ class AttentionTile(NamedTuple):
 
 def for_attention(rows: int, head_bytes: int, prompt: bool, card: Card) -> AttentionTile:
     """Width and warps fix the order of the sums. A few rows leave the shared memory for a deeper pipeline."""
-    narrow = head_bytes <= 256
-    if prompt or not narrow:
-        return AttentionTile(64 if narrow else 32, 3, 4)
-    return AttentionTile(64, 5 if rows <= 4 and card.hopper else 3, 2)
+    deep = rows <= 4 and card.hopper and head_bytes <= 512 and not prompt
+    return AttentionTile(64 if head_bytes <= 256 else 32, 5 if deep else 3, 4)

@@ -1,0 +1,58 @@
+"""How many slots, positions and records fit the memory at hand."""
+
+from dataclasses import replace
+from math import prod
+
+import torch
+
+from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.errors import ConfigError, DeviceMemoryError
+from loopserve.runtime.memory import measure
+from loopserve.runtime.platform import Platform
+from loopserve.runtime.workspace import Workspace
+
+MAX_RECORDS = 2**31 - 2
+
+
+def plan_capacity(
+    config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int
+) -> Capacity:
+    """`held` is the size of the weights, which are already loaded."""
+    record_bytes = prod(shape.record_shape) * dtype.itemsize
+    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
+    slots = config.max_num_seqs
+    if shape.mixer.slot_bytes:  # the slots' own state may take half the memory
+        slots = max(1, min(slots, budget // 2 // shape.mixer.slot_bytes))
+    longest = Capacity(
+        slots=slots,
+        positions=config.max_model_len or shape.max_positions,
+        loops=shape.loop_limit + shape.prelude,
+        script_rows=config.max_num_batched_tokens,
+        records=MAX_RECORDS,
+        copies_kv=config.kv_layout == "copy",
+    )
+
+    def within(budget: int) -> Capacity:
+        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS)))
+        if config.max_model_len is None:
+            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
+        return capacity
+
+    if config.kv_cache_memory_bytes is not None:
+        capacity = within(config.kv_cache_memory_bytes)
+        if capacity.tokens_in_pool(loops) < 2:
+            raise ConfigError(
+                f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
+                f"the least is {(loops + capacity.spare_records) * record_bytes}"
+            )
+        return capacity
+    buffers = measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype))
+    budget = platform.kv_budget(held, config.gpu_memory_utilization, buffers)
+    useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
+    capacity = within(min(budget, useful))
+    if capacity.tokens_in_pool(loops) < 2:
+        raise DeviceMemoryError(
+            "out of memory: nothing is left for KV after the weights and buffers. Free some memory, raise "
+            "gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
+        )
+    return capacity
