@@ -25,16 +25,23 @@ def _states(batch: Batch) -> Tensor:
     return batch.hidden[:, : batch.residual.shape[1]]
 
 
+def _onednn(x: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return product
+
+
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`. For large float32 weights on a CPU, two other forms are two to five times as fast on AMD."""
-    if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE:
-        if len(x) == 1:  # a batch of slices runs on all threads, where one matrix-vector product does not
-            slices = weight.unflatten(0, (gcd(len(weight), 64), -1))
-            return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).view(1, -1)
-        if len(x) and _ONEDNN:
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-            return product
-    return functional.linear(x, weight)
+    """`x @ weight.T`. For large float32 weights on a CPU, other forms are up to five times as fast on AMD."""
+    if not (weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE and len(x)):
+        return functional.linear(x, weight)
+    if len(x) == 1:  # a batch of slices runs on all threads, where one matrix-vector product does not
+        slices = weight.unflatten(0, (gcd(len(weight), 64), -1))
+        return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).view(1, -1)
+    if len(x) <= 4:
+        return (weight @ x.T).T
+    if not _ONEDNN:
+        return functional.linear(x, weight)
+    return _onednn(weight, x).T if len(x) <= 16 else _onednn(x, weight)  # oneDNN repacks its second operand
 
 
 def rotary(batch: Batch) -> None:
@@ -80,7 +87,7 @@ def linear(batch: Batch, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) 
 def swiglu(batch: Batch, weight: Tensor) -> None:
     count = int(batch.counts.computed)
     both = _product(batch.normed[:count], weight)
-    torch.mul(functional.silu(both[:, ::2].contiguous()), both[:, 1::2], out=batch.inner[:count])
+    torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=batch.inner[:count])
 
 
 def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
