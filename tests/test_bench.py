@@ -9,6 +9,7 @@ from loopserve import SamplingParams
 from loopserve.bench import host, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
+from loopserve.bench.standin import StandIn
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
 from loopserve.models import describe
@@ -95,6 +96,9 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
     assert {name: len(rows) for name, rows in results.items() if name != "conditions"} == {
         "throughput": 2,
         "families": 1,
+        "stand-in": 1,
+        "sharing": 2,
+        "sampling": 1,
         "layouts": 4,
         "routes": 4,
         "host": 3,
@@ -106,6 +110,15 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
     copy, alias = results["layouts"][:2]
     assert alias["peak_kv_bytes"] < copy["peak_kv_bytes"]
     assert [(row["running"], row["waiting"]) for row in results["host"]] == [(32, 3), (32, 30), (32, 30)]
+
+
+@pytest.mark.parametrize("family", ["ouro", "llama"])
+def test_the_stand_in_does_the_engines_work_at_full_depth(make_llm, model):
+    llm, prompts = make_llm(model), [list(b"96+149-30="), list(b"512-87+26=")]
+    wanted = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, exit_threshold=1))
+    with llm.engine._platform.active():
+        other = StandIn(llm.engine._machine.model, llm.engine._platform, 2, 10, 9)
+        assert other.generate(prompts) == [output.outputs[0].token_ids for output in wanted]
 
 
 def test_the_default_is_a_table_for_random_weights(capsys):

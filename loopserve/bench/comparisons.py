@@ -12,7 +12,7 @@ from loopserve.bench.workloads import CAPPED_SHARE, Workload
 
 
 def _compare(
-    setup: Setup, workloads: Sequence[Workload], option: str, values: Sequence[str], **shared: Any
+    setup: Setup, workloads: Sequence[Workload], option: str, values: Sequence[str | bool], **shared: Any
 ) -> Iterator[Row]:
     """The speed-up is over the first value."""
     workloads = list(filter(setup.selected, workloads))
@@ -24,7 +24,7 @@ def _compare(
             engines[value] = stack.enter_context(setup.load(**shared, **{option: value})).engine
             engines[value].suspend("recompute")
         for workload in workloads:
-            runs: dict[str, list[timing.Timing]] = {value: [] for value in values}
+            runs: dict[str | bool, list[timing.Timing]] = {value: [] for value in values}
             for repeat in range(setup.repeats):
                 for value in values[:: -1 if repeat % 2 else 1]:
                     engine = engines[value]
@@ -36,7 +36,7 @@ def _compare(
                 yield {
                     "workload": workload.name,
                     "concurrency": workload.concurrency,
-                    option: value,
+                    option: str(value),
                     "tokens_per_s": median(rates),
                     "slowest": min(rates),
                     "fastest": max(rates),
@@ -56,6 +56,11 @@ def layouts(setup: Setup) -> Iterator[Row]:
     )
     pool = records * prod(shape.record_shape) * itemsize
     yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
+
+
+def sharing(setup: Setup) -> Iterator[Row]:
+    rollouts = [workload for workload in setup.preset.throughput if workload.n > 1]
+    yield from _compare(setup, rollouts, "enable_prefix_caching", (False, True))
 
 
 def routes(setup: Setup) -> Iterator[Row]:

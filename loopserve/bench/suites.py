@@ -21,6 +21,9 @@ from loopserve.runtime.platform import choose_platform
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
     "families": throughput.families,
+    "stand-in": baseline.stand_in,
+    "sharing": comparisons.sharing,
+    "sampling": throughput.sampling,
     "layouts": comparisons.layouts,
     "routes": comparisons.routes,
     "host": host.host,

@@ -82,7 +82,12 @@ _FULL, _SMALL_FULL = (
 PRESETS = {
     "gpu": Preset(
         shape="ouro-1.4b",
-        throughput=[*_SHORT.at(1, 16, 32, 64, 128), *_LONG.at(32, 64), Workload("rollout", 512, 256, 16, waves=1, n=8)],
+        throughput=[
+            *_SHORT.at(1, 16, 32, 64, 128),
+            *_LONG.at(32, 64),
+            Workload("rollout", 512, 256, 16, waves=1, n=8),
+            Workload("context", 16384, 256, 1, waves=1),
+        ],
         families={
             "huginn-0125": [_FULL, replace(_FULL, name="1 to 32 loops", waves=1, mix=(1 / 32,) * 32)],
             **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},

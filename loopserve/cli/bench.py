@@ -21,8 +21,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="throughput (the default), families, layouts, routes, host, cycles, suspend, all of those, http or "
-            "transformers. Can be repeated.",
+            help="throughput (the default), families, stand-in, sharing, sampling, layouts, routes, host, cycles, "
+            "suspend, all of those, http or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,

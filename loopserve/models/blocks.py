@@ -101,7 +101,7 @@ class Stack:
     """A pass is `plan`, then an operation that fills `residual` and `normed` by `first_norm`, then `run`."""
 
     def __init__(self, blocks: Sequence[Block], eps: float) -> None:
-        self._blocks, self._eps = blocks, eps
+        self.blocks, self._eps = blocks, eps
         self._kinds = list(dict.fromkeys(type(block.branch) for block in blocks))
         self.first_norm = blocks[0].norm
         self.elements = sum(block.branch.input.numel() + block.branch.output.numel() for block in blocks)
@@ -111,7 +111,7 @@ class Stack:
 
     def run(self, ops: Ops, batch: Batch, plans: Plans, norm: Tensor | None = None, closing: bool = False) -> None:
         """`norm` and `closing` are those of the last block's `add_norm`."""
-        for following, (_, branch, junction) in enumerate(self._blocks, 1):
+        for following, (_, branch, junction) in enumerate(self.blocks, 1):
             branch.run(ops, batch, plans[type(branch)])
-            last = following == len(self._blocks)
-            ops.add_norm(batch, junction, norm if last else self._blocks[following].norm, self._eps, closing and last)
+            last = following == len(self.blocks)
+            ops.add_norm(batch, junction, norm if last else self.blocks[following].norm, self._eps, closing and last)
