@@ -18,6 +18,7 @@ from loopserve.server.worker import Worker
 # followed by a rest. It ends before the next tick unless the server is short of time; then chunks grow instead.
 REST_PER_SECOND_OF_WORK = 2
 LONGEST_REST = 0.05
+STREAMS_PER_ROUND = 16  # so that a round is shorter than the queued ticks, and holds up no new call for long
 
 
 class Ticket:
@@ -49,7 +50,7 @@ class Dispatcher:
         self.open_samples, self._max_open_samples = 0, max_open_samples
         self._routes: dict[str, _Route] = {}  # until a request's last output, which an aborted one has too
         self._labels = itertools.count()
-        self._due: set[Ticket] = set()
+        self._due: dict[Ticket, None] = {}  # the longest waiting first
         self._resting = False
         self._closed: str | None = None
 
@@ -121,16 +122,16 @@ class Dispatcher:
                 if ticket.streams or not ticket.unfinished:
                     ticket.changed.set()
             elif ticket.streams:
-                self._due.add(ticket)
+                self._due[ticket] = None
         if not self._resting:
             self._wake_streams()
 
     def _wake_streams(self) -> None:
         self._resting = bool(self._due)
         if self._due:
-            for ticket in self._due:
+            for ticket in list(itertools.islice(self._due, STREAMS_PER_ROUND)):
+                del self._due[ticket]
                 ticket.changed.set()
-            self._due.clear()
             # The woken tasks run in the loop's next pass, and their writes go out at its end.
             self._loop.call_soon(self._loop.call_soon, self._rest, time.monotonic())
 
