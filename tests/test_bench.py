@@ -89,7 +89,9 @@ def test_the_shapes_have_their_checkpoints_sizes(name, billions):
 
 
 def test_every_suite_reports_as_json(capsys, tmp_path):
-    code, printed = bench(capsys, "--model", "demo", "--suite", "all", "--json", "--output", tmp_path / "out.json")
+    code, printed = bench(
+        capsys, "--model", "demo", "--suite", "all", "--suite", "stand-in", "--json", "--output", tmp_path / "out.json"
+    )
     results = json.loads(printed.out)
     assert code == 0
     assert results == json.loads((tmp_path / "out.json").read_text())

@@ -37,8 +37,8 @@ _check = Checker(ConfigError)
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """ "all" leaves out the suites that need the server's packages or real weights."""
-    everything = [name for name in SUITES if name not in ("http", "transformers")]
+    """ "all" leaves out the suites that need the server's packages, torch.compile or real weights."""
+    everything = [name for name in SUITES if name not in ("http", "stand-in", "transformers")]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
 

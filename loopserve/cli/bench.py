@@ -21,8 +21,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="throughput (the default), families, stand-in, sharing, sampling, layouts, routes, host, cycles, "
-            "suspend, all of those, http or transformers. Can be repeated.",
+            help="throughput (the default), families, sharing, sampling, layouts, routes, host, cycles, suspend, "
+            "all of those, http, stand-in or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,
@@ -53,10 +53,13 @@ def bench(
         terminal.line(", ".join(f"{_heading(name)} {_cell(name, value)}" for name, value in conditions.items()))
         results: dict[str, object] = {"conditions": conditions}
         for name in names:
+            rows: list[Row] = []
+            results[name] = rows
             with busy(f"Measuring {name}"):
-                results[name] = rows = list(SUITES[name](setup))
-            if output is not None:
-                output.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+                for row in SUITES[name](setup):
+                    rows.append(row)
+                    if output is not None:  # row by row, so that a run that is cut short keeps what it has
+                        output.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
             if rows and not as_json:
                 _show(terminal, name, rows)
     if as_json:
