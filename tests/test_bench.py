@@ -123,6 +123,11 @@ def test_the_stand_in_does_the_engines_work_at_full_depth(make_llm, model):
         assert other.generate(prompts) == [output.outputs[0].token_ids for output in wanted]
 
 
+def test_a_suite_without_rows_still_leaves_json(capsys, tmp_path):
+    bench(capsys, "--model", "demo", "--suite", "sharing", "--workload", "short", "--output", tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text())["sharing"] == []
+
+
 def test_the_default_is_a_table_for_random_weights(capsys):
     code, printed = bench(capsys, "--workload", "short")
     assert code == 0

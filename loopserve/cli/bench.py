@@ -52,14 +52,19 @@ def bench(
     with prepared(engine.arguments(), preset, workload or [], concurrency or [], repeats) as (setup, conditions):
         terminal.line(", ".join(f"{_heading(name)} {_cell(name, value)}" for name, value in conditions.items()))
         results: dict[str, object] = {"conditions": conditions}
+
+        def save() -> None:
+            if output is not None:
+                output.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
         for name in names:
             rows: list[Row] = []
             results[name] = rows
+            save()
             with busy(f"Measuring {name}"):
                 for row in SUITES[name](setup):
                     rows.append(row)
-                    if output is not None:  # row by row, so that a run that is cut short keeps what it has
-                        output.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+                    save()  # row by row, so that a run that is cut short keeps what it has
             if rows and not as_json:
                 _show(terminal, name, rows)
     if as_json:
