@@ -77,7 +77,7 @@ class Intake:
             tokenizer = self._needs_tokenizer("a text prompt")
             if "messages" in fields:
                 text = tokenizer.render_chat(
-                    _with_assistant_as(self._model.assistant_role, fields["messages"]),
+                    fields["messages"],
                     add_generation_prompt=fields.get("add_generation_prompt", True),
                     chat_template_kwargs=fields.get("chat_template_kwargs"),
                 )
@@ -150,16 +150,6 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
     raise _check.refuse(
         "a prompt's keys", "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt'", list(prompt)
     )
-
-
-def _with_assistant_as(role: str, messages: Any) -> Any:
-    """Malformed messages pass, for the tokenizer to refuse."""
-    if not isinstance(messages, list | tuple):
-        return messages
-    return [
-        {**message, "role": role} if isinstance(message, Mapping) and message.get("role") == "assistant" else message
-        for message in messages
-    ]
 
 
 def _trace(params: SamplingParams, max_loops: int) -> Ints:

@@ -55,7 +55,8 @@ def build(config: EngineConfig, platform: Platform) -> Machine:
         accept=lambda folder: describe(read_config(folder, config.hf_overrides)),
     )
     settings = read_config(folder, config.hf_overrides)
-    model, tokenizer = describe(settings), Tokenizer.load(folder)
+    model = describe(settings)
+    tokenizer = Tokenizer.load(folder, model.assistant_role)
     shape, dtype = model.shape, _dtype(config, settings, platform.device)
     if (config.max_model_len or 0) > shape.max_positions:
         raise ConfigError(

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from loopserve.engine import Engine
-from loopserve.engine.intake import _with_assistant_as
 from loopserve.server.bodies import Body, read_body
 from loopserve.server.errors import ApiError, naming_fields
 from loopserve.server.schemas import Messages
@@ -72,7 +71,7 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: Engine) -> Respo
     with naming_fields((field, "chat_template_kwargs"), field):
         if body.messages is not None:
             text = tokenizer.render_chat(
-                _with_assistant_as(engine._machine.model.assistant_role, body.messages),
+                body.messages,
                 add_generation_prompt=body.add_generation_prompt,
                 chat_template_kwargs=body.chat_template_kwargs,
             )

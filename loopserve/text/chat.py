@@ -25,13 +25,16 @@ _check = Checker(InvalidRequestError)
 class ChatTemplate:
     """Templates are compiled on first use, so a broken one does not stand in the way of plain prompts."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str], assistant_role: str
+    ) -> None:
+        self._assistant_role = assistant_role
         self._sources = _read_sources(folder, config)
         self._defaults = {"tools": None, "documents": None, **named_tokens}
 
     def render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any] | None = None) -> str:
         fixed = {
-            "messages": plain_messages(messages),
+            "messages": plain_messages(messages, self._assistant_role),
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
         }
         extra = {} if extra is None else extra

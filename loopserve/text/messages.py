@@ -9,14 +9,17 @@ from loopserve.errors import InvalidRequestError
 _check = Checker(InvalidRequestError)
 
 
-def plain_messages(messages: object) -> list[dict[str, Any]]:
-    """Copies of the messages, each with one string as its content. Other fields pass through."""
+def plain_messages(messages: object, assistant_role: str) -> list[dict[str, Any]]:
+    """Copies of the messages, each with one string as its content and the template's name for the assistant.
+
+    Other fields pass through.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise _check.refuse("messages", "a list of at least one message", messages)
-    return [_plain_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    return [_plain_message(f"messages[{index}]", message, assistant_role) for index, message in enumerate(messages)]
 
 
-def _plain_message(name: str, message: object) -> dict[str, Any]:
+def _plain_message(name: str, message: object, assistant_role: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _check.refuse(name, "an object with a role and content", message)
     role, content = message.get("role"), message.get("content")
@@ -28,7 +31,7 @@ def _plain_message(name: str, message: object) -> dict[str, Any]:
         content = "\n".join(_text(f"{name}.content[{index}]", part) for index, part in enumerate(content))
     elif not isinstance(content, str):
         raise _check.refuse(f"{name}.content", "a string or a list of text parts", content)
-    return {**message, "content": content}
+    return {**message, "role": assistant_role if role == "assistant" else role, "content": content}
 
 
 def _text(name: str, part: object) -> str:

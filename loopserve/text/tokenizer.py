@@ -54,7 +54,7 @@ class Tokenizer:
         self.max_token_chars = max_token_chars(backend)
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
+    def load(cls, folder: Path, assistant_role: str = "assistant") -> Self | None:
         """The tokenizer of a checkpoint, or None if it has no `tokenizer.json`."""
         path = folder / "tokenizer.json"
         if not os.path.lexists(path):
@@ -66,7 +66,7 @@ class Tokenizer:
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
         config = read_json(folder / "tokenizer_config.json", optional=True)
         named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True)) | _named_tokens(config)
-        return cls(backend, ChatTemplate(folder, config, named), named)
+        return cls(backend, ChatTemplate(folder, config, named, assistant_role), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat has its special tokens already: encode it with `add_special_tokens=False`."""

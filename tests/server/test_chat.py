@@ -44,9 +44,9 @@ def test_the_template_gets_its_arguments(serve, babbler):
     assert prompt(chat_template_kwargs={"enable_thinking": True}) == "user: hi\nassistant:<think>"
 
 
-def test_tokenize_gives_the_prompt_that_a_chat_runs(serve, babbler):
+def test_tokenize_gives_the_prompt_that_a_chat_runs(serve, babbler, monkeypatch):
+    monkeypatch.setattr("loopserve.models.llama.Llama.assistant_role", "Raven")
     server, messages = serve(babbler), [{"role": "assistant", "content": "hi"}]
-    server.engine._machine.model.assistant_role = "Raven"
     (choice,) = server.chat(messages, max_tokens=1, extra_body={"return_token_ids": True}).choices
     tokens = server.control("/tokenize", {"messages": messages})["tokens"]
     assert tokens == choice.prompt_token_ids == [*b"Raven: hi\nassistant:"]
