@@ -36,9 +36,7 @@ def stand_in(setup: Setup) -> Iterator[Row]:
     """At full depth the work is equal. The stand-in cannot leave early."""
     with setup.load() as llm:
         engine = llm.engine
-        for workload in filter(setup.selected, setup.preset.throughput):
-            if workload.name != "short":
-                continue
+        for workload in setup.short:
             full, early = (
                 median(timing.run(engine, requests, workload.concurrency).rate for _ in range(setup.repeats))
                 for requests in (

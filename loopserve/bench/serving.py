@@ -27,8 +27,7 @@ CONCURRENCIES = (32, 128)
 
 def http(setup: Setup) -> Iterator[Row]:
     """The two engines take turns on the device, so each has the memory that it would have alone."""
-    short = [each for each in filter(setup.selected, setup.preset.throughput) if each.name == "short"]
-    workloads = [each for each in short if each.concurrency in CONCURRENCIES] or short
+    workloads = [each for each in setup.short if each.concurrency in CONCURRENCIES] or setup.short
     if not workloads:
         return
     with setup.load() as llm:

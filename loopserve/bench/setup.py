@@ -29,6 +29,11 @@ class Setup:
     repeats: int
     selected: Callable[[Workload], bool]
 
+    @property
+    def short(self) -> list[Workload]:
+        """The selected concurrencies of that workload."""
+        return [each for each in self.preset.throughput if each.name == "short" and self.selected(each)]
+
     def load(self, **changes: Any) -> LLM:
         """An engine that has already run a few ticks."""
         llm = LLM(**{**self.options, **changes})

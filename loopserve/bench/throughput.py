@@ -43,21 +43,20 @@ def throughput(setup: Setup) -> Iterator[Row]:
 def sampling(setup: Setup) -> Iterator[Row]:
     """Temperature 1 with top-p 0.95 and five log-probabilities, against greedy decoding, in interleaved runs."""
     with setup.load() as llm:
-        for workload in filter(setup.selected, setup.preset.throughput):
-            if workload.name == "short":
-                plain = workload.requests(shape_of(llm.engine))
-                both = plain, [(prompt, replace(own, temperature=1, top_p=0.95, logprobs=5)) for prompt, own in plain]
-                pairs = [
-                    [timing.run(llm.engine, requests, workload.concurrency).rate for requests in both]
-                    for _ in range(setup.repeats)
-                ]
-                greedy, sampled = map(median, zip(*pairs, strict=True))
-                yield {
-                    "concurrency": workload.concurrency,
-                    "greedy_tokens_per_s": greedy,
-                    "sampled_tokens_per_s": sampled,
-                    "share_added_to_time": greedy / sampled - 1,
-                }
+        for workload in setup.short:
+            plain = workload.requests(shape_of(llm.engine))
+            both = plain, [(prompt, replace(own, temperature=1, top_p=0.95, logprobs=5)) for prompt, own in plain]
+            pairs = [
+                [timing.run(llm.engine, requests, workload.concurrency).rate for requests in both]
+                for _ in range(setup.repeats)
+            ]
+            greedy, sampled = map(median, zip(*pairs, strict=True))
+            yield {
+                "concurrency": workload.concurrency,
+                "greedy_tokens_per_s": greedy,
+                "sampled_tokens_per_s": sampled,
+                "share_added_to_time": greedy / sampled - 1,
+            }
 
 
 def families(setup: Setup) -> Iterator[Row]:

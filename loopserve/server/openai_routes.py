@@ -3,11 +3,12 @@
 from fastapi import FastAPI, Request, Response
 
 from loopserve.server.bodies import read_body
+from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
 from loopserve.server.completions import CompletionCall
 from loopserve.server.errors import naming_fields
 from loopserve.server.reply import Reply
-from loopserve.server.schemas import ChatBody, CompletionBody
+from loopserve.server.schemas import ChatBody, CompletionBody, GenerationBody
 from loopserve.server.service import Service
 from loopserve.server.wire import json_response
 
@@ -25,21 +26,20 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "exit_threshold": engine._machine.model.exit_threshold,
     }
 
+    async def answer(request: Request, schema: type[GenerationBody], kind: type[Call]) -> Response:
+        body = schema.parse(data := await read_body(request))
+        service.check_model(body.model)
+        with naming_fields(vars(body), kind.prompt_field):
+            call = kind(body, service.model, engine.tokenizer)
+        return Reply(call, len(data), engine, service.dispatcher)
+
     @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
     async def completions(request: Request) -> Response:
-        body = CompletionBody.parse(data := await read_body(request))
-        service.check_model(body.model)
-        with naming_fields(vars(body), "prompt"):
-            call = CompletionCall(body, service.model, engine.tokenizer)
-        return Reply(call, len(data), engine, service.dispatcher)
+        return await answer(request, CompletionBody, CompletionCall)
 
     @app.post("/v1/chat/completions", openapi_extra=ChatBody.openapi())
     async def chat_completions(request: Request) -> Response:
-        body = ChatBody.parse(data := await read_body(request))
-        service.check_model(body.model)
-        with naming_fields(vars(body), "messages"):
-            call = ChatCall(body, service.model, engine.tokenizer)
-        return Reply(call, len(data), engine, service.dispatcher)
+        return await answer(request, ChatBody, ChatCall)
 
     @app.get("/v1/models")
     async def models() -> Response:
