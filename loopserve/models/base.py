@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loopserve.config import ModelShape
+from loopserve.errors import ConfigError
 from loopserve.models.placer import Allocate, Placer, Target
 from loopserve.ops import Ops
 from loopserve.ops.state import Batch, ExitRule
@@ -20,6 +21,17 @@ class WeightCounts(NamedTuple):
     outer: int
     """A prelude and a coda."""
     head: int
+
+
+class Shard(NamedTuple):
+    """The part of a model that one rank holds."""
+
+    ways: int = 1
+    """It has this fraction of the heads and the MLP in each of its layers."""
+    stage: int = 0
+    stages: int = 1
+    leads: bool = True
+    """Whether it has what stands outside the layers: embedding, last norm, gate and head."""
 
 
 class Model(ABC):
@@ -38,6 +50,13 @@ class Model(ABC):
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Read config.json, and refuse what is not supported."""
+
+    def narrow(self, shard: Shard) -> None:
+        """Become one rank's part, before any weights are placed."""
+        raise ConfigError(
+            f"{type(self).__name__} models cannot be sharded: leave tensor_parallel_size and pipeline_parallel_size "
+            "at 1, and use replicas for more throughput"
+        )
 
     def place_weights(self, allocate: Allocate, dtype: torch.dtype) -> dict[str, Target]:
         """Allocate the weights, unwritten, and say where each checkpoint tensor goes."""

@@ -1,13 +1,14 @@
 """Pre-norm attention and SwiGLU layers under Llama's names, run once per loop. Families override what differs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from loopserve.config import ModelShape
-from loopserve.errors import CheckpointError
-from loopserve.models.base import Model, WeightCounts
+from loopserve.errors import CheckpointError, ConfigError
+from loopserve.models.base import Model, Shard, WeightCounts
 from loopserve.models.blocks import Attention, Block, Branch, Stack, SwiGlu
 from loopserve.models.placer import Noise, Placer
 from loopserve.models.rope import Rope
@@ -41,6 +42,8 @@ class Decoder(Model):
     embedding_scale = logit_scale = 1.0
     norms_each_loop = True
     """Whether `model.norm` closes every loop, or only stands before the head."""
+    shard = Shard()
+    _first_layer = 0
 
     def __init__(self, config: Mapping[str, Any], loops: int = 1) -> None:
         refuse_unsupported(config, self.neutral)
@@ -64,20 +67,48 @@ class Decoder(Model):
         self.tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
-    def _place(self, placer: Placer) -> None:
-        vocab, width = self.shape.vocab_size, self.shape.hidden_size
-        self.embedding = placer.whole(
-            "model.embed_tokens.weight", vocab, width, noise=None if self.tied else Noise(0, 1)
+    def narrow(self, shard: Shard) -> None:
+        shape, ways = self.shape, shard.ways
+        for name, count in (
+            ("attention heads", shape.num_heads),
+            ("KV heads", shape.num_kv_heads),
+            ("MLP channels", shape.intermediate_size),
+        ):
+            if count % ways:
+                raise ConfigError(f"tensor_parallel_size ({ways}) does not divide the model's {count} {name}")
+        if shard.stages > self.depth:
+            raise ConfigError(f"pipeline_parallel_size ({shard.stages}) is above the model's {self.depth} layers")
+        each, spare = divmod(self.depth, shard.stages)  # the first stages take the spare ones
+        self.shard, self._first_layer = shard, shard.stage * each + min(shard.stage, spare)
+        self.depth = each + (shard.stage < spare)
+        self.shape = replace(
+            shape,
+            vocab_size=shape.vocab_size if shard.leads else 1,  # no room for logits without a head
+            intermediate_size=shape.intermediate_size // ways,
+            num_layers=self.depth,
+            num_heads=shape.num_heads // ways,
+            num_kv_heads=shape.num_kv_heads // ways,
         )
-        blocks = []
+
+    def _place(self, placer: Placer) -> None:
+        width, blocks = self.shape.hidden_size, []
         for layer in range(self.depth):
-            prefix = f"model.layers.{layer}."
+            prefix = f"model.layers.{self._first_layer + layer}."
             for norm, branch in (
                 (prefix + "input_layernorm", self._place_mixer(placer, prefix, layer)),
                 (prefix + "post_attention_layernorm", self._place_mlp(placer, prefix)),
             ):
                 blocks.append(Block(placer.whole(norm + ".weight", width), branch, self._place_junction(placer, norm)))
         self.stack = Stack(blocks, self.eps)
+        if self.shard.leads:
+            self._place_ends(placer)
+
+    def _place_ends(self, placer: Placer) -> None:
+        """What stands outside the layers."""
+        vocab, width = self.shape.vocab_size, self.shape.hidden_size
+        self.embedding = placer.whole(
+            "model.embed_tokens.weight", vocab, width, noise=None if self.tied else Noise(0, 1)
+        )
         self.norm = placer.whole("model.norm.weight", width)
         self.unembedding = self.embedding if self.tied else placer.whole("lm_head.weight", vocab, width)
 
@@ -117,8 +148,19 @@ class Decoder(Model):
 
     def loop(self, ops: Ops, batch: Batch) -> None:
         plans = self.stack.plan(ops, batch)
+        self.enter(ops, batch)
+        self.stack.run(ops, batch, plans, self.closing_norm, closing=True)
+        self.judge(ops, batch)
+
+    def enter(self, ops: Ops, batch: Batch) -> None:
         ops.enter(batch, self.embedding, self.embedding_scale, self.stack.first_norm, self.eps)
-        self.stack.run(ops, batch, plans, self.norm if self.norms_each_loop else None, closing=True)
+
+    @property
+    def closing_norm(self) -> Tensor | None:
+        return self.norm if self.norms_each_loop else None
+
+    def judge(self, ops: Ops, batch: Batch) -> None:
+        """Fill `batch.gate` from the state that a loop has left, if there is an exit rule."""
 
     def head(self, ops: Ops, batch: Batch) -> None:
         ops.gather_picks(batch, None if self.norms_each_loop else self.norm, self.eps, self.logit_scale)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loopserve.config import MixerShape
 from loopserve.errors import CheckpointError
+from loopserve.models.base import Model, Shard
 from loopserve.models.blocks import Branch, Mamba, SwiGlu
 from loopserve.models.decoder import Decoder
 from loopserve.models.placer import BIAS, Noise, Placer
@@ -70,6 +71,9 @@ class GraniteHybrid(Decoder):
         self._junction = Junction(branch_scale=factor(config, "residual_multiplier", 1.0))
         self._rotates = config.get("position_embedding_type") == "rope"
         self._biased, self._step_limits = flag(config, "mamba_conv_bias", True), _read_step_limits(config)
+
+    def narrow(self, shard: Shard) -> None:
+        Model.narrow(self, shard)  # refuses: Mamba layers are not cut
 
     def _place_mixer(self, placer: Placer, prefix: str, layer: int) -> Branch:
         alike = self._mamba[:layer].count(self._mamba[layer])

@@ -24,14 +24,13 @@ class Ouro(Decoder):
                 "early_exit_step in config.json", "null (set max_loops instead)", config["early_exit_step"]
             )
 
-    def _place(self, placer: Placer) -> None:
-        super()._place(placer)
+    def _place_ends(self, placer: Placer) -> None:
+        super()._place_ends(placer)
         self.gate = placer.whole("model.early_exit_gate.weight", 1, self.shape.hidden_size, dtype=torch.float32)
         self.gate_bias = placer.whole("model.early_exit_gate.bias", 1, dtype=torch.float32, noise=Noise(-1, 0.1))
 
     def _place_junction(self, placer: Placer, norm: str) -> Junction:
         return Junction(branch_norm=placer.whole(norm + "_2.weight", self.shape.hidden_size, noise=Noise(0.1, 0.01)))
 
-    def loop(self, ops: Ops, batch: Batch) -> None:
-        super().loop(ops, batch)
+    def judge(self, ops: Ops, batch: Batch) -> None:
         ops.exit_gate(batch, self.gate, self.gate_bias)

@@ -52,9 +52,12 @@ class Weights:
         """Write one tensor and note it in `written`. An alias gives way to a tensor under the weight's own name."""
         own = self.resolve(name, tuple(tensor.shape), tensor.dtype)
         if own is not None and (own == name or own not in written):
-            view = self.targets[own].view
-            view.copy_(tensor.detach().reshape(view.shape))
+            self._store(own, tensor.detach())
             written.add(own)
+
+    def _store(self, name: str, tensor: Tensor) -> None:
+        view = self.targets[name].view
+        view.copy_(tensor.reshape(view.shape))
 
     def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(device)

@@ -55,7 +55,13 @@ class Ops(Protocol):
         """`inner = silu(gate) * up`, where the rows of `weight` alternate gate and up."""
 
     def project_branch(self, batch: Batch, x: Tensor, weight: Tensor) -> None:
-        """`branch = x @ weight.T`, in a form that only the same set's `add_norm` can read."""
+        """`branch = x @ weight.T`, in a form that only the same set's `fold_branch` and `add_norm` can read."""
+
+    def fold_branch(self, batch: Batch, out: Tensor) -> None:
+        """Put `branch` into `out` as a plain float32 matrix, with the bits that `add_norm` would see."""
+
+    def join_branch(self, batch: Batch, terms: Tensor) -> None:
+        """Make `branch` the sum of `terms` [term, row, hidden], added in order. Without any terms it is zero."""
 
     def add_norm(self, batch: Batch, junction: Junction, norm: Tensor | None, eps: float, closing: bool) -> None:
         """Join `branch` to `residual`. Put that, after `norm`, into `normed`, or into `hidden` if `closing`."""

@@ -1,6 +1,7 @@
 """The operations in Triton. Every sum has one order that depends on its row alone, whatever the batch or the tile."""
 
 from loopserve.ops.kernels.attention import attend, plan_attention
+from loopserve.ops.kernels.branch_sums import fold_branch, join_branch
 from loopserve.ops.kernels.launch import compiling
 from loopserve.ops.kernels.mail import receive, send
 from loopserve.ops.kernels.mamba import mix, plan_runs
@@ -21,7 +22,9 @@ __all__ = [
     "decide",
     "enter",
     "exit_gate",
+    "fold_branch",
     "gather_picks",
+    "join_branch",
     "keep_state",
     "linear",
     "mix",

@@ -94,6 +94,18 @@ def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
     linear(batch, x, weight, batch.branch[0], batch.counts.computed)
 
 
+def fold_branch(batch: Batch, out: Tensor) -> None:
+    count = int(batch.counts.computed)
+    out[:count] = batch.branch[0, :count]
+
+
+def join_branch(batch: Batch, terms: Tensor) -> None:
+    count = int(batch.counts.computed)
+    total = batch.branch[0, :count].zero_()
+    for term in terms:
+        total += term[:count]
+
+
 def add_norm(batch: Batch, junction: Junction, norm: Tensor | None, eps: float, closing: bool) -> None:
     count = int(batch.counts.computed)
     residual = batch.residual[:count]
