@@ -36,7 +36,7 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = None
     """Entries that replace those of config.json."""
     device: Any = "auto"
-    """"auto", "cpu", "cuda" or "cuda:N"."""
+    """"auto", "cpu", "cuda" or "cuda:N". Several ranks take the cards from there on, or a list: "cuda:2,cuda:0"."""
     dtype: Any = "auto"
     """"float32", "bfloat16" or "float16". "auto" is float32 on a CPU; on a GPU, bfloat16 unless stored as float16."""
     max_num_seqs: int = 256
@@ -48,7 +48,7 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9
     """The share of the card that weights, buffers and KV may take together."""
     kv_cache_memory_bytes: int | None = None
-    """The size of the KV pool, instead of sizing it from free memory."""
+    """The size of the KV pool on each rank, instead of sizing it from free memory."""
     kv_layout: str = "alias"
     """"copy" stores every loop of every token, and copies a token's KV into the loops that it skips."""
     enable_prefix_caching: bool = True
@@ -64,7 +64,11 @@ class EngineConfig:
     """Of the random first state that some models give each position. Requests have their own seeds."""
     speculate: bool | None = None
     tensor_parallel_size: int = 1
+    """Ranks that share each layer's heads and MLP."""
     pipeline_parallel_size: int = 1
+    """Stages, each with a run of the layers."""
+    rank_timeout: float = 60
+    """Seconds for which a tick or a transition may wait for another rank before the engine fails."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -89,8 +93,12 @@ class EngineConfig:
         if self.speculate is not None and _check.flag("speculate", self.speculate):
             raise ConfigError("speculate=True is not supported: this version decodes one position per sample")
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-            if _check.integer(name, getattr(self, name), 1) > 1:
-                raise ConfigError(f"{name} above 1 is not supported: this version runs on one device")
+            _check.integer(name, getattr(self, name), 1)
+        _check.number("rank_timeout", self.rank_timeout, 1, 86400)
+
+    @property
+    def ranks(self) -> int:
+        return int(self.tensor_parallel_size * self.pipeline_parallel_size)
 
     @property
     def dtype_name(self) -> str:

@@ -13,9 +13,9 @@ from loopserve.engine.audit import Auditor
 from loopserve.engine.delivery import deliver
 from loopserve.engine.intake import Intake, Prompt
 from loopserve.engine.interrupts import interrupts_held
-from loopserve.engine.machine import build
+from loopserve.engine.machine import Machine, build
 from loopserve.engine.request import Request
-from loopserve.engine.residency import MODES, TAGS, WEIGHT_FATES, WEIGHTS, Residency, Suspension
+from loopserve.engine.residency import MODES, TAGS, WEIGHT_FATES, WEIGHTS, InUse, Residency, Suspension
 from loopserve.engine.updates import NamedTensors, Updates
 from loopserve.errors import ConfigError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
@@ -30,16 +30,11 @@ class Engine:
     """Made by `LLM`, as `llm.engine`. One thread at a time may use it."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._machine = machine = build(config, choose_platform(config.device))
-        shape = machine.model.shape
-        self._scheduler = scheduler = Scheduler(
-            machine.capacity, config.enable_prefix_caching and shape.shares_prefixes
-        )
+        self._machine, self._scheduler, self._residency, self._updates = self._assemble(config)
+        machine, shape = self._machine, self._machine.model.shape
         self._platform, self._runner = machine.platform, machine.runner
         self._intake = Intake(machine, config.max_model_len)
-        self._residency = Residency(machine, scheduler)
-        self._updates = Updates(machine, on_change=scheduler.cache.clear)
-        self._auditor = Auditor(machine, scheduler)
+        self._auditor = Auditor(machine, self._scheduler)
         self._requests: dict[str, Request] = {}  # until `step` has returned their last output
         self._news: dict[Request, None] = {}
         self._labels = itertools.count()
@@ -114,7 +109,12 @@ class Engine:
             )
         self._drain()
         with interrupts_held(), self._platform.active():
-            self._residency.suspend(wanted, prefix_cache_bytes)
+            cached = prefix_cache_bytes // self._machine.record_bytes
+            in_use = InUse.of(self._scheduler, cached) if self._residency.offloads_kv(mode) else None
+            keeps_graphs = self._residency.save(wanted, in_use)  # a failure up to here leaves the engine running
+            if mode == "recompute":
+                self._scheduler.drop_kv()
+            self._residency.release(wanted, keeps_graphs)
             if weights == "discard":
                 self._updates.discard()
 
@@ -124,6 +124,7 @@ class Engine:
         tags = TAGS if tags is None else [_check.choice("each tag", tag, TAGS) for tag in _check.items("tags", tags)]
         if self._residency.asleep.intersection(tags):
             with interrupts_held(), self._platform.active():
+                self._residency.restore(tags)
                 self._residency.wake(tags)
             if not self.is_suspended:
                 self._capture_if_due()
@@ -176,6 +177,13 @@ class Engine:
             self._residency.close()
             if not failed:
                 self._scheduler.close()
+
+    def _assemble(self, config: EngineConfig) -> tuple[Machine, Scheduler, Residency, Updates]:
+        if config.ranks > 1:
+            raise ConfigError("an engine with tensor_parallel_size or pipeline_parallel_size above 1 is made by LLM")
+        machine = build(config, choose_platform(config.device))
+        scheduler = Scheduler(machine.capacity, config.enable_prefix_caching and machine.model.shape.shares_prefixes)
+        return machine, scheduler, Residency(machine), Updates(machine, on_change=scheduler.cache.clear)
 
     def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         """Tokenise and check. This changes nothing, so any thread may do it."""

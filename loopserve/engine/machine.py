@@ -1,7 +1,6 @@
 """Loads a checkpoint and puts the device side together."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -14,6 +13,7 @@ from loopserve.engine.sizing import plan_capacity
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import describe
 from loopserve.models.base import Model
+from loopserve.models.placer import Allocate
 from loopserve.models.weights import Weights
 from loopserve.params import MAX_STOP_TOKEN_IDS
 from loopserve.runtime.memory import Carver, Region, measure
@@ -46,59 +46,91 @@ class Machine:
         return pool.stride(0) * pool.element_size()
 
 
-def build(config: EngineConfig, platform: Platform) -> Machine:
-    dummy = config.load_format == "dummy"
-    folder = locate(
-        config.model,
-        revision=config.revision,
-        weights=not dummy,
-        accept=lambda folder: describe(read_config(folder, config.hf_overrides)),
-    )
-    settings = read_config(folder, config.hf_overrides)
-    model = describe(settings)
-    tokenizer = Tokenizer.load(folder, model.assistant_role)
-    shape, dtype = model.shape, _dtype(config, settings, platform.device)
-    if (config.max_model_len or 0) > shape.max_positions:
-        raise ConfigError(
-            f"max_model_len ({config.max_model_len}) is above the model's {shape.max_positions} positions"
+class Assembly:
+    """The steps from a checkpoint to a machine, which the ranks of a group take together."""
+
+    def __init__(self, config: EngineConfig, platform: Platform) -> None:
+        """Reads and checks the checkpoint, and takes no memory yet."""
+        self.config, self.platform = config, platform
+        dummy = config.load_format == "dummy"
+        folder = locate(
+            config.model,
+            revision=config.revision,
+            weights=not dummy,
+            accept=lambda folder: describe(read_config(folder, config.hf_overrides)),
         )
-    eos = model.stop_tokens | eos_token_ids(folder, settings) | (tokenizer.eos_token_ids if tokenizer else frozenset())
-    if len(eos) >= MAX_STOP_TOKEN_IDS:
-        raise CheckpointError(f"the checkpoint has {len(eos)} EOS tokens, and the limit is {MAX_STOP_TOKEN_IDS - 1}")
-    outline, files = Carver(), None if dummy else TensorFiles(folder)
-    unplaced = Weights(model.place_weights(outline, dtype), model.aliases)
-    if files:
-        unplaced.check_files(files, whole=True)
+        self._settings = settings = read_config(folder, config.hf_overrides)
+        self.model = model = describe(settings)
+        self._tokenizer = tokenizer = Tokenizer.load(folder, model.assistant_role)
+        self.dtype = _dtype(config, settings, platform.device)
+        if (config.max_model_len or 0) > model.shape.max_positions:
+            raise ConfigError(
+                f"max_model_len ({config.max_model_len}) is above the model's {model.shape.max_positions} positions"
+            )
+        eos = model.stop_tokens | eos_token_ids(folder, settings)
+        self._eos = eos = eos | tokenizer.eos_token_ids if tokenizer else eos
+        if len(eos) >= MAX_STOP_TOKEN_IDS:
+            raise CheckpointError(
+                f"the checkpoint has {len(eos)} EOS tokens, and the limit is {MAX_STOP_TOKEN_IDS - 1}"
+            )
+        self._files = None if dummy else TensorFiles(folder)
+        self._unplaced = Weights(model.place_weights(Carver(), self.dtype), model.aliases)
+        if self._files:
+            self._unplaced.check_files(self._files, whole=True)
+        self._regions: list[Region] = []
 
-    with platform.active(), ExitStack() as on_failure:
-
-        def region(size: int) -> Region:
-            made = platform.region(size)
-            on_failure.callback(made.release)
-            on_failure.callback(platform.synchronize)
-            return made
-
+    def load_weights(self, progress: bool = True) -> Capacity:
+        """Returns what fits beside them."""
+        platform, size = self.platform, measure(self._place)
         platform.empty_cache()
-        weight_memory = region(outline.size)
-        weights = Weights(model.place_weights(Carver(weight_memory.data), dtype), model.aliases)
+        self.weights = self._place(Carver(self._region(size).data))
         written: set[str] = set()
-        for name, tensor in files.read(progress=True) if files else weights.random(platform.device):
-            weights.write(name, tensor, written)
+        for name, tensor in self._files.read(progress) if self._files else self.weights.random(platform.device):
+            self.weights.write(name, tensor, written)
         del tensor
         platform.empty_cache()
+        return plan_capacity(self.config, self.model.shape, self.dtype, platform, size)
 
-        capacity = plan_capacity(config, shape, dtype, platform, outline.size)
-        work_memory = region(measure(lambda allocate: Workspace(allocate, shape, capacity, dtype)))
+    def finish(self, capacity: Capacity, make_runner: Callable[..., Runner] = Runner) -> Machine:
+        """A machine that lacks only its graphs."""
+        platform, model, shape, dtype = self.platform, self.model, self.model.shape, self.dtype
+        work_memory = self._region(measure(lambda allocate: Workspace(allocate, shape, capacity, dtype)))
         workspace = Workspace(Carver(work_memory.data), shape, capacity, dtype)
         pool_shape = capacity.records + 1, *shape.record_shape
-        kv_memory = region(prod(pool_shape) * dtype.itemsize)
-        runner = Runner(config, platform, model, capacity, workspace, kv_memory.data.view(dtype).view(pool_shape))
+        kv_memory = self._region(prod(pool_shape) * dtype.itemsize)
+        pool = kv_memory.data.view(dtype).view(pool_shape)
+        runner = make_runner(self.config, platform, model, capacity, workspace, pool)
         runner.initialise()
         runner.compile()
-        if runner.graphs.missing:
-            runner.capture()
-        on_failure.pop_all()
-    return Machine(platform, model, tokenizer, eos, capacity, weights, runner, weight_memory, kv_memory, work_memory)
+        regions = self._regions[0], kv_memory, work_memory
+        return Machine(platform, model, self._tokenizer, self._eos, capacity, self.weights, runner, *regions)
+
+    def abandon(self) -> None:
+        """Hand back the memory of a start that has failed."""
+        self.platform.synchronize()
+        for region in self._regions:
+            if region.resident:
+                region.release()
+
+    def _place(self, allocate: Allocate) -> Weights:
+        return Weights(self.model.place_weights(allocate, self.dtype), self.model.aliases)
+
+    def _region(self, size: int) -> Region:
+        self._regions.append(self.platform.region(size))
+        return self._regions[-1]
+
+
+def build(config: EngineConfig, platform: Platform) -> Machine:
+    assembly = Assembly(config, platform)
+    with platform.active():
+        try:
+            machine = assembly.finish(assembly.load_weights())
+            if machine.runner.graphs.missing:
+                machine.runner.capture()
+        except BaseException:
+            assembly.abandon()
+            raise
+    return machine
 
 
 def _dtype(config: EngineConfig, settings: Mapping[str, Any], device: torch.device) -> torch.dtype:

@@ -33,6 +33,25 @@ class Suspension(NamedTuple):
         return {KV_CACHE} if self.weights == "keep" else {KV_CACHE, WEIGHTS}
 
 
+class InUse(NamedTuple):
+    """What an offload must save."""
+
+    records: Ints
+    lengths: dict[int, int]
+    """By slot: the positions that it can reach."""
+    script_rows: int
+
+    @classmethod
+    def of(cls, scheduler: Scheduler, cached_records: int) -> "InUse":
+        """Evicts the prefixes that are beyond `cached_records`."""
+        scheduler.cache.evict(scheduler.cache.idle_records - cached_records)
+        lengths = {
+            tenancy.slot: len(sequence.job.prompt) + sequence.job.max_tokens
+            for sequence, tenancy in scheduler.running.items()
+        }
+        return cls(scheduler.pool.taken_ids(), lengths, int(scheduler.script.rows.home.max(initial=-1)) + 1)
+
+
 @dataclass(frozen=True)
 class _Saved:
     """What the KV tape holds. Records go back under their own ids, so tables and the scheduler stay as they are."""
@@ -42,45 +61,45 @@ class _Saved:
 
 
 class Residency:
-    def __init__(self, machine: Machine, scheduler: Scheduler) -> None:
-        self._machine, self._scheduler = machine, scheduler
+    """Each transition has a first step that may fail and loses nothing, and a second that takes no memory."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
         self.weight_tape, self.kv_tape = Tape(machine.platform), Tape(machine.platform)
         self.suspension: Suspension | None = None
         self.asleep: set[str] = set()
         self.offloaded_bytes = 0
         self._saved: _Saved | None = None
+        self._restored: list[Region] = []
 
-    def suspend(self, suspension: Suspension, prefix_cache_bytes: int) -> None:
-        """Everything is saved before anything is released, so a failure leaves the engine running."""
-        machine, (mode, weights, keep_graphs) = self._machine, suspension
-        leaving: list[Region] = []
-        offloads_weights = weights == "offload" and not machine.weight_memory.on_host
-        offloads_kv = mode == "offload" and not machine.kv_memory.on_host
-        if offloads_weights or weights == "discard":
-            leaving.append(machine.weight_memory)
-        if offloads_kv or mode == "recompute":
-            leaving += [machine.kv_memory, machine.work_memory]
+    def offloads_kv(self, mode: str) -> bool:
+        return mode == "offload" and not self._machine.kv_memory.on_host
 
-        if offloads_weights:
+    def save(self, suspension: Suspension, in_use: InUse | None) -> bool:
+        """The first step of a suspend. Returns whether the graphs can outlast it."""
+        machine, leaving = self._machine, self._leaving(suspension)
+        if suspension.weights == "offload" and machine.weight_memory in leaving:
             self.weight_tape.rewind()
             self.weight_tape.write(machine.weight_memory.data)
-        self._saved = self._save_kv(prefix_cache_bytes) if offloads_kv else None
+        self._saved = None if in_use is None else self._save_kv(in_use)
         machine.platform.synchronize()
+        return all(region.stable for region in leaving) and (suspension.keep_graphs or suspension.mode == "persist")
 
-        if mode == "recompute":
-            self._scheduler.drop_kv()
-        if not all(region.stable for region in leaving) or not (keep_graphs or mode == "persist"):
-            machine.runner.graphs.delete()
-        for region in leaving:
-            region.release()
-        machine.platform.empty_cache()
+    def release(self, suspension: Suspension, keeps_graphs: bool) -> None:
+        if not keeps_graphs:
+            self._machine.runner.graphs.delete()
+        self._release(self._leaving(suspension))
         self.suspension, self.asleep = suspension, suspension.tags
+        if self._saved is not None:
+            self.offloaded_bytes += len(self._saved.records) * self._machine.record_bytes
 
-    def wake(self, tags: Collection[str]) -> None:
-        """All or nothing."""
+    def restore(self, tags: Collection[str]) -> None:
+        """The first step of a resume. It is all or nothing."""
         machine = self._machine
         owned = {WEIGHTS: [machine.weight_memory], KV_CACHE: [machine.kv_memory, machine.work_memory]}
-        absent = [region for tag in TAGS if tag in tags for region in owned[tag] if not region.resident]
+        self._restored = absent = [
+            region for tag in TAGS if tag in tags for region in owned[tag] if not region.resident
+        ]
         machine.platform.empty_cache()
         try:
             for region in absent:
@@ -94,44 +113,51 @@ class Residency:
                     self._restore_kv(self._saved)
             machine.platform.synchronize()
         except BaseException as error:
-            machine.platform.synchronize()
-            for region in absent:
-                if region.resident:
-                    region.release()
-            machine.platform.empty_cache()
+            self.undo_restore()
             if isinstance(error, DeviceMemoryError | torch.OutOfMemoryError):
                 raise DeviceMemoryError(
                     f"{error}. The engine is still suspended and has lost nothing: free some memory and try again"
                 ) from error
             raise
+
+    def undo_restore(self) -> None:
+        self._machine.platform.synchronize()
+        self._release(self._restored)
+
+    def wake(self, tags: Collection[str]) -> None:
         self.asleep -= set(tags)
         if not self.asleep:
             self.suspension = self._saved = None
 
     def close(self) -> None:
-        for region in self._machine.regions:
-            if region.resident:
-                region.release()
         self.weight_tape.free()
         self.kv_tape.free()
-        self._machine.platform.empty_cache()
+        self._release(self._machine.regions)
         self.suspension = self._saved = None
 
-    def _save_kv(self, prefix_cache_bytes: int) -> _Saved:
-        scheduler, machine = self._scheduler, self._machine
-        scheduler.cache.evict(scheduler.cache.idle_records - prefix_cache_bytes // machine.record_bytes)
-        lengths = {
-            tenancy.slot: len(sequence.job.prompt) + sequence.job.max_tokens
-            for sequence, tenancy in scheduler.running.items()
-        }
-        script_rows = int(scheduler.script.rows.home.max(initial=-1)) + 1
-        saved = _Saved(scheduler.pool.taken_ids(), list(machine.runner.workspace.lasting(lengths, script_rows)))
+    def _leaving(self, suspension: Suspension) -> list[Region]:
+        machine, (mode, weights, _) = self._machine, suspension
+        leaving = []
+        if weights == "discard" or (weights == "offload" and not machine.weight_memory.on_host):
+            leaving.append(machine.weight_memory)
+        if mode == "recompute" or self.offloads_kv(mode):
+            leaving += [machine.kv_memory, machine.work_memory]
+        return leaving
+
+    def _release(self, regions: Collection[Region]) -> None:
+        for region in regions:
+            if region.resident:
+                region.release()
+        self._machine.platform.empty_cache()
+
+    def _save_kv(self, in_use: InUse) -> _Saved:
+        machine = self._machine
+        saved = _Saved(in_use.records, list(machine.runner.workspace.lasting(in_use.lengths, in_use.script_rows)))
         self.kv_tape.rewind()
         for view in saved.views:
             self.kv_tape.write(view)
         for records, staged in self._batches(saved.records):
             self.kv_tape.write(torch.index_select(machine.runner.batch.pool.flatten(1), 0, records, out=staged))
-        self.offloaded_bytes += len(saved.records) * machine.record_bytes
         return saved
 
     def _restore_kv(self, saved: _Saved) -> None:

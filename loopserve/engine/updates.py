@@ -52,10 +52,7 @@ class Updates:
         written: set[str] = set()
         try:
             for name, tensor in pairs:
-                self._platform.synchronize()  # the caller may still be computing it
-                with self._platform.active():
-                    self._weights.write(name, tensor, written)
-                self._platform.synchronize()  # and may reuse its buffer for the next
+                self._write_one(name, tensor, written)
         except BaseException:
             if written:  # some weights are new, so the rest must be too
                 self._unwritten |= self._weights.targets.keys()
@@ -67,6 +64,12 @@ class Updates:
                 self._on_change()
         if not written:
             raise CheckpointError("the update holds no weights")
+
+    def _write_one(self, name: str, tensor: Tensor, written: set[str]) -> None:
+        self._platform.synchronize()  # the caller may still be computing it
+        with self._platform.active():
+            self._weights.write(name, tensor, written)
+        self._platform.synchronize()  # and may reuse its buffer for the next
 
     def _each_checked(self, pairs: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         for pair in pairs:

@@ -1,7 +1,7 @@
 """The one owner of all graphs and of their pool."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from loopserve.config import Capacity
@@ -24,7 +24,7 @@ class Buckets:
 class Graphs:
     def __init__(self, platform: Platform, enabled: bool) -> None:
         self._platform, self.enabled = platform, enabled
-        self._graphs: dict[Bucket, Graph] = {}
+        self._graphs: dict[Hashable, Graph] = {}
         self.pool: Any = None
         self.captures = 0
 
@@ -33,13 +33,13 @@ class Graphs:
         """Whether a capture is due."""
         return self.enabled and not self._graphs
 
-    def select(self, bucket: Bucket) -> Graph | None:
-        return self._graphs[bucket] if self._graphs else None
+    def select(self, key: Hashable) -> Graph | None:
+        return self._graphs[key] if self._graphs else None
 
-    def capture(self, ticks: Iterable[tuple[Bucket, Callable[[], None]]]) -> None:
+    def capture(self, ticks: Iterable[tuple[Hashable, Callable[[], None]]]) -> None:
         """Capture every bucket, or none."""
         pool = self._platform.graph_pool()
-        self._graphs = {bucket: self._platform.capture(tick, pool) for bucket, tick in ticks}
+        self._graphs = {key: self._platform.capture(tick, pool) for key, tick in ticks}
         self.pool = pool
         self.captures += len(self._graphs)
 

@@ -142,6 +142,14 @@ class Workspace:
             buffer.zero_()
         self._floats["frequencies"].copy_(frequencies)
 
+    def slot_state(self) -> list[Tensor]:
+        """What `open_rows` reads that ticks have changed, and the host's commands do not tell."""
+        return [self._slots]
+
+    def row_state(self) -> list[Tensor]:
+        """What commands and `open_rows` leave for the rest of a tick."""
+        return [self._counts[0], self._rows[0], self.outbox[1 : report_head(self._capacity)]]
+
     def lasting(self, lengths: dict[int, int], script_rows: int) -> Iterator[Tensor]:
         """The views that carry requests from tick to tick, given the positions that each slot in use can reach."""
         if lengths:

@@ -22,6 +22,8 @@ class Plan:
     script: ScriptRows
     tenants: tuple[Tenancy | None, ...]
     """By slot, as of this tick."""
+    overlaps: int = 0
+    """How many of the ticks just before it share no slot state with it, and so need not have ended when it starts."""
 
     @property
     def rows(self) -> int:

@@ -70,7 +70,7 @@ class Scheduler:
                 return None
             self._requeue(next(reversed(self.running.values())))
             self.preemptions += 1
-        live = np.flatnonzero(self.decoding).astype(np.int32)
+        live = self._live_slots()
         grants = self._take(len(live) * width).reshape(len(live), width)
         admitted = self._fill_script(only_retained)
         script = self.script.run_loop()
@@ -107,6 +107,9 @@ class Scheduler:
         first = np.cumsum(stored) - stored
         table: Ints = records[first[:, None] + np.minimum(np.arange(max_loops), stored[:, None] - 1)]
         return table
+
+    def _live_slots(self) -> Ints:
+        return np.flatnonzero(self.decoding).astype(np.int32)
 
     def _stored(self, loops: Ints, max_loops: int) -> Ints:
         return np.full_like(loops, max_loops) if self.capacity.copies_kv else loops
