@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import track
 
 from loopserve.config import EngineConfig
-from loopserve.engine import Engine
 from loopserve.engine.intake import Prompt
 from loopserve.errors import InvalidRequestError
 from loopserve.outputs import RequestOutput
+from loopserve.parallel import start_engine
 from loopserve.params import SamplingParams
 
 Message = Mapping[str, Any]
@@ -26,7 +26,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
-        self.engine = Engine(EngineConfig(model=model, **options))
+        self.engine = start_engine(EngineConfig(model=model, **options))
 
     def generate(
         self,

@@ -34,7 +34,9 @@ class EngineFlags(FlagGroup):
 
     model: str | None = flag("A folder, a Hugging Face Hub id, or demo.", "--model", "-m", metavar="MODEL")
     revision: str | None = flag("Branch, tag or commit of a Hub model.", metavar="NAME")
-    device: str | None = flag("auto, cpu, cuda or cuda:N.", metavar="NAME")
+    device: str | None = flag(
+        "auto, cpu, cuda or cuda:N; for ranks, also a list such as cuda:2,cuda:0.", metavar="NAME"
+    )
     dtype: str | None = flag("auto, bfloat16, float16 or float32.", metavar="NAME")
     max_num_seqs: int | None = flag("Samples that run at once.", metavar="N")
     max_model_len: int | None = flag("Tokens in a prompt and its answer together.", metavar="N")
@@ -53,6 +55,9 @@ class EngineFlags(FlagGroup):
     logprobs_mode: str | None = flag("raw, or processed: as sampled, after temperature and filters.", metavar="NAME")
     load_format: str | None = flag("auto, or dummy for random weights.", metavar="NAME")
     hf_overrides: str | None = flag("Entries that replace those of config.json.", metavar="JSON")
+    tensor_parallel_size: int | None = flag("Devices that share each layer.", metavar="N")
+    pipeline_parallel_size: int | None = flag("Stages that the layers are dealt to.", metavar="N")
+    rank_timeout: float | None = flag("How long to wait for another rank before failing.", metavar="SECONDS")
 
     def arguments(self) -> dict[str, Any]:
         """Keyword arguments of `LLM`: only those that were set."""

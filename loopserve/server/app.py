@@ -29,7 +29,7 @@ def make_app(service: Service) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
-        if service.dispatcher.worker.failure is not None:  # the cause is not for those without a key
+        if service.dispatcher.worker.has_failed:  # the cause is not for those without a key
             raise ApiError(503, "the engine has failed")
         return json_response({"status": "ok"})
 

@@ -41,6 +41,15 @@ class Worker:
         self.failure: str | None = None
         self.stats, self.held_samples = engine.stats(), 0
 
+    @property
+    def has_failed(self) -> bool:
+        """Also true if the engine has lost a rank while it was idle, which no step has met yet."""
+        try:
+            self._engine._require_service()
+        except EngineStateError:
+            return True
+        return self.failure is not None
+
     def start(self) -> None:
         self._thread.start()
 

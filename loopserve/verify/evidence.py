@@ -83,7 +83,7 @@ def faults(engine: Engine, seen: Observed) -> Iterator[str]:
             yield f"{work.eager_ticks} of {work.ticks} ticks ran without a graph"
     elif work.graph_replays:
         yield "graphs were replayed in eager mode"
-    if seen.ran_ahead != (config.async_scheduling and platform.run_ahead > 1):
+    if seen.ran_ahead != (config.async_scheduling and max(platform.run_ahead, config.pipeline_parallel_size) > 1):
         yield "the host ran ahead in synchronous mode" if seen.ran_ahead else "the host never ran ahead"
     if lost := stats.records_total - stats.records_free - stats.records_cached:
         yield f"records that did not come back: {lost}"

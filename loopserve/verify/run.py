@@ -10,6 +10,7 @@ from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
+from loopserve.parallel import start_engine
 from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences
@@ -31,7 +32,7 @@ def verify(
     config: EngineConfig,
     settings: Settings | None = None,
     *,
-    make_engine: MakeEngine = Engine,
+    make_engine: MakeEngine = start_engine,
     on_progress: Callable[[Report], object] = lambda report: None,
 ) -> Report:
     """Compare every arm with each request run alone. `on_progress` is called after the reference and after each arm.

@@ -137,7 +137,8 @@ def test_the_context_cuts_an_output_short_and_adapts_to_the_pool(make_llm):
         ("kv_layout", "paged"),
         ("load_format", "pickle"),
         ("speculate", True),
-        ("tensor_parallel_size", 2),
+        ("tensor_parallel_size", 0),
+        ("rank_timeout", 0),
     ],
 )
 def test_bad_options_are_named(name, value):
