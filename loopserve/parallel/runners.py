@@ -98,10 +98,7 @@ class FollowingRunner(RankRunner):
         words = np.frombuffer(message, np.int32)
         self._mailbox.message[: len(words)] = words
         self._mailbox.before_tick(len(words))
-        if self._run(bucket):
-            self.replays += 1
-        else:
-            self.eager_ticks += 1
+        self._run(bucket)
         self._fences.append(self._platform.fence())
 
 

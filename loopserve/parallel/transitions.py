@@ -87,7 +87,7 @@ class GroupUpdates(Updates):
         name, tensor = pair
         self._platform.synchronize()  # the caller may still be computing it
         parts = {
-            rank: cuts[name].of(tensor.detach()).to("cpu", self._dtype).contiguous().view(torch.uint8).numpy().data
+            rank: _raw(cuts[name].of(tensor.detach()), self._dtype)
             for rank, cuts in enumerate(self._cuts)
             if rank and name in cuts
         }
@@ -95,3 +95,8 @@ class GroupUpdates(Updates):
             with interrupts_held():
                 self._crew.together(lambda: None, "stage", name, payload=lambda rank: parts.get(rank, b""))
         return pair
+
+
+def _raw(tensor: Tensor, dtype: torch.dtype) -> memoryview:
+    """Always a copy: a storage that numpy has seen cannot be resized, which a sharded trainer does to its own."""
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor).view(torch.uint8).numpy().data
