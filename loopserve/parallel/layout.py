@@ -8,7 +8,7 @@ import torch
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.models.base import Shard
-from loopserve.runtime.platform import choose_platform
+from loopserve.runtime.platform import choose_device
 
 
 class Place(NamedTuple):
@@ -56,7 +56,7 @@ def choose_devices(config: EngineConfig, local_ranks: Sequence[int]) -> list[str
     """The device of each rank, given each one's number on its own machine. Rank 0's machine is checked."""
     names = [name.strip() for name in str(config.device).split(",")]
     if len(names) == 1:
-        first = choose_platform(names[0]).device
+        first = choose_device(names[0])
         if first.type == "cpu":
             return ["cpu"] * len(local_ranks)
         start = first.index if ":" in names[0] else 0
@@ -70,7 +70,7 @@ def choose_devices(config: EngineConfig, local_ranks: Sequence[int]) -> list[str
         raise ConfigError(f"device lists {len(names)} devices, and there are {config.ranks} ranks")
     if not all(name.startswith("cuda:") for name in names):
         raise ConfigError(f'a list in device must name GPUs, as in "cuda:2,cuda:0", got {config.device!r}')
-    names = [str(choose_platform(name).device) for name in names]
+    names = [str(choose_device(name)) for name in names]
     if shares_a_card(config.device) and config.kv_cache_memory_bytes is None:
         raise ConfigError("ranks that share a GPU cannot each take what is free on it: set kv_cache_memory_bytes")
     return names

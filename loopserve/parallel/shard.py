@@ -57,6 +57,7 @@ class ShardAssembly(Assembly):
 
     def __init__(self, config: EngineConfig, devices: Sequence[str], rank: int) -> None:
         platform = choose_platform(devices[rank])
+        platform.host_sharers = config.ranks
         self._nccl = platform.device.type == "cuda" and not shares_a_card(config.device)
         if self._nccl and not distributed.is_nccl_available():
             raise ConfigError("several GPUs need NCCL, and this PyTorch was built without it")

@@ -28,6 +28,8 @@ class Platform:
     has_graphs = False
     run_ahead = 1
     """Ticks to keep queued."""
+    host_sharers = 1
+    """The ranks that take their KV from this machine's memory."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
@@ -57,7 +59,7 @@ class Platform:
 
     def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         """The bytes that KV may take, when the engine already holds `held` and will also need `buffers`."""
-        return int((_available_host_memory() - buffers) * CPU_KV_SHARE)
+        return int((_available_host_memory() - buffers) * CPU_KV_SHARE / self.host_sharers)
 
     def graph_pool(self) -> Any:
         raise NotImplementedError
@@ -129,19 +131,24 @@ class CudaPlatform(Platform):
 
 
 def choose_platform(name: object) -> Platform:
+    device = choose_device(name)
+    return Platform() if device.type == "cpu" else CudaPlatform(device)
+
+
+def choose_device(name: object) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "cpu"
     kind, colon, number = str(name).partition(":")
     if kind not in ("cpu", "cuda") or (colon and not (number.isascii() and number.isdigit())):
         raise ConfigError(f'device must be "auto", "cpu", "cuda" or "cuda:N", got {name!r}')
     if kind == "cpu":
-        return Platform()
+        return torch.device("cpu")
     if int(number or 0) >= torch.cuda.device_count():
         raise ConfigError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
     device = torch.device("cuda", int(number) if number else torch.cuda.current_device())
     if torch.cuda.get_device_capability(device)[0] < 8:
         raise ConfigError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need compute capability 8.0")
-    return CudaPlatform(device)
+    return device
 
 
 def _available_host_memory() -> int:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 CARDS = pytest.mark.parametrize("cards", ["cuda:0,cuda:0", "cuda"], ids=["one-card", "two-cards"])
 BOTH = pytest.mark.parametrize("layout", [TP2, PP2], ids=["tp2", "pp2"])
-FEW_BUCKETS = {"max_num_seqs": 8, "max_num_batched_tokens": 56}
+FEW_BUCKETS = {"max_num_seqs": 32, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": 2**24}
 
 
 def assert_suspends_change_nothing(llm):
@@ -45,9 +45,11 @@ def test_two_ranks_match_the_fixture_and_survive_suspends(make_group, cards, lay
 @CARDS
 def test_a_request_has_the_same_bits_alone_and_in_a_batch(make_group, cards):
     """The model is wide enough for partial sums, and the batch large enough for a bucket without them."""
-    sizes = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128}
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}
     options = {"load_format": "dummy", "hf_overrides": sizes, "dtype": "bfloat16", "enable_prefix_caching": False}
-    llm = make_group(TP2, device=cards, max_num_seqs=12, max_num_batched_tokens=180, **options)
+    llm = make_group(
+        TP2, device=cards, max_num_seqs=12, max_num_batched_tokens=180, kv_cache_memory_bytes=2**24, **options
+    )
     prompts, params = [PROMPT + str(index) for index in range(10)], endless(5, exit_threshold=0.5)
     batch = llm.generate(prompts, params)
     for index in (0, 9):
