@@ -1,21 +1,26 @@
 import json
+import runpy
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.bench import host, workloads
+from loopserve.bench import host, idle, stock_settings, timing, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
-from loopserve.bench.standin import StandIn
+from loopserve.bench.suites import SUITES, measure, prepared
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
 from loopserve.models import describe
 from loopserve.runtime.memory import Carver
+from loopserve.runtime.platform import Platform
 
 OURO = describe(OURO_1_4B).shape
+SMALL_DEMO = "--model=demo", "--max-num-seqs=8", "--max-num-batched-tokens=24", "--max-model-len=32"
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +106,7 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
         "stand-in": 1,
         "sharing": 2,
         "sampling": 1,
+        "idle": 1,
         "layouts": 4,
         "routes": 4,
         "host": 3,
@@ -114,13 +120,82 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
     assert [(row["running"], row["waiting"]) for row in results["host"]] == [(32, 3), (32, 30), (32, 30)]
 
 
-@pytest.mark.parametrize("family", ["ouro", "llama"])
-def test_the_stand_in_does_the_engines_work_at_full_depth(make_llm, model):
-    llm, prompts = make_llm(model), [list(b"96+149-30="), list(b"512-87+26=")]
-    wanted = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, exit_threshold=1))
-    with llm.engine._platform.active():
-        other = StandIn(llm.engine._machine.model, llm.engine._platform, 2, 10, 9)
-        assert other.generate(prompts) == [output.outputs[0].token_ids for output in wanted]
+def test_suites_share_an_engine_and_its_runs_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
+    engines, run = [], timing.run
+    monkeypatch.setattr(timing, "run", lambda engine, *rest: engines.append(engine) or run(engine, *rest))
+    suites, output = ["--suite=stand-in", "--suite=transformers", "--suite=throughput"], tmp_path / "out.json"
+    assert bench(capsys, *SMALL_DEMO, "--workload", "short", *suites, "--output", output)[0] == 0
+    assert engines == [engines[0]] * 5  # a warm-up, then two repeats each of full depth and early exit
+
+    results, plot = json.loads(output.read_text()), runpy.run_path(Path(__file__).parents[1] / "examples/plot_bench.py")
+    (ours,), (stand_in,), (stock,) = (results[name] for name in ("throughput", "stand-in", "transformers"))
+    assert stock["full_depth_speed_up"] == stand_in["full_depth_tokens_per_s"] / stock["transformers_tokens_per_s"]
+    assert plot["read_curves"]([results]) == {
+        plot["FLOOR"]: {2: ours["floor_tokens_per_s"]},
+        plot["EARLY"]: {2: ours["tokens_per_s"]},
+        plot["FULL"]: {2: stand_in["full_depth_tokens_per_s"]},
+        plot["STAND_IN"]: {2: stand_in["stand_in_tokens_per_s"]},
+        f"transformers: {stock['setting']}": {2: stock["transformers_tokens_per_s"]},
+    }
+    plot["main"]([str(output), "--output", str(tmp_path / "short.svg")])
+    assert plot["STAND_IN"] in (tmp_path / "short.svg").read_text()
+
+    results["conditions"]["device"] = "another"
+    (tmp_path / "other.json").write_text(json.dumps(results))
+    with pytest.raises(SystemExit):
+        plot["main"]([str(output), str(tmp_path / "other.json"), "--output", str(tmp_path / "short.svg")])
+    assert "cannot share a figure" in capsys.readouterr().err
+
+
+def test_a_setting_of_transformers_that_fails_leaves_the_others(capsys, monkeypatch):
+    monkeypatch.setattr(Platform, "has_graphs", True)
+    monkeypatch.setattr(Platform, "graph_pool", lambda _: None)
+    monkeypatch.setattr(Platform, "capture", lambda _, work, pool: SimpleNamespace(replay=work))
+    monkeypatch.setattr(stock_settings.Eager, "__init__", lambda *_: 1 / 0)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    _, printed = bench(capsys, *SMALL_DEMO, "--suite", "transformers", "--json")
+    failed, measured = json.loads(printed.out)["transformers"]
+    assert (failed["transformers_tokens_per_s"], failed["full_depth_speed_up"]) == (None, None)
+    assert "ZeroDivisionError" in failed["error"]
+    assert (measured["setting"], measured["error"]) == (stock_settings.Compiled.name, None)
+
+
+def test_idle_time_is_the_gaps_and_the_launches_that_were_waited_for():
+    spans = (1, 3, 0), (3, 5, 0), (6, 9, 500), (9, 11, 7000)  # a launch cannot cost more than its tick
+    ticks = [idle.Tick(idle.HostEvent(start), idle.HostEvent(end), late_ms) for start, end, late_ms in spans]
+    assert idle.idle_share(ticks) == pytest.approx((1 + 0.5 + 2) / 10)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_idle_sees_every_tick_and_a_second_start_has_the_device_to_itself(device):
+    options = {"model": "demo", "device": device, "max_num_seqs": 2, "max_num_batched_tokens": 14}
+    with prepared(options | {"kv_cache_memory_bytes": 2**22}, "cpu", [], [], 1) as (setup, _):
+        engine = setup.engine()
+        before, (row,) = engine.stats().ticks, measure("idle", setup)
+        assert row["ticks"] == engine.stats().ticks - before
+        assert 0 < round(row["share_idle"], 6) <= 1
+        (row,) = measure("start", setup)
+        assert 0 < row["imported_s"] < row["ready_s"] < row["first_token_s"]
+        assert engine._out_of_service == "the engine is closed"
+
+
+def test_targets_stand_beside_their_figures(monkeypatch):
+    preset = workloads.PRESETS["cpu"]
+    monkeypatch.setitem(workloads.PRESETS, "cpu", replace(preset, throughput=[*preset.throughput[0].at(1, 2)]))
+    monkeypatch.setitem(SUITES, "start", lambda _: [{"first_token_s": 1.0}])
+    with prepared({"model": "demo", "device": "cpu", "max_num_seqs": 8, "max_model_len": 32}, "cpu", [], [], 1) as (
+        setup,
+        _,
+    ):
+        assert "share_at_least" not in next(measure("throughput", setup))
+        setup.has_targets = True
+        one, two = measure("throughput", setup)
+        assert (one["share_at_least"], two["share_at_least"]) == (0.6, None)
+        assert "share_of_floor share_at_least" in " ".join(one)
+        for suite in ("sampling", "idle", "stand-in", "start"):
+            assert "at_" in " ".join(next(measure(suite, setup)))
+        rollout = replace(setup, preset=preset)
+        assert [row["at_least"] for row in measure("sharing", rollout)] == [None, 1.15]
 
 
 def test_a_suite_without_rows_still_leaves_json(capsys, tmp_path):
@@ -145,7 +220,9 @@ def test_transformers_runs_beside_a_llama(capsys, tiny_llama):
     [
         (["--suite", "x"], "--suite must be"),
         (["--concurrency", 7], "no workload matches"),
-        (["--suite", "transformers"], "needs a checkpoint"),
+        (["--suite", "transformers", "--hf-overrides", '{"model_type": "llama"}'], "needs a checkpoint"),
+        (["--suite", "transformers", "--hf-overrides", '{"model_type": "nanbeige", "num_loops": 2}'], "only Ouro"),
+        (["--suite", "stand-in", "--hf-overrides", '{"model_type": "qwen3"}'], "only Ouro and Llama"),
     ],
 )
 def test_bad_flags_get_one_message(capsys, arguments, cause):

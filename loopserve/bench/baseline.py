@@ -1,95 +1,147 @@
 """Other ways to generate, beside the engine in the same process."""
 
+import gc
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from statistics import median
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 
-from loopserve.bench import timing
+from loopserve.bench import standin, timing
+from loopserve.bench.floor import floor_seconds
 from loopserve.bench.setup import Row, Setup, shape_of
-from loopserve.bench.standin import StandIn
 from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.checkpoint import locate
-from loopserve.engine import Engine
 from loopserve.errors import ConfigError
+from loopserve.models.ouro import Ouro
+from loopserve.runtime.platform import Platform
 
 PROMPT, OUTPUT = 32, 64
 
+_log = logging.getLogger(__name__)
 
-def _stand_in_rate(engine: Engine, workload: Workload, repeats: int) -> float:
-    prompts, batch = [prompt for prompt, _ in workload.requests(shape_of(engine))], workload.concurrency
-    with engine._platform.active():
-        other, seconds = StandIn(engine._machine.model, engine._platform, batch, workload.prompt, workload.output), []
-        other.generate(prompts[:batch])  # a graph's first replay is slower
-        for _ in range(repeats):
+
+class Rival(Protocol):
+    """Warmed up for one size of batch, prompt and output."""
+
+    def generate(self, prompts: list[list[int]]) -> list[list[int]]: ...
+
+
+def _rival_rate(setup: Setup, workload: Workload, make: Callable[[Platform, int, int, int], Rival]) -> float:
+    """A rival's batch moves in step, so each wave of requests takes equally long, and one is run."""
+    machine = setup.suspended_engine()._machine
+    prompts, seconds = [prompt for prompt, _ in replace(workload, waves=1).requests(machine.model.shape)], []
+    gc.collect()  # the previous rival's KV
+    machine.platform.empty_cache()
+    with machine.platform.active():
+        rival = make(machine.platform, workload.concurrency, workload.prompt, workload.output)
+        for _ in range(setup.repeats):
             start = time.perf_counter()
-            for first in range(0, len(prompts), batch):
-                other.generate(prompts[first : first + batch])
+            tokens = sum(map(len, rival.generate(prompts)))
             seconds.append(time.perf_counter() - start)
-    return len(prompts) * workload.output / median(seconds)
+    return tokens / median(seconds)
+
+
+def _beside_engine(setup: Setup, workload: Workload, theirs: float | None) -> Row:
+    """At full depth the work is equal. A rival cannot leave early."""
+    full, early = (median(run.rate for run in setup.runs(own)) for own in (replace(workload, mix=FULL_DEPTH), workload))
+    return {
+        "full_depth_tokens_per_s": full,
+        "full_depth_speed_up": theirs and full / theirs,
+        "early_exit_tokens_per_s": early,
+        "early_exit_speed_up": theirs and early / theirs,
+    }
 
 
 def stand_in(setup: Setup) -> Iterator[Row]:
-    """At full depth the work is equal. The stand-in cannot leave early."""
-    with setup.load() as llm:
-        engine = llm.engine
-        for workload in setup.short:
-            full, early = (
-                median(timing.run(engine, requests, workload.concurrency).rate for _ in range(setup.repeats))
-                for requests in (
-                    own.requests(shape_of(engine)) for own in (replace(workload, mix=FULL_DEPTH), workload)
-                )
-            )
-            engine.suspend("recompute", weights="keep")
-            theirs = _stand_in_rate(engine, workload, setup.repeats)
-            engine.resume()
-            yield {
-                "concurrency": workload.concurrency,
-                "stand_in_tokens_per_s": theirs,
-                "full_depth_tokens_per_s": full,
-                "full_depth_speed_up": full / theirs,
-                "early_exit_tokens_per_s": early,
-                "early_exit_speed_up": early / theirs,
-            }
+    standin.require_supported(setup.outline())
+    for workload in setup.short:
+        engine = setup.suspended_engine()
+        model, batch = engine._machine.model, workload.concurrency
+        theirs, decoding = max(
+            (_rival_rate(setup, workload, partial(standin.StandIn, model, decoding=decoding)), decoding)
+            for decoding in standin.decodings(model, batch)
+        )
+        wave = replace(workload, waves=1, mix=FULL_DEPTH).requests(model.shape)
+        floor = floor_seconds(model, engine.dtype.itemsize, wave, batch, setup.ceilings)
+        yield {
+            "concurrency": batch,
+            "stand_in_decoding": decoding if engine._platform.has_graphs else "eager",
+            "stand_in_tokens_per_s": theirs,
+            "share_of_floor_stand_in": theirs * floor / (batch * workload.output),
+            **_beside_engine(setup, workload, theirs),
+        }
 
 
 def transformers(setup: Setup) -> Iterator[Row]:
-    """A one-loop checkpoint with its real weights, against transformers' `generate`."""
-    try:
-        from transformers import AutoModelForCausalLM
-    except ImportError:
-        raise ConfigError("this suite needs transformers: pip install transformers") from None
+    if find_spec("transformers") is None:
+        raise ConfigError("this suite needs transformers: pip install transformers")
+    model = setup.outline()
+    if type(model) is Ouro:
+        return _against_stock_ouro(setup)
+    if model.shape.num_loops > 1:
+        raise ConfigError("of the looped models, transformers can run only Ouro without the checkpoint's own code")
     if setup.options.get("load_format") == "dummy":
         raise ConfigError("this suite needs a checkpoint, such as --model HuggingFaceTB/SmolLM2-135M-Instruct")
-    with setup.load() as llm:
-        engine = llm.engine
-        if engine.num_loops > 1:
-            raise ConfigError("transformers cannot run a looped model without running the checkpoint's own code")
-        folder = locate(engine.config.model, revision=engine.config.revision)
-        other: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=engine.dtype, use_safetensors=True)
-        other.to(engine.device)
+    return _against_checkpoint(setup)
 
-        def their_rate(prompts: torch.Tensor, tokens: int) -> float:
-            start = time.perf_counter()
-            other.generate(
-                prompts,
-                attention_mask=torch.ones_like(prompts),
-                do_sample=False,
-                min_new_tokens=tokens,
-                max_new_tokens=tokens,
-                pad_token_id=0,
-            ).tolist()
-            return len(prompts) * tokens / (time.perf_counter() - start)
 
-        for batch in (1, 16):
-            requests = Workload("batch", PROMPT, OUTPUT, batch, waves=1).requests(shape_of(engine))
-            prompts = torch.tensor([prompt for prompt, _ in requests], device=engine.device)
-            their_rate(prompts, 2)
-            pairs = [
-                (timing.run(engine, requests, batch).rate, their_rate(prompts, OUTPUT)) for _ in range(setup.repeats)
-            ]
-            ours, theirs = map(median, zip(*pairs, strict=True))
-            yield {"batch": batch, "tokens_per_s": ours, "transformers_tokens_per_s": theirs, "speed_up": ours / theirs}
+def _against_stock_ouro(setup: Setup) -> Iterator[Row]:
+    """A row for each setting and concurrency. One that fails has its error instead of a rate."""
+    from loopserve.bench.stock_ouro import stock_ouro
+    from loopserve.bench.stock_settings import Compiled, Eager
+
+    for workload in setup.short:  # first, because a failure below may leave the device unusable
+        _beside_engine(setup, workload, None)
+    machine = setup.suspended_engine()._machine
+    with machine.platform.active():
+        other = stock_ouro(cast(Ouro, machine.model), machine.weights.targets)
+    for setting in (Eager, Compiled) if machine.platform.has_graphs else (Eager,):
+        for workload in setup.short:
+            try:
+                theirs, failure = _rival_rate(setup, workload, partial(setting, other)), None
+            except Exception as error:
+                _log.exception("transformers failed with %s at %d", setting.name, workload.concurrency)
+                theirs, failure = None, repr(error)[:200]
+            yield {
+                "setting": setting.name,
+                "concurrency": workload.concurrency,
+                "transformers_tokens_per_s": theirs,
+                **_beside_engine(setup, workload, theirs),
+                "error": failure,
+            }
+
+
+def _against_checkpoint(setup: Setup) -> Iterator[Row]:
+    """A one-loop checkpoint with its real weights, against transformers' `generate`."""
+    from transformers import AutoModelForCausalLM
+
+    engine = setup.engine()
+    folder = locate(engine.config.model, revision=engine.config.revision)
+    other: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=engine.dtype, use_safetensors=True)
+    other.to(engine.device)
+
+    def their_rate(prompts: torch.Tensor, tokens: int) -> float:
+        start = time.perf_counter()
+        other.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=False,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            pad_token_id=0,
+        ).tolist()
+        return len(prompts) * tokens / (time.perf_counter() - start)
+
+    for batch in (1, 16):
+        requests = Workload("batch", PROMPT, OUTPUT, batch, waves=1).requests(shape_of(engine))
+        prompts = torch.tensor([prompt for prompt, _ in requests], device=engine.device)
+        their_rate(prompts, 2)
+        pairs = [(timing.run(engine, requests, batch).rate, their_rate(prompts, OUTPUT)) for _ in range(setup.repeats)]
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        yield {"batch": batch, "tokens_per_s": ours, "transformers_tokens_per_s": theirs, "speed_up": ours / theirs}

@@ -6,6 +6,8 @@ from math import prod
 from statistics import median
 from typing import Any
 
+import torch
+
 from loopserve.bench import timing
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import CAPPED_SHARE, Workload
@@ -49,8 +51,7 @@ def _compare(
 def layouts(setup: Setup) -> Iterator[Row]:
     capped, values = setup.preset.capped, ("copy", "alias")
     yield from _compare(setup, setup.preset.compared, "kv_layout", values)
-    with setup.load() as llm:
-        shape, itemsize = shape_of(llm.engine), llm.engine.dtype.itemsize
+    shape, itemsize = setup.outline().shape, getattr(torch, setup.options["dtype"]).itemsize
     records = int(
         CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude)
     )

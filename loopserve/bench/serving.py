@@ -1,7 +1,6 @@
 """Streaming over HTTP against the offline figure. The server is another process, reached only through its socket."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -16,8 +15,8 @@ from typing import Any
 
 import tokenizers
 
-import loopserve
-from loopserve.bench import http_client, timing
+from loopserve.bench import http_client
+from loopserve.bench.child import child_environment
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import Workload
 from loopserve.errors import LoopserveError
@@ -30,14 +29,9 @@ def http(setup: Setup) -> Iterator[Row]:
     workloads = [each for each in setup.short if each.concurrency in CONCURRENCIES] or setup.short
     if not workloads:
         return
-    with setup.load() as llm:
-        shape, has_tokenizer = shape_of(llm.engine), llm.engine.tokenizer is not None
-        offline = [
-            median_low(
-                timing.run(llm.engine, each.requests(shape), each.concurrency).rate for _ in range(setup.repeats)
-            )
-            for each in workloads
-        ]
+    shape, has_tokenizer = shape_of(setup.engine()), setup.engine().tokenizer is not None
+    offline = [median_low(run.rate for run in setup.runs(each)) for each in workloads]
+    setup.release()
     with tempfile.TemporaryDirectory() as name:
         folder, options = Path(name), dict(setup.options)
         if not has_tokenizer and options.get("load_format") == "dummy" and Path(options["model"]).is_dir():
@@ -81,9 +75,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
 def _server(options: Mapping[str, Any], log: Path) -> Iterator[int]:
     """Yields the port."""
     command = [sys.executable, "-m", "loopserve", "serve", "--port=0", "--enable-control", *_flags(options)]
-    environment = {name: value for name, value in os.environ.items() if name != "LOOPSERVE_API_KEY"}
-    if (home := str(Path(loopserve.__file__).parents[1])) not in sys.path[1:]:  # run from a checkout
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+    environment = child_environment()
     with log.open("wb") as sink, subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:
         try:
             while not (ready := re.search(r" at http://127\.0\.0\.1:(\d+)\n", log.read_text(errors="replace"))):

@@ -1,8 +1,9 @@
 """What all suites of one run share."""
 
+import gc
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,15 +13,20 @@ from loopserve.bench import timing
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import SHAPES
 from loopserve.bench.workloads import Preset, Workload
-from loopserve.config import ModelShape
+from loopserve.checkpoint import locate, read_config
+from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.llm import LLM
+from loopserve.models import describe
+from loopserve.models.base import Model
 
 Row: TypeAlias = dict[str, str | int | float | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
+    """Suites that need no engine of their own share one, and its timings. It makes way whenever another is loaded."""
+
     preset: Preset
     options: Mapping[str, Any]
     """Arguments of `LLM`."""
@@ -28,17 +34,60 @@ class Setup:
     ceilings: Ceilings
     repeats: int
     selected: Callable[[Workload], bool]
+    has_targets: bool
+    """Whether this is the model, and the kind of device, that the targets are for."""
+    _shared: LLM | None = field(default=None, init=False)
+    _runs: dict[Workload, list[timing.Timing]] = field(default_factory=dict, init=False)
 
     @property
     def short(self) -> list[Workload]:
         """The selected concurrencies of that workload."""
         return [each for each in self.preset.throughput if each.name == "short" and self.selected(each)]
 
+    def outline(self) -> Model:
+        """The model without its weights."""
+        config = EngineConfig(**self.options)
+        return describe(read_config(locate(config.model, revision=config.revision, weights=False), config.hf_overrides))
+
     def load(self, **changes: Any) -> LLM:
-        """An engine that has already run a few ticks."""
+        """An engine that has already run a few ticks. The caller closes it."""
+        self.release()
         llm = LLM(**{**self.options, **changes})
         timing.run(llm.engine, Workload("warm-up", 8, 4, 2).requests(shape_of(llm.engine)), 2)
         return llm
+
+    def engine(self) -> Engine:
+        """The shared engine, ready to run."""
+        engine = self._loaded()
+        if engine.is_suspended:
+            gc.collect()  # whatever took its memory
+            engine.resume()
+        return engine
+
+    def suspended_engine(self) -> Engine:
+        """The shared engine, with only its weights on the device."""
+        engine = self._loaded()
+        engine.suspend("recompute", weights="keep")
+        return engine
+
+    def _loaded(self) -> Engine:
+        self._shared = self._shared or self.load()
+        return self._shared.engine
+
+    def release(self) -> None:
+        """Close the shared engine."""
+        if self._shared is not None:
+            gc.collect()  # so that closing hands back a baseline's memory too
+            self._shared.close()
+            self._shared = None
+
+    def runs(self, workload: Workload) -> list[timing.Timing]:
+        """The repeats of a workload on the shared engine. They are run for the first suite that asks."""
+        if workload not in self._runs:
+            engine = self.engine()
+            requests = workload.requests(shape_of(engine))
+            self._runs[workload] = [timing.run(engine, requests, workload.concurrency) for _ in range(self.repeats)]
+        return self._runs[workload]
 
 
 def shape_of(engine: Engine) -> ModelShape:

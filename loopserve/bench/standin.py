@@ -1,19 +1,21 @@
 """A stand-in for a mainstream engine, on the same weights.
 
-It runs every loop, over dense KV, with cuBLAS, PyTorch's flash attention, and norms, RoPE and SwiGLU fused by
-`torch.compile`. Each token is one CUDA graph. A batch moves in step, so it pays nothing for scheduling or paging.
+It runs every loop, over dense KV, with cuBLAS, PyTorch's flash attention, and one fused kernel each for the norms, RoPE
+and SwiGLU. Each token is one CUDA graph. A batch moves in step, so it pays nothing for scheduling or paging.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, partial
-from typing import Any, cast
+from functools import partial
+from types import ModuleType
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from loopserve.bench import standin_glue
 from loopserve.errors import ConfigError
 from loopserve.models.base import Model
 from loopserve.models.blocks import Attention
@@ -21,60 +23,73 @@ from loopserve.models.llama import Llama
 from loopserve.models.ouro import Ouro
 from loopserve.runtime.platform import Platform
 
-
-def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
-
-
-def _add_norm(x: Tensor, branch: Tensor, branch_norm: Tensor | None, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x = x + (branch if branch_norm is None else _rms(branch, branch_norm, eps))
-    return x, _rms(x, norm, eps)
+DECODINGS = ONE_GRAPH, GRAPH_PER_LENGTH = "one graph", "graph per length"
+"""One graph serves every token if attention reads the lengths from the device. But flash attention then does not split
+a sequence's keys among multiprocessors, unless queries are grouped. It does when each graph has a length of its own."""
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, kv: Tensor) -> Tensor:
-    """`heads` is [sequence, position, Q | K | V heads, channel]. K and V go to `kv`, and Q is returned."""
-    count = kv.shape[2] // 2
-    partner = heads.unflatten(3, (-1, 2)).flip(4).flatten(3)
-    turned: Tensor = (heads * cos + partner * sin).to(heads.dtype)
-    kv.copy_(torch.cat([turned[:, :, -2 * count : -count], heads[:, :, -count:]], 2))
-    return turned[:, :, : -2 * count].contiguous()
+def require_supported(model: Model) -> None:
+    if type(model) not in (Ouro, Llama):
+        raise ConfigError("the stand-in runs only Ouro and Llama")
 
 
-def _swiglu(both: Tensor) -> Tensor:
-    return functional.silu(both[:, ::2]) * both[:, 1::2]
+def _has_flash(model: Ouro) -> bool:
+    weight, head_dim = model.embedding, model.shape.head_dim
+    return weight.is_cuda and weight.element_size() == 2 and head_dim % 8 == 0 and head_dim <= 256
 
 
-@cache
-def _fused(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, fullgraph=True) if device.type == "cuda" else function
+def decodings(model: Model, batch: int) -> tuple[str, ...]:
+    """Those that may be the fastest. Flash attention splits only below 1.6 heads for each multiprocessor."""
+    model = cast(Ouro, model)
+    if not _has_flash(model):
+        return (GRAPH_PER_LENGTH,)
+    multiprocessors = torch.cuda.get_device_properties(model.embedding.device).multi_processor_count
+    return DECODINGS if batch * model.shape.num_heads < 1.6 * multiprocessors else (ONE_GRAPH,)
+
+
+def _glue(device: torch.device) -> ModuleType:
+    if device.type != "cuda":
+        return standin_glue
+    from loopserve.bench import standin_kernels
+
+    return standin_kernels
 
 
 class StandIn:
     """Greedy decoding of `batch` prompts of one length. Make and use it inside `Platform.active`."""
 
-    def __init__(self, model: Model, platform: Platform, batch: int, prompt: int, output: int) -> None:
-        if type(model) not in (Ouro, Llama):
-            raise ConfigError("the stand-in runs only Ouro and Llama")
+    def __init__(self, model: Model, platform: Platform, batch: int, prompt: int, output: int, decoding: str) -> None:
+        require_supported(model)
         self._model, self._prompt, device = cast(Ouro, model), prompt, platform.device
-        shape, length = model.shape, prompt + output
-        self._tokens = torch.zeros(batch, length, dtype=torch.int64, device=device)
-        planes = shape.num_loops, shape.num_layers, batch, length, 2 * shape.num_kv_heads, shape.head_dim
+        shape, room, self._glue = model.shape, prompt + output, _glue(device)
+        self._tokens = torch.zeros(batch, room, dtype=torch.int64, device=device)
+        self._newest = torch.zeros(batch, dtype=torch.int64, device=device)
+        self._lengths = torch.zeros(batch, dtype=torch.int32, device=device)  # with the positions being run
+        self._first_query = torch.arange(batch + 1, dtype=torch.int32, device=device)
+        self._first_key = self._first_query * room
+        planes = shape.num_loops, shape.num_layers, batch, room, 2, shape.num_kv_heads, shape.head_dim
         self._kv = self._model.embedding.new_zeros(planes)
-        angles = torch.outer(torch.arange(length), model.frequencies()).repeat_interleave(2, 1)[:, None].to(device)
-        self._cos, self._sin = angles.cos(), angles.sin()
-        self._sin[..., ::2] *= -1
-        self._add_norm, self._rotate, self._swiglu = (_fused(each, device) for each in (_add_norm, _rotate, _swiglu))
+        angles = torch.outer(torch.arange(room), model.frequencies())
+        self._turns = torch.stack([angles.cos(), angles.sin()], 2).to(device)
 
-        self._steps: list[Callable[[], None]] = [partial(self._advance, 0, prompt)]
-        self._steps += [partial(self._advance, at, at + 1) for at in range(prompt, length - 1)]
+        self._steps: list[Callable[[], None]] = [self._prefill]
+        if decoding == ONE_GRAPH:
+            self._steps += [partial(self._decode, None)] * (output - 1)
+        else:
+            self._steps += [partial(self._decode, length) for length in range(prompt + 1, room)]
         if platform.has_graphs:
-            halves = self._kv.element_size() == 2
-            flash = sdpa_kernel(SDPBackend.FLASH_ATTENTION) if halves else nullcontext()
-            with flash, torch._dynamo.config.patch(recompile_limit=64):
-                for step in self._steps[:2]:
-                    step()
-                pool = platform.graph_pool()
-                self._steps = [platform.capture(step, pool).replay for step in self._steps]
+            self._capture(platform)
+
+    def _capture(self, platform: Platform) -> None:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if _has_flash(self._model) else nullcontext():
+            for step in self._steps[:2]:  # compiles and loads the kernels
+                step()
+            pool = platform.graph_pool()
+            graphs = {step: platform.capture(step, pool) for step in dict.fromkeys(self._steps)}
+        for graph in graphs.values():  # the first replay is slower
+            graph.replay()
+        platform.synchronize()
+        self._steps = [graphs[step].replay for step in self._steps]
 
     def generate(self, prompts: list[list[int]]) -> list[list[int]]:
         self._tokens[:, : self._prompt] = torch.tensor(prompts)
@@ -82,29 +97,47 @@ class StandIn:
             step()
         return self._tokens[:, self._prompt :].tolist()
 
-    def _advance(self, start: int, end: int) -> None:
-        """Run these positions, and draw the token after them."""
-        model, blocks = self._model, self._model.stack.blocks
-        state = model.embedding[self._tokens[:, start:end].flatten()]
+    def _prefill(self) -> None:
+        self._lengths.fill_(self._prompt)
+        self._advance(self._tokens[:, : self._prompt].flatten(), self._prompt)
+
+    def _decode(self, length: int | None) -> None:
+        self._lengths += 1
+        self._advance(self._newest, length)
+
+    def _advance(self, tokens: Tensor, length: int | None) -> None:
+        """Run each sequence's last tokens, and draw the one after them. `length` is None if only the device knows."""
+        model, glue, blocks = self._model, self._glue, self._model.stack.blocks
+        following_norms = [*(block.norm for block in blocks[1:]), model.norm]
+        state = functional.embedding(tokens, model.embedding)
         for planes in self._kv:
-            normed = _rms(state, blocks[0].norm, model.eps)
-            for (_, branch, junction), norm in zip(
-                blocks, [*(own.norm for own in blocks[1:]), model.norm], strict=True
-            ):
+            normed = standin_glue.rms(state, blocks[0].norm, model.eps)
+            for (_, branch, junction), norm in zip(blocks, following_norms, strict=True):
                 inner = functional.linear(normed, branch.input)
                 if isinstance(branch, Attention):
-                    inner = self._attend(inner, planes[branch.layer], start, end)
+                    kv = planes[branch.layer]
+                    inner = self._attend(glue.rotate(inner, self._turns, self._lengths, kv), kv, length).flatten(1)
                 else:
-                    inner = self._swiglu(inner)
+                    inner = glue.swiglu(inner)
                 added = functional.linear(inner, branch.output)
-                state, normed = self._add_norm(state, added, junction.branch_norm, norm, model.eps)
+                normed = glue.add_norm(state, added, junction.branch_norm, norm, model.eps)
             state = normed
         last = state.unflatten(0, (len(self._tokens), -1))[:, -1]
-        self._tokens[:, end] = functional.linear(last, model.unembedding).argmax(1)
+        torch.argmax(functional.linear(last, model.unembedding), 1, out=self._newest)
+        self._tokens.scatter_(1, self._lengths[:, None].long(), self._newest[:, None])
 
-    def _attend(self, stacked: Tensor, kv: Tensor, start: int, end: int) -> Tensor:
-        heads = stacked.view(len(kv), end - start, -1, kv.shape[3])
-        query = self._rotate(heads, self._cos[start:end], self._sin[start:end], kv[:, start:end]).transpose(1, 2)
-        keys, values = kv[:, :end].transpose(1, 2).chunk(2, 1)
-        out = functional.scaled_dot_product_attention(query, keys, values, is_causal=start == 0, enable_gqa=True)
-        return out.transpose(1, 2).reshape(len(stacked), -1)
+    def _attend(self, query: Tensor, kv: Tensor, length: int | None) -> Tensor:
+        """The query and the result are [row, head, channel]."""
+        if length is None:
+            keys, values = kv.flatten(0, 1).unbind(1)
+            spans = self._first_query, self._first_key, 1, kv.shape[1]
+            result: Tensor = torch.ops.aten._flash_attention_forward.default(
+                query, keys, values, *spans, 0.0, False, False, seqused_k=self._lengths
+            )[0]
+            return result
+        query = query.unflatten(0, (len(kv), -1)).transpose(1, 2)
+        keys, values = kv[:, :length].permute(2, 0, 3, 1, 4)
+        result = functional.scaled_dot_product_attention(
+            query, keys, values, is_causal=query.shape[2] > 1, enable_gqa=True
+        )
+        return result.transpose(1, 2).flatten(0, 1)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from loopserve.bench import baseline, comparisons, host, serving, suspension, throughput
+from loopserve.bench import baseline, comparisons, host, idle, serving, start, suspension, throughput
 from loopserve.bench.ceilings import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
+from loopserve.bench.targets import with_target
 from loopserve.bench.workloads import PRESETS, Workload
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
@@ -20,16 +21,18 @@ from loopserve.runtime.platform import choose_platform
 
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
-    "families": throughput.families,
-    "stand-in": baseline.stand_in,
-    "sharing": comparisons.sharing,
     "sampling": throughput.sampling,
+    "idle": idle.idle,
+    "families": throughput.families,
+    "sharing": comparisons.sharing,
     "layouts": comparisons.layouts,
     "routes": comparisons.routes,
     "host": host.host,
     "cycles": suspension.idle_cycles,
     "suspend": suspension.in_flight,
     "http": serving.http,
+    "start": start.second_start,
+    "stand-in": baseline.stand_in,
     "transformers": baseline.transformers,
 }
 
@@ -37,10 +40,15 @@ _check = Checker(ConfigError)
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """ "all" leaves out the suites that need the server's packages, torch.compile or real weights."""
-    everything = [name for name in SUITES if name not in ("http", "stand-in", "transformers")]
+    """ "all" leaves out the suites that start another process or run a baseline."""
+    everything = [name for name in SUITES if name not in ("http", "start", "stand-in", "transformers")]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
+
+
+def measure(suite: str, setup: Setup) -> Iterator[Row]:
+    for row in SUITES[suite](setup):
+        yield with_target(suite, row) if setup.has_targets else row
 
 
 @contextmanager
@@ -83,4 +91,9 @@ def prepared(
             "matrix_tflops": ceilings.flops_per_second / 1e12,
             "repeats": repeats,
         }
-        yield Setup(preset, arguments, device, ceilings, repeats, selected), conditions
+        has_targets = device.type == "cuda" and preset_name == "gpu" and "model" not in options
+        setup = Setup(preset, arguments, device, ceilings, repeats, selected, has_targets)
+        try:
+            yield setup, conditions
+        finally:
+            setup.release()

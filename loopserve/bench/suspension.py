@@ -28,6 +28,7 @@ def _free_bytes(device: torch.device) -> int:
 
 def idle_cycles(setup: Setup) -> Iterator[Row]:
     """`recompute` with the weights offloaded. The first cycle pins host memory, and is reported apart."""
+    setup.release()
     without_engine = _free_bytes(setup.device)
     with setup.load() as llm:
         engine = llm.engine

@@ -15,9 +15,8 @@ from loopserve.bench.workloads import Workload
 from loopserve.engine import Engine
 
 
-def _measure(setup: Setup, engine: Engine, workload: Workload) -> Row:
+def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
-    runs = [timing.run(engine, requests, workload.concurrency) for _ in range(setup.repeats)]
     run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
     floor = floor_seconds(engine._machine.model, engine.dtype.itemsize, requests, workload.concurrency, setup.ceilings)
     decoding = sum(run.last_token) - sum(run.first_token)
@@ -35,28 +34,26 @@ def _measure(setup: Setup, engine: Engine, workload: Workload) -> Row:
 
 
 def throughput(setup: Setup) -> Iterator[Row]:
-    with setup.load() as llm:
-        for workload in filter(setup.selected, setup.preset.throughput):
-            yield _measure(setup, llm.engine, workload)
+    for workload in filter(setup.selected, setup.preset.throughput):
+        yield _row(setup, setup.engine(), workload, setup.runs(workload))
 
 
 def sampling(setup: Setup) -> Iterator[Row]:
     """Temperature 1 with top-p 0.95 and five log-probabilities, against greedy decoding, in interleaved runs."""
-    with setup.load() as llm:
-        for workload in setup.short:
-            plain = workload.requests(shape_of(llm.engine))
-            both = plain, [(prompt, replace(own, temperature=1, top_p=0.95, logprobs=5)) for prompt, own in plain]
-            pairs = [
-                [timing.run(llm.engine, requests, workload.concurrency).rate for requests in both]
-                for _ in range(setup.repeats)
-            ]
-            greedy, sampled = map(median, zip(*pairs, strict=True))
-            yield {
-                "concurrency": workload.concurrency,
-                "greedy_tokens_per_s": greedy,
-                "sampled_tokens_per_s": sampled,
-                "share_added_to_time": greedy / sampled - 1,
-            }
+    for workload in setup.short:
+        engine = setup.engine()
+        plain = workload.requests(shape_of(engine))
+        both = plain, [(prompt, replace(own, temperature=1, top_p=0.95, logprobs=5)) for prompt, own in plain]
+        pairs = [
+            [timing.run(engine, requests, workload.concurrency).rate for requests in both] for _ in range(setup.repeats)
+        ]
+        greedy, sampled = map(median, zip(*pairs, strict=True))
+        yield {
+            "concurrency": workload.concurrency,
+            "greedy_tokens_per_s": greedy,
+            "sampled_tokens_per_s": sampled,
+            "share_added_to_time": greedy / sampled - 1,
+        }
 
 
 def families(setup: Setup) -> Iterator[Row]:
@@ -65,4 +62,6 @@ def families(setup: Setup) -> Iterator[Row]:
         if workloads := list(filter(setup.selected, workloads)):
             with tempfile.TemporaryDirectory() as folder, setup.load(**random_model(shape, Path(folder))) as llm:
                 for workload in workloads:
-                    yield {"shape": shape, **_measure(setup, llm.engine, workload)}
+                    requests = workload.requests(shape_of(llm.engine))
+                    runs = [timing.run(llm.engine, requests, workload.concurrency) for _ in range(setup.repeats)]
+                    yield {"shape": shape, **_row(setup, llm.engine, workload, runs)}

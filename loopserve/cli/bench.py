@@ -21,8 +21,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="throughput (the default), families, sharing, sampling, layouts, routes, host, cycles, suspend, "
-            "all of those, http, stand-in or transformers. Can be repeated.",
+            help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
+            "suspend, all of those, http, start, stand-in or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,
@@ -44,7 +44,7 @@ def bench(
 
     Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace.
     """
-    from loopserve.bench.suites import SUITES, prepared, suite_names
+    from loopserve.bench.suites import measure, prepared, suite_names
 
     names, terminal = suite_names(suite or ["throughput"]), Terminal(stderr=as_json)
     if output is not None:
@@ -62,7 +62,7 @@ def bench(
             results[name] = rows
             save()
             with busy(f"Measuring {name}"):
-                for row in SUITES[name](setup):
+                for row in measure(name, setup):
                     rows.append(row)
                     save()  # row by row, so that a run that is cut short keeps what it has
             if rows and not as_json:
