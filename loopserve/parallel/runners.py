@@ -1,7 +1,7 @@
 """The queue of ticks on rank 0 and on a worker."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -86,6 +86,12 @@ class RankRunner(Runner):
         self.links.close()
         self._wire.release()
 
+    def _run(self, key: Hashable) -> bool:
+        """Launch one piece of a tick, and return whether it was a graph."""
+        graph = self.graphs.select(key)
+        (self._ticks[key] if graph is None else graph.replay)()
+        return graph is not None
+
 
 class FollowingRunner(RankRunner):
     def __init__(self, *arguments: Any, links: Links) -> None:
@@ -146,7 +152,7 @@ class LeadingRunner(RankRunner):
         with self._crew.waiting(_HANGS):
             self._platform.synchronize()
 
-    def _submit(self, plan: Plan | None, bucket: Bucket) -> bool:
+    def _launch(self, plan: Plan | None, bucket: Bucket) -> bool:
         with self._crew.waiting(_HANGS):
             message = self._mailbox.message
             words = self._encoder.encode(plan, message)

@@ -93,7 +93,7 @@ class Runner:
 
     def launch(self, plan: Plan) -> None:
         bucket = self.buckets.fit(plan.rows, bool(plan.script.prompt.any()))
-        if self._submit(plan, bucket):
+        if self._launch(plan, bucket):
             self.replays += 1
         else:
             self.eager_ticks += 1
@@ -111,22 +111,19 @@ class Runner:
 
     def _warm_up(self) -> None:
         for bucket in self.buckets.all:  # a tick without rows loads its kernels and changes nothing
-            self._submit(None, bucket)
+            self._launch(None, bucket)
             self.collect()
 
-    def _submit(self, plan: Plan | None, bucket: Bucket) -> bool:
+    def _launch(self, plan: Plan | None, bucket: Bucket) -> bool:
         """Returns whether the tick was a graph."""
-        self._mailbox.before_tick(self._encoder.encode(plan, self._mailbox.message))
-        replayed = self._run(bucket)
-        self._expect(plan)
-        return replayed
+        graph = self.graphs.select(bucket)
+        self._submit(plan, self._ticks[bucket] if graph is None else graph.replay)
+        return graph is not None
 
-    def _run(self, key: Hashable) -> bool:
-        if (graph := self.graphs.select(key)) is None:
-            self._ticks[key]()
-            return False
-        graph.replay()
-        return True
+    def _submit(self, plan: Plan | None, work: Callable[[], None]) -> None:
+        self._mailbox.before_tick(self._encoder.encode(plan, self._mailbox.message))
+        work()
+        self._expect(plan)
 
     def _expect(self, plan: Plan | None) -> None:
         """Queue the report of the tick that has just been launched."""

@@ -5,10 +5,9 @@ import zlib
 from loopserve import errors
 from loopserve.parallel import shard
 from loopserve.parallel.follower import Follower
-from loopserve.parallel.runners import FollowingRunner
+from loopserve.parallel.runners import FollowingRunner, RankRunner
 from loopserve.parallel.worker import main
 from loopserve.runtime.platform import choose_platform
-from loopserve.runtime.runner import Runner
 from tests.doubles import SimulatedGpu
 
 
@@ -63,7 +62,7 @@ def fail_once(self, rank, path, error):
 
 def counted_run(self, bucket):
     """As rank 0 counts them, which leaves out the ticks without rows that come before a capture."""
-    replayed = Runner._run(self, bucket)
+    replayed = RankRunner._run(self, bucket)
     if self._message_words > 9:
         self.replays += replayed
         self.eager_ticks += not replayed
