@@ -39,14 +39,20 @@ def _survey(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
 
 @triton.jit
 def _weigh(
-    logits: Pointer, high: Value, pivot: Value, coldness: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: Pointer,
+    high: Value,
+    pivot: Value,
+    coldness: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STRICT: tl.constexpr = False,
 ) -> Value:
     """The mass of the logits from `pivot` up (their number, if `coldness` is 0), and the nearest on either side."""
     mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     below = tl.full((BLOCK,), LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         _, logit = _block(logits, start, high, VOCAB, BLOCK)
-        kept = logit >= pivot
+        kept = logit > pivot if STRICT else logit >= pivot
         mass += tl.where(kept, tl.exp(tl.maximum(logit, pivot) * coldness), 0.0)
         above, below = tl.minimum(above, tl.where(kept, logit, 0.0)), tl.maximum(below, tl.where(kept, LOWEST, logit))
     return tl.sum(mass), tl.min(above), tl.max(below)
@@ -117,8 +123,13 @@ def _choose(
     position: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    FINDS_FLOOR: tl.constexpr,
 ) -> Value:
-    """The token, and the lowest logit that the filters kept. Logits count from `high`; `floor` starts as the lowest."""
+    """The token, and with `FINDS_FLOOR` the lowest logit that the filters kept. Logits count from `high`.
+
+    Top-p needs no search for its floor. If the winner among more tokens is one that top-p keeps, it is the winner
+    among those too. If it is not, it and all below it are out, and the draw is repeated with the same noise.
+    """
     coldness = tl.load(slots.coldness + slot)
     if coldness == 0:
         token = _next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
@@ -127,10 +138,18 @@ def _choose(
         top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
         if top_k > 0:
             floor = _raise_floor(logits, high, floor, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+        needed = top_p
         if top_p < 1:
-            needed = top_p * _weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]
-            floor = _raise_floor(logits, high, floor, coldness, needed, VOCAB, BLOCK)
-        token = _draw(logits, high, floor, coldness, slots, slot, position, VOCAB, BLOCK)
+            needed *= _weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]
+            if FINDS_FLOOR:
+                floor = _raise_floor(logits, high, floor, coldness, needed, VOCAB, BLOCK)
+        token, drawing = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
+        while drawing:
+            token = _draw(logits, high, floor, coldness, slots, slot, position, VOCAB, BLOCK)
+            drawing = (top_p < 1) & (not FINDS_FLOOR)
+            if drawing:
+                mass, above, _ = _weigh(logits, high, tl.load(logits + token) - high, coldness, VOCAB, BLOCK, True)
+                drawing, floor = mass >= needed, above
     return token, floor
 
 
@@ -191,7 +210,8 @@ def _sample(
                 if tl.load(slots.adjusts + slot) != 0:
                     drawn = adjusted + slot.to(tl.int64) * VOCAB
                     top, bottom = _survey(drawn, VOCAB, BLOCK)
-                token, kept = _choose(drawn, top, bottom - top, slots, slot, tl.load(rows.position + row), VOCAB, BLOCK)
+                position = tl.load(rows.position + row)
+                token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 wanted = tl.load(slots.logprobs + slot)
                 if PROCESSED:
                     logits, high, floor, coldness = drawn, top, kept, tl.load(slots.coldness + slot)
