@@ -4,6 +4,7 @@ python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE ROWS...
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from loopserve.config import Capacity
 from loopserve.models import describe
 from loopserve.ops import kernels
 from loopserve.ops.kernels import attention, launch, mamba, matmul, rowwise
+from loopserve.ops.kernels.hopper import build
 from loopserve.ops.state import Bucket
 from loopserve.runtime.mailbox import Mailbox
 from loopserve.runtime.platform import Platform
@@ -26,7 +28,8 @@ from loopserve.runtime.workspace import Workspace
 CARDS = {
     80: launch.Card(108, 163 * 1024, False),
     89: launch.Card(128, 99 * 1024, False),
-    90: launch.Card(132, 227 * 1024, True),
+    90: launch.Card(132, 227 * 1024, True, build.available()),
+    100: launch.Card(148, 227 * 1024, True),
 }
 
 
@@ -53,6 +56,14 @@ def compile_ticks(config, capability, dtype, row_counts):
     mailbox = Mailbox(platform, workspace, capacity, 1, mapped=True)
     compiled = []
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
+    binary = build.binary
+
+    def listed(source):
+        name = re.search(r'#line 1 "(.*)"', source)[1]
+        binary(source)
+        compiled.append((name, 0))
+
+    build.binary = listed
     with kernels.compiling():
         for rows in row_counts:
             tick(kernels, model, mailbox, replace(batch, bucket=Bucket(rows, prompts=True)))

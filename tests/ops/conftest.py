@@ -1,7 +1,21 @@
 import pytest
 import torch
 
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])
+def each_kernel(request, monkeypatch):
+    """Where the CUDA kernels are the default, also the Triton ones that other cards run."""
+    from loopserve.ops.kernels import attention, launch, matmul
+
+    if ON_HOPPER:
+        card = launch.card(torch.device("cuda", 0))
+        assert card.runs_cuda
+        for module in (attention, matmul):
+            monkeypatch.setattr(module, "card", lambda _: card._replace(runs_cuda=request.param == "default"))

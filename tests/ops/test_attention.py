@@ -18,7 +18,7 @@ from tests.ops.twins import (
     same_bits,
 )
 
-pytestmark = MARKS
+pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]
 
 REAL = {"num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
 
@@ -44,6 +44,7 @@ def set_rows(batch, decoding, chunks=()):
     put(batch.rows.plane, slot * batch.table.stride(0) + 2 * batch.table.stride(1))
     put(batch.rows.tile_start, starts)
     put(batch.rows.tile_rows, sizes)
+    batch.counts.live.fill_(min(2, len(decoding)))
     batch.counts.stepped.fill_(len(decoding))
     batch.counts.computed.fill_(len(rows))
     batch.counts.tiles.fill_(len(starts))
@@ -69,7 +70,14 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "heads", [REAL, {"num_heads": 9, "num_kv_heads": 3, "head_dim": 64}, {"head_dim": 96}, {"head_dim": 256}]
+    "heads",
+    [
+        REAL,
+        {"num_heads": 9, "num_kv_heads": 3, "head_dim": 64},
+        {"num_heads": 16, "head_dim": 128},
+        {"head_dim": 96},
+        {"head_dim": 256},
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_real_sizes(dtype, heads):
@@ -100,6 +108,27 @@ def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
         assert whole.isfinite().all()
         for start, stop in ((0, 1), (999, 1000), (13, 140), (250, 777)):
             assert same_bits(run(start, stop, prompt), whole[start:stop])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("live", [0, 1])
+def test_attention_reads_no_record_before_the_product_has_written_it(live):
+    """A kernel starts while the one before it runs. Rebuilt rows attend to many new records, a live row to one."""
+    batch = junk_batch(torch.bfloat16, positions=400, records=500, hidden_size=2048, **REAL)
+    fill_tables(batch, [200, 200])
+    count = set_rows(batch, [(0, position) for position in range(199 if live else 150, 200)], [(1, 190, 200)])
+    batch.counts.live.fill_(live)
+    put(batch.rows.record, batch.table.view(-1)[batch.rows.plane[:count] + batch.rows.position[:count]])
+    batch.normed[:count].normal_()
+    sized, weight = in_bucket(batch, 64), noise(6144, 2048, dtype=torch.bfloat16, scale=0.03)
+    kernels.rotary(sized)
+    kernels.plan_attention(sized)
+    for _ in range(3):
+        batch.pool[batch.rows.record[:count], 1] = batch.query[:count] = torch.nan
+        torch.cuda._sleep(10**7)  # so that both kernels are queued before either starts
+        kernels.project_qkv(sized, Projection(weight), 1)
+        kernels.attend(sized, None, 1, 0.11)
+        assert batch.attended[:count].isfinite().all()
 
 
 @pytest.mark.gpu

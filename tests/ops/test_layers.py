@@ -22,6 +22,7 @@ pytestmark = MARKS
 Card = kernels.launch.Card
 
 REAL = {"hidden_size": 2048, "intermediate_size": 5632, "num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
+ODD = {"hidden_size": 1096, "intermediate_size": 2888, "vocab_size": 3001, "num_heads": 9, "num_kv_heads": 3}
 CASES = [
     pytest.param(dtype, rows, bucket, {}, id=f"{dtype}-{rows}")
     for dtype in DTYPES
@@ -30,6 +31,10 @@ CASES = [
 CASES += [
     pytest.param(torch.bfloat16, rows, bucket, REAL, id=f"real-{rows}", marks=pytest.mark.gpu)
     for rows, bucket in ((1, 1), (100, 128), (2100, 2304))
+]
+CASES += [  # sizes that no tile divides
+    pytest.param(torch.float16, rows, bucket, ODD, id=f"odd-{rows}", marks=pytest.mark.gpu)
+    for rows, bucket in ((3, 4), (130, 192), (600, 768))
 ]
 cases = pytest.mark.parametrize(("dtype", "count", "bucket", "sizes"), CASES)
 
@@ -46,6 +51,7 @@ def with_rows(dtype, count, bucket, sizes):
 
 
 @cases
+@pytest.mark.usefixtures("each_kernel")
 def test_products(dtype, count, bucket, sizes):
     batch = with_rows(dtype, count, bucket, sizes)
     width, inner = batch.normed.shape[1], batch.inner.shape[1]
@@ -122,7 +128,7 @@ def test_a_split_product_gives_the_same_sums_apart_and_together(monkeypatch, dty
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_row_has_the_same_bits_in_every_bucket(dtype):
+def test_a_row_has_the_same_bits_in_every_bucket(dtype, each_kernel):
     batch = with_rows(dtype, 2304, 2304, REAL)
     qkv, gate_up, down = (
         noise(*shape, dtype=dtype, scale=0.03) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
@@ -145,5 +151,5 @@ def test_a_row_has_the_same_bits_in_every_bucket(dtype):
 
     largest = results(2304)
     assert largest.isfinite().all()
-    for bucket in (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024):
+    for bucket in (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2112, 2176):
         assert same_bits(results(bucket), largest[:bucket]), bucket

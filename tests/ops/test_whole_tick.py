@@ -14,6 +14,8 @@ from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
 from tests.ops.twins import ON_GPU, kernels
 
+build = kernels.hopper.build
+
 
 @pytest.mark.skipif(ON_GPU, reason="the engine's GPU tests run the kernels for real")
 @pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
@@ -35,6 +37,7 @@ def test_the_engine_runs_on_interpreted_kernels(make_llm, family, model):
     ("shape", "capability", "dtype", "limit", "rows"),
     [
         ("ouro-1.4b", 90, "bfloat16", 227, "1 128 2304"),
+        ("ouro-1.4b", 100, "bfloat16", 227, "32"),
         ("ouro-1.4b", 89, "float16", 99, "1 128 2304"),
         ("ouro-1.4b", 80, "float32", 163, "1 128 2304"),
         *((shape, 90, "bfloat16", 227, "32") for shape in ("huginn-0125", "qwen3-1.7b", "granite-4.0-h-350m")),
@@ -46,5 +49,8 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = json.loads(done.stdout)
-    assert {"_matmul", "_decode", "_prompt", "_sample"} <= {name for name, _ in compiled}
+    in_cuda = capability == 90 and build.available()
+    assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
+    streaming = {"product.cu", "decode.cu"} if in_cuda else {"_matmul", "_decode"}
+    assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []

@@ -1,4 +1,4 @@
-"""The operations in Triton. Every sum has one order that depends on its row alone, whatever the batch or the tile."""
+"""The operations on a GPU. Every sum has one order that depends on its row alone, whatever the batch or the tile."""
 
 from loopserve.ops.kernels.attention import attend, plan_attention
 from loopserve.ops.kernels.launch import compiling

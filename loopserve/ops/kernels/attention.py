@@ -10,6 +10,7 @@ import triton.language as tl
 
 from loopserve.ops import state
 from loopserve.ops.kernels import tiles
+from loopserve.ops.kernels.hopper import decode
 from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, wait_for_previous
 from loopserve.ops.state import Batch, Counts, Parts, Rows
 
@@ -170,8 +171,12 @@ def _prompt(
     PADDED: tl.constexpr,
     BN: tl.constexpr,
     CHAINED: tl.constexpr,
+    BESIDE: tl.constexpr,
 ) -> None:
-    """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first."""
+    """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first.
+
+    With `BESIDE`, decode attention has already waited for the product, and the two run at the same time.
+    """
     let_next_start(CHAINED)
     head, count = tl.program_id(0), tl.load(counts.tiles)
     member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
@@ -179,7 +184,7 @@ def _prompt(
     for turn in range(tl.program_id(1), count, tl.num_programs(1)):
         row, size = tl.load(rows.tile_start + count - 1 - turn), tl.load(rows.tile_rows + count - 1 - turn)
         position, plane = tl.load(rows.position + row), table + tl.load(rows.plane + row)
-        wait_for_previous(CHAINED)
+        wait_for_previous(CHAINED and not BESIDE)
         inside = (member < size) & (channel < HEAD)
         at = ((row + member) * HEADS + head) * HEAD + channel
         result, _ = _softmax_over(
@@ -196,7 +201,7 @@ def _prompt(
             BN,
         )
         tl.store(out + at, result, inside)
-    if tl.program_id(1) == 0:
+    if (tl.program_id(1) == tl.num_programs(1) - 1) & (head == 0):
         wait_for_previous(CHAINED)
 
 
@@ -219,9 +224,21 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
         return sizes | {"BN": tile.width, "CHAINED": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
-    grid = kv_heads, max(state.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(batch.table)))
-    members = max(16, triton.next_power_of_2(heads // kv_heads))
-    launch(_decode, grid, batch.counts, batch.parts, *operands, BM=members, **options(prompt=False))
+    in_cuda = gpu.runs_cuda and decode.takes(batch)
+    if in_cuda:
+        decode.run(batch, layer, scale, gpu)
+    else:
+        grid = kv_heads, max(state.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(batch.table)))
+        members = max(16, triton.next_power_of_2(heads // kv_heads))
+        launch(_decode, grid, batch.counts, batch.parts, *operands, BM=members, **options(prompt=False))
     if batch.bucket.prompts:
         grid = heads, rows // state.PROMPT_TILE + 4
-        launch(_prompt, grid, batch.counts, batch.rows, *operands, **options(prompt=True))
+        launch(
+            _prompt,
+            grid,
+            batch.counts,
+            batch.rows,
+            *operands,
+            BESIDE=in_cuda,
+            **options(prompt=True),
+        )

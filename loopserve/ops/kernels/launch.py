@@ -6,8 +6,9 @@ bookkeeping is followed by an unchained kernel, so counts and row fields can be 
 """
 
 import os
+import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -18,10 +19,26 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from loopserve.ops.kernels.hopper import build
+
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor  # a scalar or a block, inside a kernel
 
-_compiling = ContextVar("compiling", default=False)
+
+class Compiler:
+    """Builds each CUDA source once, on the threads that Triton compiles on."""
+
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads = threads
+        self.builds: dict[str, Future[bytes]] = {}
+
+    def build(self, source: str) -> None:
+        if source not in self.builds:
+            self.builds[source] = self._threads.submit(build.binary, source)
+
+
+ahead: ContextVar[Compiler] = ContextVar("ahead")
+"""Set while operations are compiled and not run."""
 
 
 class Card(NamedTuple):
@@ -29,6 +46,8 @@ class Card(NamedTuple):
     shared_bytes: int
     hopper: bool
     """Whether it has dependent launch and the tensor memory accelerator."""
+    runs_cuda: bool = False
+    """Whether the kernels in `hopper/` can be built for it. Later cards lack their matrix instruction."""
 
 
 @cache
@@ -36,7 +55,10 @@ def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(multiprocessors=2, shared_bytes=99 * 1024, hopper=False)
     facts: Any = torch.cuda.get_device_properties(device)
-    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+    runs_cuda = facts.major == 9 and build.available()
+    if facts.major == 9 and not runs_cuda:
+        warnings.warn("NVRTC 12.3 or later could not be loaded, so slower kernels are used", stacklevel=1)
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9, runs_cuda)
 
 
 @contextmanager
@@ -44,18 +66,20 @@ def compiling() -> Iterator[bool]:
     if triton.knobs.runtime.interpret:
         yield False
         return
-    token = _compiling.set(True)
-    try:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
+        token = ahead.set(compiler := Compiler(threads))
+        try:
             yield True
-    finally:
-        _compiling.reset(token)
+        finally:
+            ahead.reset(token)
+        for pending in compiler.builds.values():
+            pending.result()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
     if options.get("CHAINED"):
         options["launch_pdl"] = True
-    kernel.run(*args, grid=grid, warmup=_compiling.get(), **options)
+    kernel.run(*args, grid=grid, warmup=ahead.get(None) is not None, **options)
 
 
 @triton.jit

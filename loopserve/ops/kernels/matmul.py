@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from loopserve.ops.kernels import tiles
+from loopserve.ops.kernels.hopper import product
 from loopserve.ops.kernels.launch import Pointer, Value, card, launch, let_next_start, prefetch, wait_for_previous
 from loopserve.ops.kernels.rowwise import norm_heads
 from loopserve.ops.state import Batch
@@ -184,6 +185,11 @@ def _product(
     **ending: Any,
 ) -> None:
     (n, k), gpu = weight.shape, card(x.device)
+    ending = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | ending
+    if gpu.runs_cuda and product.takes(weight, out, ending):
+        extras = cache or (0,) * len(Cache._fields)
+        product.run(x[: batch.bucket.rows], weight, (count, out, batch.branch.stride(0), *extras), split, gpu, ending)
+        return
     tile = tiles.for_product(batch.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, weight]
     if tile.tma:
@@ -206,8 +212,7 @@ def _product(
         SPAN=split.span(k),
         APART=split.apart,
         TOGETHER=split.together,
-        OUT=out.shape[1],
-        **{"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0} | ending,
+        **ending,
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,

@@ -123,7 +123,8 @@ def _add_norm(
     CHAINED: tl.constexpr,
 ) -> None:
     let_next_start(CHAINED)
-    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    # Four neighbours for each thread in every type. Changing layouts would take shared memory that the products need.
+    row, at = tl.program_id(0), tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside = at < WIDTH
     wanted = row < tl.load(count)
     if branch_norm is not None:

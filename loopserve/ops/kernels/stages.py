@@ -40,7 +40,7 @@ def _select(
     STAGE: tl.constexpr,
 ) -> None:
     count, stepped, tiles = tl.load(counts.computed), tl.load(counts.stepped), tl.load(counts.tiles)
-    total, total_stepped, total_tiles = 0, 0, 0
+    live, total, total_live, total_stepped, total_tiles = tl.load(counts.live), 0, 0, 0, 0
     for start in range(0, count, ROWS):
         row = start + tl.arange(0, ROWS)
         due = _due(rows, row, row < count, STAGE)
@@ -60,6 +60,7 @@ def _select(
         tl.store(chosen.twin + place, row, due)
         tl.store(rows.twin + row, place, due)
         total += tl.sum(due.to(tl.int32))
+        total_live += tl.sum((due & (row < live)).to(tl.int32))
         total_stepped += tl.sum((due & (row < stepped)).to(tl.int32))
     tl.debug_barrier()
     for start in range(0, tiles, ROWS):
@@ -71,6 +72,7 @@ def _select(
         tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
         total_tiles += tl.sum(due.to(tl.int32))
     tl.store(chosen_counts.computed, total)
+    tl.store(chosen_counts.live, total_live)
     tl.store(chosen_counts.stepped, total_stepped)
     tl.store(chosen_counts.tiles, total_tiles)
 

@@ -27,6 +27,7 @@ def select(batch: Batch, stage: Stage) -> Batch:
     tile = due[rows.tile_start[: int(batch.counts.tiles)]].nonzero()[:, 0]
     chosen.tile_start[: len(tile)] = rows.twin[rows.tile_start[tile]]
     chosen.tile_rows[: len(tile)] = rows.tile_rows[tile]
+    batch.stage_counts.live.copy_((row < batch.counts.live).sum())
     batch.stage_counts.stepped.copy_((row < batch.counts.stepped).sum())
     batch.stage_counts.computed.fill_(len(row))
     batch.stage_counts.tiles.fill_(len(tile))

@@ -1,0 +1,86 @@
+// Hopper's instructions, by name. Shared memory is addressed by 32-bit offsets. FLOAT names the 16-bit type in PTX.
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+constexpr u32 WARP = 0xffffffff;
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;  // what createpolicy returns
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+INLINE u32 shared_start() { return __cvta_generic_to_shared(shared_memory); }
+
+INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
+
+// Through a shuffle, which tells the compiler that all lanes agree.
+INLINE int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
+
+INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+INLINE void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+INLINE void init_barrier(u32 barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+INLINE void wait(u32 barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// A place in a ring of buffers. Each has a barrier that says it is full, and one that says it is free again.
+template <int SIZE>
+struct Ring {
+  static constexpr int BARRIER_BYTES = 16 * SIZE;
+  u32 barriers;
+  int stage = 0, lap = 0;
+
+  INLINE Ring(u32 barriers) : barriers(barriers) {}
+  INLINE u32 full() const { return barriers + 16 * stage; }
+  INLINE u32 free() const { return full() + 8; }
+  INLINE void wait_until_full() const { wait(full(), lap); }
+  INLINE void wait_until_free() const { wait(free(), lap ^ 1); }
+  // The first lap is read while the previous kernel runs. In one burst it would hold up that kernel's own reads.
+  INLINE void pace(int issued, int in_flight) const {
+    if (issued >= in_flight && issued < SIZE) wait(full() - 16 * in_flight, 0);
+  }
+  INLINE void advance() {
+    if (++stage == SIZE) stage = 0, lap ^= 1;
+  }
+  // Each thread that calls this sets up one stage.
+  INLINE void init(int index, int writers, int readers) const {
+    if (index < SIZE) init_barrier(barriers + 16 * index, writers), init_barrier(barriers + 16 * index + 8, readers);
+  }
+};
+
+INLINE u32 pack(float low, float high) {
+  u32 both;
+  asm("cvt.rn." FLOAT "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+
+INLINE float widen(u16 half) {
+  float value;
+  asm("cvt.f32." FLOAT " %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
