@@ -15,6 +15,7 @@ from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM
+    from loopserve.replicas.llm import ReplicatedLLM
 
 __version__ = "0.1.0"
 
@@ -29,15 +30,20 @@ __all__ = [
     "InvalidRequestError",
     "Logprob",
     "LoopserveError",
+    "ReplicatedLLM",
     "RequestOutput",
     "SamplingParams",
 ]
 
 
 def __getattr__(name: str) -> object:
-    """`LLM` is imported on first use, because PyTorch takes seconds to load."""
+    """The two kinds of `LLM` are imported on first use, because PyTorch takes seconds to load."""
     if name == "LLM":
         from loopserve.llm import LLM
 
         return LLM
+    if name == "ReplicatedLLM":
+        from loopserve.replicas.llm import ReplicatedLLM
+
+        return ReplicatedLLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

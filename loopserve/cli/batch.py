@@ -10,7 +10,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import Job, run_prompts
+from loopserve.cli.job import Job
 from loopserve.cli.result_file import open_results
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal, count
@@ -32,7 +32,7 @@ def run_batch(engine: "Engine", job: Job, path: Path) -> None:
         open_results(path, job.entries) as results,
         suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and the finished results are still written
         _progress(terminal, len(job.entries), draw_bar) as advance,
-        closing(run_prompts(engine, job.prompts(), job.params, interrupt)) as news,
+        closing(job.run(engine, interrupt)) as news,
     ):
         for index, output in news:
             tally.add(output)

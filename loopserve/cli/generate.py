@@ -10,6 +10,7 @@ from loopserve.cli.errors import InputError
 from loopserve.cli.job import Job
 from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
 from loopserve.cli.prompt_files import PromptEntry, read_prompts
+from loopserve.cli.replica_flags import ReplicaFlags
 from loopserve.cli.result_file import check_output
 from loopserve.cli.stream import stream_answers
 from loopserve.cli.terminal import busy
@@ -21,6 +22,7 @@ DEMO_SUMS = ("12+34=", "96+149-30=", "512-87+260-5=", "731+208-654+99-17=")
 def generate(
     sampling: SamplingFlags,
     engine: EngineFlags,
+    replicas: ReplicaFlags,
     prompts: Annotated[
         list[str] | None, typer.Argument(metavar="PROMPT", help="Without any, a few sums.", show_default=False)
     ] = None,
@@ -35,10 +37,10 @@ def generate(
 ) -> None:
     """Answer prompts, and show how many loops each token took."""
     params = sampling.params()
-    job = Job(_entries(prompts, input_file), params, chat)
+    job = Job(_entries(prompts, input_file), params, chat, replicas.replicas or 1)
     if output_file is not None:
         check_output(output_file, input_file)
-    with engine.load() as llm:
+    with replicas.load(engine) as llm:
         with busy("Checking prompts"):
             job.check(llm.engine)
         sampling.note_unused()

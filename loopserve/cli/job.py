@@ -26,11 +26,11 @@ def check_settings(engine: "Engine", params: SamplingParams) -> None:
 
 
 def run_prompts(
-    engine: "Engine", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt
+    engine: "Engine", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt, replicas: int = 1
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
     # Twice what runs at once, so that a freed slot always finds a request waiting.
-    window = max(2, 2 * engine.config.max_num_seqs // params.n)
+    window = replicas * max(2, 2 * engine.config.max_num_seqs // params.n)
     waiting = enumerate(prompts)
     running: dict[str, int] = {}
     try:
@@ -58,6 +58,7 @@ class Job:
     entries: Sequence[PromptEntry]
     params: SamplingParams
     chat: bool
+    replicas: int = 1
 
     def __post_init__(self) -> None:
         for entry in self.entries:
@@ -70,6 +71,9 @@ class Job:
         if self.chat:
             return [{"messages": [user_turn(entry.text or "")]} for entry in self.entries]
         return [entry.prompt for entry in self.entries]
+
+    def run(self, engine: "Engine", interrupt: Interrupt) -> Generator[tuple[int, RequestOutput], None, None]:
+        return run_prompts(engine, self.prompts(), self.params, interrupt, self.replicas)
 
     def check(self, engine: "Engine") -> None:
         check_settings(engine, self.params)

@@ -8,7 +8,7 @@ import typer
 
 from loopserve.cli.answer_view import AnswerView
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import Job, run_prompts
+from loopserve.cli.job import Job
 from loopserve.cli.palette import show_legend
 from loopserve.cli.prompt_files import PromptEntry
 from loopserve.cli.scores import show_scores
@@ -32,7 +32,7 @@ def stream_answers(engine: "Engine", job: Job) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     tally = Tally(engine, job.params)
-    with deferred_interrupt() as interrupt, closing(run_prompts(engine, job.prompts(), job.params, interrupt)) as news:
+    with deferred_interrupt() as interrupt, closing(job.run(engine, interrupt)) as news:
         outputs = _LatestOutputs(news, tally)
         for index, entry in enumerate(job.entries):
             if interrupt:

@@ -19,7 +19,7 @@ class Tally:
 
     def __init__(self, engine: "Engine", params: SamplingParams) -> None:
         self._max_loops = params.max_loops or engine.num_loops
-        self._record_bytes = engine.stats().record_bytes
+        self._record_bytes = engine._machine.record_bytes
         self._prelude = engine._machine.model.shape.prelude
         self._copies_kv = engine.config.kv_layout == "copy"
         self._started = self._ended = time.perf_counter()

@@ -1,0 +1,96 @@
+"""This process's connection to Ray. There can be only one, so its users are counted."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, worker
+
+from loopserve.checks import Checker
+from loopserve.errors import ConfigError
+from loopserve.replicas.local import LocalRay
+
+_REACH_SECONDS = 5
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._ours = ExitStack()
+        """Undoes what was done here. It is empty if the caller made the connection."""
+        self._address: str | None = None
+
+    @contextmanager
+    def held(self, address: str | None, threads: int) -> Iterator[None]:
+        """Joins the present connection, or the Ray at `address`, or a new local Ray."""
+        with self._lock:
+            if not ray.is_initialized():
+                self._open(address, threads)
+            elif address not in (None, "auto", self._address, present := ray.get_runtime_context().gcs_address):
+                raise ConfigError(f"this process is connected to the Ray at {present}, so it cannot use {address}")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._address = None
+                    self._ours.close()
+
+    def _open(self, address: str | None, threads: int) -> None:
+        with ExitStack() as undo:
+            if address is None:
+                local = LocalRay(threads)
+                undo.callback(local.stop)
+            elif address != "auto":
+                _require_reachable(address)
+            # Ray tells of a dead worker on standard output, where results may be going.
+            undo.enter_context(patch.object(worker, "_worker_logs_enabled", False))
+            undo.callback(ray.shutdown)
+            _join(address or local.address, is_local=address is None)
+            self._address = address
+            self._ours.push(undo.pop_all())
+
+
+def _require_reachable(address: str) -> None:
+    """Ray would try for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or "/" in address:
+        raise Checker(ConfigError).refuse("the Ray address", 'the HOST:PORT of a head node, or "auto"', address)
+    try:
+        socket.create_connection((host, port), _REACH_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"no Ray answers at {address}: {error}") from error
+
+
+def _join(address: str, is_local: bool) -> None:
+    settings: dict[str, Any] = {
+        "ENABLE_RAY_CLUSTER": False,  # or Ray swaps a loopback address for one that it finds by connecting to 8.8.8.8
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV and not is_local,
+    }
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with patch.multiple(ray_constants, **settings):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ConfigError(f"cannot join the Ray at {address}: {error}") from error
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+connected = _Connection().held

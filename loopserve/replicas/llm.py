@@ -1,0 +1,63 @@
+"""`ReplicatedLLM`: an `LLM` that spreads its prompts over many engines."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from loopserve.config import EngineConfig
+from loopserve.engine.updates import NamedTensors
+from loopserve.llm import LLM
+from loopserve.outputs import EngineStats
+from loopserve.replicas.engine import ReplicatedEngine
+
+
+class ReplicatedLLM(LLM):
+    """`replicas` copies of `LLM(model, **options)` on Ray. One thread at a time may use it.
+
+    Without `ray_address` it uses the Ray that this process is connected to, or else starts a local one. A replica that
+    dies, fails or gives no answer for `timeout` seconds is given up, and the others redo its work.
+    """
+
+    engine: ReplicatedEngine  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "demo",
+        *,
+        replicas: int,
+        ray_address: str | None = None,
+        timeout: float = 600.0,
+        **options: Any,
+    ) -> None:
+        self.engine = ReplicatedEngine(EngineConfig(model=model, **options), replicas, ray_address, timeout)
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether any replica is."""
+        return any(self.engine.ask("is_suspended"))
+
+    def suspend(
+        self,
+        mode: str = "offload",
+        *,
+        weights: str | None = None,
+        keep_graphs: bool = True,
+        prefix_cache_bytes: int = 2**30,
+    ) -> None:
+        """`Engine.suspend` on every replica. If one refuses, the others are resumed."""
+        self.engine.suspend(mode, weights=weights, keep_graphs=keep_graphs, prefix_cache_bytes=prefix_cache_bytes)
+
+    def resume(self, tags: Collection[str] | None = None) -> None:
+        """`Engine.resume` on every replica. If one lacks the memory, free some and call it again."""
+        self.engine.resume(tags)
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """`Engine.update_weights` on every replica, or on none. A folder is read by this process."""
+        self.engine.update_weights(named_tensors)
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.ask("reset_prefix_cache")
+
+    def stats(self) -> list[EngineStats]:
+        """One entry for each replica that is left."""
+        return self.engine.ask("stats")

@@ -1,0 +1,56 @@
+"""Starts and stops a Ray of our own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
+
+from loopserve.errors import ConfigError
+from loopserve.replicas import head
+
+_STOP_SECONDS = 20
+
+
+class LocalRay:
+    """It has a session of its own, so a signal to the caller's process group leaves the caller time to finish."""
+
+    def __init__(self, threads: int) -> None:
+        """`threads` is each worker's share of the cores."""
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": search_path}
+        with tempfile.TemporaryFile() as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", head.__file__, str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+            try:
+                assert self._process.stdout is not None
+                self.address: str = self._process.stdout.readline().decode().strip()
+                if not self.address:
+                    log.seek(0)
+                    cause = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                    raise ConfigError(f"a local Ray could not be started: {cause}")
+            except BaseException:
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        process, family = self._process, []
+        if process.poll() is None:
+            with suppress(psutil.Error):
+                family = psutil.Process(process.pid).children(recursive=True)
+        try:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+        finally:
+            process.kill()
+            head.kill(family)
+            process.communicate()

@@ -1,0 +1,39 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from loopserve import ReplicatedLLM
+from loopserve.replicas import engine, replica
+from tests.conftest import SMALL
+from tests.replicas.doubles import NearActor, NearCluster
+
+
+@pytest.fixture
+def near(monkeypatch):
+    """Makes a `ReplicatedLLM` and its actors, in this process. Each round is one step."""
+    monkeypatch.setattr(replica, "ROUND_SECONDS", 0)
+    made = []
+
+    def make(count=2, model="demo", each=(), **options):
+        """`each` has the options of single replicas."""
+        actors = [NearActor() for _ in range(count)]
+        for actor, own in zip(actors, each, strict=False):
+            actor.replica.load = lambda common, load=actor.replica.load, own=own: load(common | own)
+        monkeypatch.setattr(engine, "_open_cluster", lambda *_: NearCluster(actors))
+        made.append(ReplicatedLLM(model, replicas=count, **SMALL | options))
+        return made[-1], actors
+
+    yield make
+    for llm in made:
+        llm.close()
+
+
+@pytest.fixture(scope="module")
+def needs_ray():
+    if find_spec("ray") is None and not os.environ.get("CI"):
+        pytest.skip("needs the extra 'ray'")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", "for-these-tests-only")  # or Ray writes one into the home folder
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield

@@ -1,0 +1,154 @@
+"""Suspend, resume and weight updates: the replicas that serve always hold the same weights."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
+from loopserve.replicas.parcels import pack, unpack
+from tests.checkpoints import DEMO
+from tests.driving import assert_same
+
+PROMPTS = ["12+34=", "96+149-30="]
+GREEDY = SamplingParams(temperature=0, max_tokens=4)
+WEIGHTS = load_file(DEMO / "model.safetensors")
+CHANGE = {"lm_head.weight": WEIGHTS["lm_head.weight"].roll(1, 0)}
+
+
+@pytest.fixture
+def assert_serves(make_llm):
+    def check(llm, change, version):
+        alone = make_llm()
+        if change:
+            alone.engine.update_weights(change)
+        for output, wanted in zip(llm.generate(PROMPTS, GREEDY), alone.generate(PROMPTS, GREEDY), strict=True):
+            assert_same(output, wanted)
+            assert [span["version"] for span in output.outputs[0].weight_versions] == [version]
+
+    return check
+
+
+def suspended(actors):
+    return [actor.engine.is_suspended for actor in actors]
+
+
+def lacks_memory(*_, **__):
+    raise DeviceMemoryError("out of memory")
+
+
+@pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
+def test_every_replica_suspends_and_resumes(near, assert_serves, mode):
+    llm, actors = near()
+    llm.suspend(mode, weights="offload", keep_graphs=False)
+    assert [actor.engine._residency.suspension for actor in actors] == [(mode, "offload", False)] * 2
+    with pytest.raises(EngineStateError, match="suspended"):
+        llm.generate(PROMPTS)
+    with pytest.raises(EngineStateError, match="already suspended"):
+        llm.suspend(mode, weights="keep")
+    llm.resume(["weights"])
+    assert llm.is_suspended and suspended(actors) == [True, True]
+    llm.resume()
+    assert not llm.is_suspended
+    assert_serves(llm, None, 0)
+    assert all(stats.records_cached for stats in llm.stats())
+    llm.reset_prefix_cache()
+    assert not any(stats.records_cached for stats in llm.stats())
+
+
+def test_a_refused_suspend_is_undone_everywhere(near, monkeypatch):
+    llm, actors = near()
+    with pytest.raises(ConfigError, match="mode must be"):
+        llm.suspend("nap")
+    monkeypatch.setattr(actors[1].engine, "suspend", lacks_memory)
+    with pytest.raises(DeviceMemoryError):
+        llm.suspend()
+    assert suspended(actors) == [False, False]
+
+
+def test_a_replica_that_cannot_wake_holds_back_the_update_for_all(near, assert_serves, monkeypatch):
+    llm, actors = near()
+    llm.suspend()
+    with monkeypatch.context() as patch:
+        patch.setattr(actors[1].engine._residency, "wake", lacks_memory)
+        for call in (lambda: llm.update_weights(CHANGE), llm.resume):
+            with pytest.raises(DeviceMemoryError):
+                call()
+    assert suspended(actors) == [False, True]
+    with pytest.raises(EngineStateError, match="suspended"):
+        llm.generate(PROMPTS)
+    llm.resume()
+    assert [stats.weight_version for stats in llm.stats()] == [0, 0]
+    assert_serves(llm, None, 0)
+
+
+def through_one_buffer(weights):
+    buffer = torch.empty(max(tensor.numel() for tensor in weights.values()))
+    for name, tensor in weights.items():
+        yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("form", ["mapping", "stream", "folder"])
+def test_a_training_step(near, assert_serves, tmp_path, form):
+    llm, actors = near()
+    new = WEIGHTS | CHANGE
+    save_file(new, tmp_path / "model.safetensors")
+    llm.suspend("recompute", weights="discard")
+    llm.update_weights({"mapping": new, "stream": through_one_buffer(new), "folder": tmp_path}[form])
+    assert suspended(actors) == [True, True]
+    llm.resume()
+    assert_serves(llm, CHANGE, 1)
+    assert all(actor.results for actor in actors)
+
+
+def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
+    llm, _ = near()
+    good = next(iter(CHANGE.items()))
+    for source, message in [
+        (iter([good, ("nothing", torch.ones(1))]), "no part of the model"),
+        (iter([good, ("model.norm.weight", torch.ones(0))]), "has shape"),
+        (iter([good, ("model.norm.weight", torch.ones(1, device="meta"))]), "meta device"),
+        (iter([good, ("model.norm.weight", torch.ones(1).to_sparse())]), "sparse"),
+        (iter([good, "model.norm.weight"]), "a name and a tensor"),
+        ({}, "no weights"),
+        (tmp_path / "absent", "not a folder"),
+        (5, "the weights must be"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            llm.update_weights(source)
+    assert [stats.weight_version for stats in llm.stats()] == [0, 0]
+    assert_serves(llm, None, 0)
+
+
+@pytest.mark.parametrize("method", ["is_suspended", "suspend", "update_weights", "resume", "require_awake"])
+def test_the_others_go_on_wherever_one_is_lost(near, assert_serves, method):
+    llm, actors = near()
+    actors[0].die_in(method)
+    llm.suspend()
+    llm.update_weights(CHANGE)
+    llm.resume()
+    assert_serves(llm, CHANGE, 1)
+    assert len(llm.stats()) == 1
+
+
+def test_a_replica_that_alone_refuses_an_update_is_given_up(near, assert_serves, monkeypatch):
+    llm, actors = near()
+    monkeypatch.setattr(actors[0].engine, "update_weights", lacks_memory)
+    llm.update_weights(CHANGE)
+    assert actors[0].killed
+    assert_serves(llm, CHANGE, 1)
+
+
+def test_a_failed_engine_is_given_up(near, assert_serves):
+    llm, actors = near()
+    actors[0].engine._out_of_service = "the engine has failed"
+    assert_serves(llm, None, 0)
+    assert actors[0].killed
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [torch.tensor(2.0), torch.rand(3, 4).bfloat16().T, torch.rand(8)[::8], torch.nn.Parameter(torch.rand(2).double())],
+)
+def test_a_parcel_keeps_dtype_shape_and_values(tensor):
+    _, copy = unpack(next(pack({"name": tensor})))
+    assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
