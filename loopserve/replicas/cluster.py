@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError, EngineStateError
-from loopserve.replicas.connection import connected
+from loopserve.replicas.connection import connected, is_up
 from loopserve.replicas.replica import Replica
 
 RESERVE_SECONDS = 10.0
@@ -29,7 +29,7 @@ class Actor:
         return future
 
     def kill(self) -> None:
-        if ray.is_initialized():
+        if is_up():
             ray.kill(self._handle)
 
 
@@ -67,9 +67,8 @@ class Cluster:
 
 
 def _require_connection() -> None:
-    """Without one, any call of Ray's would start a new Ray, with its default settings."""
-    if not ray.is_initialized():
-        raise EngineStateError("Ray has been shut down, and the replicas with it")
+    if not is_up():
+        raise EngineStateError("Ray has stopped, and the replicas with it")
 
 
 def _reserve(held: ExitStack, resource: str, each: int, replicas: int) -> PlacementGroup:
@@ -87,7 +86,7 @@ def _reserve(held: ExitStack, resource: str, each: int, replicas: int) -> Placem
 
 
 def _give_back(reservation: PlacementGroup) -> None:
-    if ray.is_initialized():
+    if is_up():
         remove_placement_group(reservation)
 
 

@@ -27,6 +27,11 @@ class _Connection:
         self._ours = ExitStack()
         """Undoes what was done here. It is empty if the caller made the connection."""
         self._address: str | None = None
+        self._local: LocalRay | None = None
+
+    def is_up(self) -> bool:
+        """If not, a call of Ray's would wait for a minute, or start a new Ray with its default settings."""
+        return ray.is_initialized() and (self._local is None or self._local.is_running)
 
     @contextmanager
     def held(self, address: str | None, threads: int) -> Iterator[None]:
@@ -43,7 +48,7 @@ class _Connection:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._address = None
+                    self._address = self._local = None
                     self._ours.close()
 
     def _open(self, address: str | None, threads: int) -> None:
@@ -57,7 +62,7 @@ class _Connection:
             undo.enter_context(patch.object(worker, "_worker_logs_enabled", False))
             undo.callback(ray.shutdown)
             _join(address or local.address, is_local=address is None)
-            self._address = address
+            self._address, self._local = address, local if address is None else None
             self._ours.push(undo.pop_all())
 
 
@@ -93,4 +98,5 @@ def _join(address: str, is_local: bool) -> None:
             signal.signal(signal.SIGTERM, handler)
 
 
-connected = _Connection().held
+_connection = _Connection()
+connected, is_up = _connection.held, _connection.is_up

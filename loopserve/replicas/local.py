@@ -21,6 +21,7 @@ class LocalRay:
         """`threads` is each worker's share of the cores."""
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": search_path}
+        environment.pop("TORCHELASTIC_RUN_ID", None)  # the caller may be a rank of torchrun's, but no replica is
         with tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", head.__file__, str(os.getpid())],
@@ -41,11 +42,22 @@ class LocalRay:
                 self.stop()
                 raise
 
+    @property
+    def is_running(self) -> bool:
+        """The process is not reaped until `stop`, so until then its id, which names the session, is not reused."""
+        with suppress(psutil.Error):
+            return (
+                self._process.returncode is None and psutil.Process(self._process.pid).status() != psutil.STATUS_ZOMBIE
+            )
+        return False
+
     def stop(self) -> None:
+        """Also ends the orphans of a Ray that has crashed."""
         process, family = self._process, []
-        if process.poll() is None:
-            with suppress(psutil.Error):
-                family = psutil.Process(process.pid).children(recursive=True)
+        for other in psutil.process_iter() if process.returncode is None else ():
+            with suppress(OSError):
+                if os.getsid(other.pid) == process.pid:
+                    family.append(other)
         try:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

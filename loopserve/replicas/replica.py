@@ -34,7 +34,7 @@ class Replica:
         self._engine = self._llm.engine
         machine = self._engine._machine
         model = ModelOutline(machine.model.shape, machine.model.exit_threshold)
-        return Outline(model, machine.tokenizer, machine.eos, machine.capacity, self.stats().record_bytes)
+        return Outline(model, machine.tokenizer, machine.eos, machine.capacity, machine.record_bytes)
 
     def work(self, order: Order) -> Report:
         engine = self._engine

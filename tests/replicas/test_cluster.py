@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import threading
 from types import SimpleNamespace
@@ -19,13 +20,17 @@ from tests.replicas.processes import alive, family, titled, wait_until
 
 @pytest.fixture(scope="module")
 def head(needs_ray):
-    """Its five GPUs exist only in Ray's books."""
+    """Its five GPUs exist only in Ray's books. It ends by crashing, which must leave nothing behind either."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 5}))
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         local = LocalRay(threads=1)
     yield local
+    everyone = family(local._process.pid)
+    os.kill(local._process.pid, signal.SIGKILL)
+    wait_until(lambda: not local.is_running)
     local.stop()
+    assert everyone and not alive(everyone)
 
 
 def test_rollouts_survive_a_killed_replica_and_the_cluster_survives_them(head, make_llm, monkeypatch):
