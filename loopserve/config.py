@@ -20,6 +20,8 @@ DTYPES = {
     "auto": "auto",
 }
 
+GUESS_ROWS = 128  # past this a row costs about as much as it can save
+
 _check = Checker(ConfigError)
 
 
@@ -63,6 +65,7 @@ class EngineConfig:
     seed: int = 0
     """Of the random first state that some models give each position. Requests have their own seeds."""
     speculate: bool | None = None
+    """Start a token's successors on a guess, while that pays. None does so on a GPU, for the models that allow it."""
     tensor_parallel_size: int = 1
     """Ranks that share each layer's heads and MLP."""
     pipeline_parallel_size: int = 1
@@ -90,8 +93,8 @@ class EngineConfig:
             _check.integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
         for name in ("enable_prefix_caching", "enforce_eager", "async_scheduling"):
             _check.flag(name, getattr(self, name))
-        if self.speculate is not None and _check.flag("speculate", self.speculate):
-            raise ConfigError("speculate=True is not supported: this version decodes one position per sample")
+        if self.speculate is not None:
+            _check.flag("speculate", self.speculate)
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
             _check.integer(name, getattr(self, name), 1)
         _check.number("rank_timeout", self.rank_timeout, 1, 86400)
@@ -193,10 +196,26 @@ class Capacity:
     records: int
     """Usable records, with ids from 1. Record 0 is scratch."""
     copies_kv: bool
+    wave: int = 1
+    """The most positions that one slot decodes at once. All but the first run on a guess."""
+
+    @property
+    def homes(self) -> int:
+        """Places for the state of a decoding position."""
+        return self.slots * self.wave
+
+    @property
+    def guess_rows(self) -> int:
+        """The most live rows in a tick with guesses."""
+        return min(self.homes, GUESS_ROWS) if self.wave > 1 else 0
+
+    @property
+    def live_rows(self) -> int:
+        return max(self.slots, self.guess_rows)
 
     @property
     def rows(self) -> int:
-        return self.slots + self.script_rows
+        return self.live_rows + self.script_rows
 
     @property
     def grant_width(self) -> int:

@@ -161,7 +161,19 @@ class EngineStats:
     prefix_queried_tokens: int
     prefix_hit_tokens: int
     rows_per_depth: tuple[int, ...]
-    """Positions computed at loop 1, 2, and so on, prompts included."""
+    """Positions computed at loop 1, 2, and so on, prompts and wrong guesses included."""
     offloaded_bytes: int
     """KV copied to host memory by all suspends so far."""
     weight_version: int
+    guesses_made: int = 0
+    """Positions that were started before their token was final."""
+    guesses_accepted: int = 0
+    decode_ticks: int = 0
+    """The ticks launched for each sample after its prompt, added up."""
+    decoded_tokens: int = 0
+    """The tokens that those gave: all but each sample's first."""
+
+    @property
+    def ticks_per_token(self) -> float:
+        """Without guesses, this is about the mean exit depth."""
+        return self.decode_ticks / max(self.decoded_tokens, 1)

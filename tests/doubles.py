@@ -57,6 +57,7 @@ class SimulatedGpu(Platform):
 
     has_graphs = True
     run_ahead = 3
+    speculates = True
 
     def __init__(self, stable=True, late=True):
         super().__init__()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loopserve.bench import baseline, comparisons, host, idle, serving, start, suspension, throughput
+from loopserve.bench import baseline, comparisons, guessing, host, idle, serving, start, suspension, throughput
 from loopserve.bench.ceilings import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
 from loopserve.bench.targets import with_target
@@ -23,6 +23,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
     "sampling": throughput.sampling,
     "idle": idle.idle,
+    "speculation": guessing.speculation,
     "families": throughput.families,
     "sharing": comparisons.sharing,
     "layouts": comparisons.layouts,
@@ -40,8 +41,8 @@ _check = Checker(ConfigError)
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """ "all" leaves out the suites that start another process or run a baseline."""
-    everything = [name for name in SUITES if name not in ("http", "start", "stand-in", "transformers")]
+    """ "all" leaves out the suites that start another process, run a baseline or need an Ouro."""
+    everything = [name for name in SUITES if name not in ("speculation", "http", "start", "stand-in", "transformers")]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
 
@@ -79,7 +80,7 @@ def prepared(
     ceilings = measure_ceilings(device, getattr(torch, dtype))
     with tempfile.TemporaryDirectory() as folder:
         model = {} if "model" in options else random_model(preset.shape, Path(folder))
-        arguments = {**options, **model, "dtype": dtype}
+        arguments = {"speculate": False, **options, **model, "dtype": dtype}
         conditions: Row = {
             "device": device_name(device),
             "model": str(options.get("model", preset.shape)),

@@ -26,6 +26,9 @@ def with_target(suite: str, row: Row) -> Row:
             return _insert(row, "full_depth_speed_up", "at_least", 1.0)
         case "sampling":
             return _insert(row, "share_added_to_time", "share_at_most", 0.05)
+        case "speculation":
+            alone = (row["share_arranged"], row["concurrency"]) == (0.85, 1)
+            return _insert(row, "speed_up", "at_least", 1.5 if alone else 0.97)
         case "idle":
             return _insert(row, "share_idle", "share_at_most", 0.02)
         case "start":

@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from loopserve.bench.setup import Row
 
 
-@with_flags(model=None)
+@with_flags(omit={"tensor_parallel_size", "pipeline_parallel_size", "rank_timeout"}, model=None)
 def bench(
     engine: EngineFlags,
     suite: Annotated[
         list[str] | None,
         typer.Option(
             help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, all of those, http, start, stand-in or transformers. Can be repeated.",
+            "suspend, all of those, speculation, http, start, stand-in or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,
@@ -42,7 +42,8 @@ def bench(
 ) -> None:
     """Measure speed against the floor that this machine's ceilings set.
 
-    Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace.
+    Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace. Speculation
+    is off unless asked for, since the floor is that of plain decoding.
     """
     from loopserve.bench.suites import measure, prepared, suite_names
 

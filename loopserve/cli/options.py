@@ -55,6 +55,9 @@ class EngineFlags(FlagGroup):
     logprobs_mode: str | None = flag("raw, or processed: as sampled, after temperature and filters.", metavar="NAME")
     load_format: str | None = flag("auto, or dummy for random weights.", metavar="NAME")
     hf_overrides: str | None = flag("Entries that replace those of config.json.", metavar="JSON")
+    speculate: bool | None = flag(
+        "Start the next tokens on a guess; the output is the same. Default: on a GPU.", "--speculate/--no-speculate"
+    )
     tensor_parallel_size: int | None = flag("Devices that share each layer.", metavar="N")
     pipeline_parallel_size: int | None = flag("Stages that the layers are dealt to.", metavar="N")
     rank_timeout: float | None = flag("How long to wait for another rank before failing.", metavar="SECONDS")

@@ -165,6 +165,10 @@ class Engine:
             rows_per_depth=tuple(self._rows_per_depth[-self.loop_limit :].tolist()),
             offloaded_bytes=self._residency.offloaded_bytes,
             weight_version=self._updates.version,
+            guesses_made=scheduler.speculation.made,
+            guesses_accepted=scheduler.speculation.accepted,
+            decode_ticks=scheduler.decode_ticks,
+            decoded_tokens=scheduler.decoded_tokens,
         )
 
     def close(self) -> None:
@@ -182,7 +186,8 @@ class Engine:
         if config.ranks > 1:
             raise ConfigError("an engine with tensor_parallel_size or pipeline_parallel_size above 1 is made by LLM")
         machine = build(config, choose_platform(config.device))
-        scheduler = Scheduler(machine.capacity, config.enable_prefix_caching and machine.model.shape.shares_prefixes)
+        caching = config.enable_prefix_caching and machine.model.shape.shares_prefixes
+        scheduler = Scheduler(machine.capacity, caching, machine.costs)
         return machine, scheduler, Residency(machine), Updates(machine, on_change=scheduler.cache.clear)
 
     def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
@@ -234,9 +239,9 @@ class Engine:
 
     def _collect(self) -> None:
         results = self._runner.collect()
-        plan = self._scheduler.settle(results.used)
+        plan = self._scheduler.settle(results.used, results.loops, results.fates)
         depth = plan.script.depth
-        loops = np.concatenate([results.loops[: len(plan.live)], depth[depth < plan.script.loops] + 1])
+        loops = np.concatenate([results.loops[: len(plan.live)].clip(0), depth[depth < plan.script.loops] + 1])
         self._rows_per_depth += np.bincount(loops, minlength=len(self._rows_per_depth))
         for sample in deliver(plan, results, self._updates.version, self.tokenizer):
             if sample.finish_reason is not None:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import cast
 
+import numpy as np
+
 from loopserve.engine.request import Sample
 from loopserve.outputs import Logprob
 from loopserve.runtime.mailbox import Results
 from loopserve.scheduling.plan import Plan
-from loopserve.tasks import SCORE
+from loopserve.tasks import GOES_ON, SCORE
 from loopserve.text import Tokenizer
 
 NOT_FINITE = "the model's logits are not finite: its weights hold NaN or infinity, or overflow this dtype"
@@ -18,7 +20,10 @@ def deliver(plan: Plan, results: Results, version: int, tokenizer: Tokenizer | N
     """Yields each sample that has news. The caller removes a finished one before asking for the next."""
     count, live = int(results.picks), len(plan.live)
     columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
+    guesses = set(np.flatnonzero(results.fates[:live] <= GOES_ON).tolist()) if plan.width > 1 else ()
     for pick, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
+        if row in guesses:
+            continue
         tenancy = plan.tenancy(row)
         if tenancy.ended:
             continue

@@ -9,7 +9,7 @@ import torch
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids, locate, read_config
 from loopserve.config import Capacity, EngineConfig
-from loopserve.engine.sizing import plan_capacity
+from loopserve.engine.sizing import plan_capacity, widest_wave
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import describe
 from loopserve.models.base import Model
@@ -20,6 +20,7 @@ from loopserve.runtime.memory import Carver, Region, measure
 from loopserve.runtime.platform import Platform
 from loopserve.runtime.runner import Runner
 from loopserve.runtime.workspace import Workspace
+from loopserve.scheduling.speculation import Costs
 from loopserve.text import Tokenizer
 
 
@@ -44,6 +45,13 @@ class Machine:
     def record_bytes(self) -> int:
         pool = self.runner.batch.pool
         return pool.stride(0) * pool.element_size()
+
+    @property
+    def costs(self) -> Costs:
+        size, counts, platform = self.runner.batch.pool.element_size(), self.model.weight_counts(), self.platform
+        launches = (self.model.shape.num_layers + 4) * platform.launch_cost  # the rest of a tick counts as four layers
+        weights = counts.loop * size
+        return Costs(weights + launches, counts.head * size, weights * platform.row_cost, self.record_bytes)
 
 
 class Assembly:
@@ -73,6 +81,7 @@ class Assembly:
             raise CheckpointError(
                 f"the checkpoint has {len(eos)} EOS tokens, and the limit is {MAX_STOP_TOKEN_IDS - 1}"
             )
+        widest_wave(config, model.shape, platform)  # refuses before any weight is read
         self._files = None if dummy else TensorFiles(folder)
         self._unplaced = Weights(model.place_weights(Carver(), self.dtype), model.aliases)
         if self._files:

@@ -12,6 +12,25 @@ from loopserve.runtime.platform import Platform
 from loopserve.runtime.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
+MAX_WAVE = 4
+
+
+def obstacle_to_guesses(config: EngineConfig, shape: ModelShape) -> str | None:
+    obstacles = (
+        (shape.mixer.layers, "a wrong guess would overwrite the state of this model's Mamba layers"),
+        (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to guess from"),
+        (shape.prelude, "this model's head follows a coda, which would have to run again for every guess"),
+        (config.pipeline_parallel_size > 1, "guesses do not run in a pipeline (pipeline_parallel_size is above 1)"),
+    )
+    return next((reason for applies, reason in obstacles if applies), None)
+
+
+def widest_wave(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
+    reason = obstacle_to_guesses(config, shape)
+    if config.speculate and reason:
+        raise ConfigError(f"speculate cannot be turned on: {reason}")
+    wanted = platform.speculates if config.speculate is None else config.speculate
+    return min(shape.loop_limit, MAX_WAVE) if wanted and not reason else 1
 
 
 def plan_capacity(
@@ -30,6 +49,7 @@ def plan_capacity(
         script_rows=config.max_num_batched_tokens,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
+        wave=widest_wave(config, shape, platform),
     )
 
     def within(budget: int) -> Capacity:

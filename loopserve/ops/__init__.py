@@ -90,6 +90,8 @@ class Ops(Protocol):
     def decide(self, batch: Batch, rule: ExitRule) -> None:
         """Settle which live rows leave the loop and which end, send the others one loop deeper, and list the picks.
 
+        In a tick with room for guesses every live position is a pick.
+
         A coda costs about as much as a loop. So rows park until their waiting adds up to a tick of all live rows,
         unless nothing else is in the loop or a scripted row needs the coda anyway.
         """
@@ -98,13 +100,17 @@ class Ops(Protocol):
         """Put the state of each pick, normed and scaled, into `normed`, for the head."""
 
     def adjust(self, batch: Batch) -> None:
-        """Fill `adjusted` for each slot that is about to draw and has a bias or a penalty."""
+        """Fill `adjusted` for each pick that is about to draw and has a bias or a penalty."""
 
     def sample(self, batch: Batch) -> None:
         """Draw or score each pick's token, into the report. Raw log-probabilities are those of `logits`."""
 
     def advance(self, batch: Batch) -> None:
-        """Move each slot that has drawn a token to its next position, or stop it."""
+        """Walk each wave from its front, as far as its guesses hold, and drop the rest.
+
+        A token is final if its position has left the loop and all before it are final. The last answer starts the
+        next position, if it does not end the sample and the wave has room.
+        """
 
     def copy_skipped(self, batch: Batch) -> None:
         """For the copy layout: fill the records of the loops that a leaving row skips."""

@@ -2,12 +2,18 @@
 
 The rows of a tick come in three runs:
 
-    live rows      one per decoding slot; the device knows their token, position and depth
+    live rows      those of the decoding slots; the device knows their token, position and depth
     rebuilt rows   earlier outputs whose KV is computed again; the host knows everything about them
     prompt rows    likewise
 
 The first two runs use decode attention and the third prompt attention. Depths count from 0 here, and a prelude counts
-as a loop. In a model with a coda, a row that has left the loop may *park*: it does nothing until the coda next runs.
+as a loop.
+
+A slot decodes a *wave* of consecutive positions. The first, its *front*, has a final token. Each of the others runs on
+the token that the one before it would give if it ended now, and is at least one loop behind it. The live rows are the
+fronts of all slots, then the second positions in the same order, and so on.
+
+A row that has left the loop may *park*: it does nothing until the coda next runs, or the rows before it have ended.
 """
 
 from dataclasses import dataclass
@@ -48,13 +54,8 @@ class Stage(IntEnum):
 class Slots(NamedTuple):
     """One int32 or float32 word per slot and field."""
 
-    running: Tensor
-    token: Tensor
-    position: Tensor
-    depth: Tensor
-    survival: Tensor  # the product of (1 - hazard) over this token's loops
-    held: Tensor  # loops since the exit rule first held, that one included
-    left: Tensor  # whether this token has run its last loop
+    running: Tensor  # the positions in its wave, or 0 if it has stopped
+    position: Tensor  # of its front
     last_position: Tensor  # a token that lands here ends the sample
     stop_count: Tensor
     threshold: Tensor
@@ -78,9 +79,21 @@ class Slots(NamedTuple):
     prompt_logprobs: Tensor
 
 
-FLOAT_SLOT_FIELDS = frozenset(
-    {"survival", "threshold", "coldness", "floor", "top_p", "repetition", "frequency", "presence"}
-)
+class Waves(NamedTuple):
+    """One word per field and *home*, which is `slot * wave + position % wave`."""
+
+    token: Tensor
+    depth: Tensor
+    survival: Tensor  # the product of (1 - hazard) over this token's loops
+    held: Tensor  # loops since the exit rule first held, that one included
+    left: Tensor  # whether this token has run its last loop
+    guess: Tensor  # its latest answer for the next token, or -1
+    guessed_at: Tensor  # the loop after which it first gave that answer
+
+
+FRESH_POSITION = {"depth": 0, "survival": 1, "held": 0, "left": 0, "guess": -1, "guessed_at": 0}
+
+FLOAT_FIELDS = frozenset({"survival", "threshold", "coldness", "floor", "top_p", "repetition", "frequency", "presence"})
 
 
 class Counts(NamedTuple):
@@ -90,18 +103,19 @@ class Counts(NamedTuple):
     stepped: Tensor  # live and rebuilt rows
     listed: Tensor  # all rows
     tiles: Tensor
-    computed: Tensor  # `listed`, less any rows at the end whose slots have stopped
+    computed: Tensor  # `listed`, less any live rows at the end that have no position
     parts: Tensor
     runs: Tensor
     stepped_runs: Tensor
     waited: Tensor  # rows that have parked since the last coda, added up over the ticks
+    fronts: Tensor  # the live slots
 
 
 class Rows(NamedTuple):
     """One word per row and field. The host sends `slot` for a live row, and up to `target` for the others."""
 
     slot: Tensor
-    position: Tensor  # -1 if the slot has stopped
+    position: Tensor  # -1 if a live row has nothing to compute; `decide` gives a parked row its position and home back
     depth: Tensor
     token: Tensor
     home: Tensor  # its row of `hidden`
@@ -112,6 +126,8 @@ class Rows(NamedTuple):
     target: Tensor  # the token to score
     record: Tensor
     plane: Tensor  # where table[slot, depth] starts
+    pick: Tensor  # its number among the picks, if it has a task
+    adjusted: Tensor  # its row of `adjusted`
     twin: Tensor  # between the tick's rows and a stage's: the same row's number in the other list
     tile_start: Tensor  # by prompt tile: its first row
     tile_rows: Tensor
@@ -124,8 +140,9 @@ class Report(NamedTuple):
     """
 
     picks: Tensor
-    loops: Tensor  # by live row: the loop it ran, from 1, or 0 if it was parked or its slot had stopped
+    loops: Tensor  # by live row: the loop it ran, from 1; minus its last loop if it was parked; 0 if it was empty
     used: Tensor  # by live row: records taken from its grant
+    fates: Tensor  # by live row: a code from loopserve.tasks
     row: Tensor
     token: Tensor
     rank: Tensor
@@ -171,9 +188,11 @@ class Batch:
     has_coda: bool
     processed_logprobs: bool
     seed: int
+    wave: int  # the most positions in a slot's wave
 
     counts: Counts
     slots: Slots
+    waves: Waves
     rows: Rows
     stage_counts: Counts  # of the rows that `select` has listed
     stage_rows: Rows
@@ -189,7 +208,7 @@ class Batch:
     mixer: Mixer
 
     pool: Tensor  # [record, layer, K or V, KV head, channel]
-    hidden: Tensor  # float32 state between loops: one row per slot, a scratch row, one per scripted row
+    hidden: Tensor  # float32 state between loops: one row per home, a scratch row, one per scripted row
     recalled: Tensor  # [row, 2 * hidden]: with a prelude, `hidden` has its output after the state, and this is a copy
     frequencies: Tensor  # [head_dim / 2], float32
     turns: Tensor  # [row, cos or sin, head_dim / 2], float32
@@ -201,4 +220,4 @@ class Batch:
     attended: Tensor  # [row, heads * head_dim]
     inner: Tensor  # [row, intermediate]
     logits: Tensor  # [pick, vocabulary], float32
-    adjusted: Tensor  # [slot, vocabulary], float32: the logits after bias and penalties
+    adjusted: Tensor  # [slot or guessed row, vocabulary], float32: the logits after bias and penalties

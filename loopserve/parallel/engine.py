@@ -59,7 +59,9 @@ class ParallelEngine(Engine):
             self._let_go = weakref.finalize(self, held.pop_all().close)
         caching, stages = config.enable_prefix_caching, config.pipeline_parallel_size
         scheduler = (
-            PipelineScheduler(machine.capacity, caching, stages) if stages > 1 else Scheduler(machine.capacity, caching)
+            PipelineScheduler(machine.capacity, caching, stages)
+            if stages > 1
+            else Scheduler(machine.capacity, caching, machine.costs)
         )
         updates = GroupUpdates(machine, scheduler.cache.clear, crew, cuts)
         return machine, scheduler, GroupResidency(machine, crew), updates

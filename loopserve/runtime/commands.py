@@ -5,7 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from loopserve.ops.state import FLOAT_SLOT_FIELDS, PROMPT_TILE, STOP_WIDTH, Batch, Slots
+from loopserve.ops.state import FLOAT_FIELDS, FRESH_POSITION, PROMPT_TILE, STOP_WIDTH, Batch, Slots, Waves
 from loopserve.params import MAX_LOGIT_BIAS
 from loopserve.scheduling.plan import Plan
 from loopserve.scheduling.script import ScriptRows
@@ -14,6 +14,9 @@ from loopserve.scheduling.tenancy import Tenancy
 from loopserve.tasks import NOTHING
 
 MAX_COLDNESS = 1e20  # keeps logits times 1 / temperature finite
+
+_FIELDS = Slots._fields + Waves._fields
+_FIELD_TYPES = np.dtype([(name, "f4" if name in FLOAT_FIELDS else "i4") for name in _FIELDS])
 
 
 def _slot_values(tenancy: Tenancy, vocab: int) -> dict[str, float]:
@@ -24,10 +27,7 @@ def _slot_values(tenancy: Tenancy, vocab: int) -> dict[str, float]:
         "running": sequence.generated > 0,  # a fresh slot starts when its last prompt row draws a token
         "token": tenancy.tokens[-1],
         "position": len(tenancy.tokens) - 1,
-        "depth": 0,
-        "survival": 1,
-        "held": 0,
-        "left": 0,
+        **FRESH_POSITION,
         "last_position": len(job.prompt) + job.max_tokens - 1,
         "stop_count": len(job.stop_tokens),
         "threshold": job.threshold,
@@ -69,12 +69,12 @@ class Encoder:
             return int(view.storage_offset() - words.storage_offset())
 
         self._rows = {name: address(view) for name, view in batch.rows._asdict().items()}
-        counts = batch.counts.live, batch.counts.stepped, batch.counts.listed, batch.counts.tiles
+        counts = batch.counts.live, batch.counts.stepped, batch.counts.listed, batch.counts.tiles, batch.counts.fronts
         self._counts, self._grants = np.array(list(map(address, counts)), np.int32), address(batch.grants)
         self._stops, self._trace, self._table = address(batch.stops), address(batch.trace), address(batch.table)
         self._history, self._biases = address(batch.history), (address(batch.bias_tokens), address(batch.bias_values))
         self._slot_fields = np.array([address(view) for view in batch.slots], np.int32)
-        self._slot_type = np.dtype([(name, "f4" if name in FLOAT_SLOT_FIELDS else "i4") for name in Slots._fields])
+        self._wave_fields, self._wave = np.array([address(view) for view in batch.waves], np.int32), batch.wave
         self._slots, self._loops, self._positions = batch.table.shape
         self._vocab = batch.logits.shape[1]
         self._addresses: list[Ints] = []
@@ -84,7 +84,7 @@ class Encoder:
         """Write `n, n addresses, n values` and return its length. Without a plan, the tick has no rows."""
         self._addresses, self._values = [], []
         if plan is None:
-            self._scatter(self._counts, np.zeros(4, np.int32))
+            self._scatter(self._counts, np.zeros_like(self._counts))
         else:
             for tenancy in plan.admitted:
                 self._admit(tenancy)
@@ -92,7 +92,7 @@ class Encoder:
             self._put(self._grants, plan.grants.ravel())
             live = len(plan.live)
             rebuilt, tiles = self._script(plan.script, live) if len(plan.script.slot) else (0, 0)
-            self._scatter(self._counts, np.array([live, live + rebuilt, plan.rows, tiles], np.int32))
+            self._scatter(self._counts, np.array([live, live + rebuilt, plan.rows, tiles, plan.fronts], np.int32))
         message[0] = count = sum(map(len, self._values))
         np.concatenate(self._addresses + self._values, out=message[1 : 1 + 2 * count], casting="same_kind")
         return 1 + 2 * count
@@ -106,8 +106,9 @@ class Encoder:
 
     def _admit(self, tenancy: Tenancy) -> None:
         slot, job, values = tenancy.slot, tenancy.sequence.job, _slot_values(tenancy, self._vocab)
-        fields = np.array([tuple(values[name] for name in Slots._fields)], self._slot_type)
-        self._scatter(self._slot_fields + slot, fields.view(np.int32))
+        fields = np.array([tuple(values[name] for name in _FIELDS)], _FIELD_TYPES)
+        home = slot * self._wave + int(values["position"]) % self._wave
+        self._scatter(np.concatenate([self._slot_fields + slot, self._wave_fields + home]), fields.view(np.int32))
         self._put(self._stops + slot * STOP_WIDTH, np.array(list(job.stop_tokens), np.int32))
         self._put(self._trace + slot * self._positions + len(job.prompt), job.trace)
         if values["adjusts"]:
@@ -126,7 +127,7 @@ class Encoder:
             "position": script.position,
             "depth": script.depth,
             "token": script.token,
-            "home": self._slots + 1 + script.home,  # after the slots' rows and the scratch row
+            "home": self._slots * self._wave + 1 + script.home,  # after the waves' rows and the scratch row
             "parked": (script.depth >= script.loops).astype(np.int32),
             "last": (script.depth + 1 == script.loops).astype(np.int32),
             "ends": ends.astype(np.int32),

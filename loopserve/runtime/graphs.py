@@ -13,8 +13,10 @@ class Buckets:
     """A bucket chooses tiles and grids. Kernels skip rows past the real count, so few buckets are enough."""
 
     def __init__(self, capacity: Capacity) -> None:
-        sizes = [1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024]
-        self._sizes = [size for size in sizes if size < capacity.rows] + [capacity.rows]
+        sizes = {1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792}
+        if capacity.script_rows >= 1024:  # while prompts queue, every tick has a full script
+            sizes |= {capacity.script_rows + 64, capacity.script_rows + 128}
+        self._sizes = [*sorted(size for size in sizes if size < capacity.rows), capacity.rows]
         self.all = list(dict.fromkeys(self.fit(size, prompts) for prompts in (False, True) for size in self._sizes))
 
     def fit(self, rows: int, prompts: bool) -> Bucket:

@@ -18,6 +18,7 @@ class Results(NamedTuple):
     picks: Ints
     loops: Ints
     used: Ints
+    fates: Ints
     row: Ints
     token: Ints
     rank: Ints

@@ -1,25 +1,11 @@
 """A region at a reserved address. Only the physical memory comes and goes, so graphs stay valid."""
 
 import weakref
-from typing import Any
 
 import torch
 
+from loopserve.cuda import call, driver
 from loopserve.runtime.memory import Region, out_of_memory
-
-try:
-    from cuda.bindings import driver
-except ImportError:
-    driver = None
-
-
-def _call(function: Any, *args: object) -> Any:
-    status, *values = function(*args)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed: {status.name}")
-    return values[0] if values else None
 
 
 def can_map(device: torch.device) -> bool:
@@ -27,7 +13,7 @@ def can_map(device: torch.device) -> bool:
         return False
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
     try:
-        return bool(_call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, device.index)))
+        return bool(call(driver.cuDeviceGetAttribute, attribute, call(driver.cuDeviceGet, device.index)))
     except RuntimeError:
         return False
 
@@ -41,9 +27,9 @@ class _Range:
         self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._kind.location.id = device.index
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        page = _call(driver.cuMemGetAllocationGranularity, self._kind, minimum)
+        page = call(driver.cuMemGetAllocationGranularity, self._kind, minimum)
         self._size = -(-size // page) * page
-        self._address = int(_call(driver.cuMemAddressReserve, self._size, 0, 0, 0))
+        self._address = int(call(driver.cuMemAddressReserve, self._size, 0, 0, 0))
         weakref.finalize(self, _free, self._address, self._size, device).atexit = False
         self.__cuda_array_interface__ = {
             "shape": (size,),
@@ -56,19 +42,19 @@ class _Range:
         access = driver.CUmemAccessDesc()
         access.location = self._kind.location
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        memory = _call(driver.cuMemCreate, self._size, self._kind, 0)
+        memory = call(driver.cuMemCreate, self._size, self._kind, 0)
         try:
-            _call(driver.cuMemMap, self._address, self._size, 0, memory, 0)
+            call(driver.cuMemMap, self._address, self._size, 0, memory, 0)
         finally:
-            _call(driver.cuMemRelease, memory)  # the mapping keeps it, so unmapping frees it
+            call(driver.cuMemRelease, memory)  # the mapping keeps it, so unmapping frees it
         try:
-            _call(driver.cuMemSetAccess, self._address, self._size, [access], 1)
+            call(driver.cuMemSetAccess, self._address, self._size, [access], 1)
         except BaseException:
             self.unmap()
             raise
 
     def unmap(self) -> None:
-        _call(driver.cuMemUnmap, self._address, self._size)
+        call(driver.cuMemUnmap, self._address, self._size)
 
 
 def _free(address: int, size: int, device: torch.device) -> None:

@@ -28,6 +28,10 @@ class Platform:
     has_graphs = False
     run_ahead = 1
     """Ticks to keep queued."""
+    speculates = False
+    """By default. A CPU rounds by the batch, so a request that runs alone would no longer repeat its own bits."""
+    row_cost, launch_cost = 1 / 10, 5e6
+    """One more row, as a share of reading the weights; and starting a layer, as the bytes read in that time."""
     host_sharers = 1
     """The ranks that take their KV from this machine's memory."""
 
@@ -71,6 +75,8 @@ class Platform:
 class CudaPlatform(Platform):
     has_graphs = True
     run_ahead = 3
+    speculates = True
+    row_cost, launch_cost = 1 / 256, 2e7
 
     def __init__(self, device: torch.device) -> None:
         try:

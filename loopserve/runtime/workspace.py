@@ -1,11 +1,11 @@
 """Every device buffer other than weights and KV, and what becomes of each across a suspend.
 
-restored, for slots in use    slot fields, stop tokens, biases, histories, traces, tables, hidden and Mamba states
+restored, for slots in use    slots, waves, stop tokens, biases, histories, traces, tables, hidden and Mamba states
 initialised again             counts, the message turn, arrival counters, gate logits, RoPE frequencies
 written before it is read     rows, grants, the report, all activations, the staging buffer
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import torch
@@ -15,7 +15,7 @@ from loopserve.config import Capacity, ModelShape
 from loopserve.errors import ConfigError
 from loopserve.models.placer import Allocate
 from loopserve.ops import state
-from loopserve.ops.state import Batch, Bucket, Counts, Mixer, Parts, Report, Rows, Slots
+from loopserve.ops.state import Batch, Bucket, Counts, Mixer, Parts, Report, Rows, Slots, Waves
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
@@ -24,23 +24,24 @@ STAGING_RECORDS = 512
 
 def report_head(capacity: Capacity) -> int:
     """Words of the report before its picks."""
-    return 1 + 2 * capacity.slots
+    return 1 + 3 * capacity.live_rows
 
 
 def view_report(words: Tensor, capacity: Capacity) -> Report:
-    loops, used = words[1 : report_head(capacity)].view(2, -1)
+    loops, used, fates = words[1 : report_head(capacity)].view(3, -1)
     picks = words[report_head(capacity) :].view(-1, state.PICK_WORDS)
     floats = picks.view(torch.float32)
     row, token, rank, depth = picks.T[:4]
     top_tokens, top_logprobs = picks[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
-    return Report(words[0], loops, used, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
+    return Report(words[0], loops, used, fates, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
 
 
 def message_words(capacity: Capacity) -> int:
     """The size of the largest message of commands."""
-    per_slot = len(Slots._fields) + state.STOP_WIDTH + 2 * MAX_LOGIT_BIAS + capacity.grant_width + 1
+    per_slot = len(Slots._fields) + len(Waves._fields) + state.STOP_WIDTH + 2 * MAX_LOGIT_BIAS
+    per_row = len(Rows._fields) + capacity.grant_width
     uploads = capacity.upload_positions * (capacity.loops + 2)
-    return 1 + 2 * (len(Counts._fields) + capacity.slots * per_slot + capacity.rows * len(Rows._fields) + uploads)
+    return 1 + 2 * (len(Counts._fields) + capacity.slots * per_slot + capacity.rows * per_row + uploads)
 
 
 class Workspace:
@@ -52,7 +53,8 @@ class Workspace:
             (2, len(Counts._fields), 4),
             (2, len(Rows._fields), pitch[0]),
             (len(Slots._fields), pitch[1]),
-            (pitch[1], capacity.grant_width),
+            (len(Waves._fields), pitch[1] * capacity.wave),
+            (pitch[0], capacity.grant_width),
             (slots, state.STOP_WIDTH),
             (2, slots, MAX_LOGIT_BIAS),
             (2, pitch[1], capacity.positions),
@@ -63,9 +65,9 @@ class Workspace:
             raise ConfigError("the record tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
         self.words = allocate((sum(sizes),), torch.int32)
         """All that the host writes to, so that a command is an address and a value."""
-        self._counts, self._rows, self._slots, self._grants, self._stops, self._biases, self._lines, self._table = (
-            part.view(size) for part, size in zip(self.words.split(sizes), shapes, strict=True)
-        )
+        views = [part.view(size) for part, size in zip(self.words.split(sizes), shapes, strict=True)]
+        self._counts, self._rows, self._slots, self._waves = views[:4]
+        self._grants, self._stops, self._biases, self._lines, self._table = views[4:]
         self.turn = allocate((1,), torch.int32)
         self.inbox = allocate((1, message_words(capacity)), torch.int32)
         self.outbox = allocate((report_head(capacity) + rows * state.PICK_WORDS,), torch.int32)
@@ -91,8 +93,9 @@ class Workspace:
             projected=allocate((rows, mixer.projected_size), torch.float32),
             gated=allocate((rows, mixer.inner_size), dtype),
         )
+        states = capacity.homes + 1 + capacity.script_rows
         self._floats = {
-            "hidden": allocate((rows + 1, shape.hidden_size * (1 + shape.prelude)), torch.float32),
+            "hidden": allocate((states, shape.hidden_size * (1 + shape.prelude)), torch.float32),
             "recalled": allocate((rows, 2 * shape.hidden_size * shape.prelude), dtype),
             "frequencies": allocate((shape.head_dim // 2,), torch.float32),
             "turns": allocate((rows, 2, shape.head_dim // 2), torch.float32),
@@ -104,22 +107,24 @@ class Workspace:
             "attended": allocate((rows, shape.query_size), dtype),
             "inner": allocate((rows, shape.intermediate_size), dtype),
             "logits": allocate((rows, shape.vocab_size), torch.float32),
-            "adjusted": allocate((slots, shape.vocab_size), torch.float32),
+            "adjusted": allocate((slots + capacity.guess_rows, shape.vocab_size), torch.float32),
         }
 
     def batch(self, pool: Tensor, processed_logprobs: bool, seed: int = 0) -> Batch:
-        slots = (
-            words.view(torch.float32) if name in state.FLOAT_SLOT_FIELDS else words
-            for name, words in zip(Slots._fields, self._slots, strict=True)
-        )
+        def typed(names: Sequence[str], fields: Tensor) -> Iterator[Tensor]:
+            for name, words in zip(names, fields, strict=True):
+                yield words.view(torch.float32) if name in state.FLOAT_FIELDS else words
+
         return Batch(
             bucket=Bucket(self._capacity.rows, prompts=True),
             copies_kv=self._capacity.copies_kv,
             has_coda=self._has_coda,
             processed_logprobs=processed_logprobs,
             seed=seed,
+            wave=self._capacity.wave,
             counts=Counts(*self._counts[0, :, 0]),
-            slots=Slots(*slots),
+            slots=Slots(*typed(Slots._fields, self._slots)),
+            waves=Waves(*typed(Waves._fields, self._waves)),
             rows=Rows(*self._rows[0]),
             stage_counts=Counts(*self._counts[1, :, 0]),
             stage_rows=Rows(*self._rows[1]),
@@ -144,7 +149,7 @@ class Workspace:
 
     def slot_state(self) -> list[Tensor]:
         """What `open_rows` reads that ticks have changed, and the host's commands do not tell."""
-        return [self._slots]
+        return [self._slots, self._waves]
 
     def row_state(self) -> list[Tensor]:
         """What commands and `open_rows` leave for the rest of a tick."""
@@ -155,9 +160,10 @@ class Workspace:
         if lengths:
             yield from (
                 self._slots,
+                self._waves,
                 self._stops,
                 self._biases,
-                self._floats["hidden"][: self._capacity.slots + 1 + script_rows],
+                self._floats["hidden"][: self._capacity.homes + 1 + script_rows],
             )
         for slot, length in lengths.items():
             yield from (self._lines[:, slot, :length], self._table[slot, :, :length])

@@ -31,6 +31,9 @@ def check_accounts(scheduler: Scheduler) -> None:
 
     places = [scheduler.pool.free_ids(), *(node.records for node in nodes)]
     places += [records for tenancy in tenancies for records in (tenancy.private, scheduler.log.of(tenancy.slot))]
+    guessed = [scheduler.guessed.of(slot) for slot in slots]
+    require(sum(map(len, guessed)) == scheduler.guessed.count, "the count of guessed records is wrong")
+    places += guessed
     places += [plan.grants[plan.owed] for plan in scheduler.in_flight]
     seen = np.bincount(np.concatenate(places, axis=None), minlength=scheduler.pool.total + 1)
     require(not seen[0], "the scratch record was handed out")

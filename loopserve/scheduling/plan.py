@@ -14,7 +14,7 @@ from loopserve.scheduling.tenancy import Tenancy
 class Plan:
     admitted: list[Tenancy]
     live: Ints
-    """The slots that decode."""
+    """The slot of each live row: those that decode, `width` times over."""
     grants: Ints
     """[live row, grant width]: the records that each may take."""
     owed: NDArray[np.bool_]
@@ -22,12 +22,18 @@ class Plan:
     script: ScriptRows
     tenants: tuple[Tenancy | None, ...]
     """By slot, as of this tick."""
+    width: int = 1
+    """The positions that each slot may run. The device drops those of a wider wave."""
     overlaps: int = 0
     """How many of the ticks just before it share no slot state with it, and so need not have ended when it starts."""
 
     @property
     def rows(self) -> int:
         return len(self.live) + len(self.script.slot)
+
+    @property
+    def fronts(self) -> int:
+        return len(self.live) // self.width
 
     def tenancy(self, row: int) -> Tenancy:
         live = len(self.live)

@@ -4,37 +4,48 @@ Ticks run in the order of their plans. So a slot or a record can be handed on th
 whatever is still queued for the old owner runs before anything for the new one.
 """
 
+from bisect import insort
 from collections import OrderedDict, deque
+from operator import neg
 
 import numpy as np
 
 from loopserve.config import Capacity
+from loopserve.scheduling.guesses import GuessedRecords
 from loopserve.scheduling.plan import Plan
 from loopserve.scheduling.prefix_cache import PrefixCache
 from loopserve.scheduling.records import RecordLog, RecordPool
 from loopserve.scheduling.script import Script
 from loopserve.scheduling.sequence import NO_RECORDS, Ints, Job, Sequence
+from loopserve.scheduling.speculation import Costs, Speculation
 from loopserve.scheduling.tenancy import Tenancy
+from loopserve.tasks import GOES_ON
 
 # Admission leaves each sequence room to grow by up to this many loops, so that a newcomer is not preempted at once.
 HEADROOM = 64
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, caching: bool) -> None:
+    def __init__(self, capacity: Capacity, caching: bool, costs: Costs | None = None) -> None:
         self.capacity, self._caching = capacity, caching
         self.pool = RecordPool(capacity.records)
         self.cache = PrefixCache(self.pool)
         self.log = RecordLog(capacity.slots)
+        self.guessed = GuessedRecords(capacity, self.pool, self.log)
+        self.speculation = Speculation(capacity, costs)
         self.script = Script(capacity.script_rows)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Tenancy] = {}  # oldest first
         self.in_flight: deque[Plan] = deque()
-        self.free_slots = list(range(capacity.slots))[::-1]
+        self.free_slots = list(range(capacity.slots))[
+            ::-1
+        ]  # the lowest goes out first, so that samples of a prompt are neighbours
         self.tenants: list[Tenancy | None] = [None] * capacity.slots
         self.decoding = np.zeros(capacity.slots, np.bool_)
+        self._lengths = np.zeros(capacity.slots, np.int64)
         self._starting: list[Tenancy] = []  # those that still have scripted rows
         self.preemptions = self.queried_tokens = self.hit_tokens = self.peak_records = 0
+        self.decode_ticks = self.decoded_tokens = 0
 
     @property
     def available(self) -> int:
@@ -64,28 +75,41 @@ class Scheduler:
 
     def plan(self, only_retained: bool = False) -> Plan | None:
         """The next tick, or None if there is no work until an earlier tick has been settled."""
-        width = self.capacity.grant_width
-        while np.count_nonzero(self.decoding) * width > self.available:
+        grant = self.capacity.grant_width
+        while np.count_nonzero(self.decoding) * grant > self.available:
             if self.in_flight:
                 return None
             self._requeue(next(reversed(self.running.values())))
             self.preemptions += 1
         live = self._live_slots()
-        grants = self._take(len(live) * width).reshape(len(live), width)
+        if (width := self.speculation.widest(len(live), self.available)) > 1:
+            width = self.speculation.choose(width, len(live), float(self._lengths[live].sum()))
+            live = np.tile(live, width)
+        grants = self._take(len(live) * grant).reshape(len(live), grant)
         admitted = self._fill_script(only_retained)
         script = self.script.run_loop()
         if not len(live) and not len(script.slot):
             return None
         self._promote()
-        self.in_flight.append(Plan(admitted, live, grants, np.ones(len(live), np.bool_), script, tuple(self.tenants)))
+        owed = np.ones(len(live), np.bool_)
+        self.in_flight.append(Plan(admitted, live, grants, owed, script, tuple(self.tenants), width))
         return self.in_flight[-1]
 
-    def settle(self, used: Ints) -> Plan:
-        """Close the oldest tick, given the number of records that each of its live rows took."""
+    def settle(self, used: Ints, loops: Ints, fates: Ints) -> Plan:
+        """Close the oldest tick, given the records that each live row took, the loop that it ran and its fate."""
         plan = self.in_flight.popleft()
-        grants, used = plan.grants[plan.owed], used[: len(plan.live)][plan.owed]
-        self.log.append(plan.live[plan.owed], grants, used)
-        self.pool.give(grants[np.arange(grants.shape[1]) >= used[:, None]])
+        rows = np.flatnonzero(plan.owed).reshape(plan.width, -1)  # [place in the wave, slot]
+        slots, grants, used, fates = plan.live[rows[0]], plan.grants[rows], used[rows], fates[rows]
+        self.log.append(slots, grants[0], used[0])
+        self.pool.give(grants[np.arange(grants.shape[2]) >= used[..., None]])
+        if plan.width > 1 or self.guessed.count:
+            self.guessed.settle(slots, grants, used, loops[rows], fates)
+        if plan.width > 1:
+            self.speculation.observe(loops[rows], fates)
+        tokens = (fates > GOES_ON).sum(0)
+        self._lengths[slots] += tokens
+        self.decode_ticks += plan.fronts
+        self.decoded_tokens += int(tokens.sum())
         return plan
 
     def drop_kv(self) -> None:
@@ -172,7 +196,7 @@ class Scheduler:
         del self.waiting[sequence]
         self.running[sequence] = self.tenants[tenancy.slot] = tenancy
         self._starting.append(tenancy)
-        job.retained = True
+        self._lengths[tenancy.slot], job.retained = len(loops), True
         return tenancy
 
     def _promote(self) -> None:
@@ -199,10 +223,11 @@ class Scheduler:
             self.pool.give(plan.grants[own])
             plan.owed[own] = False
         self.pool.give(self.log.of(slot))
+        self.guessed.release(slot)
         self.pool.give(tenancy.private)
         self.cache.release(tenancy.prefix)
         self.log.clear(slot)
-        self.free_slots.append(slot)
+        insort(self.free_slots, slot, key=neg)
         del self.running[tenancy.sequence]
         self.tenants[slot], self.decoding[slot], tenancy.ended = None, False, True
 

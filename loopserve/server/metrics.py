@@ -64,6 +64,7 @@ class Metrics(Collector):
             ("samples_running", "Samples that have a slot.", stats.slots_used),
             ("samples_waiting", "Samples that wait for a slot.", stats.waiting + worker.held_samples),
             ("kv_cache_usage_ratio", "The share of the KV pool that requests hold.", used / stats.records_total),
+            ("ticks_per_token", "The ticks that a sample has taken for a token, so far.", stats.ticks_per_token),
             ("weight_version", "Weight updates so far.", stats.weight_version),
         ):
             yield GaugeMetricFamily(f"loopserve_{name}", text, float(value))
@@ -78,6 +79,10 @@ class Metrics(Collector):
             ("graph_captures", "CUDA graphs captured.", stats.graph_captures),
             ("graph_replays", "Ticks that replayed a graph.", stats.graph_replays),
             ("eager_ticks", "Ticks that ran without a graph.", stats.eager_ticks),
+            ("guesses_made", "Positions that were started on a guess.", stats.guesses_made),
+            ("guesses_accepted", "Guesses that held.", stats.guesses_accepted),
+            ("decode_ticks", "Ticks launched for each sample after its prompt, added up.", stats.decode_ticks),
+            ("decoded_tokens", "Tokens that those ticks gave.", stats.decoded_tokens),
         ):
             yield CounterMetricFamily(f"loopserve_{name}", text, count)
         depths = range(1, self._num_loops + 1)

@@ -20,6 +20,7 @@ class Facts(NamedTuple):
     shares_prefixes: bool
     has_text: bool
     longest_prompt: int
+    can_speculate: bool
 
 
 class Need(NamedTuple):
@@ -41,6 +42,8 @@ class Arm:
     cancels: bool = False
     small_pool: bool = False
     """Just large enough for the largest built-in request."""
+    guesses: bool = False
+    """In nearly every tick, whether or not that pays, and with waves of changing width."""
     compares_states: bool = False
     """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
 
@@ -51,6 +54,8 @@ _GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model h
 _ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
 _SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")
 _TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
+
+_GUESSING = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
 
 _COPY = {"kv_layout": "copy"}
 _SYNCHRONOUS = {"async_scheduling": False}
@@ -67,6 +72,11 @@ def _chunked(chunk: int) -> Arm:
 
 def _squeezed(name: str, options: Mapping[str, Any]) -> Arm:
     return Arm(name, options, 48, shows=evidence.PREEMPTED, cache="cold", small_pool=True)
+
+
+def _guessing(name: str, concurrency: int, options: Mapping[str, Any], **more: Any) -> Arm:
+    options = {**options, "speculate": True}
+    return Arm(name, options, concurrency, shows=evidence.GUESSED, needs=_GUESSING, guesses=True, **more)
 
 
 def _gated(case: Case, delay: int) -> bool:
@@ -97,15 +107,17 @@ ARMS = (
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),
     *(_at("copy-layout", count, _COPY) for count in (16, MOST_SAMPLES)),
-    Arm("synchronous", _COPY | _SYNCHRONOUS, needs=_GPU),
+    Arm("synchronous", _COPY | _SYNCHRONOUS | {"speculate": False}, needs=_GPU),
     Arm(
         "copy-states",
-        _COPY | _SYNCHRONOUS,
+        _COPY | _SYNCHRONOUS | {"speculate": False},
         takes=lambda case: case.built_in and case.params.exit_trace,
         shows=evidence.REPLAYED,
         needs=_LOOPS,
         compares_states=True,
     ),
+    _guessing("speculation", 4, {}),
+    _guessing("speculation-copy", 32, _COPY, cache="cold", cancels=True),
     *map(_chunked, (7, 61)),
     _squeezed("preemption", {"max_num_batched_tokens": 333}),
     _squeezed("copy-preemption", _COPY | {"max_num_batched_tokens": 128}),

@@ -56,6 +56,9 @@ WARM = Evidence(
     "the first prompt was not in the prefix cache",
 )
 PREEMPTED = Evidence(lambda seen: seen.work.preemptions, "nothing was preempted")
+GUESSED = Evidence(
+    lambda seen: 0 < seen.work.guesses_accepted < seen.work.guesses_made, "guesses did not both hold and fail"
+)
 CANCELLED = Evidence(
     lambda seen: any(sample.finish_reason == "abort" and sample.token_ids for sample in _samples(seen)),
     "no request was cancelled in mid-output",

@@ -30,6 +30,8 @@ class Work(NamedTuple):
     eager_ticks: int
     prefix_hit_tokens: int
     preemptions: int
+    guesses_made: int
+    guesses_accepted: int
     rows_per_depth: tuple[int, ...]
 
     @classmethod

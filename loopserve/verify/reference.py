@@ -1,4 +1,4 @@
-"""Each case run alone: one sample at a time, eagerly, synchronously and without the prefix cache."""
+"""Each case run alone: one sample at a time, eagerly, synchronously, and without guesses or the prefix cache."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ OPTIONS: dict[str, Any] = {
     "enforce_eager": True,
     "async_scheduling": False,
     "enable_prefix_caching": False,
+    "speculate": False,
 }
 
 

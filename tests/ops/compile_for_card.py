@@ -14,14 +14,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from loopserve.bench.shapes import SHAPES
-from loopserve.config import Capacity
+from loopserve.config import Capacity, EngineConfig
+from loopserve.engine.sizing import widest_wave
 from loopserve.models import describe
 from loopserve.ops import kernels
 from loopserve.ops.kernels import attention, launch, mamba, matmul, rowwise
 from loopserve.ops.kernels.hopper import build
 from loopserve.ops.state import Bucket
 from loopserve.runtime.mailbox import Mailbox
-from loopserve.runtime.platform import Platform
+from loopserve.runtime.platform import CudaPlatform, Platform
 from loopserve.runtime.runner import tick
 from loopserve.runtime.workspace import Workspace
 
@@ -48,7 +49,8 @@ def compile_ticks(config, capability, dtype, row_counts):
 
     model = describe(config)
     model.place_weights(allocate, dtype)
-    capacity = Capacity(slots=16, positions=1024, loops=4, script_rows=2288, records=15, copies_kv=True)
+    wave = widest_wave(EngineConfig(), model.shape, CudaPlatform)
+    capacity = Capacity(slots=16, positions=1024, loops=4, script_rows=2240, records=15, copies_kv=True, wave=wave)
     workspace = Workspace(allocate, model.shape, capacity, dtype)
     batch = workspace.batch(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
     platform = Platform()

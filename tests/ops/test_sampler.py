@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.tasks import SAMPLE, SCORE
+from loopserve.tasks import GUESS, SAMPLE, SCORE
 from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_batch, kernels, put
 
 pytestmark = MARKS
@@ -41,7 +41,7 @@ def with_picks(settings, vocab, processed=False):
         junk_batch(torch.float32, slots=count, script_rows=1, vocab_size=vocab, processed=processed), count
     )
     batch.report.picks.fill_(count)
-    for view in (batch.report.row, batch.rows.slot, batch.rows.position):
+    for view in (batch.report.row, batch.rows.slot, batch.rows.position, batch.rows.adjusted):
         put(view, torch.arange(count))
     put(batch.rows.task, [SAMPLE] * count)
     for name, neutral in NEUTRAL.items():
@@ -103,6 +103,26 @@ def test_draws_follow_the_distribution(setting, weights, by):
     spread = (wanted * (1 - wanted) / draws).sqrt()
     assert ((token.bincount(minlength=5) / draws - wanted).abs() <= 4 * spread).all()
     torch.testing.assert_close(batch.report.logprob[:draws].cpu(), wanted.log()[token])
+
+
+def test_a_guess_is_the_token_that_would_be_drawn_and_no_more():
+    batch = with_picks(SETTINGS, 131)
+    kernels.sample(batch)
+    drawn = batch.report.token[: len(SETTINGS)].clone()
+    batch.report.token[:], batch.report.logprob[:], batch.rows.task[:] = -1, 7, GUESS
+    compare(batch, lambda ops: ops.sample(batch))
+    assert batch.report.token[: len(SETTINGS)].equal(drawn)
+    assert (batch.report.logprob == 7).all()
+
+
+def test_top_p_draws_the_same_token_whether_or_not_its_floor_is_searched_for():
+    tokens = []
+    for processed in (False, True):
+        torch.manual_seed(1)
+        batch = with_picks([{"top_p": share / 25, "coldness": 0.6} for share in range(1, 25)], 131, processed)
+        kernels.sample(batch)
+        tokens.append(batch.report.token[:24].tolist())
+    assert tokens[0] == tokens[1]
 
 
 @pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])

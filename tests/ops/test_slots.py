@@ -3,49 +3,55 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD, ExitRule
-from loopserve.tasks import SAMPLE
+from loopserve.tasks import DROPPED, GOES_ON, GUESS, SAMPLE
 from tests.ops.twins import DEVICE, MARKS, compare, junk_batch, kernels, put
 
 pytestmark = MARKS
 
 
-def random_tick(live, scripted, copies_kv, coda):
+def random_tick(fronts, scripted, copies_kv, coda, width=1, wave=1):
     """Slots at mixed depths, some of them stopped, and scripted rows in one more slot."""
+    live = fronts * width
     batch = junk_batch(
         torch.float32,
-        slots=live + 2,
+        slots=fronts + 2,
+        wave=wave,
         script_rows=scripted,
         records=8 * live + 256,
         copies_kv=copies_kv,
         num_layers=1,
         outer_layers=int(coda),
     )
-    slots, rows, count = batch.slots, batch.rows, live + 1
+    slots, waves, rows, count = batch.slots, batch.waves, batch.rows, fronts + 1
+    homes = count * wave
     max_loops = torch.randint(1, 5, (count,))
+    left = (torch.rand(homes) < 0.2) * (coda or wave > 1)
     for view, values in (
-        (slots.running, torch.rand(count) < 0.8),
-        (slots.token, torch.randint(70, (count,))),
+        (slots.running, (torch.rand(count) < 0.8) * torch.randint(1, wave + 1, (count,))),
+        (waves.token, torch.randint(3, (homes,))),
+        (waves.guess, torch.randint(-1, 3, (homes,))),
+        (waves.guessed_at, torch.randint(1, 4, (homes,))),
         (slots.position, torch.randint(10, 14, (count,))),
         (slots.max_loops, max_loops),
-        (slots.depth, torch.randint(4, (count,)) % max_loops),
+        (waves.depth, torch.randint(4, (homes,)) % max_loops.repeat_interleave(wave) + left),
         (slots.min_loops, torch.randint(1, 3, (count,))),
-        (slots.survival, torch.rand(count)),
+        (waves.survival, torch.rand(homes)),
         (slots.threshold, torch.rand(count) * 1.3),
-        (slots.held, torch.randint(2, (count,))),
-        (slots.left, (torch.rand(count) < 0.2) * coda),
+        (waves.held, torch.randint(2, (homes,))),
+        (waves.left, left),
         (slots.delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
         (slots.stop_count, torch.randint(3, (count,))),
         (batch.stops, torch.randint(8, batch.stops[:count].shape)),
         (batch.trace, torch.randint(1, 5, batch.trace[:count].shape)),
-        (rows.slot, torch.randperm(count)[:live]),
+        (rows.slot, torch.randperm(count)[:fronts].repeat(width)),
     ):
         put(view, values)
     records = torch.randperm(len(batch.pool) - 1, device=DEVICE).int() + 1
     batch.grants[:live] = records[: 4 * live].view(live, 4)[:, : batch.grants.shape[1]]
-    running = rows.slot[:live]
-    batch.table[running, :, slots.position[running]] = records[4 * live : 8 * live].view(live, 4)
+    running, place = rows.slot[:live], torch.arange(live, device=DEVICE) // fronts
+    batch.table[running, :, slots.position[running] + place] = records[4 * live : 8 * live].view(live, 4)
     batch.table[count] = records[8 * live :].view(4, 64)
     batch.pool.normal_()
 
@@ -58,6 +64,7 @@ def random_tick(live, scripted, copies_kv, coda):
     rows.task[live + scripted - 1] = SAMPLE
     for view, value in zip(batch.counts, (live, live + scripted // 2, live + scripted), strict=False):
         view.fill_(value)
+    batch.counts.fronts.fill_(fronts)
     return batch
 
 
@@ -68,13 +75,40 @@ def test_bookkeeping(live, copies_kv, rule, coda):
     batch = random_tick(live, 9, copies_kv, coda)
     compare(batch, lambda ops: ops.open_rows(batch))
     stopped = batch.slots.running[batch.rows.slot[:live]] == 0
-    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == (stopped | (batch.rows.parked[:live] != 0)).tolist()
-    assert (batch.rows.home[:live] == len(batch.table)).tolist() == stopped.tolist()
+    idle = (stopped | (batch.rows.parked[:live] != 0)).tolist()
+    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == idle
+    assert (batch.rows.home[:live] == len(batch.table)).tolist() == idle
 
     batch.gate[: live + 9].normal_()
     compare(batch, lambda ops: ops.decide(batch, rule))
     put(batch.report.token, torch.randint(8, (int(batch.report.picks),)))
     compare(batch, lambda ops: ops.advance(batch))
+    if copies_kv:
+        compare(batch, lambda ops: ops.copy_skipped(batch))
+
+
+@pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
+@pytest.mark.parametrize(("fronts", "width", "wave"), [(32, 4, 4), (40, 2, 3), (40, 1, 4)])
+def test_waves(fronts, width, wave, copies_kv):
+    batch, live = random_tick(fronts, 9, copies_kv, False, width, wave), fronts * width
+    compare(batch, lambda ops: ops.open_rows(batch))
+    empty = batch.report.fates[:live] == DROPPED
+    assert len(batch.rows.adjusted[:live].unique()) == live
+    batch.gate[: live + 9].normal_()
+    compare(batch, lambda ops: ops.decide(batch, ExitRule.HAZARD))
+    assert (batch.rows.task[:live] == GUESS).any() == (width > 1)
+
+    picked = batch.report.row[: int(batch.report.picks)].clamp(max=live - 1)
+    followers = batch.rows.token[(picked + fronts) % live]
+    put(batch.report.token, torch.where(torch.rand_like(followers.float()) < 0.7, followers, 5))
+    compare(batch, lambda ops: ops.advance(batch))
+    fates = batch.report.fates[:live].view(width, fronts)
+    assert ((fates[1:] > GOES_ON) <= (fates[:-1] > GOES_ON)).all()
+    assert ((fates[1:] == DROPPED) >= (fates[:-1] == DROPPED)).all()
+    assert int(batch.slots.running[batch.rows.slot[:fronts]].max()) == width
+    if width > 1:
+        assert (fates[1] > GOES_ON).any(), "no wave gave two tokens"
+        assert ((fates.flatten() == DROPPED) & ~empty).any(), "no guess failed"
     if copies_kv:
         compare(batch, lambda ops: ops.copy_skipped(batch))
 

@@ -21,13 +21,21 @@ DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the inter
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of a buffer's largest value
 
 
-def junk_batch(dtype, *, slots=4, script_rows=80, positions=64, records=300, copies_kv=False, processed=False, **sizes):
+def junk_batch(
+    dtype, *, slots=4, script_rows=80, positions=64, records=300, copies_kv=False, processed=False, wave=1, **sizes
+):
     """A batch with no rows, and NaN or -1 in everything else."""
     defaults = {"vocab_size": 70, "hidden_size": 40, "intermediate_size": 56, "num_layers": 2, "num_heads": 4}
     defaults |= {"num_kv_heads": 2, "head_dim": 24, "max_positions": positions, "num_loops": 4}
     shape = ModelShape(**defaults | sizes)
     capacity = Capacity(
-        slots=slots, positions=positions, loops=4, script_rows=script_rows, records=records, copies_kv=copies_kv
+        slots=slots,
+        positions=positions,
+        loops=4,
+        script_rows=script_rows,
+        records=records,
+        copies_kv=copies_kv,
+        wave=wave,
     )
 
     def build(allocate):

@@ -14,7 +14,7 @@ from loopserve.params import SamplingParams
 from loopserve.scheduling.invariants import check_accounts
 from loopserve.scheduling.scheduler import Scheduler
 from loopserve.scheduling.sequence import NO_RECORDS, Job, Sequence
-from loopserve.tasks import SAMPLE, SCORE
+from loopserve.tasks import DROPPED, GOES_ON, SAMPLE, SCORE
 
 LOOPS = 4
 VOCAB = 50
@@ -75,21 +75,24 @@ class Row:
     position: int
     depth: int
     state: int
+    token: int = -1
+    left: bool = False
 
 
 @dataclass
 class Slot:
     sequence: Sequence
     table: list  # [position][loop]
-    next: Row | None  # None until the prompt has given a token, and after the last token
+    wave: list  # empty until the prompt has given a token, and after the last token
+    truth: list  # the tokens that it will give, so that some guesses can be right
 
 
 class PaperEngine:
     """Ticks run when they are planned, and their results are read up to `run_ahead` ticks later."""
 
-    def __init__(self, slots=4, records=400, chunk=16, copies=False, caching=True, run_ahead=3):
+    def __init__(self, slots=4, records=400, chunk=16, copies=False, caching=True, run_ahead=3, wave=1):
         capacity = Capacity(
-            slots=slots, positions=64, loops=LOOPS, script_rows=chunk, records=records, copies_kv=copies
+            slots=slots, positions=64, loops=LOOPS, script_rows=chunk, records=records, copies_kv=copies, wave=wave
         )
         self.scheduler, self.run_ahead, self.copies = Scheduler(capacity, caching), run_ahead, copies
         self.memory, self.slots, self.scripted, self.reports = {}, {}, [], deque()
@@ -116,8 +119,8 @@ class PaperEngine:
         raise AssertionError("no end in sight")
 
     def _collect(self):
-        used, picks = self.reports.popleft()
-        plan = self.scheduler.settle(np.array(used, np.int32))
+        by_row, picks = self.reports.popleft()
+        plan = self.scheduler.settle(*(np.array(column, np.int32) for column in by_row))
         for row, token, loops, position in picks:
             tenancy = plan.tenancy(row)
             own = tenancy.sequence
@@ -135,9 +138,14 @@ class PaperEngine:
     def _tick(self, plan):
         for tenancy in plan.admitted:
             own, last = tenancy.sequence, len(tenancy.tokens) - 1
-            resumed = Row(tenancy.slot, last, 0, embed(own.job, tenancy.tokens[-1])) if own.generated else None
-            self.slots[tenancy.slot] = Slot(own, tenancy.table.tolist(), resumed)
-        live = [self.slots[slot].next for slot in plan.live.tolist()]
+            resumed = [Row(tenancy.slot, last, 0, embed(own.job, tenancy.tokens[-1]))] if own.generated else []
+            self.slots[tenancy.slot] = Slot(own, tenancy.table.tolist(), resumed, alone(own)[0])
+        waves = [self.slots[slot].wave for slot in plan.live[: plan.fronts].tolist()]
+        for wave in waves:
+            del wave[plan.width :]
+        present = [wave[place] if place < len(wave) else None for place in range(plan.width) for wave in waves]
+        live = [row if row and not row.left else None for row in present]
+        loops = [0 if not row else -row.depth if row.left else row.depth + 1 for row in present]
         used = [self._enter(row, grant) if row else 0 for row, grant in zip(live, plan.grants.tolist(), strict=True)]
         script = [type(plan.script)(*fields) for fields in zip(*(part.tolist() for part in plan.script), strict=True)]
         assert len(script) <= self.scheduler.capacity.script_rows
@@ -151,20 +159,27 @@ class PaperEngine:
             table = self.slots[row.slot].table[: row.position + 1]
             row.state = hash(tuple(self._read(records[row.depth]) for records in table))
 
-        picks = []
-        for index, row in enumerate(live):
-            if row and leaves(self.slots[row.slot].sequence.job, row.state, row.depth):
+        for row in filter(None, live):
+            row.left = leaves(self.slots[row.slot].sequence.job, row.state, row.depth)
+            if row.left:
                 self._leave(row)
-                picks.append((index, self._advance(row), row.depth + 1, row.position))
-            elif row:
-                row.depth += 1
+            row.depth += 1
+        fates, picks = [DROPPED] * len(live), []
+        for index, wave in enumerate(waves):
+            for place, (row, token) in enumerate(self._advance(wave, plan.width)):
+                fates[index + place * len(waves)] = GOES_ON if token is None else row.depth
+                if token is not None:
+                    picks.append((index + place * len(waves), token, row.depth, row.position))
         for index, (row, command) in enumerate(zip(self.scripted, script, strict=True), len(live)):
             if row.depth + 1 == command.loops:
                 self._leave(row)
-                if command.task in (SAMPLE, SCORE):
-                    token = self._advance(row) if command.task == SAMPLE else None
-                    picks.append((index, token, row.depth + 1, row.position))
-        return used, picks
+                if command.task == SAMPLE:
+                    row.left, wave = True, self.slots[row.slot].wave
+                    wave.append(row)
+                    picks.append((index, self._advance(wave, 1)[0][1], row.depth + 1, row.position))
+                elif command.task == SCORE:
+                    picks.append((index, None, row.depth + 1, row.position))
+        return (used, loops, fates), sorted(picks, key=lambda pick: pick[0])
 
     def _start(self, row):
         return self.homes[row.home].state if row.depth else embed(self.slots[row.slot].sequence.job, row.token)
@@ -173,7 +188,7 @@ class PaperEngine:
         slot = self.slots[row.slot]
         loops = slot.sequence.job.max_loops
         if row.depth == 0:
-            slot.table.append(grant[:loops] if self.copies else grant * loops)
+            slot.table[row.position :] = [grant[:loops] if self.copies else grant * loops]
             return loops if self.copies else 1
         if self.copies:
             return 0
@@ -186,12 +201,23 @@ class PaperEngine:
             for record in skipped:
                 self._write(record, self._read(own))
 
-    def _advance(self, row):
-        slot = self.slots[row.slot]
-        job, token = slot.sequence.job, draw(slot.sequence, row.state)
-        stops = ends(job, token, row.position + 2 - len(job.prompt))
-        slot.next = None if stops else Row(row.slot, row.position + 1, 0, embed(job, token))
-        return token
+    def _advance(self, wave, width):
+        """Returns the rows that stay or end, each with its token if that is final."""
+        kept, follower = [], []
+        for place, row in enumerate(wave):
+            slot = self.slots[row.slot]
+            job, token = slot.sequence.job, draw(slot.sequence, row.state)
+            count = row.position + 2 - len(job.prompt)
+            if not row.left and row.state % 5 < 3 and count <= len(slot.truth):
+                token = slot.truth[count - 1]
+            kept.append((row, token if row.left and all(final is not None for _, final in kept) else None))
+            if place + 1 == len(wave) or wave[place + 1].token != token:
+                follower = (
+                    [] if ends(job, token, count) else [Row(row.slot, row.position + 1, 0, embed(job, token), token)]
+                )
+                break
+        wave[:] = ([row for row, token in kept if token is None] + follower)[:width]
+        return kept
 
     def _write(self, record, value):
         life = self.scheduler.pool.lives[record]

@@ -25,7 +25,7 @@ def random_sequence(random):
     )
 
 
-def run_traffic(seed, copies):
+def run_traffic(seed, copies, wave=1):
     random, events = Random(seed), Counter()
     exact_fit = (LONGEST_PROMPT + LONGEST_OUTPUT - 1 + copies) * LOOPS
     engine = PaperEngine(
@@ -35,8 +35,10 @@ def run_traffic(seed, copies):
         copies=copies,
         caching=random.random() < 0.85,
         run_ahead=random.choice((1, 2, 3)),
+        wave=wave,
     )
     scheduler, submitted, aborted = engine.scheduler, [], set()
+    scheduler.speculation.forced = iter(lambda: random.choice((1, 2, 3, 4, 4, 4, 4)), None)
     for _ in range(200):
         chance = random.random()
         if chance < 0.25 and len(scheduler.waiting) < 6:
@@ -69,6 +71,9 @@ def run_traffic(seed, copies):
             assert engine.scored.get(own, set()) == set(range(1, len(own.job.prompt)))
     assert scheduler.available == scheduler.pool.total
     assert len(scheduler.free_slots) == scheduler.capacity.slots
+    assert not scheduler.guessed.count
+    made, accepted = scheduler.speculation.made, scheduler.speculation.accepted
+    events += Counter({"right guesses": accepted, "wrong guesses": made - accepted})
     return events + Counter(preemptions=scheduler.preemptions, hits=scheduler.hit_tokens)
 
 

@@ -9,8 +9,9 @@ from loopserve.ops.kernels.matmul import linear, project_branch, project_qkv, sw
 from loopserve.ops.kernels.penalties import adjust
 from loopserve.ops.kernels.rowwise import add_norm, enter, exit_gate, gather_picks, rotary
 from loopserve.ops.kernels.sampler import sample
-from loopserve.ops.kernels.slots import advance, copy_skipped, decide, open_rows
+from loopserve.ops.kernels.slots import copy_skipped, decide, open_rows
 from loopserve.ops.kernels.stages import keep_state, recall, select, start_state
+from loopserve.ops.kernels.waves import advance
 
 __all__ = [
     "add_norm",

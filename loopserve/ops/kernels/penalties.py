@@ -5,7 +5,7 @@ import triton.language as tl
 
 from loopserve import params
 from loopserve.ops.kernels.launch import Pointer, Value, launch
-from loopserve.ops.kernels.slots import PICK_WORDS, SAMPLE
+from loopserve.ops.kernels.slots import PICK_WORDS, SCORE
 from loopserve.ops.state import Batch, Report, Rows, Slots
 
 BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
@@ -38,8 +38,9 @@ def _adjust(
     picked = pick < tl.load(report.picks)
     row = tl.load(report.row + pick * PICK_WORDS, picked, 0)
     slot = tl.load(rows.slot + row, picked, 0)
-    if picked & (tl.load(rows.task + row) == SAMPLE) & (tl.load(slots.adjusts + slot) != 0):
-        logits, adjusted = all_logits + pick.to(tl.int64) * VOCAB, all_adjusted + slot.to(tl.int64) * VOCAB
+    if picked & (tl.load(rows.task + row) != SCORE) & (tl.load(slots.adjusts + slot) != 0):
+        logits = all_logits + pick.to(tl.int64) * VOCAB
+        adjusted = all_adjusted + tl.load(rows.adjusted + row).to(tl.int64) * VOCAB
         tallies = adjusted.to(tl.pointer_type(tl.int32))  # the row holds the counts until it is overwritten
         for start in range(0, VOCAB, BLOCK):
             token = start + tl.arange(0, BLOCK)

@@ -3,13 +3,11 @@
 import triton
 import triton.language as tl
 
-from loopserve import tasks
 from loopserve.ops.kernels.launch import Pointer, Value, launch
 from loopserve.ops.kernels.noise import hashed
-from loopserve.ops.kernels.slots import PICK_WORDS
+from loopserve.ops.kernels.slots import GUESS, PICK_WORDS, SCORE
 from loopserve.ops.state import Batch, Report, Rows, Slots
 
-SCORE = tl.constexpr(tasks.SCORE)
 LOWEST = tl.constexpr(-float("inf"))
 
 
@@ -169,7 +167,6 @@ def _report(
     """Log-probabilities under the given floor and coldness. A coldness of 0 makes `token` certain."""
     log_mass = tl.where(coldness == 0, 0.0, tl.log(_weigh(logits, high, floor, coldness, VOCAB, BLOCK)[0]))
     own = tl.load(logits + token) - high
-    tl.store(report.token + at, token)
     tl.store(report.logprob + at, own * coldness - log_mass)
     if wanted >= 0:
         ahead = tl.zeros((BLOCK,), tl.int32)
@@ -208,14 +205,16 @@ def _sample(
             else:
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.adjusts + slot) != 0:
-                    drawn = adjusted + slot.to(tl.int64) * VOCAB
+                    drawn = adjusted + tl.load(rows.adjusted + row).to(tl.int64) * VOCAB
                     top, bottom = _survey(drawn, VOCAB, BLOCK)
                 position = tl.load(rows.position + row)
                 token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 wanted = tl.load(slots.logprobs + slot)
                 if PROCESSED:
                     logits, high, floor, coldness = drawn, top, kept, tl.load(slots.coldness + slot)
-            _report(logits, high, floor, coldness, token, wanted, report, at, VOCAB, BLOCK)
+            tl.store(report.token + at, token)
+            if tl.load(rows.task + row) != GUESS:
+                _report(logits, high, floor, coldness, token, wanted, report, at, VOCAB, BLOCK)
         else:
             tl.store(report.token + at, 0)
             tl.store(report.logprob + at, float("nan"))

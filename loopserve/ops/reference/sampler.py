@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loopserve.ops.state import Batch
-from loopserve.tasks import SCORE
+from loopserve.tasks import GUESS, SCORE
 
 _BLOCK = 64  # picks at a time, which bounds the temporaries
 
@@ -44,13 +44,13 @@ def _filtered(batch: Batch, slot: Tensor, logits: Tensor) -> Tensor:
     return torch.where(logits >= floor, logits * coldness, -torch.inf)
 
 
-def _sample_block(batch: Batch, picks: slice) -> None:
+def _sample_block(batch: Batch, block: slice) -> None:
     rows, slots, report = batch.rows, batch.slots, batch.report
-    row = report.row[picks]
+    row = report.row[block]
     slot, scored = rows.slot[row], rows.task[row] == SCORE
-    raw, adjusts = batch.logits[picks], (slots.adjusts[slot] != 0) & ~scored
+    raw, adjusts = batch.logits[block], (slots.adjusts[slot] != 0) & ~scored
     broken = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
-    logits = torch.where(adjusts[:, None], batch.adjusted[slot], raw) if adjusts.any() else raw
+    logits = torch.where(adjusts[:, None], batch.adjusted[rows.adjusted[row]], raw) if adjusts.any() else raw
     high, token = logits.max(1)
     logits = logits - high[:, None]
     logits[broken] = 0
@@ -69,15 +69,17 @@ def _sample_block(batch: Batch, picks: slice) -> None:
             reported[drawn] = kept
     token = torch.where(scored, rows.target[row], token).masked_fill(broken, 0)[:, None]
 
-    logprobs = reported.log_softmax(1)
-    report.token[picks] = token[:, 0]
+    report.token[block] = token[:, 0]
+    told = ((rows.task[row] != GUESS) | broken).nonzero()[:, 0]  # a guess needs only its token
+    picks, slot, scored, broken = block.start + told, slot[told], scored[told], broken[told]
+    token, ranked, logprobs = token[told], ranked[told], reported[told].log_softmax(1)
     report.logprob[picks] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
-    wanted = int(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).max())
+    wanted = max(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).tolist(), default=-1)
     if wanted >= 0:
-        report.rank[picks] = (ranked > ranked.gather(1, token)).sum(1) + 1
+        report.rank[picks] = (ranked > ranked.gather(1, token)).sum(1).int() + 1
         best = ranked.topk(wanted).indices.sort().values  # among equals, the lower token comes first
         best = best.gather(1, ranked.gather(1, best).argsort(descending=True, stable=True))
-        report.top_tokens[picks, :wanted] = best
+        report.top_tokens[picks, :wanted] = best.int()
         report.top_logprobs[picks, :wanted] = logprobs.gather(1, best)
 
 

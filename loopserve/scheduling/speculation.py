@@ -1,0 +1,76 @@
+"""How many positions of each sample a tick runs at once. Any width gives the same output."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from loopserve.config import Capacity
+from loopserve.scheduling.sequence import Ints
+from loopserve.tasks import DROPPED, GOES_ON
+
+MEMORY = 0.95  # the weight that each token leaves to those before it
+MARGIN = 1.02  # by which a wider wave must promise to win
+PAUSE, PROBE = 400, 32  # ticks without guesses, and then with them, to see whether they hold again
+
+
+class Costs(NamedTuple):
+    """Times, as the bytes that the device could read in them."""
+
+    tick: float
+    head: float
+    row: float
+    position: float
+    """Of one row's context."""
+
+
+class Speculation:
+    def __init__(self, capacity: Capacity, costs: Costs | None) -> None:
+        self._capacity, self._costs = capacity, costs
+        self._loops = float(capacity.loops)
+        self._settled = self._loops / 2
+        """The loop from which a token's guess stays right. Both are running means, and this one starts in hope."""
+        self._quiet = 0
+        self.forced: Iterator[int] | None = None
+        """Widths to use whether or not they pay, for checking results."""
+        self.made = self.accepted = 0
+        self.settled_at = np.zeros(capacity.loops + 1, np.int64)
+
+    def widest(self, samples: int, records: int) -> int:
+        """Guesses get only rows and records that are to spare."""
+        capacity = self._capacity
+        if not samples or capacity.wave == 1:
+            return 1
+        rows = min(capacity.guess_rows, records // (capacity.loops + 4 * capacity.grant_width))
+        return max(1, min(capacity.wave, rows // samples))
+
+    def choose(self, widest: int, samples: int, context: float) -> int:
+        """`context` is the samples' length, all together."""
+        if self.forced is not None:
+            return min(next(self.forced), widest)
+        width = self._fastest(widest, samples, context, self._settled)
+        self._quiet = (self._quiet + 1) % (PAUSE + PROBE) if width == 1 else 0
+        return width if self._quiet < PAUSE else self._fastest(widest, samples, context, self._loops / 2)
+
+    def observe(self, loops: Ints, fates: Ints) -> None:
+        """A tick's rows, by [place in the wave, sample]."""
+        final = fates > GOES_ON
+        self.made += int(np.count_nonzero(loops[1:] == 1))
+        self.accepted += int(np.count_nonzero(final[:-1] & (fates[1:] != DROPPED)))
+        if len(settled := fates[final]):
+            self.settled_at += np.bincount(settled, minlength=len(self.settled_at))
+            share = 1 - MEMORY ** len(settled)
+            self._settled += share * (float(settled.mean()) - self._settled)
+            self._loops += share * (float(np.abs(loops[final]).mean()) - self._loops)
+
+    def _fastest(self, widest: int, samples: int, context: float, settled: float) -> int:
+        assert self._costs is not None
+        tick, head, row, position = self._costs
+        rows = samples * row + context * position
+        best, least = 1, self._loops * (tick + rows + head * (1 - (1 - 1 / self._loops) ** samples))
+        for width in range(2, widest + 1):
+            # A position starts once the guess before it has settled and the wave has room: a soft maximum of the two.
+            ticks = (settled**6 + (self._loops / width) ** 6) ** (1 / 6)
+            if (time := ticks * (tick + width * rows + head)) * MARGIN < least:
+                best, least = width, time
+        return best
