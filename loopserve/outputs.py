@@ -161,7 +161,7 @@ class EngineStats:
     prefix_queried_tokens: int
     prefix_hit_tokens: int
     rows_per_depth: tuple[int, ...]
-    """Positions computed at loop 1, 2, and so on, prompts and wrong guesses included."""
+    """Positions computed at loop 1, 2, and so on, prompts included and wrong guesses left out."""
     offloaded_bytes: int
     """KV copied to host memory by all suspends so far."""
     weight_version: int

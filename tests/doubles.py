@@ -77,7 +77,7 @@ class SimulatedGpu(Platform):
         return super().host_buffer(shape, dtype)
 
     def kv_budget(self, held, utilization, buffers=0):
-        return 32 * 2**20 - buffers
+        return 36 * 2**20 - buffers
 
     def fence(self):
         marker = object()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.bench import host, idle, stock_settings, timing, workloads
+from loopserve.bench import guessing, host, idle, stock_settings, timing, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
 from loopserve.bench.suites import SUITES, measure, prepared
@@ -145,6 +145,24 @@ def test_suites_share_an_engine_and_its_runs_and_the_plot_reads_them(capsys, mon
     with pytest.raises(SystemExit):
         plot["main"]([str(output), str(tmp_path / "other.json"), "--output", str(tmp_path / "short.svg")])
     assert "cannot share a figure" in capsys.readouterr().err
+
+
+def test_arranged_weights_guess_as_well_as_was_asked_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 4096}
+    monkeypatch.setitem(SHAPES, "ouro-small", OURO_SMALL | sizes)
+    monkeypatch.setitem(
+        workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], throughput=[Workload("short", 2, 12, 16, waves=1)])
+    )
+    monkeypatch.setattr(guessing, "SHARES", (0.0, 0.6))
+    output = tmp_path / "out.json"
+    assert bench(capsys, "--suite=speculation", "--max-num-batched-tokens=32", "--output", output)[0] == 0
+    never, often = json.loads(output.read_text())["speculation"]
+    assert never["share_measured"] < 0.02 and never["ticks_per_token"] == pytest.approx(4, abs=0.05)
+    assert often["share_measured"] == pytest.approx(0.6, abs=0.12) and 2 < often["ticks_per_token"] < 3
+
+    plot = runpy.run_path(Path(__file__).parents[1] / "examples/plot_speculation.py")
+    plot["main"]([str(output), "--output", str(tmp_path / "out.svg")])
+    assert "synthetic" in (tmp_path / "out.svg").read_text()
 
 
 def test_a_setting_of_transformers_that_fails_leaves_the_others(capsys, monkeypatch):

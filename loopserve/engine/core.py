@@ -147,6 +147,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, runner = self._scheduler, self._runner
+        rows = self._rows_per_depth + scheduler.speculation.rows_kept
         return EngineStats(
             ticks=runner.replays + runner.eager_ticks,
             graph_captures=runner.graphs.captures,
@@ -162,7 +163,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             prefix_queried_tokens=scheduler.queried_tokens,
             prefix_hit_tokens=scheduler.hit_tokens,
-            rows_per_depth=tuple(self._rows_per_depth[-self.loop_limit :].tolist()),
+            rows_per_depth=tuple(rows[-self.loop_limit :].tolist()),
             offloaded_bytes=self._residency.offloaded_bytes,
             weight_version=self._updates.version,
             guesses_made=scheduler.speculation.made,
@@ -241,7 +242,7 @@ class Engine:
         results = self._runner.collect()
         plan = self._scheduler.settle(results.used, results.loops, results.fates)
         depth = plan.script.depth
-        loops = np.concatenate([results.loops[: len(plan.live)].clip(0), depth[depth < plan.script.loops] + 1])
+        loops = np.concatenate([results.loops[: plan.fronts].clip(0), depth[depth < plan.script.loops] + 1])
         self._rows_per_depth += np.bincount(loops, minlength=len(self._rows_per_depth))
         for sample in deliver(plan, results, self._updates.version, self.tokenizer):
             if sample.finish_reason is not None:

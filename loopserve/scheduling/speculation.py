@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loopserve.config import Capacity
 from loopserve.scheduling.sequence import Ints
@@ -33,8 +34,17 @@ class Speculation:
         self._quiet = 0
         self.forced: Iterator[int] | None = None
         """Widths to use whether or not they pay, for checking results."""
-        self.made = self.accepted = 0
-        self.settled_at = np.zeros(capacity.loops + 1, np.int64)
+        self.made = 0
+        self.settled_at, self._accepted_at = np.zeros((2, capacity.loops + 1), np.int64)
+
+    @property
+    def accepted(self) -> int:
+        return int(self._accepted_at.sum())
+
+    @property
+    def rows_kept(self) -> NDArray[np.int64]:
+        """By loop, the rows that ran on a guess which then held."""
+        return self._accepted_at[::-1].cumsum()[::-1]
 
     def widest(self, samples: int, records: int) -> int:
         """Guesses get only rows and records that are to spare."""
@@ -56,7 +66,8 @@ class Speculation:
         """A tick's rows, by [place in the wave, sample]."""
         final = fates > GOES_ON
         self.made += int(np.count_nonzero(loops[1:] == 1))
-        self.accepted += int(np.count_nonzero(final[:-1] & (fates[1:] != DROPPED)))
+        accepted = np.abs(loops[1:][final[:-1] & (fates[1:] != DROPPED)])
+        self._accepted_at += np.bincount(accepted, minlength=len(self._accepted_at))
         if len(settled := fates[final]):
             self.settled_at += np.bincount(settled, minlength=len(self.settled_at))
             share = 1 - MEMORY ** len(settled)

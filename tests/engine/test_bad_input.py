@@ -136,7 +136,7 @@ def test_the_context_cuts_an_output_short_and_adapts_to_the_pool(make_llm):
         ("kv_cache_memory_bytes", 100),
         ("kv_layout", "paged"),
         ("load_format", "pickle"),
-        ("speculate", True),
+        ("speculate", "yes"),
         ("tensor_parallel_size", 0),
         ("rank_timeout", 0),
     ],

@@ -25,7 +25,7 @@ def with_pool(make_llm, device):
 
 @both_layouts
 def test_a_generated_position_holds_as_many_records_as_its_layout_says(with_pool, layout):
-    engine = with_pool(200, kv_layout=layout, async_scheduling=False).engine
+    engine = with_pool(200, kv_layout=layout, async_scheduling=False, speculate=False).engine
     engine.add_request("id", PROMPTS[0], params(exit_trace=[4, 1, 4, 2, 3, 1], max_tokens=7))
     held = []
     while engine.has_unfinished_requests():

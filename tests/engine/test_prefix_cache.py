@@ -107,7 +107,7 @@ def test_prompt_scores_are_complete_when_the_prompt_is_cached(make_llm, device, 
 @pytest.mark.parametrize(("requests", "n"), [(1, 6), (6, 1)], ids=["samples", "requests"])
 def test_equal_prompts_that_arrive_together_are_computed_and_stored_once(make_llm, device, chunk, requests, n):
     """Each further sample computes the last position again, because it draws its first token from that state."""
-    llm = make_llm(device=device, max_num_batched_tokens=chunk, async_scheduling=False)
+    llm = make_llm(device=device, max_num_batched_tokens=chunk, async_scheduling=False, speculate=False)
     llm.generate([PROMPT] * requests, params(n=n, max_tokens=5, exit_trace=[4] * 5))
     stats = llm.engine.stats()
     assert stats.rows_per_depth == (LENGTH + 5 + 6 * 4,) * LOOPS

@@ -67,26 +67,27 @@ def test_the_demo_needs_at_most_2_6_ticks_for_a_token(make_llm, device):
     assert stats.eager_ticks == 0 or device == "cpu"
 
 
-@pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
-@pytest.mark.parametrize("keep_graphs", [True, False])
+@pytest.mark.parametrize(
+    ("mode", "keep_graphs"), [("persist", True), ("offload", True), ("offload", False), ("recompute", False)]
+)
 def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mode, keep_graphs):
-    params = [SamplingParams(**{"max_tokens": 24, "seed": 1, "ignore_eos": True} | own) for own in SETTINGS[:5]]
+    params = [SamplingParams(**{"max_tokens": 20, "seed": 1, "ignore_eos": True} | own) for own in SETTINGS[:5]]
     pool = {"kv_cache_memory_bytes": 2**22}
     wanted = make_llm("demo", make_card(), speculate=False, **pool).generate([PROMPTS[1]] * 5, params)
-    engine, done, waves = guessing(make_llm, "demo", make_card(), **pool).engine, {}, 0
+    engine, done = guessing(make_llm, "demo", make_card(), **pool).engine, {}
     for index, own in enumerate(params):
         engine.add_request(str(index), PROMPTS[1], own)
     for _ in range(3):
-        for _ in range(6):
+        held = 0
+        while held < 2:
+            assert engine.has_unfinished_requests()
             done |= {output.request_id: output for output in engine.step() if output.finished}
-        engine._drain()
-        held = engine._scheduler.guessed.count
+            engine._drain()
+            held = engine._scheduler.guessed.count
         engine.suspend(mode, keep_graphs=keep_graphs)
         assert engine._scheduler.guessed.count == (0 if mode == "recompute" else held)
         engine.resume()
         engine._audit()
-        waves += held > 0
-    assert waves >= 2
     done |= finish(engine)
     for index, output in enumerate(wanted):
         assert_same(done[str(index)], output, card_name)

@@ -3,10 +3,10 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from loopserve import CheckpointError, DeviceMemoryError, EngineStateError
+from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish
-from tests.parallel.ranks import LAYOUTS, PROMPT, TP2, TP2_PP2, endless, fail_once, on_all, on_ranks, start
+from tests.parallel.ranks import LAYOUTS, PP2, PROMPT, TP2, TP2_PP2, endless, fail_once, on_all, on_ranks, start
 
 AWAKE, GONE = [True] * 3, [False] * 3
 FEW_BUCKETS = {"max_num_seqs": 2, "max_num_batched_tokens": 14}
@@ -50,6 +50,12 @@ def test_every_mode_in_mid_prompt_and_in_mid_token(make_group, wanted, layout):
             assert (on_all(engine, "resident"), on_all(engine, "asleep")) == (AWAKE, [])
     assert_same(finish(engine)["a"], wanted)
     assert (on_ranks(engine, "captures"), on_all(engine, "eager_ticks")) == (captures, 0)
+    assert (engine.stats().guesses_made > 0) == (layout == TP2)
+
+
+def test_a_pipeline_refuses_speculation(make_group):
+    with pytest.raises(ConfigError, match="guesses do not run in a pipeline"):
+        make_group(PP2, speculate=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

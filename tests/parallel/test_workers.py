@@ -16,7 +16,6 @@ from loopserve import LLM, ConfigError, EngineStateError
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.parallel import engine as parallel_engine
-from loopserve.server.worker import Worker
 from tests.checkpoints import OURO_RANDOM
 from tests.parallel.ranks import PP2, PROMPT, TP2, TP2_PP2, alive, assert_gone, endless, fail_once, start
 
@@ -99,8 +98,9 @@ def test_an_error_in_a_workers_tick_is_quoted(make_group):
 
 
 def test_a_rank_that_dies_while_idle_shows_in_the_servers_health():
+    serving = pytest.importorskip("loopserve.server.worker")
     engine = LLM(device="cpu", tensor_parallel_size=2, kv_cache_memory_bytes=2**20, rank_timeout=7).engine
-    server = Worker(engine, print, print)
+    server = serving.Worker(engine, print, print)
     assert (engine._crew.timeout, server.has_failed) == (7, False)
     workers(engine)[0].terminate()
     assert engine._crew._ended.wait(3)

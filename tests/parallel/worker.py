@@ -63,7 +63,7 @@ def fail_once(self, rank, path, error):
 def counted_run(self, bucket):
     """As rank 0 counts them, which leaves out the ticks without rows that come before a capture."""
     replayed = RankRunner._run(self, bucket)
-    if self._message_words > 9:
+    if self._message_words > 1 + 2 * len(self._encoder._counts):
         self.replays += replayed
         self.eager_ticks += not replayed
 

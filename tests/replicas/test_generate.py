@@ -131,7 +131,9 @@ def test_losing_all_is_an_error_that_names_the_cause(near):
     assert llm.engine._cluster.closed
 
 
-def test_ctrl_c_aborts_the_call_and_leaves_the_replicas_usable(near):
+def test_ctrl_c_aborts_the_call_and_leaves_the_replicas_usable(near, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     llm, (first, _) = near(max_num_seqs=1)
 
     def press(method, *_):

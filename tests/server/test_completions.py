@@ -191,11 +191,15 @@ def test_metrics_count_what_was_served(serve):
         "kv_records:cached": 40,
         "kv_cache_usage_ratio": 0,
         "graph_replays_total": stats.graph_replays,
+        "guesses_made_total": stats.guesses_made,
+        "guesses_accepted_total": stats.guesses_accepted,
+        "decoded_tokens_total": 20,
+        "ticks_per_token": found["decode_ticks_total"] / 20,
         "exit_depth_sum": sum(depths),
         **{f"exit_depth_bucket:{most}.0": sum(depth <= most for depth in depths) for most in (1, 2, 3, 4)},
     }
     assert {name: found[name] for name in expected} == expected
-    assert stats.graph_replays > 0
+    assert min(stats.graph_replays, stats.guesses_accepted) > 0
 
 
 def test_a_model_may_run_more_loops_than_its_default(serve, tmp_path):

@@ -29,6 +29,8 @@ def assert_complete(report, skipped):
     assert (arms["concurrency-128"].most_running, arms["concurrency-128"].requests) == (128, 256)
     assert arms["preemption"].work.preemptions and arms["copy-preemption"].work.preemptions
     assert arms["warm-cache"].work.prefix_hit_tokens > arms["cold-cache"].work.prefix_hit_tokens > 0
+    assert arms["speculation"].work.guesses_made > arms["speculation"].work.guesses_accepted > 0
+    assert arms["copy-states"].work.guesses_made == 0
     for name, arm in arms.items():
         assert arm.differences.compared > arm.requests
         assert arm.work.ticks == (arm.work.eager_ticks if name == "eager" else arm.work.graph_replays) > 0
@@ -65,15 +67,17 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
 
 
 NO_EXIT_RULE = {"gate", "delayed-gate"}
-ONE_LOOP = NO_EXIT_RULE | {"trace", "copy-states"}
-SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | {"cold-cache", "warm-cache", "n-samples"}}
+NO_GUESSES = {"speculation", "speculation-copy"}
+ONE_LOOP = NO_EXIT_RULE | NO_GUESSES | {"trace", "copy-states"}
+NO_SHARING = {"cold-cache", "warm-cache", "n-samples"}
+SKIPPED = {"huginn": NO_GUESSES, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
 other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 
 
 @other_families
 def test_every_family_passes(check, family, model):
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
-    arms |= {"copy-states", "preemption", "copy-preemption"}
+    arms |= {"copy-states", "preemption", "copy-preemption", "speculation"}
     short = {"hf_overrides": {"max_position_embeddings": 40, "block_size": 40}}
     report = check("simulated", *arms, model=model, options=short, exit_threshold=MIXED_EXITS.get(family))
     assert_passed(report)
