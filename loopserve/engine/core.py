@@ -132,7 +132,7 @@ class Engine:
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite some or all weights, by their checkpoint names. Suspended weights are woken first.
 
-        The prefix cache is emptied. Requests in flight go on with the KV that they have.
+        The prefix cache is emptied and guesses are dropped. Requests in flight go on with the KV that they have.
         """
         self._require_service()
         pairs = self._updates.checked(named_tensors)
@@ -189,7 +189,7 @@ class Engine:
         machine = build(config, choose_platform(config.device))
         caching = config.enable_prefix_caching and machine.model.shape.shares_prefixes
         scheduler = Scheduler(machine.capacity, caching, machine.costs)
-        return machine, scheduler, Residency(machine), Updates(machine, on_change=scheduler.cache.clear)
+        return machine, scheduler, Residency(machine), Updates(machine, on_change=scheduler.weights_changed)
 
     def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         """Tokenise and check. This changes nothing, so any thread may do it."""

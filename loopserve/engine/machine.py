@@ -88,8 +88,8 @@ class Assembly:
             self._unplaced.check_files(self._files, whole=True)
         self._regions: list[Region] = []
 
-    def load_weights(self, progress: bool = True) -> Capacity:
-        """Returns what fits beside them."""
+    def load_weights(self, progress: bool = True, reserved: int = 0) -> Capacity:
+        """Returns what fits beside them and `reserved` bytes."""
         platform, size = self.platform, measure(self._place)
         platform.empty_cache()
         self.weights = self._place(Carver(self._region(size).data))
@@ -98,7 +98,7 @@ class Assembly:
             self.weights.write(name, tensor, written)
         del tensor
         platform.empty_cache()
-        return plan_capacity(self.config, self.model.shape, self.dtype, platform, size)
+        return plan_capacity(self.config, self.model.shape, self.dtype, platform, size, reserved)
 
     def finish(self, capacity: Capacity, make_runner: Callable[..., Runner] = Runner) -> Machine:
         """A machine that lacks only its graphs."""

@@ -34,9 +34,9 @@ def widest_wave(config: EngineConfig, shape: ModelShape, platform: Platform) -> 
 
 
 def plan_capacity(
-    config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int
+    config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int, reserved: int
 ) -> Capacity:
-    """`held` is the size of the weights, which are already loaded."""
+    """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
     record_bytes = prod(shape.record_shape) * dtype.itemsize
     budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
     slots = config.max_num_seqs
@@ -67,7 +67,7 @@ def plan_capacity(
             )
         return capacity
     buffers = measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype))
-    budget = platform.kv_budget(held, config.gpu_memory_utilization, buffers)
+    budget = platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
     capacity = within(min(budget, useful))
     if capacity.tokens_in_pool(loops) < 2:

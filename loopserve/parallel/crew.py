@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -83,12 +84,10 @@ class Crew:
         order: str,
         *arguments: object,
         payload: Bytes | Callable[[int], Bytes] = b"",
-        seconds: float = 0,
     ) -> list[Any]:
         """Run `own` while the workers follow `order`, and return what each rank gave.
 
-        If any of them raises, so does this, once all have finished. The workers have the timeout, or `seconds` if
-        that is longer, from the end of `own`.
+        If any of them raises, so does this, once all have finished. The workers' time counts from the end of `own`.
         """
         with self.waiting(f"a rank did not take the order to {order}"):
             self.post(order, *arguments, payload=payload)
@@ -99,7 +98,7 @@ class Crew:
             except Exception as error:
                 refusals.append(error)
             for member in self.members:
-                with self.waiting(f"rank {member.rank} did not answer the order to {order}", seconds):
+                with self.waiting(f"rank {member.rank} did not answer the order to {order}"):
                     answer = member.answers.get()
                 results.append(answer.get("result"))
                 if "error" in answer:
@@ -108,10 +107,26 @@ class Crew:
             raise refusals[0]
         return results
 
+    def watched(self, blocking: Callable[[], Any], what: str) -> Any:
+        """Wait for a call that the end of the workers would not wake. After a failure its thread is left behind."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(blocking())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="rank link", daemon=True).start()
+        with self.waiting(what):
+            while not wait([outcome], POLL_SECONDS).done:
+                self.check()
+            return outcome.result()
+
     @contextmanager
-    def waiting(self, what: str, seconds: float = 0) -> Iterator[None]:
+    def waiting(self, what: str) -> Iterator[None]:
         """A vital block that may last as long as the timeout. `what` says what is wrong if it lasts longer."""
-        outer, self._wait = self._wait, _Wait(what, max(self.timeout, seconds))
+        outer, self._wait = self._wait, _Wait(what, self.timeout)
         try:
             with self.vital():
                 yield
@@ -179,10 +194,10 @@ class Crew:
     def _watch(self) -> None:
         """Counts its own naps instead of reading a clock, so that time for which this process was stopped is free."""
         while not self._ended.wait(POLL_SECONDS):
-            if (wait := self._wait) is not None:
-                wait.seconds += POLL_SECONDS
-                if wait.seconds > wait.limit:
-                    self.fail(f"{wait.what} within {wait.limit:g} s (see rank_timeout)")
+            if (current := self._wait) is not None:
+                current.seconds += POLL_SECONDS
+                if current.seconds > current.limit:
+                    self.fail(f"{current.what} within {current.limit:g} s (see rank_timeout)")
 
 
 def _exit_status(member: Member, seconds: float) -> int | None:

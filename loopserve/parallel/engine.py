@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -56,14 +57,14 @@ class ParallelEngine(Engine):
             self._crew = crew = _recruit(config, held)
             machine, cuts = _start(config, crew)
             after_the_workers.callback(machine.runner.close)  # NCCL cannot end before its graphs, even at exit
-            self._let_go = weakref.finalize(self, held.pop_all().close)
+            self._let_go = weakref.finalize(self, _let_go, held.pop_all(), os.getpid())
         caching, stages = config.enable_prefix_caching, config.pipeline_parallel_size
         scheduler = (
             PipelineScheduler(machine.capacity, caching, stages)
             if stages > 1
             else Scheduler(machine.capacity, caching, machine.costs)
         )
-        updates = GroupUpdates(machine, scheduler.cache.clear, crew, cuts)
+        updates = GroupUpdates(machine, scheduler.weights_changed, crew, cuts)
         return machine, scheduler, GroupResidency(machine, crew), updates
 
     @contextmanager
@@ -77,6 +78,11 @@ class ParallelEngine(Engine):
         if self._let_go.alive:
             self._crew.check()
         super()._require_service()
+
+
+def _let_go(held: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the sockets, and must leave them alone
+        held.close()
 
 
 def _recruit(config: EngineConfig, held: ExitStack) -> Crew:
@@ -107,14 +113,15 @@ def _start(config: EngineConfig, crew: Crew) -> tuple[Machine, list[dict[str, Cu
     folder = _shardable_folder(config)
     if crew.on_one_machine:
         config = replace(config, model=folder, revision=None)
-    together = partial(crew.together, seconds=START_SECONDS)
     assembly = ShardAssembly(config, devices, 0)
     meeting = crew.meeting | {"name": next(_numbers), "timeout": crew.timeout}
+    connect = partial(crew.watched, partial(assembly.connect, meeting), "the ranks did not connect")
+    together, crew.timeout = crew.together, max(crew.timeout, START_SECONDS)
     with assembly.platform.active():
         try:
             together(lambda: None, "open", _options(config), devices)
             with crew.vital():
-                links = together(partial(assembly.connect, meeting), "connect", meeting)[0]
+                links = together(connect, "connect", meeting)[0]
             crew.on_failure = links.abort
             loaded = together(assembly.load, "load")
             capacity = {name: min(own[name] for own, _ in loaded) for name in loaded[0][0]}
@@ -125,6 +132,7 @@ def _start(config: EngineConfig, crew: Crew) -> tuple[Machine, list[dict[str, Cu
         except BaseException:
             _close_together(crew, assembly.abandon)
             raise
+    crew.timeout = meeting["timeout"]
     return machine, [{name: Cut(*cut) for name, cut in cuts.items()} for _, cuts in loaded]
 
 

@@ -13,6 +13,7 @@ from loopserve.config import Capacity, EngineConfig
 from loopserve.engine.machine import Machine
 from loopserve.engine.residency import InUse, Residency, Suspension
 from loopserve.ops.state import Bucket
+from loopserve.parallel.crew import LinkError
 from loopserve.parallel.runners import FollowingRunner
 from loopserve.parallel.shard import Cut, ShardAssembly
 
@@ -43,7 +44,10 @@ class Follower:
             torch.cuda.set_device(self.assembly.platform.device)  # or the first card would get a context too
 
     def connect(self, meeting: dict[str, Any]) -> None:
-        self.assembly.connect(meeting)
+        try:
+            self.assembly.connect(meeting)
+        except Exception as error:  # fatal, since the others would wait for this rank and never read an answer
+            raise LinkError(f"it could not connect ({error})") from error
 
     def load(self) -> tuple[dict[str, Any], dict[str, Cut]]:
         return self.assembly.load()

@@ -3,12 +3,14 @@
 The groups are private, so `torch.distributed`'s default group stays the caller's.
 """
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, distributed
@@ -35,6 +37,7 @@ class Link:
     def __init__(self, group: Any, nccl: bool) -> None:
         self.group, self._nccl = group, nccl
         self.muted = False
+        _all_links.add(self)
 
     def broadcast(self, data: Tensor) -> None:
         """From the group's first rank."""
@@ -54,6 +57,19 @@ class Link:
             raise LinkError(f"a link between ranks broke ({error})") from error
         if wire is not data:
             data.copy_(wire)
+
+
+_all_links: WeakSet[Link] = WeakSet()
+
+
+def _keep_groups_forever() -> None:
+    """In a forked child, a group's destructor would wait for threads that only the parent has."""
+    for link in _all_links:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(link.group))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_groups_forever)
 
 
 class Links:

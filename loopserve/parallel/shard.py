@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, distributed
 
-from loopserve.config import EngineConfig
+from loopserve.config import GUESS_ROWS, EngineConfig
 from loopserve.engine.machine import Assembly
 from loopserve.errors import ConfigError
 from loopserve.models.placer import Allocate, Target
@@ -68,12 +68,15 @@ class ShardAssembly(Assembly):
         self.model.narrow(self.place.shard)
 
     def connect(self, meeting: Mapping[str, Any]) -> Links:
-        self.links = Links(self.place, self.platform.device, self._nccl, meeting)
+        with self.platform.active():
+            self.links = Links(self.place, self.platform.device, self._nccl, meeting)
         return self.links
 
     def load(self) -> tuple[dict[str, Any], dict[str, Cut]]:
         """Returns the fields of the capacity that fits this rank, and its part of each tensor."""
-        return vars(self.load_weights(progress=self.place.rank == 0)), self.weights.cuts
+        rows = max(self.config.max_num_seqs, GUESS_ROWS) + self.config.max_num_batched_tokens
+        exchanges = (self.place.lanes + 3) * rows * self.model.shape.hidden_size * 4  # the buffers of `Stage`
+        return vars(self.load_weights(progress=self.place.rank == 0, reserved=exchanges)), self.weights.cuts
 
     def abandon(self) -> None:
         super().abandon()

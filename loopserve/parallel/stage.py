@@ -53,6 +53,27 @@ class Parcel:
         return [(part.view(view.shape), view) for part, view in zip(parts, views, strict=True)]
 
 
+class RowQueue:
+    """The rows of the ticks that are away, since rank 0 opens others meanwhile.
+
+    They stay on rank 0. A link that is aborted leaves junk in its buffer, which must never be used as an index.
+    """
+
+    def __init__(self, allocate: Allocate, state: Sequence[Tensor], length: int) -> None:
+        self._queues = [(view, allocate((length, *view.shape), view.dtype)) for view in state]
+        self._length, self._back, self._front = length, allocate((1,), torch.int64), allocate((1,), torch.int64)
+
+    def push(self) -> None:
+        for view, queue in self._queues:
+            queue.index_copy_(0, self._back, view[None])
+        self._back.add_(1).remainder_(self._length)
+
+    def pop(self) -> None:
+        for view, queue in self._queues:
+            torch.index_select(queue, 0, self._front, out=view[None])
+        self._front.add_(1).remainder_(self._length)
+
+
 class SummingOps:
     """`Ops` whose branches are summed over the ranks of a stage.
 
@@ -86,8 +107,8 @@ class Stage:
         if links.peers is not None:
             self._ops = cast(Ops, SummingOps(ops, allocate, links.peers, model.shard.ways, batch))
         self._outward = self._onward = Parcel(allocate, workspace.slot_state(), batch)
-        # Rank 0 opens other ticks while this one is away, so the rows come back with the state.
-        self._homeward = Parcel(allocate, workspace.row_state(), batch)
+        self._homeward = Parcel(allocate, (), batch)
+        self._away = RowQueue(allocate, workspace.row_state(), model.shard.stages)
         if model.shard.stage + 1 == model.shard.stages:
             self._onward = self._homeward
 
@@ -113,6 +134,8 @@ class Stage:
             self._onward.pack(batch)
             if not leads:
                 self.hand_on(batch)
+        if leads and links.previous is not None:
+            self._away.push()
 
     def hand_on(self, batch: Batch) -> None:
         self._onward.send(cast(Link, self._links.following), batch)
@@ -121,6 +144,7 @@ class Stage:
         """On rank 0."""
         if self._links.previous is not None:
             self._homeward.receive(self._links.previous, batch)
+            self._away.pop()
         self._norm(batch, self._model.closing_norm, closing=True)
         self._model.judge(self._ops, batch)
         close_tick(self._ops, self._model, mailbox, replace(batch, copies_kv=False))

@@ -18,7 +18,7 @@ from loopserve.engine.interrupts import interrupts_held
 from loopserve.engine.machine import Machine
 from loopserve.engine.residency import WEIGHTS
 from loopserve.engine.updates import NamedTensors
-from loopserve.errors import ConfigError, EngineStateError, InvalidRequestError, LoopserveError
+from loopserve.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, LoopserveError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.replicas.dispatch import Dispatcher
@@ -106,6 +106,9 @@ class ReplicatedEngine:
         """Whatever may fail on some replicas only, or part way, comes before the first write."""
         self._require_idle()
         parcels = [self._cluster.share(parcel) for parcel in pack(named_tensors)]
+        if not parcels:
+            raise CheckpointError("the update holds no weights")
+        _raise_refusal(self._ask("check_weights", *parcels))
         self.resume([WEIGHTS])
         with interrupts_held():
             answers = self._ask("update_weights", *parcels)

@@ -69,6 +69,9 @@ class Replica:
     def resume(self, tags: list[str] | None) -> LoopserveError | None:
         return self._refusal(lambda: self._engine.resume(tags))
 
+    def check_weights(self, *parcels: Parcel) -> LoopserveError | None:
+        return self._refusal(lambda: self._engine._updates.checked([unpack(parcel) for parcel in parcels]))
+
     def update_weights(self, *parcels: Parcel) -> LoopserveError | None:
         """As a list, so that the engine checks every tensor before it writes one."""
         return self._refusal(lambda: self._engine.update_weights([unpack(parcel) for parcel in parcels]))
@@ -105,7 +108,7 @@ class Replica:
             del self._unsent[number]
             self._engine.abort_request(str(number))
 
-    def _refusal(self, action: Callable[[], None]) -> LoopserveError | None:
+    def _refusal(self, action: Callable[[], object]) -> LoopserveError | None:
         try:
             action()
         except LoopserveError as error:

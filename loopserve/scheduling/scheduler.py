@@ -112,6 +112,11 @@ class Scheduler:
         self.decoded_tokens += int(tokens.sum())
         return plan
 
+    def weights_changed(self) -> None:
+        """Cached prefixes and guesses were computed under the old ones."""
+        self.cache.clear()
+        self.speculation.drops_guesses = True
+
     def drop_kv(self) -> None:
         """Free every record. Running sequences go back to the queue, and nothing counts as retained."""
         for tenancy in reversed(list(self.running.values())):

@@ -34,6 +34,8 @@ class Speculation:
         self._quiet = 0
         self.forced: Iterator[int] | None = None
         """Widths to use whether or not they pay, for checking results."""
+        self.drops_guesses = False
+        """Whether the next tick must have a width of one."""
         self.made = 0
         self.settled_at, self._accepted_at = np.zeros((2, capacity.loops + 1), np.int64)
 
@@ -48,8 +50,8 @@ class Speculation:
 
     def widest(self, samples: int, records: int) -> int:
         """Guesses get only rows and records that are to spare."""
-        capacity = self._capacity
-        if not samples or capacity.wave == 1:
+        capacity, drops, self.drops_guesses = self._capacity, self.drops_guesses, False
+        if drops or not samples or capacity.wave == 1:
             return 1
         rows = min(capacity.guess_rows, records // (capacity.loops + 4 * capacity.grant_width))
         return max(1, min(capacity.wave, rows // samples))

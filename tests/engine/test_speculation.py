@@ -98,9 +98,28 @@ def test_an_abort_returns_the_guessed_records_at_once(make_llm, device):
     engine = guessing(make_llm, device=device).engine
     engine.add_request("a", PROMPTS[1], SamplingParams(temperature=0, exit_threshold=1.0))
     while not (engine._scheduler.guessed.count and engine.stats().guesses_accepted > 3):
+        assert engine.has_unfinished_requests()
         engine.step()
     engine.abort_request("a")
     assert_nothing_is_left(engine)
+
+
+def test_a_weight_update_drops_the_guesses_that_ran_under_the_old_weights(make_llm, device):
+    engine = guessing(make_llm, device=device).engine
+    for prompt in PROMPTS:
+        engine.add_request(prompt, prompt, SamplingParams(temperature=0, exit_threshold=1.0, max_tokens=16))
+    while engine._scheduler.guessed.count < 2:
+        assert engine.has_unfinished_requests()
+        engine.step()
+        engine._drain()
+    engine.update_weights({"model.norm.weight": engine._machine.model.norm * 1.01})
+    accepted, first = engine.stats().guesses_accepted, engine._scheduler.plan()
+    with engine._platform.active():
+        engine._runner.launch(first)
+    engine._drain()
+    assert (first.width, engine._scheduler.guessed.count, engine.stats().guesses_accepted) == (1, 0, accepted)
+    finish(engine)
+    assert engine.stats().guesses_accepted > accepted
 
 
 def test_guesses_give_way_in_a_small_pool(make_llm, device):

@@ -10,7 +10,19 @@ from loopserve import LLM, EngineStateError, SamplingParams
 from loopserve.parallel.engine import ParallelEngine
 from tests.driving import assert_same, finish
 from tests.parallel.conftest import SMALL
-from tests.parallel.ranks import PP2, PROMPT, TP2, alive, assert_matches_fixture, endless, on_all, on_ranks, start
+from tests.parallel.ranks import (
+    PP2,
+    PROMPT,
+    TP2,
+    alive,
+    assert_matches_fixture,
+    endless,
+    on_all,
+    on_ranks,
+    order,
+    start,
+)
+from tests.parallel.worker import capture_without_links
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +52,9 @@ def test_two_ranks_match_the_fixture_and_survive_suspends(make_group, cards, lay
     graphs, ticks = cards == "cuda", llm.engine.stats().ticks
     assert (llm.engine._runner.links.nccl, on_all(llm.engine, "has_graphs")) == (graphs, graphs)
     assert on_all(llm.engine, "eager_ticks") == (0 if graphs else ticks)
+    if not graphs:
+        order(llm.engine, lambda: capture_without_links(llm.engine._runner), "capture_without_links")
+        assert min(on_ranks(llm.engine, "captures")) > 0
 
 
 @CARDS

@@ -121,7 +121,8 @@ def test_a_step_that_fails_on_one_rank_is_rolled_back_on_all(make_group, wanted)
 
 
 def test_a_start_that_fails_on_one_rank_names_it_and_frees_the_workers(make_group, crews):
-    crews(2).together(lambda: None, "fail_once", 1, "load", "DeviceMemoryError", seconds=120)
+    crews(2).timeout = 120
+    crews(2).together(lambda: None, "fail_once", 1, "load", "DeviceMemoryError")
     with pytest.raises(DeviceMemoryError, match="rank 1: on purpose"):
         make_group(TP2)
     assert crews(2).failure is None

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from loopserve import LLM, ConfigError, EngineStateError
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.parallel import engine as parallel_engine
+from loopserve.parallel import shard
 from tests.checkpoints import OURO_RANDOM
+from tests.driving import finish
 from tests.parallel.ranks import PP2, PROMPT, TP2, TP2_PP2, alive, assert_gone, endless, fail_once, start
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +91,24 @@ def test_a_hung_rank_fails_the_open_requests_within_the_timeout(make_group):
     assert not alive(process)
 
 
+def test_a_rank_that_dies_while_connecting_fails_the_start_at_once(make_group, crews, monkeypatch):
+    (member,), stuck = crews(2).members, threading.Event()
+    monkeypatch.setattr(shard, "Links", lambda *_: (member.process.kill(), stuck.wait(60)))
+    began = time.monotonic()
+    with pytest.raises(EngineStateError, match="rank 1 has died"):
+        make_group(TP2)
+    assert time.monotonic() - began < 20
+    stuck.set()
+
+
+def test_junk_from_an_aborted_link_is_never_an_index(make_group, monkeypatch):
+    engine = make_group(PP2).engine
+    link = engine._runner.links.previous
+    monkeypatch.setattr(link, "broadcast", lambda data, real=link.broadcast: (real(data), data.fill_(-(2**30))))
+    engine.add_request("a", PROMPT, endless(3))
+    assert len(finish(engine)["a"].outputs[0].token_ids) == 3
+
+
 def test_an_error_in_a_workers_tick_is_quoted(make_group):
     llm = make_group(TP2)
     processes = workers(llm.engine)
@@ -109,10 +130,14 @@ def test_a_rank_that_dies_while_idle_shows_in_the_servers_health():
 
 
 UNGUARDED = """
-import sys
+import os, signal, sys
 from loopserve import LLM, SamplingParams
 
 llm = LLM("demo", device="cpu", pipeline_parallel_size=2, kv_cache_memory_bytes=2**22)
+if not os.fork():  # a child that ends must neither hang nor take the workers with it
+    signal.alarm(30)
+    sys.exit()
+assert os.wait()[1] == 0
 print(llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text, llm.engine._crew.meeting["folder"])
 llm.engine.add_request("open", "96+149-30=")
 llm.engine.step()

@@ -60,6 +60,13 @@ def fail_once(self, rank, path, error):
         setattr(owner, name, raising)
 
 
+def capture_without_links(runner):
+    """Ranks that share a card have no graphs. This shows that all but their collectives can be captured."""
+    with runner.links.muted():
+        runner.capture_own()
+    runner.graphs.delete()
+
+
 def counted_run(self, bucket):
     """As rank 0 counts them, which leaves out the ticks without rows that come before a capture."""
     replayed = RankRunner._run(self, bucket)
@@ -74,6 +81,7 @@ def measured_follow(self, bucket, message, follow=FollowingRunner.follow):
 
 
 if __name__ == "__main__":
+    Follower.capture_without_links = lambda self: capture_without_links(self.runner)
     Follower.use, Follower.fail_once = use, fail_once
     Follower.observe = lambda self: observe(self.machine, self.residency) | {"staged": len(self.staged)}
     FollowingRunner._run, FollowingRunner.follow = counted_run, measured_follow

@@ -101,7 +101,8 @@ def test_a_training_step(near, assert_serves, tmp_path, form):
 
 
 def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
-    llm, _ = near()
+    llm, actors = near()
+    llm.suspend()
     good = next(iter(CHANGE.items()))
     for source, message in [
         (iter([good, ("nothing", torch.ones(1))]), "no part of the model"),
@@ -115,6 +116,8 @@ def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=message):
             llm.update_weights(source)
+    assert [actor.engine._residency.asleep for actor in actors] == [{"weights", "kv_cache"}] * 2
+    llm.resume()
     assert [stats.weight_version for stats in llm.stats()] == [0, 0]
     assert_serves(llm, None, 0)
 
