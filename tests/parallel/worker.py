@@ -62,7 +62,7 @@ def fail_once(self, rank, path, error):
 
 def capture_without_links(runner):
     """Ranks that share a card have no graphs. This shows that all but their collectives can be captured."""
-    with runner.links.muted():
+    with runner._platform.active(), runner.links.muted():
         runner.capture_own()
     runner.graphs.delete()
 
