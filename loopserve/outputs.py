@@ -1,5 +1,6 @@
 """What the engine gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, TypedDict
@@ -38,7 +39,7 @@ class Transcript:
     exit_depths: list[int] = field(default_factory=list)
     token_logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    logprobs: list[dict[int, Logprob]] | None = None
+    logprobs: Sequence[dict[int, Logprob]] | None = None
     pieces: list[str] = field(default_factory=list)
 
     def mark(self) -> Mark:
@@ -86,7 +87,7 @@ class CompletionOutput:
     @cached_property
     def logprobs(self) -> list[dict[int, Logprob]] | None:
         """For each position, the sampled token and the most likely ones. None unless the request asked."""
-        return None if self._all.logprobs is None else self._all.logprobs[: self._until.tokens]
+        return None if self._all.logprobs is None else list(self._all.logprobs[: self._until.tokens])
 
     @property
     def cumulative_logprob(self) -> float:

@@ -1,5 +1,6 @@
 """Runs requests in a closed loop: a finished one is replaced at once."""
 
+import gc
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ class Timing:
 
 
 def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing:
+    if engine.device.type == "cuda":
+        gc.collect()  # or a collection that earlier work has made due could stall this run
     engine.reset_prefix_cache()
     engine._scheduler.peak_records = 0
     before, queue = engine.stats(), enumerate(requests)
@@ -49,11 +52,11 @@ def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing
             first.setdefault(output.request_id, waited)
             if output.finished:
                 last.append(waited)
+                submit(1)
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
                         raise LoopserveError(str(sample.stop_reason))
-                    tokens += len(sample.token_ids)
-                submit(1)
+                    tokens += len(sample.logprobs or sample.token_ids)  # building those is part of their cost
     seconds, after = time.perf_counter() - start, engine.stats()
     return Timing(
         seconds,

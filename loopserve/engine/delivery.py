@@ -6,8 +6,8 @@ from typing import cast
 
 import numpy as np
 
+from loopserve.engine.alternatives import Numbers, spelled_out
 from loopserve.engine.request import Sample
-from loopserve.outputs import Logprob
 from loopserve.runtime.mailbox import Results
 from loopserve.scheduling.plan import Plan
 from loopserve.tasks import GOES_ON, SCORE
@@ -33,22 +33,17 @@ def deliver(plan: Plan, results: Results, version: int, tokenizer: Tokenizer | N
             sample.finish("error", NOT_FINITE)
         elif row >= live and plan.script.task[row - live] == SCORE:
             position = int(plan.script.position[row - live]) + 1
-            sample.request.scores[position] = _alternatives(results, pick, params.prompt_logprobs or 0, tokenizer)
+            sample.request.scores[position] = spelled_out(
+                _numbers(results, pick, params.prompt_logprobs or 0), tokenizer
+            )
             continue
         else:
-            top = None if params.logprobs is None else _alternatives(results, pick, params.logprobs, tokenizer)
+            top = None if params.logprobs is None else _numbers(results, pick, params.logprobs)
             loops = int(results.depth[pick]) if row < live else sample.job.max_loops
             sample.append(token, loops - sample.job.prelude, logprob, version, top)
         yield sample
 
 
-def _alternatives(results: Results, pick: int, count: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
-    """The pick's own token first, then the most likely ones that could have been drawn."""
-    entries = [(int(results.token[pick]), float(results.logprob[pick]), int(results.rank[pick]))]
-    tokens, logprobs = results.top_tokens[pick, :count].tolist(), results.top_logprobs[pick, :count].tolist()
-    entries += zip(tokens, logprobs, range(1, count + 1), strict=True)
-    return {
-        token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
-        for token, logprob, rank in entries
-        if logprob > -math.inf
-    }
+def _numbers(results: Results, pick: int, count: int) -> Numbers:
+    own = int(results.token[pick]), float(results.logprob[pick]), int(results.rank[pick])
+    return *own, *results.top_tokens[pick, :count].tolist(), *results.top_logprobs[pick, :count].tolist()

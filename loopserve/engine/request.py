@@ -3,7 +3,9 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, field
+from typing import cast
 
+from loopserve.engine.alternatives import Alternatives, Numbers
 from loopserve.outputs import CompletionOutput, FinishReason, Logprob, Mark, RequestOutput, Transcript
 from loopserve.scheduling.sequence import Job, Sequence
 from loopserve.text import TextStream, Tokenizer
@@ -22,15 +24,15 @@ class Sample(Sequence):
     stop_reason: int | str | None = None
     reported: Mark = field(default_factory=Mark)
 
-    def append(self, token: int, loops: int, logprob: float, version: int, top: dict[int, Logprob] | None) -> None:
+    def append(self, token: int, loops: int, logprob: float, version: int, top: Numbers | None) -> None:
         """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
         transcript = self.transcript
         transcript.token_ids.append(token)
         transcript.exit_depths.append(loops)
         transcript.token_logprobs.append(logprob)
         transcript.versions.append(version)
-        if transcript.logprobs is not None and top is not None:
-            transcript.logprobs.append(top)
+        if top is not None:
+            cast(Alternatives, transcript.logprobs).append(top)
         if token in self.job.stop_tokens:
             self.finish("stop", token if token in (self.job.params.stop_token_ids or ()) else None)
             return
@@ -65,7 +67,7 @@ class Request:
             Sample(
                 job,
                 noise_key(seed, index),
-                Transcript(logprobs=None if params.logprobs is None else []),
+                Transcript(logprobs=None if params.logprobs is None else Alternatives(tokenizer)),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 request=self,
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,

@@ -1,9 +1,11 @@
+import copy
+import gc
 import math
 
 import pytest
 import torch
 
-from loopserve import SamplingParams
+from loopserve import Logprob, SamplingParams
 from loopserve.training import TrainableOuro
 from tests.checkpoints import OURO_RANDOM
 from tests.driving import assert_same, finish
@@ -147,3 +149,19 @@ def test_penalties_outlast_a_suspend_and_not_their_slot(llm, device, mode):
     assert_same(finish(llm.engine)["a"], penalised, device)
     assert_same(draw(llm, seed=1), plain, device)
     assert plain.outputs[0].token_ids != penalised.outputs[0].token_ids
+
+
+def test_log_probabilities_become_objects_only_when_they_are_read(make_llm):
+    def alive():
+        return sum(type(each) is Logprob for each in gc.get_objects())
+
+    llm, _, before = make_llm(), gc.collect(), alive()
+    (output,) = llm.generate("96+149-30=", SamplingParams(temperature=0, logprobs=3))
+    assert alive() == before
+    twin, (sample,) = copy.deepcopy(output), output.outputs
+    assert alive() == before + 2 * 3 * len(sample.token_ids)
+    assert twin.outputs[0] == sample
+    assert (
+        "".join(top[token].decoded_token for top, token in zip(sample.logprobs, sample.token_ids[:-1], strict=False))
+        == sample.text
+    )
