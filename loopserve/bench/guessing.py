@@ -21,7 +21,7 @@ from loopserve.models.ouro import Ouro
 from loopserve.scheduling.speculation import Speculation
 
 SHARES = (0.0, 0.3, 0.6, 0.85, 0.98)
-"""Of the guesses after two loops that hold. At 0 no guess holds after any loop. Otherwise hardly any after one does."""
+"""Of the guesses after two loops that hold. At 0 no guess holds after any loop."""
 FADE = 0.05
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import weakref
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -18,11 +19,16 @@ def noise_key(seed: int, index: int) -> int:
 
 @dataclass(eq=False, kw_only=True)
 class Sample(Sequence):
-    request: "Request" = field(repr=False)
+    owner: "weakref.ref[Request]" = field(repr=False)
+    """Weak, so that a finished request is freed at once, and not by a full garbage collection that stalls the GPU."""
     stream: TextStream | None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     reported: Mark = field(default_factory=Mark)
+
+    @property
+    def request(self) -> "Request":
+        return cast(Request, self.owner())
 
     def append(self, token: int, loops: int, logprob: float, version: int, top: Numbers | None) -> None:
         """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
@@ -69,7 +75,7 @@ class Request:
                 noise_key(seed, index),
                 Transcript(logprobs=None if params.logprobs is None else Alternatives(tokenizer)),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
-                request=self,
+                owner=weakref.ref(self),
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
             )
             for index in range(params.n)

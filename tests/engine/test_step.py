@@ -1,7 +1,9 @@
 """The tick and the queue of ticks, seen through the engine's counters."""
 
+import gc
 import signal
 import threading
+import weakref
 
 import pytest
 import torch
@@ -184,3 +186,17 @@ def test_leaving_the_context_releases_everything(make_llm):
     for call in (llm.engine.step, llm.engine.resume, llm.engine.suspend, lambda: llm.generate(SUM)):
         with pytest.raises(EngineStateError, match="closed"):
             call()
+
+
+def test_a_finished_request_is_freed_without_a_garbage_collection(make_llm):
+    engine = make_llm(device="simulated").engine
+    engine.add_request("a", SUM, GREEDY)
+    request = weakref.ref(engine._requests["a"])
+    transcript = weakref.ref(request().samples[0].transcript)
+    gc.disable()
+    try:
+        finish(engine)
+        engine._drain()
+        assert (request(), transcript()) == (None, None)
+    finally:
+        gc.enable()
