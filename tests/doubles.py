@@ -8,6 +8,7 @@ from loopserve.runtime.memory import Region, out_of_memory
 from loopserve.runtime.platform import Platform
 
 JUNK = 0xFF  # NaN in every float type, and -1 as an integer
+BUDGET = 36 * 2**20  # for KV and buffers
 
 
 class JunkRegion(Region):
@@ -77,7 +78,7 @@ class SimulatedGpu(Platform):
         return super().host_buffer(shape, dtype)
 
     def kv_budget(self, held, utilization, buffers=0):
-        return 36 * 2**20 - buffers
+        return BUDGET - buffers
 
     def fence(self):
         marker = object()

@@ -34,7 +34,7 @@ def widest_wave(config: EngineConfig, shape: ModelShape, platform: Platform) -> 
 
 
 def plan_capacity(
-    config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int, reserved: int
+    config: EngineConfig, shape: ModelShape, dtype: torch.dtype, platform: Platform, held: int, reserved: int = 0
 ) -> Capacity:
     """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
     record_bytes = prod(shape.record_shape) * dtype.itemsize

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loopserve import SamplingParams
-from tests.doubles import SimulatedGpu
+from tests.doubles import BUDGET, SimulatedGpu
 from tests.driving import assert_same, finish
 
 PARAMS = SamplingParams(max_tokens=10, ignore_eos=True, seed=1)
@@ -85,5 +85,5 @@ def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_l
         granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
     ).engine
     mixer = engine._runner.batch.mixer
-    assert 15 * 2**20 < mixer.windows.nbytes + mixer.states.nbytes <= 16 * 2**20
+    assert BUDGET // 2 - 2**20 < mixer.windows.nbytes + mixer.states.nbytes <= BUDGET // 2
     assert len(engine._scheduler.free_slots) == len(mixer.states)
