@@ -22,10 +22,7 @@ def deliver(plan: Plan, results: Results, version: int, tokenizer: Tokenizer | N
     columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
     guesses = set(np.flatnonzero(results.fates[:live] <= GOES_ON).tolist()) if plan.width > 1 else ()
     for pick, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
-        if row in guesses:
-            continue
-        tenancy = plan.tenancy(row)
-        if tenancy.ended:
+        if row in guesses or (tenancy := plan.tenancy(row)) is None:
             continue
         sample = cast(Sample, tenancy.sequence)
         params = sample.job.params

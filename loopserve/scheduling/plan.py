@@ -20,8 +20,8 @@ class Plan:
     owed: NDArray[np.bool_]
     """By live row: whether its grant is still to be settled, which it is not once its tenancy has ended."""
     script: ScriptRows
-    tenants: tuple[Tenancy | None, ...]
-    """By slot, as of this tick."""
+    tenants: list[Tenancy | None]
+    """By slot, as of this tick. One that leaves is struck out, so that its outputs do not live on in a queued tick."""
     width: int = 1
     """The positions that each slot may run. The device drops those of a wider wave."""
     overlaps: int = 0
@@ -35,8 +35,8 @@ class Plan:
     def fronts(self) -> int:
         return len(self.live) // self.width
 
-    def tenancy(self, row: int) -> Tenancy:
+    def tenancy(self, row: int) -> Tenancy | None:
+        """None if it has ended."""
         live = len(self.live)
         tenancy = self.tenants[int(self.live[row] if row < live else self.script.slot[row - live])]
-        assert tenancy is not None
-        return tenancy
+        return None if tenancy is None or tenancy.ended else tenancy

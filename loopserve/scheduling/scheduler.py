@@ -37,9 +37,8 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Tenancy] = {}  # oldest first
         self.in_flight: deque[Plan] = deque()
-        self.free_slots = list(range(capacity.slots))[
-            ::-1
-        ]  # the lowest goes out first, so that samples of a prompt are neighbours
+        # The lowest goes out first, so that samples of a prompt are neighbours.
+        self.free_slots = list(range(capacity.slots))[::-1]
         self.tenants: list[Tenancy | None] = [None] * capacity.slots
         self.decoding = np.zeros(capacity.slots, np.bool_)
         self._lengths = np.zeros(capacity.slots, np.int64)
@@ -92,7 +91,7 @@ class Scheduler:
             return None
         self._promote()
         owed = np.ones(len(live), np.bool_)
-        self.in_flight.append(Plan(admitted, live, grants, owed, script, tuple(self.tenants), width))
+        self.in_flight.append(Plan(admitted, live, grants, owed, script, self.tenants.copy(), width))
         return self.in_flight[-1]
 
     def settle(self, used: Ints, loops: Ints, fates: Ints) -> Plan:
@@ -226,7 +225,7 @@ class Scheduler:
         for plan in self.in_flight:
             own = plan.owed & (plan.live == slot)
             self.pool.give(plan.grants[own])
-            plan.owed[own] = False
+            plan.owed[own], plan.tenants[slot] = False, None
         self.pool.give(self.log.of(slot))
         self.guessed.release(slot)
         self.pool.give(tenancy.private)

@@ -196,7 +196,7 @@ def test_a_finished_request_is_freed_without_a_garbage_collection(make_llm):
     gc.disable()
     try:
         finish(engine)
-        engine._drain()
+        assert engine._scheduler.in_flight, "ticks that were planned for it must still be queued"
         assert (request(), transcript()) == (None, None)
     finally:
         gc.enable()

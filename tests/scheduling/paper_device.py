@@ -122,10 +122,9 @@ class PaperEngine:
         by_row, picks = self.reports.popleft()
         plan = self.scheduler.settle(*(np.array(column, np.int32) for column in by_row))
         for row, token, loops, position in picks:
-            tenancy = plan.tenancy(row)
-            own = tenancy.sequence
-            if tenancy.ended:
+            if (tenancy := plan.tenancy(row)) is None:
                 continue
+            own = tenancy.sequence
             if token is None:
                 self.scored.setdefault(own, set()).add(position + 1)
                 continue
