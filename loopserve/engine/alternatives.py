@@ -12,6 +12,7 @@ from loopserve.text import Tokenizer
 
 Numbers: TypeAlias = tuple[Any, ...]
 """The token, its log-probability and its rank; then the likeliest tokens; then their log-probabilities."""
+Entries: TypeAlias = list[Numbers | dict[int, Logprob]]
 
 
 def spelled_out(numbers: Numbers, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -28,19 +29,19 @@ def spelled_out(numbers: Numbers, tokenizer: Tokenizer | None) -> dict[int, Logp
 class Alternatives(Sequence[dict[int, Logprob]]):
     """One entry for each token of a sample. Other threads may read it while it grows."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, entries: Entries | None = None) -> None:
         self._tokenizer = tokenizer
-        self._entries: list[Numbers | dict[int, Logprob]] = []
+        self.entries = entries or []
         self._spelled = 0
 
     def append(self, numbers: Numbers) -> None:
-        self._entries.append(numbers)
+        self.entries.append(numbers)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __getitem__(self, index: Any) -> Any:
-        entries = self._entries
+        entries = self.entries
         while (at := self._spelled) < len(entries):
             if isinstance(entry := entries[at], tuple):
                 entries[at] = spelled_out(entry, self._tokenizer)

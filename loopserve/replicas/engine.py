@@ -149,7 +149,7 @@ class ReplicatedEngine:
             self._abort(tickets)
 
     def _prepare(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Ticket:
-        ticket = Ticket(next(self._numbers), self._intake.accept(label, prompt, params))
+        ticket = Ticket(next(self._numbers), self._intake.accept(label, prompt, params), self.tokenizer)
         if ticket.job.params.seed is None:  # drawn here, so that a request that is redone has the same one
             ticket.job.params = replace(ticket.job.params, seed=secrets.randbits(64))
         return ticket

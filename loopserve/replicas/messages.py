@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopserve.config import Capacity, ModelShape
+from loopserve.engine.alternatives import Entries
 from loopserve.outputs import FinishReason, Logprob, Transcript
 from loopserve.scheduling.sequence import Job
 from loopserve.text import Tokenizer
@@ -41,6 +42,8 @@ class Result(NamedTuple):
     number: int
     sample: int
     transcript: Transcript
+    logprobs: Entries | None
+    """Taken out of the transcript, as plain numbers: building and pickling objects would keep the GPU waiting."""
     finish_reason: FinishReason
     stop_reason: int | str | None
     cached_tokens: int | None

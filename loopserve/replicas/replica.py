@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from loopserve.engine import Engine
+from loopserve.engine.alternatives import Alternatives
 from loopserve.engine.request import Request
 from loopserve.errors import LoopserveError
 from loopserve.llm import LLM
@@ -87,11 +89,22 @@ class Replica:
 
     def _finished(self, number: int, scores: list[dict[int, Logprob] | None] | None) -> list[Result]:
         samples, unsent = self._requests[number].samples, self._unsent[number]
-        results = [
-            Result(number, at, one.transcript, reason, one.stop_reason, one.cached_tokens, None if at else scores)
-            for at in unsent
-            if (reason := (one := samples[at]).finish_reason) is not None
-        ]
+        results = []
+        for at in unsent:
+            if (reason := (one := samples[at]).finish_reason) is not None:
+                top = cast(Alternatives | None, one.transcript.logprobs)
+                results.append(
+                    Result(
+                        number,
+                        at,
+                        replace(one.transcript, logprobs=None),
+                        None if top is None else top.entries,
+                        reason,
+                        one.stop_reason,
+                        one.cached_tokens,
+                        None if at else scores,
+                    )
+                )
         unsent.difference_update(result.sample for result in results)
         return results
 

@@ -1,13 +1,15 @@
 """A request as the caller's process knows it: what to run, and the samples that have come back."""
 
+from loopserve.engine.alternatives import Alternatives
 from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Mark, RequestOutput, Transcript
 from loopserve.replicas.messages import Result
+from loopserve.text import Tokenizer
 
 
 class Ticket:
-    def __init__(self, number: int, request: Request) -> None:
-        self.number, self.job = number, request.samples[0].job
+    def __init__(self, number: int, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.number, self.job, self._tokenizer = number, request.samples[0].job, tokenizer
         blank = request.report()
         self.label, self._text, self._tokens = blank.request_id, blank.prompt, blank.prompt_token_ids
         self._results: dict[int, Result] = {}
@@ -22,6 +24,8 @@ class Ticket:
         return set(range(self.job.params.n)) - self._results.keys()
 
     def take(self, result: Result) -> None:
+        if result.logprobs is not None:
+            result.transcript.logprobs = Alternatives(self._tokenizer, result.logprobs)
         self._results[result.sample] = result
 
     def report(self) -> RequestOutput:
