@@ -1,5 +1,6 @@
 """Runs prompts into a results file, with progress on standard error."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -28,6 +29,7 @@ def run_batch(engine: "Engine", job: Job, path: Path) -> None:
     draw_bar = terminal.console.is_interactive and not (path == STANDARD_STREAM and Terminal().console.is_terminal)
     tally = Tally(engine, job.params)
     with (
+        _frozen_heap(),
         deferred_interrupt() as interrupt,
         open_results(path, job.entries) as results,
         suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and the finished results are still written
@@ -47,6 +49,16 @@ def run_batch(engine: "Engine", job: Job, path: Path) -> None:
     for line in (f"Wrote {total} to {place}", *tally.lines()):
         terminal.line(line)
     tally.raise_errors()
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Results set off full garbage collections, and one that walked PyTorch's objects would idle the GPU."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

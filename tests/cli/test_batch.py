@@ -1,5 +1,6 @@
 """`loopserve generate --input FILE --output FILE`."""
 
+import gc
 import json
 import math
 import shutil
@@ -16,6 +17,7 @@ import loopserve
 from loopserve import LLM, SamplingParams
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.job import run_prompts
+from loopserve.engine import Engine
 
 RANDOM_MODEL = Path(__file__).parents[1] / "fixtures" / "ouro-random"
 
@@ -34,6 +36,13 @@ def target(tmp_path):
 
 def records(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def test_the_collector_passes_over_what_was_loaded_while_a_batch_runs(run, source, target, monkeypatch):
+    frozen, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: frozen.append(gc.get_freeze_count()) or step(engine))
+    assert run("generate", "--input", source, "--output", target).status == 0
+    assert min(frozen) > 10_000 > gc.get_freeze_count()
 
 
 def test_results_keep_the_order_of_the_input(run, source, target):
