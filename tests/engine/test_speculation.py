@@ -67,9 +67,8 @@ def test_the_demo_needs_at_most_2_6_ticks_for_a_token(make_llm, device):
     assert stats.eager_ticks == 0 or device == "cpu"
 
 
-@pytest.mark.parametrize(
-    ("mode", "keep_graphs"), [("persist", True), ("offload", True), ("offload", False), ("recompute", False)]
-)
+@pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
+@pytest.mark.parametrize("keep_graphs", [True, False])
 def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mode, keep_graphs):
     params = [SamplingParams(**{"max_tokens": 20, "seed": 1, "ignore_eos": True} | own) for own in SETTINGS[:5]]
     pool = {"kv_cache_memory_bytes": 2**22}
