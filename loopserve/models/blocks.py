@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -29,7 +30,8 @@ class Branch(ABC):
         """The first matrix."""
 
     @abstractmethod
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> None: ...
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
+        """All but the last product, whose input it returns."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class Attention(Branch):
     def input(self) -> Tensor:
         return self.projection.weight
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
         ops.project_qkv(batch, self.projection, self.layer)
         ops.attend(batch, plan, self.layer, self.scale)
-        ops.project_branch(batch, batch.attended, self.output)
+        return batch.attended
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,9 @@ class SwiGlu(Branch):
     def input(self) -> Tensor:
         return self.gate_up
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
         ops.swiglu(batch, self.gate_up)
-        ops.project_branch(batch, batch.inner, self.output)
+        return batch.inner
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,10 @@ class Mamba(Branch):
     def input(self) -> Tensor:
         return self.projection
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> None:
+    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
         ops.linear(batch, batch.normed, self.projection, batch.mixer.projected, batch.counts.computed)
         ops.mix(batch, plan, self.mixing, self.layer)
-        ops.project_branch(batch, batch.mixer.gated, self.output)
+        return batch.mixer.gated
 
 
 class Block(NamedTuple):
@@ -111,7 +113,7 @@ class Stack:
 
     def run(self, ops: Ops, batch: Batch, plans: Plans, norm: Tensor | None = None, closing: bool = False) -> None:
         """`norm` and `closing` are those of the last block's `add_norm`."""
-        for following, (_, branch, junction) in enumerate(self.blocks, 1):
-            branch.run(ops, batch, plans[type(branch)])
-            last = following == len(self.blocks)
-            ops.add_norm(batch, junction, norm if last else self.blocks[following].norm, self._eps, closing and last)
+        for (_, branch, junction), following in zip_longest(self.blocks, self.blocks[1:]):
+            x, last = branch.run(ops, batch, plans[type(branch)]), following is None
+            ops.project_branch(batch, x, branch.output, None if last else following.branch.input)
+            ops.add_norm(batch, junction, norm if last else following.norm, self._eps, closing and last)

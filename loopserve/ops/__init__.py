@@ -54,8 +54,11 @@ class Ops(Protocol):
     def swiglu(self, batch: Batch, weight: Tensor) -> None:
         """`inner = silu(gate) * up`, where the rows of `weight` alternate gate and up."""
 
-    def project_branch(self, batch: Batch, x: Tensor, weight: Tensor) -> None:
-        """`branch = x @ weight.T`, in a form that only the same set's `fold_branch` and `add_norm` can read."""
+    def project_branch(self, batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+        """`branch = x @ weight.T`, in a form that only the same set's `fold_branch` and `add_norm` can read.
+
+        `following` is a hint: the matrix that will be read next.
+        """
 
     def fold_branch(self, batch: Batch, out: Tensor) -> None:
         """Put `branch` into `out` as a plain float32 matrix, with the bits that `add_norm` would see."""

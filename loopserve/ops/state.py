@@ -32,6 +32,7 @@ PROMPT_TILE = 64  # query rows of one prompt attention program
 # A decode row is split into parts by its own length alone, so its sums have one order in every batch.
 MAX_PARTS = 16
 MIN_SPAN = 256
+UPCOMING_PARTS = 8
 
 MAX_SPLITS = 4  # of the product that ends a branch
 FIRST_STATE_CUT = 3  # standard deviations
@@ -162,6 +163,8 @@ class Parts(NamedTuple):
     output: Tensor  # [part, head, channel], float32
     weight: Tensor  # [part, head], the log2 of the part's softmax mass
     arrived: Tensor  # [row, KV head], zero between kernels
+    dealt: Tensor  # the tasks that blocks have asked for, likewise
+    upcoming: Tensor  # the first MIN_SPAN records of UPCOMING_PARTS parts, or -1: a hint for the product before
 
 
 class Mixer(NamedTuple):

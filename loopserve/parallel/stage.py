@@ -88,10 +88,10 @@ class SummingOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def project_branch(self, batch: Batch, x: Tensor, weight: Tensor) -> None:
+    def project_branch(self, batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
         own = self._own[: batch.bucket.rows]
         terms = self._terms[: self._lanes * own.numel()]
-        self._ops.project_branch(batch, x, weight)
+        self._ops.project_branch(batch, x, weight, following)
         self._ops.fold_branch(batch, own)
         self._peers.gather(terms, own.view(-1))
         self._ops.join_branch(batch, terms.view(self._lanes, *own.shape))

@@ -84,6 +84,8 @@ class Workspace:
             output=allocate((parts, shape.num_heads, shape.head_dim), torch.float32),
             weight=allocate((parts, shape.num_heads), torch.float32),
             arrived=allocate((rows, shape.num_kv_heads), torch.int32),
+            dealt=allocate((1,), torch.int32),
+            upcoming=allocate((state.UPCOMING_PARTS * state.MIN_SPAN,), torch.int32),
         )
         mixer = shape.mixer
         self._mixer = Mixer(
@@ -143,7 +145,7 @@ class Workspace:
         )
 
     def initialise(self, frequencies: Tensor) -> None:
-        for buffer in (self._counts, self.turn, self._parts.arrived, self._floats["gate"]):
+        for buffer in (self._counts, self.turn, self._parts.arrived, self._parts.dealt, self._floats["gate"]):
             buffer.zero_()
         self._floats["frequencies"].copy_(frequencies)
 

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.ops.state import PROMPT_TILE
+from loopserve.ops.state import PROMPT_TILE, Bucket
 from loopserve.ops.weights import Projection
 from tests.ops.twins import (
     DEVICE,
@@ -76,6 +78,7 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
         {"num_heads": 9, "num_kv_heads": 3, "head_dim": 64},
         {"num_heads": 16, "head_dim": 128},
         {"head_dim": 96},
+        {"head_dim": 80},
         {"head_dim": 256},
     ],
 )
@@ -108,6 +111,39 @@ def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
         assert whole.isfinite().all()
         for start, stop in ((0, 1), (999, 1000), (13, 140), (250, 777)):
             assert same_bits(run(start, stop, prompt), whole[start:stop])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "longest"), [(16, 3000), (32, 200), (64, 200), (64, 3000), (128, 20), (256, 900)])
+def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest):
+    """From less than a task for each block to dozens, most of which are dealt as the blocks ask for them."""
+    batch = junk_batch(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, **REAL)
+    lengths = torch.randint(1, longest, (rows,)).tolist()
+    fill_tables(batch, lengths)
+    queries = noise(rows, 2048, dtype=torch.bfloat16)
+
+    def run(slots, prompts=False):
+        count = set_rows(batch, [(slot, lengths[slot] - 1) for slot in slots])
+        batch.query[:count], batch.attended[:] = queries[slots], torch.nan
+        attend(kernels, replace(batch, bucket=Bucket(count, prompts)))
+        assert not batch.parts.dealt.any() and not batch.parts.arrived.any()
+        return batch.attended[:count].clone()
+
+    alone = torch.cat([run([slot]) for slot in range(rows)])
+    assert alone.isfinite().all()
+    for prompts in (False, False, True):
+        assert same_bits(run(list(range(rows)), prompts), alone)
+
+
+def test_the_product_is_told_of_the_records_that_attention_reads_after_its_first(monkeypatch):
+    monkeypatch.setattr(kernels.attention, "card", lambda _: kernels.launch.Card(4, 0, False))
+    batch = junk_batch(torch.float16, positions=600, records=900)
+    fill_tables(batch, [9, 600, 40])
+    set_rows(batch, [(0, 8), (1, 599), (1, -1), (2, 39)])
+    kernels.plan_attention(batch)
+    wanted = torch.full_like(batch.parts.upcoming, -1)  # four blocks start on two parts; a row's own record is new
+    wanted[:343], wanted[512:551] = batch.table[1, 2, 256:599], batch.table[2, 2, :39]
+    assert torch.equal(batch.parts.upcoming, wanted)
 
 
 @pytest.mark.gpu

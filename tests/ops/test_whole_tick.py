@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from loopserve import SamplingParams
+from loopserve.ops.state import Bucket
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
 from tests.ops.twins import ON_GPU, kernels
 
-build = kernels.hopper.build
+build, decode = kernels.hopper.build, kernels.hopper.decode
+nvidia = pytest.importorskip("triton").knobs.nvidia
 
 
 @pytest.mark.skipif(ON_GPU, reason="the engine's GPU tests run the kernels for real")
@@ -54,3 +58,15 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     streaming = {"product.cu", "decode.cu"} if in_cuda else {"_matmul", "_decode"}
     assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
+
+
+@pytest.mark.skipif(not build.available(), reason="needs NVRTC")
+@pytest.mark.parametrize(("head", "heads"), [(128, 16), (96, 4)])
+def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads):
+    """With a cache hint, that compiles without a warning and is an illegal instruction on the card."""
+    card = kernels.launch.Card(132, 227 * 1024, True, True)
+    kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(64, prompts=False), card)
+    (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
+    code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout
+    targets = re.findall(r"LDGSTS\.\S* \[(.*?)\]", code)
+    assert targets and [target for target in targets if "UR" in target] == []

@@ -16,7 +16,7 @@ def audited_engines():
     """Off, because these engines are broken and the verification itself has to say so."""
 
 
-def split_product(batch, x, weight):
+def split_product(batch, x, weight, following):
     """Sums K in more pieces in a larger bucket, as a library's split-K does. The pieces meet in bfloat16."""
     rows, pieces = batch.bucket.rows, 2 if batch.bucket.rows < 16 else 4
     if x.device.type == "cpu":

@@ -16,6 +16,7 @@ from loopserve.ops.state import Batch, Counts, Parts, Rows
 
 MAX_PARTS = tl.constexpr(state.MAX_PARTS)
 MIN_SPAN = tl.constexpr(state.MIN_SPAN)
+UPCOMING_PARTS = tl.constexpr(state.UPCOMING_PARTS)
 PROMPT_TILE = tl.constexpr(state.PROMPT_TILE)
 
 
@@ -26,7 +27,18 @@ def _span(length: Value) -> Value:
 
 
 @triton.jit
-def _list_parts(counts: Counts, rows: Rows, parts: Parts, BLOCK: tl.constexpr) -> None:
+def _list_upcoming(parts: Parts, table: Pointer, total: Value, FIRST: tl.constexpr) -> None:
+    index, offset = tl.arange(0, UPCOMING_PARTS)[:, None], tl.arange(0, MIN_SPAN)[None, :]
+    part = FIRST + index
+    length, plane = tl.load(parts.length + part, part < total, 0), tl.load(parts.plane + part, part < total, 0)
+    position = tl.load(parts.order + part, part < total, 0) * _span(length) + offset
+    tl.store(parts.upcoming + index * MIN_SPAN + offset, tl.load(table + plane + position, position < length - 1, -1))
+
+
+@triton.jit
+def _list_parts(
+    counts: Counts, rows: Rows, parts: Parts, table: Pointer, EARLY: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     stepped = tl.load(counts.stepped)
     index = tl.arange(0, MAX_PARTS)[None, :]
     total = 0
@@ -41,10 +53,15 @@ def _list_parts(counts: Counts, rows: Rows, parts: Parts, BLOCK: tl.constexpr) -
         tl.store(parts.plane + at, plane[:, None], index < count[:, None])
         total += tl.sum(count)
     tl.store(counts.parts, total)
+    tl.debug_barrier()
+    _list_upcoming(parts, table, total, EARLY)
 
 
 def plan_attention(batch: Batch) -> Any:
-    launch(_list_parts, (1,), batch.counts, batch.rows, batch.parts, BLOCK=128, num_stages=1)
+    # Decode attention starts on this many parts by itself, while the product before it still runs.
+    early = triton.cdiv(card(batch.pool.device).multiprocessors, batch.pool.shape[3])
+    lists = batch.counts, batch.rows, batch.parts, batch.table
+    launch(_list_parts, (1,), *lists, EARLY=early, BLOCK=128, num_warps=8, num_stages=1)
 
 
 @triton.jit
@@ -240,5 +257,6 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
             batch.rows,
             *operands,
             BESIDE=in_cuda,
+            maxnreg=decode.SPARE_REGISTERS if in_cuda else None,
             **options(prompt=True),
         )

@@ -182,13 +182,14 @@ def _product(
     *,
     cache: Cache | None = None,
     split: tiles.Split = tiles.WHOLE,
+    upcoming: product.Upcoming | None = None,
     **ending: Any,
 ) -> None:
     (n, k), gpu = weight.shape, card(x.device)
     ending = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | ending
     if gpu.runs_cuda and product.takes(weight, out, ending):
-        extras = cache or (0,) * len(Cache._fields)
-        product.run(x[: batch.bucket.rows], weight, (count, out, batch.branch.stride(0), *extras), split, gpu, ending)
+        x, extras = x[: batch.bucket.rows], cache or (0,) * len(Cache._fields)
+        product.run(x, weight, (count, out, batch.branch.stride(0), *extras), split, gpu, ending, upcoming)
         return
     tile = tiles.for_product(batch.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, weight]
@@ -233,9 +234,10 @@ def swiglu(batch: Batch, weight: Tensor) -> None:
     _product(batch, batch.normed, weight, batch.inner, batch.counts.computed, SWIGLU=True)
 
 
-def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
+def project_branch(batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
     split = tiles.for_branch(batch.bucket.rows, len(weight), card(x.device))
-    _product(batch, x, weight, batch.branch[0], batch.counts.computed, split=split)
+    upcoming = None if following is None else product.Upcoming.weights(following)
+    _product(batch, x, weight, batch.branch[0], batch.counts.computed, split=split, upcoming=upcoming)
 
 
 def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
@@ -246,6 +248,7 @@ def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
         "RECORD": batch.pool.stride(0),
         "BIASED": 0 if bias is None else len(bias),
     }
-    _product(batch, batch.normed, weight, batch.query, batch.counts.computed, cache=cache, **ending)
+    upcoming = product.Upcoming(batch.pool[:, layer].flatten(1), batch.parts.upcoming)
+    _product(batch, batch.normed, weight, batch.query, batch.counts.computed, cache=cache, upcoming=upcoming, **ending)
     if head_norms is not None:
         norm_heads(batch, head_norms, eps, layer)

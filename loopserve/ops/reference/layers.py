@@ -90,7 +90,7 @@ def swiglu(batch: Batch, weight: Tensor) -> None:
     torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=batch.inner[:count])
 
 
-def project_branch(batch: Batch, x: Tensor, weight: Tensor) -> None:
+def project_branch(batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
     linear(batch, x, weight, batch.branch[0], batch.counts.computed)
 
 

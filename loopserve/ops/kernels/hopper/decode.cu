@@ -2,7 +2,7 @@
 //
 // A task's positions are dealt in tiles of 16 to four strands. Each strand has a warp that streams K and V into shared
 // memory, from task to task without a pause, and a warp that keeps its running softmax. One more warp joins the four
-// in a fixed order. So a row's result depends on its own length alone.
+// in a fixed order. So a row's result depends on its own length alone. The last warp fetches the tasks.
 
 struct Operands {
   const int *count, *live;
@@ -12,18 +12,25 @@ struct Operands {
   u16* out;
   float *outputs, *weights;
   int* arrived;
+  u32* dealt;
 };
 
 constexpr int STRANDS = 4, TILE = 16, ROUND = STRANDS * TILE, GROUP = HEADS / KV_HEADS;
-constexpr int PIECES = HEAD / 4;         // of 16 bytes, in a position's K and V
-constexpr int PITCH = 16 * PIECES + 16;  // the padding spreads a column over the banks
+constexpr int QUEUED = 3, FIXED = 4, PLENTY = 8;  // tasks for each block
+constexpr int PIECES = HEAD / 4;  // of 16 bytes, in a position's K and V
+constexpr int PITCH = (PIECES + 7) / 8 * 128;
 constexpr int STRAND_BYTES = STAGES * TILE * PITCH;
 constexpr int RESULT = HEAD + 4;  // a strand's sums for one query head, then its highest score and its mass
-constexpr int RESULTS = STRANDS * STRAND_BYTES, BARRIERS = RESULTS + STRANDS * GROUP * RESULT * 4;
+constexpr int RESULTS = STRANDS * STRAND_BYTES, TASKS = RESULTS + STRANDS * GROUP * RESULT * 4;
+constexpr int BARRIERS = TASKS + QUEUED * 32, READERS = 2 * STRANDS + 1;
 
 #define LOWEST __int_as_float(0xff800000)
 
-struct Task {
+// Where a piece lies in its tile. The swap spreads a column over the banks. Padding would too, but copies that
+// straddle lines of shared memory cost 6% of the read rate.
+INLINE int place_of(int position, int piece) { return position * PITCH + 16 * (piece ^ position % 8); }
+
+struct alignas(16) Task {
   int part, head, row, order, length, plane;
 
   INLINE int span() const { return max(cdiv(length, MAX_PARTS * 128) * 128, MIN_SPAN); }
@@ -31,25 +38,45 @@ struct Task {
   INLINE int end() const { return min(length, begin() + span()); }
 };
 
-// This block's tasks, read 32 at a time. They must be asked for in order. Past the last come tasks of no length.
+// The queue of this block's tasks, which every warp reads. It ends with one of no length.
 struct Tasks {
-  const Operands& operands;
-  int total, row, order, length, plane;
+  Ring<QUEUED> ring;
 
-  INLINE Tasks(const Operands& operands) : operands(operands), total(*operands.count * KV_HEADS) {}
-  INLINE Task at(int turn) {
-    if (turn % 32 == 0) {
-      const int own = blockIdx.x + (turn + threadIdx.x % 32) * gridDim.x, part = own / KV_HEADS;
-      row = order = length = plane = 0;
-      if (own < total)
-        row = operands.row[part], order = operands.order[part], length = operands.length[part],
-        plane = operands.plane[part];
-    }
-    const int index = blockIdx.x + turn * gridDim.x;
-    const auto of = [&](int value) { return __shfl_sync(WARP, value, turn % 32); };
-    return Task{index / KV_HEADS, index % KV_HEADS, of(row), of(order), of(length), of(plane)};
+  INLINE Task& place() const { return reinterpret_cast<Task*>(shared_memory + TASKS)[ring.stage]; }
+  INLINE Task next() {
+    ring.wait_until_full();
+    const Task task = place();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(ring.free());
+    ring.advance();
+    return task;
   }
 };
+
+INLINE Task task_at(const Operands& operands, int index, int total) {
+  const int part = index / KV_HEADS, head = index % KV_HEADS;
+  if (index >= total) return Task{};
+  return Task{part, head, operands.row[part], operands.order[part], operands.length[part], operands.plane[part]};
+}
+
+// A block's first tasks are fixed, and a lane reads each. The others go to whichever block asks first, because
+// multiprocessors get unequal shares of a full bus. Each block asks once in vain, and the last request resets the count.
+INLINE void deal(const Operands& operands, Tasks tasks, int total, int blocks) {
+  const int lane = threadIdx.x % 32, fixed = FIXED * blocks;
+  Task own = task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
+  for (int turn = 0;; turn = min(turn + 1, FIXED), tasks.ring.advance()) {
+    tasks.ring.wait_until_free();
+    if (lane == turn) {
+      if (turn == FIXED && total > fixed) {
+        wait_for_previous();
+        own = task_at(operands, fixed + atomicInc(operands.dealt, total - fixed + blocks - 1), total);
+      }
+      tasks.place() = own;
+      arrive(tasks.ring.full());
+    }
+    if (__shfl_sync(WARP, own.length, turn) == 0) return;
+  }
+}
 
 // The first strand has the most tiles, so the warps take turns at it.
 INLINE int strand_of(int warp, int turn) { return (warp + turn) % STRANDS; }
@@ -61,16 +88,19 @@ INLINE int2 records_from(const Operands& operands, const Task& task, int start, 
   return make_int2(position < end ? plane[position] : 0, position + 2 * ROUND < end ? plane[position + 2 * ROUND] : 0);
 }
 
+// The same value, which the compiler can no longer keep in a uniform register. Given such an address and a cache
+// hint, NVRTC 13.0 turns `cp.async` into an illegal instruction.
+INLINE u32 per_lane(u32 value) { return __shfl_sync(WARP, value + threadIdx.x, threadIdx.x) - threadIdx.x; }
+
 INLINE void copy_or_clear(u32 target, const u16* source, bool copies) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
                "r"(copies ? 16 : 0), "l"(EVICT_FIRST)
                : "memory");
 }
 
-INLINE void stream(const Operands& operands, int warp, Ring<STAGES> ring) {
+INLINE void stream(const Operands& operands, int warp, Tasks tasks, Ring<STAGES> ring) {
   const int lane = threadIdx.x % 32, live = *operands.live;
-  Tasks tasks(operands);
-  Task task = tasks.at(0);
+  Task task = tasks.next();
   int turn = 0, start = task.begin(), issued = 0;
   int2 records = records_from(operands, task, start, strand_of(warp, 0));
   while (task.length > 0) {
@@ -79,19 +109,19 @@ INLINE void stream(const Operands& operands, int warp, Ring<STAGES> ring) {
     const int settled = task.row < live ? task.length - 1 : 0;
     const u16* keys = operands.layer + task.head * HEAD;
     const int2 own = records;
-    if ((start += 4 * ROUND) >= end) task = tasks.at(++turn), start = task.begin();
+    if ((start += 4 * ROUND) >= end) task = tasks.next(), ++turn, start = task.begin();
     records = records_from(operands, task, start, strand_of(warp, turn));
     ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
       const int left = end - first - round * ROUND;
       if (first + round * ROUND + TILE > settled) wait_for_previous();
-      ring.pace(issued++, 1);
+      ring.pace(issued++, PACE);
       ring.wait_until_free();
-      const u32 tile = shared_start() + warp * STRAND_BYTES + ring.stage * TILE * PITCH;
+      const u32 tile = per_lane(shared_start() + warp * STRAND_BYTES + ring.stage * TILE * PITCH);
       UNROLL for (int base = 0; base < TILE * PIECES; base += 32) {
         const int position = PIECES == 32 ? base / 32 : (base + lane) / PIECES, piece = (base + lane) % PIECES;
         const u32 record = __shfl_sync(WARP, round < 2 ? own.x : own.y, round % 2 * TILE + position);
         const u16* source = keys + 8 * piece + (piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * HEAD) + u64(record) * RECORD;
-        copy_or_clear(tile + position * PITCH + 16 * piece, source, position < left);
+        copy_or_clear(tile + place_of(position, piece), source, position < left);
       }
       asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
     }
@@ -136,11 +166,10 @@ INLINE void read_query(const Operands& operands, const Task& task, uint2 (&query
 }
 
 // In the products, positions and channels are the rows and the query heads the eight columns. A lane has two columns.
-INLINE void attend(const Operands& operands, int warp, Ring<STAGES> ring, Ring<1> results) {
+INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<STAGES> ring, Ring<1> results) {
   constexpr int COLUMNS = GROUP > 1 ? 2 : 1;
   const int lane = threadIdx.x % 32;
-  Tasks tasks(operands);
-  Task task = tasks.at(0);
+  Task task = tasks.next(), following = task.length > 0 ? tasks.next() : task;
   uint2 query[HEAD / 16];
   wait_for_previous();
   if (LEADS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
@@ -148,15 +177,14 @@ INLINE void attend(const Operands& operands, int warp, Ring<STAGES> ring, Ring<1
   for (int turn = 0; task.length > 0; ++turn, results.advance()) {
     const int strand = strand_of(warp, turn), end = task.end(), first = task.begin() + strand * TILE;
     uint2 next_query[HEAD / 16];
-    task = tasks.at(turn + 1);
-    read_query(operands, task, next_query);
+    read_query(operands, following, next_query);
     float sums[HEAD / 16][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
     ROLLED for (int start = first; start < end; start += ROUND, ring.advance()) {
       const u32 tile = shared_start() + warp * STRAND_BYTES + ring.stage * TILE * PITCH;
       ring.wait_until_full();
       float scores[2][4] = {}, weights[4] = {};
       UNROLL for (int slice = 0; slice < HEAD / 16; ++slice)
-          multiply<false>(scores[slice % 2], tile + lane % 16 * PITCH + lane / 16 * 16 + 32 * slice, query[slice]);
+          multiply<false>(scores[slice % 2], tile + place_of(lane % 16, 2 * slice + lane / 16), query[slice]);
       UNROLL for (int column = 0; column < COLUMNS; ++column) {
         const auto score = [&](int half) {
           const int at = column + 2 * half;
@@ -172,8 +200,9 @@ INLINE void attend(const Operands& operands, int warp, Ring<STAGES> ring, Ring<1
       }
       const uint2 shares =
           make_uint2(transposed(pack(weights[0], weights[1])), transposed(pack(weights[2], weights[3])));
-      const u32 values = tile + (lane % 8 + lane / 16 * 8) * PITCH + 2 * HEAD + lane / 8 % 2 * 16;
-      UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) multiply<true>(sums[slice], values + 32 * slice, shares);
+      const int position = lane % 8 + lane / 16 * 8, piece = PIECES / 2 + lane / 8 % 2;
+      UNROLL for (int slice = 0; slice < HEAD / 16; ++slice)
+          multiply<true>(sums[slice], tile + place_of(position, piece + 2 * slice), shares);
       __syncwarp();
       if (lane == 0) arrive(ring.free());
     }
@@ -191,6 +220,7 @@ INLINE void attend(const Operands& operands, int warp, Ring<STAGES> ring, Ring<1
     }
     arrive(results.full());
     UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) query[slice] = next_query[slice];
+    if ((task = following).length > 0) following = tasks.next();
   }
 }
 
@@ -214,13 +244,19 @@ struct Mean {
   }
 };
 
+// Spares L2 writing back a part's output that has been used, in the midst of the reads.
+INLINE void discard(const float* output) {
+  if (HEAD % 32 == 0)
+    UNROLL for (int line = 0; line < HEAD; line += 32)
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(output + line) : "memory");
+}
+
 // Each lane has four channels. Whichever part of a row ends last joins all of them, in their own order.
-INLINE void join(const Operands& operands, Ring<1> results) {
+INLINE void join(const Operands& operands, Tasks tasks, Ring<1> results) {
   const int lane = threadIdx.x % 32, channel = min(4 * lane, HEAD - 4);
-  Tasks tasks(operands);
-  Task task = tasks.at(0);
+  Task task = tasks.next();
   wait_for_previous();
-  for (int turn = 0; task.length > 0; task = tasks.at(++turn), results.advance()) {
+  for (; task.length > 0; task = tasks.next(), results.advance()) {
     const int parts = cdiv(task.length, task.span());
     u16* out = operands.out + (task.row * HEADS + task.head * GROUP) * HEAD + channel;
     results.wait_until_full();
@@ -262,23 +298,31 @@ INLINE void join(const Operands& operands, Ring<1> results) {
       const float share = power_of_two(weight - top);
       UNROLL for (int part = 0; part < MAX_PARTS; ++part) mean.add(outputs[part], __shfl_sync(WARP, share, part), 1);
       mean.store(out + member * HEAD);
+      __syncwarp();
+      if (lane < parts) discard(operands.outputs + (first + lane * HEADS) * HEAD);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (2 * STRANDS + 1), 2)
-    decode(const __grid_constant__ Operands operands) {
+extern "C" __global__ void __launch_bounds__(32 * (READERS + 1), 2) decode(const __grid_constant__ Operands operands) {
   if (!LEADS) let_next_start();
+  // Blocks past the first NEEDED leave their room to the next kernel, unless there is plenty of work.
+  const int total = *operands.count * KV_HEADS, blocks = total > PLENTY * gridDim.x ? gridDim.x : NEEDED;
+  if (blockIdx.x >= NEEDED && blockIdx.x >= blocks) return;
   const int warp = warp_index(), own = warp % STRANDS;
   const Ring<STAGES> ring(shared_start() + BARRIERS + own * Ring<STAGES>::BARRIER_BYTES);
   const Ring<1> results(shared_start() + BARRIERS + STRANDS * Ring<STAGES>::BARRIER_BYTES);
+  const Tasks tasks{results.barriers + results.BARRIER_BYTES};
+  tasks.ring.init(threadIdx.x, 1, READERS);
   if (warp < STRANDS) ring.init(threadIdx.x % 32, 32, 1);
   results.init(threadIdx.x, 32 * STRANDS, 32);
   __syncthreads();
   if (warp < STRANDS)
-    attend(operands, own, ring, results);
+    attend(operands, own, tasks, ring, results);
   else if (warp < 2 * STRANDS)
-    stream(operands, own, ring);
+    stream(operands, own, tasks, ring);
+  else if (warp < READERS)
+    join(operands, tasks, results);
   else
-    join(operands, results);
+    deal(operands, tasks, total, blocks);
 }

@@ -9,17 +9,27 @@ from loopserve.ops import state
 from loopserve.ops.kernels.hopper import build
 from loopserve.ops.kernels.hopper.launch import FEW_ROWS, HALF, OVER_HALF, Kernel, launch
 from loopserve.ops.kernels.launch import Card
-from loopserve.ops.state import Batch
+from loopserve.ops.state import Batch, Bucket
 
-_THREADS = 9 * 32
+SPARE_REGISTERS = 224  # for each thread of four warps beside one block
+
+_THREADS = 10 * 32
 _MOST_STAGES = 8
+_OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
 
 
 @cache
 def _kernel(
-    dtype: torch.dtype, head: int, heads: int, kv_heads: int, record: int, scale: float, blocks: int, leads: bool
+    dtype: torch.dtype, head: int, heads: int, kv_heads: int, record: int, scale: float, bucket: Bucket, card: Card
 ) -> Kernel:
-    results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + 16) + 64
+    # Half of each multiprocessor is left for a product or for prompt attention, if either can use it.
+    rows, leads = bucket
+    needed = card.multiprocessors * (1 if rows <= FEW_ROWS or leads else 2)
+    blocks = needed if rows <= 16 or leads else 2 * card.multiprocessors
+    results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + -4 * head % 128) + 64
+    stages = min((HALF - results - _OTHER_BYTES) // stage, _MOST_STAGES)
+    if needed > card.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
+        stages = max(2, 2 * stages // 3)
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
         "HEAD": head,
@@ -29,7 +39,9 @@ def _kernel(
         "SCALE": f"float({scale * math.log2(math.e)!r})",
         "MAX_PARTS": state.MAX_PARTS,
         "MIN_SPAN": state.MIN_SPAN,
-        "STAGES": min((HALF - results - 16) // stage, _MOST_STAGES),
+        "STAGES": stages,
+        "PACE": stages if rows <= 4 else 1,
+        "NEEDED": needed,
         "LEADS": int(leads),
     }
     return Kernel("decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF if leads else HALF)
@@ -43,9 +55,9 @@ def takes(batch: Batch) -> bool:
 
 def run(batch: Batch, layer: int, scale: float, card: Card) -> None:
     pool, parts, (kv_heads, head) = batch.pool, batch.parts, batch.pool.shape[3:]
-    rows, leads = batch.bucket
-    # Half of each multiprocessor is left for a product or for prompt attention, if either can use it.
-    blocks = card.multiprocessors * (1 if rows <= FEW_ROWS or leads else 2)
-    kernel = _kernel(pool.dtype, head, batch.query.shape[1] // head, kv_heads, pool.stride(0), scale, blocks, leads)
+    kernel = _kernel(
+        pool.dtype, head, batch.query.shape[1] // head, kv_heads, pool.stride(0), scale, batch.bucket, card
+    )
     lists = batch.counts.parts, batch.counts.live, parts.row, parts.order, parts.length, parts.plane, batch.table
-    launch(kernel, [*lists, pool[0, layer], batch.query, batch.attended, parts.output, parts.weight, parts.arrived])
+    meeting = parts.output, parts.weight, parts.arrived, parts.dealt
+    launch(kernel, [*lists, pool[0, layer], batch.query, batch.attended, *meeting])

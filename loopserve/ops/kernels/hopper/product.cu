@@ -8,6 +8,13 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
+// What a later kernel will read: piece `i` is at `start + i * AHEAD_STRIDE`. Numbers from `limit` up are passed over.
+struct Upcoming {
+  const char* start;
+  const int* numbers;  // or null, for the first ones
+  u64 limit;
+};
+
 struct Operands {
   const int* count;
   void* out;
@@ -17,6 +24,7 @@ struct Operands {
   const float* turns;
   const int* record;
   u16* layer;
+  Upcoming upcoming;
 };
 
 enum Ending { PLAIN, SWIGLU, QKV };
@@ -104,6 +112,20 @@ INLINE void stream_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
       }
     }
   }
+}
+
+// Each of the first AHEAD lanes has a piece.
+INLINE u32 own_piece(const Upcoming& upcoming) {
+  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
+  return lane >= AHEAD ? ~0u : upcoming.numbers ? upcoming.numbers[index] : index;
+}
+
+// The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
+// would hold up the weights.
+INLINE void bring_to_l2(const Upcoming& upcoming, u32 piece) {
+  if (piece < upcoming.limit)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(upcoming.start + u64(piece) * AHEAD_STRIDE),
+                 "n"(AHEAD_BYTES));
 }
 
 // Describes lines of 128 bytes in the copy engine's swizzle, with 1,024 bytes from one eight of them to the next.
@@ -277,7 +299,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   if (warp >= READERS) {
     if (LENDS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == READERS && threadIdx.x % 32 == 0) stream_weights(w_map, Tiles(rows), w);
-    if (warp == READERS + 1 && threadIdx.x % 32 == 0) stream_x(x_map, Tiles(rows), x);
+    if (warp == READERS + 1) {
+      const u32 piece = own_piece(operands.upcoming);
+      if (threadIdx.x % 32 == 0) stream_x(x_map, Tiles(rows), x);
+      __syncwarp();
+      if (AHEAD > 0) bring_to_l2(operands.upcoming, piece);
+    }
     __syncwarp();
     if (CLUSTER > 1) meet_cluster();  // no block may leave while another can still signal it
   } else {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,29 @@ from loopserve.ops.kernels.tiles import Split
 _BARRIER_BYTES = 1024
 _MOST_STAGES = 24
 _EARLY_BYTES = 28 * 1024  # of weights in flight for each block, until the ring is full
+_WEIGHT_PIECE = 8192
+# What each block brings into L2 for a later kernel. About a quarter of the list of records is gaps.
+_AHEAD_WEIGHTS, _AHEAD_KV = 48 * 1024, 80 * 1024
+
+
+class Upcoming(NamedTuple):
+    """What a later kernel will read: the rows of `pieces` that `numbers` lists, or else the first ones."""
+
+    pieces: Tensor
+    numbers: Tensor | None = None
+
+    @classmethod
+    def weights(cls, matrix: Tensor) -> Self:
+        size = _WEIGHT_PIECE // matrix.element_size()
+        return cls(matrix.view(-1)[: matrix.numel() // size * size].view(-1, size))
+
+    def constants(self, blocks: int) -> dict[str, int]:
+        size, stride = (count * self.pieces.element_size() for count in (self.pieces.shape[1], self.pieces.stride(0)))
+        room, listed = (_AHEAD_WEIGHTS, len(self.pieces)) if self.numbers is None else (_AHEAD_KV, len(self.numbers))
+        return {"AHEAD": min(32, room // size, listed // blocks), "AHEAD_BYTES": size, "AHEAD_STRIDE": stride}
+
+    def operands(self) -> tuple[Tensor | int, ...]:
+        return self.pieces, 0 if self.numbers is None else self.numbers, len(self.pieces)
 
 
 class Tile(NamedTuple):
@@ -54,11 +77,12 @@ def _rings(rows: int, tile: Tile, shared: int) -> dict[str, int]:
     if rows > 128:
         stages = min(8, room // (x_atom + w_atom))
         return {"ATOMS": 1, "X_STAGES": stages, "W_STAGES": stages, "PACE": stages, "OVERLAP": 1}
-    x_atoms = 8 if shared == WHOLE else max(6, min(12, 32 * 1024 // x_atom))
+    cramped = shared == HALF and rows > 32 and tile.columns >= 64  # small steps then keep more weights in flight
+    x_atoms = 8 if shared == WHOLE else 5 if cramped else max(6, min(12, 12 * 1024 // x_atom))
     w_atoms = (room - x_atoms * x_atom) // w_atom
-    atoms = 2 if w_atoms >= 4 else 1
-    depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MOST_STAGES)}
-    return depths | {"ATOMS": atoms, "PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": 0}
+    atoms = 1 if cramped or w_atoms < 4 else 2
+    depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MOST_STAGES), "ATOMS": atoms}
+    return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped and w_atoms > 2)}
 
 
 def _instruction(columns: int) -> str:
@@ -111,7 +135,16 @@ def takes(weight: Tensor, out: Tensor, ending: Mapping[str, int]) -> bool:
 
 
 def run(
-    x: Tensor, weight: Tensor, operands: Sequence[Tensor | int], split: Split, card: Card, ending: Mapping[str, int]
+    x: Tensor,
+    weight: Tensor,
+    operands: Sequence[Tensor | int],
+    split: Split,
+    card: Card,
+    ending: Mapping[str, int],
+    upcoming: Upcoming | None,
 ) -> None:
-    kernel, tile = _kernel(len(x), *weight.shape, weight.dtype, split, card, **ending)
-    launch(kernel, operands, [(x, tile.x_rows(len(x)) // tile.cluster), (weight, tile.columns)])
+    upcoming = upcoming or Upcoming(weight[:0])
+    ahead = upcoming.constants(card.multiprocessors)
+    kernel, tile = _kernel(len(x), *weight.shape, weight.dtype, split, card, **ending, **ahead)
+    tiled = (x, tile.x_rows(len(x)) // tile.cluster), (weight, tile.columns)
+    launch(kernel, [*operands, *upcoming.operands()], tiled)
