@@ -114,13 +114,21 @@ def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "longest"), [(16, 3000), (32, 200), (64, 200), (64, 3000), (128, 20), (256, 900)])
-def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest):
+@pytest.mark.parametrize(
+    ("rows", "longest", "heads"),
+    [
+        *((*size, REAL) for size in ((16, 3000), (32, 200), (64, 200), (64, 3000), (128, 20), (256, 900))),
+        (64, 3000, {"num_heads": 32, "num_kv_heads": 8, "head_dim": 64}),
+        (128, 3000, {"num_heads": 16, "num_kv_heads": 2, "head_dim": 128}),
+        (32, 3000, {"num_heads": 15, "num_kv_heads": 15, "head_dim": 96}),
+    ],
+)
+def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest, heads):
     """From less than a task for each block to dozens, most of which are dealt as the blocks ask for them."""
-    batch = junk_batch(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, **REAL)
+    batch = junk_batch(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, **heads)
     lengths = torch.randint(1, longest, (rows,)).tolist()
     fill_tables(batch, lengths)
-    queries = noise(rows, 2048, dtype=torch.bfloat16)
+    queries = noise(rows, batch.query.shape[1], dtype=torch.bfloat16)
 
     def run(slots, prompts=False):
         count = set_rows(batch, [(slot, lengths[slot] - 1) for slot in slots])

@@ -58,6 +58,8 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     streaming = {"product.cu", "decode.cu"} if in_cuda else {"_matmul", "_decode"}
     assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
+    if in_cuda:  # or prompt attention would wait for decode attention to end
+        assert dict(compiled)["_prompt"] + kernels.hopper.launch.OVER_HALF + 2 * 1024 <= 228 * 1024
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")

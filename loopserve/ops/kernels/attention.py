@@ -227,9 +227,10 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
     heads, rows, gpu = batch.query.shape[1] // head_dim, batch.bucket.rows, card(batch.pool.device)
     padded = max(16, triton.next_power_of_2(head_dim))
     operands = batch.table, batch.pool[0, layer], batch.query, batch.attended
+    in_cuda = gpu.runs_cuda and decode.takes(batch)
 
     def options(prompt: bool) -> dict[str, float]:
-        tile = tiles.for_attention(rows, padded * batch.pool.element_size(), prompt, gpu)
+        tile = tiles.for_attention(rows, padded * batch.pool.element_size(), prompt, in_cuda, gpu)
         sizes = {
             "HEAD": head_dim,
             "HEADS": heads,
@@ -241,7 +242,6 @@ def attend(batch: Batch, plan: Any, layer: int, scale: float) -> None:
         return sizes | {"BN": tile.width, "CHAINED": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
-    in_cuda = gpu.runs_cuda and decode.takes(batch)
     if in_cuda:
         decode.run(batch, layer, scale, gpu)
     else:

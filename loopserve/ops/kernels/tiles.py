@@ -81,10 +81,10 @@ class AttentionTile(NamedTuple):
     warps: int
 
 
-def for_attention(rows: int, head_bytes: int, prompt: bool, card: Card) -> AttentionTile:
+def for_attention(rows: int, head_bytes: int, prompt: bool, beside: bool, card: Card) -> AttentionTile:
     """Width and warps fix the order of the sums. A few rows leave the shared memory for a deeper pipeline.
 
-    Prompts need one, because decode attention beside them keeps the memory bus full.
+    Prompts need one when they run `beside` decode attention, which keeps the memory bus full.
     """
-    deep = card.hopper and (head_bytes <= 256 if prompt else rows <= 4 and head_bytes <= 512)
+    deep = beside if prompt else rows <= 4 and card.hopper and head_bytes <= 512
     return AttentionTile(64 if head_bytes <= 256 else 32, 5 if deep else 3, 4)

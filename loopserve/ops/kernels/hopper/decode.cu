@@ -60,7 +60,8 @@ INLINE Task task_at(const Operands& operands, int index, int total) {
 }
 
 // A block's first tasks are fixed, and a lane reads each. The others go to whichever block asks first, because
-// multiprocessors get unequal shares of a full bus. Each block asks once in vain, and the last request resets the count.
+// multiprocessors get unequal shares of a full bus. If there are any, each block asks once in vain, and the last
+// request resets the count.
 INLINE void deal(const Operands& operands, Tasks tasks, int total, int blocks) {
   const int lane = threadIdx.x % 32, fixed = FIXED * blocks;
   Task own = task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
@@ -308,7 +309,7 @@ extern "C" __global__ void __launch_bounds__(32 * (READERS + 1), 2) decode(const
   if (!LEADS) let_next_start();
   // Blocks past the first NEEDED leave their room to the next kernel, unless there is plenty of work.
   const int total = *operands.count * KV_HEADS, blocks = total > PLENTY * gridDim.x ? gridDim.x : NEEDED;
-  if (blockIdx.x >= NEEDED && blockIdx.x >= blocks) return;
+  if (blockIdx.x >= NEEDED && blockIdx.x >= blocks) return;  // the others do not wait for the count here
   const int warp = warp_index(), own = warp % STRANDS;
   const Ring<STAGES> ring(shared_start() + BARRIERS + own * Ring<STAGES>::BARRIER_BYTES);
   const Ring<1> results(shared_start() + BARRIERS + STRANDS * Ring<STAGES>::BARRIER_BYTES);

@@ -11,7 +11,8 @@ from loopserve.ops.kernels.hopper.launch import FEW_ROWS, HALF, OVER_HALF, Kerne
 from loopserve.ops.kernels.launch import Card
 from loopserve.ops.state import Batch, Bucket
 
-SPARE_REGISTERS = 224  # for each thread of four warps beside one block
+# For a thread of prompt attention beside one block: a quarter of a multiprocessor has 512, less three warps of 96.
+SPARE_REGISTERS = 224
 
 _THREADS = 10 * 32
 _MOST_STAGES = 8

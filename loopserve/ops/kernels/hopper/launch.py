@@ -17,7 +17,8 @@ ATOM = 64  # 16-bit elements in one line of a tile
 
 # Shared memory for a block. With half, the next kernel's block fits beside it and reads ahead. A kernel has a block for
 # every multiprocessor and asks for all of its share, used or not: blocks start wherever there is room, and two on one
-# multiprocessor would split its bandwidth.
+# multiprocessor would split its bandwidth. Of its 228 KiB, each block takes one more than it asks for. So OVER_HALF
+# does not fit twice, and just fits beside prompt attention.
 HALF, OVER_HALF, WHOLE = 110 * 1024, 113 * 1024 + 256, 224 * 1024
 FEW_ROWS = 64  # up to here a product takes half
 

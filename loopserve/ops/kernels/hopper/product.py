@@ -78,11 +78,11 @@ def _rings(rows: int, tile: Tile, shared: int) -> dict[str, int]:
         stages = min(8, room // (x_atom + w_atom))
         return {"ATOMS": 1, "X_STAGES": stages, "W_STAGES": stages, "PACE": stages, "OVERLAP": 1}
     cramped = shared == HALF and rows > 32 and tile.columns >= 64  # small steps then keep more weights in flight
-    x_atoms = 8 if shared == WHOLE else 5 if cramped else max(6, min(12, 12 * 1024 // x_atom))
+    x_atoms = 8 if shared == WHOLE else 5 if cramped else 6 if rows > 8 else 12
     w_atoms = (room - x_atoms * x_atom) // w_atom
     atoms = 1 if cramped or w_atoms < 4 else 2
     depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MOST_STAGES), "ATOMS": atoms}
-    return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped and w_atoms > 2)}
+    return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped)}
 
 
 def _instruction(columns: int) -> str:
