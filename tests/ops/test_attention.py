@@ -117,7 +117,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
 @pytest.mark.parametrize(
     ("rows", "longest", "heads"),
     [
-        *((*size, REAL) for size in ((16, 3000), (32, 200), (64, 200), (64, 3000), (128, 20), (256, 900))),
+        *((*size, REAL) for size in ((4, 9000), (16, 3000), (64, 200), (64, 3000), (128, 20), (256, 900))),
         (64, 3000, {"num_heads": 32, "num_kv_heads": 8, "head_dim": 64}),
         (128, 3000, {"num_heads": 16, "num_kv_heads": 2, "head_dim": 128}),
         (32, 3000, {"num_heads": 15, "num_kv_heads": 15, "head_dim": 96}),

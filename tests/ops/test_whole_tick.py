@@ -63,11 +63,11 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
-@pytest.mark.parametrize(("head", "heads"), [(128, 16), (96, 4)])
-def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads):
+@pytest.mark.parametrize(("head", "heads", "rows"), [(128, 16, 64), (128, 16, 1), (96, 55, 64)])
+def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows):
     """With a cache hint, that compiles without a warning and is an illegal instruction on the card."""
     card = kernels.launch.Card(132, 227 * 1024, True, True)
-    kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(64, prompts=False), card)
+    kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(rows, prompts=False), card)
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout
     targets = re.findall(r"LDGSTS\.\S* \[(.*?)\]", code)

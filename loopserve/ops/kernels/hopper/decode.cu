@@ -2,7 +2,7 @@
 //
 // A task's positions are dealt in tiles of 16 to four strands. Each strand has a warp that streams K and V into shared
 // memory, from task to task without a pause, and a warp that keeps its running softmax. One more warp joins the four
-// in a fixed order. So a row's result depends on its own length alone. The last warp fetches the tasks.
+// in a fixed order. So a row's result depends on its own length alone. With DEALS, a tenth warp fetches the tasks.
 
 struct Operands {
   const int *count, *live;
@@ -16,7 +16,7 @@ struct Operands {
 };
 
 constexpr int STRANDS = 4, TILE = 16, ROUND = STRANDS * TILE, GROUP = HEADS / KV_HEADS;
-constexpr int QUEUED = 3, FIXED = 4, PLENTY = 8;  // tasks for each block
+constexpr int QUEUED = 3, PLENTY = 8;  // tasks for each block
 constexpr int PIECES = HEAD / 4;  // of 16 bytes, in a position's K and V
 constexpr int PITCH = (PIECES + 7) / 8 * 128;
 constexpr int STRAND_BYTES = STAGES * TILE * PITCH;
@@ -38,12 +38,30 @@ struct alignas(16) Task {
   INLINE int end() const { return min(length, begin() + span()); }
 };
 
-// The queue of this block's tasks, which every warp reads. It ends with one of no length.
+INLINE Task task_at(const Operands& operands, int index, int total) {
+  const int part = index / KV_HEADS, head = index % KV_HEADS;
+  if (index >= total) return Task{};
+  return Task{part, head, operands.row[part], operands.order[part], operands.length[part], operands.plane[part]};
+}
+
+// A block's first tasks are fixed, and a lane reads each.
+INLINE Task fixed_task(const Operands& operands, int total, int blocks) {
+  const int lane = threadIdx.x % 32;
+  return task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
+}
+
+// This block's tasks, as each warp reads them. The last has no length. Without DEALS all are fixed and need no queue.
 struct Tasks {
   Ring<QUEUED> ring;
+  Task fixed;
+  int turn = 0;
 
   INLINE Task& place() const { return reinterpret_cast<Task*>(shared_memory + TASKS)[ring.stage]; }
   INLINE Task next() {
+    if (!DEALS) {
+      const auto of = [lane = turn++](int value) { return __shfl_sync(WARP, value, lane); };
+      return Task{of(fixed.part), of(fixed.head), of(fixed.row), of(fixed.order), of(fixed.length), of(fixed.plane)};
+    }
     ring.wait_until_full();
     const Task task = place();
     __syncwarp();
@@ -53,21 +71,14 @@ struct Tasks {
   }
 };
 
-INLINE Task task_at(const Operands& operands, int index, int total) {
-  const int part = index / KV_HEADS, head = index % KV_HEADS;
-  if (index >= total) return Task{};
-  return Task{part, head, operands.row[part], operands.order[part], operands.length[part], operands.plane[part]};
-}
-
-// A block's first tasks are fixed, and a lane reads each. The others go to whichever block asks first, because
-// multiprocessors get unequal shares of a full bus. If there are any, each block asks once in vain, and the last
-// request resets the count.
+// Tasks after the fixed ones go to whichever block asks first, because multiprocessors get unequal shares of a full
+// bus. If there are any, each block asks once in vain, and the last request resets the count.
 INLINE void deal(const Operands& operands, Tasks tasks, int total, int blocks) {
-  const int lane = threadIdx.x % 32, fixed = FIXED * blocks;
-  Task own = task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
+  const int fixed = FIXED * blocks;
+  Task own = fixed_task(operands, total, blocks);
   for (int turn = 0;; turn = min(turn + 1, FIXED), tasks.ring.advance()) {
     tasks.ring.wait_until_free();
-    if (lane == turn) {
+    if (threadIdx.x % 32 == turn) {
       if (turn == FIXED && total > fixed) {
         wait_for_previous();
         own = task_at(operands, fixed + atomicInc(operands.dealt, total - fixed + blocks - 1), total);
@@ -115,7 +126,7 @@ INLINE void stream(const Operands& operands, int warp, Tasks tasks, Ring<STAGES>
     ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
       const int left = end - first - round * ROUND;
       if (first + round * ROUND + TILE > settled) wait_for_previous();
-      ring.pace(issued++, PACE);
+      ring.pace(issued++, 1);
       ring.wait_until_free();
       const u32 tile = per_lane(shared_start() + warp * STRAND_BYTES + ring.stage * TILE * PITCH);
       UNROLL for (int base = 0; base < TILE * PIECES; base += 32) {
@@ -305,16 +316,17 @@ INLINE void join(const Operands& operands, Tasks tasks, Ring<1> results) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (READERS + 1), 2) decode(const __grid_constant__ Operands operands) {
+extern "C" __global__ void __launch_bounds__(32 * (READERS + DEALS), 2)
+    decode(const __grid_constant__ Operands operands) {
   if (!LEADS) let_next_start();
   // Blocks past the first NEEDED leave their room to the next kernel, unless there is plenty of work.
   const int total = *operands.count * KV_HEADS, blocks = total > PLENTY * gridDim.x ? gridDim.x : NEEDED;
-  if (blockIdx.x >= NEEDED && blockIdx.x >= blocks) return;  // the others do not wait for the count here
+  if (blockIdx.x >= blocks) return;
   const int warp = warp_index(), own = warp % STRANDS;
   const Ring<STAGES> ring(shared_start() + BARRIERS + own * Ring<STAGES>::BARRIER_BYTES);
   const Ring<1> results(shared_start() + BARRIERS + STRANDS * Ring<STAGES>::BARRIER_BYTES);
-  const Tasks tasks{results.barriers + results.BARRIER_BYTES};
-  tasks.ring.init(threadIdx.x, 1, READERS);
+  const Tasks tasks{results.barriers + results.BARRIER_BYTES, DEALS ? Task{} : fixed_task(operands, total, blocks)};
+  if (DEALS) tasks.ring.init(threadIdx.x, 1, READERS);
   if (warp < STRANDS) ring.init(threadIdx.x % 32, 32, 1);
   results.init(threadIdx.x, 32 * STRANDS, 32);
   __syncthreads();
@@ -322,7 +334,7 @@ extern "C" __global__ void __launch_bounds__(32 * (READERS + 1), 2) decode(const
     attend(operands, own, tasks, ring, results);
   else if (warp < 2 * STRANDS)
     stream(operands, own, tasks, ring);
-  else if (warp < READERS)
+  else if (warp < READERS || !DEALS)
     join(operands, tasks, results);
   else
     deal(operands, tasks, total, blocks);

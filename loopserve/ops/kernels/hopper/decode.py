@@ -14,8 +14,8 @@ from loopserve.ops.state import Batch, Bucket
 # For a thread of prompt attention beside one block: a quarter of a multiprocessor has 512, less three warps of 96.
 SPARE_REGISTERS = 224
 
-_THREADS = 10 * 32
 _MOST_STAGES = 8
+_FEW_TASKS = 8  # for each block. Up to here, dealing them would cost more than it evens out
 _OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
 
 
@@ -26,7 +26,8 @@ def _kernel(
     # Half of each multiprocessor is left for a product or for prompt attention, if either can use it.
     rows, leads = bucket
     needed = card.multiprocessors * (1 if rows <= FEW_ROWS or leads else 2)
-    blocks = needed if rows <= 16 or leads else 2 * card.multiprocessors
+    deals = rows * state.MAX_PARTS * kv_heads > _FEW_TASKS * needed
+    blocks = 2 * card.multiprocessors if deals and rows > 16 and not leads else needed
     results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + -4 * head % 128) + 64
     stages = min((HALF - results - _OTHER_BYTES) // stage, _MOST_STAGES)
     if needed > card.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
@@ -41,11 +42,12 @@ def _kernel(
         "MAX_PARTS": state.MAX_PARTS,
         "MIN_SPAN": state.MIN_SPAN,
         "STAGES": stages,
-        "PACE": stages if rows <= 4 else 1,
         "NEEDED": needed,
+        "DEALS": int(deals),
+        "FIXED": 4 if deals else _FEW_TASKS,
         "LEADS": int(leads),
     }
-    return Kernel("decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF if leads else HALF)
+    return Kernel("decode", build.source("decode", constants), blocks, 32 * (9 + deals), OVER_HALF if leads else HALF)
 
 
 def takes(batch: Batch) -> bool:
