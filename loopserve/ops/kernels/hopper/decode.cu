@@ -167,13 +167,15 @@ INLINE u32 transposed(u32 pairs) {
   return pairs;
 }
 
+// Nothing is read past the last task. All blocks would queue for one line of L2.
 INLINE void read_query(const Operands& operands, const Task& task, uint2 (&query)[HEAD / 16]) {
   const int member = threadIdx.x % 32 / 4;
   const u32* pairs =
       reinterpret_cast<const u32*>(operands.query + (task.row * HEADS + task.head * GROUP + member) * HEAD);
   UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) {
     const u32* pair = pairs + 8 * slice + threadIdx.x % 4;
-    query[slice] = member < GROUP ? make_uint2(__ldcg(pair), __ldcg(pair + 4)) : make_uint2(0, 0);
+    query[slice] =
+        member < GROUP && task.length > 0 ? make_uint2(__ldcg(pair), __ldcg(pair + 4)) : make_uint2(0, 0);
   }
 }
 
