@@ -45,13 +45,11 @@ class Intake:
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         vocab = self._model.shape.vocab_size
         self._token_ids("logit_bias", list(params.logit_bias or ()))
+        params.logprobs = params.logprobs and min(params.logprobs, vocab)
+        params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
         job = Job(
             prompt=np.array(tokens, np.int32),
-            params=replace(
-                params,
-                logprobs=params.logprobs and min(params.logprobs, vocab),
-                prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
-            ),
+            params=params,
             max_tokens=max_tokens,
             max_loops=max_loops + prelude,
             prelude=prelude,
