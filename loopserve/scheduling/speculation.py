@@ -13,6 +13,7 @@ from loopserve.tasks import DROPPED, GOES_ON
 MEMORY = 0.95  # the weight that each token leaves to those before it
 MARGIN = 1.02  # by which a wider wave must promise to win
 PAUSE, PROBE = 400, 32  # ticks without guesses, and then with them, to see whether they hold again
+CROWD = 8  # samples for which half a probe sees enough tokens. Their wide ticks cost more, too
 
 
 class Costs(NamedTuple):
@@ -61,7 +62,8 @@ class Speculation:
         if self.forced is not None:
             return min(next(self.forced), widest)
         width = self._fastest(widest, samples, context, self._settled)
-        self._quiet = (self._quiet + 1) % (PAUSE + PROBE) if width == 1 else 0
+        probe = PROBE if samples < CROWD else PROBE // 2
+        self._quiet = self._quiet + 1 if width == 1 and self._quiet + 1 < PAUSE + probe else 0
         return width if self._quiet < PAUSE else self._fastest(widest, samples, context, self._loops / 2)
 
     def observe(self, loops: Ints, fates: Ints) -> None:

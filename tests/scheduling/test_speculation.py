@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from loopserve.config import Capacity
-from loopserve.scheduling.speculation import PAUSE, PROBE, Costs, Speculation
+from loopserve.scheduling.speculation import CROWD, PAUSE, PROBE, Costs, Speculation
 from loopserve.tasks import DROPPED, GOES_ON
 from tests.scheduling.test_scheduler import run_traffic
 
@@ -46,6 +46,13 @@ def test_waves_narrow_as_the_batch_or_the_context_grows_or_records_run_short():
         assert widths == sorted(widths, reverse=True)
     teach(speculation, 3, 100)
     assert width(speculation, 4, context=200) > width(speculation, 4, context=16_000) == 1
+
+
+def test_a_crowd_probes_half_as_long():
+    speculation = fresh()
+    teach(speculation, 4, 45)
+    widths = [width(speculation, CROWD) for _ in range(3 * (PAUSE + PROBE // 2))]
+    assert sum(each > 1 for each in widths) == 3 * PROBE // 2
 
 
 def test_failing_guesses_stop_apart_from_probes_and_good_ones_start_again():
