@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Collection, Generator, Iterator, Sequence
 from concurrent.futures import as_completed, wait
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
@@ -151,7 +151,7 @@ class ReplicatedEngine:
     def _prepare(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Ticket:
         ticket = Ticket(next(self._numbers), self._intake.accept(label, prompt, params), self.tokenizer)
         if ticket.job.params.seed is None:  # drawn here, so that a request that is redone has the same one
-            ticket.job.params = replace(ticket.job.params, seed=secrets.randbits(64))
+            ticket.job.params.seed = secrets.randbits(64)
         return ticket
 
     def _abort(self, tickets: list[Ticket]) -> None:
