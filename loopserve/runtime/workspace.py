@@ -1,8 +1,8 @@
 """Every device buffer other than weights and KV, and what becomes of each across a suspend.
 
 restored, for slots in use    slots, waves, stop tokens, biases, histories, traces, tables, hidden and Mamba states
-initialised again             counts, the message turn, arrival counters, gate logits, RoPE frequencies
-written before it is read     rows, grants, the report, all activations, the staging buffer
+initialised again             counts, the message turn, attention's counters, gate logits, RoPE frequencies
+written before it is read     rows, grants, work lists, the report, all activations, the staging buffer
 """
 
 from collections.abc import Iterator, Sequence

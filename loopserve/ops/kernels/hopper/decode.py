@@ -15,7 +15,7 @@ from loopserve.ops.state import Batch, Bucket
 SPARE_REGISTERS = 224
 
 _MOST_STAGES = 8
-_FEW_TASKS = 8  # for each block. Up to here, dealing them would cost more than it evens out
+_FEW_TASKS = 8  # for each block. A bucket that cannot have more does without the warp that deals them
 _OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
 
 
