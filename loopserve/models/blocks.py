@@ -115,5 +115,5 @@ class Stack:
         """`norm` and `closing` are those of the last block's `add_norm`."""
         for (_, branch, junction), following in zip_longest(self.blocks, self.blocks[1:]):
             x, last = branch.run(ops, batch, plans[type(branch)]), following is None
-            ops.project_branch(batch, x, branch.output, None if last else following.branch.input)
+            ops.project_branch(batch, x, branch.output, (following or self.blocks[0]).branch.input)
             ops.add_norm(batch, junction, norm if last else following.norm, self._eps, closing and last)

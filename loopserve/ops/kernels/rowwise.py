@@ -71,9 +71,7 @@ def _enter(
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    LEADS: tl.constexpr,
 ) -> None:
-    let_next_start(LEADS)
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
         inside, fresh = at < WIDTH, tl.load(rows.depth + row) == 0
@@ -101,7 +99,6 @@ def enter(
         float(scale),
         eps,
         PITCH=batch.hidden.shape[1],
-        LEADS=card(norm.device).hopper,
         **row_shape(batch),
     )
 
@@ -222,9 +219,7 @@ def _gather_picks(
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    LEADS: tl.constexpr,
 ) -> None:
-    let_next_start(LEADS)
     pick, at = tl.program_id(0), tl.arange(0, BLOCK)
     if pick < tl.load(report.picks):
         state = tl.load(hidden + tl.load(home + tl.load(report.row + pick * PICK_WORDS)) * PITCH + at, at < WIDTH, 0.0)
@@ -233,8 +228,7 @@ def _gather_picks(
 
 def gather_picks(batch: Batch, norm: Tensor | None, eps: float, scale: float) -> None:
     operands = batch.report, batch.rows.home, batch.hidden, norm, batch.normed, eps, float(scale)
-    constants = {"PITCH": batch.hidden.shape[1], "LEADS": card(batch.hidden.device).hopper, **row_shape(batch)}
-    launch(_gather_picks, (batch.bucket.rows,), *operands, **constants)
+    launch(_gather_picks, (batch.bucket.rows,), *operands, PITCH=batch.hidden.shape[1], **row_shape(batch))
 
 
 @triton.jit

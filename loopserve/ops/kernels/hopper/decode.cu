@@ -2,7 +2,7 @@
 //
 // A task's positions are dealt in tiles of 16 to four strands. Each strand has a warp that streams K and V into shared
 // memory, from task to task without a pause, and a warp that keeps its running softmax. One more warp joins the four
-// in a fixed order. So a row's result depends on its own length alone. With DEALS, a tenth warp fetches the tasks.
+// in a fixed order. So a row's result depends on its own length alone. A tenth warp fetches the tasks.
 
 struct Operands {
   const int *count, *live;
@@ -16,7 +16,7 @@ struct Operands {
 };
 
 constexpr int STRANDS = 4, TILE = 16, ROUND = STRANDS * TILE, GROUP = HEADS / KV_HEADS;
-constexpr int QUEUED = 3, PLENTY = 8;  // tasks for each block
+constexpr int QUEUED = 2, FIXED = 4, PLENTY = 8;  // tasks for each block
 constexpr int PIECES = HEAD / 4;  // of 16 bytes, in a position's K and V
 constexpr int PITCH = (PIECES + 7) / 8 * 128;
 constexpr int STRAND_BYTES = STAGES * TILE * PITCH;
@@ -44,24 +44,12 @@ INLINE Task task_at(const Operands& operands, int index, int total) {
   return Task{part, head, operands.row[part], operands.order[part], operands.length[part], operands.plane[part]};
 }
 
-// A block's first tasks are fixed, and a lane reads each.
-INLINE Task fixed_task(const Operands& operands, int total, int blocks) {
-  const int lane = threadIdx.x % 32;
-  return task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
-}
-
-// This block's tasks, as each warp reads them. The last has no length. Without DEALS all are fixed and need no queue.
+// This block's tasks, as each warp reads them. The last has no length.
 struct Tasks {
   Ring<QUEUED> ring;
-  Task fixed;
-  int turn = 0;
 
   INLINE Task& place() const { return reinterpret_cast<Task*>(shared_memory + TASKS)[ring.stage]; }
   INLINE Task next() {
-    if (!DEALS) {
-      const auto of = [lane = turn++](int value) { return __shfl_sync(WARP, value, lane); };
-      return Task{of(fixed.part), of(fixed.head), of(fixed.row), of(fixed.order), of(fixed.length), of(fixed.plane)};
-    }
     ring.wait_until_full();
     const Task task = place();
     __syncwarp();
@@ -71,14 +59,15 @@ struct Tasks {
   }
 };
 
-// Tasks after the fixed ones go to whichever block asks first, because multiprocessors get unequal shares of a full
-// bus. If there are any, each block asks once in vain, and the last request resets the count.
+// A block's first tasks are fixed, and a lane reads each. Later ones go to whichever block asks first, because
+// multiprocessors get unequal shares of a full bus. If there are any, each block asks once in vain, and the last
+// request resets the count.
 INLINE void deal(const Operands& operands, Tasks tasks, int total, int blocks) {
-  const int fixed = FIXED * blocks;
-  Task own = fixed_task(operands, total, blocks);
+  const int lane = threadIdx.x % 32, fixed = FIXED * blocks;
+  Task own = task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
   for (int turn = 0;; turn = min(turn + 1, FIXED), tasks.ring.advance()) {
     tasks.ring.wait_until_free();
-    if (threadIdx.x % 32 == turn) {
+    if (lane == turn) {
       if (turn == FIXED && total > fixed) {
         wait_for_previous();
         own = task_at(operands, fixed + atomicInc(operands.dealt, total - fixed + blocks - 1), total);
@@ -183,7 +172,7 @@ INLINE void read_query(const Operands& operands, const Task& task, uint2 (&query
 INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<STAGES> ring, Ring<1> results) {
   constexpr int COLUMNS = GROUP > 1 ? 2 : 1;
   const int lane = threadIdx.x % 32;
-  Task task = tasks.next(), following = task.length > 0 ? tasks.next() : task;
+  Task task = tasks.next();
   uint2 query[HEAD / 16];
   wait_for_previous();
   if (LEADS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
@@ -191,7 +180,8 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<STAGES>
   for (int turn = 0; task.length > 0; ++turn, results.advance()) {
     const int strand = strand_of(warp, turn), end = task.end(), first = task.begin() + strand * TILE;
     uint2 next_query[HEAD / 16];
-    read_query(operands, following, next_query);
+    task = tasks.next();
+    read_query(operands, task, next_query);
     float sums[HEAD / 16][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
     ROLLED for (int start = first; start < end; start += ROUND, ring.advance()) {
       const u32 tile = shared_start() + warp * STRAND_BYTES + ring.stage * TILE * PITCH;
@@ -234,7 +224,6 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<STAGES>
     }
     arrive(results.full());
     UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) query[slice] = next_query[slice];
-    if ((task = following).length > 0) following = tasks.next();
   }
 }
 
@@ -318,8 +307,7 @@ INLINE void join(const Operands& operands, Tasks tasks, Ring<1> results) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (READERS + DEALS), 2)
-    decode(const __grid_constant__ Operands operands) {
+extern "C" __global__ void __launch_bounds__(32 * (READERS + 1), 2) decode(const __grid_constant__ Operands operands) {
   if (!LEADS) let_next_start();
   // Blocks past the first NEEDED leave their room to the next kernel, unless there is plenty of work.
   const int total = *operands.count * KV_HEADS, blocks = total > PLENTY * gridDim.x ? gridDim.x : NEEDED;
@@ -327,8 +315,8 @@ extern "C" __global__ void __launch_bounds__(32 * (READERS + DEALS), 2)
   const int warp = warp_index(), own = warp % STRANDS;
   const Ring<STAGES> ring(shared_start() + BARRIERS + own * Ring<STAGES>::BARRIER_BYTES);
   const Ring<1> results(shared_start() + BARRIERS + STRANDS * Ring<STAGES>::BARRIER_BYTES);
-  const Tasks tasks{results.barriers + results.BARRIER_BYTES, DEALS ? Task{} : fixed_task(operands, total, blocks)};
-  if (DEALS) tasks.ring.init(threadIdx.x, 1, READERS);
+  const Tasks tasks{results.barriers + results.BARRIER_BYTES};
+  tasks.ring.init(threadIdx.x, 1, READERS);
   if (warp < STRANDS) ring.init(threadIdx.x % 32, 32, 1);
   results.init(threadIdx.x, 32 * STRANDS, 32);
   __syncthreads();
@@ -336,7 +324,7 @@ extern "C" __global__ void __launch_bounds__(32 * (READERS + DEALS), 2)
     attend(operands, own, tasks, ring, results);
   else if (warp < 2 * STRANDS)
     stream(operands, own, tasks, ring);
-  else if (warp < READERS || !DEALS)
+  else if (warp < READERS)
     join(operands, tasks, results);
   else
     deal(operands, tasks, total, blocks);

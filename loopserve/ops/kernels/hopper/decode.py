@@ -15,7 +15,7 @@ from loopserve.ops.state import Batch, Bucket
 SPARE_REGISTERS = 224
 
 _MOST_STAGES = 8
-_FEW_TASKS = 8  # for each block. A bucket that cannot have more does without the warp that deals them
+_THREADS = 320
 _OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
 
 
@@ -26,8 +26,8 @@ def _kernel(
     # Half of each multiprocessor is left for a product or for prompt attention, if either can use it.
     rows, leads = bucket
     needed = card.multiprocessors * (1 if rows <= FEW_ROWS or leads else 2)
-    deals = rows * state.MAX_PARTS * kv_heads > _FEW_TASKS * needed
-    blocks = 2 * card.multiprocessors if deals and rows > 16 and not leads else needed
+    most = 2 * card.multiprocessors
+    blocks = most if rows * kv_heads > most and not leads else needed
     results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + -4 * head % 128) + 64
     stages = min((HALF - results - _OTHER_BYTES) // stage, _MOST_STAGES)
     if needed > card.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
@@ -43,11 +43,9 @@ def _kernel(
         "MIN_SPAN": state.MIN_SPAN,
         "STAGES": stages,
         "NEEDED": needed,
-        "DEALS": int(deals),
-        "FIXED": 4 if deals else _FEW_TASKS,
         "LEADS": int(leads),
     }
-    return Kernel("decode", build.source("decode", constants), blocks, 32 * (9 + deals), OVER_HALF if leads else HALF)
+    return Kernel("decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF if leads else HALF)
 
 
 def takes(batch: Batch) -> bool:
