@@ -10,10 +10,13 @@ from loopserve.runtime.platform import Graph, Platform
 
 
 class Buckets:
-    """A bucket chooses tiles and grids. Kernels skip rows past the real count, so few buckets are enough."""
+    """A bucket chooses tiles and grids. Kernels skip rows past the real count.
+
+    A product still takes about as long as for a full bucket, so the buckets are one tile of rows apart.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
-        sizes = {1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792}
+        sizes = {1, 4, 16, 32, 64, 192, *range(128, 2049, 128)}
         if capacity.script_rows >= 1024:  # while prompts queue, every tick has a full script
             sizes |= {capacity.script_rows + 64, capacity.script_rows + 128}
         self._sizes = [*sorted(size for size in sizes if size < capacity.rows), capacity.rows]
