@@ -57,7 +57,7 @@ class Ops(Protocol):
     def project_branch(self, batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
         """`branch = x @ weight.T`, in a form that only the same set's `fold_branch` and `add_norm` can read.
 
-        `following` is a hint: the matrix that will be read next.
+        `following` is a hint: a matrix that will be read soon.
         """
 
     def fold_branch(self, batch: Batch, out: Tensor) -> None:

@@ -12,7 +12,7 @@ from loopserve.runtime.platform import Graph, Platform
 class Buckets:
     """A bucket chooses tiles and grids. Kernels skip rows past the real count.
 
-    A product still takes about as long as for a full bucket, so the buckets are one tile of rows apart.
+    A product of a few waves still takes as long as for a full bucket, so up to 2,048 rows they are one tile apart.
     """
 
     def __init__(self, capacity: Capacity) -> None:

@@ -58,7 +58,7 @@ def _list_parts(
 
 
 def plan_attention(batch: Batch) -> Any:
-    # Decode attention starts on this many parts by itself, while the product before it still runs.
+    # Decode attention's first blocks take this many parts, and ask for those at once themselves.
     early = triton.cdiv(card(batch.pool.device).multiprocessors, batch.pool.shape[3])
     lists = batch.counts, batch.rows, batch.parts, batch.table
     launch(_list_parts, (1,), *lists, EARLY=early, BLOCK=128, num_warps=8, num_stages=1)

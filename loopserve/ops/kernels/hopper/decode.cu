@@ -66,8 +66,8 @@ INLINE void deal(const Operands& operands, Tasks tasks, int total, int blocks) {
   const int lane = threadIdx.x % 32, fixed = FIXED * blocks;
   Task own = task_at(operands, lane < FIXED ? blockIdx.x + lane * blocks : total, total);
   for (int turn = 0;; turn = min(turn + 1, FIXED), tasks.ring.advance()) {
-    tasks.ring.wait_until_free();
     if (lane == turn) {
+      tasks.ring.wait_until_free();
       if (turn == FIXED && total > fixed) {
         wait_for_previous();
         own = task_at(operands, fixed + atomicInc(operands.dealt, total - fixed + blocks - 1), total);

@@ -303,7 +303,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       const u32 piece = own_piece(operands.upcoming);
       if (threadIdx.x % 32 == 0) stream_x(x_map, Tiles(rows), x);
       __syncwarp();
-      if (AHEAD > 0) bring_to_l2(operands.upcoming, piece);
+      if (AHEAD > 0 && rows > 0) bring_to_l2(operands.upcoming, piece);
     }
     __syncwarp();
     if (CLUSTER > 1) meet_cluster();  // no block may leave while another can still signal it
