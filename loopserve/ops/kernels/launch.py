@@ -3,7 +3,7 @@
 On Hopper the kernels of a layer are *chained*: each may start while the one before it still runs, and must call
 `wait_for_previous` before it reads anything that a chained kernel writes, or writes anything at all. The row
 bookkeeping is followed by an unchained kernel, so counts, row fields, work lists and angles can be read before that
-wait.
+wait. An unchained kernel may still `let_next_start`, if all that it writes is read only after a wait.
 """
 
 import os

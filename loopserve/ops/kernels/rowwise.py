@@ -71,7 +71,9 @@ def _enter(
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    LEADS: tl.constexpr,
 ) -> None:
+    let_next_start(LEADS)
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
         inside, fresh = at < WIDTH, tl.load(rows.depth + row) == 0
@@ -99,6 +101,7 @@ def enter(
         float(scale),
         eps,
         PITCH=batch.hidden.shape[1],
+        LEADS=card(norm.device).hopper and batch.bucket.rows > 16,  # as timed: gains 1% at 32 rows, and loses 2% at 16
         **row_shape(batch),
     )
 
