@@ -20,7 +20,7 @@ DTYPES = {
     "auto": "auto",
 }
 
-GUESS_ROWS = 128  # past this a row costs about as much as it can save
+DRAFT_ROWS = 128  # past this a row costs about as much as it can save
 
 _check = Checker(ConfigError)
 
@@ -109,7 +109,7 @@ class EngineConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixerShape:
+class MambaShape:
     """The Mamba-2 layers of a model. Their state belongs to a slot, in float32, and is overwritten at each position."""
 
     layers: int = 0
@@ -153,7 +153,7 @@ class ModelShape:
     num_loops: int
     extra_loops: int = 0
     """How many more than `num_loops` a request may ask for."""
-    mixer: MixerShape = MixerShape()
+    mamba: MambaShape = MambaShape()
 
     @property
     def query_size(self) -> int:
@@ -175,7 +175,7 @@ class ModelShape:
     @property
     def shares_prefixes(self) -> bool:
         """Records alone cannot continue a prompt that has also left a state in its slot."""
-        return not self.mixer.layers
+        return not self.mamba.layers
 
     @property
     def record_shape(self) -> tuple[int, int, int, int]:
@@ -191,41 +191,41 @@ class Capacity:
     positions: int
     loops: int
     """The most records that one position can hold."""
-    script_rows: int
+    prefill_rows: int
     """Rows of prompts and of rebuilt outputs in one tick."""
     records: int
     """Usable records, with ids from 1. Record 0 is scratch."""
     copies_kv: bool
-    wave: int = 1
+    window: int = 1
     """The most positions that one slot decodes at once. All but the first run on a guess."""
 
     @property
-    def homes(self) -> int:
+    def decode_positions(self) -> int:
         """Places for the state of a decoding position."""
-        return self.slots * self.wave
+        return self.slots * self.window
 
     @property
-    def guess_rows(self) -> int:
+    def draft_rows(self) -> int:
         """The most live rows in a tick with guesses."""
-        return min(self.homes, GUESS_ROWS) if self.wave > 1 else 0
+        return min(self.decode_positions, DRAFT_ROWS) if self.window > 1 else 0
 
     @property
-    def live_rows(self) -> int:
-        return max(self.slots, self.guess_rows)
+    def decode_rows(self) -> int:
+        return max(self.slots, self.draft_rows)
 
     @property
     def rows(self) -> int:
-        return self.live_rows + self.script_rows
+        return self.decode_rows + self.prefill_rows
 
     @property
-    def grant_width(self) -> int:
+    def records_per_row(self) -> int:
         """The most records that one row takes in one tick."""
         return self.loops if self.copies_kv else 1
 
     @property
     def spare_records(self) -> int:
         """The copy layout needs a full grant even in mid-token."""
-        return self.grant_width if self.copies_kv else 0
+        return self.records_per_row if self.copies_kv else 0
 
     def tokens_in_pool(self, loops: int) -> int:
         """The longest prompt plus output that is sure to fit on its own. The last token has no KV."""

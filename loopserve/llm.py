@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import track
 
 from loopserve.config import EngineConfig
-from loopserve.engine.intake import Prompt
+from loopserve.engine.input_processor import Prompt
 from loopserve.errors import InvalidRequestError
+from loopserve.executor import start_engine
 from loopserve.outputs import RequestOutput
-from loopserve.parallel import start_engine
 from loopserve.params import SamplingParams
 
 Message = Mapping[str, Any]

@@ -24,7 +24,7 @@ class WeightSpan(TypedDict):
     end: int
 
 
-class Mark(NamedTuple):
+class Cursor(NamedTuple):
     """How long a transcript was at some moment."""
 
     tokens: int = 0
@@ -32,8 +32,8 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Transcript:
-    """Everything a sample has produced. The lists only grow, so a `Mark` is a snapshot."""
+class SampleData:
+    """Everything a sample has produced. The lists only grow, so a `Cursor` is a snapshot."""
 
     token_ids: list[int] = field(default_factory=list)
     exit_depths: list[int] = field(default_factory=list)
@@ -42,8 +42,8 @@ class Transcript:
     logprobs: Sequence[dict[int, Logprob]] | None = None
     pieces: list[str] = field(default_factory=list)
 
-    def mark(self) -> Mark:
-        return Mark(len(self.token_ids), len(self.pieces))
+    def mark(self) -> Cursor:
+        return Cursor(len(self.token_ids), len(self.pieces))
 
 
 class CompletionOutput:
@@ -56,8 +56,8 @@ class CompletionOutput:
     def __init__(
         self,
         index: int,
-        transcript: Transcript,
-        since: Mark,
+        data: SampleData,
+        since: Cursor,
         finish_reason: FinishReason | None,
         stop_reason: int | str | None,
     ) -> None:
@@ -65,7 +65,7 @@ class CompletionOutput:
         self.finish_reason = finish_reason
         self.stop_reason = stop_reason
         """The stop string or the entry of `stop_token_ids` that ended the sample, or the message of an error."""
-        self._all, self._since, self._until = transcript, since, transcript.mark()
+        self._all, self._since, self._until = data, since, data.mark()
 
     @cached_property
     def text(self) -> str:

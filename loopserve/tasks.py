@@ -4,8 +4,8 @@
 NOTHING = 0
 SAMPLE = 1
 SCORE = 2
-GUESS = 3  # draw a token although the row has loops left to run
+DRAFT = 3  # draw a token although the row has loops left to run
 
 # What became of a live row. A positive fate says that its token is final, and from which loop on it was guessed right.
-GOES_ON = 0
-DROPPED = -1  # it followed a wrong guess, or had no position to run
+CONTINUES = 0
+REJECTED = -1  # it followed a wrong guess, or had no position to run

@@ -4,8 +4,8 @@ from collections import deque
 
 import torch
 
-from loopserve.runtime.memory import Region, out_of_memory
-from loopserve.runtime.platform import Platform
+from loopserve.worker.memory import Region, out_of_memory
+from loopserve.worker.platform import Platform
 
 JUNK = 0xFF  # NaN in every float type, and -1 as an integer
 BUDGET = 36 * 2**20  # for KV and buffers

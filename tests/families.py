@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from loopserve.models import describe
 from loopserve.models.weights import Weights
-from loopserve.runtime.memory import Carver
+from loopserve.worker.memory import BumpAllocator
 from tests.checkpoints import DEMO, write_tiny_llama
 
 SIZES = {
@@ -66,7 +66,7 @@ def write_family(family, folder, **changes):
         return write_tiny_llama(folder)
     config = CONFIGS[family] | changes
     model = describe(config)
-    weights = Weights(model.place_weights(Carver(), torch.float32), model.aliases)
+    weights = Weights(model.place_weights(BumpAllocator(), torch.float32), model.aliases)
     save_file(dict(weights.random(torch.device("cpu"))), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):

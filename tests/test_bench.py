@@ -16,8 +16,8 @@ from loopserve.bench.suites import SUITES, measure, prepared
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
 from loopserve.models import describe
-from loopserve.runtime.memory import Carver
-from loopserve.runtime.platform import Platform
+from loopserve.worker.memory import BumpAllocator
+from loopserve.worker.platform import Platform
 
 OURO = describe(OURO_1_4B).shape
 SMALL_DEMO = "--model=demo", "--max-num-seqs=8", "--max-num-batched-tokens=24", "--max-model-len=32"
@@ -44,7 +44,7 @@ def tiny_preset(monkeypatch):
 
 def floor_of(config, requests):
     model = describe(config)
-    model.place_weights(Carver(), torch.bfloat16)
+    model.place_weights(BumpAllocator(), torch.bfloat16)
     return floor_seconds(model, 2, requests, 4, Ceilings(3e12, 7e14))
 
 
@@ -89,7 +89,7 @@ def test_huginns_floor_reads_prelude_coda_and_head_once_per_token():
     ],
 )
 def test_the_shapes_have_their_checkpoints_sizes(name, billions):
-    targets = describe(SHAPES[name]).place_weights(Carver(), torch.bfloat16)
+    targets = describe(SHAPES[name]).place_weights(BumpAllocator(), torch.bfloat16)
     assert sum(target.view.numel() for target in targets.values()) / 1e9 == pytest.approx(billions, abs=6e-4)
 
 

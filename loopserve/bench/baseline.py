@@ -19,7 +19,7 @@ from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.checkpoint import locate
 from loopserve.errors import ConfigError
 from loopserve.models.ouro import Ouro
-from loopserve.runtime.platform import Platform
+from loopserve.worker.platform import Platform
 
 PROMPT, OUTPUT = 32, 64
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops.kernels.launch import Pointer
+from loopserve.ops.triton.launch import Pointer
 
 _BLOCK = 8192
 

@@ -31,7 +31,7 @@ def floor_seconds(
         weights = (loops.sum() * core + len(loops) * outer + heads * head) / concurrency
         contexts = len(prompt) + 1 + np.arange(len(loops))
         kv = (loops * shape.num_layers + shape.outer_layers) @ contexts * 2 * shape.key_size
-        moved += (weights + params.n * kv) * itemsize + params.n * len(loops) * 2 * shape.mixer.slot_bytes
+        moved += (weights + params.n * kv) * itemsize + params.n * len(loops) * 2 * shape.mamba.slot_bytes
         attention = (shape.num_loops * shape.num_layers + shape.outer_layers) * shape.query_size * len(prompt)
         flops += 2 * (shape.num_loops * core + outer + attention) * len(prompt)
     return float(moved / ceilings.bytes_per_second + flops / ceilings.flops_per_second)

@@ -18,7 +18,7 @@ from loopserve.bench.workloads import FULL_DEPTH
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.models.ouro import Ouro
-from loopserve.scheduling.speculation import Speculation
+from loopserve.scheduler.speculation import Speculation
 
 SHARES = (0.0, 0.3, 0.6, 0.85, 0.98)
 """Of the guesses after two loops that hold. At 0 no guess holds after any loop."""

@@ -21,7 +21,7 @@ from loopserve.models.base import Model
 from loopserve.models.blocks import Attention
 from loopserve.models.llama import Llama
 from loopserve.models.ouro import Ouro
-from loopserve.runtime.platform import Platform
+from loopserve.worker.platform import Platform
 
 DECODINGS = ONE_GRAPH, GRAPH_PER_LENGTH = "one graph", "graph per length"
 """One graph serves every token if attention reads the lengths from the device. But flash attention then does not split
@@ -70,7 +70,7 @@ class StandIn:
         planes = shape.num_loops, shape.num_layers, batch, room, 2, shape.num_kv_heads, shape.head_dim
         self._kv = self._model.embedding.new_zeros(planes)
         angles = torch.outer(torch.arange(room), model.frequencies())
-        self._turns = torch.stack([angles.cos(), angles.sin()], 2).to(device)
+        self._cos_sin = torch.stack([angles.cos(), angles.sin()], 2).to(device)
 
         self._steps: list[Callable[[], None]] = [self._prefill]
         if decoding == ONE_GRAPH:
@@ -116,7 +116,7 @@ class StandIn:
                 inner = functional.linear(normed, branch.input)
                 if isinstance(branch, Attention):
                     kv = planes[branch.layer]
-                    inner = self._attend(glue.rotate(inner, self._turns, self._lengths, kv), kv, length).flatten(1)
+                    inner = self._attend(glue.rotate(inner, self._cos_sin, self._lengths, kv), kv, length).flatten(1)
                 else:
                     inner = glue.swiglu(inner)
                 added = functional.linear(inner, branch.output)

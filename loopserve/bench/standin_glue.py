@@ -15,17 +15,17 @@ def add_norm(state: Tensor, branch: Tensor, branch_norm: Tensor | None, norm: Te
     return rms(state, norm, eps)
 
 
-def rotate(stacked: Tensor, turns: Tensor, lengths: Tensor, kv: Tensor) -> Tensor:
+def rotate(stacked: Tensor, cos_sin: Tensor, lengths: Tensor, kv: Tensor) -> Tensor:
     """Applies RoPE, stores K and V, and returns Q as [row, head, channel].
 
     `stacked` is [row, Q | K | V], with equally many rows for each sequence: its last positions before `lengths`.
-    `turns` is [position, pair of channels, cosine or sine], and `kv` is [sequence, position, K or V, head, channel].
+    `cos_sin` is [position, pair of channels, cosine or sine], and `kv` is [sequence, position, K or V, head, channel].
     """
     batch, _, _, kv_heads, head_dim = kv.shape
     heads = stacked.view(batch, len(stacked) // batch, -1, head_dim)
     positions = lengths[:, None] + torch.arange(-heads.shape[1], 0, device=kv.device)
     pairs = torch.view_as_complex(heads[:, :, :-kv_heads].float().unflatten(3, (-1, 2)))
-    turned = torch.view_as_real(pairs * torch.view_as_complex(turns)[positions, None]).flatten(3).to(kv.dtype)
+    turned = torch.view_as_real(pairs * torch.view_as_complex(cos_sin)[positions, None]).flatten(3).to(kv.dtype)
     sequences = torch.arange(batch, device=kv.device)[:, None]
     kv[sequences, positions] = torch.stack([turned[:, :, -kv_heads:], heads[:, :, -kv_heads:]], 2)
     return turned[:, :, :-kv_heads].flatten(0, 1)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops.kernels.launch import Pointer, Value, launch
+from loopserve.ops.triton.launch import Pointer, Value, launch
 
 _PAIRS = 512  # of adjacent columns, for one program
 
@@ -53,7 +53,7 @@ def _pairs(start: Pointer, columns: Value, inside: Value, PAIRS: tl.constexpr) -
 @triton.jit(do_not_specialize=["count", "room"])
 def _rotate(
     stacked: Pointer,
-    turns: Pointer,
+    cos_sin: Pointer,
     lengths: Pointer,
     kv: Pointer,
     query: Pointer,
@@ -69,18 +69,18 @@ def _rotate(
     position = tl.load(lengths + sequence) - count + row % count
     given = tl.load(stacked + row.to(tl.int64) * (QUERY + 2 * KEY) + columns, inside, 0).to(tl.float32)
     even, odd = tl.split(tl.reshape(given, (PAIRS, 2)))
-    cos, sin = _pairs(turns + position * HEAD, columns % HEAD, turning, PAIRS)
+    cos, sin = _pairs(cos_sin + position * HEAD, columns % HEAD, turning, PAIRS)
     result = tl.where(turning, tl.interleave(even * cos - odd * sin, even * sin + odd * cos), given)
     tl.store(query + row.to(tl.int64) * QUERY + columns, result, columns < QUERY)
     record = kv + (sequence.to(tl.int64) * room + position) * (2 * KEY)
     tl.store(record + (columns - QUERY), result, inside & (columns >= QUERY))
 
 
-def rotate(stacked: Tensor, turns: Tensor, lengths: Tensor, kv: Tensor) -> Tensor:
+def rotate(stacked: Tensor, cos_sin: Tensor, lengths: Tensor, kv: Tensor) -> Tensor:
     (rows, width), (batch, room, _, kv_heads, head_dim) = stacked.shape, kv.shape
     query = stacked.new_empty(rows, width // head_dim - 2 * kv_heads, head_dim)
     grid, sizes = (rows, triton.cdiv(width, 2 * _PAIRS)), (query.shape[1] * head_dim, kv_heads * head_dim, head_dim)
-    launch(_rotate, grid, stacked, turns, lengths, kv, query, rows // batch, room, *sizes, _PAIRS)
+    launch(_rotate, grid, stacked, cos_sin, lengths, kv, query, rows // batch, room, *sizes, _PAIRS)
     return query
 
 

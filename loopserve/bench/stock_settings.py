@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StaticCache
 
 from loopserve.bench.stock_ouro import CACHE, run_layer
-from loopserve.runtime.platform import Platform
+from loopserve.worker.platform import Platform
 
 _MASKED = -1e4  # added to a score; finite in every dtype
 

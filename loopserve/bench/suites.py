@@ -17,7 +17,7 @@ from loopserve.bench.workloads import PRESETS, Workload
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
-from loopserve.runtime.platform import choose_platform
+from loopserve.worker.platform import choose_platform
 
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,

@@ -26,7 +26,7 @@ def spelled_out(numbers: Numbers, tokenizer: Tokenizer | None) -> dict[int, Logp
     }
 
 
-class Alternatives(Sequence[dict[int, Logprob]]):
+class LazyLogprobs(Sequence[dict[int, Logprob]]):
     """One entry for each token of a sample. Other threads may read it while it grows."""
 
     def __init__(self, tokenizer: Tokenizer | None, entries: Entries | None = None) -> None:

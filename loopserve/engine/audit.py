@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from loopserve.engine.machine import Machine
-from loopserve.scheduling.invariants import check_accounts, require, written_records
-from loopserve.scheduling.scheduler import Scheduler
-from loopserve.scheduling.sequence import NO_RECORDS, Ints
+from loopserve.scheduler.invariants import check_accounts, require, written_records
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.scheduler.sequence import NO_RECORDS, Ints
 
 
 class Auditor:
@@ -25,14 +25,14 @@ class Auditor:
             self._check_contents()
 
     def _check_tables(self) -> None:
-        scheduler, table = self._scheduler, self._machine.runner.batch.table
-        for sequence, tenancy in scheduler.running.items():
-            known, loops = tenancy.table.shape
+        scheduler, page_table = self._scheduler, self._machine.runner.state.page_table
+        for sequence, running in scheduler.running.items():
+            known, loops = running.page_table.shape
             later = sequence.loops_by_position()[known:]
-            found = np.array(table[tenancy.slot, :loops, : known + len(later)].T.tolist())
-            require(np.array_equal(found[:known], tenancy.table), f"slot {tenancy.slot}'s table lost its prompt")
-            expected = scheduler.table_for(scheduler.log.of(tenancy.slot), later, loops)
-            require(np.array_equal(found[known:], expected), f"slot {tenancy.slot}'s table is not what its exits imply")
+            found = np.array(page_table[running.slot, :loops, : known + len(later)].T.tolist())
+            require(np.array_equal(found[:known], running.page_table), f"slot {running.slot}'s table lost its prompt")
+            expected = scheduler.page_table_for(scheduler.log.of(running.slot), later, loops)
+            require(np.array_equal(found[known:], expected), f"slot {running.slot}'s table is not what its exits imply")
 
     def _check_contents(self) -> None:
         records = written_records(self._scheduler)
@@ -43,7 +43,7 @@ class Auditor:
         self._records, self._lives, self._prints = records, lives, prints
 
     def _fingerprints(self, records: Ints) -> Ints:
-        words = self._machine.runner.batch.pool.flatten(1).view(torch.int32)
+        words = self._machine.runner.state.pool.flatten(1).view(torch.int32)
         odd = 2 * torch.arange(words.shape[1], dtype=torch.int32, device=words.device) + 1
         batches = torch.from_numpy(records).to(words.device).split(max(1, 2**23 // words.shape[1]))
         return np.array(torch.cat([(words[ids] * odd).sum(1, dtype=torch.int32) for ids in batches]).tolist(), np.int32)

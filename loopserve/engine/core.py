@@ -11,7 +11,7 @@ from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.delivery import deliver
-from loopserve.engine.intake import Intake, Prompt
+from loopserve.engine.input_processor import InputProcessor, Prompt
 from loopserve.engine.interrupts import interrupts_held
 from loopserve.engine.machine import Machine, build
 from loopserve.engine.request import Request
@@ -20,8 +20,8 @@ from loopserve.engine.updates import NamedTensors, Updates
 from loopserve.errors import ConfigError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.runtime.platform import choose_platform
-from loopserve.scheduling.scheduler import Scheduler
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.worker.platform import choose_platform
 
 _check = Checker(ConfigError)
 
@@ -33,7 +33,7 @@ class Engine:
         self._machine, self._scheduler, self._residency, self._updates = self._assemble(config)
         machine, shape = self._machine, self._machine.model.shape
         self._platform, self._runner = machine.platform, machine.runner
-        self._intake = Intake(machine, config.max_model_len)
+        self._input_processor = InputProcessor(machine, config.max_model_len)
         self._auditor = Auditor(machine, self._scheduler)
         self._requests: dict[str, Request] = {}  # until `step` has returned their last output
         self._news: dict[Request, None] = {}
@@ -50,7 +50,7 @@ class Engine:
         """The most that `max_loops` may be."""
         self.max_model_len = machine.capacity.positions
         self.device: torch.device = machine.platform.device
-        self.dtype: torch.dtype = machine.runner.batch.pool.dtype
+        self.dtype: torch.dtype = machine.runner.state.pool.dtype
 
     def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Raise what `add_request` would raise for this prompt, and queue nothing."""
@@ -195,7 +195,7 @@ class Engine:
         """Tokenise and check. This changes nothing, so any thread may do it."""
         if not isinstance(request_id, str):
             raise Checker(InvalidRequestError).refuse("request_id", "a string", request_id)
-        return self._intake.accept(request_id, prompt, params)
+        return self._input_processor.accept(request_id, prompt, params)
 
     def _submit(self, request: Request) -> None:
         self._require_service()
@@ -240,9 +240,9 @@ class Engine:
 
     def _collect(self) -> None:
         results = self._runner.collect()
-        plan = self._scheduler.settle(results.used, results.loops, results.fates)
-        depth = plan.script.depth
-        loops = np.concatenate([results.loops[: plan.fronts].clip(0), depth[depth < plan.script.loops] + 1])
+        plan = self._scheduler.settle(results.used, results.loops, results.outcomes)
+        depth = plan.prefill.depth
+        loops = np.concatenate([results.loops[: plan.decode_seqs].clip(0), depth[depth < plan.prefill.loops] + 1])
         self._rows_per_depth += np.bincount(loops, minlength=len(self._rows_per_depth))
         for sample in deliver(plan, results, self._updates.version, self.tokenizer):
             if sample.finish_reason is not None:

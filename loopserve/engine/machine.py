@@ -9,19 +9,19 @@ import torch
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids, locate, read_config
 from loopserve.config import Capacity, EngineConfig
-from loopserve.engine.sizing import plan_capacity, widest_wave
+from loopserve.engine.sizing import plan_capacity, widest_window
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import describe
 from loopserve.models.base import Model
 from loopserve.models.placer import Allocate
 from loopserve.models.weights import Weights
 from loopserve.params import MAX_STOP_TOKEN_IDS
-from loopserve.runtime.memory import Carver, Region, measure
-from loopserve.runtime.platform import Platform
-from loopserve.runtime.runner import Runner
-from loopserve.runtime.workspace import Workspace
-from loopserve.scheduling.speculation import Costs
+from loopserve.scheduler.speculation import Costs
 from loopserve.text import Tokenizer
+from loopserve.worker.memory import BumpAllocator, Region, measure
+from loopserve.worker.model_runner import ModelRunner
+from loopserve.worker.platform import Platform
+from loopserve.worker.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Machine:
     eos: frozenset[int]
     capacity: Capacity
     weights: Weights
-    runner: Runner
+    runner: ModelRunner
     weight_memory: Region
     kv_memory: Region
     work_memory: Region
@@ -43,12 +43,12 @@ class Machine:
 
     @property
     def record_bytes(self) -> int:
-        pool = self.runner.batch.pool
+        pool = self.runner.state.pool
         return pool.stride(0) * pool.element_size()
 
     @property
     def costs(self) -> Costs:
-        size, counts, platform = self.runner.batch.pool.element_size(), self.model.weight_counts(), self.platform
+        size, counts, platform = self.runner.state.pool.element_size(), self.model.weight_counts(), self.platform
         launches = (self.model.shape.num_layers + 4) * platform.launch_cost  # the rest of a tick counts as four layers
         weights = counts.loop * size
         return Costs(weights + launches, counts.head * size, weights * platform.row_cost, self.record_bytes)
@@ -81,9 +81,9 @@ class Assembly:
             raise CheckpointError(
                 f"the checkpoint has {len(eos)} EOS tokens, and the limit is {MAX_STOP_TOKEN_IDS - 1}"
             )
-        widest_wave(config, model.shape, platform)  # refuses before any weight is read
+        widest_window(config, model.shape, platform)  # refuses before any weight is read
         self._files = None if dummy else TensorFiles(folder)
-        self._unplaced = Weights(model.place_weights(Carver(), self.dtype), model.aliases)
+        self._unplaced = Weights(model.place_weights(BumpAllocator(), self.dtype), model.aliases)
         if self._files:
             self._unplaced.check_files(self._files, whole=True)
         self._regions: list[Region] = []
@@ -92,7 +92,7 @@ class Assembly:
         """Returns what fits beside them and `reserved` bytes."""
         platform, size = self.platform, measure(self._place)
         platform.empty_cache()
-        self.weights = self._place(Carver(self._region(size).data))
+        self.weights = self._place(BumpAllocator(self._region(size).data))
         written: set[str] = set()
         for name, tensor in self._files.read(progress) if self._files else self.weights.random(platform.device):
             self.weights.write(name, tensor, written)
@@ -100,11 +100,11 @@ class Assembly:
         platform.empty_cache()
         return plan_capacity(self.config, self.model.shape, self.dtype, platform, size, reserved)
 
-    def finish(self, capacity: Capacity, make_runner: Callable[..., Runner] = Runner) -> Machine:
+    def finish(self, capacity: Capacity, make_runner: Callable[..., ModelRunner] = ModelRunner) -> Machine:
         """A machine that lacks only its graphs."""
         platform, model, shape, dtype = self.platform, self.model, self.model.shape, self.dtype
         work_memory = self._region(measure(lambda allocate: Workspace(allocate, shape, capacity, dtype)))
-        workspace = Workspace(Carver(work_memory.data), shape, capacity, dtype)
+        workspace = Workspace(BumpAllocator(work_memory.data), shape, capacity, dtype)
         pool_shape = capacity.records + 1, *shape.record_shape
         kv_memory = self._region(prod(pool_shape) * dtype.itemsize)
         pool = kv_memory.data.view(dtype).view(pool_shape)

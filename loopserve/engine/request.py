@@ -6,9 +6,9 @@ import weakref
 from dataclasses import dataclass, field
 from typing import cast
 
-from loopserve.engine.alternatives import Alternatives, Numbers
-from loopserve.outputs import CompletionOutput, FinishReason, Logprob, Mark, RequestOutput, Transcript
-from loopserve.scheduling.sequence import Job, Sequence
+from loopserve.engine.alternatives import LazyLogprobs, Numbers
+from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
+from loopserve.scheduler.sequence import Sequence, SequenceGroup
 from loopserve.text import TextStream, Tokenizer
 
 
@@ -24,7 +24,7 @@ class Sample(Sequence):
     stream: TextStream | None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    reported: Mark = field(default_factory=Mark)
+    reported: Cursor = field(default_factory=Cursor)
 
     @property
     def request(self) -> "Request":
@@ -32,28 +32,28 @@ class Sample(Sequence):
 
     def append(self, token: int, loops: int, logprob: float, version: int, top: Numbers | None) -> None:
         """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
-        transcript = self.transcript
-        transcript.token_ids.append(token)
-        transcript.exit_depths.append(loops)
-        transcript.token_logprobs.append(logprob)
-        transcript.versions.append(version)
+        data = self.data
+        data.token_ids.append(token)
+        data.exit_depths.append(loops)
+        data.token_logprobs.append(logprob)
+        data.versions.append(version)
         if top is not None:
-            cast(Alternatives, transcript.logprobs).append(top)
-        if token in self.job.stop_tokens:
-            self.finish("stop", token if token in (self.job.params.stop_token_ids or ()) else None)
+            cast(LazyLogprobs, data.logprobs).append(top)
+        if token in self.group.stop_tokens:
+            self.finish("stop", token if token in (self.group.params.stop_token_ids or ()) else None)
             return
         if self.stream is not None:
-            transcript.pieces.append(self.stream.push(token))
+            data.pieces.append(self.stream.push(token))
             if self.stream.stop_reason is not None:
                 self.finish("stop")
                 return
-        if len(transcript.token_ids) == self.job.max_tokens:
+        if len(data.token_ids) == self.group.max_tokens:
             self.finish("length")
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
         """The one way in which a sample ends."""
         if self.stream is not None:
-            self.transcript.pieces.append(self.stream.finish())
+            self.data.pieces.append(self.stream.finish())
             if self.stream.stop_reason is not None and reason not in ("abort", "error"):
                 reason, detail = "stop", self.stream.stop_reason
         self.finish_reason, self.stop_reason = reason, detail
@@ -61,8 +61,10 @@ class Sample(Sequence):
 
 
 class Request:
-    def __init__(self, label: str, text: str | None, tokens: list[int], job: Job, tokenizer: Tokenizer | None) -> None:
-        params = job.params
+    def __init__(
+        self, label: str, text: str | None, tokens: list[int], group: SequenceGroup, tokenizer: Tokenizer | None
+    ) -> None:
+        params = group.params
         self.label, self._text, self._tokens = label, text, tokens
         self.scores: dict[int, dict[int, Logprob]] = {}
         """By prompt position, from 1."""
@@ -71,9 +73,9 @@ class Request:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         self.samples = [
             Sample(
-                job,
+                group,
                 noise_key(seed, index),
-                Transcript(logprobs=None if params.logprobs is None else Alternatives(tokenizer)),
+                SampleData(logprobs=None if params.logprobs is None else LazyLogprobs(tokenizer)),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 owner=weakref.ref(self),
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
@@ -85,9 +87,9 @@ class Request:
         outputs = []
         for index, sample in enumerate(self.samples):
             outputs.append(
-                CompletionOutput(index, sample.transcript, sample.reported, sample.finish_reason, sample.stop_reason)
+                CompletionOutput(index, sample.data, sample.reported, sample.finish_reason, sample.stop_reason)
             )
-            sample.reported = sample.transcript.mark()
+            sample.reported = sample.data.mark()
         first = self.samples[0]
         if self._all_scores is None and first.wants_scores and first.generated:
             self._all_scores = [self.scores.get(position) for position in range(len(self._tokens))]

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from loopserve.engine.machine import Machine
 from loopserve.errors import DeviceMemoryError
-from loopserve.runtime.memory import Region
-from loopserve.runtime.tape import Tape
-from loopserve.scheduling.scheduler import Scheduler
-from loopserve.scheduling.sequence import Ints
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.scheduler.sequence import Ints
+from loopserve.worker.memory import Region
+from loopserve.worker.tape import HostBuffer
 
 MODES = ("persist", "offload", "recompute")
 WEIGHT_FATES = ("keep", "offload", "discard")
@@ -39,17 +39,17 @@ class InUse(NamedTuple):
     records: Ints
     lengths: dict[int, int]
     """By slot: the positions that it can reach."""
-    script_rows: int
+    prefill_rows: int
 
     @classmethod
     def of(cls, scheduler: Scheduler, cached_records: int) -> "InUse":
         """Evicts the prefixes that are beyond `cached_records`."""
         scheduler.cache.evict(scheduler.cache.idle_records - cached_records)
         lengths = {
-            tenancy.slot: len(sequence.job.prompt) + sequence.job.max_tokens
-            for sequence, tenancy in scheduler.running.items()
+            running.slot: len(sequence.group.prompt) + sequence.group.max_tokens
+            for sequence, running in scheduler.running.items()
         }
-        return cls(scheduler.pool.taken_ids(), lengths, int(scheduler.script.rows.home.max(initial=-1)) + 1)
+        return cls(scheduler.pool.taken_ids(), lengths, int(scheduler.prefill.rows.hidden_row.max(initial=-1)) + 1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Residency:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self.weight_tape, self.kv_tape = Tape(machine.platform), Tape(machine.platform)
+        self.weight_tape, self.kv_tape = HostBuffer(machine.platform), HostBuffer(machine.platform)
         self.suspension: Suspension | None = None
         self.asleep: set[str] = set()
         self.offloaded_bytes = 0
@@ -152,12 +152,12 @@ class Residency:
 
     def _save_kv(self, in_use: InUse) -> _Saved:
         machine = self._machine
-        saved = _Saved(in_use.records, list(machine.runner.workspace.lasting(in_use.lengths, in_use.script_rows)))
+        saved = _Saved(in_use.records, list(machine.runner.workspace.lasting(in_use.lengths, in_use.prefill_rows)))
         self.kv_tape.rewind()
         for view in saved.views:
             self.kv_tape.write(view)
         for records, staged in self._batches(saved.records):
-            self.kv_tape.write(torch.index_select(machine.runner.batch.pool.flatten(1), 0, records, out=staged))
+            self.kv_tape.write(torch.index_select(machine.runner.state.pool.flatten(1), 0, records, out=staged))
         return saved
 
     def _restore_kv(self, saved: _Saved) -> None:
@@ -166,7 +166,7 @@ class Residency:
             self.kv_tape.read(view)
         for records, staged in self._batches(saved.records):
             self.kv_tape.read(staged)
-            self._machine.runner.batch.pool.flatten(1).index_copy_(0, records, staged)
+            self._machine.runner.state.pool.flatten(1).index_copy_(0, records, staged)
 
     def _batches(self, records: Ints) -> Iterator[tuple[Tensor, Tensor]]:
         """Scattered records cross the bus in large pieces, by way of the staging buffer."""

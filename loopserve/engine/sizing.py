@@ -7,17 +7,17 @@ import torch
 
 from loopserve.config import Capacity, EngineConfig, ModelShape
 from loopserve.errors import ConfigError, DeviceMemoryError
-from loopserve.runtime.memory import measure
-from loopserve.runtime.platform import Platform
-from loopserve.runtime.workspace import Workspace
+from loopserve.worker.memory import measure
+from loopserve.worker.platform import Platform
+from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
-MAX_WAVE = 4
+MAX_WINDOW = 4
 
 
-def obstacle_to_guesses(config: EngineConfig, shape: ModelShape) -> str | None:
+def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
     obstacles = (
-        (shape.mixer.layers, "a wrong guess would overwrite the state of this model's Mamba layers"),
+        (shape.mamba.layers, "a wrong guess would overwrite the state of this model's Mamba layers"),
         (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to guess from"),
         (shape.prelude, "this model's head follows a coda, which would have to run again for every guess"),
         (config.pipeline_parallel_size > 1, "guesses do not run in a pipeline (pipeline_parallel_size is above 1)"),
@@ -25,12 +25,12 @@ def obstacle_to_guesses(config: EngineConfig, shape: ModelShape) -> str | None:
     return next((reason for applies, reason in obstacles if applies), None)
 
 
-def widest_wave(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
-    reason = obstacle_to_guesses(config, shape)
+def widest_window(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
+    reason = obstacle_to_speculation(config, shape)
     if config.speculate and reason:
         raise ConfigError(f"speculate cannot be turned on: {reason}")
     wanted = platform.speculates if config.speculate is None else config.speculate
-    return min(shape.loop_limit, MAX_WAVE) if wanted and not reason else 1
+    return min(shape.loop_limit, MAX_WINDOW) if wanted and not reason else 1
 
 
 def plan_capacity(
@@ -40,16 +40,16 @@ def plan_capacity(
     record_bytes = prod(shape.record_shape) * dtype.itemsize
     budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
     slots = config.max_num_seqs
-    if shape.mixer.slot_bytes:  # the slots' own state may take half the memory
-        slots = max(1, min(slots, budget // 2 // shape.mixer.slot_bytes))
+    if shape.mamba.slot_bytes:  # the slots' own state may take half the memory
+        slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
     longest = Capacity(
         slots=slots,
         positions=config.max_model_len or shape.max_positions,
         loops=shape.loop_limit + shape.prelude,
-        script_rows=config.max_num_batched_tokens,
+        prefill_rows=config.max_num_batched_tokens,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
-        wave=widest_wave(config, shape, platform),
+        window=widest_window(config, shape, platform),
     )
 
     def within(budget: int) -> Capacity:

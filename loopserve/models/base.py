@@ -11,7 +11,7 @@ from loopserve.config import ModelShape
 from loopserve.errors import ConfigError
 from loopserve.models.placer import Allocate, Placer, Target
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch, ExitRule
+from loopserve.ops.state import DeviceState, ExitRule
 
 
 class WeightCounts(NamedTuple):
@@ -76,9 +76,9 @@ class Model(ABC):
         """RoPE's angle per position for each pair of channels, in float32."""
 
     @abstractmethod
-    def loop(self, ops: Ops, batch: Batch) -> None:
-        """Run one loop of every row, leaving its state in `batch.hidden` and what `exit_rule` reads in `batch.gate`."""
+    def loop(self, ops: Ops, state: DeviceState) -> None:
+        """Run one loop of every row, leaving its state in `state.hidden` and what `exit_rule` reads in `state.gate`."""
 
     @abstractmethod
-    def head(self, ops: Ops, batch: Batch) -> None:
-        """Finish the rows that end, and fill `batch.logits` for the picks."""
+    def head(self, ops: Ops, state: DeviceState) -> None:
+        """Finish the rows that end, and fill `state.logits` for the picks."""

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch
-from loopserve.ops.weights import Junction, Mixing, Projection
+from loopserve.ops.state import DeviceState
+from loopserve.ops.weights import MambaWeights, QkvWeights, Residual
 
 
 @dataclass(frozen=True)
 class Branch(ABC):
-    """Reads `batch.normed`, and ends with the product by `output` into `batch.branch`."""
+    """Reads `state.normed`, and ends with the product by `output` into `state.branch`."""
 
     output: Tensor
 
     @staticmethod
-    def plan(ops: Ops, batch: Batch) -> Any:
+    def plan(ops: Ops, state: DeviceState) -> Any:
         """What all branches of this kind share in one pass over the rows."""
         return None
 
@@ -30,30 +30,30 @@ class Branch(ABC):
         """The first matrix."""
 
     @abstractmethod
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
+    def run(self, ops: Ops, state: DeviceState, plan: Any) -> Tensor:
         """All but the last product, whose input it returns."""
 
 
 @dataclass(frozen=True)
 class Attention(Branch):
-    projection: Projection
+    projection: QkvWeights
     layer: int
     """Its place in a record."""
     scale: float
 
     @staticmethod
-    def plan(ops: Ops, batch: Batch) -> Any:
-        ops.rotary(batch)
-        return ops.plan_attention(batch)
+    def plan(ops: Ops, state: DeviceState) -> Any:
+        ops.rotary(state)
+        return ops.plan_attention(state)
 
     @property
     def input(self) -> Tensor:
         return self.projection.weight
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
-        ops.project_qkv(batch, self.projection, self.layer)
-        ops.attend(batch, plan, self.layer, self.scale)
-        return batch.attended
+    def run(self, ops: Ops, state: DeviceState, plan: Any) -> Tensor:
+        ops.project_qkv(state, self.projection, self.layer)
+        ops.attend(state, plan, self.layer, self.scale)
+        return state.attended
 
 
 @dataclass(frozen=True)
@@ -64,36 +64,36 @@ class SwiGlu(Branch):
     def input(self) -> Tensor:
         return self.gate_up
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
-        ops.swiglu(batch, self.gate_up)
-        return batch.inner
+    def run(self, ops: Ops, state: DeviceState, plan: Any) -> Tensor:
+        ops.swiglu(state, self.gate_up)
+        return state.inner
 
 
 @dataclass(frozen=True)
 class Mamba(Branch):
     projection: Tensor
-    mixing: Mixing
+    weights: MambaWeights
     layer: int
     """Its place in a slot's state."""
 
     @staticmethod
-    def plan(ops: Ops, batch: Batch) -> Any:
-        return ops.plan_runs(batch)
+    def plan(ops: Ops, state: DeviceState) -> Any:
+        return ops.plan_mamba(state)
 
     @property
     def input(self) -> Tensor:
         return self.projection
 
-    def run(self, ops: Ops, batch: Batch, plan: Any) -> Tensor:
-        ops.linear(batch, batch.normed, self.projection, batch.mixer.projected, batch.counts.computed)
-        ops.mix(batch, plan, self.mixing, self.layer)
-        return batch.mixer.gated
+    def run(self, ops: Ops, state: DeviceState, plan: Any) -> Tensor:
+        ops.linear(state, state.normed, self.projection, state.mamba.projected, state.counts.computed)
+        ops.run_mamba(state, plan, self.weights, self.layer)
+        return state.mamba.gated
 
 
 class Block(NamedTuple):
     norm: Tensor
     branch: Branch
-    junction: Junction
+    residual_rule: Residual
 
 
 Plans: TypeAlias = dict[type[Branch], Any]
@@ -108,12 +108,14 @@ class Stack:
         self.first_norm = blocks[0].norm
         self.elements = sum(block.branch.input.numel() + block.branch.output.numel() for block in blocks)
 
-    def plan(self, ops: Ops, batch: Batch) -> Plans:
-        return {kind: kind.plan(ops, batch) for kind in self._kinds}
+    def plan(self, ops: Ops, state: DeviceState) -> Plans:
+        return {kind: kind.plan(ops, state) for kind in self._kinds}
 
-    def run(self, ops: Ops, batch: Batch, plans: Plans, norm: Tensor | None = None, closing: bool = False) -> None:
+    def run(
+        self, ops: Ops, state: DeviceState, plans: Plans, norm: Tensor | None = None, closing: bool = False
+    ) -> None:
         """`norm` and `closing` are those of the last block's `add_norm`."""
-        for (_, branch, junction), following in zip_longest(self.blocks, self.blocks[1:]):
-            x, last = branch.run(ops, batch, plans[type(branch)]), following is None
-            ops.project_branch(batch, x, branch.output, (following or self.blocks[0]).branch.input)
-            ops.add_norm(batch, junction, norm if last else following.norm, self._eps, closing and last)
+        for (_, branch, residual_rule), following in zip_longest(self.blocks, self.blocks[1:]):
+            x, last = branch.run(ops, state, plans[type(branch)]), following is None
+            ops.project_branch(state, x, branch.output, (following or self.blocks[0]).branch.input)
+            ops.add_norm(state, residual_rule, norm if last else following.norm, self._eps, closing and last)

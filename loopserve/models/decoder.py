@@ -24,8 +24,8 @@ from loopserve.models.settings import (
     size,
 )
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch
-from loopserve.ops.weights import Junction, Projection
+from loopserve.ops.state import DeviceState
+from loopserve.ops.weights import QkvWeights, Residual
 
 
 class Decoder(Model):
@@ -117,8 +117,8 @@ class Decoder(Model):
         output = placer.whole(prefix + "self_attn.o_proj.weight", self.shape.hidden_size, self.shape.query_size)
         return Attention(output, self._place_projection(placer, prefix + "self_attn."), layer, self.attention_scale)
 
-    def _place_projection(self, placer: Placer, prefix: str) -> Projection:
-        return Projection(self._place_qkv(placer, prefix + "{}_proj.weight", self.shape.hidden_size))
+    def _place_projection(self, placer: Placer, prefix: str) -> QkvWeights:
+        return QkvWeights(self._place_qkv(placer, prefix + "{}_proj.weight", self.shape.hidden_size))
 
     def _place_qkv(self, placer: Placer, names: str, *width: int, noise: Noise | None = None) -> Tensor:
         head_dim, sizes = self.shape.head_dim, (self.shape.query_size, self.shape.key_size, self.shape.key_size)
@@ -136,9 +136,9 @@ class Decoder(Model):
         placer.part(prefix + "mlp.up_proj.weight", gate_up[1::2])
         return SwiGlu(placer.whole(prefix + "mlp.down_proj.weight", width, inner), gate_up)
 
-    def _place_junction(self, placer: Placer, norm: str) -> Junction:
+    def _place_junction(self, placer: Placer, norm: str) -> Residual:
         """The end of the block whose norm has this name."""
-        return Junction()
+        return Residual()
 
     def weight_counts(self) -> WeightCounts:
         return WeightCounts(self.stack.elements, 0, self.unembedding.numel())
@@ -146,22 +146,22 @@ class Decoder(Model):
     def frequencies(self) -> Tensor:
         return self.rope.frequencies(self.shape.head_dim)
 
-    def loop(self, ops: Ops, batch: Batch) -> None:
-        plans = self.stack.plan(ops, batch)
-        self.enter(ops, batch)
-        self.stack.run(ops, batch, plans, self.closing_norm, closing=True)
-        self.judge(ops, batch)
+    def loop(self, ops: Ops, state: DeviceState) -> None:
+        plans = self.stack.plan(ops, state)
+        self.enter(ops, state)
+        self.stack.run(ops, state, plans, self.closing_norm, closing=True)
+        self.judge(ops, state)
 
-    def enter(self, ops: Ops, batch: Batch) -> None:
-        ops.enter(batch, self.embedding, self.embedding_scale, self.stack.first_norm, self.eps)
+    def enter(self, ops: Ops, state: DeviceState) -> None:
+        ops.embed(state, self.embedding, self.embedding_scale, self.stack.first_norm, self.eps)
 
     @property
     def closing_norm(self) -> Tensor | None:
         return self.norm if self.norms_each_loop else None
 
-    def judge(self, ops: Ops, batch: Batch) -> None:
-        """Fill `batch.gate` from the state that a loop has left, if there is an exit rule."""
+    def judge(self, ops: Ops, state: DeviceState) -> None:
+        """Fill `state.gate` from the state that a loop has left, if there is an exit rule."""
 
-    def head(self, ops: Ops, batch: Batch) -> None:
-        ops.gather_picks(batch, None if self.norms_each_loop else self.norm, self.eps, self.logit_scale)
-        ops.linear(batch, batch.normed, self.unembedding, batch.logits, batch.report.picks)
+    def head(self, ops: Ops, state: DeviceState) -> None:
+        ops.gather_logit_rows(state, None if self.norms_each_loop else self.norm, self.eps, self.logit_scale)
+        ops.linear(state, state.normed, self.unembedding, state.logits, state.report.logit_rows)

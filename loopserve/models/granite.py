@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.config import MixerShape
+from loopserve.config import MambaShape
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model, Shard
 from loopserve.models.blocks import Branch, Mamba, SwiGlu
 from loopserve.models.decoder import Decoder
 from loopserve.models.placer import BIAS, Noise, Placer
 from loopserve.models.settings import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
-from loopserve.ops.weights import Junction, Mixing
+from loopserve.ops.weights import MambaWeights, Residual
 
 _MAMBA = "mamba", "linear_attention"
 
 
-def _read_mixer(config: Mapping[str, Any], width: int, layers: int) -> MixerShape:
+def _read_mixer(config: Mapping[str, Any], width: int, layers: int) -> MambaShape:
     inner, heads = width * size(config, "mamba_expand", 2, MAX_WIDTH // width), size(config, "mamba_n_heads", 128)
     groups, stated = size(config, "mamba_n_groups", 1), config.get("mamba_d_head")
     if inner % heads or stated not in (None, "auto", inner // heads):
         raise CheckpointError(f"mamba_n_heads ({heads}) times mamba_d_head must be mamba_expand times hidden_size")
     if heads % groups:
         raise CheckpointError(f"mamba_n_groups ({groups}) does not divide mamba_n_heads ({heads})")
-    return MixerShape(
+    return MambaShape(
         layers=layers,
         heads=heads,
         head_dim=inner // heads,
@@ -63,12 +63,12 @@ class GraniteHybrid(Decoder):
         self._mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
         if len(self._mamba) != self.depth:
             raise CheckpointError(f"layer_types in config.json lists {len(self._mamba)} of {self.depth} layers")
-        self._mixer = _read_mixer(config, self.shape.hidden_size, sum(self._mamba))
-        self.shape = replace(self.shape, num_layers=self._mamba.count(False), mixer=self._mixer)
+        self._mamba_shape = _read_mixer(config, self.shape.hidden_size, sum(self._mamba))
+        self.shape = replace(self.shape, num_layers=self._mamba.count(False), mamba=self._mamba_shape)
         self.embedding_scale = factor(config, "embedding_multiplier", 1.0)
         self.attention_scale = factor(config, "attention_multiplier", 1.0)
         self.logit_scale = 1 / factor(config, "logits_scaling", 1.0)
-        self._junction = Junction(branch_scale=factor(config, "residual_multiplier", 1.0))
+        self._residual_rule = Residual(branch_scale=factor(config, "residual_multiplier", 1.0))
         self._rotates = config.get("position_embedding_type") == "rope"
         self._biased, self._step_limits = flag(config, "mamba_conv_bias", True), _read_step_limits(config)
 
@@ -79,31 +79,31 @@ class GraniteHybrid(Decoder):
         alike = self._mamba[:layer].count(self._mamba[layer])
         if not self._mamba[layer]:
             return super()._place_mixer(placer, prefix, alike)
-        mixer, width, prefix = self._mixer, self.shape.hidden_size, prefix + "mamba."
+        mamba, width, prefix = self._mamba_shape, self.shape.hidden_size, prefix + "mamba."
 
         def per_head(name: str, noise: Noise) -> Tensor:
-            return placer.whole(prefix + name, mixer.heads, dtype=torch.float32, noise=noise)
+            return placer.whole(prefix + name, mamba.heads, dtype=torch.float32, noise=noise)
 
-        mixing = Mixing(
-            taps=placer.whole(prefix + "conv1d.weight", mixer.convolved_size, 1, mixer.taps),
-            bias=placer.whole(prefix + "conv1d.bias", mixer.convolved_size, noise=BIAS) if self._biased else None,
+        weights = MambaWeights(
+            taps=placer.whole(prefix + "conv1d.weight", mamba.convolved_size, 1, mamba.taps),
+            bias=placer.whole(prefix + "conv1d.bias", mamba.convolved_size, noise=BIAS) if self._biased else None,
             step_bias=per_head("dt_bias", Noise(-2, 1)),
             log_rate=per_head("A_log", Noise(0, 1)),
             skip=per_head("D", Noise(1, 0.1)),
-            norm=placer.whole(prefix + "norm.weight", mixer.inner_size),
+            norm=placer.whole(prefix + "norm.weight", mamba.inner_size),
             eps=self.eps,
             step_limits=self._step_limits,
         )
-        projection = placer.whole(prefix + "in_proj.weight", mixer.projected_size, width)
-        return Mamba(placer.whole(prefix + "out_proj.weight", width, mixer.inner_size), projection, mixing, alike)
+        projection = placer.whole(prefix + "in_proj.weight", mamba.projected_size, width)
+        return Mamba(placer.whole(prefix + "out_proj.weight", width, mamba.inner_size), projection, weights, alike)
 
     def _place_mlp(self, placer: Placer, prefix: str) -> Branch:
         width, inner = self.shape.hidden_size, self.shape.intermediate_size
         gate_up = placer.gate_up(prefix + "shared_mlp.input_linear.weight", inner, width)
         return SwiGlu(placer.whole(prefix + "shared_mlp.output_linear.weight", width, inner), gate_up)
 
-    def _place_junction(self, placer: Placer, norm: str) -> Junction:
-        return self._junction
+    def _place_junction(self, placer: Placer, norm: str) -> Residual:
+        return self._residual_rule
 
     def frequencies(self) -> Tensor:
         return super().frequencies() * self._rotates

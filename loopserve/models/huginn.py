@@ -28,8 +28,8 @@ from loopserve.models.settings import (
     size,
 )
 from loopserve.ops import Ops
-from loopserve.ops.state import Batch, ExitRule, Stage
-from loopserve.ops.weights import Junction, Projection
+from loopserve.ops.state import DeviceState, ExitRule, Stage
+from loopserve.ops.weights import QkvWeights, Residual
 
 LOOP_LIMIT = 64
 FIRST_STATE_SPREAD = (2 / 5) ** 0.5
@@ -47,7 +47,7 @@ _NEUTRAL: Neutral = {
 
 
 class Huginn(Model):
-    exit_rule = ExitRule.CHANGE
+    exit_rule = ExitRule.STATE_CHANGE
     exit_threshold = 0.0
     stop_tokens = frozenset({65505, 65508})
     assistant_role = "Huginn"
@@ -92,7 +92,7 @@ class Huginn(Model):
         width, inner, query = shape.hidden_size, shape.intermediate_size, shape.query_size
         for index in range(layers):
             prefix = f"transformer.{name}.{index}."
-            projection = Projection(placer.whole(prefix + "attn.Wqkv.weight", 3 * query, width))
+            projection = QkvWeights(placer.whole(prefix + "attn.Wqkv.weight", 3 * query, width))
             if self._biased:
                 bias = placer.whole(prefix + "attn.qk_bias", 2, 1, shape.num_heads, shape.head_dim, noise=BIAS)
                 projection = projection._replace(bias=bias.view(-1))
@@ -101,7 +101,7 @@ class Huginn(Model):
             gate_up = placer.gate_up(prefix + "mlp.fc.weight", inner, width)
             mlp = SwiGlu(placer.whole(prefix + "mlp.proj.weight", width, inner), gate_up)
             one, two, three, four = (placer.whole(f"{prefix}norm_{place}.weight", width) for place in range(1, 5))
-            blocks += [Block(one, attention, Junction(sum_norm=two)), Block(three, mlp, Junction(sum_norm=four))]
+            blocks += [Block(one, attention, Residual(sum_norm=two)), Block(three, mlp, Residual(sum_norm=four))]
         return Stack(blocks, self.eps)
 
     def weight_counts(self) -> WeightCounts:
@@ -111,25 +111,25 @@ class Huginn(Model):
     def frequencies(self) -> Tensor:
         return self._rope.frequencies(self.shape.head_dim)
 
-    def loop(self, ops: Ops, batch: Batch) -> None:
-        fresh = ops.select(batch, Stage.PRELUDE)
+    def loop(self, ops: Ops, state: DeviceState) -> None:
+        fresh = ops.select_stage(state, Stage.PRELUDE)
         plans = self.prelude.plan(ops, fresh)
-        ops.enter(fresh, self.embedding, self.shape.hidden_size**0.5, self.prelude.first_norm, self.eps)
+        ops.embed(fresh, self.embedding, self.shape.hidden_size**0.5, self.prelude.first_norm, self.eps)
         self.prelude.run(ops, fresh, plans)
-        ops.start_state(fresh, self._spread)
+        ops.init_state(fresh, self._spread)
 
-        looping = ops.select(batch, Stage.CORE)
+        looping = ops.select_stage(state, Stage.CORE)
         plans = self.core.plan(ops, looping)
-        ops.recall(looping)
-        ops.project_branch(looping, looping.recalled, self.adapter)
-        ops.add_norm(looping, Junction(), self.core.first_norm, self.eps, False)
+        ops.load_state(looping)
+        ops.project_branch(looping, looping.adapter_input, self.adapter)
+        ops.add_norm(looping, Residual(), self.core.first_norm, self.eps, False)
         self.core.run(ops, looping, plans)
-        ops.keep_state(looping)
+        ops.store_state(looping)
 
-    def head(self, ops: Ops, batch: Batch) -> None:
-        ending = ops.select(batch, Stage.CODA)
+    def head(self, ops: Ops, state: DeviceState) -> None:
+        ending = ops.select_stage(state, Stage.CODA)
         plans = self.coda.plan(ops, ending)
-        ops.enter(ending, self.embedding, 1.0, self.coda.first_norm, self.eps, state_norm=self.norm)
+        ops.embed(ending, self.embedding, 1.0, self.coda.first_norm, self.eps, state_norm=self.norm)
         self.coda.run(ops, ending, plans, self.norm, closing=True)
-        ops.gather_picks(batch, None, self.eps, 1.0)
-        ops.linear(batch, batch.normed, self.unembedding, batch.logits, batch.report.picks)
+        ops.gather_logit_rows(state, None, self.eps, 1.0)
+        ops.linear(state, state.normed, self.unembedding, state.logits, state.report.logit_rows)

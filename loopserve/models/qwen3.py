@@ -5,14 +5,14 @@ from typing import Any
 
 from loopserve.models.llama import Llama
 from loopserve.models.placer import Placer
-from loopserve.ops.weights import Projection
+from loopserve.ops.weights import QkvWeights
 
 
 class Qwen3(Llama):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__({"head_dim": 128, **config})
 
-    def _place_projection(self, placer: Placer, prefix: str) -> Projection:
+    def _place_projection(self, placer: Placer, prefix: str) -> QkvWeights:
         head_dim = self.shape.head_dim
         norms = placer.fused(2, head_dim)
         placer.rotated(prefix + "q_norm.weight", norms[0], head_dim)

@@ -12,7 +12,7 @@ from loopserve.errors import CheckpointError
 from loopserve.models.settings import check, factor
 
 
-class Stretch(NamedTuple):
+class Llama3Scaling(NamedTuple):
     """Channels that turn fewer than `low` times in `context` positions are slowed by `factor`.
 
     Those that turn more than `high` times stay as they are, and those between are blended.
@@ -27,11 +27,11 @@ class Stretch(NamedTuple):
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    stretch: Stretch | None = None
+    scaling: Llama3Scaling | None = None
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
-        theta, stretch = factor(config, "rope_theta", 10000.0), None
+        theta, scaling = factor(config, "rope_theta", 10000.0), None
         for name in ("rope_scaling", "rope_parameters"):
             rope = config.get(name) or {}
             if not isinstance(rope, Mapping):
@@ -44,15 +44,15 @@ class Rope:
             theta = factor(rope, "rope_theta", theta)
             if kind == "llama3":
                 names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-                stretch = Stretch(*(factor(rope, each) for each in names))
-                if stretch.high <= stretch.low:
+                scaling = Llama3Scaling(*(factor(rope, each) for each in names))
+                if scaling.high <= scaling.low:
                     raise CheckpointError("high_freq_factor in config.json must be above low_freq_factor")
-        return cls(theta, stretch)
+        return cls(theta, scaling)
 
     def frequencies(self, head_dim: int) -> Tensor:
         plain = torch.reciprocal(self.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim))
-        if self.stretch is None:
+        if self.scaling is None:
             return plain
-        slower, low, high, context = self.stretch
+        slower, low, high, context = self.scaling
         kept = ((context * plain / math.tau - low) / (high - low)).clamp(0, 1)
         return torch.lerp(plain / slower, plain, kept)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Projection(NamedTuple):
+class QkvWeights(NamedTuple):
     """From a normed state to Q, K and V, whose rows `weight` stacks."""
 
     weight: Tensor
@@ -14,7 +14,7 @@ class Projection(NamedTuple):
     eps: float = 0.0
 
 
-class Junction(NamedTuple):
+class Residual(NamedTuple):
     """How a branch joins the residual stream: `sum_norm(residual + branch_scale * branch_norm(branch))`."""
 
     branch_norm: Tensor | None = None
@@ -22,7 +22,7 @@ class Junction(NamedTuple):
     sum_norm: Tensor | None = None
 
 
-class Mixing(NamedTuple):
+class MambaWeights(NamedTuple):
     """A Mamba-2 layer between its two products."""
 
     taps: Tensor  # [channel, 1, tap], the oldest input's first

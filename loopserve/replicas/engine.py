@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
-from loopserve.engine.intake import Intake, Prompt
+from loopserve.engine.input_processor import InputProcessor, Prompt
 from loopserve.engine.interrupts import interrupts_held
 from loopserve.engine.machine import Machine
 from loopserve.engine.residency import WEIGHTS
@@ -57,7 +57,7 @@ class ReplicatedEngine:
             raise
         # Pools are sized from free memory, so they may differ. Whatever the smallest takes can be redone anywhere.
         self._machine = machine = min(outlines, key=lambda outline: outline.capacity.records)
-        self._intake = Intake(cast(Machine, machine), config.max_model_len)
+        self._input_processor = InputProcessor(cast(Machine, machine), config.max_model_len)
         self._dispatcher = Dispatcher(group, machine.capacity.slots)
         self._tickets: dict[str, Ticket] = {}
         self._numbers, self._labels = itertools.count(), itertools.count()
@@ -68,7 +68,7 @@ class ReplicatedEngine:
         self.num_loops = machine.model.shape.num_loops
 
     def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
-        self._intake.accept("", prompt, params)
+        self._input_processor.accept("", prompt, params)
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         self._require_service()
@@ -149,7 +149,7 @@ class ReplicatedEngine:
             self._abort(tickets)
 
     def _prepare(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Ticket:
-        ticket = Ticket(next(self._numbers), self._intake.accept(label, prompt, params), self.tokenizer)
+        ticket = Ticket(next(self._numbers), self._input_processor.accept(label, prompt, params), self.tokenizer)
         if ticket.job.params.seed is None:  # drawn here, so that a request that is redone has the same one
             ticket.job.params.seed = secrets.randbits(64)
         return ticket

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from loopserve.config import Capacity, ModelShape
 from loopserve.engine.alternatives import Entries
-from loopserve.outputs import FinishReason, Logprob, Transcript
-from loopserve.scheduling.sequence import Job
+from loopserve.outputs import FinishReason, Logprob, SampleData
+from loopserve.scheduler.sequence import SequenceGroup
 from loopserve.text import Tokenizer
 
 
@@ -29,7 +29,7 @@ class Outline:
 class Order(NamedTuple):
     """One round of work. A request goes by a number that is never used again."""
 
-    jobs: dict[int, tuple[Job, set[int]]]
+    jobs: dict[int, tuple[SequenceGroup, set[int]]]
     """Each with the samples that are wanted: all, unless some had finished on a replica that is lost."""
     aborts: list[int]
     shares: bool
@@ -41,7 +41,7 @@ class Result(NamedTuple):
 
     number: int
     sample: int
-    transcript: Transcript
+    data: SampleData
     logprobs: Entries | None
     """Taken out of the transcript, as plain numbers: building and pickling objects would keep the GPU waiting."""
     finish_reason: FinishReason

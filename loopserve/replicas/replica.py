@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from loopserve.engine import Engine
-from loopserve.engine.alternatives import Alternatives
+from loopserve.engine.alternatives import LazyLogprobs
 from loopserve.engine.request import Request
 from loopserve.errors import LoopserveError
 from loopserve.llm import LLM
@@ -92,12 +92,12 @@ class Replica:
         results = []
         for at in unsent:
             if (reason := (one := samples[at]).finish_reason) is not None:
-                top = cast(Alternatives | None, one.transcript.logprobs)
+                top = cast(LazyLogprobs | None, one.data.logprobs)
                 results.append(
                     Result(
                         number,
                         at,
-                        replace(one.transcript, logprobs=None),
+                        replace(one.data, logprobs=None),
                         None if top is None else top.entries,
                         reason,
                         one.stop_reason,

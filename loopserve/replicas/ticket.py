@@ -1,15 +1,15 @@
 """A request as the caller's process knows it: what to run, and the samples that have come back."""
 
-from loopserve.engine.alternatives import Alternatives
+from loopserve.engine.alternatives import LazyLogprobs
 from loopserve.engine.request import Request
-from loopserve.outputs import CompletionOutput, Mark, RequestOutput, Transcript
+from loopserve.outputs import CompletionOutput, Cursor, RequestOutput, SampleData
 from loopserve.replicas.messages import Result
 from loopserve.text import Tokenizer
 
 
 class Ticket:
     def __init__(self, number: int, request: Request, tokenizer: Tokenizer | None) -> None:
-        self.number, self.job, self._tokenizer = number, request.samples[0].job, tokenizer
+        self.number, self.job, self._tokenizer = number, request.samples[0].group, tokenizer
         blank = request.report()
         self.label, self._text, self._tokens = blank.request_id, blank.prompt, blank.prompt_token_ids
         self._results: dict[int, Result] = {}
@@ -25,7 +25,7 @@ class Ticket:
 
     def take(self, result: Result) -> None:
         if result.logprobs is not None:
-            result.transcript.logprobs = Alternatives(self._tokenizer, result.logprobs)
+            result.data.logprobs = LazyLogprobs(self._tokenizer, result.logprobs)
         self._results[result.sample] = result
 
     def report(self) -> RequestOutput:
@@ -39,6 +39,6 @@ class Ticket:
 
     def _output(self, index: int) -> CompletionOutput:
         if (result := self._results.get(index)) is None:
-            return CompletionOutput(index, Transcript(), Mark(), None, None)
-        since = result.transcript.mark() if index in self._reported else Mark()
-        return CompletionOutput(index, result.transcript, since, result.finish_reason, result.stop_reason)
+            return CompletionOutput(index, SampleData(), Cursor(), None, None)
+        since = result.data.mark() if index in self._reported else Cursor()
+        return CompletionOutput(index, result.data, since, result.finish_reason, result.stop_reason)

@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from loopserve.engine.intake import Prompt
-from loopserve.outputs import CompletionOutput, Mark, RequestOutput
+from loopserve.engine.input_processor import Prompt
+from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.server.errors import ApiError
-from loopserve.server.logprobs import Speller
+from loopserve.server.logprobs import LogprobFormatter
 from loopserve.server.schemas import GenerationBody
 from loopserve.server.wire import Json
 from loopserve.text import Tokenizer
 
-_START = Mark()
+_START = Cursor()
 
 
 class Call(ABC):
@@ -31,7 +31,7 @@ class Call(ABC):
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
         self.body, self.tokenizer = body, tokenizer
-        self.speller = Speller(tokenizer, body.return_tokens_as_token_ids)
+        self.formatter = LogprobFormatter(tokenizer, body.return_tokens_as_token_ids)
         self.head: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.objects[body.stream],
@@ -39,7 +39,7 @@ class Call(ABC):
             "model": model,
         }
         self.shows_output = True
-        self._read: dict[int, Mark | None] = {}  # by choice; None once its end has been read
+        self._read: dict[int, Cursor | None] = {}  # by choice; None once its end has been read
         self._prompts_counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -75,12 +75,12 @@ class Call(ABC):
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
-    def _choice(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Mark) -> Json:
+    def _choice(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Json:
         reason = sample.finish_reason
         if reason == "error":
             raise ApiError(500, str(sample.stop_reason))
         # The engine's thread only appends to a transcript, so what lies before a mark is safe to read from here.
-        transcript, until = sample._all, sample._until if self.shows_output else _START
+        data, until = sample._all, sample._until if self.shows_output else _START
         tokens = slice(since.tokens, until.tokens)
         self._read[index] = None if reason else until
         self._completion_tokens += until.tokens - since.tokens
@@ -89,13 +89,13 @@ class Call(ABC):
             "index": index,
             "logprobs": None,
             "finish_reason": reason,
-            "exit_depths": transcript.exit_depths[tokens],
+            "exit_depths": data.exit_depths[tokens],
         }
         if self.body.return_token_ids:
-            choice["token_ids"] = transcript.token_ids[tokens]
+            choice["token_ids"] = data.token_ids[tokens]
             if since is _START:
                 choice["prompt_token_ids"] = output.prompt_token_ids
-        text = "".join(transcript.pieces[since.pieces : until.pieces])
+        text = "".join(data.pieces[since.pieces : until.pieces])
         if reason:
             if reason == "stop" and self.body.include_stop_str_in_output and self.shows_output:
                 text += self._stop_text(sample)

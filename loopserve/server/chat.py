@@ -45,4 +45,4 @@ class ChatCall(Call):
         choice["delta" if self.body.stream else "message"] = message
         if (scores := sample._all.logprobs) is not None:
             ids = sample._all.token_ids[tokens]
-            choice["logprobs"] = self.speller.entries(ids, scores[tokens], self.params.logprobs or 0)
+            choice["logprobs"] = self.formatter.entries(ids, scores[tokens], self.params.logprobs or 0)

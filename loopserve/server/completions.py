@@ -52,7 +52,7 @@ class CompletionCall(Call):
             skips = self.params.skip_special_tokens
             self._offsets[choice["index"]] = self._new_offsets(output.prompt_token_ids, skips, len(echo))
         ids = sample._all.token_ids[tokens]
-        columns = self.speller.columns(ids, scores[tokens], self._offsets[choice["index"]].of(ids))
+        columns = self.formatter.columns(ids, scores[tokens], self._offsets[choice["index"]].of(ids))
         if echoes:
             before = self._prompt_columns(output, echo)
             columns = {name: before[name] + column for name, column in columns.items()}
@@ -68,7 +68,7 @@ class CompletionCall(Call):
         offsets = cursor.of(ids)
         if cursor.end > len(text):  # the tokenizer has added special tokens that the text does not spell
             offsets = [min(offset, len(text)) for offset in self._new_offsets((), True, 0).of(ids)]
-        return self.speller.columns(ids, output.prompt_logprobs or [None] * len(ids), offsets)
+        return self.formatter.columns(ids, output.prompt_logprobs or [None] * len(ids), offsets)
 
     def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool, start: int) -> Offsets:
         return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None, start)

@@ -26,7 +26,7 @@ class Offsets:
         return offsets
 
 
-class Speller:
+class LogprobFormatter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from random import Random
 
-from loopserve.ops.state import MIN_SPAN
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.text import Tokenizer
 
 SHORT = 24  # tokens; prompts up to this length are repeated to fill a batch

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
-from loopserve.engine.sizing import MAX_WAVE
+from loopserve.engine.sizing import MAX_WINDOW
 from loopserve.errors import ConfigError
-from loopserve.parallel import start_engine
+from loopserve.executor import start_engine
 from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences
@@ -90,7 +90,7 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     engine.reset_prefix_cache()
     if arm.cache == "warm":
         warm(engine, trial.batch)
-    widths = Random(arm.name).choices((1, 2, 3, MAX_WAVE), weights=(1, 2, 2, 10), k=97)
+    widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
     engine._scheduler.speculation.forced = cycle(widths) if arm.guesses else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
     differences = Differences(tolerance)

@@ -20,7 +20,7 @@ class States(NamedTuple):
 
 def record_states(engine: Engine, cases: Sequence[Case]) -> States:
     """The engine must be synchronous. Only first samples run, since others may or may not share their prompt."""
-    before, batch = engine.stats(), engine._runner.batch
+    before, state = engine.stats(), engine._runner.state
     for index, case in enumerate(cases):
         params = replace(case.params, n=1)
         engine.add_request(str(index), {"prompt_token_ids": case.prompt, "cache_salt": f"states {index}"}, params)
@@ -28,14 +28,14 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
     owners: dict[int, int] = {}  # kept after a sample ends, because its last tick is read after that
     while engine.has_unfinished_requests():
         engine.step()
-        owners |= {tenancy.slot: sequence.noise_key for sequence, tenancy in engine._scheduler.running.items()}
+        owners |= {running.slot: sequence.noise_key for sequence, running in engine._scheduler.running.items()}
         with engine._platform.active():
-            count, rows = int(batch.counts.computed), batch.rows
-            ran = ((rows.parked[:count] == 0) & (rows.depth[:count] >= batch.has_coda)).nonzero()[:, 0]
-            states = batch.hidden[rows.home[ran]]
-            if batch.has_coda:  # it overwrites the state, in a tick that depends on the other rows
+            count, rows = int(state.counts.computed), state.rows
+            ran = ((rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)).nonzero()[:, 0]
+            states = state.hidden[rows.hidden_row[ran]]
+            if state.has_coda:  # it overwrites the state, in a tick that depends on the other rows
                 states[rows.last[ran] != 0] = 0
-            values = torch.cat([states, batch.gate[ran, None]], 1).cpu()
+            values = torch.cat([states, state.gate[ran, None]], 1).cpu()
             places = torch.stack([rows.slot[ran], rows.position[ran], rows.depth[ran]], 1).tolist()
         found |= {(owners[slot], at, depth): row for (slot, at, depth), row in zip(places, values, strict=True)}
     return States(found, Work.between(before, engine.stats()).rows_per_depth)

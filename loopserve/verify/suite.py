@@ -12,7 +12,7 @@ import torch
 from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
-from loopserve.engine.sizing import obstacle_to_guesses
+from loopserve.engine.sizing import obstacle_to_speculation
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.models import describe
 from loopserve.models.base import Model
@@ -74,7 +74,7 @@ def prepare(
         shares_prefixes=shape.shares_prefixes,
         has_text=any(case.params.stop for case in references),
         longest_prompt=max(len(case.prompt) for case in cases),
-        can_speculate=obstacle_to_guesses(config, shape) is None,
+        can_speculate=obstacle_to_speculation(config, shape) is None,
     )
     config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes or max(budget, one_request))
     device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from loopserve.bench import standin_kernels
-from loopserve.ops.kernels.launch import compiling
+from loopserve.ops.triton.launch import compiling
 
 if __name__ == "__main__":
     target, empty = GPUTarget("cuda", 90, 32), partial(torch.empty, dtype=torch.bfloat16)

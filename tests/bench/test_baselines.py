@@ -14,7 +14,7 @@ from loopserve.bench.standin import DECODINGS, StandIn
 from loopserve.bench.stock_ouro import stock_ouro
 from loopserve.bench.stock_settings import Compiled, Eager
 from loopserve.models import describe
-from loopserve.runtime.platform import Platform, choose_platform
+from loopserve.worker.platform import Platform, choose_platform
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
 

@@ -42,8 +42,8 @@ def test_add_norm(draw, normed_branch):
 @pytest.mark.parametrize(("count", "heads", "kv_heads", "head_dim"), [(1, 5, 5, 128), (3, 4, 2, 24)])
 def test_rotate(draw, count, heads, kv_heads, head_dim):
     angles, lengths = draw(7, head_dim // 2).float(), torch.tensor([3, 7], dtype=torch.int32, device=DEVICE)
-    stacked, turns = draw(2 * count, (heads + 2 * kv_heads) * head_dim), torch.stack([angles.cos(), angles.sin()], 2)
-    assert_twins("rotate", stacked, turns, lengths, draw(2, 7, 2, kv_heads, head_dim))
+    stacked, cos_sin = draw(2 * count, (heads + 2 * kv_heads) * head_dim), torch.stack([angles.cos(), angles.sin()], 2)
+    assert_twins("rotate", stacked, cos_sin, lengths, draw(2, 7, 2, kv_heads, head_dim))
 
 
 def test_swiglu(draw):

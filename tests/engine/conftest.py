@@ -1,7 +1,7 @@
 import pytest
 
-from loopserve.runtime import tape
-from loopserve.runtime.platform import choose_platform
+from loopserve.worker import tape
+from loopserve.worker.platform import choose_platform
 from tests.doubles import SimulatedGpu
 
 

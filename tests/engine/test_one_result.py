@@ -105,23 +105,23 @@ def test_the_audit_notices_a_lost_slot_and_a_wrong_reference_count(decoding):
     with pytest.raises(AssertionError, match="a slot is lost"):
         decoding._audit()
     scheduler.free_slots.append(slot)
-    scheduler.tenants[0].prefix.holders += 1
+    scheduler.by_slot[0].prefix.holders += 1
     with pytest.raises(AssertionError, match="reference count"):
         decoding._audit()
-    scheduler.tenants[0].prefix.holders -= 1
+    scheduler.by_slot[0].prefix.holders -= 1
 
 
 @pytest.mark.parametrize("position", [0, 6], ids=["prompt", "output"])
 def test_the_audit_notices_a_changed_record_and_a_changed_table(decoding, position):
-    batch = decoding._runner.batch
+    state = decoding._runner.state
     with decoding._platform.active():
-        record = int(batch.table[0, 0, position])
-        batch.pool[record, -1, 1, -1, -1].neg_()
+        record = int(state.page_table[0, 0, position])
+        state.pool[record, -1, 1, -1, -1].neg_()
         with pytest.raises(AssertionError, match=rf"written records have changed: \[{record}\]"):
             decoding._audit()
-        batch.pool[record, -1, 1, -1, -1].neg_()
+        state.pool[record, -1, 1, -1, -1].neg_()
 
-        batch.table[0, 0, position] += 1
+        state.page_table[0, 0, position] += 1
         with pytest.raises(AssertionError, match="slot 0's table"):
             decoding._audit()
-        batch.table[0, 0, position] -= 1
+        state.page_table[0, 0, position] -= 1

@@ -18,8 +18,8 @@ def granite(checkpoints):
 
 def state_of(engine):
     engine._platform.synchronize()
-    mixer = engine._runner.batch.mixer
-    return torch.cat([mixer.windows.flatten(1), mixer.states.flatten(1)], 1).view(torch.int32).cpu()
+    mamba = engine._runner.state.mamba
+    return torch.cat([mamba.conv_states.flatten(1), mamba.ssm_states.flatten(1)], 1).view(torch.int32).cpu()
 
 
 def test_a_reused_slot_starts_anew(make_llm, granite, device):
@@ -28,8 +28,8 @@ def test_a_reused_slot_starts_anew(make_llm, granite, device):
     llm.generate("another", PARAMS)
     with llm.engine._platform.active():
         llm.engine._platform.synchronize()
-        for state in llm.engine._runner.batch.mixer[1:3]:
-            state.fill_(torch.nan)
+        for buffer in llm.engine._runner.state.mamba[1:3]:
+            buffer.fill_(torch.nan)
     assert_same(llm.generate(PROMPT, PARAMS)[0], wanted, device)
 
 
@@ -84,6 +84,6 @@ def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_l
     engine = make_llm(
         granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
     ).engine
-    mixer = engine._runner.batch.mixer
-    assert BUDGET // 2 - 2**20 < mixer.windows.nbytes + mixer.states.nbytes <= BUDGET // 2
-    assert len(engine._scheduler.free_slots) == len(mixer.states)
+    mamba = engine._runner.state.mamba
+    assert BUDGET // 2 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes <= BUDGET // 2
+    assert len(engine._scheduler.free_slots) == len(mamba.ssm_states)

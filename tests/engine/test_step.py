@@ -48,7 +48,7 @@ def test_sequences_at_different_depths_share_a_tick(make_llm):
         engine.add_request(name, SUM, SamplingParams(max_tokens=9, ignore_eos=True, exit_trace=[depth] * 9))
     for _ in range(4 + 3):
         engine.step()
-    assert engine._runner.batch.report.loops[:2].tolist() == [1, 3]
+    assert engine._runner.state.report.loops[:2].tolist() == [1, 3]
 
 
 def test_the_host_never_waits_for_the_tick_that_it_has_just_launched(make_llm):
@@ -127,11 +127,13 @@ def test_generate_leaves_other_requests_news_for_step(make_llm):
 
 def test_ctrl_c_inside_a_tick_leaves_a_working_engine(make_llm, monkeypatch):
     assert threading.current_thread() is threading.main_thread()
-    llm, decide = make_llm(), reference.decide
+    llm, decide_exits = make_llm(), reference.decide_exits
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(reference, "decide", lambda *args: (signal.raise_signal(signal.SIGINT), decide(*args)))
+            patch.setattr(
+                reference, "decide_exits", lambda *args: (signal.raise_signal(signal.SIGINT), decide_exits(*args))
+            )
             llm.generate([SUM, "1+2="], ENDLESS)
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -141,7 +143,7 @@ def test_ctrl_c_inside_a_tick_leaves_a_working_engine(make_llm, monkeypatch):
 
 def test_a_failed_tick_takes_the_engine_out_of_service(make_llm, monkeypatch):
     llm = make_llm()
-    monkeypatch.setattr(reference, "decide", lambda *_: 1 / 0)
+    monkeypatch.setattr(reference, "decide_exits", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.generate(SUM)
     with pytest.raises(EngineStateError, match="has failed"):
@@ -192,11 +194,11 @@ def test_a_finished_request_is_freed_without_a_garbage_collection(make_llm):
     engine = make_llm(device="simulated").engine
     engine.add_request("a", SUM, GREEDY)
     request = weakref.ref(engine._requests["a"])
-    transcript = weakref.ref(request().samples[0].transcript)
+    data = weakref.ref(request().samples[0].data)
     gc.disable()
     try:
         finish(engine)
         assert engine._scheduler.in_flight, "ticks that were planned for it must still be queued"
-        assert (request(), transcript()) == (None, None)
+        assert (request(), data()) == (None, None)
     finally:
         gc.enable()

@@ -51,15 +51,15 @@ class Dense:
 
     def step(self, token, position, max_loops, threshold=0.0, delay=0, min_loops=1):
         injected = self.stack(self.weights["wte.weight"][token] * WIDTH**0.5, "prelude", 2, position)
-        state, last = torch.zeros(WIDTH), max_loops
+        latent, last = torch.zeros(WIDTH), max_loops
         for loops in range(1, max_loops + 1):
-            previous, state = state, self.weights["adapter.weight"] @ torch.cat([state, injected])
-            state = self.stack(state, "core_block", 4, position)
-            if (state - previous).norm() / state.norm() < threshold:
+            previous, latent = latent, self.weights["adapter.weight"] @ torch.cat([latent, injected])
+            latent = self.stack(latent, "core_block", 4, position)
+            if (latent - previous).norm() / latent.norm() < threshold:
                 last = min(last, max(loops + delay, min_loops))
             if loops == last:
                 break
-        final = self.norm(self.stack(self.norm(state, "ln_f"), "coda", 2, position), "ln_f")
+        final = self.norm(self.stack(self.norm(latent, "ln_f"), "coda", 2, position), "ln_f")
         return (self.weights["wte.weight"] @ final).log_softmax(0), loops
 
     def greedy(self, prompt, params):
@@ -134,7 +134,7 @@ def test_rows_wait_for_each_other_so_that_most_ticks_run_no_coda(make_llm, devic
     coda_rows = []
     while engine.has_unfinished_requests():
         engine.step()
-        coda_rows.append(int(engine._runner.batch.stage_counts.computed))
+        coda_rows.append(int(engine._runner.state.stage_counts.computed))
     assert sum(coda_rows) == 24 * 8
     assert sum(map(bool, coda_rows)) < len(coda_rows) / 4
 
@@ -154,8 +154,8 @@ def test_the_first_state_is_a_normal_cut_at_three_deviations(make_llm, device):
     engine = make_llm(HUGINN, device, async_scheduling=False, max_num_batched_tokens=250).engine
     engine.add_request("a", [5] * 250, greedy())
     engine.step()
-    batch = engine._runner.batch
-    noise = batch.hidden[batch.rows.home[:250], :WIDTH] / 0.4**0.5
+    state = engine._runner.state
+    noise = state.hidden[state.rows.hidden_row[:250], :WIDTH] / 0.4**0.5
     assert 2.9 < noise.abs().max() <= 3.001
     assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.9866), abs=0.02)
     assert abs(float((noise[1:] * noise[:-1]).mean())) < 0.03

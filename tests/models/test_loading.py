@@ -10,7 +10,7 @@ from loopserve.bench.shapes import SHAPES
 from loopserve.config import EngineConfig
 from loopserve.engine.sizing import plan_capacity
 from loopserve.models import describe
-from loopserve.runtime.platform import Platform
+from loopserve.worker.platform import Platform
 from tests.checkpoints import DEMO
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -59,10 +59,10 @@ def test_damaged_weights_are_refused(make_llm, folder):
 def test_shards_load_like_one_file(make_llm, folder):
     tensors = load_file(DEMO / "model.safetensors") | {"model.rotary_emb.inv_freq": torch.zeros(16)}
     (folder / "model.safetensors").unlink()
-    homes = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
-    for shard in set(homes.values()):
-        save_file({name: tensors[name].float() for name in tensors if homes[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    decode_positions = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(decode_positions.values()):
+        save_file({name: tensors[name].float() for name in tensors if decode_positions[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": decode_positions}))
     assert make_llm(folder).generate("1+2=", GREEDY)[0].outputs == make_llm().generate("1+2=", GREEDY)[0].outputs
 
 
@@ -76,7 +76,7 @@ def test_dummy_weights_are_seeded_and_need_only_the_config(make_llm, folder):
 
 @pytest.mark.parametrize("name", ["granite-4.0-h-350m", "qwen2.5-1.5b", "qwen3-1.7b", "nanbeige-4.2-3b"])
 def test_a_laptops_memory_leaves_room_for_kv(monkeypatch, name):
-    monkeypatch.setattr("loopserve.runtime.platform._available_host_memory", lambda: 6 * 2**30)
+    monkeypatch.setattr("loopserve.worker.platform._available_host_memory", lambda: 6 * 2**30)
     capacity = plan_capacity(EngineConfig(), describe(SHAPES[name]).shape, torch.float32, Platform(), 0)
     assert capacity.positions > 1024 and capacity.slots > 16
 

@@ -23,7 +23,7 @@ def test_gate_and_logits_after_each_loop(make_llm, device):
     wanted = expected("ouro-random")["per_loop"]
     prompt = wanted["prompt_token_ids"]
     engine = make_llm(OURO_RANDOM, device, async_scheduling=False, enable_prefix_caching=False).engine
-    batch = engine._runner.batch
+    state = engine._runner.state
     for loops in range(1, 5):
         engine.add_request("a", prompt, SamplingParams(max_tokens=1, max_loops=loops))
         for _ in range(loops):
@@ -33,8 +33,8 @@ def test_gate_and_logits_after_each_loop(make_llm, device):
             torch.tensor(wanted["gate_logits"][loops - 1]),
             torch.tensor(wanted["last_position_logits"][loops - 1]),
         )
-        torch.testing.assert_close(batch.gate[: len(prompt)].cpu(), gate, atol=1e-3, rtol=0)
-        torch.testing.assert_close(batch.logits[0].cpu(), logits, atol=1e-3, rtol=0)
+        torch.testing.assert_close(state.gate[: len(prompt)].cpu(), gate, atol=1e-3, rtol=0)
+        torch.testing.assert_close(state.logits[0].cpu(), logits, atol=1e-3, rtol=0)
 
 
 def test_a_saturated_gate_does_not_exit_at_threshold_one(make_llm, device):

@@ -15,22 +15,22 @@ from triton.backends.compiler import GPUTarget
 
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import Capacity, EngineConfig
-from loopserve.engine.sizing import widest_wave
+from loopserve.engine.sizing import widest_window
 from loopserve.models import describe
-from loopserve.ops import kernels
-from loopserve.ops.kernels import attention, launch, mamba, matmul, rowwise
-from loopserve.ops.kernels.hopper import build
+from loopserve.ops import triton as kernels
+from loopserve.ops.cuda import build
 from loopserve.ops.state import Bucket
-from loopserve.runtime.mailbox import Mailbox
-from loopserve.runtime.platform import CudaPlatform, Platform
-from loopserve.runtime.runner import tick
-from loopserve.runtime.workspace import Workspace
+from loopserve.ops.triton import attention, gemm, launch, mamba, rowwise
+from loopserve.worker.model_runner import tick
+from loopserve.worker.pinned import PinnedBuffers
+from loopserve.worker.platform import CudaPlatform, Platform
+from loopserve.worker.workspace import Workspace
 
 CARDS = {
-    80: launch.Card(108, 163 * 1024, False),
-    89: launch.Card(128, 99 * 1024, False),
-    90: launch.Card(132, 227 * 1024, True, build.available()),
-    100: launch.Card(148, 227 * 1024, True),
+    80: launch.GpuInfo(108, 163 * 1024, False),
+    89: launch.GpuInfo(128, 99 * 1024, False),
+    90: launch.GpuInfo(132, 227 * 1024, True, build.available()),
+    100: launch.GpuInfo(148, 227 * 1024, True),
 }
 
 
@@ -44,18 +44,18 @@ def compile_ticks(config, capability, dtype, row_counts):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, mamba, matmul, rowwise):
-        module.card = lambda _: CARDS[capability]
+    for module in (attention, mamba, gemm, rowwise):
+        module.gpu_info = lambda _: CARDS[capability]
 
     model = describe(config)
     model.place_weights(allocate, dtype)
-    wave = widest_wave(EngineConfig(), model.shape, CudaPlatform)
-    capacity = Capacity(slots=16, positions=1024, loops=4, script_rows=2240, records=15, copies_kv=True, wave=wave)
+    window = widest_window(EngineConfig(), model.shape, CudaPlatform)
+    capacity = Capacity(slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window)
     workspace = Workspace(allocate, model.shape, capacity, dtype)
-    batch = workspace.batch(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
+    state = workspace.state(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
     platform = Platform()
     platform.ops = kernels
-    mailbox = Mailbox(platform, workspace, capacity, 1, mapped=True)
+    pinned = PinnedBuffers(platform, workspace, capacity, 1, mapped=True)
     compiled = []
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
     binary = build.binary
@@ -68,7 +68,7 @@ def compile_ticks(config, capability, dtype, row_counts):
     build.binary = listed
     with kernels.compiling():
         for rows in row_counts:
-            tick(kernels, model, mailbox, replace(batch, bucket=Bucket(rows, prompts=True)))
+            tick(kernels, model, pinned, replace(state, bucket=Bucket(rows, prompts=True)))
     return compiled
 
 

@@ -12,10 +12,10 @@ def seeded():
 @pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])
 def each_kernel(request, monkeypatch):
     """Where the CUDA kernels are the default, also the Triton ones that other cards run."""
-    from loopserve.ops.kernels import attention, launch, matmul
+    from loopserve.ops.triton import attention, gemm, launch
 
     if ON_HOPPER:
-        card = launch.card(torch.device("cuda", 0))
+        card = launch.gpu_info(torch.device("cuda", 0))
         assert card.runs_cuda
-        for module in (attention, matmul):
-            monkeypatch.setattr(module, "card", lambda _: card._replace(runs_cuda=request.param == "default"))
+        for module in (attention, gemm):
+            monkeypatch.setattr(module, "gpu_info", lambda _: card._replace(runs_cuda=request.param == "default"))

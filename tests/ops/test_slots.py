@@ -2,128 +2,136 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.ops.state import PICK_WORDS, SCRATCH_RECORD, ExitRule
-from loopserve.tasks import DROPPED, GOES_ON, GUESS, SAMPLE
-from tests.ops.twins import DEVICE, MARKS, compare, junk_batch, kernels, put
+from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
+from loopserve.ops.state import ExitRule
+from loopserve.tasks import CONTINUES, DRAFT, REJECTED, SAMPLE
+from tests.ops.twins import DEVICE, MARKS, compare, junk_state, kernels, put
 
 pytestmark = MARKS
 
 
-def random_tick(fronts, scripted, copies_kv, coda, width=1, wave=1):
+def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
     """Slots at mixed depths, some of them stopped, and scripted rows in one more slot."""
-    live = fronts * width
-    batch = junk_batch(
+    decoding = decode_seqs * width
+    state = junk_state(
         torch.float32,
-        slots=fronts + 2,
-        wave=wave,
-        script_rows=scripted,
-        records=8 * live + 256,
+        slots=decode_seqs + 2,
+        window=window,
+        prefill_rows=is_prefill,
+        records=8 * decoding + 256,
         copies_kv=copies_kv,
         num_layers=1,
         outer_layers=int(coda),
     )
-    slots, waves, rows, count = batch.slots, batch.waves, batch.rows, fronts + 1
-    homes = count * wave
+    slots, windows, rows, count = state.slots, state.windows, state.rows, decode_seqs + 1
+    decode_positions = count * window
     max_loops = torch.randint(1, 5, (count,))
-    left = (torch.rand(homes) < 0.2) * (coda or wave > 1)
+    left = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
     for view, values in (
-        (slots.running, (torch.rand(count) < 0.8) * torch.randint(1, wave + 1, (count,))),
-        (waves.token, torch.randint(3, (homes,))),
-        (waves.guess, torch.randint(-1, 3, (homes,))),
-        (waves.guessed_at, torch.randint(1, 4, (homes,))),
+        (slots.running, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
+        (windows.token, torch.randint(3, (decode_positions,))),
+        (windows.draft, torch.randint(-1, 3, (decode_positions,))),
+        (windows.drafted_at, torch.randint(1, 4, (decode_positions,))),
         (slots.position, torch.randint(10, 14, (count,))),
         (slots.max_loops, max_loops),
-        (waves.depth, torch.randint(4, (homes,)) % max_loops.repeat_interleave(wave) + left),
+        (windows.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + left),
         (slots.min_loops, torch.randint(1, 3, (count,))),
-        (waves.survival, torch.rand(homes)),
+        (windows.survival, torch.rand(decode_positions)),
         (slots.threshold, torch.rand(count) * 1.3),
-        (waves.held, torch.randint(2, (homes,))),
-        (waves.left, left),
+        (windows.since_rule, torch.randint(2, (decode_positions,))),
+        (windows.exited, left),
         (slots.delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
         (slots.stop_count, torch.randint(3, (count,))),
-        (batch.stops, torch.randint(8, batch.stops[:count].shape)),
-        (batch.trace, torch.randint(1, 5, batch.trace[:count].shape)),
-        (rows.slot, torch.randperm(count)[:fronts].repeat(width)),
+        (state.stops, torch.randint(8, state.stops[:count].shape)),
+        (state.trace, torch.randint(1, 5, state.trace[:count].shape)),
+        (rows.slot, torch.randperm(count)[:decode_seqs].repeat(width)),
     ):
         put(view, values)
-    records = torch.randperm(len(batch.pool) - 1, device=DEVICE).int() + 1
-    batch.grants[:live] = records[: 4 * live].view(live, 4)[:, : batch.grants.shape[1]]
-    running, place = rows.slot[:live], torch.arange(live, device=DEVICE) // fronts
-    batch.table[running, :, slots.position[running] + place] = records[4 * live : 8 * live].view(live, 4)
-    batch.table[count] = records[8 * live :].view(4, 64)
-    batch.pool.normal_()
+    records = torch.randperm(len(state.pool) - 1, device=DEVICE).int() + 1
+    state.new_records[:decoding] = records[: 4 * decoding].view(decoding, 4)[:, : state.new_records.shape[1]]
+    running, place = rows.slot[:decoding], torch.arange(decoding, device=DEVICE) // decode_seqs
+    state.page_table[running, :, slots.position[running] + place] = records[4 * decoding : 8 * decoding].view(
+        decoding, 4
+    )
+    state.page_table[count] = records[8 * decoding :].view(4, 64)
+    state.pool.normal_()
 
-    script = slice(live, live + scripted)
+    prefill = slice(decoding, decoding + is_prefill)
     slots.max_loops[count], slots.stop_count[count], slots.last_position[count] = 4, 0, 50
-    rows.slot[script], rows.position[script] = count, torch.arange(scripted, device=DEVICE)
-    rows.depth[script], rows.last[script] = torch.randint(4, (scripted,)), torch.randint(2, (scripted,))
-    rows.task[script] = torch.randint(2, (scripted,)) * 2
-    rows.parked[script], rows.ends[script] = torch.randint(2, (scripted,)) * coda * (1 - rows.last[script].cpu()), 0
-    rows.task[live + scripted - 1] = SAMPLE
-    for view, value in zip(batch.counts, (live, live + scripted // 2, live + scripted), strict=False):
+    rows.slot[prefill], rows.position[prefill] = count, torch.arange(is_prefill, device=DEVICE)
+    rows.depth[prefill], rows.last[prefill] = torch.randint(4, (is_prefill,)), torch.randint(2, (is_prefill,))
+    rows.task[prefill] = torch.randint(2, (is_prefill,)) * 2
+    rows.exited[prefill], rows.ends[prefill] = (
+        torch.randint(2, (is_prefill,)) * coda * (1 - rows.last[prefill].cpu()),
+        0,
+    )
+    rows.task[decoding + is_prefill - 1] = SAMPLE
+    for view, value in zip(state.counts, (decoding, decoding + is_prefill // 2, decoding + is_prefill), strict=False):
         view.fill_(value)
-    batch.counts.fronts.fill_(fronts)
-    return batch
+    state.counts.decode_seqs.fill_(decode_seqs)
+    return state
 
 
 @pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
-@pytest.mark.parametrize("live", [1, 7, 260])
-@pytest.mark.parametrize(("rule", "coda"), [(ExitRule.HAZARD, False), (ExitRule.NONE, False), (ExitRule.CHANGE, True)])
-def test_bookkeeping(live, copies_kv, rule, coda):
-    batch = random_tick(live, 9, copies_kv, coda)
-    compare(batch, lambda ops: ops.open_rows(batch))
-    stopped = batch.slots.running[batch.rows.slot[:live]] == 0
-    idle = (stopped | (batch.rows.parked[:live] != 0)).tolist()
-    assert (batch.rows.record[:live] == SCRATCH_RECORD).tolist() == idle
-    assert (batch.rows.home[:live] == len(batch.table)).tolist() == idle
+@pytest.mark.parametrize("decoding", [1, 7, 260])
+@pytest.mark.parametrize(
+    ("rule", "coda"), [(ExitRule.GATE, False), (ExitRule.NONE, False), (ExitRule.STATE_CHANGE, True)]
+)
+def test_bookkeeping(decoding, copies_kv, rule, coda):
+    state = random_tick(decoding, 9, copies_kv, coda)
+    compare(state, lambda ops: ops.prepare_rows(state))
+    stopped = state.slots.running[state.rows.slot[:decoding]] == 0
+    idle = (stopped | (state.rows.exited[:decoding] != 0)).tolist()
+    assert (state.rows.record[:decoding] == SCRATCH_RECORD).tolist() == idle
+    assert (state.rows.hidden_row[:decoding] == len(state.page_table)).tolist() == idle
 
-    batch.gate[: live + 9].normal_()
-    compare(batch, lambda ops: ops.decide(batch, rule))
-    put(batch.report.token, torch.randint(8, (int(batch.report.picks),)))
-    compare(batch, lambda ops: ops.advance(batch))
+    state.gate[: decoding + 9].normal_()
+    compare(state, lambda ops: ops.decide_exits(state, rule))
+    put(state.report.token, torch.randint(8, (int(state.report.logit_rows),)))
+    compare(state, lambda ops: ops.accept_tokens(state))
     if copies_kv:
-        compare(batch, lambda ops: ops.copy_skipped(batch))
+        compare(state, lambda ops: ops.copy_skipped(state))
 
 
 @pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
-@pytest.mark.parametrize(("fronts", "width", "wave"), [(32, 4, 4), (40, 2, 3), (40, 1, 4)])
-def test_waves(fronts, width, wave, copies_kv):
-    batch, live = random_tick(fronts, 9, copies_kv, False, width, wave), fronts * width
-    compare(batch, lambda ops: ops.open_rows(batch))
-    empty = batch.report.fates[:live] == DROPPED
-    assert len(batch.rows.adjusted[:live].unique()) == live
-    batch.gate[: live + 9].normal_()
-    compare(batch, lambda ops: ops.decide(batch, ExitRule.HAZARD))
-    assert (batch.rows.task[:live] == GUESS).any() == (width > 1)
+@pytest.mark.parametrize(("decode_seqs", "width", "window"), [(32, 4, 4), (40, 2, 3), (40, 1, 4)])
+def test_waves(decode_seqs, width, window, copies_kv):
+    state, decoding = random_tick(decode_seqs, 9, copies_kv, False, width, window), decode_seqs * width
+    compare(state, lambda ops: ops.prepare_rows(state))
+    empty = state.report.outcomes[:decoding] == REJECTED
+    assert len(state.rows.penalised_row[:decoding].unique()) == decoding
+    state.gate[: decoding + 9].normal_()
+    compare(state, lambda ops: ops.decide_exits(state, ExitRule.GATE))
+    assert (state.rows.task[:decoding] == DRAFT).any() == (width > 1)
 
-    picked = batch.report.row[: int(batch.report.picks)].clamp(max=live - 1)
-    followers = batch.rows.token[(picked + fronts) % live]
-    put(batch.report.token, torch.where(torch.rand_like(followers.float()) < 0.7, followers, 5))
-    compare(batch, lambda ops: ops.advance(batch))
-    fates = batch.report.fates[:live].view(width, fronts)
-    assert ((fates[1:] > GOES_ON) <= (fates[:-1] > GOES_ON)).all()
-    assert ((fates[1:] == DROPPED) >= (fates[:-1] == DROPPED)).all()
-    assert int(batch.slots.running[batch.rows.slot[:fronts]].max()) == width
+    has_logits = state.report.row[: int(state.report.logit_rows)].clamp(max=decoding - 1)
+    followers = state.rows.token[(has_logits + decode_seqs) % decoding]
+    put(state.report.token, torch.where(torch.rand_like(followers.float()) < 0.7, followers, 5))
+    compare(state, lambda ops: ops.accept_tokens(state))
+    outcomes = state.report.outcomes[:decoding].view(width, decode_seqs)
+    assert ((outcomes[1:] > CONTINUES) <= (outcomes[:-1] > CONTINUES)).all()
+    assert ((outcomes[1:] == REJECTED) >= (outcomes[:-1] == REJECTED)).all()
+    assert int(state.slots.running[state.rows.slot[:decode_seqs]].max()) == width
     if width > 1:
-        assert (fates[1] > GOES_ON).any(), "no wave gave two tokens"
-        assert ((fates.flatten() == DROPPED) & ~empty).any(), "no guess failed"
+        assert (outcomes[1] > CONTINUES).any(), "no wave gave two tokens"
+        assert ((outcomes.flatten() == REJECTED) & ~empty).any(), "no guess failed"
     if copies_kv:
-        compare(batch, lambda ops: ops.copy_skipped(batch))
+        compare(state, lambda ops: ops.copy_skipped(state))
 
 
 @pytest.mark.parametrize(("waited", "scripted_end", "due"), [(0, 0, False), (30, 0, True), (0, 1, True)])
 def test_parked_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, scripted_end, due):
-    batch = random_tick(30, 9, False, coda=True)
-    batch.counts.waited.fill_(waited)
-    batch.rows.ends[33], batch.gate[:] = scripted_end, 9
-    kernels.open_rows(batch)
-    compare(batch, lambda ops: ops.decide(batch, ExitRule.CHANGE))
-    left = batch.rows.last[:30] | batch.rows.parked[:30]
+    state = random_tick(30, 9, False, coda=True)
+    state.counts.waited.fill_(waited)
+    state.rows.ends[33], state.gate[:] = scripted_end, 9
+    kernels.prepare_rows(state)
+    compare(state, lambda ops: ops.decide_exits(state, ExitRule.STATE_CHANGE))
+    left = state.rows.last[:30] | state.rows.exited[:30]
     assert left.any()
-    assert batch.rows.ends[:30].tolist() == (left * due).tolist()
-    assert int(batch.counts.waited) == int(left.sum()) * (not due)
+    assert state.rows.ends[:30].tolist() == (left * due).tolist()
+    assert int(state.counts.waited) == int(left.sum()) * (not due)
 
 
 @pytest.mark.parametrize("count", [0, 5, 4500])
@@ -133,18 +141,18 @@ def test_messages(count):
 
     down, addresses, values = host(3, 9001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
     put(down[2], torch.cat([torch.tensor([count]), addresses, values]))
-    outbox = torch.randint(2**31, (9 + 200 * PICK_WORDS,), dtype=torch.int32, device=DEVICE)
-    outbox[0] = picks = min(count, 150)
+    outbox = torch.randint(2**31, (9 + 200 * RESULT_WORDS,), dtype=torch.int32, device=DEVICE)
+    outbox[0] = logit_rows = min(count, 150)
     for ops in (reference, kernels):
         words = torch.full((5000,), -1, dtype=torch.int32, device=DEVICE)
         up, turn = host(3, len(outbox)), torch.tensor([2], dtype=torch.int32, device=DEVICE)
-        ops.receive(down, turn, words)
-        ops.send(outbox, 9, up, turn)
+        ops.apply_commands(down, turn, words)
+        ops.send_report(outbox, 9, up, turn)
         assert int(turn) == 0
         assert words[addresses].tolist() == values.tolist()
         assert (words != -1).sum() == count
         assert (
             up[up != -1].tolist()
-            == up[2, : 9 + picks * PICK_WORDS].tolist()
-            == outbox[: 9 + picks * PICK_WORDS].tolist()
+            == up[2, : 9 + logit_rows * RESULT_WORDS].tolist()
+            == outbox[: 9 + logit_rows * RESULT_WORDS].tolist()
         )

@@ -17,7 +17,7 @@ from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
 from tests.ops.twins import ON_GPU, kernels
 
-build, decode = kernels.hopper.build, kernels.hopper.decode
+build, decode = kernels.attention.decode.build, kernels.attention.decode
 nvidia = pytest.importorskip("triton").knobs.nvidia
 
 
@@ -55,18 +55,18 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     compiled = json.loads(done.stdout)
     in_cuda = capability == 90 and build.available()
     assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
-    streaming = {"product.cu", "decode.cu"} if in_cuda else {"_matmul", "_decode"}
+    streaming = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
     assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
     if in_cuda:  # or prompt attention would wait for decode attention to end
-        assert dict(compiled)["_prompt"] + kernels.hopper.launch.OVER_HALF + 2 * 1024 <= 228 * 1024
+        assert dict(compiled)["_prompt"] + decode.OVER_HALF + 2 * 1024 <= 228 * 1024
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
 @pytest.mark.parametrize(("head", "heads", "rows"), [(128, 16, 64), (128, 16, 1), (96, 55, 64)])
 def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows):
     """With a cache hint, that compiles without a warning and is an illegal instruction on the card."""
-    card = kernels.launch.Card(132, 227 * 1024, True, True)
+    card = kernels.launch.GpuInfo(132, 227 * 1024, True, True)
     kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(rows, prompts=False), card)
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout

@@ -7,12 +7,12 @@ import torch
 
 from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference
-from loopserve.ops.state import Batch, Bucket
-from loopserve.runtime.memory import Carver, measure
-from loopserve.runtime.workspace import Workspace
+from loopserve.ops.state import Bucket, DeviceState
+from loopserve.worker.memory import BumpAllocator, measure
+from loopserve.worker.workspace import Workspace
 from tests.doubles import JUNK
 
-kernels = pytest.importorskip("loopserve.ops.kernels")
+kernels = pytest.importorskip("loopserve.ops.triton")
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -21,8 +21,8 @@ DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the inter
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of a buffer's largest value
 
 
-def junk_batch(
-    dtype, *, slots=4, script_rows=80, positions=64, records=300, copies_kv=False, processed=False, wave=1, **sizes
+def junk_state(
+    dtype, *, slots=4, prefill_rows=80, positions=64, records=300, copies_kv=False, processed=False, window=1, **sizes
 ):
     """A batch with no rows, and NaN or -1 in everything else."""
     defaults = {"vocab_size": 70, "hidden_size": 40, "intermediate_size": 56, "num_layers": 2, "num_heads": 4}
@@ -32,29 +32,29 @@ def junk_batch(
         slots=slots,
         positions=positions,
         loops=4,
-        script_rows=script_rows,
+        prefill_rows=prefill_rows,
         records=records,
         copies_kv=copies_kv,
-        wave=wave,
+        window=window,
     )
 
     def build(allocate):
         return Workspace(allocate, shape, capacity, dtype), allocate((records + 1, *shape.record_shape), dtype)
 
-    workspace, pool = build(Carver(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
+    workspace, pool = build(BumpAllocator(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
     workspace.initialise(torch.rand(shape.head_dim // 2))
-    return workspace.batch(pool, processed)
+    return workspace.state(pool, processed)
 
 
-def in_bucket(batch, rows):
-    return replace(batch, bucket=Bucket(rows, prompts=True))
+def in_bucket(state, rows):
+    return replace(state, bucket=Bucket(rows, prompts=True))
 
 
-def buffers(batch):
+def buffers(state):
     """Everything but the kernels' own work list."""
     named = {}
-    for field in fields(Batch):
-        value = getattr(batch, field.name)
+    for field in fields(DeviceState):
+        value = getattr(state, field.name)
         if isinstance(value, torch.Tensor):
             named[field.name] = value
         elif isinstance(value, tuple) and field.name not in ("bucket", "parts"):
@@ -63,9 +63,9 @@ def buffers(batch):
     return {name: view for name, view in named.items() if view.numel()}
 
 
-def compare(batch, run, ignore=()):
-    """`run(ops)` must change the same words in the same way. The kernels' results stay in `batch`."""
-    named = {name: view for name, view in buffers(batch).items() if name not in ignore}
+def compare(state, run, ignore=()):
+    """`run(ops)` must change the same words in the same way. The kernels' results stay in `state`."""
+    named = {name: view for name, view in buffers(state).items() if name not in ignore}
     before = {name: view.clone() for name, view in named.items()}
     run(reference)
     wanted = {name: view.clone() for name, view in named.items()}
@@ -74,7 +74,7 @@ def compare(batch, run, ignore=()):
     run(kernels)
     for name, view in named.items():
         scale = float(wanted[name].nan_to_num(0, 0, 0).abs().max()) if view.is_floating_point() else 0
-        tolerance = TOLERANCE[batch.pool.dtype] * scale
+        tolerance = TOLERANCE[state.pool.dtype] * scale
         torch.testing.assert_close(
             view, wanted[name], rtol=0, atol=tolerance, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
         )

@@ -9,7 +9,7 @@ import openai
 import pytest
 import torch
 
-from loopserve.server.logprobs import Speller
+from loopserve.server.logprobs import LogprobFormatter
 from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, events, joined, until
 
 
@@ -44,7 +44,7 @@ def test_a_stalled_reader_blocks_nobody_and_loses_nothing(demo):
 
 def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
     """Spelling its backlog is made to take as long as another call does."""
-    columns, started, may_end = Speller.columns, threading.Event(), threading.Event()
+    columns, started, may_end = LogprobFormatter.columns, threading.Event(), threading.Event()
 
     def slow_columns(self, tokens, *rest):
         if len(tokens) > 128:
@@ -55,7 +55,7 @@ def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
     demo.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     with demo.send(ENDLESS | {"n": 4, "max_tokens": 300, "max_loops": 1, "logprobs": 20, "stream": True}) as stalled:
         until(lambda: demo.metrics()["samples_finished_total:length"] == 4)
-        monkeypatch.setattr(Speller, "columns", slow_columns)
+        monkeypatch.setattr(LogprobFormatter, "columns", slow_columns)
         response = http.client.HTTPResponse(stalled)
         response.begin()
         with ThreadPoolExecutor(1) as reader:

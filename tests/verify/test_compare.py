@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loopserve import CompletionOutput, Logprob, RequestOutput, SamplingParams
-from loopserve.outputs import Mark, Transcript
+from loopserve.outputs import Cursor, SampleData
 from loopserve.verify.cases import Case
 from loopserve.verify.close_calls import CloseCalls
 from loopserve.verify.compare import CPU_TOLERANCE, Differences
@@ -18,8 +18,8 @@ TOP = {5: Logprob(-1.0, 1), 6: Logprob(-2.0, 2)}
 
 def output(tokens=(5, 6, 7), exits=(4, 2, 3), logprobs=(-1, -1, -1), top=TOP, scores=TOP, text="abc", end="length"):
     tops = [top] * len(tokens)
-    transcript = Transcript(list(tokens), list(exits), list(logprobs), logprobs=tops, pieces=[text])
-    sample = CompletionOutput(0, transcript, Mark(), end, None)
+    data = SampleData(list(tokens), list(exits), list(logprobs), logprobs=tops, pieces=[text])
+    sample = CompletionOutput(0, data, Cursor(), end, None)
     return RequestOutput("", None, [1, 2], [sample], True, scores and [None, scores])
 
 
@@ -100,4 +100,4 @@ def test_close_calls_follow_huginns_own_rule(make_llm, checkpoints):
         return run_alone(engine, Case("case", [5, 6], params, True), CPU_TOLERANCE).close_calls.exits
 
     assert close_exits(0) == set()
-    assert close_exits(float(engine._runner.batch.gate[0])) == {(0, 1)}
+    assert close_exits(float(engine._runner.state.gate[0])) == {(0, 1)}

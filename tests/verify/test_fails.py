@@ -6,9 +6,9 @@ import torch
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError
 from loopserve.ops import reference
-from loopserve.runtime.graphs import Graphs
-from loopserve.scheduling.prefix_cache import PrefixCache
-from loopserve.scheduling.scheduler import Scheduler
+from loopserve.scheduler.prefix_cache import PrefixCache
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.worker.graphs import Graphs
 
 
 @pytest.fixture(autouse=True)
@@ -16,14 +16,14 @@ def audited_engines():
     """Off, because these engines are broken and the verification itself has to say so."""
 
 
-def split_product(batch, x, weight, following):
+def split_product(state, x, weight, following):
     """Sums K in more pieces in a larger bucket, as a library's split-K does. The pieces meet in bfloat16."""
-    rows, pieces = batch.bucket.rows, 2 if batch.bucket.rows < 16 else 4
+    rows, pieces = state.bucket.rows, 2 if state.bucket.rows < 16 else 4
     if x.device.type == "cpu":
-        rows = int(batch.counts.computed)  # a graph cannot read the count, and a CPU should not pay for padding
+        rows = int(state.counts.computed)  # a graph cannot read the count, and a CPU should not pay for padding
     pairs = zip(x[:rows].chunk(pieces, 1), weight.chunk(pieces, 1), strict=True)
-    batch.branch[:, :rows] = 0
-    batch.branch[0, :rows] = sum((part @ columns.T).to(torch.bfloat16) for part, columns in pairs)
+    state.branch[:, :rows] = 0
+    state.branch[0, :rows] = sum((part @ columns.T).to(torch.bfloat16) for part, columns in pairs)
 
 
 def only_arm(report):
@@ -41,17 +41,17 @@ def test_a_batch_dependent_product_shows_as_differences(check, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_batch_dependent_product_shows_on_a_gpu(check, monkeypatch):
-    monkeypatch.setattr("loopserve.ops.kernels.project_branch", split_product)
+    monkeypatch.setattr("loopserve.ops.triton.project_branch", split_product)
     arm = only_arm(check("cuda", "concurrency-32", options={"dtype": "bfloat16"}))
     assert arm.differences.logprobs and arm.work.graph_replays
     assert not arm.faults
 
 
 def test_a_copy_that_is_left_out_shows_in_tokens_and_states(check, monkeypatch):
-    def zero_skipped(batch):
-        rows = batch.rows
-        for row in rows.last[: int(batch.counts.stepped)].nonzero()[:, 0]:
-            batch.pool[batch.table[rows.slot[row], rows.depth[row] + 1 :, rows.position[row]]] = 0
+    def zero_skipped(state):
+        rows = state.rows
+        for row in rows.last[: int(state.counts.prompt_start)].nonzero()[:, 0]:
+            state.pool[state.page_table[rows.slot[row], rows.depth[row] + 1 :, rows.position[row]]] = 0
 
     monkeypatch.setattr(reference, "copy_skipped", zero_skipped)
     arm = only_arm(check("cpu", "copy-states"))
@@ -62,8 +62,8 @@ def test_a_copy_that_is_left_out_shows_in_tokens_and_states(check, monkeypatch):
 def test_a_leaked_record_is_a_fault(check, monkeypatch):
     vacate = Scheduler._vacate
 
-    def leak(scheduler, tenancy):
-        vacate(scheduler, tenancy)
+    def leak(scheduler, running):
+        vacate(scheduler, running)
         if scheduler.capacity.slots > 1 and not scheduler.running:
             scheduler.pool.take(1)
 
@@ -76,8 +76,8 @@ def test_a_leaked_record_is_a_fault(check, monkeypatch):
 def test_leaked_slots_end_in_a_report_and_not_in_a_hang(check, monkeypatch):
     vacate = Scheduler._vacate
 
-    def leak(scheduler, tenancy):
-        vacate(scheduler, tenancy)
+    def leak(scheduler, running):
+        vacate(scheduler, running)
         if scheduler.capacity.slots > 1:
             scheduler.free_slots.clear()
 

@@ -7,7 +7,7 @@ import pytest
 
 from loopserve.bench.shapes import OURO_1_4B
 from loopserve.config import EngineConfig
-from loopserve.ops.state import MIN_SPAN
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.verify import Settings, table, verify
 from loopserve.verify.arms import ARMS
 from loopserve.verify.prompts import built_in, noise

@@ -5,51 +5,58 @@ from contextlib import AbstractContextManager, nullcontext
 from loopserve.ops.reference.attention import attend, plan_attention
 from loopserve.ops.reference.layers import (
     add_norm,
-    enter,
+    embed,
     exit_gate,
-    fold_branch,
-    gather_picks,
-    join_branch,
+    export_branch,
+    gather_logit_rows,
+    import_branch,
     linear,
     project_branch,
     project_qkv,
     rotary,
     swiglu,
 )
-from loopserve.ops.reference.mamba import mix, plan_runs
-from loopserve.ops.reference.penalties import adjust
+from loopserve.ops.reference.mamba import plan_mamba, run_mamba
+from loopserve.ops.reference.penalties import apply_penalties
 from loopserve.ops.reference.sampler import sample
-from loopserve.ops.reference.slots import advance, copy_skipped, decide, open_rows, receive, send
-from loopserve.ops.reference.stages import keep_state, recall, select, start_state
+from loopserve.ops.reference.slots import (
+    accept_tokens,
+    apply_commands,
+    copy_skipped,
+    decide_exits,
+    prepare_rows,
+    send_report,
+)
+from loopserve.ops.reference.stages import init_state, load_state, select_stage, store_state
 
 __all__ = [
+    "accept_tokens",
     "add_norm",
-    "adjust",
-    "advance",
+    "apply_commands",
+    "apply_penalties",
     "attend",
     "compiling",
     "copy_skipped",
-    "decide",
-    "enter",
+    "decide_exits",
+    "embed",
     "exit_gate",
-    "fold_branch",
-    "gather_picks",
-    "join_branch",
-    "keep_state",
+    "export_branch",
+    "gather_logit_rows",
+    "import_branch",
+    "init_state",
     "linear",
-    "mix",
-    "open_rows",
+    "load_state",
     "plan_attention",
-    "plan_runs",
+    "plan_mamba",
+    "prepare_rows",
     "project_branch",
     "project_qkv",
-    "recall",
-    "receive",
     "rotary",
+    "run_mamba",
     "sample",
-    "select",
-    "send",
-    "start_state",
+    "select_stage",
+    "send_report",
+    "store_state",
     "swiglu",
 ]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.ops.state import Batch
+from loopserve.ops.state import DeviceState
 
 
-class Group(NamedTuple):
+class PaddedRows(NamedTuple):
     """Sequences of similar length, with equally many rows each, that are padded and attended together."""
 
     rows: Tensor  # [sequence, query]
@@ -19,33 +19,33 @@ class Group(NamedTuple):
     visible: Tensor | None  # [sequence, 1, query, position]; None if every query sees everything
 
 
-def plan_attention(batch: Batch) -> list[Group]:
-    count, rows = int(batch.counts.computed), batch.rows
-    planes, positions = rows.plane[:count].tolist(), rows.position[:count].tolist()
+def plan_attention(state: DeviceState) -> list[PaddedRows]:
+    count, rows = int(state.counts.computed), state.rows
+    table_starts, positions = rows.table_start[:count].tolist(), rows.position[:count].tolist()
     alike: defaultdict[tuple[int, int], list[list[int]]] = defaultdict(list)
-    for _, same in groupby((row for row in range(count) if positions[row] >= 0), planes.__getitem__):
+    for _, same in groupby((row for row in range(count) if positions[row] >= 0), table_starts.__getitem__):
         run = list(same)
         alike[len(run), max(positions[run[-1]], 63).bit_length()].append(run)
-    return [_group(batch, torch.tensor(runs, device=rows.plane.device)) for runs in alike.values()]
+    return [_group(state, torch.tensor(runs, device=rows.table_start.device)) for runs in alike.values()]
 
 
-def _group(batch: Batch, rows: Tensor) -> Group:
-    own = batch.rows.position[rows]
+def _group(state: DeviceState, rows: Tensor) -> PaddedRows:
+    own = state.rows.position[rows]
     last = own.amax(1, keepdim=True)
     position = torch.arange(int(last.max()) + 1, device=rows.device)
     # Padding repeats the last record, because even a masked NaN would reach the output.
-    records = batch.table.view(-1)[batch.rows.plane[rows[:, :1]] + torch.minimum(position, last)]
+    records = state.page_table.view(-1)[state.rows.table_start[rows[:, :1]] + torch.minimum(position, last)]
     visible = position <= own[:, None, :, None]
-    return Group(rows, records, None if visible.all() else visible)
+    return PaddedRows(rows, records, None if visible.all() else visible)
 
 
-def attend(batch: Batch, plan: list[Group], layer: int, scale: float) -> None:
-    pool = batch.pool[:, layer]
+def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float) -> None:
+    pool = state.pool[:, layer]
     kv_heads, head_dim = pool.shape[2:]
     for rows, records, visible in plan:
         sequences, queries = rows.shape
         keys, values = pool.index_select(0, records.view(-1)).unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
-        query = batch.query[rows]
+        query = state.query[rows]
         if queries == 1:  # the heads that share K and V stand in for queries, so those are read once
             out = functional.scaled_dot_product_attention(
                 query.view(sequences, kv_heads, -1, head_dim), keys, values, visible, scale=scale
@@ -54,4 +54,4 @@ def attend(batch: Batch, plan: list[Group], layer: int, scale: float) -> None:
             out = functional.scaled_dot_product_attention(
                 query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
             ).transpose(1, 2)
-        batch.attended[rows] = out.reshape(sequences, queries, -1)
+        state.attended[rows] = out.reshape(sequences, queries, -1)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.ops.state import Batch
-from loopserve.ops.weights import Junction, Projection
+from loopserve.ops.state import DeviceState
+from loopserve.ops.weights import QkvWeights, Residual
 
 _LARGE = 2**17
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -21,8 +21,8 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _states(batch: Batch) -> Tensor:
-    return batch.hidden[:, : batch.residual.shape[1]]
+def _states(state: DeviceState) -> Tensor:
+    return state.hidden[:, : state.residual.shape[1]]
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _onednn(x: Tensor, weight: Tensor) -> Tensor:
     return product
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def _gemm(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. For large float32 weights on a CPU, other forms are up to five times as fast on AMD."""
     if not (weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE and len(x)):
         return functional.linear(x, weight)
@@ -44,26 +44,26 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return _onednn(weight, x).T if len(x) <= 16 else _onednn(x, weight)  # oneDNN repacks its second operand
 
 
-def rotary(batch: Batch) -> None:
-    count = int(batch.counts.computed)
-    angle = batch.rows.position[:count, None].float() * batch.frequencies
-    batch.turns[:count, 0], batch.turns[:count, 1] = angle.cos(), angle.sin()
+def rotary(state: DeviceState) -> None:
+    count = int(state.counts.computed)
+    angle = state.rows.position[:count, None].float() * state.frequencies
+    state.cos_sin[:count, 0], state.cos_sin[:count, 1] = angle.cos(), angle.sin()
 
 
-def enter(
-    batch: Batch, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
+def embed(
+    state: DeviceState, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
 ) -> None:
-    count, rows = int(batch.counts.computed), batch.rows
+    count, rows = int(state.counts.computed), state.rows
     embedded = _scaled(embedding[rows.token[:count]].float(), scale)
-    state = torch.where(rows.depth[:count, None] == 0, embedded, _states(batch)[rows.home[:count]])
-    batch.residual[:count] = state = _rms(state, state_norm, eps)
-    batch.normed[:count] = _rms(state, norm, eps)
+    x = torch.where(rows.depth[:count, None] == 0, embedded, _states(state)[rows.hidden_row[:count]])
+    state.residual[:count] = x = _rms(x, state_norm, eps)
+    state.normed[:count] = _rms(x, norm, eps)
 
 
-def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
-    count, (weight, bias, head_norms, eps) = int(batch.counts.computed), projection
-    kv_heads, head_dim = batch.pool.shape[3:]
-    stacked = _product(batch.normed[:count], weight).float().contiguous()
+def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
+    count, (weight, bias, head_norms, eps) = int(state.counts.computed), projection
+    kv_heads, head_dim = state.pool.shape[3:]
+    stacked = _gemm(state.normed[:count], weight).float().contiguous()
     if bias is not None:
         stacked[:, : len(bias)] += bias
     heads = stacked.unflatten(1, (-1, head_dim))
@@ -73,56 +73,58 @@ def project_qkv(batch: Batch, projection: Projection, layer: int) -> None:
         ):
             part[:] = _rms(part, norm, eps)
     pairs = torch.view_as_complex(heads[:, :-kv_heads].unflatten(2, (-1, 2)))
-    pairs *= torch.complex(*batch.turns[:count, None].unbind(2))
-    batch.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
+    pairs *= torch.complex(*state.cos_sin[:count, None].unbind(2))
+    state.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
     keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-    batch.pool[batch.rows.record[:count], layer] = keys_values.to(batch.pool.dtype)
+    state.pool[state.rows.record[:count], layer] = keys_values.to(state.pool.dtype)
 
 
-def linear(batch: Batch, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+def linear(state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
     rows = int(count)
-    out[:rows] = _product(x[:rows], weight)
+    out[:rows] = _gemm(x[:rows], weight)
 
 
-def swiglu(batch: Batch, weight: Tensor) -> None:
-    count = int(batch.counts.computed)
-    both = _product(batch.normed[:count], weight)
-    torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=batch.inner[:count])
+def swiglu(state: DeviceState, weight: Tensor) -> None:
+    count = int(state.counts.computed)
+    both = _gemm(state.normed[:count], weight)
+    torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=state.inner[:count])
 
 
-def project_branch(batch: Batch, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
-    linear(batch, x, weight, batch.branch[0], batch.counts.computed)
+def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+    linear(state, x, weight, state.branch[0], state.counts.computed)
 
 
-def fold_branch(batch: Batch, out: Tensor) -> None:
-    count = int(batch.counts.computed)
-    out[:count] = batch.branch[0, :count]
+def export_branch(state: DeviceState, out: Tensor) -> None:
+    count = int(state.counts.computed)
+    out[:count] = state.branch[0, :count]
 
 
-def join_branch(batch: Batch, terms: Tensor) -> None:
-    count = int(batch.counts.computed)
-    total = batch.branch[0, :count].zero_()
+def import_branch(state: DeviceState, terms: Tensor) -> None:
+    count = int(state.counts.computed)
+    total = state.branch[0, :count].zero_()
     for term in terms:
         total += term[:count]
 
 
-def add_norm(batch: Batch, junction: Junction, norm: Tensor | None, eps: float, closing: bool) -> None:
-    count = int(batch.counts.computed)
-    residual = batch.residual[:count]
-    residual.add_(_rms(batch.branch[0, :count], junction.branch_norm, eps), alpha=junction.branch_scale)
-    if junction.sum_norm is not None:
-        residual[:] = _rms(residual, junction.sum_norm, eps)
+def add_norm(state: DeviceState, residual_rule: Residual, norm: Tensor | None, eps: float, closing: bool) -> None:
+    count = int(state.counts.computed)
+    residual = state.residual[:count]
+    residual.add_(_rms(state.branch[0, :count], residual_rule.branch_norm, eps), alpha=residual_rule.branch_scale)
+    if residual_rule.sum_norm is not None:
+        residual[:] = _rms(residual, residual_rule.sum_norm, eps)
     if closing:
-        _states(batch)[batch.rows.home[:count]] = _rms(residual, norm, eps)
+        _states(state)[state.rows.hidden_row[:count]] = _rms(residual, norm, eps)
     else:
-        batch.normed[:count] = _rms(residual, norm, eps)
+        state.normed[:count] = _rms(residual, norm, eps)
 
 
-def exit_gate(batch: Batch, weight: Tensor, bias: Tensor) -> None:
-    count = int(batch.counts.computed)
-    batch.gate[:count] = (batch.hidden[batch.rows.home[:count]] * weight.float()).sum(1) + bias.float()
+def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
+    count = int(state.counts.computed)
+    state.gate[:count] = (state.hidden[state.rows.hidden_row[:count]] * weight.float()).sum(1) + bias.float()
 
 
-def gather_picks(batch: Batch, norm: Tensor | None, eps: float, scale: float) -> None:
-    picks = int(batch.report.picks)
-    batch.normed[:picks] = _scaled(_rms(_states(batch)[batch.rows.home[batch.report.row[:picks]]], norm, eps), scale)
+def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
+    logit_rows = int(state.report.logit_rows)
+    state.normed[:logit_rows] = _scaled(
+        _rms(_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
+    )

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.ops.state import Batch
-from loopserve.ops.weights import Mixing
+from loopserve.ops.state import DeviceState
+from loopserve.ops.weights import MambaWeights
 
 _PIECE = 64  # positions
 
 
-class Pieces(NamedTuple):
+class Chunks(NamedTuple):
     """Equally long pieces of different slots."""
 
     rows: Tensor  # [piece, position]
@@ -22,8 +22,8 @@ class Pieces(NamedTuple):
     start: Tensor  # the first position
 
 
-def plan_runs(batch: Batch) -> list[Pieces]:
-    count, rows = int(batch.counts.computed), batch.rows
+def plan_mamba(state: DeviceState) -> list[Chunks]:
+    count, rows = int(state.counts.computed), state.rows
     slots, positions = rows.slot[:count].tolist(), rows.position[:count].tolist()
     ordered = sorted((row for row in range(count) if positions[row] >= 0), key=lambda row: (slots[row], positions[row]))
     alike: defaultdict[tuple[int, int], list[list[int]]] = defaultdict(list)
@@ -33,44 +33,50 @@ def plan_runs(batch: Batch) -> list[Pieces]:
             piece = run[start : start + _PIECE]
             alike[start, len(piece)].append(piece)
     tables = (torch.tensor(alike[key], device=rows.slot.device) for key in sorted(alike))
-    return [Pieces(table, rows.slot[table[:, 0]], rows.position[table[:, 0]]) for table in tables]
+    return [Chunks(page_table, rows.slot[page_table[:, 0]], rows.position[page_table[:, 0]]) for page_table in tables]
 
 
-def mix(batch: Batch, plan: list[Pieces], mixing: Mixing, layer: int) -> None:
-    windows, states, projected = batch.mixer.windows[:, layer], batch.mixer.states[:, layer], batch.mixer.projected
-    heads, head_dim, state_size = states.shape[1:]
-    inner, channels = heads * head_dim, windows.shape[2]
+def run_mamba(state: DeviceState, plan: list[Chunks], weights: MambaWeights, layer: int) -> None:
+    conv_states, ssm_states, projected = (
+        state.mamba.conv_states[:, layer],
+        state.mamba.ssm_states[:, layer],
+        state.mamba.projected,
+    )
+    heads, head_dim, state_size = ssm_states.shape[1:]
+    inner, channels = heads * head_dim, conv_states.shape[2]
     groups = (channels - inner) // (2 * state_size)
     for pieces in plan:
         gate, inputs, step = projected[pieces.rows].split([inner, channels, heads], 2)
-        x, b_and_c = _convolve(inputs, windows, pieces, mixing).split([inner, channels - inner], 2)
+        x, b_and_c = _convolve(inputs, conv_states, pieces, weights).split([inner, channels - inner], 2)
         b, c = b_and_c.unflatten(2, (2, groups, state_size)).repeat_interleave(heads // groups, 3).unbind(2)
-        step = functional.softplus(step + mixing.step_bias).clamp(*mixing.step_limits)
-        y = _scan(x.unflatten(2, (heads, head_dim)), b, c, step, states, pieces, mixing).flatten(2)
+        step = functional.softplus(step + weights.step_bias).clamp(*weights.step_limits)
+        y = _scan(x.unflatten(2, (heads, head_dim)), b, c, step, ssm_states, pieces, weights).flatten(2)
         gated = (y * functional.silu(gate)).unflatten(2, (groups, -1))
-        normed = functional.rms_norm(gated, gated.shape[-1:], None, mixing.eps).flatten(2) * mixing.norm
-        batch.mixer.gated[pieces.rows] = normed.to(batch.mixer.gated.dtype)
+        normed = functional.rms_norm(gated, gated.shape[-1:], None, weights.eps).flatten(2) * weights.norm
+        state.mamba.gated[pieces.rows] = normed.to(state.mamba.gated.dtype)
 
 
-def _convolve(inputs: Tensor, windows: Tensor, pieces: Pieces, mixing: Mixing) -> Tensor:
-    taps, slot = windows.shape[1], pieces.slot[:, None]
+def _convolve(inputs: Tensor, conv_states: Tensor, pieces: Chunks, weights: MambaWeights) -> Tensor:
+    taps, slot = conv_states.shape[1], pieces.slot[:, None]
     before = pieces.start[:, None] + torch.arange(-taps, 0, device=inputs.device)
-    line = torch.cat([torch.where(before[..., None] >= 0, windows[slot, before % taps], 0), inputs], 1)
-    windows[slot, (before + inputs.shape[1]) % taps] = line[:, -taps:]
-    total = (line[:, 1:].unfold(1, taps, 1) * mixing.taps[:, 0]).sum(3)
-    return functional.silu(total if mixing.bias is None else total + mixing.bias)
+    line = torch.cat([torch.where(before[..., None] >= 0, conv_states[slot, before % taps], 0), inputs], 1)
+    conv_states[slot, (before + inputs.shape[1]) % taps] = line[:, -taps:]
+    total = (line[:, 1:].unfold(1, taps, 1) * weights.taps[:, 0]).sum(3)
+    return functional.silu(total if weights.bias is None else total + weights.bias)
 
 
-def _scan(x: Tensor, b: Tensor, c: Tensor, step: Tensor, states: Tensor, pieces: Pieces, mixing: Mixing) -> Tensor:
+def _scan(
+    x: Tensor, b: Tensor, c: Tensor, step: Tensor, ssm_states: Tensor, pieces: Chunks, weights: MambaWeights
+) -> Tensor:
     """In the subscripts: piece p, positions s <= t, head h, channel d, state n."""
-    state = states[pieces.slot]
-    state[pieces.start == 0] = 0
-    spent = (step * mixing.log_rate.exp()).double().cumsum(1)  # in float64, since only its differences count
+    ssm = ssm_states[pieces.slot]
+    ssm[pieces.start == 0] = 0
+    spent = (step * weights.log_rate.exp()).double().cumsum(1)  # in float64, since only its differences count
     reach = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()[..., None]
     share = torch.where(reach, (spent[:, None] - spent[:, :, None]).exp(), 0).float() * step[:, None]  # [p, t, s, h]
     decay = (-spent).exp().float()
     y = torch.einsum("ptsh,pshd->pthd", torch.einsum("pthn,pshn->ptsh", c, b) * share, x)
-    y += torch.einsum("pthn,phdn->pthd", c, state) * decay[..., None]
+    y += torch.einsum("pthn,phdn->pthd", c, ssm) * decay[..., None]
     added = torch.einsum("pshd,pshn->phdn", x * share[:, -1, :, :, None], b)
-    states[pieces.slot] = added.addcmul_(state, decay[:, -1, :, None, None])
-    return y + x * mixing.skip[:, None]
+    ssm_states[pieces.slot] = added.addcmul_(ssm, decay[:, -1, :, None, None])
+    return y + x * weights.skip[:, None]

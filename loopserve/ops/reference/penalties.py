@@ -2,21 +2,21 @@
 
 import torch
 
-from loopserve.ops.state import Batch
+from loopserve.ops.state import DeviceState
 from loopserve.tasks import SCORE
 
 
-def adjust(batch: Batch) -> None:
-    rows, slots = batch.rows, batch.slots
-    picked = batch.report.row[: int(batch.report.picks)]
-    wanted = (rows.task[picked] != SCORE) & (slots.adjusts[rows.slot[picked]] != 0)
-    for pick in wanted.nonzero()[:, 0].tolist():
-        slot, position = int(rows.slot[picked[pick]]), int(rows.position[picked[pick]])
-        history, biases = batch.history[slot, : position + 1], int(slots.bias_count[slot])
-        logits = batch.logits[pick].clone()
-        logits[batch.bias_tokens[slot, :biases]] += batch.bias_values[slot, :biases]
+def apply_penalties(state: DeviceState) -> None:
+    rows, slots = state.rows, state.slots
+    has_logits = state.report.row[: int(state.report.logit_rows)]
+    wanted = (rows.task[has_logits] != SCORE) & (slots.has_penalties[rows.slot[has_logits]] != 0)
+    for logit_row in wanted.nonzero()[:, 0].tolist():
+        slot, position = int(rows.slot[has_logits[logit_row]]), int(rows.position[has_logits[logit_row]])
+        history, biases = state.history[slot, : position + 1], int(slots.bias_count[slot])
+        logits = state.logits[logit_row].clone()
+        logits[state.bias_tokens[slot, :biases]] += state.bias_values[slot, :biases]
         seen, repetition = logits[history], slots.repetition[slot]
         logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
         count = history[int(slots.prompt_length[slot]) :].bincount(minlength=len(logits))
         penalty = (count > 0) * (count * slots.frequency[slot] + slots.presence[slot])
-        batch.adjusted[rows.adjusted[picked[pick]]] = logits - penalty
+        state.penalised_logits[rows.penalised_row[has_logits[logit_row]]] = logits - penalty

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from loopserve.ops.state import Batch
-from loopserve.tasks import GUESS, SCORE
+from loopserve.ops.state import DeviceState
+from loopserve.tasks import DRAFT, SCORE
 
 _BLOCK = 64  # picks at a time, which bounds the temporaries
 
@@ -30,60 +30,64 @@ def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> T
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _filtered(batch: Batch, slot: Tensor, logits: Tensor) -> Tensor:
+def _filtered(state: DeviceState, slot: Tensor, logits: Tensor) -> Tensor:
     """The logits after temperature, with -inf for what min-p, top-k and top-p drop. The highest logit is 0."""
-    slots = batch.slots
-    coldness, floor = slots.coldness[slot, None], slots.floor[slot, None]
+    slots = state.slots
+    inverse_temperature, cutoff = slots.inverse_temperature[slot, None], slots.min_p_cutoff[slot, None]
     top_k, top_p = slots.top_k[slot, None].long(), slots.top_p[slot, None]
     if (top_k > 0).any() or (top_p < 1).any():
         ordered = logits.sort(descending=True).values
-        floor = torch.maximum(floor, ordered.gather(1, (top_k - 1) % logits.shape[1]))
-        mass = ((ordered * coldness).exp() * (ordered >= floor)).cumsum(1)
+        cutoff = torch.maximum(cutoff, ordered.gather(1, (top_k - 1) % logits.shape[1]))
+        mass = ((ordered * inverse_temperature).exp() * (ordered >= cutoff)).cumsum(1)
         needed = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
-        floor = torch.where(top_p < 1, torch.maximum(floor, ordered.gather(1, needed)), floor)
-    return torch.where(logits >= floor, logits * coldness, -torch.inf)
+        cutoff = torch.where(top_p < 1, torch.maximum(cutoff, ordered.gather(1, needed)), cutoff)
+    return torch.where(logits >= cutoff, logits * inverse_temperature, -torch.inf)
 
 
-def _sample_block(batch: Batch, block: slice) -> None:
-    rows, slots, report = batch.rows, batch.slots, batch.report
+def _sample_block(state: DeviceState, block: slice) -> None:
+    rows, slots, report = state.rows, state.slots, state.report
     row = report.row[block]
     slot, scored = rows.slot[row], rows.task[row] == SCORE
-    raw, adjusts = batch.logits[block], (slots.adjusts[slot] != 0) & ~scored
+    raw, has_penalties = state.logits[block], (slots.has_penalties[slot] != 0) & ~scored
     broken = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
-    logits = torch.where(adjusts[:, None], batch.adjusted[rows.adjusted[row]], raw) if adjusts.any() else raw
+    logits = (
+        torch.where(has_penalties[:, None], state.penalised_logits[rows.penalised_row[row]], raw)
+        if has_penalties.any()
+        else raw
+    )
     high, token = logits.max(1)
     logits = logits - high[:, None]
     logits[broken] = 0
 
     ranked = reported = raw
-    if batch.processed_logprobs:
+    if state.processed_logprobs:
         ranked, reported = logits, torch.where(scored[:, None], raw, -torch.inf)
         reported[~scored, token[~scored]] = 0
-    drawn = ((slots.coldness[slot] > 0) & ~scored).nonzero()[:, 0]
+    drawn = ((slots.inverse_temperature[slot] > 0) & ~scored).nonzero()[:, 0]
     if len(drawn):
         own = slot[drawn]
-        kept = _filtered(batch, own, logits[drawn])
+        kept = _filtered(state, own, logits[drawn])
         noise = gumbel(slots.key_low[own], slots.key_high[own], rows.position[row[drawn]], logits.shape[1])
         token[drawn] = (kept + noise).argmax(1)
-        if batch.processed_logprobs:
+        if state.processed_logprobs:
             reported[drawn] = kept
     token = torch.where(scored, rows.target[row], token).masked_fill(broken, 0)[:, None]
 
     report.token[block] = token[:, 0]
-    told = ((rows.task[row] != GUESS) | broken).nonzero()[:, 0]  # a guess needs only its token
-    picks, slot, scored, broken = block.start + told, slot[told], scored[told], broken[told]
+    told = ((rows.task[row] != DRAFT) | broken).nonzero()[:, 0]  # a guess needs only its token
+    logit_rows, slot, scored, broken = block.start + told, slot[told], scored[told], broken[told]
     token, ranked, logprobs = token[told], ranked[told], reported[told].log_softmax(1)
-    report.logprob[picks] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
+    report.logprob[logit_rows] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
     wanted = max(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).tolist(), default=-1)
     if wanted >= 0:
-        report.rank[picks] = (ranked > ranked.gather(1, token)).sum(1).int() + 1
+        report.rank[logit_rows] = (ranked > ranked.gather(1, token)).sum(1).int() + 1
         best = ranked.topk(wanted).indices.sort().values  # among equals, the lower token comes first
         best = best.gather(1, ranked.gather(1, best).argsort(descending=True, stable=True))
-        report.top_tokens[picks, :wanted] = best.int()
-        report.top_logprobs[picks, :wanted] = logprobs.gather(1, best)
+        report.top_tokens[logit_rows, :wanted] = best.int()
+        report.top_logprobs[logit_rows, :wanted] = logprobs.gather(1, best)
 
 
-def sample(batch: Batch) -> None:
-    picks = int(batch.report.picks)
-    for start in range(0, picks, _BLOCK):
-        _sample_block(batch, slice(start, min(start + _BLOCK, picks)))
+def sample(state: DeviceState) -> None:
+    logit_rows = int(state.report.logit_rows)
+    for start in range(0, logit_rows, _BLOCK):
+        _sample_block(state, slice(start, min(start + _BLOCK, logit_rows)))

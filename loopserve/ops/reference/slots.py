@@ -3,160 +3,185 @@
 import torch
 from torch import Tensor
 
-from loopserve.ops.state import FRESH_POSITION, PICK_WORDS, SCRATCH_RECORD, Batch, ExitRule
-from loopserve.tasks import DROPPED, GOES_ON, GUESS, NOTHING, SAMPLE
+from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
+from loopserve.ops.state import FRESH_POSITION, DeviceState, ExitRule
+from loopserve.tasks import CONTINUES, DRAFT, NOTHING, REJECTED, SAMPLE
 
 
-def receive(ring: Tensor, turn: Tensor, words: Tensor) -> None:
+def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
     message = ring[int(turn)]
     count = int(message[0])
     addresses, values = message[1 : 1 + 2 * count].to(words.device).view(2, count)
     words[addresses] = values
 
 
-def send(outbox: Tensor, head: int, ring: Tensor, turn: Tensor) -> None:
-    size = head + int(outbox[0]) * PICK_WORDS
+def send_report(outbox: Tensor, head: int, ring: Tensor, turn: Tensor) -> None:
+    size = head + int(outbox[0]) * RESULT_WORDS
     ring[int(turn), :size] = outbox[:size]
     turn.add_(1).remainder_(len(ring))
 
 
-def _home(batch: Batch, slot: Tensor, position: Tensor) -> Tensor:
-    return slot * batch.wave + position % batch.wave
+def _hidden_row(state: DeviceState, slot: Tensor, position: Tensor) -> Tensor:
+    return slot * state.window + position % state.window
 
 
-def _wave_of(batch: Batch) -> tuple[Tensor, Tensor]:
+def _window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
     """Each live row's slot, and its place in that slot's wave."""
-    live = int(batch.counts.live)
-    place = torch.arange(live, dtype=torch.int32, device=batch.table.device) // max(int(batch.counts.fronts), 1)
-    return batch.rows.slot[:live], place
+    decoding = int(state.counts.decoding)
+    place = torch.arange(decoding, dtype=torch.int32, device=state.page_table.device) // max(
+        int(state.counts.decode_seqs), 1
+    )
+    return state.rows.slot[:decoding], place
 
 
-def open_rows(batch: Batch) -> None:
-    rows, slots, waves, table = batch.rows, batch.slots, batch.waves, batch.table
-    live, listed = int(batch.counts.live), int(batch.counts.listed)
-    slot_count, loops, positions = table.shape
+def prepare_rows(state: DeviceState) -> None:
+    rows, slots, windows, page_table = state.rows, state.slots, state.windows, state.page_table
+    decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
+    slot_count, loops, positions = page_table.shape
 
-    slot, place = _wave_of(batch)
-    slots.running[slot] = slots.running[slot].clamp(max=live // max(int(batch.counts.fronts), 1))
+    slot, place = _window_of(state)
+    slots.running[slot] = slots.running[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
     present, position = place < slots.running[slot], slots.position[slot] + place
-    home = _home(batch, slot, position)
-    rows.depth[:live] = depth = waves.depth[home] * present
-    rows.token[:live] = waves.token[home] * present
-    rows.parked[:live] = parked = waves.left[home] * present
-    running = present & (parked == 0)
-    rows.position[:live] = torch.where(running, position, -1)
-    rows.home[:live] = torch.where(running, home, slot_count * batch.wave)
-    rows.adjusted[:listed] = rows.slot[:listed]
-    rows.adjusted[:live][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
+    hidden_row = _hidden_row(state, slot, position)
+    rows.depth[:decoding] = depth = windows.depth[hidden_row] * present
+    rows.token[:decoding] = windows.token[hidden_row] * present
+    rows.exited[:decoding] = exited = windows.exited[hidden_row] * present
+    running = present & (exited == 0)
+    rows.position[:decoding] = torch.where(running, position, -1)
+    rows.hidden_row[:decoding] = torch.where(running, hidden_row, slot_count * state.window)
+    rows.penalised_row[:scheduled] = rows.slot[:scheduled]
+    rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
 
-    level = torch.arange(loops, device=table.device)
-    if batch.copies_kv:
+    level = torch.arange(loops, device=page_table.device)
+    if state.copies_kv:
         used = slots.max_loops[slot] * (running & (depth == 0))
         entered = level < used[:, None]
     else:
         used = running.int()
         entered = running[:, None] & (level >= depth[:, None])
     row, at = entered.nonzero(as_tuple=True)
-    table[slot[row], at, position[row]] = batch.grants[:live].expand(live, loops)[row, at]
-    batch.report.used[:live] = used
-    batch.report.loops[:live] = torch.where(running, depth + 1, -depth)
-    batch.report.fates[:live] = torch.where(present, GOES_ON, DROPPED)
+    page_table[slot[row], at, position[row]] = state.new_records[:decoding].expand(decoding, loops)[row, at]
+    state.report.used[:decoding] = used
+    state.report.loops[:decoding] = torch.where(running, depth + 1, -depth)
+    state.report.outcomes[:decoding] = torch.where(present, CONTINUES, REJECTED)
 
-    position = rows.position[:listed]
-    looping = (position >= 0) & (rows.parked[:listed] == 0)
-    rows.plane[:listed] = plane = (rows.slot[:listed] * loops + rows.depth[:listed]) * positions
-    rows.record[:listed] = torch.where(looping, table.view(-1)[(plane + position) * looping], SCRATCH_RECORD)
-    alive = ((position >= 0) | (rows.parked[:listed] != 0)).nonzero()
-    batch.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)
-
-
-def decide(batch: Batch, rule: ExitRule) -> None:
-    rows, report, live, listed = batch.rows, batch.report, int(batch.counts.live), int(batch.counts.listed)
-    row, parked = (rows.position[:live] >= 0).nonzero()[:, 0], rows.parked[:live].nonzero()[:, 0]
-    slot, place = (each[parked] for each in _wave_of(batch))
-    rows.position[parked] = position = batch.slots.position[slot] + place
-    rows.home[parked] = _home(batch, slot, position)
-    running = rows.position[:live] >= 0
-    rows.last[:live] = 0
-    rows.last[row] = _leave(batch, row, rule).int()
-
-    ends = rows.last[:live] | rows.parked[:live]
-    if batch.has_coda:
-        waited = batch.counts.waited + ends.sum()
-        due = (waited >= running.sum()) | rows.ends[live:listed].any()
-        batch.counts.waited.copy_(waited * ~due)
-        ends *= due
-    rows.ends[:live] = ends
-    rows.task[:live] = torch.where(
-        ends != 0, SAMPLE, torch.where(running & (live > batch.counts.fronts), GUESS, NOTHING)
+    position = rows.position[:scheduled]
+    looping = (position >= 0) & (rows.exited[:scheduled] == 0)
+    rows.table_start[:scheduled] = table_start = (rows.slot[:scheduled] * loops + rows.depth[:scheduled]) * positions
+    rows.record[:scheduled] = torch.where(
+        looping, page_table.view(-1)[(table_start + position) * looping], SCRATCH_RECORD
     )
-    picked = (rows.task[:listed] != NOTHING).nonzero()[:, 0]
-    report.row[: len(picked)], report.depth[: len(picked)] = picked, rows.depth[picked] + 1 - rows.parked[picked]
-    rows.pick[picked] = torch.arange(len(picked), dtype=torch.int32, device=picked.device)
-    report.picks.fill_(len(picked))
+    alive = ((position >= 0) | (rows.exited[:scheduled] != 0)).nonzero()
+    state.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)
 
 
-def _leave(batch: Batch, row: Tensor, rule: ExitRule) -> Tensor:
+def decide_exits(state: DeviceState, rule: ExitRule) -> None:
+    rows, report, decoding, scheduled = (
+        state.rows,
+        state.report,
+        int(state.counts.decoding),
+        int(state.counts.scheduled),
+    )
+    row, exited = (rows.position[:decoding] >= 0).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
+    slot, place = (each[exited] for each in _window_of(state))
+    rows.position[exited] = position = state.slots.position[slot] + place
+    rows.hidden_row[exited] = _hidden_row(state, slot, position)
+    running = rows.position[:decoding] >= 0
+    rows.last[:decoding] = 0
+    rows.last[row] = _leave(state, row, rule).int()
+
+    ends = rows.last[:decoding] | rows.exited[:decoding]
+    if state.has_coda:
+        waited = state.counts.waited + ends.sum()
+        due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any()
+        state.counts.waited.copy_(waited * ~due)
+        ends *= due
+    rows.ends[:decoding] = ends
+    rows.task[:decoding] = torch.where(
+        ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING)
+    )
+    has_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
+    report.row[: len(has_logits)], report.depth[: len(has_logits)] = (
+        has_logits,
+        rows.depth[has_logits] + 1 - rows.exited[has_logits],
+    )
+    rows.logit_row[has_logits] = torch.arange(len(has_logits), dtype=torch.int32, device=has_logits.device)
+    report.logit_rows.fill_(len(has_logits))
+
+
+def _leave(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
     """Which of these rows, each of which has just run a loop, leave."""
-    rows, slots, waves, gate, home = batch.rows, batch.slots, batch.waves, batch.gate[row], batch.rows.home[row]
+    rows, slots, windows, gate, hidden_row = (
+        state.rows,
+        state.slots,
+        state.windows,
+        state.gate[row],
+        state.rows.hidden_row[row],
+    )
     slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
-    held, threshold, judged = waves.held[home], slots.threshold[slot], loops > batch.has_coda
-    if rule == ExitRule.HAZARD:
-        waves.survival[home] = survival = waves.survival[home] * torch.where(judged, 1 - torch.sigmoid(gate), 1)
+    since_rule, threshold, judged = windows.since_rule[hidden_row], slots.threshold[slot], loops > state.has_coda
+    if rule == ExitRule.GATE:
+        windows.survival[hidden_row] = survival = windows.survival[hidden_row] * torch.where(
+            judged, 1 - torch.sigmoid(gate), 1
+        )
         holds = (1 - survival >= threshold) & (threshold < 1)
     else:
-        holds = (gate < threshold) & (rule == ExitRule.CHANGE)
-    held = held + ((held > 0) | (holds & judged))
-    by_rule = (held > slots.delay[slot]) & (loops >= slots.min_loops[slot])
-    leaves = torch.where(position < slots.trace_end[slot], loops >= batch.trace[slot, position], by_rule)
+        holds = (gate < threshold) & (rule == ExitRule.STATE_CHANGE)
+    since_rule = since_rule + ((since_rule > 0) | (holds & judged))
+    by_rule = (since_rule > slots.delay[slot]) & (loops >= slots.min_loops[slot])
+    leaves = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
     leaves |= loops >= slots.max_loops[slot]
-    waves.held[home], waves.depth[home], waves.left[home] = held, loops, leaves.int()
+    windows.since_rule[hidden_row], windows.depth[hidden_row], windows.exited[hidden_row] = (
+        since_rule,
+        loops,
+        leaves.int(),
+    )
     return leaves
 
 
-def advance(batch: Batch) -> None:
-    rows, slots, waves, report = batch.rows, batch.slots, batch.waves, batch.report
-    live, fronts = int(batch.counts.live), int(batch.counts.fronts)
-    row = report.row[: int(report.picks)]
-    row = row[(row < fronts) | ((row >= live) & (rows.task[row] == SAMPLE))]  # where each walk starts
+def accept_tokens(state: DeviceState) -> None:
+    rows, slots, windows, report = state.rows, state.slots, state.windows, state.report
+    decoding, decode_seqs = int(state.counts.decoding), int(state.counts.decode_seqs)
+    row = report.row[: int(report.logit_rows)]
+    row = row[(row < decode_seqs) | ((row >= decoding) & (rows.task[row] == SAMPLE))]  # where each walk starts
     final = torch.ones_like(row, dtype=torch.bool)
-    count = torch.where(row < live, slots.running[rows.slot[row]], 1)  # of the positions from this one on
+    count = torch.where(row < decoding, slots.running[rows.slot[row]], 1)  # of the positions from this one on
     while len(row):
-        slot, position, pick = rows.slot[row], rows.position[row] + 1, rows.pick[row]
-        token, final, own = report.token[pick], final & (rows.task[row] == SAMPLE), row < live
-        home = rows.home[row[own]]
-        kept = waves.guess[home] == token[own]
-        waves.guessed_at[home] = torch.where(kept, waves.guessed_at[home], report.depth[pick[own]])
-        waves.guess[home] = token[own]
-        report.fates[row[own & final]] = waves.guessed_at[home][final[own]]
+        slot, position, logit_row = rows.slot[row], rows.position[row] + 1, rows.logit_row[row]
+        token, final, own = report.token[logit_row], final & (rows.task[row] == SAMPLE), row < decoding
+        hidden_row = rows.hidden_row[row[own]]
+        kept = windows.draft[hidden_row] == token[own]
+        windows.drafted_at[hidden_row] = torch.where(kept, windows.drafted_at[hidden_row], report.depth[logit_row[own]])
+        windows.draft[hidden_row] = token[own]
+        report.outcomes[row[own & final]] = windows.drafted_at[hidden_row][final[own]]
         slots.position[slot[final]] = position[final]
 
-        holds = (count > 1) & (waves.token[_home(batch, slot, position)] == token)
-        for behind in range(1, batch.wave):
-            report.fates[row[~holds & (behind < count)] + behind * fronts] = DROPPED
-        _start(batch, slot[~holds], position[~holds], token[~holds])
-        row, final, count = row[holds] + fronts, final[holds], count[holds] - 1
+        holds = (count > 1) & (windows.token[_hidden_row(state, slot, position)] == token)
+        for behind in range(1, state.window):
+            report.outcomes[row[~holds & (behind < count)] + behind * decode_seqs] = REJECTED
+        _start(state, slot[~holds], position[~holds], token[~holds])
+        row, final, count = row[holds] + decode_seqs, final[holds], count[holds] - 1
 
 
-def _start(batch: Batch, slot: Tensor, position: Tensor, token: Tensor) -> None:
+def _start(state: DeviceState, slot: Tensor, position: Tensor, token: Tensor) -> None:
     """End each wave with this position, or just before it."""
-    slots, ahead = batch.slots, position - batch.slots.position[slot]
-    listed = torch.arange(batch.stops.shape[1], device=slot.device) < slots.stop_count[slot, None]
-    stops = ((batch.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
-    starts = ~stops & ((ahead == 0) | (ahead * batch.counts.fronts < batch.counts.live))
+    slots, ahead = state.slots, position - state.slots.position[slot]
+    listed = torch.arange(state.stops.shape[1], device=slot.device) < slots.stop_count[slot, None]
+    stops = ((state.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
+    starts = ~stops & ((ahead == 0) | (ahead * state.counts.decode_seqs < state.counts.decoding))
     slots.running[slot] = ahead + starts
     slot, position, token = slot[starts], position[starts], token[starts]
-    home = _home(batch, slot, position)
-    batch.waves.token[home] = batch.history[slot, position] = token
+    hidden_row = _hidden_row(state, slot, position)
+    state.windows.token[hidden_row] = state.history[slot, position] = token
     for name, value in FRESH_POSITION.items():
-        getattr(batch.waves, name)[home] = value
+        getattr(state.windows, name)[hidden_row] = value
 
 
-def copy_skipped(batch: Batch) -> None:
-    rows = batch.rows
-    row = rows.last[: int(batch.counts.stepped)].nonzero()[:, 0]
-    level = torch.arange(batch.table.shape[1], device=row.device)
-    skipped = (level > rows.depth[row, None]) & (level < batch.slots.max_loops[rows.slot[row], None])
+def copy_skipped(state: DeviceState) -> None:
+    rows = state.rows
+    row = rows.last[: int(state.counts.prompt_start)].nonzero()[:, 0]
+    level = torch.arange(state.page_table.shape[1], device=row.device)
+    skipped = (level > rows.depth[row, None]) & (level < state.slots.max_loops[rows.slot[row], None])
     index, at = skipped.nonzero(as_tuple=True)
     row = row[index]
-    batch.pool[batch.table[rows.slot[row], at, rows.position[row]]] = batch.pool[rows.record[row]]
+    state.pool[state.page_table[rows.slot[row], at, rows.position[row]]] = state.pool[rows.record[row]]

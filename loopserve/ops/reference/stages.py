@@ -5,51 +5,52 @@ from dataclasses import replace
 
 import torch
 
+from loopserve.ops.limits import FIRST_STATE_CUT
 from loopserve.ops.reference.sampler import hashed
-from loopserve.ops.state import FIRST_STATE_CUT, Batch, Stage
+from loopserve.ops.state import DeviceState, Stage
 
 
-def select(batch: Batch, stage: Stage) -> Batch:
-    rows, chosen, count = batch.rows, batch.stage_rows, int(batch.counts.computed)
+def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
+    rows, chosen, count = state.rows, state.stage_rows, int(state.counts.computed)
     if stage == Stage.CODA:
         due = rows.ends[:count] != 0
     else:
-        looping = (rows.position[:count] >= 0) & (rows.parked[:count] == 0)
+        looping = (rows.position[:count] >= 0) & (rows.exited[:count] == 0)
         due = looping & ((rows.depth[:count] == 0) == (stage == Stage.PRELUDE))
     row = due.nonzero()[:, 0]
-    for name in ("position", "depth", "token", "home", "record", "plane"):
+    for name in ("position", "depth", "token", "hidden_row", "record", "table_start"):
         getattr(chosen, name)[: len(row)] = getattr(rows, name)[row]
     if stage == Stage.CODA:
-        chosen.plane[: len(row)] = plane = rows.slot[row] * batch.table.stride(0)
-        chosen.record[: len(row)] = batch.table.view(-1)[plane + rows.position[row]]
-    chosen.twin[: len(row)], rows.twin[row] = row, torch.arange(len(row), dtype=torch.int32, device=row.device)
+        chosen.table_start[: len(row)] = table_start = rows.slot[row] * state.page_table.stride(0)
+        chosen.record[: len(row)] = state.page_table.view(-1)[table_start + rows.position[row]]
+    chosen.tick_row[: len(row)], rows.stage_row[row] = row, torch.arange(len(row), dtype=torch.int32, device=row.device)
 
-    tile = due[rows.tile_start[: int(batch.counts.tiles)]].nonzero()[:, 0]
-    chosen.tile_start[: len(tile)] = rows.twin[rows.tile_start[tile]]
+    tile = due[rows.tile_start[: int(state.counts.tiles)]].nonzero()[:, 0]
+    chosen.tile_start[: len(tile)] = rows.stage_row[rows.tile_start[tile]]
     chosen.tile_rows[: len(tile)] = rows.tile_rows[tile]
-    batch.stage_counts.live.copy_((row < batch.counts.live).sum())
-    batch.stage_counts.stepped.copy_((row < batch.counts.stepped).sum())
-    batch.stage_counts.computed.fill_(len(row))
-    batch.stage_counts.tiles.fill_(len(tile))
-    return replace(batch, counts=batch.stage_counts, rows=chosen)
+    state.stage_counts.decoding.copy_((row < state.counts.decoding).sum())
+    state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
+    state.stage_counts.computed.fill_(len(row))
+    state.stage_counts.tiles.fill_(len(tile))
+    return replace(state, counts=state.stage_counts, rows=chosen)
 
 
-def start_state(batch: Batch, spread: float) -> None:
-    count = int(batch.counts.computed)
-    position = batch.rows.position[:count]
-    seed = torch.full_like(position, batch.seed)
-    uniform = ((hashed(seed, ~seed, position, batch.residual.shape[1]) & 0x7FFFFF) + 0.5) * 2.0**-22 - 1
+def init_state(state: DeviceState, spread: float) -> None:
+    count = int(state.counts.computed)
+    position = state.rows.position[:count]
+    seed = torch.full_like(position, state.seed)
+    uniform = ((hashed(seed, ~seed, position, state.residual.shape[1]) & 0x7FFFFF) + 0.5) * 2.0**-22 - 1
     noise = torch.erfinv(uniform * math.erf(FIRST_STATE_CUT / 2**0.5)) * 2**0.5 * spread
-    batch.hidden[batch.rows.home[:count]] = torch.cat([noise, batch.residual[:count]], 1)
+    state.hidden[state.rows.hidden_row[:count]] = torch.cat([noise, state.residual[:count]], 1)
 
 
-def recall(batch: Batch) -> None:
-    count = int(batch.counts.computed)
-    batch.recalled[:count], batch.residual[:count] = batch.hidden[batch.rows.home[:count]], 0
+def load_state(state: DeviceState) -> None:
+    count = int(state.counts.computed)
+    state.adapter_input[:count], state.residual[:count] = state.hidden[state.rows.hidden_row[:count]], 0
 
 
-def keep_state(batch: Batch) -> None:
-    count = int(batch.counts.computed)
-    state, home, width = batch.residual[:count], batch.rows.home[:count], batch.residual.shape[1]
-    batch.gate[batch.rows.twin[:count]] = (state - batch.hidden[home, :width]).norm(dim=1) / state.norm(dim=1)
-    batch.hidden[home, :width] = state
+def store_state(state: DeviceState) -> None:
+    count = int(state.counts.computed)
+    x, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
+    state.gate[state.rows.tick_row[:count]] = (x - state.hidden[hidden_row, :width]).norm(dim=1) / x.norm(dim=1)
+    state.hidden[hidden_row, :width] = x

@@ -1,0 +1,159 @@
+"""Checks a prompt and its settings against the model and the pool, before any work starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from loopserve.checks import Checker
+from loopserve.engine.machine import Machine
+from loopserve.engine.request import Request
+from loopserve.errors import InvalidRequestError
+from loopserve.params import SamplingParams
+from loopserve.scheduler.sequence import Ints, SequenceGroup
+from loopserve.text import Tokenizer
+
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`."""
+
+_COMPANIONS = {
+    "prompt": set[str](),
+    "prompt_token_ids": {"prompt"},  # the text is then only a label
+    "messages": {"add_generation_prompt", "chat_template_kwargs"},
+}
+
+_check = Checker(InvalidRequestError)
+
+
+class InputProcessor:
+    def __init__(self, machine: Machine, context: int | None) -> None:
+        self._model, self._capacity, self._eos = machine.model, machine.capacity, machine.eos
+        self._tokenizer = machine.tokenizer
+        self._context = context or machine.model.shape.max_positions
+
+    def accept(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise _check.refuse("the sampling settings", "a SamplingParams", params)
+        params = replace(params or SamplingParams())  # a copy, checked again in case a field was assigned
+        fields = _fields(prompt)
+        text, tokens = self._tokenise(fields)
+        salt = fields.get("cache_salt")
+        if salt is not None and not isinstance(salt, str):
+            raise _check.refuse("cache_salt", "a string", salt)
+        max_loops, prelude = self._max_loops(params), self._model.shape.prelude
+        max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
+        vocab = self._model.shape.vocab_size
+        self._token_ids("logit_bias", list(params.logit_bias or ()))
+        params.logprobs = params.logprobs and min(params.logprobs, vocab)
+        params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
+        group = SequenceGroup(
+            prompt=np.array(tokens, np.int32),
+            params=params,
+            max_tokens=max_tokens,
+            max_loops=max_loops + prelude,
+            prelude=prelude,
+            threshold=self._model.exit_threshold if params.exit_threshold is None else params.exit_threshold,
+            stop_tokens=self._stop_tokens(params, chat="messages" in fields),
+            trace=_trace(params, max_loops)[: max_tokens - 1] + prelude,
+            cache_salt=salt,
+        )
+        return Request(label, text, tokens, group, self._tokenizer)
+
+    def _needs_tokenizer(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidRequestError(
+                f"{what} needs a tokenizer, and the checkpoint has no tokenizer.json. Use token ids"
+            )
+        return self._tokenizer
+
+    def _tokenise(self, fields: Mapping[str, Any]) -> tuple[str | None, list[int]]:
+        text = fields.get("prompt")
+        if "prompt_token_ids" in fields:
+            tokens = _check.items("prompt_token_ids", fields["prompt_token_ids"])
+        else:
+            tokenizer = self._needs_tokenizer("a text prompt")
+            if "messages" in fields:
+                text = tokenizer.render_chat(
+                    fields["messages"],
+                    add_generation_prompt=fields.get("add_generation_prompt", True),
+                    chat_template_kwargs=fields.get("chat_template_kwargs"),
+                )
+            if not isinstance(text, str):
+                raise _check.refuse("prompt", "a string", text)
+            if tokenizer.max_token_chars and len(text) > tokenizer.max_token_chars * self._context:
+                raise self._too_long(f"{len(text)} characters")
+            tokens = tokenizer.encode(text, add_special_tokens="messages" not in fields) if text else []
+        if not tokens:
+            raise InvalidRequestError("the prompt is empty")
+        if len(tokens) >= self._context:
+            raise self._too_long(f"{len(tokens)} tokens")
+        return text, self._token_ids("the prompt", tokens)
+
+    def _too_long(self, size: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"the prompt is too long: it has {size}, and max_model_len is {self._capacity.positions} tokens for "
+            "prompt and output together"
+        )
+
+    def _token_ids(self, owner: str, tokens: list[Any]) -> list[int]:
+        highest = self._model.shape.vocab_size - 1
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= highest:
+            return tokens
+        return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
+
+    def _max_loops(self, params: SamplingParams) -> int:
+        shape = self._model.shape
+        if (params.max_loops or 0) > shape.loop_limit:
+            raise InvalidRequestError(
+                f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most)"
+            )
+        if params.max_loops is None and params.min_loops > shape.num_loops:
+            raise InvalidRequestError(
+                f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops})"
+            )
+        return params.max_loops or shape.num_loops
+
+    def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
+        """The context cuts an output short. The pool never does, or results would depend on the memory at hand."""
+        fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_loops))
+        count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
+        if length + count > fits:
+            raise InvalidRequestError(
+                f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "
+                f"max_tokens {count}), and the engine has room for {fits}. Shorten it, or raise kv_cache_memory_bytes"
+            )
+        return count
+
+    def _stop_tokens(self, params: SamplingParams, chat: bool) -> frozenset[int]:
+        if params.stop:
+            self._needs_tokenizer("stop")
+        tokens = frozenset(self._token_ids("stop_token_ids", list(params.stop_token_ids or ())))
+        if params.ignore_eos:
+            return tokens
+        ends = self._eos | self._tokenizer.end_of_turn_ids if chat and self._tokenizer else self._eos
+        return tokens | {token for token in ends if token < self._model.shape.vocab_size}
+
+
+def _fields(prompt: Prompt) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping):
+        raise _check.refuse("a prompt", "a string, a list of token ids or a mapping", prompt)
+    for kind, companions in _COMPANIONS.items():
+        if kind in prompt and prompt.keys() <= {kind, "cache_salt", *companions}:
+            return prompt
+    raise _check.refuse(
+        "a prompt's keys", "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt'", list(prompt)
+    )
+
+
+def _trace(params: SamplingParams, max_loops: int) -> Ints:
+    depths = list(params.exit_trace or ())[1:]
+    for index, depth in enumerate(depths, 1):
+        if not params.min_loops <= depth <= max_loops:
+            wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"
+            raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
+    return np.array(depths, np.int32)

@@ -1,0 +1,63 @@
+"""Compiles this folder's CUDA with NVRTC, which comes with PyTorch. The results stay in Triton's cache."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from triton.runtime.cache import get_cache_manager
+
+from loopserve.ops.cuda.bindings import call, nvrtc
+
+Constants: TypeAlias = Mapping[str, int | str]
+
+FLOATS = {torch.bfloat16: '"bf16"', torch.float16: '"f16"'}
+
+_FILE = "kernel.cubin"
+# Only the code itself may fuse a product with a sum, or two tile shapes could round differently.
+_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--fmad=false")
+
+
+@cache
+def available() -> bool:
+    try:
+        return nvrtc is not None and tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 3)
+    except RuntimeError:  # the library is not there
+        return False
+
+
+@cache
+def _text(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def source(name: str, constants: Constants) -> str:
+    definitions = "".join(f"#define {key} {value}\n" for key, value in constants.items())
+    return definitions + _text("common.cuh") + f'#line 1 "{name}.cu"\n' + _text(f"{name}.cu")
+
+
+def binary(text: str) -> bytes:
+    store = get_cache_manager(hashlib.sha256(repr((text, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest())
+    return Path(store.get_file(_FILE) or store.put(_compile(text), _FILE)).read_bytes()
+
+
+def _compile(text: str) -> bytes:
+    program = call(nvrtc.nvrtcCreateProgram, text.encode(), b"common.cuh", 0, [], [])
+    try:
+        try:
+            call(nvrtc.nvrtcCompileProgram, program, len(_OPTIONS), list(_OPTIONS))
+        except RuntimeError as error:
+            error.add_note(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode())
+            raise
+        return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(call(get_size, program))
+    call(get, program, buffer)
+    return bytes(buffer)

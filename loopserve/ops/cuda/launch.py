@@ -1,0 +1,88 @@
+"""Loads and launches CUDA kernels. All of them are chained, as `kernels.launch` describes."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopserve.ops.cuda import build
+from loopserve.ops.cuda.bindings import call, driver
+from loopserve.ops.triton.launch import ahead
+
+ATOM = 64  # 16-bit elements in one line of a tile
+
+# Shared memory for a block. With half, the next kernel's block fits beside it and reads ahead. A kernel has a block for
+# every multiprocessor and asks for all of its share, used or not: blocks start wherever there is room, and two on one
+# multiprocessor would split its bandwidth. Of its 228 KiB, each block takes one more than it asks for. So OVER_HALF
+# does not fit twice, and just fits beside prompt attention.
+HALF, OVER_HALF, WHOLE = 110 * 1024, 113 * 1024 + 256, 224 * 1024
+FEW_ROWS = 64  # up to here a product takes half
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int = 1
+
+
+@cache
+def _loaded(name: str, source: str, shared_bytes: int, device: torch.device) -> Any:
+    function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, build.binary(source)), name.encode())
+    option = driver.CUfunction_attribute
+    call(driver.cuFuncSetAttribute, function, option.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    call(driver.cuFuncSetAttribute, function, option.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+    return function
+
+
+@lru_cache(16384)
+def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    described = call(
+        driver.cuTensorMapEncodeTiled,
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        2,
+        address,
+        [wide(columns), wide(rows)],
+        [wide(2 * columns)],
+        [narrow(ATOM), narrow(box_rows)],
+        [narrow(1), narrow(1)],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(described.getPtr(), 128)
+
+
+def launch(kernel: Kernel, operands: Sequence[Tensor | int], tiled: Sequence[tuple[Tensor, int]] = ()) -> None:
+    """The kernel gets a tensor map for each (matrix, rows in a tile) of `tiled`, then `operands` as one struct."""
+    if (compiler := ahead.get(None)) is not None:
+        compiler.build(kernel.source)
+        return
+    assert isinstance(operands[0], Tensor)
+    device = operands[0].device
+    maps = [_tensor_map(matrix.data_ptr(), *matrix.shape, box_rows) for matrix, box_rows in tiled]
+    words = [each.data_ptr() if isinstance(each, Tensor) else each for each in operands]
+    arguments: list[Any] = [*map(ctypes.create_string_buffer, maps), (ctypes.c_uint64 * len(words))(*words)]
+    addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+
+    config, pdl, cluster = driver.CUlaunchConfig(), driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = kernel.cluster, 1, 1
+    attributes = [pdl, cluster] if kernel.cluster > 1 else [pdl]
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    config.gridDimX, config.gridDimY, config.gridDimZ = kernel.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes, config.hStream = kernel.shared_bytes, torch.cuda.current_stream(device).cuda_stream
+    function = _loaded(kernel.name, kernel.source, kernel.shared_bytes, device)
+    call(driver.cuLaunchKernelEx, config, function, ctypes.addressof(addresses), 0)

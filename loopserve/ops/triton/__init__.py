@@ -1,0 +1,45 @@
+"""The operations on a GPU. Every sum has one order that depends on its row alone, whatever the batch or the tile."""
+
+from loopserve.ops.triton.attention import attend, plan_attention
+from loopserve.ops.triton.branch_sums import export_branch, import_branch
+from loopserve.ops.triton.drafts import accept_tokens
+from loopserve.ops.triton.gemm import linear, project_branch, project_qkv, swiglu
+from loopserve.ops.triton.launch import compiling
+from loopserve.ops.triton.mamba import plan_mamba, run_mamba
+from loopserve.ops.triton.penalties import apply_penalties
+from loopserve.ops.triton.rowwise import add_norm, embed, exit_gate, gather_logit_rows, rotary
+from loopserve.ops.triton.sampler import sample
+from loopserve.ops.triton.slots import copy_skipped, decide_exits, prepare_rows
+from loopserve.ops.triton.stages import init_state, load_state, select_stage, store_state
+from loopserve.ops.triton.transfer import apply_commands, send_report
+
+__all__ = [
+    "accept_tokens",
+    "add_norm",
+    "apply_commands",
+    "apply_penalties",
+    "attend",
+    "compiling",
+    "copy_skipped",
+    "decide_exits",
+    "embed",
+    "exit_gate",
+    "export_branch",
+    "gather_logit_rows",
+    "import_branch",
+    "init_state",
+    "linear",
+    "load_state",
+    "plan_attention",
+    "plan_mamba",
+    "prepare_rows",
+    "project_branch",
+    "project_qkv",
+    "rotary",
+    "run_mamba",
+    "sample",
+    "select_stage",
+    "send_report",
+    "store_state",
+    "swiglu",
+]

@@ -1,0 +1,254 @@
+"""The matrix product, with SwiGLU or with RoPE and the KV write folded into its end.
+
+Each output is summed over K in order, so every tile shape gives the same bits. The product that ends a branch has too
+few columns to keep a card busy, so its K is cut into spans, by the model's sizes alone, whose sums are added in order.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from loopserve.ops import tiles
+from loopserve.ops.cuda import gemm as cuda_gemm
+from loopserve.ops.state import DeviceState
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.triton.rowwise import norm_heads
+from loopserve.ops.weights import QkvWeights
+
+
+class QkvOperands(NamedTuple):
+    """Where the QKV product finds its bias and angles, and leaves K and V."""
+
+    bias: Tensor  # for the first BIASED columns
+    cos_sin: Tensor
+    record: Tensor
+    layer: Tensor  # pool[0, layer]
+
+
+@triton.jit
+def _store_qkv(
+    acc: Value,
+    out: Pointer,
+    cache: QkvOperands,
+    m: Value,
+    first: Value,
+    rows: Value,
+    N: tl.constexpr,
+    OUT: tl.constexpr,
+    HEAD: tl.constexpr,
+    RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
+) -> None:
+    BM: tl.constexpr = acc.shape[0]
+    BN: tl.constexpr = acc.shape[1]
+    inside = m[:, None] < rows
+    n = first + tl.arange(0, BN)[None, :]
+    record = tl.load(cache.record + m, m < rows, 0).to(tl.int64)[:, None]
+    if BIASED > 0:
+        acc += tl.load(cache.bias + n, n < BIASED, 0.0).to(tl.float32)
+    if HEAD > 0:
+        pair = first // 2 + tl.arange(0, BN // 2)
+        turn = cache.cos_sin + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
+        rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
+        cos, sin = tl.load(turn, rotated, 1.0), tl.load(turn + HEAD // 2, rotated, 0.0)
+        even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
+        # Spelled as fma so that no tile shape fuses these products another way.
+        acc = tl.reshape(tl.join(tl.fma(even, cos, -(odd * sin)), tl.fma(odd, cos, even * sin)), (BM, BN))
+    target = tl.where(n < OUT, out + m[:, None] * OUT + n, cache.layer + record * RECORD + (n - OUT))
+    tl.store(target, acc.to(out.dtype.element_ty), inside & (n < N))
+
+
+@triton.jit
+def _store(
+    acc: Value,
+    out: Pointer,
+    cache: QkvOperands,
+    m: Value,
+    first: Value,
+    rows: Value,
+    N: tl.constexpr,
+    OUT: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    HEAD: tl.constexpr,
+    RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
+) -> None:
+    BM: tl.constexpr = acc.shape[0]
+    BN: tl.constexpr = acc.shape[1]
+    inside = m[:, None] < rows
+    if BM * BN > 8192:  # by halves, to stay within the registers
+        left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
+        _store(left, out, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        _store(right, out, cache, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+    elif cache is not None:
+        _store_qkv(acc, out, cache, m, first, rows, N, OUT, HEAD, RECORD, BIASED)
+    elif SWIGLU:
+        gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
+        n = first // 2 + tl.arange(0, BN // 2)[None, :]
+        tl.store(out + m[:, None] * OUT + n, gate * tl.sigmoid(gate) * up, inside & (n < OUT))
+    else:
+        n = first + tl.arange(0, BN)[None, :]
+        tl.store(out + m[:, None].to(tl.int64) * OUT + n, acc, inside & (n < OUT))
+
+
+@triton.jit
+def _span_sum(
+    x: Pointer,
+    weight: Pointer,
+    top: Value,
+    first: Value,
+    rows: Value,
+    begin: Value,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    EVEN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+) -> Value:
+    acc = tl.zeros((BM, BN), tl.float32)
+    for step in range(0, SPAN, BK):
+        if TMA:
+            a, b = x.load([top, begin + step]), weight.load([first, begin + step]).T
+        else:
+            m, n = top + tl.arange(0, BM)[:, None], first + tl.arange(0, BN)[None, :]
+            k = begin + step + tl.arange(0, BK)
+            whole = (k < K) | EVEN
+            a = tl.load(x + m * K + k[None, :], (m < rows) & whole[None, :], 0.0)
+            b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _gemm_kernel(
+    x: Pointer,
+    weight: Pointer,
+    plain_weight: Pointer,
+    out: Pointer,
+    count: Pointer,
+    cache: QkvOperands,
+    split_stride: Value,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    APART: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    OUT: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    HEAD: tl.constexpr,
+    RECORD: tl.constexpr,
+    BIASED: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    let_next_start(PDL)
+    EVEN: tl.constexpr = APART * TOGETHER * SPAN == K and SPAN % BK == 0  # no step reaches past K
+    rows = tl.load(count)
+    tiles_m = tl.cdiv(rows, BM)
+    if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
+        if tl.program_id(0) < tiles_m * tl.cdiv(N, BN):
+            column = tl.minimum(tl.program_id(0) // tiles_m * BN + tl.arange(0, BN), N - 1)
+            prefetch(plain_weight + column.to(tl.int64) * K, 2 * PREFETCH)
+    wait_for_previous(PDL)
+    for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * APART, tl.num_programs(0), flatten=FLATTEN):
+        top, split, first = tile % tiles_m * BM, tile // tiles_m % APART, tile // tiles_m // APART * BN
+        if TOGETHER == 1:
+            acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+        else:
+            acc = tl.zeros((BM, BN), tl.float32)
+            for begin in range(0, TOGETHER * SPAN, SPAN):
+                acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+        m = top + tl.arange(0, BM)
+        _store(acc, out + split * split_stride, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+
+
+def _gemm(
+    state: DeviceState,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    count: Tensor,
+    *,
+    cache: QkvOperands | None = None,
+    split: tiles.Split = tiles.WHOLE,
+    upcoming: cuda_gemm.Upcoming | None = None,
+    **ending: Any,
+) -> None:
+    (n, k), gpu = weight.shape, gpu_info(x.device)
+    ending = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | ending
+    if gpu.runs_cuda and cuda_gemm.takes(weight, out, ending):
+        x, extras = x[: state.bucket.rows], cache or (0,) * len(QkvOperands._fields)
+        cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, ending, upcoming)
+        return
+    tile = tiles.for_gemm(state.bucket.rows, n, k, x.element_size(), gpu, split)
+    operands = [x, weight]
+    if tile.tma:
+        operands = [
+            TensorDescriptor.from_tensor(x[: state.bucket.rows], [tile.m, tile.k]),
+            TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
+        ]
+    programs = triton.cdiv(state.bucket.rows, tile.m) * triton.cdiv(n, tile.n) * split.apart
+    launch(
+        _gemm_kernel,
+        (min(programs, gpu.multiprocessors) if tile.persistent else programs,),
+        *operands,
+        weight,
+        out,
+        count,
+        cache,
+        state.branch.stride(0),
+        N=n,
+        K=k,
+        SPAN=split.span(k),
+        APART=split.apart,
+        TOGETHER=split.together,
+        **ending,
+        BM=tile.m,
+        BN=tile.n,
+        BK=tile.k,
+        TMA=tile.tma,
+        FLATTEN=tile.persistent,
+        PREFETCH=tile.prefetch,
+        PDL=gpu.hopper,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def linear(state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+    _gemm(state, x, weight, out, count)
+
+
+def swiglu(state: DeviceState, weight: Tensor) -> None:
+    _gemm(state, state.normed, weight, state.inner, state.counts.computed, SWIGLU=True)
+
+
+def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+    split = tiles.for_branch(state.bucket.rows, len(weight), gpu_info(x.device))
+    upcoming = None if following is None else cuda_gemm.Upcoming.weights(following)
+    _gemm(state, x, weight, state.branch[0], state.counts.computed, split=split, upcoming=upcoming)
+
+
+def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
+    weight, bias, head_norms, eps = projection
+    cache = QkvOperands(weight if bias is None else bias, state.cos_sin, state.rows.record, state.pool[0, layer])
+    ending: dict[str, Any] = {
+        "HEAD": state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE for later
+        "RECORD": state.pool.stride(0),
+        "BIASED": 0 if bias is None else len(bias),
+    }
+    upcoming = cuda_gemm.Upcoming(state.pool[:, layer].flatten(1), state.parts.upcoming)
+    _gemm(state, state.normed, weight, state.query, state.counts.computed, cache=cache, upcoming=upcoming, **ending)
+    if head_norms is not None:
+        norm_heads(state, head_norms, eps, layer)

@@ -1,0 +1,91 @@
+"""`logit_bias` and the penalties. Counts are taken afresh from the slot's history, so they need no upkeep."""
+
+import triton
+import triton.language as tl
+
+from loopserve import params
+from loopserve.ops.state import DeviceState, Report, Rows, Slots
+from loopserve.ops.triton.launch import Pointer, Value, launch
+from loopserve.ops.triton.slots import RESULT_WORDS, SCORE
+
+BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
+IN_PROMPT = tl.constexpr(1 << 30)
+
+
+@triton.jit
+def _penalised(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
+    repetition = tl.load(slots.repetition + slot)
+    logit = tl.where(tally == 0, logit, tl.where(logit > 0, logit / repetition, logit * repetition))
+    count = (tally & (IN_PROMPT - 1)).to(tl.float32)
+    return logit - tl.where(count > 0, count * tl.load(slots.frequency + slot) + tl.load(slots.presence + slot), 0.0)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _apply_penalties(
+    all_logits: Pointer,
+    all_adjusted: Pointer,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    history: Pointer,
+    bias_tokens: Pointer,
+    bias_values: Pointer,
+    positions: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    logit_row = tl.program_id(0)
+    has_logits = logit_row < tl.load(report.logit_rows)
+    row = tl.load(report.row + logit_row * RESULT_WORDS, has_logits, 0)
+    slot = tl.load(rows.slot + row, has_logits, 0)
+    if has_logits & (tl.load(rows.task + row) != SCORE) & (tl.load(slots.has_penalties + slot) != 0):
+        logits = all_logits + logit_row.to(tl.int64) * VOCAB
+        adjusted = all_adjusted + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+        tallies = adjusted.to(tl.pointer_type(tl.int32))  # the row holds the counts until it is overwritten
+        for start in range(0, VOCAB, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            tl.store(tallies + token, 0, token < VOCAB)
+        tl.debug_barrier()
+        length, prompt = tl.load(rows.position + row) + 1, tl.load(slots.prompt_length + slot)
+        for start in range(0, length, BLOCK):
+            position = start + tl.arange(0, BLOCK)
+            seen = tallies + tl.load(history + slot * positions + position, position < length, 0)
+            tl.atomic_or(seen, IN_PROMPT, position < prompt, sem="relaxed")
+            tl.atomic_add(seen, 1, (position >= prompt) & (position < length), sem="relaxed")
+        tl.debug_barrier()
+
+        entry = tl.arange(0, BIAS_WIDTH)
+        listed = entry < tl.load(slots.bias_count + slot)
+        biased = tl.load(bias_tokens + slot * BIAS_WIDTH + entry, listed, 0)
+        value = tl.load(logits + biased) + tl.load(bias_values + slot * BIAS_WIDTH + entry, listed, 0.0)
+        value = _penalised(value, tl.load(tallies + biased, cache_modifier=".cg"), slots, slot)
+        for start in range(0, VOCAB, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            tally = tl.load(tallies + token, token < VOCAB, 0, cache_modifier=".cg")
+            result = _penalised(tl.load(logits + token, token < VOCAB, 0.0), tally, slots, slot)
+            tl.debug_barrier()
+            tl.store(adjusted + token, result, token < VOCAB)
+        tl.debug_barrier()
+        tl.store(adjusted + biased, value, listed)
+
+
+def apply_penalties(state: DeviceState) -> None:
+    vocab = state.logits.shape[1]
+    block = min(8192, triton.next_power_of_2(vocab))
+    launch(
+        _apply_penalties,
+        (state.bucket.rows,),
+        state.logits,
+        state.penalised_logits,
+        state.rows,
+        state.slots,
+        state.report,
+        state.history,
+        state.bias_tokens,
+        state.bias_values,
+        state.history.shape[1],
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=max(4, block // 512),
+        num_stages=1,
+    )

@@ -1,0 +1,296 @@
+"""Kernels with one program per row: norms, RoPE angles and the gate. Their shape depends on the model alone."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loopserve.ops import tiles
+from loopserve.ops.state import DeviceState, Report, Rows
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+from loopserve.ops.triton.slots import RESULT_WORDS
+from loopserve.ops.weights import Residual
+
+
+def row_shape(state: DeviceState) -> dict[str, int]:
+    width = state.residual.shape[1]
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, min(block // 256, 16))}
+
+
+@triton.jit
+def _rms(x: Value, weight: Value, eps: Value, WIDTH: tl.constexpr) -> Value:
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight.to(tl.float32)
+
+
+@triton.jit
+def _normed(x: Value, norm: Pointer, eps: Value, WIDTH: tl.constexpr) -> Value:
+    if norm is not None:
+        at = tl.arange(0, x.shape[0])
+        x = _rms(x, tl.load(norm + at, at < WIDTH, 0.0), eps, WIDTH)
+    return x
+
+
+@triton.jit
+def _rotary(
+    count: Pointer, position: Pointer, frequencies: Pointer, cos_sin: Pointer, PAIRS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, pair = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        angle = tl.load(position + row).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+        tl.store(cos_sin + row * 2 * PAIRS + pair, tl.cos(angle), pair < PAIRS)
+        tl.store(cos_sin + row * 2 * PAIRS + PAIRS + pair, tl.sin(angle), pair < PAIRS)
+
+
+def rotary(state: DeviceState) -> None:
+    pairs = len(state.frequencies)
+    launch(
+        _rotary,
+        (state.bucket.rows,),
+        state.counts.computed,
+        state.rows.position,
+        state.frequencies,
+        state.cos_sin,
+        PAIRS=pairs,
+        BLOCK=triton.next_power_of_2(pairs),
+        num_warps=2,
+    )
+
+
+@triton.jit
+def _embed(
+    count: Pointer,
+    rows: Rows,
+    embedding: Pointer,
+    hidden: Pointer,
+    state_norm: Pointer,
+    norm: Pointer,
+    residual: Pointer,
+    normed: Pointer,
+    scale: Value,
+    eps: Value,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LEADS: tl.constexpr,
+) -> None:
+    let_next_start(LEADS)
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        inside, fresh = at < WIDTH, tl.load(rows.depth + row) == 0
+        embedded = tl.load(embedding + tl.load(rows.token + row).to(tl.int64) * WIDTH + at, inside & fresh, 0.0)
+        carried = tl.load(hidden + tl.load(rows.hidden_row + row) * PITCH + at, inside & ~fresh, 0.0)
+        x = _normed(tl.where(fresh, embedded.to(tl.float32) * scale, carried), state_norm, eps, WIDTH)
+        tl.store(residual + row * WIDTH + at, x, inside)
+        tl.store(normed + row * WIDTH + at, _normed(x, norm, eps, WIDTH), inside)
+
+
+def embed(
+    state: DeviceState, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
+) -> None:
+    launch(
+        _embed,
+        (state.bucket.rows,),
+        state.counts.computed,
+        state.rows,
+        embedding,
+        state.hidden,
+        state_norm,
+        norm,
+        state.residual,
+        state.normed,
+        float(scale),
+        eps,
+        PITCH=state.hidden.shape[1],
+        LEADS=gpu_info(norm.device).hopper
+        and state.bucket.rows > 16,  # as timed: gains 1% at 32 rows, and loses 2% at 16
+        **row_shape(state),
+    )
+
+
+@triton.jit
+def _add_norm(
+    count: Pointer,
+    residual: Pointer,
+    branch: Pointer,
+    branch_norm: Pointer,
+    sum_norm: Pointer,
+    norm: Pointer,
+    out: Pointer,
+    hidden_row: Pointer,
+    split_stride: Value,
+    scale: Value,
+    eps: Value,
+    PARTIALS: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    let_next_start(PDL)
+    # Four neighbours for each thread in every type. Changing layouts would take shared memory that the products need.
+    row, at = tl.program_id(0), tl.max_contiguous(tl.arange(0, BLOCK), 4)
+    inside = at < WIDTH
+    wanted = row < tl.load(count)
+    if branch_norm is not None:
+        branch_weight = tl.load(branch_norm + at, inside & wanted, 0.0)
+    if sum_norm is not None:
+        sum_weight = tl.load(sum_norm + at, inside & wanted, 0.0)
+    if norm is not None:
+        weight = tl.load(norm + at, inside & wanted, 0.0)
+    wait_for_previous(PDL)
+    if wanted:
+        x = tl.load(residual + row * WIDTH + at, inside, 0.0)
+        added = tl.load(branch + row * WIDTH + at, inside, 0.0)
+        for split in tl.static_range(1, PARTIALS):
+            added += tl.load(branch + split * split_stride + row * WIDTH + at, inside, 0.0)
+        if branch_norm is not None:
+            added = _rms(added, branch_weight, eps, WIDTH)
+        x = tl.fma(added, scale, x)
+        if sum_norm is not None:
+            x = _rms(x, sum_weight, eps, WIDTH)
+        tl.store(residual + row * WIDTH + at, x, inside)
+        if norm is not None:
+            x = _rms(x, weight, eps, WIDTH)
+        target = row if hidden_row is None else tl.load(hidden_row + row)
+        tl.store(out + target * PITCH + at, x, inside)
+
+
+def add_norm(state: DeviceState, residual_rule: Residual, norm: Tensor | None, eps: float, closing: bool) -> None:
+    out, hidden_row = (state.hidden, state.rows.hidden_row) if closing else (state.normed, None)
+    gpu = gpu_info(out.device)
+    launch(
+        _add_norm,
+        (state.bucket.rows,),
+        state.counts.computed,
+        state.residual,
+        state.branch,
+        residual_rule.branch_norm,
+        residual_rule.sum_norm,
+        norm,
+        out,
+        hidden_row,
+        state.branch.stride(0),
+        float(residual_rule.branch_scale),
+        eps,
+        PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).apart,
+        PITCH=out.shape[1],
+        PDL=gpu.hopper,
+        **row_shape(state),
+    )
+
+
+@triton.jit
+def _exit_gate(
+    count: Pointer,
+    hidden_row: Pointer,
+    hidden: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    gate: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        x = tl.load(hidden + tl.load(hidden_row + row) * WIDTH + at, at < WIDTH, 0.0)
+        logit = tl.sum(x * tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32))
+        tl.store(gate + row, logit + tl.load(bias).to(tl.float32))
+
+
+def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
+    launch(
+        _exit_gate,
+        (state.bucket.rows,),
+        state.counts.computed,
+        state.rows.hidden_row,
+        state.hidden,
+        weight,
+        bias,
+        state.gate,
+        **row_shape(state),
+    )
+
+
+@triton.jit
+def _gather_logit_rows(
+    report: Report,
+    hidden_row: Pointer,
+    hidden: Pointer,
+    norm: Pointer,
+    normed: Pointer,
+    eps: Value,
+    scale: Value,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    logit_row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if logit_row < tl.load(report.logit_rows):
+        x = tl.load(
+            hidden + tl.load(hidden_row + tl.load(report.row + logit_row * RESULT_WORDS)) * PITCH + at, at < WIDTH, 0.0
+        )
+        tl.store(normed + logit_row * WIDTH + at, _normed(x, norm, eps, WIDTH) * scale, at < WIDTH)
+
+
+def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
+    operands = state.report, state.rows.hidden_row, state.hidden, norm, state.normed, eps, float(scale)
+    launch(_gather_logit_rows, (state.bucket.rows,), *operands, PITCH=state.hidden.shape[1], **row_shape(state))
+
+
+@triton.jit
+def _norm_heads(
+    count: Pointer,
+    query: Pointer,
+    record: Pointer,
+    layer: Pointer,
+    cos_sin: Pointer,
+    norms: Pointer,
+    eps: Value,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    RECORD: tl.constexpr,
+    BH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    let_next_start(PDL)
+    row, head = tl.program_id(0), tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
+    channel, pair = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK // 2)[None, :]
+    inside, wanted = (head < HEADS + KV_HEADS) & (channel < HEAD), row < tl.load(count)
+    wait_for_previous(PDL)
+    if wanted:
+        keys = layer + tl.load(record + row).to(tl.int64) * RECORD - HEADS * HEAD
+        at = tl.where(head < HEADS, query + row * HEADS * HEAD + head * HEAD, keys + head * HEAD) + channel
+        x = tl.load(at, inside, 0.0).to(tl.float32)
+        weight = tl.load(norms + tl.where(head < HEADS, 0, HEAD) + channel, inside, 0.0).to(tl.float32)
+        x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps) * weight
+        turn = cos_sin + row * HEAD + pair
+        cos, sin = tl.load(turn, pair < HEAD // 2, 0.0), tl.load(turn + HEAD // 2, pair < HEAD // 2, 0.0)
+        even, odd = tl.split(tl.reshape(x, (BH, BLOCK // 2, 2)))
+        tl.debug_barrier()
+        tl.store(at, tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (BH, BLOCK)), inside)
+
+
+def norm_heads(state: DeviceState, norms: Tensor, eps: float, layer: int) -> None:
+    """Norm and rotate Q and K where the product has left them."""
+    kv_heads, head_dim = state.pool.shape[3:]
+    heads = state.query.shape[1] // head_dim
+    launch(
+        _norm_heads,
+        (state.bucket.rows, triton.cdiv(heads + kv_heads, 8)),
+        state.counts.computed,
+        state.query,
+        state.rows.record,
+        state.pool[0, layer],
+        state.cos_sin,
+        norms,
+        eps,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HEAD=head_dim,
+        RECORD=state.pool.stride(0),
+        BH=8,
+        BLOCK=triton.next_power_of_2(head_dim),
+        PDL=gpu_info(norms.device).hopper,
+    )

@@ -1,0 +1,255 @@
+"""Gumbel-max sampling with hashed noise, and log-probabilities. One program per pick, with no sort."""
+
+import triton
+import triton.language as tl
+
+from loopserve.ops.state import DeviceState, Report, Rows, Slots
+from loopserve.ops.triton.launch import Pointer, Value, launch
+from loopserve.ops.triton.noise import hashed
+from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SCORE
+
+LOWEST = tl.constexpr(-float("inf"))
+
+
+@triton.jit
+def _gumbel(bits: Value) -> Value:
+    u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u), by its series where 1 - u would round: those are the draws that let a rare token win.
+    return -tl.log(tl.where(u < 0.03125, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
+
+
+@triton.jit
+def _block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    token = start + tl.arange(0, BLOCK)
+    return token, tl.load(logits + token, token < VOCAB, LOWEST) - high
+
+
+@triton.jit
+def _survey(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    """The highest logit, and the lowest, which is -inf if any is not finite."""
+    high, low = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), -LOWEST, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, 0.0, VOCAB, BLOCK)
+        logit = tl.where(tl.abs(logit) < -LOWEST, logit, LOWEST)
+        high, low = tl.maximum(high, logit), tl.minimum(low, tl.where(token < VOCAB, logit, -LOWEST))
+    return tl.max(high), tl.min(low)
+
+
+@triton.jit
+def _weigh(
+    logits: Pointer,
+    high: Value,
+    pivot: Value,
+    inverse_temperature: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STRICT: tl.constexpr = False,
+) -> Value:
+    """The mass of the logits from `pivot` up (their number, if `inverse_temperature` is 0), and the nearest on either side."""
+    mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    below = tl.full((BLOCK,), LOWEST, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        _, logit = _block(logits, start, high, VOCAB, BLOCK)
+        kept = logit > pivot if STRICT else logit >= pivot
+        mass += tl.where(kept, tl.exp(tl.maximum(logit, pivot) * inverse_temperature), 0.0)
+        above, below = tl.minimum(above, tl.where(kept, logit, 0.0)), tl.maximum(below, tl.where(kept, LOWEST, logit))
+    return tl.sum(mass), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _raise_cutoff(
+    logits: Pointer,
+    high: Value,
+    cutoff: Value,
+    inverse_temperature: Value,
+    needed: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Value:
+    """The highest floor that keeps a mass of `needed`. Bisection, with both ends snapped to logits that occur."""
+    ceiling = tl.zeros((), tl.float32)
+    while cutoff < ceiling:
+        pivot = 0.5 * cutoff + 0.5 * ceiling
+        pivot = tl.where(pivot > cutoff, pivot, ceiling)
+        mass, above, below = _weigh(logits, high, pivot, inverse_temperature, VOCAB, BLOCK)
+        cutoff, ceiling = tl.where(mass >= needed, above, cutoff), tl.where(mass >= needed, ceiling, below)
+    return cutoff
+
+
+@triton.jit
+def _first_best(value: Value, token: Value, VOCAB: tl.constexpr) -> Value:
+    best = tl.max(value)
+    return best, tl.min(tl.where(value == best, token, VOCAB - 1))
+
+
+@triton.jit
+def _next_best(
+    logits: Pointer, high: Value, last: Value, last_token: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> Value:
+    """The entry after (`last`, `last_token`) in the order of falling logits and then rising tokens."""
+    best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        better = ((logit < last) | ((logit == last) & (token > last_token))) & (logit > best)
+        best, best_token = tl.where(better, logit, best), tl.where(better, token, best_token)
+    return _first_best(best, best_token, VOCAB)
+
+
+@triton.jit
+def _draw(
+    logits: Pointer,
+    high: Value,
+    cutoff: Value,
+    inverse_temperature: Value,
+    slots: Slots,
+    slot: Value,
+    position: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Value:
+    key_low, key_high = tl.load(slots.key_low + slot), tl.load(slots.key_high + slot)
+    best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        score = logit * inverse_temperature + _gumbel(hashed(key_low, key_high, position, token))
+        better = (logit >= cutoff) & (score > best)
+        best, best_token = tl.where(better, score, best), tl.where(better, token, best_token)
+    return _first_best(best, best_token, VOCAB)[1]
+
+
+@triton.jit
+def _choose(
+    logits: Pointer,
+    high: Value,
+    cutoff: Value,
+    slots: Slots,
+    slot: Value,
+    position: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FINDS_CUTOFF: tl.constexpr,
+) -> Value:
+    """The token, and with `FINDS_CUTOFF` the lowest logit that the filters kept. Logits count from `high`.
+
+    Top-p needs no search for its floor. If the winner among more tokens is one that top-p keeps, it is the winner
+    among those too. If it is not, it and all below it are out, and the draw is repeated with the same noise.
+    """
+    inverse_temperature = tl.load(slots.inverse_temperature + slot)
+    if inverse_temperature == 0:
+        token = _next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
+    else:
+        cutoff = tl.maximum(cutoff, tl.load(slots.min_p_cutoff + slot))
+        top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
+        if top_k > 0:
+            cutoff = _raise_cutoff(logits, high, cutoff, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+        needed = top_p
+        if top_p < 1:
+            needed *= _weigh(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0]
+            if FINDS_CUTOFF:
+                cutoff = _raise_cutoff(logits, high, cutoff, inverse_temperature, needed, VOCAB, BLOCK)
+        token, drawing = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
+        while drawing:
+            token = _draw(logits, high, cutoff, inverse_temperature, slots, slot, position, VOCAB, BLOCK)
+            drawing = (top_p < 1) & (not FINDS_CUTOFF)
+            if drawing:
+                mass, above, _ = _weigh(
+                    logits, high, tl.load(logits + token) - high, inverse_temperature, VOCAB, BLOCK, True
+                )
+                drawing, cutoff = mass >= needed, above
+    return token, cutoff
+
+
+@triton.jit
+def _report(
+    logits: Pointer,
+    high: Value,
+    cutoff: Value,
+    inverse_temperature: Value,
+    token: Value,
+    wanted: Value,
+    report: Report,
+    at: Value,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Log-probabilities under the given floor and coldness. A coldness of 0 makes `token` certain."""
+    log_mass = tl.where(
+        inverse_temperature == 0, 0.0, tl.log(_weigh(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
+    )
+    own = tl.load(logits + token) - high
+    tl.store(report.logprob + at, own * inverse_temperature - log_mass)
+    if wanted >= 0:
+        ahead = tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, VOCAB, BLOCK):
+            ahead += (_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
+        tl.store(report.rank + at, tl.sum(ahead) + 1)
+        last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
+        for place in range(wanted):
+            last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
+            possible = tl.where(inverse_temperature == 0, last_token == token, last >= cutoff)
+            tl.store(report.top_tokens + at + place, last_token)
+            tl.store(
+                report.top_logprobs + at + place, tl.where(possible, last * inverse_temperature - log_mass, LOWEST)
+            )
+
+
+@triton.jit
+def _sample(
+    all_logits: Pointer,
+    adjusted: Pointer,
+    rows: Rows,
+    slots: Slots,
+    report: Report,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROCESSED: tl.constexpr,
+) -> None:
+    logit_row = tl.program_id(0)
+    if logit_row < tl.load(report.logit_rows):
+        logits, at = all_logits + logit_row.to(tl.int64) * VOCAB, logit_row * RESULT_WORDS
+        row = tl.load(report.row + at)
+        slot = tl.load(rows.slot + row)
+        high, low = _survey(logits, VOCAB, BLOCK)
+        cutoff, inverse_temperature = low - high, tl.full((), 1.0, tl.float32)
+        if cutoff > LOWEST:
+            if tl.load(rows.task + row) == SCORE:
+                token, wanted = tl.load(rows.target + row), tl.load(slots.prompt_logprobs + slot)
+            else:
+                drawn, top, bottom = logits, high, low
+                if tl.load(slots.has_penalties + slot) != 0:
+                    drawn = adjusted + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+                    top, bottom = _survey(drawn, VOCAB, BLOCK)
+                position = tl.load(rows.position + row)
+                token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
+                wanted = tl.load(slots.logprobs + slot)
+                if PROCESSED:
+                    logits, high, cutoff, inverse_temperature = (
+                        drawn,
+                        top,
+                        kept,
+                        tl.load(slots.inverse_temperature + slot),
+                    )
+            tl.store(report.token + at, token)
+            if tl.load(rows.task + row) != DRAFT:
+                _report(logits, high, cutoff, inverse_temperature, token, wanted, report, at, VOCAB, BLOCK)
+        else:
+            tl.store(report.token + at, 0)
+            tl.store(report.logprob + at, float("nan"))
+
+
+def sample(state: DeviceState) -> None:
+    vocab = state.logits.shape[1]
+    block = min(8192, triton.next_power_of_2(vocab))
+    launch(
+        _sample,
+        (state.bucket.rows,),
+        state.logits,
+        state.penalised_logits,
+        state.rows,
+        state.slots,
+        state.report,
+        VOCAB=vocab,
+        BLOCK=block,
+        PROCESSED=state.processed_logprobs,
+        num_warps=max(1, block // 512),
+    )

@@ -1,0 +1,267 @@
+"""The bookkeeping of a tick: rows, exits and slots."""
+
+import triton
+import triton.language as tl
+
+from loopserve import tasks
+from loopserve.ops import limits
+from loopserve.ops.state import Counts, DeviceState, ExitRule, Report, Rows, Slots, Windows
+from loopserve.ops.triton.launch import Pointer, Value, launch
+
+NOTHING = tl.constexpr(tasks.NOTHING)
+SAMPLE = tl.constexpr(tasks.SAMPLE)
+SCORE = tl.constexpr(tasks.SCORE)
+DRAFT = tl.constexpr(tasks.DRAFT)
+CONTINUES = tl.constexpr(tasks.CONTINUES)
+REJECTED = tl.constexpr(tasks.REJECTED)
+RESULT_WORDS = tl.constexpr(limits.RESULT_WORDS)
+SCRATCH_RECORD = tl.constexpr(limits.SCRATCH_RECORD)
+STOP_WIDTH = tl.constexpr(limits.STOP_WIDTH)
+GATE = tl.constexpr(int(ExitRule.GATE))
+STATE_CHANGE = tl.constexpr(int(ExitRule.STATE_CHANGE))
+BLOCK = tl.constexpr(256)
+
+
+@triton.jit(do_not_specialize=["slot_count", "loops", "positions"])
+def _prepare_rows(
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    windows: Windows,
+    report: Report,
+    new_records: Pointer,
+    page_table: Pointer,
+    slot_count: Value,
+    loops: Value,
+    positions: Value,
+    COPIES: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    decoding, scheduled, decode_seqs = (
+        tl.load(counts.decoding),
+        tl.load(counts.scheduled),
+        tl.maximum(tl.load(counts.decode_seqs), 1),
+    )
+    computed = 0
+    for start in range(0, scheduled, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        is_decode, is_prefill = row < decoding, (row >= decoding) & (row < scheduled)
+        slot = tl.load(rows.slot + row, row < scheduled, 0)
+        place = row // decode_seqs
+        count = tl.minimum(tl.load(slots.running + slot, is_decode, 0), decoding // decode_seqs)
+        tl.store(slots.running + slot, count, is_decode & (place == 0))
+        present = is_decode & (place < count)
+        position = tl.load(slots.position + slot, present, 0) + place
+        hidden_row = slot * WINDOW + position % WINDOW
+        depth = tl.where(
+            present, tl.load(windows.depth + hidden_row, present, 0), tl.load(rows.depth + row, is_prefill, 0)
+        )
+        exited = tl.load(windows.exited + hidden_row, present, 0) | tl.load(rows.exited + row, is_prefill, 0)
+        running = present & (exited == 0)
+        position = tl.where(running, position, tl.load(rows.position + row, is_prefill, -1))
+        tl.store(rows.position + row, position, is_decode)
+        tl.store(rows.depth + row, depth, is_decode)
+        tl.store(rows.token + row, tl.load(windows.token + hidden_row, present, 0), is_decode)
+        tl.store(rows.hidden_row + row, tl.where(running, hidden_row, slot_count * WINDOW), is_decode)
+        tl.store(rows.exited + row, exited, is_decode)
+        tl.store(rows.penalised_row + row, tl.where(is_decode & (place > 0), slot_count + row, slot), row < scheduled)
+
+        column = page_table + slot * loops * positions + position
+        if COPIES:
+            used = tl.load(slots.max_loops + slot, running & (depth == 0), 0)
+            for level in range(loops):
+                tl.store(
+                    column + level * positions, tl.load(new_records + row * loops + level, level < used), level < used
+                )
+            new_record = tl.load(new_records + row * loops, used > 0, SCRATCH_RECORD)
+        else:
+            used = running.to(tl.int32)
+            new_record = tl.load(new_records + row, running, SCRATCH_RECORD)
+            for level in range(loops):
+                tl.store(column + level * positions, new_record, running & (level >= depth))
+        tl.store(report.used + row, used, is_decode)
+        tl.store(report.loops + row, tl.where(running, depth + 1, -depth), is_decode)
+        tl.store(report.outcomes + row, tl.where(present, CONTINUES, REJECTED), is_decode)
+
+        known = (position >= 0) & (exited == 0) & (used == 0)
+        tl.store(
+            rows.record + row, tl.where(known, tl.load(column + depth * positions, known), new_record), row < scheduled
+        )
+        tl.store(rows.table_start + row, (slot * loops + depth) * positions, row < scheduled)
+        computed = tl.maximum(computed, tl.max(tl.where(present | is_prefill, row + 1, 0)))
+    tl.store(counts.computed, computed)
+
+
+def prepare_rows(state: DeviceState) -> None:
+    launch(
+        _prepare_rows,
+        (1,),
+        state.counts,
+        state.rows,
+        state.slots,
+        state.windows,
+        state.report,
+        state.new_records,
+        state.page_table,
+        *state.page_table.shape,
+        COPIES=state.copies_kv,
+        WINDOW=state.window,
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+@triton.jit
+def _leave(
+    rows: Rows,
+    slots: Slots,
+    windows: Windows,
+    row: Value,
+    position: Value,
+    looping: Value,
+    gate: Pointer,
+    trace: Pointer,
+    positions: Value,
+    RULE: tl.constexpr,
+    PRELUDE: tl.constexpr,
+) -> Value:
+    """Which of the `looping` rows, each of which has just run a loop, leave."""
+    slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
+    hidden_row = tl.load(rows.hidden_row + row, looping, 0)
+    since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.threshold + slot)
+    judged = looping & (loops > PRELUDE)
+    if RULE == GATE:
+        survival = tl.load(windows.survival + hidden_row) * (1 - tl.sigmoid(tl.load(gate + row, judged, 0.0)))
+        tl.store(windows.survival + hidden_row, survival, judged)
+        since_rule += ((since_rule > 0) | (judged & (1 - survival >= threshold) & (threshold < 1))).to(tl.int32)
+    elif RULE == STATE_CHANGE:
+        since_rule += ((since_rule > 0) | (judged & (tl.load(gate + row, judged, 0.0) < threshold))).to(tl.int32)
+    else:
+        since_rule += (since_rule > 0).to(tl.int32)
+    by_rule = (since_rule > tl.load(slots.delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
+    traced = looping & (position < tl.load(slots.trace_end + slot))
+    leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
+    leaves = (looping & (leaves | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
+    tl.store(windows.since_rule + hidden_row, since_rule, looping)
+    tl.store(windows.depth + hidden_row, loops, looping)
+    tl.store(windows.exited + hidden_row, leaves, looping)
+    return leaves
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _decide_exits(
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    windows: Windows,
+    report: Report,
+    gate: Pointer,
+    trace: Pointer,
+    positions: Value,
+    RULE: tl.constexpr,
+    CODA: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    decoding, scheduled, waited = tl.load(counts.decoding), tl.load(counts.scheduled), tl.load(counts.waited)
+    decode_seqs, running, prefill_ends, logit_rows = tl.maximum(tl.load(counts.decode_seqs), 1), 0, 0, 0
+    for start in range(0, scheduled, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        position, exited = (
+            tl.load(rows.position + row, row < decoding, -1),
+            tl.load(rows.exited + row, row < decoding, 0),
+        )
+        leaves = _leave(rows, slots, windows, row, position, position >= 0, gate, trace, positions, RULE, CODA)
+        tl.store(rows.last + row, leaves, row < decoding)
+        if CODA:
+            waited += tl.sum(leaves | exited)
+            running += tl.sum(((position >= 0) | (exited != 0)).to(tl.int32))
+            prefill_ends += tl.sum(tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
+    due = (waited >= running) | (prefill_ends > 0)
+    tl.debug_barrier()
+    if CODA:
+        tl.store(counts.waited, tl.where(due, 0, waited))
+    for start in range(0, scheduled, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        exited = tl.load(rows.exited + row, row < scheduled, 0)
+        ends = (row < decoding) & due & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
+        task = tl.load(rows.task + row, (row >= decoding) & (row < scheduled), NOTHING)
+        if WINDOW > 1:
+            task = tl.where(
+                (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0), DRAFT, task
+            )
+        task = tl.where(ends, SAMPLE, task)
+        wakes = (row < decoding) & (exited != 0)
+        slot = tl.load(rows.slot + row, wakes, 0)
+        position = tl.load(slots.position + slot, wakes, 0) + row // decode_seqs
+        tl.store(rows.position + row, position, wakes)
+        tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, wakes)
+        tl.store(rows.ends + row, ends.to(tl.int32), row < decoding)
+        tl.store(rows.task + row, task, row < decoding)
+        has_logits = task != NOTHING
+        logit_row = logit_rows + tl.cumsum(has_logits.to(tl.int32), 0) - 1
+        at = logit_row * RESULT_WORDS
+        tl.store(rows.logit_row + row, logit_row, has_logits)
+        tl.store(report.row + at, row, has_logits)
+        tl.store(report.depth + at, tl.load(rows.depth + row, has_logits, 0) + 1 - exited, has_logits)
+        logit_rows += tl.sum(has_logits.to(tl.int32))
+    tl.store(report.logit_rows, logit_rows)
+
+
+def decide_exits(state: DeviceState, rule: ExitRule) -> None:
+    launch(
+        _decide_exits,
+        (1,),
+        state.counts,
+        state.rows,
+        state.slots,
+        state.windows,
+        state.report,
+        state.gate,
+        state.trace,
+        state.trace.shape[1],
+        RULE=int(rule),
+        CODA=int(state.has_coda),
+        WINDOW=state.window,
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _copy_skipped(
+    counts: Counts,
+    rows: Rows,
+    slots: Slots,
+    page_table: Pointer,
+    pool: Pointer,
+    positions: Value,
+    RECORD: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    at = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    for row in range(tl.program_id(0), tl.load(counts.prompt_start), tl.num_programs(0)):
+        skipped = tl.load(slots.max_loops + tl.load(rows.slot + row)) - 1 - tl.load(rows.depth + row)
+        if (tl.load(rows.last + row) != 0) & (skipped > 0):
+            piece = tl.load(pool + tl.load(rows.record + row).to(tl.int64) * RECORD + at, at < RECORD)
+            column = page_table + tl.load(rows.table_start + row) + tl.load(rows.position + row)
+            for deeper in range(1, skipped + 1):
+                tl.store(pool + tl.load(column + deeper * positions).to(tl.int64) * RECORD + at, piece, at < RECORD)
+
+
+def copy_skipped(state: DeviceState) -> None:
+    record, piece = state.pool.stride(0), 8192
+    grid = min(state.bucket.rows, len(state.page_table)), triton.cdiv(record, piece)
+    launch(
+        _copy_skipped,
+        grid,
+        state.counts,
+        state.rows,
+        state.slots,
+        state.page_table,
+        state.pool,
+        state.page_table.shape[2],
+        RECORD=record,
+        PIECE=piece,
+        num_warps=8,
+        num_stages=1,
+    )

@@ -1,0 +1,166 @@
+"""For models with a prelude and a coda: the rows of each stage, and the state that goes round the loop."""
+
+import math
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from loopserve.ops import limits
+from loopserve.ops.state import Counts, DeviceState, Rows, Stage
+from loopserve.ops.triton.launch import Pointer, Value, launch
+from loopserve.ops.triton.noise import hashed
+from loopserve.ops.triton.rowwise import row_shape
+from loopserve.ops.triton.slots import BLOCK as ROWS
+
+PRELUDE = tl.constexpr(int(Stage.PRELUDE))
+CODA = tl.constexpr(int(Stage.CODA))
+KEPT_MASS = tl.constexpr(math.erf(limits.FIRST_STATE_CUT / 2**0.5))
+
+
+@triton.jit
+def _due(rows: Rows, row: Value, inside: Value, STAGE: tl.constexpr) -> Value:
+    if STAGE == CODA:
+        due = tl.load(rows.ends + row, inside, 0) != 0
+    else:
+        looping = (tl.load(rows.position + row, inside, -1) >= 0) & (tl.load(rows.exited + row, inside, 0) == 0)
+        depth = tl.load(rows.depth + row, inside, 0)
+        due = looping & (depth == 0 if STAGE == PRELUDE else depth > 0)
+    return due
+
+
+@triton.jit(do_not_specialize=["slot_stride"])
+def _select_stage(
+    counts: Counts,
+    rows: Rows,
+    chosen_counts: Counts,
+    chosen: Rows,
+    page_table: Pointer,
+    slot_stride: Value,
+    STAGE: tl.constexpr,
+) -> None:
+    count, prompt_start, tiles = tl.load(counts.computed), tl.load(counts.prompt_start), tl.load(counts.tiles)
+    decoding, total, total_decoding, total_prompt_start, total_tiles = tl.load(counts.decoding), 0, 0, 0, 0
+    for start in range(0, count, ROWS):
+        row = start + tl.arange(0, ROWS)
+        due = _due(rows, row, row < count, STAGE)
+        place = total + tl.cumsum(due.to(tl.int32), 0) - 1
+        position = tl.load(rows.position + row, due, 0)
+        if STAGE == CODA:
+            table_start = tl.load(rows.slot + row, due, 0) * slot_stride
+            record = tl.load(page_table + table_start + position, due)
+        else:
+            table_start, record = tl.load(rows.table_start + row, due), tl.load(rows.record + row, due)
+        tl.store(chosen.position + place, position, due)
+        tl.store(chosen.depth + place, tl.load(rows.depth + row, due), due)
+        tl.store(chosen.token + place, tl.load(rows.token + row, due), due)
+        tl.store(chosen.hidden_row + place, tl.load(rows.hidden_row + row, due), due)
+        tl.store(chosen.record + place, record, due)
+        tl.store(chosen.table_start + place, table_start, due)
+        tl.store(chosen.tick_row + place, row, due)
+        tl.store(rows.stage_row + row, place, due)
+        total += tl.sum(due.to(tl.int32))
+        total_decoding += tl.sum((due & (row < decoding)).to(tl.int32))
+        total_prompt_start += tl.sum((due & (row < prompt_start)).to(tl.int32))
+    tl.debug_barrier()
+    for start in range(0, tiles, ROWS):
+        tile = start + tl.arange(0, ROWS)
+        first = tl.load(rows.tile_start + tile, tile < tiles, 0)
+        due = _due(rows, first, tile < tiles, STAGE)
+        place = total_tiles + tl.cumsum(due.to(tl.int32), 0) - 1
+        tl.store(chosen.tile_start + place, tl.load(rows.stage_row + first, due), due)
+        tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
+        total_tiles += tl.sum(due.to(tl.int32))
+    tl.store(chosen_counts.computed, total)
+    tl.store(chosen_counts.decoding, total_decoding)
+    tl.store(chosen_counts.prompt_start, total_prompt_start)
+    tl.store(chosen_counts.tiles, total_tiles)
+
+
+def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
+    lists = state.counts, state.rows, state.stage_counts, state.stage_rows
+    launch(
+        _select_stage,
+        (1,),
+        *lists,
+        state.page_table,
+        state.page_table.stride(0),
+        STAGE=int(stage),
+        num_warps=8,
+        num_stages=1,
+    )
+    return replace(state, counts=state.stage_counts, rows=state.stage_rows)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def _init_state(
+    count: Pointer,
+    rows: Rows,
+    residual: Pointer,
+    hidden: Pointer,
+    seed: Value,
+    spread: Value,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        bits = hashed(seed, seed ^ -1, tl.load(rows.position + row), at)
+        wanted = (((bits & 0x7FFFFF).to(tl.float32) + 0.5) * 2.0**-22 - 1) * KEPT_MASS
+        x = tl.zeros((BLOCK,), tl.float32)
+        for _ in range(12):  # Newton's method for erf(x) = wanted, which closes in from zero's side
+            x += (wanted - tl.erf(x)) * tl.exp(x * x) * 0.886226925452758
+        hidden_row = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        tl.store(hidden_row, x * 2.0**0.5 * spread, at < WIDTH)
+        tl.store(hidden_row + WIDTH, tl.load(residual + row * WIDTH + at, at < WIDTH), at < WIDTH)
+
+
+def init_state(state: DeviceState, spread: float) -> None:
+    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.seed, float(spread)
+    launch(_init_state, (state.bucket.rows,), *operands, **row_shape(state))
+
+
+@triton.jit
+def _load_state(
+    count: Pointer,
+    hidden_row: Pointer,
+    hidden: Pointer,
+    adapter_input: Pointer,
+    residual: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at, both = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 2 * BLOCK)
+    if row < tl.load(count):
+        carried = tl.load(hidden + tl.load(hidden_row + row) * 2 * WIDTH + both, both < 2 * WIDTH)
+        tl.store(adapter_input + row * 2 * WIDTH + both, carried, both < 2 * WIDTH)
+        tl.store(residual + row * WIDTH + at, 0.0, at < WIDTH)
+
+
+def load_state(state: DeviceState) -> None:
+    operands = state.counts.computed, state.rows.hidden_row, state.hidden, state.adapter_input, state.residual
+    launch(_load_state, (state.bucket.rows,), *operands, **row_shape(state))
+
+
+@triton.jit
+def _store_state(
+    count: Pointer,
+    rows: Rows,
+    residual: Pointer,
+    hidden: Pointer,
+    gate: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        hidden_row = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        new = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
+        change = new - tl.load(hidden_row, at < WIDTH, 0.0)
+        tl.store(gate + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
+        tl.store(hidden_row, new, at < WIDTH)
+
+
+def store_state(state: DeviceState) -> None:
+    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.gate
+    launch(_store_state, (state.bucket.rows,), *operands, **row_shape(state))

@@ -1,0 +1,164 @@
+"""Everything that differs between a CPU and a GPU."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+import torch
+from torch import Tensor
+
+from loopserve.errors import ConfigError, DeviceMemoryError
+from loopserve.ops import Ops, reference
+from loopserve.worker.memory import Region, TorchRegion
+
+CPU_KV_SHARE = 0.25  # of the memory that is left
+GPU_MARGIN = 512 * 2**20  # left free for graphs, kernel code and a weight on its way in
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class Platform:
+    """A CPU: each operation is done when its call returns, and there are no graphs."""
+
+    has_graphs = False
+    run_ahead = 1
+    """Ticks to keep queued."""
+    speculates = False
+    """By default. A CPU rounds by the batch, so a request that runs alone would no longer repeat its own bits."""
+    row_cost, launch_cost = 1 / 10, 5e6
+    """One more row, as a share of reading the weights; and starting a layer, as the bytes read in that time."""
+    host_sharers = 1
+    """The ranks that take their KV from this machine's memory."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.ops: Ops = reference
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """All device work happens inside this, whatever stream, autocast or gradient mode the caller is in."""
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    def region(self, size: int) -> Region:
+        return TorchRegion(size, self.device)
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for the work that is queued now."""
+        return lambda: None
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device, the caller's too."""
+
+    def empty_cache(self) -> None:
+        """Hand PyTorch's unused memory back to the driver."""
+
+    def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
+        """The bytes that KV may take, when the engine already holds `held` and will also need `buffers`."""
+        return int((_available_host_memory() - buffers) * CPU_KV_SHARE / self.host_sharers)
+
+    def graph_pool(self) -> Any:
+        raise NotImplementedError
+
+    def capture(self, work: Callable[[], None], pool: Any) -> Graph:
+        raise NotImplementedError
+
+
+class CudaPlatform(Platform):
+    has_graphs = True
+    run_ahead = 3
+    speculates = True
+    row_cost, launch_cost = 1 / 256, 2e7
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            from loopserve.ops import triton as kernels
+        except ImportError as error:
+            raise ConfigError(f'a GPU needs Triton, which failed to import ({error}); or pass device="cpu"') from error
+        from loopserve.worker.mapped import can_map
+
+        self.device, self.ops = device, kernels
+        self._stream = torch.cuda.Stream(device)
+        self.maps_memory = can_map(device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with super().active(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+
+    def region(self, size: int) -> Region:
+        from loopserve.worker.mapped import MappedRegion
+
+        return MappedRegion(size, self.device) if self.maps_memory else TorchRegion(size, self.device)
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        try:
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            raise DeviceMemoryError(f"out of memory: host memory could not be pinned ({error})") from error
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event()
+        event.record(self._stream)
+        return event.synchronize
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(int(total * utilization) - held, free - GPU_MARGIN) - buffers
+
+    def graph_pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], None], pool: Any) -> Graph:
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting another engine's graphs or memory now would break the capture
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+            if collecting:
+                gc.enable()
+        return graph
+
+
+def choose_platform(name: object) -> Platform:
+    device = choose_device(name)
+    return Platform() if device.type == "cpu" else CudaPlatform(device)
+
+
+def choose_device(name: object) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "cpu"
+    kind, colon, number = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not (number.isascii() and number.isdigit())):
+        raise ConfigError(f'device must be "auto", "cpu", "cuda" or "cuda:N", got {name!r}')
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    device = torch.device("cuda", int(number) if number else torch.cuda.current_device())
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        raise ConfigError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need compute capability 8.0")
+    return device
+
+
+def _available_host_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # a container's limit
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available

@@ -1,0 +1,105 @@
+"""Real processes over gloo give what one device gives, and each holds only its own part."""
+
+from math import prod
+
+import pytest
+from safetensors import safe_open
+
+from tests.checkpoints import DEMO, MODELS
+from tests.driving import assert_same, finish
+from tests.executor.ranks import LAYOUTS, PP2, PROMPT, TP2_PP2, assert_matches_fixture, endless, on_all, on_ranks
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_fixtures_match(make_group, layout, name):
+    llm = make_group(layout, MODELS[name], max_num_seqs=32, max_num_batched_tokens=224, kv_cache_memory_bytes=2**24)
+    assert_matches_fixture(llm, name)
+    assert on_all(llm.engine, "eager_ticks") == llm.engine.stats().ticks > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "nanbeige"])
+def test_each_family_shards(make_group, make_llm, model):
+    prompts, params = [PROMPT, "1+2="], endless(5, n=2, logprobs=2, repetition_penalty=1.3)
+    outputs = make_group(TP2_PP2, model).generate(prompts, params)
+    for output, wanted in zip(outputs, make_llm(model).generate(prompts, params), strict=True):
+        assert_same(output, wanted)
+
+
+@pytest.mark.parametrize(("layout", "layers"), [((1, 4), [2, 1, 1, 1]), ((4, 1), [5] * 4)], ids=["pp4", "tp4"])
+def test_four_stages_of_uneven_depth_and_four_lanes(make_group, make_llm, layout, layers):
+    changes = {"num_hidden_layers": 5, "layer_types": None, "tie_word_embeddings": True}
+    options = {"load_format": "dummy", "hf_overrides": changes, "kv_cache_memory_bytes": 2**22}
+    prompts, params = [PROMPT[:length] for length in (16, 3, 9, 12, 5)], endless(3, exit_threshold=0.3)
+    llm, single = make_group(layout, **options), make_llm(**options)
+    for output, wanted in zip(llm.generate(prompts, params), single.generate(prompts, params), strict=True):
+        assert_same(output, wanted)
+    per_layer = single.engine.stats().record_bytes // 5 // layout[0]
+    assert on_ranks(llm.engine, "record_bytes") == [count * per_layer for count in layers]
+    assert on_all(llm.engine, "records") == 2**22 // (max(layers) * per_layer)
+
+
+def test_each_rank_holds_only_its_own_weights_and_kv(make_group, make_llm):
+    engine = make_group(TP2_PP2).engine
+    with safe_open(DEMO / "model.safetensors", "numpy") as file:
+        whole = {name: prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    for rank, tensors in enumerate(on_ranks(engine, "tensors")):
+        own = {name for name in whole if f"layers.{rank // 2}." in name or (rank == 0 and "layers" not in name)}
+        assert {name: prod(shape) for name, shape in tensors.items()} == {
+            name: whole[name] // (2 if "_proj" in name else 1) for name in own
+        }
+    assert on_all(engine, "record_bytes") == make_llm().engine.stats().record_bytes // 4
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [(PP2, {}), (TP2_PP2, {"kv_layout": "copy", "command_route": "copy"})],
+    ids=["pp2", "tp2-pp2-copies"],
+)
+def test_a_crowded_engine_gives_each_request_its_own_result(make_group, make_llm, layout, options):
+    """Chunked and shared prompts, scores, aborts, preemption and reuse of slots, with ticks queued."""
+    prompts = [PROMPT[: 6 + 2 * (index % 3)] + str(index) for index in range(6)]
+    params = [
+        endless(4 + 2 * index, seed=index, exit_delay=index % 2, prompt_logprobs=0 if index == 2 else None)
+        for index in range(6)
+    ]
+    single = make_llm()
+    pool = 110 * single.engine.stats().record_bytes // prod(layout)
+    engine = make_group(
+        layout, device="simulated", max_num_seqs=4, max_num_batched_tokens=14, kv_cache_memory_bytes=pool, **options
+    ).engine
+    engine.add_request("doomed", PROMPT, endless())
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), prompt, params[index])
+    for _ in range(3):
+        assert not engine.step()
+    engine.abort_request("doomed")
+    results, wanted = finish(engine), single.generate(prompts, params)
+    for index, reference in enumerate(wanted):
+        assert_same(results[str(index)], reference)
+    scores = [
+        [entry.logprob for at in own.prompt_logprobs[1:] for entry in at.values()] for own in (results["2"], wanted[2])
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    assert min(engine.stats().preemptions, engine.stats().prefix_hit_tokens) > 0
+    assert on_all(engine, "eager_ticks") == 0
+
+
+def test_a_pipeline_has_a_batch_in_every_stage(make_group):
+    """Rank 0 computes one half of the rows while the other half is away, and waits for that only afterwards."""
+    engine = make_group(PP2).engine
+    for name in "abcdef":
+        engine.add_request(name, name, endless(20))
+    for _ in range(12):
+        engine.step()
+    runner, run, seen = engine._runner, engine._runner._run, []
+
+    def noting(key):
+        if key in runner.buckets.all:
+            seen.append([len(plan.decode_slots) for plan, _ in runner._open])
+        return run(key)
+
+    runner._run = noting
+    for _ in range(10):
+        engine.step()
+    assert seen == [[3]] * 10

@@ -1,0 +1,47 @@
+"""The allocator and the log, against sets and lists."""
+
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+
+from loopserve.scheduler.records import RecordLog, RecordPool
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_record_is_free_or_taken_and_never_both(seed):
+    random, pool, held, lives = Random(seed), RecordPool(40), [], Counter()
+    for _ in range(300):
+        if held and random.random() < 0.45:
+            pool.give(held.pop(random.randrange(len(held))))
+        else:
+            held.append(pool.take(random.randint(0, min(pool.free, 9))))
+            lives.update(held[-1].tolist())
+        taken = sorted(record for records in held for record in records.tolist())
+        assert pool.taken_ids().tolist() == taken
+        assert sorted(taken + pool.free_ids().tolist()) == list(range(1, 41))
+    assert pool.lives.tolist() == [lives[record] for record in range(41)]
+
+
+def test_taking_too_many_changes_nothing():
+    pool = RecordPool(3)
+    with pytest.raises(AssertionError, match="4 records are wanted and 3 are free"):
+        pool.take(4)
+    assert pool.take(3).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_the_log_keeps_what_each_slot_used_as_it_grows(width):
+    random, log, expected = np.random.default_rng(width), RecordLog(3), [[], [], []]
+    for tick in range(1000):
+        slots = np.flatnonzero(random.random(3) < 0.8)
+        new_records, used = random.integers(1, 10**6, (len(slots), width)), random.integers(0, width + 1, len(slots))
+        log.append(slots, new_records, used.astype(np.int32))
+        for slot, grant, count in zip(slots, new_records, used, strict=True):
+            expected[slot] += grant[:count].tolist()
+        if tick % 97 == 0:
+            log.clear(2)
+            expected[2] = []
+    assert [log.of(slot).tolist() for slot in range(3)] == expected
+    assert len(expected[0]) > 256
