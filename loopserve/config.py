@@ -3,10 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from loopserve.checks import Checker
 from loopserve.errors import ConfigError
+from loopserve.settings import check_settings, setting
+
+if TYPE_CHECKING:
+    import torch
 
 DTYPES = {
     "float32": "float32",
@@ -20,92 +24,110 @@ DTYPES = {
     "auto": "auto",
 }
 
-DRAFT_ROWS = 128  # past this a row costs about as much as it can save
+DRAFT_ROWS = 128  # with more rows in a tick, a draft costs about as much as it can save
 
 _check = Checker(ConfigError)
+
+
+def _model(value: object) -> object:
+    if not isinstance(value, str | os.PathLike):
+        raise _check.refuse("model", '"demo", a folder or a Hub id', value)
+    return value
+
+
+def _hf_overrides(value: object) -> object:
+    if not isinstance(value, Mapping):
+        raise _check.refuse("hf_overrides", "a mapping", value)
+    return value
+
+
+def _dtype(value: object) -> object:
+    _check.choice("dtype", str(value).removeprefix("torch."), DTYPES)
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """The arguments of `LLM`."""
 
-    model: str | os.PathLike[str] = "demo"
-    """"demo", a folder or a Hub id."""
-    revision: str | None = None
-    """A branch, tag or commit on the Hub."""
-    load_format: str = "auto"
-    """"dummy" makes seeded random weights from config.json."""
-    hf_overrides: Mapping[str, Any] | None = None
-    """Entries that replace those of config.json."""
-    device: Any = "auto"
-    """"auto", "cpu", "cuda" or "cuda:N". Several ranks take the cards from there on, or a list: "cuda:2,cuda:0"."""
-    dtype: Any = "auto"
-    """"float32", "bfloat16" or "float16". "auto" is float32 on a CPU; on a GPU, bfloat16 unless stored as float16."""
-    max_num_seqs: int = 256
-    """Samples that run at once."""
-    max_model_len: int | None = None
-    """Prompt plus output. None takes the checkpoint's limit, or what the KV pool holds if that is less."""
-    max_num_batched_tokens: int = 2048
-    """Prompt positions in one tick. Running samples get their rows on top of these, so prompts never starve them."""
-    gpu_memory_utilization: float = 0.9
-    """The share of the card that weights, buffers and KV may take together."""
-    kv_cache_memory_bytes: int | None = None
-    """The size of the KV pool on each rank, instead of sizing it from free memory."""
-    kv_layout: str = "alias"
-    """"copy" stores every loop of every token, and copies a token's KV into the loops that it skips."""
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    """Launch each kernel from Python, without CUDA graphs."""
-    async_scheduling: bool = True
-    """Keep a few ticks queued on a GPU. False waits for each tick, which helps when debugging."""
-    command_route: str = "mapped"
-    """The device reads and writes pinned host memory directly ("mapped"), or through asynchronous copies ("copy")."""
-    logprobs_mode: str = "raw"
-    """"processed" reports the distribution that was sampled: after penalties, temperature and filters."""
-    seed: int = 0
-    """Of the random first state that some models give each position. Requests have their own seeds."""
-    speculate: bool | None = None
-    """Start a token's successors on a guess, while that pays. None does so on a GPU, for the models that allow it."""
-    tensor_parallel_size: int = 1
-    """Ranks that share each layer's heads and MLP."""
-    pipeline_parallel_size: int = 1
-    """Stages, each with a run of the layers."""
-    rank_timeout: float = 60
-    """Seconds for which a tick or a transition may wait for another rank before the engine fails."""
+    model: str | os.PathLike[str] = setting("demo", "A folder, a Hugging Face Hub id, or demo.", "MODEL", check=_model)
+    revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "NAME")
+    load_format: str = setting(
+        "auto", "auto, or dummy for random weights.", "NAME", choices=("auto", "safetensors", "dummy")
+    )
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, "Entries that replace those of config.json.", "JSON", check=_hf_overrides
+    )
+    device: Any = setting("auto", "auto, cpu, cuda or cuda:N; for ranks, also a list such as cuda:2,cuda:0.", "NAME")
+    dtype: Any = setting("auto", "auto, bfloat16, float16 or float32.", "NAME", check=_dtype)
+    max_num_seqs: int = setting(256, "Samples that run at once.", "N", low=1, high=16384)
+    max_model_len: int | None = setting(None, "Tokens in a prompt and its answer together.", "N", low=2)
+    max_num_batched_tokens: int = setting(
+        2048, "Prefill rows in one tick; decode rows come on top.", "N", low=1, high=65536
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "Share of the GPU's memory to use.", "SHARE", low=0, high=1, above=True
+    )
+    kv_cache_memory_bytes: int | None = setting(None, "Size of the KV pool, in bytes or as in 4GiB.", "SIZE", low=1)
+    kv_layout: str = setting(
+        "alias", "alias stores only the loops that ran; copy stores all.", "NAME", choices=("alias", "copy")
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    enforce_eager: bool = setting(False, "Run without CUDA graphs.")
+    async_scheduling: bool = setting(True, "Keep a few ticks queued on a GPU.")
+    command_route: str = setting(
+        "mapped", "How a GPU reaches host memory: mapped or copy.", "NAME", choices=("mapped", "copy")
+    )
+    logprobs_mode: str = setting(
+        "raw",
+        "raw, or processed: as sampled, after temperature and filters.",
+        "NAME",
+        choices=("raw", "processed", "raw_logprobs", "processed_logprobs"),
+    )
+    seed: int = setting(0, "Of the random first state that Huginn gives each position.", "N", low=0, high=2**31 - 1)
+    speculate: bool | None = setting(
+        None, "Start the next tokens on drafts from early loops; the output is the same. Default: on a GPU."
+    )
+    tensor_parallel_size: int = setting(1, "Devices that share each layer.", "N", low=1)
+    pipeline_parallel_size: int = setting(1, "Stages that the layers are divided among.", "N", low=1)
+    rank_timeout: float = setting(60, "How long to wait for another rank before failing.", "SECONDS", low=1, high=86400)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, str | os.PathLike):
-            raise _check.refuse("model", '"demo", a folder or a Hub id', self.model)
-        if self.hf_overrides is not None and not isinstance(self.hf_overrides, Mapping):
-            raise _check.refuse("hf_overrides", "a mapping", self.hf_overrides)
-        _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
-        _check.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)
-        _check.choice("kv_layout", self.kv_layout, ("alias", "copy"))
-        _check.choice("command_route", self.command_route, ("mapped", "copy"))
-        _check.choice("logprobs_mode", self.logprobs_mode, ("raw", "processed", "raw_logprobs", "processed_logprobs"))
-        _check.integer("seed", self.seed, 0, 2**31 - 1)
-        _check.integer("max_num_seqs", self.max_num_seqs, 1, 16384)
-        _check.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 65536)
-        _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        if self.max_model_len is not None:
-            _check.integer("max_model_len", self.max_model_len, 2)
-        if self.kv_cache_memory_bytes is not None:
-            _check.integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
-        for name in ("enable_prefix_caching", "enforce_eager", "async_scheduling"):
-            _check.flag(name, getattr(self, name))
-        if self.speculate is not None:
-            _check.flag("speculate", self.speculate)
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-            _check.integer(name, getattr(self, name), 1)
-        _check.number("rank_timeout", self.rank_timeout, 1, 86400)
+        check_settings(self, _check)
 
     @property
     def ranks(self) -> int:
-        return int(self.tensor_parallel_size * self.pipeline_parallel_size)
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def dtype_name(self) -> str:
         return DTYPES[str(self.dtype).removeprefix("torch.")]
+
+
+class EngineOptions(TypedDict, total=False):
+    """The fields of `EngineConfig` other than `model`, as keyword arguments that editors and type checkers can see."""
+
+    revision: str | None
+    load_format: str
+    hf_overrides: Mapping[str, Any] | None
+    device: "str | torch.device"
+    dtype: "str | torch.dtype"
+    max_num_seqs: int
+    max_model_len: int | None
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    kv_cache_memory_bytes: int | None
+    kv_layout: str
+    enable_prefix_caching: bool
+    enforce_eager: bool
+    async_scheduling: bool
+    command_route: str
+    logprobs_mode: str
+    seed: int
+    speculate: bool | None
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    rank_timeout: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,12 +196,11 @@ class ModelShape:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Records alone cannot continue a prompt that has also left a state in its slot."""
+        """A Mamba layer's state is not in the records, so a cached prefix would not be enough to continue from."""
         return not self.mamba.layers
 
     @property
     def record_shape(self) -> tuple[int, int, int, int]:
-        """One position at one loop: [layer, K or V, head, channel]."""
         return max(self.num_layers, self.outer_layers, 1), 2, self.num_kv_heads, self.head_dim
 
 
@@ -192,21 +213,21 @@ class Capacity:
     loops: int
     """The most records that one position can hold."""
     prefill_rows: int
-    """Rows of prompts and of rebuilt outputs in one tick."""
+    """The most prefill rows in one tick."""
     records: int
     """Usable records, with ids from 1. Record 0 is scratch."""
     copies_kv: bool
+    """The baseline `kv_layout="copy"`, in which a token takes a record for every loop when it starts."""
     window: int = 1
-    """The most positions that one slot decodes at once. All but the first run on a guess."""
+    """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
 
     @property
     def decode_positions(self) -> int:
-        """Places for the state of a decoding position."""
         return self.slots * self.window
 
     @property
     def draft_rows(self) -> int:
-        """The most live rows in a tick with guesses."""
+        """The most decode rows in a tick that has drafts."""
         return min(self.decode_positions, DRAFT_ROWS) if self.window > 1 else 0
 
     @property
@@ -219,12 +240,12 @@ class Capacity:
 
     @property
     def records_per_row(self) -> int:
-        """The most records that one row takes in one tick."""
+        """The most records that one decode row takes in one tick."""
         return self.loops if self.copies_kv else 1
 
     @property
     def spare_records(self) -> int:
-        """The copy layout needs a full grant even in mid-token."""
+        """The copy layout must offer a row a whole token's records in every tick, even in the middle of a token."""
         return self.records_per_row if self.copies_kv else 0
 
     def tokens_in_pool(self, loops: int) -> int:
@@ -233,5 +254,5 @@ class Capacity:
 
     @property
     def upload_positions(self) -> int:
-        """Positions whose tables one tick's commands can carry."""
+        """The most positions whose page table entries one tick's commands can carry."""
         return max(self.positions, 2**18 // max(self.loops, 4))

@@ -1,45 +1,83 @@
-"""Lets commands share a dataclass of flags, which typer cannot do by itself."""
+"""Turns the settings of a dataclass into flags that several commands share, which typer cannot do by itself."""
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, ClassVar, get_type_hints
+import logging
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 
 import typer
 
+from loopserve.checks import Checker
+from loopserve.cli.errors import InputError
+from loopserve.settings import declared
+
 Command = Callable[..., None]
 
-
-def flag(text: str, *names: str, metavar: str | None = None) -> Any:
-    """A field of a `FlagGroup`. None means that the user did not set it."""
-    return field(default=None, metadata={"help": text, "names": names, "metavar": metavar})
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
-@dataclass(frozen=True, kw_only=True)
+class Spelling(NamedTuple):
+    """How a setting is typed, where its name and type do not tell."""
+
+    kind: Any = None
+    parse: Callable[[Any], Any] | None = None
+    names: tuple[str, ...] = ()
+    hint: str = ""
+
+
 class FlagGroup:
     target: ClassVar[type]
-    """The dataclass that the flags set. `--help` shows its defaults."""
+    """The dataclass whose settings become flags."""
+    spellings: ClassVar[Mapping[str, Spelling]] = {}
+    without_flag: ClassVar[Collection[str]] = ()
 
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+    def __init__(self, **typed: Any) -> None:
+        self.given = {name: value for name, value in typed.items() if value is not None}
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments of `target`: only those that were set."""
+        parsers = {name: own.parse for name, own in self.spellings.items() if own.parse}
+        return {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
+
+    @classmethod
+    def parameters(cls, defaults: Mapping[str, object]) -> dict[str, inspect.Parameter]:
+        found = {}
+        for name, (setting, kind, _) in declared(cls.target).items():
+            if name in cls.without_flag:
+                continue
+            spelling, flag = cls.spellings.get(name, Spelling()), name.replace("_", "-")
+            kind = spelling.kind or (kind if kind in (bool, int, float, Path) else str)
+            default = defaults.get(name, getattr(cls.target, name, None))
+            names = spelling.names or [
+                f"--{flag}/--no-{flag}" if kind is bool and default is not False else f"--{flag}"
+            ]
+            shown = "" if default is None or kind is bool else f" Default: {default}."
+            text = setting.help + spelling.hint + shown
+            option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
+            found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))
+        return found
 
 
-def with_flags(*, omit: Collection[str] = (), **defaults: object) -> Callable[[Command], Command]:
-    """Replaces each parameter that is annotated with a `FlagGroup` by that group's flags.
+def with_flags(
+    *, omit: Collection[str] = (), log_level: str = "warning", **defaults: object
+) -> Callable[[Command], Command]:
+    """Replaces each parameter that is annotated with a `FlagGroup` by that group's flags, and adds --log-level.
 
-    `omit` names the fields that the command would not honour. `defaults` are the command's own, by field name.
+    `omit` names the settings that the command would not honour. `defaults` are the command's own, by setting.
     """
 
     def decorate(command: Command) -> Command:
         hints = get_type_hints(command, include_extras=True)
         groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and issubclass(hint, FlagGroup)}
-        members = {name: [item.name for item in fields(group)] for name, group in groups.items()}
+        members = {name: group.parameters(defaults) for name, group in groups.items()}
         if unknown := {*omit, *defaults}.difference(*members.values()):
             raise TypeError(f"{command.__name__} has no flags named {sorted(unknown)}")
 
         @functools.wraps(command)
-        def run(**values: Any) -> None:
+        def run(log_level: str, **values: Any) -> None:
+            _start_logging(log_level)
             built = {
                 name: group(**{member: values.pop(member, defaults.get(member)) for member in members[name]})
                 for name, group in groups.items()
@@ -51,8 +89,11 @@ def with_flags(*, omit: Collection[str] = (), **defaults: object) -> Callable[[C
             for name, parameter in inspect.signature(command).parameters.items()
             if name not in groups
         ]
-        for group in groups.values():
-            parameters += [parameter for parameter in _parameters(group, defaults) if parameter.name not in omit]
+        parameters += [own for group in members.values() for name, own in group.items() if name not in omit]
+        option = typer.Option(
+            help=f"{', '.join(_LOG_LEVELS)}. Default: {log_level}.", metavar="LEVEL", show_default=False
+        )
+        parameters.append(_parameter("log_level", Annotated[str, option], log_level))
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -60,23 +101,12 @@ def with_flags(*, omit: Collection[str] = (), **defaults: object) -> Callable[[C
     return decorate
 
 
-def _parameters(group: type[FlagGroup], defaults: dict[str, object]) -> list[inspect.Parameter]:
-    hints, parameters = get_type_hints(group), []
-    for item in fields(group):
-        default = defaults.get(item.name, getattr(group.target, item.name, None))
-        suffix = "" if default is None or isinstance(default, bool) else f" Default: {default}."
-        option = typer.Option(
-            *item.metadata["names"],
-            help=item.metadata["help"] + suffix,
-            metavar=item.metadata["metavar"],
-            show_default=False,
-        )
-        parameters.append(
-            inspect.Parameter(
-                item.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=defaults.get(item.name),
-                annotation=Annotated[hints[item.name], option],
-            )
-        )
-    return parameters
+def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _start_logging(level: str) -> None:
+    level = Checker(InputError).choice("--log-level", level.lower(), _LOG_LEVELS)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("loopserve", "uvicorn"):
+        logging.getLogger(name).setLevel(level.upper())

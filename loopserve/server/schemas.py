@@ -6,9 +6,9 @@ list's length before its entries, and say more clearly than pydantic's what a un
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
@@ -40,7 +40,32 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body):
+_HTTP_FORMS: dict[str, Any] = {
+    "n": (int, Field(1, ge=1, le=MAX_N)),
+    "logit_bias": (Annotated[dict[str, float] | None, SkipValidation], None),
+    "stop": (Annotated[str | list[str] | None, SkipValidation], None),
+    "stop_token_ids": (Annotated[list[int] | None, SkipValidation], None),
+    "exit_trace": (Annotated[list[int], Field(fail_fast=True)] | None, None),
+}
+"""Settings whose type or limit over HTTP is not the one in `SamplingParams`."""
+_LEFT_TO_ROUTES = ("max_tokens", "logprobs", "prompt_logprobs")
+
+if TYPE_CHECKING:
+
+    class SamplingBody(Body):
+        n: int
+        exit_trace: list[int] | None
+
+else:
+    _fields = {item.name: (item.type, item.default) for item in fields(SamplingParams)} | _HTTP_FORMS
+    SamplingBody = create_model(
+        "SamplingBody", __base__=Body, **{name: own for name, own in _fields.items() if name not in _LEFT_TO_ROUTES}
+    )
+
+
+class GenerationBody(SamplingBody):
+    """The fields that both routes take: those of `SamplingParams`, and the ones below."""
+
     labels = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -58,26 +83,7 @@ class GenerationBody(Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_N)
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: SkipValidation[dict[str, float] | None] = None
-    seed: int | None = None
-    stop: SkipValidation[str | list[str] | None] = None
-    stop_token_ids: SkipValidation[list[int] | None] = None
     include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    exit_threshold: float | None = None
-    min_loops: int = 1
-    max_loops: int | None = None
-    exit_delay: int = 0
-    exit_trace: Annotated[list[int], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -85,7 +91,7 @@ class GenerationBody(Body):
     def sampling(self, **resolved: Any) -> SamplingParams:
         """`resolved` are the settings that a route spells in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
-        given.update(logit_bias=_by_token_id(self.logit_bias), stop=None if self.stop == "" else self.stop)
+        given.update(logit_bias=_by_token_id(given["logit_bias"]), stop=None if given["stop"] == "" else given["stop"])
         return SamplingParams(**given | resolved)
 
 

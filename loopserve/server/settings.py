@@ -5,6 +5,9 @@ from pathlib import Path
 
 from loopserve.checks import Checker
 from loopserve.errors import ConfigError
+from loopserve.settings import setting
+
+KEY_VARIABLE = "LOOPSERVE_API_KEY"
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 1024
@@ -18,15 +21,14 @@ _check = Checker(ConfigError)
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: str | None = None
-    api_key: str | None = None
-    enable_control: bool = False
-    weights_root: Path | None = None
-    max_open_samples: int = 16384
-    """Samples of all calls that are not yet answered, whether they wait or run."""
-    drain_timeout: float = 30.0
+    host: str = setting("127.0.0.1", "Address to listen on; 0.0.0.0 is all of them.", "ADDRESS")
+    port: int = setting(8000, "Port to listen on; 0 picks a free one.", "N")
+    served_model_name: str | None = setting(None, "The model's name in requests. Default: MODEL.", "NAME")
+    api_key: str | None = setting(None, f"Ask clients for this bearer token. Default: ${KEY_VARIABLE}.", "KEY")
+    enable_control: bool = setting(False, "Add the routes that pause, sleep and update weights.")
+    weights_root: Path | None = setting(None, "The folder below which new weights may be read.", "FOLDER")
+    max_open_samples: int = setting(16384, "Samples that may wait or run before calls get 429.", "N")
+    drain_timeout: float = setting(30.0, "How long open requests may go on after SIGTERM.", "SECONDS")
 
     def __post_init__(self) -> None:
         _check.integer("--port", self.port, 0, 65535)

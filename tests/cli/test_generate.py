@@ -123,7 +123,7 @@ def test_biases_and_penalties_change_the_answer(run):
 
 
 def test_every_sampling_setting_is_a_flag():
-    assert {item.name for item in fields(SamplingFlags)} == {item.name for item in fields(SamplingParams)}
+    assert set(SamplingFlags.parameters({})) == {item.name for item in fields(SamplingParams)}
 
 
 def test_only_the_flags_that_were_set_reach_the_engine():

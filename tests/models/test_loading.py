@@ -59,10 +59,10 @@ def test_damaged_weights_are_refused(make_llm, folder):
 def test_shards_load_like_one_file(make_llm, folder):
     tensors = load_file(DEMO / "model.safetensors") | {"model.rotary_emb.inv_freq": torch.zeros(16)}
     (folder / "model.safetensors").unlink()
-    decode_positions = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
-    for shard in set(decode_positions.values()):
-        save_file({name: tensors[name].float() for name in tensors if decode_positions[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": decode_positions}))
+    shards = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({name: tensors[name].float() for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert make_llm(folder).generate("1+2=", GREEDY)[0].outputs == make_llm().generate("1+2=", GREEDY)[0].outputs
 
 

@@ -45,7 +45,10 @@ def _weigh(
     BLOCK: tl.constexpr,
     STRICT: tl.constexpr = False,
 ) -> Value:
-    """The mass of the logits from `pivot` up (their number, if `inverse_temperature` is 0), and the nearest on either side."""
+    """The mass of the logits from `pivot` up, and the nearest logit on either side of `pivot`.
+
+    With an `inverse_temperature` of 0 the mass is their number.
+    """
     mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     below = tl.full((BLOCK,), LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
