@@ -1,5 +1,6 @@
 """An inference engine for looped language models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from loopserve.errors import (
@@ -14,6 +15,7 @@ from loopserve.outputs import CompletionOutput, EngineStats, Logprob, RequestOut
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
+    from loopserve.async_llm import AsyncLLM
     from loopserve.llm import LLM
     from loopserve.replicas.llm import ReplicatedLLM
 
@@ -21,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
@@ -35,15 +38,11 @@ __all__ = [
     "SamplingParams",
 ]
 
+_NEED_TORCH = {"LLM": "loopserve.llm", "AsyncLLM": "loopserve.async_llm", "ReplicatedLLM": "loopserve.replicas.llm"}
+
 
 def __getattr__(name: str) -> object:
-    """The two kinds of `LLM` are imported on first use, because PyTorch takes seconds to load."""
-    if name == "LLM":
-        from loopserve.llm import LLM
-
-        return LLM
-    if name == "ReplicatedLLM":
-        from loopserve.replicas.llm import ReplicatedLLM
-
-        return ReplicatedLLM
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """These are imported on first use, because PyTorch takes seconds to load."""
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_NEED_TORCH[name]), name)

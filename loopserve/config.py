@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from loopserve.checks import Checker
 from loopserve.errors import ConfigError
@@ -99,6 +99,9 @@ class EngineConfig:
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    def shard(self, rank: int) -> "Shard":
+        return Shard(rank, self.tensor_parallel_size, self.pipeline_parallel_size)
+
     @property
     def dtype_name(self) -> str:
         return DTYPES[str(self.dtype).removeprefix("torch.")]
@@ -128,6 +131,32 @@ class EngineOptions(TypedDict, total=False):
     tensor_parallel_size: int
     pipeline_parallel_size: int
     rank_timeout: float
+
+
+class Shard(NamedTuple):
+    """One rank's place among the tensor-parallel and pipeline-parallel ranks. A stage's ranks are consecutive."""
+
+    rank: int = 0
+    tp_size: int = 1
+    pp_size: int = 1
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
+
+    @property
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
+
+    @property
+    def is_driver(self) -> bool:
+        """Rank 0 has what stands outside the layers: the embedding, the last norm, the gate and the head."""
+        return self.rank == 0
+
+    @property
+    def runs_whole_tick(self) -> bool:
+        """Whether this rank ends a loop right after its own layers, which a pipeline's rank 0 cannot."""
+        return self.is_driver and self.pp_size == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +215,10 @@ class ModelShape:
         return self.num_kv_heads * self.head_dim
 
     @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.query_size, self.key_size, self.key_size
+
+    @property
     def loop_limit(self) -> int:
         return self.num_loops + self.extra_loops
 
@@ -198,10 +231,6 @@ class ModelShape:
     def shares_prefixes(self) -> bool:
         """A Mamba layer's state is not in the records, so a cached prefix would not be enough to continue from."""
         return not self.mamba.layers
-
-    @property
-    def record_shape(self) -> tuple[int, int, int, int]:
-        return max(self.num_layers, self.outer_layers, 1), 2, self.num_kv_heads, self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,3 +23,11 @@ class EngineStateError(LoopserveError, RuntimeError):
 
 class DeviceMemoryError(LoopserveError, RuntimeError):
     """The device has too little free memory."""
+
+
+class EngineDeadError(EngineStateError):
+    """The engine behind an `AsyncLLM` has failed or is closed. Callers know it as an `EngineStateError`."""
+
+
+class LinkError(RuntimeError):
+    """Another rank could not be reached. It never leaves the engine, which fails with an `EngineStateError`."""

@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from rich.console import Console
 from rich.progress import track
 
-from loopserve.config import EngineConfig
-from loopserve.engine.input_processor import Prompt
+from loopserve.config import EngineConfig, EngineOptions
+from loopserve.engine import Engine
+from loopserve.engine.protocol import Prompt
 from loopserve.errors import InvalidRequestError
-from loopserve.executor import start_engine
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
@@ -22,11 +22,12 @@ Message = Mapping[str, Any]
 class LLM:
     """A model, loaded and ready. `model` is "demo", a folder or a Hub id; `EngineConfig` lists the options.
 
-    As a context manager it releases everything that it holds.
+    Several threads may call it at once, and their prompts then run in one batch. As a context manager it releases
+    everything that it holds.
     """
 
-    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
-        self.engine = start_engine(EngineConfig(model=model, **options))
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Unpack[EngineOptions]) -> None:
+        self.engine = Engine(EngineConfig(model=model, **options))
 
     def generate(
         self,
@@ -43,7 +44,7 @@ class LLM:
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
         if len(params) != len(batch):
             raise InvalidRequestError(f"there are {len(batch)} prompts and {len(params)} sets of sampling settings")
-        with closing(self.engine._complete(batch, params)) as results:
+        with closing(self.engine.generate(batch, params)) as results:
             return list(track(results, "Generating", len(batch), console=Console(stderr=True)) if use_tqdm else results)
 
     def chat(

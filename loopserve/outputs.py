@@ -25,7 +25,7 @@ class WeightSpan(TypedDict):
 
 
 class Cursor(NamedTuple):
-    """How long a transcript was at some moment."""
+    """How many tokens and pieces of text a sample had at some moment."""
 
     tokens: int = 0
     pieces: int = 0
@@ -42,7 +42,7 @@ class SampleData:
     logprobs: Sequence[dict[int, Logprob]] | None = None
     pieces: list[str] = field(default_factory=list)
 
-    def mark(self) -> Cursor:
+    def end(self) -> Cursor:
         return Cursor(len(self.token_ids), len(self.pieces))
 
 
@@ -65,29 +65,29 @@ class CompletionOutput:
         self.finish_reason = finish_reason
         self.stop_reason = stop_reason
         """The stop string or the entry of `stop_token_ids` that ended the sample, or the message of an error."""
-        self._all, self._since, self._until = data, since, data.mark()
+        self.data, self.since, self.until = data, since, data.end()
 
     @cached_property
     def text(self) -> str:
-        return "".join(self._all.pieces[: self._until.pieces])
+        return "".join(self.data.pieces[: self.until.pieces])
 
     @cached_property
     def token_ids(self) -> list[int]:
-        return self._all.token_ids[: self._until.tokens]
+        return self.data.token_ids[: self.until.tokens]
 
     @cached_property
     def exit_depths(self) -> list[int]:
         """The loops behind the state that each token was sampled from. Entry 0 is the prompt's."""
-        return self._all.exit_depths[: self._until.tokens]
+        return self.data.exit_depths[: self.until.tokens]
 
     @cached_property
     def token_logprobs(self) -> list[float]:
-        return self._all.token_logprobs[: self._until.tokens]
+        return self.data.token_logprobs[: self.until.tokens]
 
     @cached_property
     def logprobs(self) -> list[dict[int, Logprob]] | None:
         """For each position, the sampled token and the most likely ones. None unless the request asked."""
-        return None if self._all.logprobs is None else list(self._all.logprobs[: self._until.tokens])
+        return None if self.data.logprobs is None else list(self.data.logprobs[: self.until.tokens])
 
     @property
     def cumulative_logprob(self) -> float:
@@ -96,7 +96,7 @@ class CompletionOutput:
     @cached_property
     def weight_versions(self) -> list[WeightSpan]:
         spans: list[WeightSpan] = []
-        for at, version in enumerate(self._all.versions[: self._until.tokens]):
+        for at, version in enumerate(self.data.versions[: self.until.tokens]):
             if not spans or spans[-1]["version"] != version:
                 spans.append({"version": version, "start": at, "end": at})
             spans[-1]["end"] = at + 1
@@ -104,15 +104,15 @@ class CompletionOutput:
 
     @property
     def new_text(self) -> str:
-        return "".join(self._all.pieces[self._since.pieces : self._until.pieces])
+        return "".join(self.data.pieces[self.since.pieces : self.until.pieces])
 
     @property
     def new_token_ids(self) -> list[int]:
-        return self._all.token_ids[self._since.tokens : self._until.tokens]
+        return self.data.token_ids[self.since.tokens : self.until.tokens]
 
     @property
     def new_exit_depths(self) -> list[int]:
-        return self._all.exit_depths[self._since.tokens : self._until.tokens]
+        return self.data.exit_depths[self.since.tokens : self.until.tokens]
 
     def _fields(self) -> dict[str, object]:
         names = "index text token_ids exit_depths token_logprobs logprobs finish_reason stop_reason"
@@ -162,12 +162,12 @@ class EngineStats:
     prefix_queried_tokens: int
     prefix_hit_tokens: int
     rows_per_depth: tuple[int, ...]
-    """Positions computed at loop 1, 2, and so on, prompts included and wrong guesses left out."""
+    """Positions computed at loop 1, 2, and so on, prompts included and rejected drafts left out."""
     offloaded_bytes: int
     """KV copied to host memory by all suspends so far."""
     weight_version: int
     guesses_made: int = 0
-    """Positions that were started before their token was final."""
+    """Draft tokens: positions that were started before their token was final."""
     guesses_accepted: int = 0
     decode_ticks: int = 0
     """The ticks launched for each sample after its prompt, added up."""
@@ -176,5 +176,5 @@ class EngineStats:
 
     @property
     def ticks_per_token(self) -> float:
-        """Without guesses, this is about the mean exit depth."""
+        """Without speculation, this is about the mean exit depth."""
         return self.decode_ticks / max(self.decoded_tokens, 1)

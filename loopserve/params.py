@@ -53,7 +53,7 @@ class SamplingParams:
     top_p: float = setting(
         1.0, "Keep the likeliest tokens up to this total probability.", "P", low=0, high=1, above=True
     )
-    top_k: int = setting(0, "Keep this many of the likeliest tokens; 0 keeps all.", "N", low=-1)
+    top_k: int = setting(0, "Keep this many of the likeliest tokens; 0 keeps all.", "N", low=-1, on_device=True)
     min_p: float = setting(0.0, "Drop tokens below this share of the likeliest.", "P", low=0, high=1)
     presence_penalty: float = setting(
         0.0, "Taken off the logit of each token in the answer so far.", "X", low=-2, high=2, on_device=True
@@ -86,6 +86,7 @@ class SamplingParams:
         "P",
         low=0,
         high=1,
+        on_device=True,
     )
     min_loops: int = setting(1, "Fewest loops for a token.", "N", low=1)
     max_loops: int | None = setting(None, "Most loops for a token. Default: the model's.", "N", low=1)

@@ -13,7 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from loopserve import LLM
-from loopserve.engine import Engine, core
+from loopserve.engine import Engine
+from loopserve.worker import worker
 from tests.doubles import SimulatedGpu
 from tests.families import FAMILIES, write_family
 
@@ -35,16 +36,16 @@ def audited_engines(monkeypatch):
         start(engine, config)
         steps[engine] = 0
 
-    def audited_advance(engine):
-        advance(engine)
+    def audited_advance(engine, *arguments):
+        advance(engine, *arguments)
         steps[engine] = steps.get(engine, 0) + 1
         if steps[engine] % AUDIT_EVERY == 0 and engine.stats().record_bytes < 2**16:
-            engine._audit()
+            engine.audit()
 
     def audited_close(engine):
         try:
             if engine._out_of_service is None:
-                engine._audit()
+                engine.audit()
                 stats = engine.stats()
                 if not engine.has_unfinished_requests():
                     assert (stats.slots_used, stats.waiting) == (0, 0)
@@ -74,7 +75,7 @@ def make_llm(monkeypatch):
             device = SimulatedGpu(late=options.get("command_route") != "copy")
         with monkeypatch.context() as patch:
             if not isinstance(device, str):
-                patch.setattr(core, "choose_platform", lambda _: device)
+                patch.setattr(worker, "choose_platform", lambda _: device)
             return LLM(model, device=device if isinstance(device, str) else "cpu", **SMALL | options)
 
     return make

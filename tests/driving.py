@@ -13,9 +13,24 @@ def finish(engine):
 
 def assert_same(output, reference, device="cpu"):
     """Bit for bit on a GPU, and up to float32 rounding on a CPU."""
+    tolerance = 0 if device == "cuda" else 1e-4
+    assert_same_logprobs(output.prompt_logprobs, reference.prompt_logprobs, tolerance)
     for sample, wanted in zip(output.outputs, reference.outputs, strict=True):
         assert sample.token_ids == wanted.token_ids
         assert sample.exit_depths == wanted.exit_depths
         assert (sample.text, sample.finish_reason) == (wanted.text, wanted.finish_reason)
-        tolerance = 0 if device == "cuda" else 1e-4
         assert sample.token_logprobs == pytest.approx(wanted.token_logprobs, rel=0, abs=tolerance)
+        assert_same_logprobs(sample.logprobs, wanted.logprobs, tolerance)
+
+
+def assert_same_logprobs(found, wanted, tolerance):
+    """With a tolerance, ranks are not compared: rounding can swap two unlikely tokens that are not even listed."""
+    if not tolerance or found is None or wanted is None:
+        assert found == wanted
+        return
+
+    def values(positions):
+        return {(at, token): own.logprob for at, each in enumerate(positions) for token, own in (each or {}).items()}
+
+    assert len(found) == len(wanted)
+    assert values(found) == pytest.approx(values(wanted), rel=0, abs=tolerance)

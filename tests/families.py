@@ -6,9 +6,9 @@ import shutil
 import torch
 from safetensors.torch import save_file
 
-from loopserve.models import describe
-from loopserve.models.weights import Weights
-from loopserve.worker.memory import BumpAllocator
+from loopserve.layers.loader import WeightLoader
+from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models import model_from_config
 from tests.checkpoints import DEMO, write_tiny_llama
 
 SIZES = {
@@ -59,15 +59,18 @@ MIXED_EXITS = {"huginn": 0.9}
 """Thresholds at which tokens leave at several depths, where the checkpoint's own does not give that."""
 
 
+def weight_targets(config):
+    model_from_config(config).build(weights := WeightMap(on_meta, torch.float32))
+    return weights.targets
+
+
 def write_family(family, folder, **changes):
     if family == "ouro":
         return DEMO
     if family == "llama":
         return write_tiny_llama(folder)
     config = CONFIGS[family] | changes
-    model = describe(config)
-    weights = Weights(model.place_weights(BumpAllocator(), torch.float32), model.aliases)
-    save_file(dict(weights.random(torch.device("cpu"))), folder / "model.safetensors")
+    save_file(dict(WeightLoader(weight_targets(config), {}).random(torch.device("cpu"))), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(DEMO / name, folder)

@@ -9,17 +9,19 @@ import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.bench import guessing, host, idle, stock_settings, timing, workloads
+from loopserve.bench import host, idle, speculation, stock_settings, timing, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
 from loopserve.bench.suites import SUITES, measure, prepared
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
-from loopserve.models import describe
-from loopserve.worker.memory import BumpAllocator
+from loopserve.layers.kv_cache import KVCache
+from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models import model_from_config
 from loopserve.worker.platform import Platform
+from tests.families import weight_targets
 
-OURO = describe(OURO_1_4B).shape
+OURO = model_from_config(OURO_1_4B).shape
 SMALL_DEMO = "--model=demo", "--max-num-seqs=8", "--max-num-batched-tokens=24", "--max-model-len=32"
 
 
@@ -43,9 +45,9 @@ def tiny_preset(monkeypatch):
 
 
 def floor_of(config, requests):
-    model = describe(config)
-    model.place_weights(BumpAllocator(), torch.bfloat16)
-    return floor_seconds(model, 2, requests, 4, Ceilings(3e12, 7e14))
+    model = model_from_config(config)
+    spec = model.build(WeightMap(on_meta, torch.bfloat16))
+    return floor_seconds(spec, KVCache(model.shape, torch.bfloat16), requests, 4, Ceilings(3e12, 7e14))
 
 
 def bench(capsys, *arguments):
@@ -89,7 +91,7 @@ def test_huginns_floor_reads_prelude_coda_and_head_once_per_token():
     ],
 )
 def test_the_shapes_have_their_checkpoints_sizes(name, billions):
-    targets = describe(SHAPES[name]).place_weights(BumpAllocator(), torch.bfloat16)
+    targets = weight_targets(SHAPES[name])
     assert sum(target.view.numel() for target in targets.values()) / 1e9 == pytest.approx(billions, abs=6e-4)
 
 
@@ -153,7 +155,7 @@ def test_arranged_weights_guess_as_well_as_was_asked_and_the_plot_reads_them(cap
     monkeypatch.setitem(
         workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], throughput=[Workload("short", 2, 12, 16, waves=1)])
     )
-    monkeypatch.setattr(guessing, "SHARES", (0.0, 0.6))
+    monkeypatch.setattr(speculation, "SHARES", (0.0, 0.6))
     output = tmp_path / "out.json"
     assert bench(capsys, "--suite=speculation", "--max-num-batched-tokens=32", "--output", output)[0] == 0
     never, often = json.loads(output.read_text())["speculation"]

@@ -34,12 +34,12 @@ class Rival(Protocol):
 
 def _rival_rate(setup: Setup, workload: Workload, make: Callable[[Platform, int, int, int], Rival]) -> float:
     """A rival's batch moves in step, so each wave of requests takes equally long, and one is run."""
-    machine = setup.suspended_engine()._machine
-    prompts, seconds = [prompt for prompt, _ in replace(workload, waves=1).requests(machine.model.shape)], []
+    worker = setup.suspended_engine().worker
+    prompts, seconds = [prompt for prompt, _ in replace(workload, waves=1).requests(worker.model.shape)], []
     gc.collect()  # the previous rival's KV
-    machine.platform.empty_cache()
-    with machine.platform.active():
-        rival = make(machine.platform, workload.concurrency, workload.prompt, workload.output)
+    worker.platform.empty_cache()
+    with worker.platform.active():
+        rival = make(worker.platform, workload.concurrency, workload.prompt, workload.output)
         for _ in range(setup.repeats):
             start = time.perf_counter()
             tokens = sum(map(len, rival.generate(prompts)))
@@ -62,16 +62,16 @@ def stand_in(setup: Setup) -> Iterator[Row]:
     standin.require_supported(setup.outline())
     for workload in setup.short:
         engine = setup.suspended_engine()
-        model, batch = engine._machine.model, workload.concurrency
+        spec, batch = engine.worker.spec, workload.concurrency
         theirs, decoding = max(
-            (_rival_rate(setup, workload, partial(standin.StandIn, model, decoding=decoding)), decoding)
-            for decoding in standin.decodings(model, batch)
+            (_rival_rate(setup, workload, partial(standin.StandIn, spec, decoding=decoding)), decoding)
+            for decoding in standin.decodings(spec, batch)
         )
-        wave = replace(workload, waves=1, mix=FULL_DEPTH).requests(model.shape)
-        floor = floor_seconds(model, engine.dtype.itemsize, wave, batch, setup.ceilings)
+        wave = replace(workload, waves=1, mix=FULL_DEPTH).requests(spec.shape)
+        floor = floor_seconds(spec, engine.worker.kv_cache, wave, batch, setup.ceilings)
         yield {
             "concurrency": batch,
-            "stand_in_decoding": decoding if engine._platform.has_graphs else "eager",
+            "stand_in_decoding": decoding if engine.worker.platform.has_graphs else "eager",
             "stand_in_tokens_per_s": theirs,
             "share_of_floor_stand_in": theirs * floor / (batch * workload.output),
             **_beside_engine(setup, workload, theirs),
@@ -98,10 +98,10 @@ def _against_stock_ouro(setup: Setup) -> Iterator[Row]:
 
     for workload in setup.short:  # first, because a failure below may leave the device unusable
         _beside_engine(setup, workload, None)
-    machine = setup.suspended_engine()._machine
-    with machine.platform.active():
-        other = stock_ouro(cast(Ouro, machine.model), machine.weights.targets)
-    for setting in (Eager, Compiled) if machine.platform.has_graphs else (Eager,):
+    worker = setup.suspended_engine().worker
+    with worker.platform.active():
+        other = stock_ouro(cast(Ouro, worker.model), worker.loader.targets)
+    for setting in (Eager, Compiled) if worker.platform.has_graphs else (Eager,):
         for workload in setup.short:
             try:
                 theirs, failure = _rival_rate(setup, workload, partial(setting, other)), None

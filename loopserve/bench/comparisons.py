@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from math import prod
 from statistics import median
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from loopserve.bench import timing
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import CAPPED_SHARE, Workload
+from loopserve.layers.kv_cache import KVCache
 
 
 def _compare(
@@ -51,11 +51,11 @@ def _compare(
 def layouts(setup: Setup) -> Iterator[Row]:
     capped, values = setup.preset.capped, ("copy", "alias")
     yield from _compare(setup, setup.preset.compared, "kv_layout", values)
-    shape, itemsize = setup.outline().shape, getattr(torch, setup.options["dtype"]).itemsize
+    shape, dtype = setup.outline().shape, getattr(torch, setup.options["dtype"])
     records = int(
         CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude)
     )
-    pool = records * prod(shape.record_shape) * itemsize
+    pool = records * KVCache(shape, dtype).record_bytes
     yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
 
 

@@ -21,7 +21,7 @@ class _HostClock:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._device_seconds = engine, 0.0
         name = "collect" if engine.device.type == "cuda" else "launch"
-        setattr(engine._runner, name, self._excluded(getattr(engine._runner, name)))
+        setattr(engine.worker.runner, name, self._excluded(getattr(engine.worker.runner, name)))
 
     def _excluded(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any) -> Any:
@@ -43,11 +43,10 @@ def _measure(engine: Engine, clock: _HostClock, waiting: int, prompt: int, outpu
     queued = requests[0][0][:PROMPT], replace(requests[0][1], exit_trace=None)
     for index, (tokens, params) in enumerate(requests):
         hurried = [1] * output + list(params.exit_trace or ())[output:]  # one loop a token until the clock starts
-        engine.add_request(str(index), tokens, replace(params, exit_trace=hurried))
+        engine.submit(last := engine.prepare_request(str(index), tokens, replace(params, exit_trace=hurried)))
     for index in range(RUNNING, RUNNING + waiting):
         engine.add_request(str(index), *queued)
-    last = engine._requests[str(RUNNING - 1)].samples[0]
-    while last.generated < output:
+    while last.samples[0].generated < output:
         engine.step()
     seconds, stats = [clock.step() for _ in range(MEASURED_TICKS)], engine.stats()
     for index in range(RUNNING + waiting):

@@ -1,7 +1,7 @@
 """The share of a run in which the device has no tick to work on."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -50,21 +50,22 @@ def _event(device: torch.device) -> Any:
 @contextmanager
 def _recorded(engine: Engine) -> Iterator[list[Tick]]:
     """Puts an event on the engine's stream before and after each tick."""
-    runner: Any = engine._runner
-    submit, ticks = runner._submit, []
+    runner: Any = engine.worker.runner
+    launch, ticks = runner.run, []
 
-    def between_events(work: Callable[[], None]) -> None:
+    def between_events(bucket: object) -> Any:
         began, start = time.perf_counter(), _event(engine.device)
-        work()
+        replayed = launch(bucket)
         late = engine.device.type == "cuda" and start.query()
         ticks.append(Tick(start, _event(engine.device), 1e3 * (time.perf_counter() - began) if late else 0.0))
+        return replayed
 
-    runner._submit = lambda plan, work: submit(plan, lambda: between_events(work))
+    runner.run = between_events
     try:
         yield ticks
     finally:
-        del runner._submit
-    engine._platform.synchronize()
+        del runner.run
+    engine.worker.platform.synchronize()
 
 
 def idle(setup: Setup) -> Iterator[Row]:

@@ -17,7 +17,7 @@ from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.llm import LLM
-from loopserve.models import describe
+from loopserve.models import model_from_config
 from loopserve.models.base import Model
 
 Row: TypeAlias = dict[str, str | int | float | None]
@@ -47,7 +47,9 @@ class Setup:
     def outline(self) -> Model:
         """The model without its weights."""
         config = EngineConfig(**self.options)
-        return describe(read_config(locate(config.model, revision=config.revision, weights=False), config.hf_overrides))
+        return model_from_config(
+            read_config(locate(config.model, revision=config.revision, weights=False), config.hf_overrides)
+        )
 
     def load(self, **changes: Any) -> LLM:
         """An engine that has already run a few ticks. The caller closes it."""
@@ -91,7 +93,7 @@ class Setup:
 
 
 def shape_of(engine: Engine) -> ModelShape:
-    return engine._machine.model.shape
+    return engine.info.shape
 
 
 def random_model(shape: str, folder: Path) -> dict[str, Any]:

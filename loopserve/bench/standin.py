@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,9 +16,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from loopserve.bench import standin_glue
 from loopserve.errors import ConfigError
+from loopserve.layers.attention import Attention
 from loopserve.models.base import Model
-from loopserve.models.blocks import Attention
 from loopserve.models.llama import Llama
+from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.ouro import Ouro
 from loopserve.worker.platform import Platform
 
@@ -33,14 +33,13 @@ def require_supported(model: Model) -> None:
         raise ConfigError("the stand-in runs only Ouro and Llama")
 
 
-def _has_flash(model: Ouro) -> bool:
+def _has_flash(model: LoopSpec) -> bool:
     weight, head_dim = model.embedding, model.shape.head_dim
     return weight.is_cuda and weight.element_size() == 2 and head_dim % 8 == 0 and head_dim <= 256
 
 
-def decodings(model: Model, batch: int) -> tuple[str, ...]:
+def decodings(model: LoopSpec, batch: int) -> tuple[str, ...]:
     """Those that may be the fastest. Flash attention splits only below 1.6 heads for each multiprocessor."""
-    model = cast(Ouro, model)
     if not _has_flash(model):
         return (GRAPH_PER_LENGTH,)
     multiprocessors = torch.cuda.get_device_properties(model.embedding.device).multi_processor_count
@@ -58,9 +57,10 @@ def _glue(device: torch.device) -> ModuleType:
 class StandIn:
     """Greedy decoding of `batch` prompts of one length. Make and use it inside `Platform.active`."""
 
-    def __init__(self, model: Model, platform: Platform, batch: int, prompt: int, output: int, decoding: str) -> None:
-        require_supported(model)
-        self._model, self._prompt, device = cast(Ouro, model), prompt, platform.device
+    def __init__(
+        self, model: LoopSpec, platform: Platform, batch: int, prompt: int, output: int, decoding: str
+    ) -> None:
+        self._model, self._prompt, device = model, prompt, platform.device
         shape, room, self._glue = model.shape, prompt + output, _glue(device)
         self._tokens = torch.zeros(batch, room, dtype=torch.int64, device=device)
         self._newest = torch.zeros(batch, dtype=torch.int64, device=device)
@@ -69,7 +69,7 @@ class StandIn:
         self._first_key = self._first_query * room
         planes = shape.num_loops, shape.num_layers, batch, room, 2, shape.num_kv_heads, shape.head_dim
         self._kv = self._model.embedding.new_zeros(planes)
-        angles = torch.outer(torch.arange(room), model.frequencies())
+        angles = torch.outer(torch.arange(room), model.frequencies)
         self._cos_sin = torch.stack([angles.cos(), angles.sin()], 2).to(device)
 
         self._steps: list[Callable[[], None]] = [self._prefill]
@@ -107,23 +107,23 @@ class StandIn:
 
     def _advance(self, tokens: Tensor, length: int | None) -> None:
         """Run each sequence's last tokens, and draw the one after them. `length` is None if only the device knows."""
-        model, glue, blocks = self._model, self._glue, self._model.stack.blocks
+        model, glue, blocks = self._model, self._glue, self._model.core.blocks
         following_norms = [*(block.norm for block in blocks[1:]), model.norm]
         state = functional.embedding(tokens, model.embedding)
         for planes in self._kv:
-            normed = standin_glue.rms(state, blocks[0].norm, model.eps)
-            for (_, branch, junction), norm in zip(blocks, following_norms, strict=True):
-                inner = functional.linear(normed, branch.input)
+            normed = standin_glue.rms(state, blocks[0].norm, model.core.eps)
+            for (_, branch, residual), norm in zip(blocks, following_norms, strict=True):
+                inner = functional.linear(normed, branch.input.weight)
                 if isinstance(branch, Attention):
                     kv = planes[branch.layer]
                     inner = self._attend(glue.rotate(inner, self._cos_sin, self._lengths, kv), kv, length).flatten(1)
                 else:
                     inner = glue.swiglu(inner)
-                added = functional.linear(inner, branch.output)
-                normed = glue.add_norm(state, added, junction.branch_norm, norm, model.eps)
+                added = functional.linear(inner, branch.output.weight)
+                normed = glue.add_norm(state, added, residual.branch_norm, norm, model.core.eps)
             state = normed
         last = state.unflatten(0, (len(self._tokens), -1))[:, -1]
-        torch.argmax(functional.linear(last, model.unembedding), 1, out=self._newest)
+        torch.argmax(functional.linear(last, model.head.weight), 1, out=self._newest)
         self._tokens.scatter_(1, self._lengths[:, None].long(), self._newest[:, None])
 
     def _attend(self, query: Tensor, kv: Tensor, length: int | None) -> Tensor:

@@ -14,8 +14,8 @@ from transformers import Cache, Gemma2Config, Gemma2ForCausalLM
 from transformers.models.gemma2.modeling_gemma2 import Gemma2DecoderLayer, Gemma2RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from loopserve.layers.weights import Target
 from loopserve.models.ouro import Ouro
-from loopserve.models.placer import Target
 
 CACHE = "cache" if "cache" in signature(Gemma2DecoderLayer.forward).parameters else "past_key_values"
 """The name of that argument in this version of transformers."""
@@ -100,13 +100,13 @@ def stock_ouro(model: Ouro, weights: Mapping[str, Target]) -> Any:
         whole.model.embed_tokens = filled(nn.Embedding(shape.vocab_size, shape.hidden_size), "model.embed_tokens")
         whole.model.norm = norm("model.norm")
         filled(whole.lm_head, "model.embed_tokens" if model.tied else "lm_head")
-    whole.config._attn_implementation = "sdpa"  # some versions refuse it above, for the sake of the soft caps
+    whole.config._attn_implementation = "sdpa"
     loop_ends = range(len(layers) - 1, config.num_hidden_layers - 1, len(layers))  # the model itself norms the last
     whole.model.layers = nn.ModuleList(
         UnrolledLayer(shared, place, whole.model.norm if place in loop_ends else None)
         for place, shared in enumerate(layers * shape.num_loops)
     )
     whole.model.rotary_emb = Gemma2RotaryEmbedding(config)
-    whole.model.rotary_emb.inv_freq = model.frequencies()
-    whole.model.rotary_emb.to(model.embedding.device)
+    whole.model.rotary_emb.inv_freq = model.rope.frequencies(shape.head_dim)
+    whole.model.rotary_emb.to(whole.model.norm.weight.device)
     return whole.eval()

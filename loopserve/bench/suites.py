@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loopserve.bench import baseline, comparisons, guessing, host, idle, serving, start, suspension, throughput
+from loopserve.bench import baseline, comparisons, host, idle, serving, speculation, start, suspension, throughput
 from loopserve.bench.ceilings import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
 from loopserve.bench.targets import with_target
@@ -23,7 +23,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
     "sampling": throughput.sampling,
     "idle": idle.idle,
-    "speculation": guessing.speculation,
+    "speculation": speculation.speculation,
     "families": throughput.families,
     "sharing": comparisons.sharing,
     "layouts": comparisons.layouts,

@@ -9,7 +9,7 @@ import torch
 
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.engine import Engine
-from loopserve.engine.residency import MODES
+from loopserve.engine.suspend import MODES
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -69,16 +69,16 @@ def _time_moves(engine: Engine) -> dict[str, float]:
 
     def timed(name: str, move: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            engine._platform.synchronize()
+            engine.worker.platform.synchronize()
             start, result = time.perf_counter(), move(*args)
-            engine._platform.synchronize()
+            engine.worker.platform.synchronize()
             seconds[name] = time.perf_counter() - start
             return result
 
         return call
 
-    for name in ("_save_kv", "_restore_kv"):
-        setattr(engine._residency, name, timed(name, getattr(engine._residency, name)))
+    for name in ("save_kv", "restore_kv"):
+        setattr(engine.worker.offloader, name, timed(name, getattr(engine.worker.offloader, name)))
     return seconds
 
 
@@ -88,8 +88,7 @@ def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str,
     for name, request in requests.items():
         engine.add_request(name, *request)
     _until_each_has_news(engine, set(requests), workload.output // 2)
-    engine._drain()
-    engine._report()  # so that only tokens computed after the resume count below
+    engine.drain()  # so that only tokens computed after the resume count below
     before = engine.stats()
     suspend = _seconds(lambda: engine.suspend(mode, weights="keep", keep_graphs=keep_graphs))
     resume = _seconds(engine.resume)
@@ -107,8 +106,8 @@ def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str,
         "to_next_tokens_s": resume + next_tokens,
         "graph_captures": engine.stats().graph_captures - before.graph_captures,
         "kv_moved_bytes": moved,
-        "out_gb_per_s": moved / moves["_save_kv"] / 1e9 if moved else None,
-        "back_gb_per_s": moved / moves["_restore_kv"] / 1e9 if moved else None,
+        "out_gb_per_s": moved / moves["save_kv"] / 1e9 if moved else None,
+        "back_gb_per_s": moved / moves["restore_kv"] / 1e9 if moved else None,
     }
 
 

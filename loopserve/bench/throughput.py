@@ -18,7 +18,7 @@ from loopserve.engine import Engine
 def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
     run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
-    floor = floor_seconds(engine._machine.model, engine.dtype.itemsize, requests, workload.concurrency, setup.ceilings)
+    floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.concurrency, setup.ceilings)
     decoding = sum(run.last_token) - sum(run.first_token)
     return {
         "workload": workload.name,

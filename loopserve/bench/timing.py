@@ -32,7 +32,7 @@ def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing
     if engine.device.type == "cuda":
         gc.collect()  # or a collection that earlier work has made due could stall this run
     engine.reset_prefix_cache()
-    engine._scheduler.peak_records = 0
+    engine.scheduler.kv.peak_records = 0
     before, queue = engine.stats(), enumerate(requests)
     submitted: dict[str, float] = {}
     first: dict[str, float] = {}

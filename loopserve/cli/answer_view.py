@@ -11,11 +11,13 @@ from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 
 class AnswerView:
-    def __init__(self, terminal: Terminal, engine: "Engine", params: SamplingParams, request: RequestOutput) -> None:
+    def __init__(
+        self, terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, request: RequestOutput
+    ) -> None:
         self._terminal, self._params, self._num_loops = terminal, params, engine.num_loops
         # The engine's text may cover several tokens, or lag while a stop string could begin. Decoding the tokens
         # again without stop strings tells which token each character came from.

@@ -18,12 +18,12 @@ from loopserve.cli.terminal import Terminal, count
 from loopserve.cli.text_files import STANDARD_STREAM
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 _LOG_EVERY_SECONDS = 10.0
 
 
-def run_batch(engine: "Engine", job: Job, path: Path) -> None:
+def run_batch(engine: "EngineProtocol", job: Job, path: Path) -> None:
     terminal = Terminal(stderr=True)
     # Results that go to the screen would tear a bar.
     draw_bar = terminal.console.is_interactive and not (path == STANDARD_STREAM and Terminal().console.is_terminal)

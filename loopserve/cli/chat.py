@@ -20,7 +20,7 @@ from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 Messages = list[dict[str, str]]
 
@@ -44,7 +44,7 @@ def chat(
         _converse(llm.engine, params, opening)
 
 
-def _converse(engine: "Engine", params: SamplingParams, opening: Messages) -> None:
+def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Messages) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     history: Messages = []
@@ -88,7 +88,7 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
             yield line
 
 
-def _answer(terminal: Terminal, engine: "Engine", params: SamplingParams, messages: Messages) -> str:
+def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, messages: Messages) -> str:
     """Streams one reply, and returns as much of it as was shown."""
     tally, view, sample = Tally(engine, params), None, None
     prompts = [{"messages": messages}]

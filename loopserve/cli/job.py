@@ -13,20 +13,20 @@ from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 
 def user_turn(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def check_settings(engine: "Engine", params: SamplingParams) -> None:
+def check_settings(engine: "EngineProtocol", params: SamplingParams) -> None:
     """Refuses settings that no prompt could run with, so that the message does not blame a prompt."""
     engine.check_request({"prompt_token_ids": [0]}, params)
 
 
 def run_prompts(
-    engine: "Engine", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt, replicas: int = 1
+    engine: "EngineProtocol", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt, replicas: int = 1
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
     # Twice what runs at once, so that a freed slot always finds a request waiting.
@@ -72,10 +72,10 @@ class Job:
             return [{"messages": [user_turn(entry.text or "")]} for entry in self.entries]
         return [entry.prompt for entry in self.entries]
 
-    def run(self, engine: "Engine", interrupt: Interrupt) -> Generator[tuple[int, RequestOutput], None, None]:
+    def run(self, engine: "EngineProtocol", interrupt: Interrupt) -> Generator[tuple[int, RequestOutput], None, None]:
         return run_prompts(engine, self.prompts(), self.params, interrupt, self.replicas)
 
-    def check(self, engine: "Engine") -> None:
+    def check(self, engine: "EngineProtocol") -> None:
         check_settings(engine, self.params)
         for entry, prompt in zip(self.entries, self.prompts(), strict=True):
             if entry.token_ids is None and engine.tokenizer is None:

@@ -17,18 +17,18 @@ from loopserve.cli.terminal import Terminal
 from loopserve.outputs import RequestOutput
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 _DEMO_NOTE = "The demo model only works through sums, such as 96+149-30=. Choose another with --model."
 
 
-def introduce(terminal: Terminal, engine: "Engine") -> None:
+def introduce(terminal: Terminal, engine: "EngineProtocol") -> None:
     if engine.config.model == "demo":
         terminal.line(_DEMO_NOTE, "dim")
     show_legend(terminal, engine.num_loops)
 
 
-def stream_answers(engine: "Engine", job: Job) -> None:
+def stream_answers(engine: "EngineProtocol", job: Job) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     tally = Tally(engine, job.params)
@@ -70,7 +70,7 @@ class _LatestOutputs:
         self._latest.pop(index, None)
 
 
-def _show_request(terminal: Terminal, engine: "Engine", job: Job, outputs: _LatestOutputs, index: int) -> None:
+def _show_request(terminal: Terminal, engine: "EngineProtocol", job: Job, outputs: _LatestOutputs, index: int) -> None:
     params, output = job.params, None
     for number in range(params.n):
         if params.n > 1:

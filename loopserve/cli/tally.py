@@ -11,16 +11,16 @@ from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine import Engine
+    from loopserve.engine.protocol import EngineProtocol
 
 
 class Tally:
     """Counts outputs as they arrive. The clock starts when it is made."""
 
-    def __init__(self, engine: "Engine", params: SamplingParams) -> None:
+    def __init__(self, engine: "EngineProtocol", params: SamplingParams) -> None:
         self._max_loops = params.max_loops or engine.num_loops
-        self._record_bytes = engine._machine.record_bytes
-        self._prelude = engine._machine.model.shape.prelude
+        self._record_bytes = engine.info.record_bytes
+        self._prelude = engine.info.shape.prelude
         self._copies_kv = engine.config.kv_layout == "copy"
         self._started = self._ended = time.perf_counter()
         self._tokens = 0

@@ -1,4 +1,4 @@
-"""The step, and everything that happens between two steps."""
+"""Requests in, tokens out: the engine's protocol, its step, and everything that happens between two steps."""
 
 from loopserve.engine.core import Engine
 

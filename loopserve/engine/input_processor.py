@@ -1,23 +1,21 @@
 """Checks a prompt and its settings against the model and the pool, before any work starts."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from loopserve.checks import Checker
-from loopserve.engine.machine import Machine
+from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import Request
 from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
-from loopserve.scheduler.sequence import Ints, SequenceGroup
+from loopserve.plan import Ints, SequenceGroup
 from loopserve.text import Tokenizer
 
-Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`."""
-
-_COMPANIONS = {
+_PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
     "prompt_token_ids": {"prompt"},  # the text is then only a label
     "messages": {"add_generation_prompt", "chat_template_kwargs"},
@@ -27,12 +25,13 @@ _check = Checker(InvalidRequestError)
 
 
 class InputProcessor:
-    def __init__(self, machine: Machine, context: int | None) -> None:
-        self._model, self._capacity, self._eos = machine.model, machine.capacity, machine.eos
-        self._tokenizer = machine.tokenizer
-        self._context = context or machine.model.shape.max_positions
+    def __init__(self, model: ModelInfo, max_model_len: int | None) -> None:
+        self._model, self._capacity, self._eos, self._tokenizer = model, model.capacity, model.eos, model.tokenizer
+        self._context = max_model_len or model.shape.max_positions
 
-    def accept(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def process(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+        if not isinstance(request_id, str):
+            raise _check.refuse("request_id", "a string", request_id)
         if params is not None and not isinstance(params, SamplingParams):
             raise _check.refuse("the sampling settings", "a SamplingParams", params)
         params = replace(params or SamplingParams())  # a copy, checked again in case a field was assigned
@@ -43,22 +42,30 @@ class InputProcessor:
             raise _check.refuse("cache_salt", "a string", salt)
         max_loops, prelude = self._max_loops(params), self._model.shape.prelude
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
-        vocab = self._model.shape.vocab_size
-        self._token_ids("logit_bias", list(params.logit_bias or ()))
-        params.logprobs = params.logprobs and min(params.logprobs, vocab)
-        params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
+        self._resolve(params)
         group = SequenceGroup(
             prompt=np.array(tokens, np.int32),
             params=params,
             max_tokens=max_tokens,
             max_loops=max_loops + prelude,
             prelude=prelude,
-            threshold=self._model.exit_threshold if params.exit_threshold is None else params.exit_threshold,
             stop_tokens=self._stop_tokens(params, chat="messages" in fields),
             trace=_trace(params, max_loops)[: max_tokens - 1] + prelude,
             cache_salt=salt,
         )
-        return Request(label, text, tokens, group, self._tokenizer)
+        return Request(request_id, text, tokens, group, self._tokenizer)
+
+    def _resolve(self, params: SamplingParams) -> None:
+        """Fit the request's copy of its settings to the model, so that the device can read them as they are."""
+        vocab = self._model.shape.vocab_size
+        self._token_ids("logit_bias", list(params.logit_bias or ()))
+        params.logprobs = params.logprobs and min(params.logprobs, vocab)
+        params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
+        params.top_k = params.top_k if 0 < params.top_k < vocab else 0
+        if params.exit_threshold is None:
+            params.exit_threshold = self._model.exit_threshold
+        if params.seed is None:  # drawn once, so that a replica which redoes the request gives the same result
+            params.seed = secrets.randbits(64)
 
     def _needs_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -142,8 +149,8 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
         return {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping):
         raise _check.refuse("a prompt", "a string, a list of token ids or a mapping", prompt)
-    for kind, companions in _COMPANIONS.items():
-        if kind in prompt and prompt.keys() <= {kind, "cache_salt", *companions}:
+    for kind, others in _PROMPT_KEYS.items():
+        if kind in prompt and prompt.keys() <= {kind, "cache_salt", *others}:
             return prompt
     raise _check.refuse(
         "a prompt's keys", "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt'", list(prompt)

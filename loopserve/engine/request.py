@@ -1,19 +1,22 @@
 """A request's samples: from tokens to text, finish reasons and outputs."""
 
 import hashlib
-import secrets
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import cast
 
-from loopserve.engine.alternatives import LazyLogprobs, Numbers
+from loopserve.engine.logprobs import LazyLogprobs, RawLogprobs
 from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
-from loopserve.scheduler.sequence import Sequence, SequenceGroup
+from loopserve.plan import SequenceGroup
+from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
+
+_serials = itertools.count()
 
 
 def noise_key(seed: int, index: int) -> int:
-    """Hashed, so that neighbouring seeds and the samples of one seed share no noise."""
+    """A sample's key for the sampler's noise. It is hashed, so that neighbouring seeds and samples share no noise."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), "little")
 
 
@@ -30,7 +33,7 @@ class Sample(Sequence):
     def request(self) -> "Request":
         return cast(Request, self.owner())
 
-    def append(self, token: int, loops: int, logprob: float, version: int, top: Numbers | None) -> None:
+    def append(self, token: int, loops: int, logprob: float, version: int, top: RawLogprobs | None) -> None:
         """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
         data = self.data
         data.token_ids.append(token)
@@ -51,7 +54,7 @@ class Sample(Sequence):
             self.finish("length")
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
-        """The one way in which a sample ends."""
+        """Every sample ends through this."""
         if self.stream is not None:
             self.data.pieces.append(self.stream.finish())
             if self.stream.stop_reason is not None and reason not in ("abort", "error"):
@@ -61,20 +64,24 @@ class Sample(Sequence):
 
 
 class Request:
+    """A prompt and its `n` samples."""
+
     def __init__(
-        self, label: str, text: str | None, tokens: list[int], group: SequenceGroup, tokenizer: Tokenizer | None
+        self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup, tokenizer: Tokenizer | None
     ) -> None:
         params = group.params
-        self.label, self._text, self._tokens = label, text, tokens
-        self.scores: dict[int, dict[int, Logprob]] = {}
+        self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
+        self.serial = next(_serials)
+        """Unlike its id, this is never used again."""
+        self.prompt_logprobs: dict[int, dict[int, Logprob]] = {}
         """By prompt position, from 1."""
         self._all_scores: list[dict[int, Logprob] | None] | None = None
         self.unfinished = params.n
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        """How many of its samples are."""
         self.samples = [
             Sample(
                 group,
-                noise_key(seed, index),
+                noise_key(params.seed or 0, index),
                 SampleData(logprobs=None if params.logprobs is None else LazyLogprobs(tokenizer)),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 owner=weakref.ref(self),
@@ -84,17 +91,18 @@ class Request:
         ]
 
     def report(self) -> RequestOutput:
+        """A snapshot, whose `new_` fields hold what was added since the previous one."""
         outputs = []
         for index, sample in enumerate(self.samples):
             outputs.append(
                 CompletionOutput(index, sample.data, sample.reported, sample.finish_reason, sample.stop_reason)
             )
-            sample.reported = sample.data.mark()
+            sample.reported = sample.data.end()
         first = self.samples[0]
         if self._all_scores is None and first.wants_scores and first.generated:
-            self._all_scores = [self.scores.get(position) for position in range(len(self._tokens))]
+            self._all_scores = [self.prompt_logprobs.get(position) for position in range(len(self._tokens))]
         return RequestOutput(
-            self.label,
+            self.request_id,
             self._text,
             self._tokens,
             outputs,

@@ -1,46 +1,38 @@
-"""Messages between rank 0 and a worker: a JSON value and some raw bytes, over a stream socket."""
+"""Messages between rank 0 and another rank: a JSON value and some raw bytes. Nothing is pickled."""
 
 import json
+import os
 import socket
-import struct
 from contextlib import suppress
-from typing import Any, TypeAlias
+from multiprocessing.connection import Connection
+from typing import Any
 
-Bytes: TypeAlias = bytes | bytearray | memoryview
-
-TICK = "tick"
-"""The one order that gets no answer."""
-
-_SIZES = struct.Struct("<IQ")
-_ONE_WRITE = 2**16  # a smaller payload is joined to its header, and saves a system call
+TICK = "runner.follow"
+"""The one call that gets no answer."""
 
 
 class Channel:
     """One thread may send while another receives. Both raise OSError once either end has hung up."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+    def __init__(self, connected: socket.socket) -> None:
+        connected.settimeout(None)
+        self._socket, self._connection = connected, Connection(os.dup(connected.fileno()))
 
-    def send(self, value: object, payload: Bytes = b"") -> None:
-        text, data = json.dumps(value).encode(), memoryview(payload)
-        header = _SIZES.pack(len(text), data.nbytes) + text
-        for part in (header + data.tobytes(),) if data.nbytes < _ONE_WRITE else (header, data):
-            self.connection.sendall(part)
+    def send(self, value: object, payload: bytes | memoryview = b"") -> None:
+        self._connection.send_bytes(json.dumps(value).encode())
+        self._connection.send_bytes(memoryview(payload).cast("B"))
 
-    def receive(self) -> tuple[Any, bytearray]:
-        text, payload = _SIZES.unpack(self.read(_SIZES.size))
-        return json.loads(self.read(text)), self.read(payload)
-
-    def read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            if not (count := self.connection.recv_into(rest)):
-                raise ConnectionError("the other end has hung up")
-            rest = rest[count:]
-        return data
+    def receive(self) -> tuple[Any, bytes]:
+        try:
+            return json.loads(self._connection.recv_bytes()), self._connection.recv_bytes()
+        except EOFError:
+            raise ConnectionError("the other end has hung up") from None
 
     def hang_up(self) -> None:
         """Wakes whoever waits on either end, even if a forked process holds a copy of the socket."""
         with suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        """Only now can no other thread be using the descriptors."""
+        self._socket.close()

@@ -4,15 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from torch import Tensor
-
-from loopserve.config import ModelShape
-from loopserve.errors import CheckpointError, ConfigError
-from loopserve.models.base import Model, Shard, WeightCounts
-from loopserve.models.blocks import Attention, Block, Branch, Stack, SwiGlu
-from loopserve.models.placer import Noise, Placer
-from loopserve.models.rope import Rope
-from loopserve.models.settings import (
+from loopserve.checkpoint.config import (
     MAX_LAYERS,
     MAX_WIDTH,
     Neutral,
@@ -23,9 +15,18 @@ from loopserve.models.settings import (
     refuse_unsupported,
     size,
 )
-from loopserve.ops import Ops
-from loopserve.ops.state import DeviceState
-from loopserve.ops.weights import QkvWeights, Residual
+from loopserve.config import ModelShape, Shard
+from loopserve.errors import CheckpointError, ConfigError
+from loopserve.layers.attention import Attention
+from loopserve.layers.block import Block, Branch, Stack
+from loopserve.layers.linear import Linear
+from loopserve.layers.mlp import GatedMlp
+from loopserve.layers.rope import Rope
+from loopserve.layers.weights import Noise, WeightMap, on_meta
+from loopserve.models.base import Model
+from loopserve.models.loop_spec import Gate, LoopSpec
+from loopserve.ops import Residual
+from loopserve.ops.state import ExitRule
 
 
 class Decoder(Model):
@@ -40,8 +41,8 @@ class Decoder(Model):
     known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
 
     embedding_scale = logit_scale = 1.0
-    norms_each_loop = True
-    """Whether `model.norm` closes every loop, or only stands before the head."""
+    norms_each_loop = rotates = True
+    exit_rule = ExitRule.NONE
     shard = Shard()
     _first_layer = 0
 
@@ -68,7 +69,7 @@ class Decoder(Model):
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
     def narrow(self, shard: Shard) -> None:
-        shape, ways = self.shape, shard.ways
+        shape, ways = self.shape, shard.tp_size
         for name, count in (
             ("attention heads", shape.num_heads),
             ("KV heads", shape.num_kv_heads),
@@ -76,92 +77,65 @@ class Decoder(Model):
         ):
             if count % ways:
                 raise ConfigError(f"tensor_parallel_size ({ways}) does not divide the model's {count} {name}")
-        if shard.stages > self.depth:
-            raise ConfigError(f"pipeline_parallel_size ({shard.stages}) is above the model's {self.depth} layers")
-        each, spare = divmod(self.depth, shard.stages)  # the first stages take the spare ones
-        self.shard, self._first_layer = shard, shard.stage * each + min(shard.stage, spare)
-        self.depth = each + (shard.stage < spare)
+        if shard.pp_size > self.depth:
+            raise ConfigError(f"pipeline_parallel_size ({shard.pp_size}) is above the model's {self.depth} layers")
+        each, spare = divmod(self.depth, shard.pp_size)  # the first stages take the spare ones
+        self.shard, self._first_layer = shard, shard.pp_rank * each + min(shard.pp_rank, spare)
+        self.depth = each + (shard.pp_rank < spare)
         self.shape = replace(
             shape,
-            vocab_size=shape.vocab_size if shard.leads else 1,  # no room for logits without a head
+            vocab_size=shape.vocab_size if shard.is_driver else 1,  # a rank without the head needs no room for logits
             intermediate_size=shape.intermediate_size // ways,
             num_layers=self.depth,
             num_heads=shape.num_heads // ways,
             num_kv_heads=shape.num_kv_heads // ways,
         )
 
-    def _place(self, placer: Placer) -> None:
-        width, blocks = self.shape.hidden_size, []
+    def build(self, weights: WeightMap) -> LoopSpec:
+        shape, blocks = self.shape, []
         for layer in range(self.depth):
             prefix = f"model.layers.{self._first_layer + layer}."
-            for norm, branch in (
-                (prefix + "input_layernorm", self._place_mixer(placer, prefix, layer)),
-                (prefix + "post_attention_layernorm", self._place_mlp(placer, prefix)),
+            for name, branch in (
+                (prefix + "input_layernorm", self._mixer(weights, prefix, layer)),
+                (prefix + "post_attention_layernorm", self._mlp(weights, prefix)),
             ):
-                blocks.append(Block(placer.whole(norm + ".weight", width), branch, self._place_junction(placer, norm)))
-        self.stack = Stack(blocks, self.eps)
-        if self.shard.leads:
-            self._place_ends(placer)
-
-    def _place_ends(self, placer: Placer) -> None:
-        """What stands outside the layers."""
-        vocab, width = self.shape.vocab_size, self.shape.hidden_size
-        self.embedding = placer.whole(
-            "model.embed_tokens.weight", vocab, width, noise=None if self.tied else Noise(0, 1)
+                norm = weights.tensor(name + ".weight", shape.hidden_size)
+                blocks.append(Block(norm, branch, self._residual(weights, name)))
+        ends = weights if self.shard.is_driver else WeightMap(on_meta, weights.dtype)  # other ranks never read them
+        matrix = shape.vocab_size, shape.hidden_size
+        embedding = ends.tensor("model.embed_tokens.weight", *matrix, noise=None if self.tied else Noise(0, 1))
+        return LoopSpec(
+            shape=shape,
+            shard=self.shard,
+            embedding=embedding,
+            embedding_scale=self.embedding_scale,
+            frequencies=self.rope.frequencies(shape.head_dim) * self.rotates,
+            core=Stack(blocks, self.eps),
+            norm=ends.tensor("model.norm.weight", shape.hidden_size),
+            norms_each_loop=self.norms_each_loop,
+            head=Linear(embedding) if self.tied else Linear.plain(ends, "lm_head.weight", *matrix),
+            logit_scale=self.logit_scale,
+            exit_rule=self.exit_rule,
+            gate=self._gate(ends),
         )
-        self.norm = placer.whole("model.norm.weight", width)
-        self.unembedding = self.embedding if self.tied else placer.whole("lm_head.weight", vocab, width)
 
-    def _place_mixer(self, placer: Placer, prefix: str, layer: int) -> Branch:
+    def _mixer(self, weights: WeightMap, prefix: str, layer: int) -> Branch:
         """The branch that mixes positions."""
-        output = placer.whole(prefix + "self_attn.o_proj.weight", self.shape.hidden_size, self.shape.query_size)
-        return Attention(output, self._place_projection(placer, prefix + "self_attn."), layer, self.attention_scale)
+        return self._attention(weights, prefix + "self_attn.", layer)
 
-    def _place_projection(self, placer: Placer, prefix: str) -> QkvWeights:
-        return QkvWeights(self._place_qkv(placer, prefix + "{}_proj.weight", self.shape.hidden_size))
+    def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
+        output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
+        return Attention(
+            Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, self.attention_scale
+        )
 
-    def _place_qkv(self, placer: Placer, names: str, *width: int, noise: Noise | None = None) -> Tensor:
-        head_dim, sizes = self.shape.head_dim, (self.shape.query_size, self.shape.key_size, self.shape.key_size)
-        stacked = placer.fused(sum(sizes), *width)
-        q, k, v = stacked.split(sizes)
-        placer.rotated(names.format("q"), q, head_dim, noise)
-        placer.rotated(names.format("k"), k, head_dim, noise)
-        placer.part(names.format("v"), v, noise)
-        return stacked
+    def _mlp(self, weights: WeightMap, prefix: str) -> Branch:
+        gate, up, down = (f"{prefix}mlp.{part}_proj.weight" for part in ("gate", "up", "down"))
+        return GatedMlp.named(weights, (gate, up), down, self.shape)
 
-    def _place_mlp(self, placer: Placer, prefix: str) -> Branch:
-        width, inner = self.shape.hidden_size, self.shape.intermediate_size
-        gate_up = placer.fused(2 * inner, width)
-        placer.part(prefix + "mlp.gate_proj.weight", gate_up[0::2])
-        placer.part(prefix + "mlp.up_proj.weight", gate_up[1::2])
-        return SwiGlu(placer.whole(prefix + "mlp.down_proj.weight", width, inner), gate_up)
-
-    def _place_junction(self, placer: Placer, norm: str) -> Residual:
-        """The end of the block whose norm has this name."""
+    def _residual(self, weights: WeightMap, norm: str) -> Residual:
+        """How the block whose norm has this name adds its branch."""
         return Residual()
 
-    def weight_counts(self) -> WeightCounts:
-        return WeightCounts(self.stack.elements, 0, self.unembedding.numel())
-
-    def frequencies(self) -> Tensor:
-        return self.rope.frequencies(self.shape.head_dim)
-
-    def loop(self, ops: Ops, state: DeviceState) -> None:
-        plans = self.stack.plan(ops, state)
-        self.enter(ops, state)
-        self.stack.run(ops, state, plans, self.closing_norm, closing=True)
-        self.judge(ops, state)
-
-    def enter(self, ops: Ops, state: DeviceState) -> None:
-        ops.embed(state, self.embedding, self.embedding_scale, self.stack.first_norm, self.eps)
-
-    @property
-    def closing_norm(self) -> Tensor | None:
-        return self.norm if self.norms_each_loop else None
-
-    def judge(self, ops: Ops, state: DeviceState) -> None:
-        """Fill `state.gate` from the state that a loop has left, if there is an exit rule."""
-
-    def head(self, ops: Ops, state: DeviceState) -> None:
-        ops.gather_logit_rows(state, None if self.norms_each_loop else self.norm, self.eps, self.logit_scale)
-        ops.linear(state, state.normed, self.unembedding, state.logits, state.report.logit_rows)
+    def _gate(self, weights: WeightMap) -> Gate | None:
+        return None

@@ -8,19 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.config import MambaShape
+from loopserve.checkpoint.config import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
+from loopserve.config import MambaShape, Shard
 from loopserve.errors import CheckpointError
-from loopserve.models.base import Model, Shard
-from loopserve.models.blocks import Branch, Mamba, SwiGlu
+from loopserve.layers.block import Branch
+from loopserve.layers.linear import Linear
+from loopserve.layers.mamba import Mamba
+from loopserve.layers.mlp import GatedMlp
+from loopserve.layers.weights import BIAS, Noise, WeightMap
+from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
-from loopserve.models.placer import BIAS, Noise, Placer
-from loopserve.models.settings import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
-from loopserve.ops.weights import MambaWeights, Residual
+from loopserve.ops import MambaWeights, Residual
 
 _MAMBA = "mamba", "linear_attention"
 
 
-def _read_mixer(config: Mapping[str, Any], width: int, layers: int) -> MambaShape:
+def _read_mamba(config: Mapping[str, Any], width: int, layers: int) -> MambaShape:
     inner, heads = width * size(config, "mamba_expand", 2, MAX_WIDTH // width), size(config, "mamba_n_heads", 128)
     groups, stated = size(config, "mamba_n_groups", 1), config.get("mamba_d_head")
     if inner % heads or stated not in (None, "auto", inner // heads):
@@ -60,50 +63,48 @@ class GraniteHybrid(Decoder):
             )
         refuse_unsupported(config, {"mamba_proj_bias": (False,), "position_embedding_type": ("nope", "rope")})
         super().__init__({**config, "intermediate_size": size(config, "shared_intermediate_size", 1024)})
-        self._mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
-        if len(self._mamba) != self.depth:
-            raise CheckpointError(f"layer_types in config.json lists {len(self._mamba)} of {self.depth} layers")
-        self._mamba_shape = _read_mixer(config, self.shape.hidden_size, sum(self._mamba))
-        self.shape = replace(self.shape, num_layers=self._mamba.count(False), mamba=self._mamba_shape)
+        self._is_mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
+        if len(self._is_mamba) != self.depth:
+            raise CheckpointError(f"layer_types in config.json lists {len(self._is_mamba)} of {self.depth} layers")
+        mamba = _read_mamba(config, self.shape.hidden_size, sum(self._is_mamba))
+        self.shape = replace(self.shape, num_layers=self._is_mamba.count(False), mamba=mamba)
         self.embedding_scale = factor(config, "embedding_multiplier", 1.0)
         self.attention_scale = factor(config, "attention_multiplier", 1.0)
         self.logit_scale = 1 / factor(config, "logits_scaling", 1.0)
-        self._residual_rule = Residual(branch_scale=factor(config, "residual_multiplier", 1.0))
-        self._rotates = config.get("position_embedding_type") == "rope"
+        self._branch_scale = factor(config, "residual_multiplier", 1.0)
+        self.rotates = config.get("position_embedding_type") == "rope"
         self._biased, self._step_limits = flag(config, "mamba_conv_bias", True), _read_step_limits(config)
 
     def narrow(self, shard: Shard) -> None:
-        Model.narrow(self, shard)  # refuses: Mamba layers are not cut
+        Model.narrow(self, shard)  # refuses: Mamba layers cannot be sharded
 
-    def _place_mixer(self, placer: Placer, prefix: str, layer: int) -> Branch:
-        alike = self._mamba[:layer].count(self._mamba[layer])
-        if not self._mamba[layer]:
-            return super()._place_mixer(placer, prefix, alike)
-        mamba, width, prefix = self._mamba_shape, self.shape.hidden_size, prefix + "mamba."
+    def _mixer(self, weights: WeightMap, prefix: str, layer: int) -> Branch:
+        index = self._is_mamba[:layer].count(self._is_mamba[layer])  # among the layers of its kind
+        if not self._is_mamba[layer]:
+            return super()._mixer(weights, prefix, index)
+        mamba, width, prefix = self.shape.mamba, self.shape.hidden_size, prefix + "mamba."
 
         def per_head(name: str, noise: Noise) -> Tensor:
-            return placer.whole(prefix + name, mamba.heads, dtype=torch.float32, noise=noise)
+            return weights.tensor(prefix + name, mamba.heads, dtype=torch.float32, noise=noise)
 
-        weights = MambaWeights(
-            taps=placer.whole(prefix + "conv1d.weight", mamba.convolved_size, 1, mamba.taps),
-            bias=placer.whole(prefix + "conv1d.bias", mamba.convolved_size, noise=BIAS) if self._biased else None,
+        inner = MambaWeights(
+            taps=weights.tensor(prefix + "conv1d.weight", mamba.convolved_size, 1, mamba.taps),
+            bias=weights.tensor(prefix + "conv1d.bias", mamba.convolved_size, noise=BIAS) if self._biased else None,
             step_bias=per_head("dt_bias", Noise(-2, 1)),
             log_rate=per_head("A_log", Noise(0, 1)),
             skip=per_head("D", Noise(1, 0.1)),
-            norm=placer.whole(prefix + "norm.weight", mamba.inner_size),
+            norm=weights.tensor(prefix + "norm.weight", mamba.inner_size),
             eps=self.eps,
             step_limits=self._step_limits,
         )
-        projection = placer.whole(prefix + "in_proj.weight", mamba.projected_size, width)
-        return Mamba(placer.whole(prefix + "out_proj.weight", width, mamba.inner_size), projection, weights, alike)
+        projection = Linear.plain(weights, prefix + "in_proj.weight", mamba.projected_size, width)
+        return Mamba(
+            projection, Linear.plain(weights, prefix + "out_proj.weight", width, mamba.inner_size), inner, index
+        )
 
-    def _place_mlp(self, placer: Placer, prefix: str) -> Branch:
-        width, inner = self.shape.hidden_size, self.shape.intermediate_size
-        gate_up = placer.gate_up(prefix + "shared_mlp.input_linear.weight", inner, width)
-        return SwiGlu(placer.whole(prefix + "shared_mlp.output_linear.weight", width, inner), gate_up)
+    def _mlp(self, weights: WeightMap, prefix: str) -> Branch:
+        gate_up, down = (f"{prefix}shared_mlp.{part}_linear.weight" for part in ("input", "output"))
+        return GatedMlp.named(weights, gate_up, down, self.shape)
 
-    def _place_junction(self, placer: Placer, norm: str) -> Residual:
-        return self._residual_rule
-
-    def frequencies(self) -> Tensor:
-        return super().frequencies() * self._rotates
+    def _residual(self, weights: WeightMap, norm: str) -> Residual:
+        return Residual(branch_scale=self._branch_scale)

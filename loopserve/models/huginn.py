@@ -1,21 +1,9 @@
-"""Huginn: a prelude, a core that is given the prelude's output in every loop, and a coda.
-
-A row of `hidden` holds the state and then the prelude's output. The record that a position takes for its prelude
-holds the coda's K and V too, in the layers after the prelude's.
-"""
+"""Huginn: a prelude, a core that is given the prelude's output in every loop, and a coda."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
-from loopserve.config import ModelShape
-from loopserve.errors import CheckpointError
-from loopserve.models.base import Model, WeightCounts
-from loopserve.models.blocks import Attention, Block, Stack, SwiGlu
-from loopserve.models.placer import BIAS, Placer
-from loopserve.models.rope import Rope
-from loopserve.models.settings import (
+from loopserve.checkpoint.config import (
     MAX_LAYERS,
     MAX_LOOPS,
     MAX_WIDTH,
@@ -27,9 +15,18 @@ from loopserve.models.settings import (
     refuse_unsupported,
     size,
 )
-from loopserve.ops import Ops
-from loopserve.ops.state import DeviceState, ExitRule, Stage
-from loopserve.ops.weights import QkvWeights, Residual
+from loopserve.config import ModelShape
+from loopserve.errors import CheckpointError
+from loopserve.layers.attention import Attention
+from loopserve.layers.block import Block, Stack
+from loopserve.layers.linear import Linear
+from loopserve.layers.mlp import GatedMlp
+from loopserve.layers.rope import Rope
+from loopserve.layers.weights import BIAS, WeightMap
+from loopserve.models.base import Model
+from loopserve.models.loop_spec import LoopSpec, OuterStages
+from loopserve.ops import Residual
+from loopserve.ops.state import ExitRule
 
 LOOP_LIMIT = 64
 FIRST_STATE_SPREAD = (2 / 5) ** 0.5
@@ -47,7 +44,6 @@ _NEUTRAL: Neutral = {
 
 
 class Huginn(Model):
-    exit_rule = ExitRule.STATE_CHANGE
     exit_threshold = 0.0
     stop_tokens = frozenset({65505, 65508})
     assistant_role = "Huginn"
@@ -77,59 +73,38 @@ class Huginn(Model):
         self._biased, self._tied = flag(config, "qk_bias", True), flag(config, "tie_embeddings", True)
         self.aliases = {"lm_head.weight": "transformer.wte.weight"} if self._tied else {}
 
-    def _place(self, placer: Placer) -> None:
+    def build(self, weights: WeightMap) -> LoopSpec:
         vocab, width = self.shape.vocab_size, self.shape.hidden_size
-        self.embedding = placer.whole("transformer.wte.weight", vocab, width)
-        self.prelude = self._place_stack(placer, "prelude", self._prelude_layers)
-        self.adapter = placer.whole("transformer.adapter.weight", width, 2 * width)
-        self.core = self._place_stack(placer, "core_block", self.shape.num_layers)
-        self.coda = self._place_stack(placer, "coda", self._coda_layers, first_layer=self._prelude_layers)
-        self.norm = placer.whole("transformer.ln_f.weight", width)
-        self.unembedding = self.embedding if self._tied else placer.whole("lm_head.weight", vocab, width)
+        embedding = weights.tensor("transformer.wte.weight", vocab, width)
+        return LoopSpec(
+            shape=self.shape,
+            embedding=embedding,
+            embedding_scale=width**0.5,
+            frequencies=self._rope.frequencies(self.shape.head_dim),
+            core=self._stack(weights, "core_block", self.shape.num_layers),
+            outer=OuterStages(
+                prelude=self._stack(weights, "prelude", self._prelude_layers),
+                adapter=Linear.plain(weights, "transformer.adapter.weight", width, 2 * width),
+                coda=self._stack(weights, "coda", self._coda_layers, first_layer=self._prelude_layers),
+                first_state_spread=self._spread,
+            ),
+            norm=weights.tensor("transformer.ln_f.weight", width),
+            head=Linear(embedding) if self._tied else Linear.plain(weights, "lm_head.weight", vocab, width),
+            exit_rule=ExitRule.STATE_CHANGE,
+        )
 
-    def _place_stack(self, placer: Placer, name: str, layers: int, first_layer: int = 0) -> Stack:
-        shape, blocks = self.shape, []
-        width, inner, query = shape.hidden_size, shape.intermediate_size, shape.query_size
+    def _stack(self, weights: WeightMap, name: str, layers: int, first_layer: int = 0) -> Stack:
+        shape, width, blocks = self.shape, self.shape.hidden_size, []
         for index in range(layers):
-            prefix = f"transformer.{name}.{index}."
-            projection = QkvWeights(placer.whole(prefix + "attn.Wqkv.weight", 3 * query, width))
+            prefix, bias = f"transformer.{name}.{index}.", None
+            qkv = Linear.plain(weights, prefix + "attn.Wqkv.weight", 3 * shape.query_size, width)
             if self._biased:
-                bias = placer.whole(prefix + "attn.qk_bias", 2, 1, shape.num_heads, shape.head_dim, noise=BIAS)
-                projection = projection._replace(bias=bias.view(-1))
-            output = placer.whole(prefix + "attn.proj.weight", width, query)
-            attention = Attention(output, projection, first_layer + index, shape.head_dim**-0.5)
-            gate_up = placer.gate_up(prefix + "mlp.fc.weight", inner, width)
-            mlp = SwiGlu(placer.whole(prefix + "mlp.proj.weight", width, inner), gate_up)
-            one, two, three, four = (placer.whole(f"{prefix}norm_{place}.weight", width) for place in range(1, 5))
+                bias = weights.tensor(prefix + "attn.qk_bias", 2, 1, shape.num_heads, shape.head_dim, noise=BIAS).view(
+                    -1
+                )
+            output = Linear.plain(weights, prefix + "attn.proj.weight", width, shape.query_size)
+            attention = Attention(qkv, output, first_layer + index, shape.head_dim**-0.5, bias)
+            mlp = GatedMlp.named(weights, prefix + "mlp.fc.weight", prefix + "mlp.proj.weight", shape)
+            one, two, three, four = (weights.tensor(f"{prefix}norm_{place}.weight", width) for place in range(1, 5))
             blocks += [Block(one, attention, Residual(sum_norm=two)), Block(three, mlp, Residual(sum_norm=four))]
         return Stack(blocks, self.eps)
-
-    def weight_counts(self) -> WeightCounts:
-        outer = self.prelude.elements + self.coda.elements
-        return WeightCounts(self.adapter.numel() + self.core.elements, outer, self.unembedding.numel())
-
-    def frequencies(self) -> Tensor:
-        return self._rope.frequencies(self.shape.head_dim)
-
-    def loop(self, ops: Ops, state: DeviceState) -> None:
-        fresh = ops.select_stage(state, Stage.PRELUDE)
-        plans = self.prelude.plan(ops, fresh)
-        ops.embed(fresh, self.embedding, self.shape.hidden_size**0.5, self.prelude.first_norm, self.eps)
-        self.prelude.run(ops, fresh, plans)
-        ops.init_state(fresh, self._spread)
-
-        looping = ops.select_stage(state, Stage.CORE)
-        plans = self.core.plan(ops, looping)
-        ops.load_state(looping)
-        ops.project_branch(looping, looping.adapter_input, self.adapter)
-        ops.add_norm(looping, Residual(), self.core.first_norm, self.eps, False)
-        self.core.run(ops, looping, plans)
-        ops.store_state(looping)
-
-    def head(self, ops: Ops, state: DeviceState) -> None:
-        ending = ops.select_stage(state, Stage.CODA)
-        plans = self.coda.plan(ops, ending)
-        ops.embed(ending, self.embedding, 1.0, self.coda.first_norm, self.eps, state_norm=self.norm)
-        self.coda.run(ops, ending, plans, self.norm, closing=True)
-        ops.gather_logit_rows(state, None, self.eps, 1.0)
-        ops.linear(state, state.normed, self.unembedding, state.logits, state.report.logit_rows)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from loopserve.checkpoint.config import MAX_LOOPS, check, flag, refuse_unsupported, size
 from loopserve.models.decoder import Decoder
-from loopserve.models.settings import MAX_LOOPS, check, flag, refuse_unsupported, size
 
 _VARIANTS = (
     "enable_double_loop_split",

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from loopserve.checkpoint.config import MAX_LOOPS, check, number, size
+from loopserve.layers.weights import Noise, WeightMap
 from loopserve.models.decoder import Decoder
-from loopserve.models.placer import Noise, Placer
-from loopserve.models.settings import MAX_LOOPS, check, number, size
-from loopserve.ops import Ops
-from loopserve.ops.state import DeviceState, ExitRule
-from loopserve.ops.weights import Residual
+from loopserve.models.loop_spec import Gate
+from loopserve.ops import Residual
+from loopserve.ops.state import ExitRule
 
 
 class Ouro(Decoder):
@@ -24,13 +24,11 @@ class Ouro(Decoder):
                 "early_exit_step in config.json", "null (set max_loops instead)", config["early_exit_step"]
             )
 
-    def _place_ends(self, placer: Placer) -> None:
-        super()._place_ends(placer)
-        self.gate = placer.whole("model.early_exit_gate.weight", 1, self.shape.hidden_size, dtype=torch.float32)
-        self.gate_bias = placer.whole("model.early_exit_gate.bias", 1, dtype=torch.float32, noise=Noise(-1, 0.1))
+    def _residual(self, weights: WeightMap, norm: str) -> Residual:
+        return Residual(branch_norm=weights.tensor(norm + "_2.weight", self.shape.hidden_size, noise=Noise(0.1, 0.01)))
 
-    def _place_junction(self, placer: Placer, norm: str) -> Residual:
-        return Residual(branch_norm=placer.whole(norm + "_2.weight", self.shape.hidden_size, noise=Noise(0.1, 0.01)))
-
-    def judge(self, ops: Ops, state: DeviceState) -> None:
-        ops.exit_gate(state, self.gate, self.gate_bias)
+    def _gate(self, weights: WeightMap) -> Gate:
+        return Gate(
+            weights.tensor("model.early_exit_gate.weight", 1, self.shape.hidden_size, dtype=torch.float32),
+            weights.tensor("model.early_exit_gate.bias", 1, dtype=torch.float32, noise=Noise(-1, 0.1)),
+        )

@@ -1,15 +1,45 @@
-"""Each operation exists twice: in PyTorch (`reference`, which a CPU runs) and in Triton (`kernels`).
+"""The operations of a tick. Each exists twice: in PyTorch (`reference`) for a CPU, and in `triton` for a GPU.
 
-No operation allocates anything that outlives it, and none touches a row past the counts in `DeviceState.counts`.
+On Hopper, `triton` hands the GEMM and decode attention to the kernels in `cuda`. No operation allocates anything that
+outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from loopserve.ops.state import DeviceState, ExitRule, Stage
-from loopserve.ops.weights import MambaWeights, QkvWeights, Residual
+
+
+class QkvWeights(NamedTuple):
+    """From a normed state to Q, K and V, whose rows `weight` stacks."""
+
+    weight: Tensor
+    bias: Tensor | None = None  # for Q and K, or for all three
+    head_norms: Tensor | None = None  # [Q or K, channel], applied before RoPE
+    eps: float = 0.0
+
+
+class Residual(NamedTuple):
+    """How a branch joins the residual stream: `sum_norm(residual + branch_scale * branch_norm(branch))`."""
+
+    branch_norm: Tensor | None = None
+    branch_scale: float = 1.0
+    sum_norm: Tensor | None = None
+
+
+class MambaWeights(NamedTuple):
+    """A Mamba-2 layer between its two GEMMs."""
+
+    taps: Tensor  # [channel, 1, tap], the oldest input's first
+    bias: Tensor | None
+    step_bias: Tensor  # [head], like the next two
+    log_rate: Tensor  # a state decays by exp(-step * exp(log_rate))
+    skip: Tensor
+    norm: Tensor
+    eps: float
+    step_limits: tuple[float, float]
 
 
 class Ops(Protocol):
@@ -19,17 +49,17 @@ class Ops(Protocol):
     def apply_commands(self, ring: Tensor, turn: Tensor, words: Tensor) -> None:
         """Apply the message `ring[turn]`, which is `n, n addresses, n values`, to `words`."""
 
-    def send_report(self, outbox: Tensor, head: int, ring: Tensor, turn: Tensor) -> None:
-        """Copy the first `head` words of the report and its picks to `ring[turn]`, then advance `turn`."""
+    def send_report(self, report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None:
+        """Copy the report's `header` words and its logit rows' results to `ring[turn]`, then advance `turn`."""
 
     def prepare_rows(self, state: DeviceState) -> None:
-        """Fill in the live rows from their slots, enter their grants in the table, and find each row's record."""
+        """Fill in the decode rows from their slots, enter their new records in the page table, and find each row's."""
 
     def select_stage(self, state: DeviceState, stage: Stage) -> DeviceState:
-        """The batch with only the rows that are due for this stage. It is valid until the next call."""
+        """The state with only the rows that are due for this stage. It is valid until the next call."""
 
     def plan_attention(self, state: DeviceState) -> Any:
-        """Work out, once for all layers, what `attend` needs."""
+        """Work out, once for all layers, the metadata that `attend` needs."""
 
     def rotary(self, state: DeviceState) -> None:
         """Fill `cos_sin` for each row's position."""
@@ -49,10 +79,10 @@ class Ops(Protocol):
         """
 
     def project_qkv(self, state: DeviceState, projection: QkvWeights, layer: int) -> None:
-        """Rotate adjacent channels of Q and K. Q goes to `query`, K and V to the row's record."""
+        """The QKV GEMM, with RoPE on adjacent channels. Q goes to `query`, and K and V to the row's record."""
 
     def attend(self, state: DeviceState, plan: Any, layer: int, scale: float) -> None:
-        """Causal attention over the records that the table names, into `attended`."""
+        """Causal attention over the records that the page table names, into `attended`."""
 
     def linear(self, state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
         """`out = x @ weight.T` for the first `count` rows."""
@@ -61,9 +91,9 @@ class Ops(Protocol):
         """`inner = silu(gate) * up`, where the rows of `weight` alternate gate and up."""
 
     def project_branch(self, state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
-        """`branch = x @ weight.T`, in a form that only the same set's `export_branch` and `add_norm` can read.
+        """`branch = x @ weight.T`, maybe as split-K partial sums, which `export_branch` and `add_norm` can read.
 
-        `following` is a hint: a matrix that will be read soon.
+        `following` is a matrix that will be read soon, and may be prefetched.
         """
 
     def export_branch(self, state: DeviceState, out: Tensor) -> None:
@@ -72,21 +102,19 @@ class Ops(Protocol):
     def import_branch(self, state: DeviceState, terms: Tensor) -> None:
         """Make `branch` the sum of `terms` [term, row, hidden], added in order. Without any terms it is zero."""
 
-    def add_norm(
-        self, state: DeviceState, residual_rule: Residual, norm: Tensor | None, eps: float, closing: bool
-    ) -> None:
-        """Join `branch` to `residual`. Put that, after `norm`, into `normed`, or into `hidden` if `closing`."""
+    def add_norm(self, state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
+        """Add `branch` to `residual`. Put the sum, after `norm`, into `normed`, or into `hidden` if `to_hidden`."""
 
     def plan_mamba(self, state: DeviceState) -> Any:
-        """Work out, once for all layers, what `run_mamba` needs."""
+        """Work out, once for all layers, the metadata that `run_mamba` needs."""
 
     def run_mamba(self, state: DeviceState, plan: Any, weights: MambaWeights, layer: int) -> None:
         """Mamba-2 from `mamba.projected` to `mamba.gated`. A slot's state moves on, and starts anew at position 0."""
 
     def init_state(self, state: DeviceState, spread: float) -> None:
-        """Fill `hidden` with a first state and then `residual`.
+        """After a prelude, fill `hidden` with a first state followed by `residual`.
 
-        The state is normal noise, cut at three deviations, and hashed from `state.seed` and the position.
+        The first state is normal noise, cut at three deviations, and hashed from `state.seed` and the position.
         """
 
     def load_state(self, state: DeviceState) -> None:
@@ -99,29 +127,29 @@ class Ops(Protocol):
         """Fill `gate` from `hidden`, in float32."""
 
     def decide_exits(self, state: DeviceState, rule: ExitRule) -> None:
-        """Settle which live rows leave the loop and which end, send the others one loop deeper, and list the picks.
+        """Decide which decode rows exit, send the others one loop deeper, and list the rows that need logits.
 
-        In a tick with room for guesses every live position is a pick.
+        In a tick with drafts, every decode row needs logits.
 
-        A coda costs about as much as a loop. So rows park until their waiting adds up to a tick of all live rows,
-        unless nothing else is in the loop or a scripted row needs the coda anyway.
+        A coda costs about as much as a loop, so rows that have exited wait and it runs on several at once. It runs
+        when their waiting adds up to a tick of all decode rows, or when a prefill row needs it anyway.
         """
 
     def gather_logit_rows(self, state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
-        """Put the state of each pick, normed and scaled, into `normed`, for the head."""
+        """Put the hidden state of each row that needs logits, normed and scaled, into `normed`, for the head."""
 
     def apply_penalties(self, state: DeviceState) -> None:
-        """Fill `adjusted` for each pick that is about to draw and has a bias or a penalty."""
+        """Fill `penalised_logits` for each row that is about to draw a token and has a bias or a penalty."""
 
     def sample(self, state: DeviceState) -> None:
-        """Draw or score each pick's token, into the report. Raw log-probabilities are those of `logits`."""
+        """Draw or score each logit row's token, into the report. Raw log-probabilities are those of `logits`."""
 
     def accept_tokens(self, state: DeviceState) -> None:
-        """Walk each wave from its front, as far as its guesses hold, and drop the rest.
+        """Verify each draft window from its first position on, and reject the rest at the first draft that changed.
 
-        A token is final if its position has left the loop and all before it are final. The last answer starts the
-        next position, if it does not end the sample and the wave has room.
+        A token is final if its position has exited and all before it are final. The last prediction starts the next
+        position, unless it ends the sample or the window is full.
         """
 
     def copy_skipped(self, state: DeviceState) -> None:
-        """For the copy layout: fill the records of the loops that a leaving row skips."""
+        """For the copy layout: fill the records of the loops that an exiting row skips."""

@@ -1,34 +1,43 @@
-"""The device state that every operation works on. Both sets of operations take these same views.
+"""The device state: every buffer that the operations read and write, each declared once.
 
-The rows of a tick come in three runs:
+The rows of a tick come in this order:
 
-    live rows      those of the decoding slots; the device knows their token, position and depth
-    rebuilt rows   earlier outputs whose KV is computed again; the host knows everything about them
-    prompt rows    likewise
+    decode rows    the device knows their token, position and depth, and the host only names their slots
+    rebuilt rows   prefill rows that recompute the KV of a preempted output
+    prompt rows    the other prefill rows
 
-The first two runs use decode attention and the third prompt attention. Depths count from 0 here, and a prelude counts
-as a loop.
+Prompt rows use prompt attention and the others decode attention. Depths count from 0, and a prelude counts as a loop.
 
-A slot decodes a *wave* of consecutive positions. The first, its *front*, has a final token. Each of the others runs on
-the token that the one before it would give if it ended now, and is at least one loop behind it. The live rows are the
-fronts of all slots, then the second positions in the same order, and so on.
+A slot decodes a *draft window* of consecutive positions, which is one position without speculation. The first has a
+final token. Each later one runs on a draft token, which is what the position before it would give if it exited now, and
+is at least one loop behind that position. The decode rows are the first positions of all slots, then the second
+positions in the same order, and so on.
 
-A row that has left the loop may *park*: it does nothing until the coda next runs, or the rows before it have ended.
+A row that has exited may wait, without being computed, until the coda next runs or the positions before it have ended.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, float32, int32
+
+from loopserve.ops.buffers import Buffer, Fate, slot_buffer
+from loopserve.params import SamplingParams
+from loopserve.plan import NewSequence, SequenceGroup
+from loopserve.settings import declared
+
+MAX_INVERSE_TEMPERATURE = 1e20  # keeps the scaled logits finite
 
 
 class ExitRule(IntEnum):
-    """When a token may leave the loop, given `DeviceState.gate`."""
+    """When a token may exit the loop, given `DeviceState.gate`."""
 
     NONE = 0
     GATE = 1  # 1 - prod(1 - sigmoid(gate)) over its loops reaches the threshold, which must be below 1
-    STATE_CHANGE = 2  # gate is below the threshold
+    STATE_CHANGE = 2  # gate, which then holds the relative change of the hidden state, is below the threshold
 
 
 class Stage(IntEnum):
@@ -37,138 +46,170 @@ class Stage(IntEnum):
     CODA = 2
 
 
-class Slots(NamedTuple):
-    """One int32 or float32 word per slot and field."""
+def _inverse_temperature(params: SamplingParams) -> float:
+    """0 stands for greedy."""
+    return min(1 / params.temperature, MAX_INVERSE_TEMPERATURE) if params.temperature else 0
 
-    running: Tensor  # the positions in its wave, or 0 if it has stopped
-    position: Tensor  # of its front
-    last_position: Tensor  # a token that lands here ends the sample
-    stop_count: Tensor
-    threshold: Tensor
-    min_loops: Tensor
-    max_loops: Tensor
-    delay: Tensor
-    trace_end: Tensor  # positions below this replay the trace
-    inverse_temperature: Tensor  # 1 / temperature, or 0 for greedy
-    min_p_cutoff: Tensor  # min-p, as the lowest logit that stays, relative to the highest
-    top_k: Tensor
-    top_p: Tensor
-    has_penalties: Tensor  # whether it has a penalty or a bias; only then does `history` hold the prompt
-    prompt_length: Tensor
-    repetition: Tensor
-    frequency: Tensor
-    presence: Tensor
-    bias_count: Tensor
-    key_low: Tensor
-    key_high: Tensor
-    logprobs: Tensor
-    prompt_logprobs: Tensor
+
+def _min_p_cutoff(params: SamplingParams) -> float:
+    """The lowest logit that min-p keeps, relative to the highest."""
+    return math.log(params.min_p) * params.temperature if params.min_p else -math.inf
+
+
+def _has_penalties(params: SamplingParams) -> bool:
+    """A logit bias counts as one."""
+    return (
+        bool(params.logit_bias or params.presence_penalty or params.frequency_penalty) or params.repetition_penalty != 1
+    )
+
+
+def _bias(group: SequenceGroup) -> dict[int, float]:
+    return dict(group.params.logit_bias or {})
+
+
+def _as_given(name: str) -> Callable[[NewSequence], Any]:
+    return lambda new: -1 if (value := getattr(new.group.params, name)) is None else value
+
+
+_SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
+    # The positions in the draft window. It is 0 until the prompt has given a token, and after the last token.
+    "window_length": (int32, lambda new: len(new.tokens) > len(new.group.prompt)),
+    "position": (int32, lambda new: len(new.tokens) - 1),  # the first of the window
+    "prompt_length": (int32, lambda new: len(new.group.prompt)),
+    "last_position": (int32, lambda new: len(new.group.prompt) + new.group.max_tokens - 1),  # of the last token
+    "stop_count": (int32, lambda new: len(new.group.stop_tokens)),
+    "min_loops": (int32, lambda new: new.group.params.min_loops + new.group.prelude),
+    "max_loops": (int32, lambda new: new.group.max_loops),
+    "exit_delay": (int32, lambda new: min(new.group.params.exit_delay, new.group.max_loops)),
+    "trace_end": (
+        int32,
+        lambda new: len(new.group.prompt) + len(new.group.trace),
+    ),  # earlier positions replay the trace
+    "inverse_temperature": (float32, lambda new: _inverse_temperature(new.group.params)),
+    "min_p_cutoff": (float32, lambda new: _min_p_cutoff(new.group.params)),
+    "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
+    "has_penalties": (int32, lambda new: _has_penalties(new.group.params)),
+    "bias_count": (int32, lambda new: len(new.group.params.logit_bias or ())),
+    "key_low": (int32, lambda new: (new.noise_key + 2**31) % 2**32 - 2**31),  # the halves of the key, as signed words
+    "key_high": (int32, lambda new: ((new.noise_key >> 32) + 2**31) % 2**32 - 2**31),
+    **{
+        name: (float32 if kind is float else int32, _as_given(name))
+        for name, (setting, kind, _) in declared(SamplingParams).items()
+        if setting.on_device
+    },
+}
+"""One word for each slot: its dtype, and its value when a sequence is admitted."""
+
+if TYPE_CHECKING:
+    Slots = Any
+else:  # a named tuple, because that is what Triton kernels can take
+    Slots = NamedTuple(
+        "Slots", [(name, Annotated[Tensor, slot_buffer("slots", *own)]) for name, own in _SLOT_FIELDS.items()]
+    )
+
+FRESH_POSITION = {"depth": 0, "survival": 1, "since_rule": 0, "exited": 0, "draft": -1, "drafted_at": 0}
+"""The fields of `Windows` for a position that is about to run its first loop."""
+
+
+def _fresh(name: str, dtype: Any = int32) -> Buffer:
+    return slot_buffer("decode_positions", dtype, lambda _: FRESH_POSITION[name])
 
 
 class Windows(NamedTuple):
-    """One word per field and *home*, which is `slot * window + position % window`."""
+    """The positions of all draft windows. A position's index is its hidden row: `slot * window + position % window`."""
 
-    token: Tensor
-    depth: Tensor
-    survival: Tensor  # the product of (1 - hazard) over this token's loops
-    since_rule: Tensor  # loops since the exit rule first held, that one included
-    exited: Tensor  # whether this token has run its last loop
-    draft: Tensor  # its latest answer for the next token, or -1
-    drafted_at: Tensor  # the loop after which it first gave that answer
-
-
-FRESH_POSITION = {"depth": 0, "survival": 1, "since_rule": 0, "exited": 0, "draft": -1, "drafted_at": 0}
-
-FLOAT_FIELDS = frozenset(
-    {"survival", "threshold", "inverse_temperature", "min_p_cutoff", "top_p", "repetition", "frequency", "presence"}
-)
+    token: Annotated[Tensor, slot_buffer("decode_positions", int32, lambda new: new.tokens[-1])]
+    depth: Annotated[Tensor, _fresh("depth")]
+    survival: Annotated[Tensor, _fresh("survival", float32)]  # the gate's chance of not having exited yet
+    since_rule: Annotated[Tensor, _fresh("since_rule")]  # loops since the exit rule first held, that one included
+    exited: Annotated[Tensor, _fresh("exited")]
+    draft: Annotated[Tensor, _fresh("draft")]  # its latest prediction of the next token, or -1
+    drafted_at: Annotated[Tensor, _fresh("drafted_at")]  # the loop after which it first made that prediction
 
 
 class Counts(NamedTuple):
     """Scalars. Kernels take their sizes from here, so one graph serves any batch within its bucket."""
 
-    decoding: Tensor
-    prompt_start: Tensor  # live and rebuilt rows
+    decoding: Tensor  # decode rows
+    prompt_start: Tensor  # the first prompt row, which is also the number of rows that use decode attention
     scheduled: Tensor  # all rows
-    tiles: Tensor
-    computed: Tensor  # `listed`, less any live rows at the end that have no position
-    parts: Tensor
-    runs: Tensor
-    prompt_run_start: Tensor
-    waited: Tensor  # rows that have parked since the last coda, added up over the ticks
-    decode_seqs: Tensor  # the live slots
+    tiles: Tensor  # of prompt attention
+    computed: Tensor  # `scheduled`, less any decode rows at the end that have no position
+    parts: Tensor  # of decode attention
+    runs: Tensor  # of the Mamba kernels
+    prompt_run_start: Tensor  # the first run of prompt rows
+    waited: Tensor  # rows that have waited since the last coda, added up over the ticks
+    decode_seqs: Tensor  # slots that decode
 
 
 class Rows(NamedTuple):
-    """One word per row and field. The host sends `slot` for a live row, and up to `target` for the others."""
+    """One word for each row. The host sends `slot` for a decode row, and the fields up to `target` for a prefill row."""
 
     slot: Tensor
-    position: (
-        Tensor  # -1 if a live row has nothing to compute; `decide_exits` gives a parked row its position and home back
-    )
+    position: Tensor  # -1 while a decode row has nothing to compute
     depth: Tensor
     token: Tensor
     hidden_row: Tensor  # its row of `hidden`
-    exited: Tensor
+    exited: Tensor  # whether it exited in an earlier tick, and now only waits
     last: Tensor  # whether this is the position's last loop
-    ends: Tensor  # whether the position is done after this tick, coda and all
-    task: Tensor  # a code from loopserve.tasks
+    ends: Tensor  # whether the position is complete after this tick, its coda included
+    task: Tensor  # a code from loopserve.plan
     target: Tensor  # the token to score
-    record: Tensor
-    table_start: Tensor  # where table[slot, depth] starts
-    logit_row: Tensor  # its number among the picks, if it has a task
-    penalised_row: Tensor  # its row of `adjusted`
+    record: Tensor  # where its K and V go
+    table_start: Tensor  # the offset of page_table[slot, depth]
+    logit_row: Tensor  # its row of `logits`, if it has a task
+    penalised_row: Tensor  # its row of `penalised_logits`
     stage_row: Tensor  # in the tick's list: the row's index in the stage's list
     tick_row: Tensor  # in a stage's list: the row's index in the tick's list
-    tile_start: Tensor  # by prompt tile: its first row
-    tile_rows: Tensor
+    tile_start: Tensor  # indexed by tile of prompt attention: its first row
+    tile_rows: Tensor  # and its number of rows
 
 
 class Report(NamedTuple):
-    """What a tick tells the host. From `row` on, the fields are strided by PICK_WORDS, one entry per pick.
+    """What a tick tells the host. From `row` on, there is one entry for each logit row, RESULT_WORDS apart."""
 
-    A pick is a row that went through the head.
-    """
-
-    logit_rows: Tensor
-    loops: Tensor  # by live row: the loop it ran, from 1; minus its last loop if it was parked; 0 if it was empty
-    used: Tensor  # by live row: records taken from its grant
-    outcomes: Tensor  # by live row: a code from loopserve.tasks
+    logit_rows: Tensor  # how many rows went through the head
+    loops: Tensor  # by decode row: the loop it ran, from 1; minus its last loop if it only waited; 0 if it was empty
+    used: Tensor  # by decode row: how many of its new records it took
+    outcomes: Tensor  # by decode row: a code from loopserve.plan
     row: Tensor
     token: Tensor
     rank: Tensor
-    depth: Tensor  # the loops that a live row's position ran
+    depth: Tensor  # the loops that a decode row's position ran
     logprob: Tensor  # NaN if a logit was not finite
     top_tokens: Tensor
     top_logprobs: Tensor
 
 
 class Parts(NamedTuple):
-    """The work list of decode attention, and the space in which a row's parts meet."""
+    """Split-KV decode attention: the work list of the rows' parts, and where their results are combined."""
 
-    row: Tensor
-    order: Tensor  # its place within its row
-    length: Tensor  # its row's, like the plane; copied here to save the attention a dependent read
-    table_start: Tensor
-    output: Tensor  # [part, head, channel], float32
-    weight: Tensor  # [part, head], the log2 of the part's softmax mass
-    arrived: Tensor  # [row, KV head], zero between kernels
-    dealt: Tensor  # the tasks that blocks have asked for, likewise
-    upcoming: Tensor  # the first MIN_SPAN records of UPCOMING_PARTS parts, or -1: a hint for the product before
+    row: Annotated[Tensor, Buffer("parts")]
+    order: Annotated[Tensor, Buffer("parts")]  # its index within its row
+    length: Annotated[Tensor, Buffer("parts")]  # copied from its row, like the next, to save a dependent read
+    table_start: Annotated[Tensor, Buffer("parts")]
+    output: Annotated[Tensor, Buffer("parts num_heads head_dim", float32)]
+    weight: Annotated[Tensor, Buffer("parts num_heads", float32)]  # the log2 of the part's softmax mass
+    arrived: Annotated[Tensor, Buffer("rows num_kv_heads", fate=Fate.ZEROED)]  # finished parts; 0 between kernels
+    dealt: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # tasks that blocks have taken; 0 between kernels
+    upcoming: Annotated[Tensor, Buffer("upcoming")]  # records that the QKV GEMM prefetches into L2, or -1
 
 
 class MambaBuffers(NamedTuple):
     """The buffers of Mamba-2 layers, which are empty in other models."""
 
-    runs: Tensor  # where each run of one slot's rows starts, and where the last one ends
-    conv_states: Tensor  # [slot, layer, position modulo taps, channel]: the latest inputs of the convolution
-    ssm_states: Tensor  # [slot, layer, head, channel, state]
-    projected: Tensor  # [row, gate | x | B | C | time step], float32; kernels work on it in place
-    gated: Tensor  # [row, heads * head_dim]
+    runs: Annotated[Tensor, Buffer("run_bounds")]  # where each run of one slot's rows starts, and where the last ends
+    conv_states: Annotated[Tensor, Buffer("slots mamba_layers taps conv_size", float32, Fate.SAVED_BY_SLOT)]
+    """The convolution's latest inputs, indexed by position modulo taps."""
+    ssm_states: Annotated[
+        Tensor, Buffer("slots mamba_layers mamba_heads mamba_head_dim state_size", float32, Fate.SAVED_BY_SLOT)
+    ]
+    projected: Annotated[Tensor, Buffer("rows projected_size", float32)]  # gate | x | B | C | time step
+    gated: Annotated[Tensor, Buffer("rows mamba_size", None)]
 
 
 class Bucket(NamedTuple):
-    """The key of a graph."""
+    """The key of a CUDA graph."""
 
     rows: int
     prompts: bool
@@ -176,43 +217,56 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceState:
+    # Fixed when the kernels are compiled.
     bucket: Bucket
     copies_kv: bool
     has_coda: bool
     processed_logprobs: bool
     seed: int
-    window: int  # the most positions in a slot's wave
+    window: int  # the largest draft window
 
-    counts: Counts
+    pool: Tensor  # the KV of all records, in the format of `layers.kv_cache`
+    report: Report  # views of the buffer that goes to the host
+
+    # The tick's rows.
+    counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED, host_writes=True)]
+    rows: Annotated[Rows, Buffer("rows", host_writes=True)]
+    new_records: Annotated[Tensor, Buffer("rows records_per_row", host_writes=True)]
+    stage_counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED)]  # of the rows that `select_stage` has listed
+    stage_rows: Annotated[Rows, Buffer("rows")]
+
+    # What carries a sequence from tick to tick.
     slots: Slots
     windows: Windows
-    rows: Rows
-    stage_counts: Counts  # of the rows that `select_stage` has listed
-    stage_rows: Rows
-    new_records: Tensor  # [live row, grant width]
-    stops: Tensor  # [slot, STOP_WIDTH]
-    bias_tokens: Tensor  # [slot, MAX_LOGIT_BIAS]
-    bias_values: Tensor
-    history: Tensor  # [slot, position] -> token
-    trace: Tensor  # [slot, position] -> loops
-    page_table: Tensor  # [slot, depth, position] -> record
-    report: Report
-    parts: Parts
+    stops: Annotated[Tensor, slot_buffer("slots stop_width", int32, lambda new: list(new.group.stop_tokens))]
+    bias_tokens: Annotated[Tensor, slot_buffer("slots bias_width", int32, lambda new: list(_bias(new.group)))]
+    bias_values: Annotated[
+        Tensor, slot_buffer("slots bias_width", float32, lambda new: list(_bias(new.group).values()))
+    ]
+    history: Annotated[
+        Tensor,
+        slot_buffer("slots positions", int32, lambda new: new.tokens if _has_penalties(new.group.params) else ()),
+    ]
+    """The token at each position. Only penalties read it, so other requests do not upload their prompts."""
+    trace: Annotated[
+        Tensor, slot_buffer("slots positions", int32, lambda new: new.group.trace, lambda new: len(new.group.prompt))
+    ]
+    page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
+    hidden: Annotated[Tensor, Buffer("hidden_rows carried_size", float32, Fate.SAVED)]
+    """The state between loops: a row for each decode position, a scratch row, and one for each prefill row."""
     mamba: MambaBuffers
 
-    pool: Tensor  # [record, layer, K or V, KV head, channel]
-    hidden: Tensor  # float32 state between loops: one row per home, a scratch row, one per scripted row
-    adapter_input: (
-        Tensor  # [row, 2 * hidden]: with a prelude, `hidden` has its output after the state, and this is a copy
-    )
-    frequencies: Tensor  # [head_dim / 2], float32
-    cos_sin: Tensor  # [row, cos or sin, head_dim / 2], float32
-    gate: Tensor  # [row], float32
-    residual: Tensor  # [row, hidden], float32
-    normed: Tensor  # [row, hidden]
-    branch: Tensor  # [split, row, hidden], float32: the output of a branch, which kernels may leave as partial sums
-    query: Tensor  # [row, heads * head_dim]
-    attended: Tensor  # [row, heads * head_dim]
-    inner: Tensor  # [row, intermediate]
-    logits: Tensor  # [pick, vocabulary], float32
-    penalised_logits: Tensor  # [slot or guessed row, vocabulary], float32: the logits after bias and penalties
+    # Activations.
+    parts: Parts
+    frequencies: Annotated[Tensor, Buffer("rope_pairs", float32, Fate.ZEROED)]  # and then filled from the model
+    cos_sin: Annotated[Tensor, Buffer("rows 2 rope_pairs", float32)]
+    gate: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # what the exit rule reads
+    adapter_input: Annotated[Tensor, Buffer("rows adapter_size", None)]  # the state, then the prelude's output
+    residual: Annotated[Tensor, Buffer("rows hidden_size", float32)]
+    normed: Annotated[Tensor, Buffer("rows hidden_size", None)]
+    branch: Annotated[Tensor, Buffer("splits rows hidden_size", float32)]  # a branch's output, as split-K partial sums
+    query: Annotated[Tensor, Buffer("rows query_size", None)]
+    attended: Annotated[Tensor, Buffer("rows query_size", None)]
+    inner: Annotated[Tensor, Buffer("rows intermediate_size", None)]
+    logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]
+    penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]

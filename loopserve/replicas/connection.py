@@ -20,7 +20,7 @@ from loopserve.replicas.local import LocalRay
 _REACH_SECONDS = 5
 
 
-class _Connection:
+class _RayConnection:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._users = 0
@@ -98,5 +98,5 @@ def _join(address: str, is_local: bool) -> None:
             signal.signal(signal.SIGTERM, handler)
 
 
-_connection = _Connection()
+_connection = _RayConnection()
 connected, is_up = _connection.held, _connection.is_up

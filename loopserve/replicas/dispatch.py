@@ -1,101 +1,121 @@
 """Decides which replica runs which request."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loopserve.replicas.group import Group, Member
-from loopserve.replicas.messages import Order, Report
-from loopserve.replicas.ticket import Ticket
+from loopserve.engine.logprobs import LazyLogprobs
+from loopserve.engine.request import Request
+from loopserve.replicas.group import ReplicaGroup, ReplicaHandle
+from loopserve.replicas.messages import SampleResult, WorkOrder, WorkReport
+from loopserve.text import Tokenizer
 
 _ORDERS_AHEAD = 2  # so a replica finds its next round waiting, and its device stays busy
 
 
 @dataclass
-class _Hand:
+class _Load:
     """What one replica holds."""
 
-    tickets: dict[int, Ticket] = field(default_factory=dict)
+    requests: dict[int, Request] = field(default_factory=dict)
     samples: int = 0
     """Unfinished ones."""
     waiting: int = 0
     """Those that had no room, at its last report."""
 
-    def put(self, ticket: Ticket) -> None:
-        self.tickets[ticket.number] = ticket
-        self.samples += ticket.unfinished
+    def put(self, request: Request) -> None:
+        self.requests[request.serial] = request
+        self.samples += request.unfinished
 
-    def remove(self, number: int) -> Ticket:
-        ticket = self.tickets.pop(number)
-        self.samples -= ticket.unfinished
-        return ticket
+    def remove(self, number: int) -> Request:
+        request = self.requests.pop(number)
+        self.samples -= request.unfinished
+        return request
 
 
 class Dispatcher:
     """A replica holds about two batches. The rest waits here, and goes to whichever replica has room first."""
 
-    def __init__(self, group: Group, slots: int) -> None:
-        self._group, self._slots = group, slots
-        self._queue: deque[Ticket] = deque()
-        self._hands = {member: _Hand() for member in group.members}
+    def __init__(self, group: ReplicaGroup, slots: int, tokenizer: Tokenizer | None) -> None:
+        self._group, self._slots, self._tokenizer = group, slots, tokenizer
+        self._queue: deque[Request] = deque()
+        self._loads = {member: _Load() for member in group.members}
 
-    def add(self, ticket: Ticket) -> None:
-        self._queue.append(ticket)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue) or any(load.requests for load in self._loads.values())
 
-    def advance(self) -> list[Ticket]:
-        """Sends orders, waits briefly, and returns the tickets that have news."""
+    def add(self, request: Request) -> None:
+        self._queue.append(request)
+
+    def advance(self) -> list[Request]:
+        """Sends orders, waits briefly, and returns the requests of which a sample has finished."""
         self._reclaim()
         self._send()
-        news: dict[Ticket, None] = {}
+        updated: dict[Request, None] = {}
         for member, report in self._group.answers():
-            news |= dict.fromkeys(self._settle(self._hands[member], report))
-        return list(news)
+            updated |= dict.fromkeys(self._settle(self._loads[member], report))
+        return list(updated)
 
-    def abort(self, tickets: list[Ticket]) -> None:
+    def abort(self, requests: Sequence[Request]) -> None:
         """Reports that are under way may still name these requests. They are ignored."""
-        numbers = {ticket.number for ticket in tickets}
-        self._queue = deque(ticket for ticket in self._queue if ticket.number not in numbers)
-        for member, hand in self._hands.items():
-            held = [hand.remove(number).number for number in numbers & hand.tickets.keys()]
-            if not hand.tickets:
-                hand.waiting = 0
+        numbers = {request.serial for request in requests}
+        self._queue = deque(request for request in self._queue if request.serial not in numbers)
+        for member, load in self._loads.items():
+            held = [load.remove(number).serial for number in numbers & load.requests.keys()]
+            if not load.requests:
+                load.waiting = 0
             if held and member in self._group.members:
-                member.call("work", Order({}, held, shares=False))
+                member.call("work", WorkOrder({}, held, shares=False))
 
     def _reclaim(self) -> None:
-        for member in self._hands.keys() - self._group.members:
-            self._requeue(list(self._hands.pop(member).tickets.values()))
+        for member in self._loads.keys() - self._group.members:
+            self._requeue(list(self._loads.pop(member).requests.values()))
 
-    def _requeue(self, tickets: list[Ticket]) -> None:
+    def _requeue(self, requests: list[Request]) -> None:
         """At the front, since results are wanted in order."""
-        self._queue.extendleft(sorted(tickets, key=lambda ticket: -ticket.number))
+        self._queue.extendleft(sorted(requests, key=lambda request: -request.serial))
 
     def _send(self) -> None:
-        hands = self._hands
-        dealt: dict[Member, list[Ticket]] = {member: [] for member in hands}
-        while self._queue and (takers := [member for member, hand in hands.items() if self._has_room(hand)]):
+        loads = self._loads
+        assigned: dict[ReplicaHandle, list[Request]] = {member: [] for member in loads}
+        while self._queue and (takers := [member for member, load in loads.items() if self._has_room(load)]):
             # A replica may run out of KV before it runs out of slots, so one with an empty queue goes first.
-            member = min(takers, key=lambda member: (hands[member].waiting > 0, hands[member].samples))
-            dealt[member].append(ticket := self._queue.popleft())
-            hands[member].put(ticket)
-        short = any(not hand.waiting and hand.samples < self._slots for hand in hands.values())
-        for member, hand in hands.items():
-            jobs = {ticket.number: (ticket.job, ticket.missing) for ticket in dealt[member]}
-            while jobs or (hand.tickets and len(member.calls) < _ORDERS_AHEAD):
-                member.call("work", Order(jobs, [], shares=short and hand.waiting > 0))
-                jobs = {}
+            member = min(takers, key=lambda member: (loads[member].waiting > 0, loads[member].samples))
+            assigned[member].append(request := self._queue.popleft())
+            loads[member].put(request)
+        short = any(not load.waiting and load.samples < self._slots for load in loads.values())
+        for member, load in loads.items():
+            groups = {request.serial: (request.group, _missing(request)) for request in assigned[member]}
+            while groups or (load.requests and len(member.calls) < _ORDERS_AHEAD):
+                member.call("work", WorkOrder(groups, [], shares=short and load.waiting > 0))
+                groups = {}
 
-    def _has_room(self, hand: _Hand) -> bool:
-        return hand.samples < 2 * self._slots
+    def _has_room(self, load: _Load) -> bool:
+        return load.samples < 2 * self._slots
 
-    def _settle(self, hand: _Hand, report: Report) -> list[Ticket]:
-        news = []
+    def _settle(self, load: _Load, report: WorkReport) -> list[Request]:
+        updated = []
         for result in report.results:
-            if (ticket := hand.tickets.get(result.number)) is not None:
-                hand.remove(ticket.number)
-                ticket.take(result)
-                if ticket.unfinished:
-                    hand.put(ticket)
-                news.append(ticket)
-        self._requeue([hand.remove(number) for number in report.handed_back if number in hand.tickets])
-        hand.waiting = report.waiting if hand.tickets else 0
-        return news
+            if (request := load.requests.get(result.number)) is not None:
+                load.remove(request.serial)
+                self._take(request, result)
+                if request.unfinished:
+                    load.put(request)
+                updated.append(request)
+        self._requeue([load.remove(number) for number in report.handed_back if number in load.requests])
+        load.waiting = report.waiting if load.requests else 0
+        return updated
+
+    def _take(self, request: Request, result: SampleResult) -> None:
+        """A sample is empty in this process until it has finished."""
+        sample = request.samples[result.sample]
+        sample.data, sample.cached_tokens, sample.stream = result.data, result.cached_tokens, None
+        if result.logprobs is not None:
+            sample.data.logprobs = LazyLogprobs(self._tokenizer, result.logprobs)
+        request.prompt_logprobs |= result.prompt_logprobs
+        sample.finish(result.finish_reason, result.stop_reason)
+
+
+def _missing(request: Request) -> set[int]:
+    return {index for index, sample in enumerate(request.samples) if sample.finish_reason is None}

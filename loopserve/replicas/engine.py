@@ -1,42 +1,38 @@
-"""Many replicas behind the calls that `LLM` and the command line make of one `Engine`."""
+"""Many replicas behind `EngineProtocol`."""
 
-import itertools
 import os
-import secrets
 import weakref
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import as_completed, wait
-from contextlib import contextmanager, suppress
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import fields, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
-from loopserve.engine.input_processor import InputProcessor, Prompt
-from loopserve.engine.interrupts import interrupts_held
-from loopserve.engine.machine import Machine
-from loopserve.engine.residency import WEIGHTS
-from loopserve.engine.updates import NamedTensors
-from loopserve.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, LoopserveError
-from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.engine.base import BaseEngine, takes_turns
+from loopserve.engine.protocol import ModelInfo, NamedTensors
+from loopserve.engine.request import Request
+from loopserve.engine.suspend import checked_tags
+from loopserve.errors import CheckpointError, ConfigError, EngineStateError, LoopserveError
+from loopserve.interrupts import interrupts_held
+from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.replicas.dispatch import Dispatcher
-from loopserve.replicas.group import Group, Member, describe
-from loopserve.replicas.messages import Outline
-from loopserve.replicas.parcels import pack
-from loopserve.replicas.ticket import Ticket
+from loopserve.replicas.group import ReplicaGroup, ReplicaHandle, describe
+from loopserve.replicas.weights import serialize
 
 if TYPE_CHECKING:
     from loopserve.replicas.cluster import Cluster
 
 _CLOSE_SECONDS = 10.0
+_SAME_ON_ALL = ("record_bytes", "weight_version")
 
 _check = Checker(ConfigError)
 
 
-class ReplicatedEngine:
-    """Requests are checked and tokenised here, once, so every replica would run exactly the same job.
+class ReplicatedEngine(BaseEngine):
+    """Requests are checked and tokenised here, once, so every replica would run exactly the same tokens and settings.
 
     Suspends and updates happen only while no request is open, so no request meets two versions of the weights.
     """
@@ -47,51 +43,38 @@ class ReplicatedEngine:
         if address is not None and not isinstance(address, str):
             raise _check.refuse("ray_address", "a string", address)
         self._cluster = cluster = _open_cluster(config, replicas, address)
-        self._group = group = Group(cluster.actors, timeout)
+        self._group = group = ReplicaGroup(cluster.actors, timeout)
         self._release = weakref.finalize(self, _release, cluster, group, os.getpid())
         try:
-            outlines = _load(group, config, cluster.device)
+            loaded = _load(group, config, cluster.device)
         except BaseException:
             cluster.close()
             self._release.detach()
             raise
         # Pools are sized from free memory, so they may differ. Whatever the smallest takes can be redone anywhere.
-        self._machine = machine = min(outlines, key=lambda outline: outline.capacity.records)
-        self._input_processor = InputProcessor(cast(Machine, machine), config.max_model_len)
-        self._dispatcher = Dispatcher(group, machine.capacity.slots)
-        self._tickets: dict[str, Ticket] = {}
-        self._numbers, self._labels = itertools.count(), itertools.count()
-        self._out_of_service: str | None = None
+        super().__init__(config, min(loaded, key=lambda info: info.capacity.records))
+        self._dispatcher = Dispatcher(group, self.info.capacity.slots, self.tokenizer)
 
-        self.config = config
-        self.tokenizer = machine.tokenizer
-        self.num_loops = machine.model.shape.num_loops
+    def drain(self) -> list[RequestOutput]:
+        """Nothing is left to wait for: replicas send whole samples, and a step returns each as it comes."""
+        return []
 
-    def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
-        self._input_processor.accept("", prompt, params)
+    @property
+    def is_suspended(self) -> bool:
+        """Whether any replica is."""
+        return any(self._ask("is_suspended").values())
 
-    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
-        self._require_service()
-        if request_id in self._tickets:
-            raise InvalidRequestError(f"the request id {request_id!r} is already in use")
-        self._tickets[request_id] = ticket = self._prepare(request_id, prompt, params)
-        self._dispatcher.add(ticket)
-
-    def abort_request(self, request_id: str) -> None:
-        if (ticket := self._tickets.pop(request_id, None)) is not None:
-            self._abort([ticket])
-
-    def step(self) -> list[RequestOutput]:
-        """Waits briefly, and returns the requests of which a sample has finished."""
-        with self._critical():
-            news = self._dispatcher.advance()
-            for ticket in news:
-                if not ticket.unfinished:
-                    del self._tickets[ticket.label]
-        return [ticket.report() for ticket in news]
-
-    def suspend(self, mode: str, **options: Any) -> None:
+    @takes_turns
+    def suspend(
+        self,
+        mode: str = "offload",
+        *,
+        weights: str | None = None,
+        keep_graphs: bool = True,
+        prefix_cache_bytes: int = 2**30,
+    ) -> None:
         """If one replica refuses, those that this call suspended are resumed."""
+        options = {"weights": weights, "keep_graphs": keep_graphs, "prefix_cache_bytes": prefix_cache_bytes}
         with interrupts_held():
             running = [member for member, asleep in self._ask("is_suspended").items() if not asleep]
             answers = self._ask("suspend", mode, options)
@@ -99,92 +82,91 @@ class ReplicatedEngine:
                 self._ask("resume", None, members=[member for member in running if member in answers])
             _raise_refusal(answers)
 
-    def resume(self, tags: Collection[str] | None) -> None:
-        _raise_refusal(self._ask("resume", None if tags is None else _check.items("tags", tags)))
+    def resume(self, tags: Collection[str] | None = None) -> None:
+        _raise_refusal(self._ask("resume", checked_tags(tags)))
 
+    @takes_turns
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Whatever may fail on some replicas only, or part way, comes before the first write."""
         self._require_idle()
-        parcels = [self._cluster.share(parcel) for parcel in pack(named_tensors)]
-        if not parcels:
+        tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors)]
+        if not tensors:
             raise CheckpointError("the update holds no weights")
-        _raise_refusal(self._ask("check_weights", *parcels))
-        self.resume([WEIGHTS])
+        _raise_refusal(self._ask("check_weights", *tensors))
+        self.resume(["weights"])
         with interrupts_held():
-            answers = self._ask("update_weights", *parcels)
+            answers = self._ask("update_weights", *tensors)
             if all(answers.values()):
                 _raise_refusal(answers)
             for member, refusal in answers.items():
                 if refusal:
                     self._group.drop(member, f"it refused weights that others took: {refusal}")
 
-    def ask(self, method: str) -> list[Any]:
-        return list(self._ask(method).values())
+    @property
+    def weights_complete(self) -> bool:
+        return all(self._ask("weights_complete").values())
 
+    def reset_prefix_cache(self) -> None:
+        self._ask("reset_prefix_cache")
+
+    def stats(self) -> EngineStats:
+        """The replicas' counts, added up."""
+        each = self.stats_by_replica()
+        counts = [item.name for item in fields(EngineStats) if item.type is int]
+        sums = {name: sum(getattr(own, name) for own in each) for name in counts if name not in _SAME_ON_ALL}
+        return replace(
+            each[0], rows_per_depth=tuple(map(sum, zip(*(own.rows_per_depth for own in each), strict=True))), **sums
+        )
+
+    def stats_by_replica(self) -> list[EngineStats]:
+        return list(self._ask("stats").values())
+
+    def check_health(self) -> None:
+        super().check_health()
+        self._group.require_members()
+
+    def check_ready(self) -> None:
+        self.check_health()
+        if not self._dispatcher.is_busy:  # replicas that have work cannot have been suspended
+            _raise_refusal(self._ask("check_ready"))
+
+    @takes_turns
     def close(self) -> None:
-        self._out_of_service, self._tickets = "the replicas are closed", {}
+        self._out_of_service, self._requests = "the replicas are closed", {}
         with interrupts_held():
             self._release()
 
-    def _complete(
-        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
-    ) -> Generator[RequestOutput, None, None]:
-        """Run a batch, and yield its results in order."""
-        _raise_refusal(self._ask("require_awake"))
-        tickets: list[Ticket] = []
-        try:
-            for prompt, own in zip(prompts, params, strict=True):
-                tickets.append(self._prepare(str(next(self._labels)), prompt, own))
-        except InvalidRequestError as error:
-            raise (InvalidRequestError(f"prompt {len(tickets)}: {error}") if len(prompts) > 1 else error) from None
-        try:
-            for ticket in tickets:
-                self._dispatcher.add(ticket)
-            for ticket in tickets:
-                while ticket.unfinished:
-                    with self._critical():
-                        self._dispatcher.advance()
-                yield ticket.report()
-        finally:
-            self._abort(tickets)
+    def _enqueue(self, request: Request) -> None:
+        self._dispatcher.add(request)
 
-    def _prepare(self, label: str, prompt: Prompt, params: SamplingParams | None) -> Ticket:
-        ticket = Ticket(next(self._numbers), self._input_processor.accept(label, prompt, params), self.tokenizer)
-        if ticket.job.params.seed is None:  # drawn here, so that a request that is redone has the same one
-            ticket.job.params.seed = secrets.randbits(64)
-        return ticket
+    def _advance(self, before_wait: Callable[[], None] | None = None) -> None:
+        self.check_health()
+        with self._critical():
+            if before_wait is not None:
+                before_wait()
+            for request in self._dispatcher.advance():
+                self._note_update(request)
 
-    def _abort(self, tickets: list[Ticket]) -> None:
-        if self._out_of_service is None and self._group.members:
-            with self._critical():
-                self._dispatcher.abort(tickets)
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        self._dispatcher.abort(requests)
+        for request in requests:
+            for sample in request.samples:
+                if sample.finish_reason is None:
+                    sample.finish("abort")
 
-    def _ask(self, method: str, *arguments: object, members: list[Member] | None = None) -> dict[Member, Any]:
+    @takes_turns
+    def _ask(
+        self, method: str, *arguments: object, members: list[ReplicaHandle] | None = None
+    ) -> dict[ReplicaHandle, Any]:
         self._require_idle()
         with self._critical():
             answers = self._group.ask(method, *arguments, members=members)
-        self._require_service()
+        self.check_health()
         return answers
 
-    @contextmanager
-    def _critical(self) -> Iterator[None]:
-        """Calls and the record of them change together in here. After an error, what a replica holds is unknown."""
-        self._require_service()
-        with interrupts_held():
-            try:
-                yield
-            except BaseException as error:
-                self._out_of_service = f"a call to the replicas was cut short ({error!r}): close them and start anew"
-                raise
-
-    def _require_service(self) -> None:
-        if self._out_of_service is not None:
-            raise EngineStateError(self._out_of_service)
-        self._group.require_members()
-
     def _require_idle(self) -> None:
-        self._require_service()
-        if self._tickets:
+        self.check_health()
+        if self._dispatcher.is_busy:
             raise EngineStateError("the replicas have unfinished requests")
 
 
@@ -196,28 +178,28 @@ def _open_cluster(config: EngineConfig, replicas: int, address: str | None) -> "
     return Cluster(config, replicas, address)
 
 
-def _load(group: Group, config: EngineConfig, device: str) -> list[Outline]:
+def _load(group: ReplicaGroup, config: EngineConfig, device: str) -> list[ModelInfo]:
     """All must load. There is no time limit, as the model may have to be downloaded."""
     options = {item.name: getattr(config, item.name) for item in fields(config)} | {"device": device}
     if config.model != "demo" and (isinstance(config.model, os.PathLike) or os.path.lexists(config.model)):
         options["model"] = os.path.abspath(os.path.expanduser(config.model))  # a replica has another working folder
-    outlines = []
+    loaded = []
     for call in as_completed([member.actor.call("load", options) for member in group.members]):
         if (error := call.exception()) is not None:
             raise EngineStateError(f"a replica could not start: {describe(error)}") from error
-        if isinstance(outline := call.result(), LoopserveError):
-            raise outline
-        outlines.append(outline)
-    return outlines
+        if isinstance(info := call.result(), LoopserveError):
+            raise info
+        loaded.append(info)
+    return loaded
 
 
-def _raise_refusal(answers: dict[Member, LoopserveError | None]) -> None:
+def _raise_refusal(answers: dict[ReplicaHandle, LoopserveError | None]) -> None:
     for refusal in answers.values():
         if refusal is not None:
             raise refusal
 
 
-def _release(cluster: "Cluster", group: Group, owner: int) -> None:
+def _release(cluster: "Cluster", group: ReplicaGroup, owner: int) -> None:
     """Each engine gets the chance to stop the workers that it has started."""
     if os.getpid() != owner:  # a fork that exits
         return

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Member:
+class ReplicaHandle:
     index: int
     actor: "Actor"
     calls: deque[Future[Any]] = field(default_factory=deque)
@@ -32,13 +32,13 @@ class Member:
         self.calls.append(self.actor.call(method, *arguments))
 
 
-class Group:
+class ReplicaGroup:
     def __init__(self, actors: Sequence["Actor"], timeout: float) -> None:
-        self.members = [Member(index, actor) for index, actor in enumerate(actors)]
+        self.members = [ReplicaHandle(index, actor) for index, actor in enumerate(actors)]
         self.last_loss = ""
         self._timeout = timeout
 
-    def answers(self) -> list[tuple[Member, Any]]:
+    def answers(self) -> list[tuple[ReplicaHandle, Any]]:
         """Waits briefly, and returns what has come. A replica that has died, failed or hung leaves the group."""
         wait([member.calls[0] for member in self.members if member.calls], _WAIT_SECONDS, FIRST_COMPLETED)
         answers = []
@@ -55,17 +55,19 @@ class Group:
                 self.drop(member, f"it gave no answer for {self._timeout:g} s")
         return answers
 
-    def ask(self, method: str, *arguments: object, members: Iterable[Member] | None = None) -> dict[Member, Any]:
+    def ask(
+        self, method: str, *arguments: object, members: Iterable[ReplicaHandle] | None = None
+    ) -> dict[ReplicaHandle, Any]:
         """Calls them all at once, and returns the answers of those that survive. Earlier answers are thrown away."""
         asked = list(self.members if members is None else members)
         for member in asked:
             member.call(method, *arguments)
-        latest: dict[Member, Any] = {}
+        latest: dict[ReplicaHandle, Any] = {}
         while any(member.calls for member in self.members):
             latest.update(self.answers())
         return {member: latest[member] for member in asked if member in self.members}
 
-    def drop(self, member: Member, cause: str) -> None:
+    def drop(self, member: ReplicaHandle, cause: str) -> None:
         """For good: a replica that has missed a call may hold other weights than the rest."""
         self.members.remove(member)
         member.actor.kill()

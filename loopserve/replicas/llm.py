@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Collection
-from typing import Any
+from typing import Unpack
 
-from loopserve.config import EngineConfig
-from loopserve.engine.updates import NamedTensors
+from loopserve.config import EngineConfig, EngineOptions
+from loopserve.engine.protocol import NamedTensors
 from loopserve.llm import LLM
 from loopserve.outputs import EngineStats
 from loopserve.replicas.engine import ReplicatedEngine
 
 
 class ReplicatedLLM(LLM):
-    """`replicas` copies of `LLM(model, **options)` on Ray. One thread at a time may use it.
+    """`replicas` copies of `LLM(model, **options)` on Ray.
 
     Without `ray_address` it uses the Ray that this process is connected to, or else starts a local one. A replica that
     dies, fails or gives no answer for `timeout` seconds is given up, and the others redo its work.
@@ -27,14 +27,14 @@ class ReplicatedLLM(LLM):
         replicas: int,
         ray_address: str | None = None,
         timeout: float = 600.0,
-        **options: Any,
+        **options: Unpack[EngineOptions],
     ) -> None:
         self.engine = ReplicatedEngine(EngineConfig(model=model, **options), replicas, ray_address, timeout)
 
     @property
     def is_suspended(self) -> bool:
         """Whether any replica is."""
-        return any(self.engine.ask("is_suspended"))
+        return self.engine.is_suspended
 
     def suspend(
         self,
@@ -56,8 +56,8 @@ class ReplicatedLLM(LLM):
         self.engine.update_weights(named_tensors)
 
     def reset_prefix_cache(self) -> None:
-        self.engine.ask("reset_prefix_cache")
+        self.engine.reset_prefix_cache()
 
     def stats(self) -> list[EngineStats]:
         """One entry for each replica that is left."""
-        return self.engine.ask("stats")
+        return self.engine.stats_by_replica()

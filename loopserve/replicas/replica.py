@@ -5,22 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
+from loopserve.config import EngineConfig
 from loopserve.engine import Engine
-from loopserve.engine.alternatives import LazyLogprobs
+from loopserve.engine.logprobs import LazyLogprobs
+from loopserve.engine.protocol import ModelInfo
 from loopserve.engine.request import Request
 from loopserve.errors import LoopserveError
-from loopserve.llm import LLM
-from loopserve.outputs import EngineStats, Logprob
-from loopserve.replicas.messages import ModelOutline, Order, Outline, Report, Result
-from loopserve.replicas.parcels import Parcel, unpack
+from loopserve.outputs import EngineStats
+from loopserve.replicas.messages import SampleResult, WorkOrder, WorkReport
+from loopserve.replicas.weights import SerializedTensor, deserialize
 
 ROUND_SECONDS = 0.025
 
 
 class Replica:
-    """A method returns a refusal, which leaves the engine in service. If it raises, the replica is given up."""
+    """A method returns an error that leaves the engine in service. If it raises one, the replica is given up."""
 
-    _llm: LLM
     _engine: Engine
 
     def __init__(self) -> None:
@@ -28,42 +28,44 @@ class Replica:
         self._unsent: dict[int, set[int]] = {}
         """The samples of each request whose results are still to go."""
 
-    def load(self, options: dict[str, Any]) -> Outline | LoopserveError:
+    def load(self, options: dict[str, Any]) -> ModelInfo | LoopserveError:
         try:
-            self._llm = LLM(**options)
+            self._engine = Engine(EngineConfig(**options))
         except LoopserveError as error:
             return error
-        self._engine = self._llm.engine
-        machine = self._engine._machine
-        model = ModelOutline(machine.model.shape, machine.model.exit_threshold)
-        return Outline(model, machine.tokenizer, machine.eos, machine.capacity, machine.record_bytes)
+        return self._engine.info
 
-    def work(self, order: Order) -> Report:
+    def work(self, order: WorkOrder) -> WorkReport:
         engine = self._engine
         for number in order.aborts:
             self._forget(number)
-        for number, (job, wanted) in order.jobs.items():
-            self._requests[number] = request = Request(str(number), None, job.prompt.tolist(), job, engine.tokenizer)
+        for number, (group, wanted) in order.groups.items():
+            self._requests[number] = request = Request(
+                str(number), None, group.prompt.tolist(), group, engine.tokenizer
+            )
             self._unsent[number] = wanted
-            engine._submit(request)
-        results: list[Result] = []
+            engine.submit(request)
+        results: list[SampleResult] = []
         deadline = time.monotonic() + ROUND_SECONDS
         while engine.has_unfinished_requests():
             for output in engine.step():
                 number = int(output.request_id)
-                results += self._finished(number, output.prompt_logprobs)
+                results += self._finished(number)
                 if not self._unsent[number]:
                     self._forget(number)
             # A slot that comes free with nothing waiting for it should be filled at once.
             if time.monotonic() >= deadline or (results and not self.stats().waiting):
                 break
-        return Report(results, self._hand_back() if order.shares else [], self.stats().waiting)
+        return WorkReport(results, self._hand_back() if order.shares else [], self.stats().waiting)
 
-    def require_awake(self) -> LoopserveError | None:
-        return self._refusal(self._engine._require_awake)
+    def check_ready(self) -> LoopserveError | None:
+        return self._refusal(self._engine.check_ready)
 
     def is_suspended(self) -> bool:
         return self._engine.is_suspended
+
+    def weights_complete(self) -> bool:
+        return self._engine.weights_complete
 
     def suspend(self, mode: str, options: dict[str, Any]) -> LoopserveError | None:
         return self._refusal(lambda: self._engine.suspend(mode, **options))
@@ -71,12 +73,12 @@ class Replica:
     def resume(self, tags: list[str] | None) -> LoopserveError | None:
         return self._refusal(lambda: self._engine.resume(tags))
 
-    def check_weights(self, *parcels: Parcel) -> LoopserveError | None:
-        return self._refusal(lambda: self._engine._updates.checked([unpack(parcel) for parcel in parcels]))
+    def check_weights(self, *tensors: SerializedTensor) -> LoopserveError | None:
+        return self._refusal(lambda: self._engine.updater.checked([deserialize(serialized) for serialized in tensors]))
 
-    def update_weights(self, *parcels: Parcel) -> LoopserveError | None:
+    def update_weights(self, *tensors: SerializedTensor) -> LoopserveError | None:
         """As a list, so that the engine checks every tensor before it writes one."""
-        return self._refusal(lambda: self._engine.update_weights([unpack(parcel) for parcel in parcels]))
+        return self._refusal(lambda: self._engine.update_weights([deserialize(serialized) for serialized in tensors]))
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
@@ -85,16 +87,16 @@ class Replica:
         return self._engine.stats()
 
     def close(self) -> None:
-        self._llm.close()
+        self._engine.close()
 
-    def _finished(self, number: int, scores: list[dict[int, Logprob] | None] | None) -> list[Result]:
+    def _finished(self, number: int) -> list[SampleResult]:
         samples, unsent = self._requests[number].samples, self._unsent[number]
         results = []
         for at in unsent:
             if (reason := (one := samples[at]).finish_reason) is not None:
                 top = cast(LazyLogprobs | None, one.data.logprobs)
                 results.append(
-                    Result(
+                    SampleResult(
                         number,
                         at,
                         replace(one.data, logprobs=None),
@@ -102,7 +104,7 @@ class Replica:
                         reason,
                         one.stop_reason,
                         one.cached_tokens,
-                        None if at else scores,
+                        {} if at else self._requests[number].prompt_logprobs,
                     )
                 )
         unsent.difference_update(result.sample for result in results)
@@ -125,6 +127,6 @@ class Replica:
         try:
             action()
         except LoopserveError as error:
-            self._engine._require_service()
+            self._engine.check_health()
             return error
         return None

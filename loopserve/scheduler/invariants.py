@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from loopserve.scheduler.prefix_cache import Node
+from loopserve.plan import NO_RECORDS, Ints
+from loopserve.scheduler.prefix_cache import Node, PrefixCache
 from loopserve.scheduler.scheduler import Scheduler
-from loopserve.scheduler.sequence import NO_RECORDS, Ints
 
 
 def require(holds: object, message: str) -> None:
@@ -16,26 +16,26 @@ def require(holds: object, message: str) -> None:
 
 def check_accounts(scheduler: Scheduler) -> None:
     """Each slot and each record is in exactly one place, and each count is right."""
-    sequences = list(scheduler.running.values())
+    kv, sequences = scheduler.kv, list(scheduler.running.values())
     slots = [running.slot for running in sequences]
     require(sorted(slots + scheduler.free_slots) == list(range(scheduler.capacity.slots)), "a slot is lost or shared")
-    require({*scheduler.by_slot, None} == {*sequences, None}, "a slot has a tenant that is not running")
-    active = {*np.flatnonzero(scheduler.decoding).tolist(), *scheduler.prefill.rows.slot.tolist()}
+    require({*scheduler.by_slot, None} == {*sequences, None}, "a slot has an owner that is not running")
+    active = {*np.flatnonzero(scheduler.is_decoding).tolist(), *scheduler.prefill.rows.slot.tolist()}
     require(active <= set(slots), "a free slot has rows")
+    require(kv.allocations.keys() == set(slots), "the slots that hold records are not those that run")
 
-    holders = Counter(node for running in sequences for node in running.prefix.path())
-    nodes = _listed(scheduler) | holders.keys()
-    require(all(node.holders == holders[node] for node in nodes), "a prefix has a wrong reference count")
-    idle = sum(node.records.size for node in nodes if not node.holders)
-    require(idle == scheduler.cache.idle_records, "the count of cached records is wrong")
+    references = Counter(node for allocation in kv.allocations.values() for node in allocation.prefix.path())
+    nodes = _nodes(kv.prefix_cache) | references.keys()
+    require(all(node.ref_count == references[node] for node in nodes), "a prefix has a wrong reference count")
+    idle = sum(node.records.size for node in nodes if not node.ref_count)
+    require(idle == kv.prefix_cache.idle_records, "the count of cached records is wrong")
 
-    places = [scheduler.pool.free_ids(), *(node.records for node in nodes)]
-    places += [records for running in sequences for records in (running.private, scheduler.log.of(running.slot))]
-    drafts = [scheduler.drafts.of(slot) for slot in slots]
-    require(sum(map(len, drafts)) == scheduler.drafts.count, "the count of guessed records is wrong")
-    places += drafts
-    places += [plan.new_records[plan.owed] for plan in scheduler.in_flight]
-    seen = np.bincount(np.concatenate(places, axis=None), minlength=scheduler.pool.total + 1)
+    drafts = [kv.drafts.of(slot) for slot in slots]
+    require(sum(map(len, drafts)) == kv.drafts.count, "the count of draft records is wrong")
+    places = [kv.pool.free_ids(), *(node.records for node in nodes), *drafts]
+    places += [records for slot in slots for records in (kv.allocations[slot].private, kv.decoded.of(slot))]
+    places += [tick.new_records[tick.holds_records] for tick in scheduler.in_flight]
+    seen = np.bincount(np.concatenate(places, axis=None), minlength=kv.pool.total + 1)
     require(not seen[0], "the scratch record was handed out")
     wrong = np.flatnonzero(seen[1:] != 1) + 1
     require(not wrong.size, f"records are lost, or in two places: {wrong[:8].tolist()}")
@@ -43,18 +43,18 @@ def check_accounts(scheduler: Scheduler) -> None:
 
 def written_records(scheduler: Scheduler) -> Ints:
     """Sorted ids of records whose contents are final once the queued ticks have run."""
-    places, unwritten = [NO_RECORDS, *(node.records for node in _listed(scheduler))], [NO_RECORDS]
-    for running in scheduler.running.values():
-        decoded = scheduler.log.of(running.slot)
-        places += [running.page_table, decoded]
-        unwritten.append(running.page_table[scheduler.prefill.written(running) :])
-        group = running.sequence.group
+    kv = scheduler.kv
+    places, unwritten = [NO_RECORDS, *(node.records for node in _nodes(kv.prefix_cache))], [NO_RECORDS]
+    for sequence, running in scheduler.running.items():
+        page_table, decoded = kv.allocations[running.slot].page_table, kv.decoded.of(running.slot)
+        places += [page_table, decoded]
+        unwritten.append(page_table[scheduler.prefill.computed(running) :])
         if scheduler.capacity.copies_kv:  # a token takes all its records at once
-            unwritten.append(decoded[-group.max_loops :])
-        elif group.prelude:  # the coda writes into a token's first record
-            unwritten.append(decoded[running.sequence.loops_by_position()[len(running.page_table) :].sum() :])
+            unwritten.append(decoded[-sequence.group.max_loops :])
+        elif sequence.group.prelude:  # the coda writes into a token's first record
+            unwritten.append(decoded[sequence.loops_by_position()[len(page_table) :].sum() :])
     return np.setdiff1d(np.concatenate(places, axis=None), np.concatenate(unwritten, axis=None))
 
 
-def _listed(scheduler: Scheduler) -> set[Node]:
-    return set(scheduler.cache.root.subtree()) - {scheduler.cache.root}
+def _nodes(cache: PrefixCache) -> set[Node]:
+    return set(cache.root.subtree()) - {cache.root}

@@ -1,8 +1,8 @@
 """Scheduling for a pipeline, in which a tick starts before the last few have ended.
 
-Time goes in turns, with at most one tick each. A tick's decisions and states are there `stages` turns later, so a row
-comes up no more often than that, and a vacated slot rests as long. Records need no such care: every stage writes its
-own part of them in the order of the plans.
+Time is counted in turns, with at most one tick each. A tick's exits and hidden states are back `stages` turns later, so
+a row is scheduled no more often than that, and a freed slot stays unused for as long. Records need no such care,
+because every stage writes its own layers of them in the order of the ticks.
 """
 
 from collections import deque
@@ -11,20 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.config import Capacity
-from loopserve.scheduler.plan import Plan
-from loopserve.scheduler.prefill import PrefillQueue, PrefillRows
-from loopserve.scheduler.running import RunningSequence
+from loopserve.plan import Ints, NewSequence, PrefillRows
+from loopserve.scheduler.prefill import PrefillQueue
 from loopserve.scheduler.scheduler import Scheduler
-from loopserve.scheduler.sequence import Ints
+from loopserve.scheduler.sequence import RunningSequence, ScheduledTick
 
 
 class PipelinePrefillQueue(PrefillQueue):
     """A row runs a loop exactly every `stages` turns, so it cannot overtake one that started before it."""
 
-    def __init__(self, room: int, stages: int) -> None:
-        super().__init__(room)
-        self._share = -(-room // stages)
-        self._phases = np.zeros(room, np.int32)  # by home
+    def __init__(self, budget: int, stages: int) -> None:
+        super().__init__(budget)
+        self._share = -(-budget // stages)
+        self._phases = np.zeros(budget, np.int32)  # by hidden row
         self.phase = 0
         """The turn, modulo the stages."""
 
@@ -32,15 +31,15 @@ class PipelinePrefillQueue(PrefillQueue):
     def room(self) -> int:
         return min(super().room, self._share - int(np.count_nonzero(self._due())))
 
-    def start(self, running: RunningSequence) -> None:
+    def add_chunk(self, running: RunningSequence) -> None:
         before = len(self)
-        super().start(running)
+        super().add_chunk(running)
         self._phases[self.rows.hidden_row[before:]] = self.phase
 
-    def run_loop(self) -> PrefillRows:
+    def next_rows(self) -> PrefillRows:
         due = self._due()
         resting, self._rows = self._rows[:, ~due], self._rows[:, due]
-        rows = super().run_loop()
+        rows = super().next_rows()
         self._rows = np.concatenate([resting, self._rows], axis=1)
         return rows
 
@@ -59,30 +58,30 @@ class PipelineScheduler(Scheduler):
         self._ready_at = np.zeros(capacity.slots, np.int64)
         self._planned: deque[int] = deque(maxlen=stages)  # the latest turns that had a tick
 
-    def plan(self, only_retained: bool = False) -> Plan | None:
+    def schedule(self, admit_new: bool = True) -> ScheduledTick | None:
         """Turns without work are passed over. A lack of records stops a whole round, and so skips nobody."""
         for _ in range(self._stages):
             self._turn += 1
             self.prefill.phase = self._turn % self._stages
-            if (plan := super().plan(only_retained)) is not None:
-                self._ready_at[plan.decode_slots] = self._ready_at[plan.prefill.slot] = self._turn + self._stages
-                plan.overlaps = sum(turn > self._turn - self._stages for turn in self._planned)
+            if (tick := super().schedule(admit_new)) is not None:
+                self._ready_at[tick.decode_slots] = self._ready_at[tick.prefill.slot] = self._turn + self._stages
+                tick.overlaps = sum(turn > self._turn - self._stages for turn in self._planned)
                 self._planned.append(self._turn)
-                return plan
+                return tick
         return None
 
     def _decode_slots(self) -> Ints:
         """An even share of the decoding slots, those that have waited longest first."""
-        ready = np.flatnonzero(self.decoding & (self._ready_at <= self._turn))
-        share = -(-np.count_nonzero(self.decoding) // self._stages)
+        ready = np.flatnonzero(self.is_decoding & (self._ready_at <= self._turn))
+        share = -(-np.count_nonzero(self.is_decoding) // self._stages)
         return np.sort(ready[np.argsort(self._ready_at[ready], kind="stable")[:share]]).astype(np.int32)
 
-    def _fill_prefill(self, only_retained: bool) -> list[RunningSequence]:
+    def _fill_prefill(self, admit_new: bool) -> list[NewSequence]:
         if not self.waiting:
-            return super()._fill_prefill(only_retained)
+            return super()._fill_prefill(admit_new)
         free = np.array(self.free_slots, np.int32)
         rests = self._ready_at[free] > self._turn
         self.free_slots = free[~rests].tolist()
-        admitted = super()._fill_prefill(only_retained)
+        admitted = super()._fill_prefill(admit_new)
         self.free_slots += free[rests].tolist()
         return admitted

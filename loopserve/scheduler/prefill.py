@@ -1,37 +1,23 @@
-"""Rows that the host drives: prompt positions, and outputs whose KV is rebuilt.
+"""Chunked prefill, of prompts and of preempted outputs whose KV is rebuilt.
 
-A scripted row runs one loop in every tick until it is done. Positions start in order, and a tick writes all its K and
-V before any attention reads them. So whatever a row attends to is there, even a shared prefix that another sequence
-started in the same tick. A coda attends to the codas of all earlier positions, so a row that left early parks until
-`max_loops` ticks have passed, and cannot overtake them.
+The host knows such a position's token and loops, so it schedules that row itself, for one loop in every tick.
+Positions start in order, and a tick writes all its K and V before any attention reads them. So whatever a row attends
+to is there, even a shared prefix that another sequence started in the same tick.
+
+A coda attends to the codas of all earlier positions. In a model with one, a rebuilt row that exited early therefore
+stays in the batch for `max_loops` ticks, so that it cannot overtake them.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.scheduler.running import RunningSequence
-from loopserve.scheduler.sequence import Ints
-from loopserve.tasks import NOTHING, SAMPLE, SCORE
-
-
-class PrefillRows(NamedTuple):
-    slot: Ints
-    position: Ints
-    token: Ints
-    target: Ints
-    loops: Ints
-    ticks: Ints  # until it ends: `loops`, unless it parks
-    task: Ints  # for its last tick
-    prompt: Ints  # 1 for a prompt row; those come after the rebuilt rows
-    depth: Ints
-    hidden_row: Ints  # where its state stays from tick to tick
+from loopserve.plan import NOTHING, SAMPLE, SCORE, Ints, PrefillRows
+from loopserve.scheduler.sequence import RunningSequence
 
 
 class PrefillQueue:
-    def __init__(self, room: int) -> None:
-        self._room = room
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
         self._rows: Ints = np.empty((len(PrefillRows._fields), 0), np.int32)
 
     def __len__(self) -> int:
@@ -39,22 +25,24 @@ class PrefillQueue:
 
     @property
     def room(self) -> int:
-        return self._room - len(self)
+        return self._budget - len(self)
 
     @property
     def rows(self) -> PrefillRows:
         return PrefillRows(*self._rows)
 
-    def start(self, running: RunningSequence) -> None:
-        """Start as many of the tenancy's remaining positions as there is room for."""
-        sequence, begin = running.sequence, running.started
-        running.started = end = min(len(running.loops), begin + self.room)
+    def add_chunk(self, running: RunningSequence) -> None:
+        """Queue the sequence's next positions, up to the token budget."""
+        sequence, begin = running.sequence, running.queued
+        running.queued = end = min(len(running.loops), begin + self.room)
         block = np.zeros((len(self._rows), end - begin), np.int32)
         rows, length = PrefillRows(*block), len(sequence.group.prompt)
         rows.slot[:], rows.position[:] = running.slot, np.arange(begin, end)
         rows.token[:], rows.loops[:] = running.tokens[begin:end], running.loops[begin:end]
         rows.ticks[:] = sequence.group.max_loops if sequence.group.prelude else rows.loops
-        rows.hidden_row[:] = np.flatnonzero(np.bincount(self.rows.hidden_row, minlength=self._room) == 0)[: end - begin]
+        rows.hidden_row[:] = np.flatnonzero(np.bincount(self.rows.hidden_row, minlength=self._budget) == 0)[
+            : end - begin
+        ]
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = rows.position < length
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
@@ -62,8 +50,8 @@ class PrefillQueue:
             rows.task[-1:] = SAMPLE
         self._rows = np.concatenate([self._rows, block], axis=1)
 
-    def run_loop(self) -> PrefillRows:
-        """The rows of the next tick. Those with ticks left stay, one loop deeper."""
+    def next_rows(self) -> PrefillRows:
+        """The rows of the next tick. Those with ticks left stay in the queue, one loop deeper."""
         if not len(self):
             return self.rows
         current = self._rows[:, np.argsort(self.rows.prompt, kind="stable")]
@@ -72,12 +60,12 @@ class PrefillQueue:
         self.rows.depth[:] += 1
         return rows
 
-    def written(self, running: RunningSequence) -> int:
-        """The tenancy's first position that has ticks left to launch."""
+    def computed(self, running: RunningSequence) -> int:
+        """How many of the sequence's positions are complete once the scheduled ticks have run."""
         rows = self.rows
-        return int(rows.position[rows.slot == running.slot].min(initial=running.started))
+        return int(rows.position[rows.slot == running.slot].min(initial=running.queued))
 
-    def busy(self, slots: int) -> NDArray[np.bool_]:
+    def busy_slots(self, slots: int) -> NDArray[np.bool_]:
         return np.bincount(self.rows.slot, minlength=slots) > 0
 
     def drop(self, slot: int) -> None:

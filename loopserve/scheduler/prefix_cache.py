@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from loopserve.plan import NO_RECORDS, Ints
 from loopserve.scheduler.records import RecordPool
-from loopserve.scheduler.sequence import NO_RECORDS, Ints
 
 Key: TypeAlias = tuple[Hashable, int]  # a scope and a first token
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """A run of positions. Holding a node holds all its ancestors, so a parent is never idle before its children."""
+    """A run of positions. A reference to a node counts for its ancestors too, so a parent is never idle before its children."""
 
     parent: "Node | None"
     key: Key  # its entry in the parent's children
@@ -23,8 +23,8 @@ class Node:
     tokens: Ints
     records: Ints  # [position, loop]
     children: "dict[Key, Node]" = field(default_factory=dict)
-    holders: int = 0
-    listed: bool = True  # False once nobody new may use it: it is freed when its last holder leaves
+    ref_count: int = 0
+    in_tree: bool = True  # False once nobody new may use it: it is freed with its last reference
 
     @property
     def end(self) -> int:
@@ -54,8 +54,8 @@ class PrefixCache:
         self._idle: OrderedDict[Node, None] = OrderedDict()  # oldest first, and children before their parents
         self.idle_records = 0
 
-    def hold(self, scope: Hashable, tokens: Ints) -> Node:
-        """Hold the longest cached prefix of `tokens`, which ends at the returned node's `end`."""
+    def acquire(self, scope: Hashable, tokens: Ints) -> Node:
+        """Take a reference to the longest cached prefix of `tokens`, which ends at the returned node's `end`."""
         node = self.root
         while node.end < len(tokens) and (child := node.children.get((scope, int(tokens[node.end])))):
             ahead = tokens[child.start : child.end]
@@ -68,34 +68,34 @@ class PrefixCache:
             if held in self._idle:
                 del self._idle[held]
                 self.idle_records -= held.records.size
-            held.holders += 1
+            held.ref_count += 1
         return node
 
-    def extend(self, node: Node, scope: Hashable, tokens: Ints, records: Ints) -> Node | None:
-        """Publish the records of what follows a held node, and hold them too. None if the tree has them already."""
+    def insert(self, node: Node, scope: Hashable, tokens: Ints, records: Ints) -> Node | None:
+        """Add what follows an acquired node, and take a reference to that too. None if the tree has it already."""
         key = scope, int(tokens[0])
         if key in node.children:
             return None
-        node.children[key] = Node(node, key, node.end, tokens, records, holders=1)
+        node.children[key] = Node(node, key, node.end, tokens, records, ref_count=1)
         return node.children[key]
 
     def release(self, node: Node) -> None:
         for held in node.path():
-            held.holders -= 1
-            if held.holders:
+            held.ref_count -= 1
+            if held.ref_count:
                 continue
-            if held.listed:
+            if held.in_tree:
                 self._idle[held] = None
                 self.idle_records += held.records.size
             else:
-                self._pool.give(held.records)
+                self._pool.free(held.records)
 
-    def withdraw(self, node: Node, position: int) -> None:
-        """Unlist a held node from `position` on, with all that follows it: those records will never be written."""
+    def invalidate(self, node: Node, position: int) -> None:
+        """Take an acquired prefix out of the tree from `position` on, because those records will never be written."""
         for held in list(node.path()):
             if held.start <= position < held.end:
                 self._split(held, position)
-                self._unlist(held)
+                self._detach(held)
 
     def evict(self, count: int) -> None:
         """Free at least `count` idle records, or all of them. Prompts shrink from their ends."""
@@ -104,26 +104,26 @@ class PrefixCache:
             keep = max(0, len(node.tokens) - -(-count // node.records.shape[1]))
             count -= node.records[keep:].size
             if keep:
-                self._pool.give(node.records[keep:])
+                self._pool.free(node.records[keep:])
                 self.idle_records -= node.records[keep:].size
                 node.tokens, node.records = node.tokens[:keep], node.records[:keep]
             else:
-                self._unlist(node)
+                self._detach(node)
 
     def clear(self) -> None:
         """Forget every prefix. Sequences keep the records that they hold."""
         for node in list(self.root.children.values()):
-            self._unlist(node)
+            self._detach(node)
 
-    def _unlist(self, top: Node) -> None:
-        if top.listed and top.parent is not None:
+    def _detach(self, top: Node) -> None:
+        if top.in_tree and top.parent is not None:
             del top.parent.children[top.key]
         for node in top.subtree():
-            node.listed = False
+            node.in_tree = False
             if node in self._idle:
                 del self._idle[node]
                 self.idle_records -= node.records.size
-                self._pool.give(node.records)
+                self._pool.free(node.records)
 
     def _split(self, node: Node, position: int) -> Node:
         """The node that ends at `position`, cut from the front of `node` if need be. `node` keeps the rest."""
@@ -132,8 +132,8 @@ class PrefixCache:
         if cut in (0, len(node.tokens)):
             return node if cut else node.parent
         first = Node(node.parent, node.key, node.start, node.tokens[:cut], node.records[:cut])
-        first.holders, first.listed = node.holders, node.listed
-        if node.listed:
+        first.ref_count, first.in_tree = node.ref_count, node.in_tree
+        if node.in_tree:
             node.parent.children[node.key] = first
         if node in self._idle:
             self._idle[first] = None

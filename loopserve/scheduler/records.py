@@ -1,35 +1,36 @@
-"""The record allocator."""
+"""The free list of records, and the lists of those that decoding has taken."""
 
 import numpy as np
 
-from loopserve.scheduler.sequence import Ints
+from loopserve.config import Capacity
+from loopserve.plan import CONTINUES, REJECTED, Ints
 
 
 class RecordPool:
     """A stack of the free ids among 1 to `total`. The last freed goes out first, so a CPU touches few pages."""
 
     def __init__(self, total: int) -> None:
-        self.total = self.free = total
+        self.total = self.num_free = total
         self._stack = np.arange(total, 0, -1, dtype=np.int32)
-        self.lives = np.zeros(total + 1, np.int32)
-        """How often each record has been taken, by which an audit tells reuse from a changed record."""
+        self.generations = np.zeros(total + 1, np.int32)
+        """How often each record has been allocated, so that the audit can tell a reused record from a changed one."""
 
-    def take(self, count: int) -> Ints:
-        if count > self.free:
-            raise AssertionError(f"{count} records are wanted and {self.free} are free")
-        self.free -= count
-        records = self._stack[self.free : self.free + count][::-1].copy()
-        self.lives[records] += 1
+    def allocate(self, count: int) -> Ints:
+        if count > self.num_free:
+            raise AssertionError(f"{count} records are wanted and {self.num_free} are free")
+        self.num_free -= count
+        records = self._stack[self.num_free : self.num_free + count][::-1].copy()
+        self.generations[records] += 1
         return records
 
-    def give(self, records: Ints) -> None:
-        self._stack[self.free : self.free + records.size] = records.ravel()[::-1]
-        self.free += records.size
+    def free(self, records: Ints) -> None:
+        self._stack[self.num_free : self.num_free + records.size] = records.ravel()[::-1]
+        self.num_free += records.size
 
     def free_ids(self) -> Ints:
-        return self._stack[: self.free]
+        return self._stack[: self.num_free]
 
-    def taken_ids(self) -> Ints:
+    def used_ids(self) -> Ints:
         taken = np.ones(self.total + 1, np.bool_)
         taken[0] = taken[self.free_ids()] = False
         return np.flatnonzero(taken).astype(np.int32)
@@ -55,3 +56,47 @@ class RecordLog:
 
     def clear(self, slot: int) -> None:
         self._lengths[slot] = 0
+
+
+class DraftRecords:
+    """The records of draft positions. They join their slot's log if the draft is accepted, and are freed if not."""
+
+    def __init__(self, capacity: Capacity, pool: RecordPool, log: RecordLog) -> None:
+        self._pool, self._log = pool, log
+        self._held = np.zeros((capacity.slots, capacity.window, capacity.loops), np.int32)  # 0 for none
+        self.count = 0
+
+    def of(self, slot: int) -> Ints:
+        held = self._held[slot]
+        records: Ints = held[held != 0]
+        return records
+
+    def update(self, slots: Ints, new_records: Ints, used: Ints, loops: Ints, outcomes: Ints) -> None:
+        """The other arguments are indexed [place in the window, slot]. Place 0 is no draft, and is in the log."""
+        held, window = self._held[slots], self._held.shape[1]
+        self.count -= int(np.count_nonzero(held))
+        behind, index, column = np.nonzero(np.arange(new_records.shape[2]) < used[1:, :, None])
+        place = behind + 1
+        held[index, place, loops[place, index] - 1 + column] = new_records[place, index, column]
+
+        rejected = np.ones((len(slots), window), np.bool_)  # a place without a row in this tick counts as rejected
+        rejected[:, : len(outcomes)] = outcomes.T == REJECTED
+        wrong = held[rejected]
+        self._pool.free(wrong[wrong != 0])
+        held[rejected] = 0
+
+        ended = np.count_nonzero(outcomes > CONTINUES, axis=0)
+        for confirmed in range(1, min(ended.max(initial=0) + 1, window)):
+            moves = ended >= confirmed
+            records = held[moves, confirmed]
+            self._log.append(slots[moves], records, np.count_nonzero(records, axis=1))
+            held[moves, confirmed] = 0
+        self._held[slots] = held[np.arange(len(slots))[:, None], (np.arange(window) + ended[:, None]) % window]
+        self.count += int(np.count_nonzero(held))
+
+    def free(self, slot: int) -> None:
+        if self.count:
+            records = self.of(slot)
+            self._pool.free(records)
+            self._held[slot] = 0
+            self.count -= len(records)

@@ -1,48 +1,25 @@
-"""The scheduler's vocabulary."""
+"""A sample as the scheduler sees it: waiting, running in a slot, and in a tick that is queued on the device."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.outputs import SampleData
-from loopserve.params import SamplingParams
-
-Ints: TypeAlias = NDArray[np.int32]
-
-NO_RECORDS: Ints = np.empty(0, np.int32)
-
-
-@dataclass(eq=False, kw_only=True)
-class SequenceGroup:
-    """What the samples of a request share, with every default resolved. Its loop counts include the prelude."""
-
-    prompt: Ints
-    params: SamplingParams
-    max_tokens: int
-    max_loops: int
-    prelude: int = 0
-    """1 if the model has a prelude and a coda."""
-    threshold: float
-    stop_tokens: frozenset[int]
-    trace: Ints
-    """The loops to run at each position after the prompt."""
-    cache_salt: str | None = None
-    retained: bool = False
-    """Set once a sample is admitted, until a suspend drops all KV. Graphs are not captured while such a job lives."""
+from loopserve.plan import Ints, Plan, SequenceGroup
 
 
 @dataclass(eq=False)
 class Sequence:
-    """One sample. Its tokens and exits are all that is needed to rebuild it."""
+    """One sample. Its tokens and exit depths are all that is needed to rebuild its KV."""
 
     group: SequenceGroup
     noise_key: int
     data: SampleData = field(default_factory=SampleData)
     wants_scores: bool = False
+    """Whether this sample computes the request's prompt log-probabilities."""
     cached_tokens: int | None = None
-    """The prefix hit at its first admission."""
+    """The prompt tokens that came from the prefix cache when it was first admitted."""
 
     @property
     def generated(self) -> int:
@@ -50,13 +27,43 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        """Scores need every position's state, so such a prompt takes nothing from the prefix cache."""
+        """Scoring needs every position's hidden state, so such a prompt takes nothing from the prefix cache."""
         return self.wants_scores and not self.generated
 
     def loops_by_position(self) -> Ints:
-        """The loops behind each position whose token and exit are known. The last token has no KV yet."""
+        """The loops of each position whose token and exit are known. The last token has no KV yet."""
         prompt = np.full(len(self.group.prompt), self.group.max_loops, np.int32)
         return np.concatenate([prompt, np.array(self.data.exit_depths[1:], np.int32) + self.group.prelude])
 
     def tokens_by_position(self) -> Ints:
         return np.concatenate([self.group.prompt, np.array(self.data.token_ids, np.int32)])
+
+
+@dataclass(eq=False)
+class RunningSequence:
+    """A sequence from its admission until it leaves its slot. After a preemption it gets a new one."""
+
+    sequence: Sequence
+    slot: int
+    tokens: Ints
+    loops: Ints
+    """The tokens and their loops as of its admission, which is what prefill has to compute."""
+    queued: int
+    """Positions below this are cached, computed or in the prefill queue."""
+    ended: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class ScheduledTick(Plan):
+    """A plan, with what the scheduler needs when the tick's results arrive."""
+
+    holds_records: NDArray[np.bool_]
+    """By decode row. False once the row's sequence has left, since that frees the row's new records early."""
+    by_slot: list[RunningSequence | None]
+    """The owner of each slot when the tick was scheduled, so that a late token cannot reach the slot's next owner."""
+
+    def owner(self, row: int) -> RunningSequence | None:
+        """None if it has left its slot since."""
+        decoding = len(self.decode_slots)
+        running = self.by_slot[int(self.decode_slots[row] if row < decoding else self.prefill.slot[row - decoding])]
+        return None if running is None or running.ended else running

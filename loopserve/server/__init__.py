@@ -1,5 +1,20 @@
-"""The OpenAI-compatible HTTP server behind `loopserve serve`. It has no Python API.
+"""The OpenAI-compatible HTTP server behind `loopserve serve`, on top of `AsyncLLM`.
 
-One thread owns the engine (`worker`). The event loop owns everything else: `dispatch` passes requests to that thread
-and news back to each call's ticket, and `reply` writes the news out as `completions` or `chat` spell it.
+A route parses its body into a `Call`, which `completions` and `chat` define, and `reply` runs that and writes the answer.
 """
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from loopserve.server.app import create_app
+
+__all__ = ["create_app"]
+
+
+def __getattr__(name: str) -> object:
+    """Imported on first use, because the command line reads `settings` without FastAPI or PyTorch."""
+    if name != "create_app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from loopserve.server.app import create_app
+
+    return create_app

@@ -1,17 +1,49 @@
-"""Puts the routes together."""
+"""Puts the routes together, with the page at / and the check of the API key."""
+
+import base64
+import hashlib
+import hmac
+import os
+import re
+from importlib.resources import files
+from pathlib import Path
 
 from fastapi import FastAPI, Response
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import loopserve
-from loopserve.server.api_key import KeyGuard
+from loopserve.async_llm import AsyncLLM
 from loopserve.server.control_routes import add_control_routes
 from loopserve.server.errors import ApiError, handle_errors
 from loopserve.server.openai_routes import add_openai_routes
-from loopserve.server.page import add_page
 from loopserve.server.service import Service
+from loopserve.server.settings import ServerSettings
 from loopserve.server.token_routes import add_token_routes
 from loopserve.server.wire import json_response
+
+_OPEN_PATHS = ("/", "/health")
+
+
+def create_app(
+    llm: AsyncLLM,
+    *,
+    served_model_name: str | None = None,
+    api_key: str | None = None,
+    enable_control: bool = False,
+    weights_root: str | os.PathLike[str] | None = None,
+    max_open_samples: int = ServerSettings.max_open_samples,
+) -> FastAPI:
+    """The server's routes as an ASGI app, to run or to mount in another. The caller closes `llm`."""
+    settings = ServerSettings(
+        served_model_name=served_model_name,
+        api_key=api_key,
+        enable_control=enable_control,
+        weights_root=None if weights_root is None else Path(weights_root),
+        max_open_samples=max_open_samples,
+    )
+    return make_app(Service(llm, settings))
 
 
 def make_app(service: Service) -> FastAPI:
@@ -20,7 +52,7 @@ def make_app(service: Service) -> FastAPI:
     handle_errors(app)
     add_openai_routes(app, service)
     add_token_routes(app, service)
-    add_page(app)
+    _add_page(app)
     if service.settings.enable_control:
         add_control_routes(app, service)
     if service.settings.api_key is not None:
@@ -29,12 +61,48 @@ def make_app(service: Service) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
-        if service.dispatcher.worker.has_failed:  # the cause is not for those without a key
+        if service.llm.failure:  # the cause is not for those without a key
             raise ApiError(503, "the engine has failed")
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.dispatcher.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def _add_page(app: FastAPI) -> None:
+    html = files("loopserve.server").joinpath("page.html").read_text(encoding="utf-8")
+    # Only the page's own script and style can run, whatever a model writes.
+    policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        policy.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    headers = {"content-security-policy": "; ".join(policy), "x-content-type-options": "nosniff"}
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        return HTMLResponse(html, headers=headers)
+
+
+class KeyGuard:
+    """Asks for a bearer token. It decides before the body is read, and leaves `send` alone, so a stream does not pay for it."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or _own_path(scope) in _OPEN_PATHS or self._admits(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
+
+
+def _own_path(scope: Scope) -> str:
+    """The path below the prefix at which the app is mounted."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))

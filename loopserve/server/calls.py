@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from loopserve.engine.input_processor import Prompt
+from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.server.errors import ApiError
@@ -54,7 +54,7 @@ class Call(ABC):
                 self._cached_tokens += output.num_cached_tokens
             for index, sample in enumerate(output.outputs, number * self.params.n):
                 since = self._read.get(index, _START)
-                if since is not None and (sample._until != since or sample.finish_reason):
+                if since is not None and (sample.until != since or sample.finish_reason):
                     yield self._choice(index, output, sample, since)
 
     def backlog(self, unread: Mapping[int, RequestOutput]) -> int:
@@ -63,7 +63,7 @@ class Call(ABC):
         for number, output in unread.items():
             for index, sample in enumerate(output.outputs, number * self.params.n):
                 if (since := self._read.get(index, _START)) is not None:
-                    count += sample._until.tokens - since.tokens
+                    count += sample.until.tokens - since.tokens
         return count
 
     def usage(self) -> Json:
@@ -79,8 +79,8 @@ class Call(ABC):
         reason = sample.finish_reason
         if reason == "error":
             raise ApiError(500, str(sample.stop_reason))
-        # The engine's thread only appends to a transcript, so what lies before a mark is safe to read from here.
-        data, until = sample._all, sample._until if self.shows_output else _START
+        # The engine's thread only appends to a sample's data, so what lies before a cursor is safe to read from here.
+        data, until = sample.data, sample.until if self.shows_output else _START
         tokens = slice(since.tokens, until.tokens)
         self._read[index] = None if reason else until
         self._completion_tokens += until.tokens - since.tokens

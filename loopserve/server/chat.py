@@ -43,6 +43,6 @@ class ChatCall(Call):
         if reasoning or not self.body.stream:
             message["reasoning_content"] = reasoning or None
         choice["delta" if self.body.stream else "message"] = message
-        if (scores := sample._all.logprobs) is not None:
-            ids = sample._all.token_ids[tokens]
+        if (scores := sample.data.logprobs) is not None:
+            ids = sample.data.token_ids[tokens]
             choice["logprobs"] = self.formatter.entries(ids, scores[tokens], self.params.logprobs or 0)

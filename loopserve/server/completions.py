@@ -46,12 +46,12 @@ class CompletionCall(Call):
         choice["text"] = echo + text
         if not self.shows_output and sample.finish_reason != "abort":
             choice["finish_reason"], choice["stop_reason"] = "length", None
-        if (scores := sample._all.logprobs) is None:
+        if (scores := sample.data.logprobs) is None:
             return
         if tokens.start == 0:
             skips = self.params.skip_special_tokens
             self._offsets[choice["index"]] = self._new_offsets(output.prompt_token_ids, skips, len(echo))
-        ids = sample._all.token_ids[tokens]
+        ids = sample.data.token_ids[tokens]
         columns = self.formatter.columns(ids, scores[tokens], self._offsets[choice["index"]].of(ids))
         if echoes:
             before = self._prompt_columns(output, echo)

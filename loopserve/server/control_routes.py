@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
 
+from loopserve.async_llm import PauseMode
 from loopserve.errors import CheckpointError
 from loopserve.server.bodies import Body, read_body
-from loopserve.server.controls import Controls, Mode
 from loopserve.server.errors import ApiError
 from loopserve.server.service import Service
 from loopserve.server.wire import Json
@@ -45,12 +45,12 @@ async def _refuse_unknown_options(request: Request) -> None:
 
 
 def add_control_routes(app: FastAPI, service: Service) -> None:
-    controls = Controls(service.engine, service.dispatcher.worker)
+    llm = service.llm
     router = APIRouter(dependencies=[Depends(_refuse_web_pages), Depends(_refuse_unknown_options)])
 
     @router.post("/sleep")
-    async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: Mode = "abort") -> Json:
-        await controls.sleep(level, mode)
+    async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort") -> Json:
+        await llm.sleep(level, mode)
         return await is_sleeping()
 
     @router.post("/suspend")
@@ -59,33 +59,36 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         weights: Literal["keep", "offload", "discard"] | None = None,
         keep_graphs: bool = True,
     ) -> Json:
-        await controls.suspend(mode, weights, keep_graphs)
+        await llm.suspend(mode, weights=weights, keep_graphs=keep_graphs)
         return await is_sleeping()
 
     @router.post("/wake_up")
     async def wake_up(
         tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
     ) -> Json:
-        await controls.wake_up(tags or None)
+        await llm.wake_up(tags or None)
         return await is_sleeping()
 
     @router.get("/is_sleeping")
     async def is_sleeping() -> Json:
-        return {"is_sleeping": controls.is_sleeping}
+        return {"is_sleeping": await llm.is_sleeping()}
 
     @router.post("/pause")
-    async def pause(mode: Mode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False) -> Json:
-        await controls.pause("wait" if wait_for_inflight_requests and mode == "abort" else mode, clear_cache)
+    async def pause(
+        mode: PauseMode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False
+    ) -> Json:
+        mode = "wait" if wait_for_inflight_requests and mode == "abort" else mode
+        await llm.pause_generation(mode=mode, clear_cache=clear_cache)
         return {"status": "paused"}
 
     @router.post("/resume")
     async def resume() -> Json:
-        await controls.resume()
+        await llm.resume_generation()
         return {"status": "resumed"}
 
     @router.get("/is_paused")
     async def is_paused() -> Json:
-        return {"is_paused": controls.is_paused}
+        return {"is_paused": await llm.is_paused()}
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache(reset_running_requests: bool = False, reset_external: bool = False) -> Json:
@@ -93,7 +96,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         if reset_running_requests:
             message = "reset_running_requests is not supported: /suspend?mode=recompute drops their KV"
             raise ApiError(400, message, "reset_running_requests", "unsupported_value")
-        await controls.reset_prefix_cache()
+        await llm.reset_prefix_cache()
         return {"success": True}
 
     @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
@@ -101,9 +104,10 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         body = UpdateBody.parse(await read_body(request))
         folder = _below(service.settings.weights_root, body.model_path)
         try:
-            version, complete = await controls.update_weights(folder, "abort" if body.abort_all_requests else "keep")
+            await llm.update_weights(folder, mode="abort" if body.abort_all_requests else "keep")
         except CheckpointError as error:
             raise ApiError(400, str(error), "model_path") from None
+        version, complete = llm.stats().weight_version, llm.engine.weights_complete
         message = "the weights are updated" if complete else "these weights are written, but others are still missing"
         return {"success": True, "message": message, "weight_version": version, "weights_complete": complete}
 

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from loopserve.errors import DeviceMemoryError, EngineStateError, InvalidRequestError, LoopserveError
+from loopserve.errors import DeviceMemoryError, EngineDeadError, EngineStateError, InvalidRequestError, LoopserveError
 from loopserve.server.wire import json_response
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
@@ -61,10 +61,10 @@ async def _respond(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             known = error
+        case EngineDeadError() | DeviceMemoryError():
+            known = ApiError(503, str(error))
         case EngineStateError():
             known = ApiError(409, str(error))
-        case DeviceMemoryError():
-            known = ApiError(503, str(error))
         case LoopserveError():
             known = ApiError(400, str(error))
         case RequestValidationError():

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import uvicorn
 
-from loopserve.engine import Engine
+from loopserve.async_llm import AsyncLLM
+from loopserve.engine.protocol import EngineProtocol
 from loopserve.errors import EngineStateError
 from loopserve.server.app import make_app
 from loopserve.server.listener import listen, url_of
@@ -27,10 +28,11 @@ _log = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
-    """The engine's thread lives exactly as long as the event loop serves."""
+    """Steps the engine for as long as it serves, and leaves it open."""
 
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self.service = Service(engine, settings)
+    def __init__(self, engine: EngineProtocol, settings: ServerSettings) -> None:
+        self.service = Service(AsyncLLM.from_engine(engine), settings)
+        self.failure: str | None = None
         config = uvicorn.Config(
             make_app(self.service),
             log_config=None,
@@ -43,11 +45,9 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        self.service.dispatcher.start()
-        try:
+        async with self.service.llm:
             await super().serve(sockets)
-        finally:
-            self.service.dispatcher.worker.stop()
+            self.failure = self.service.llm.failure
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -64,20 +64,16 @@ class Server(uvicorn.Server):
 
     async def _end_the_rest(self) -> None:
         """Once the time is up, or the engine is on hold: nobody can connect to wake it any more."""
-        dispatcher = self.service.dispatcher
         with suppress(TimeoutError):
             async with asyncio.timeout(self.service.settings.drain_timeout):
-                while dispatcher.worker.stepping and not self.force_exit:
+                while self.service.llm.is_running and not self.force_exit:
                     await asyncio.sleep(0.05)
-        dispatcher.close("the server is shutting down")
+        self.service.close("the server is shutting down")
 
 
-def run(engine: Engine, settings: ServerSettings, listener: socket.socket) -> None:
+def run(engine: EngineProtocol, settings: ServerSettings, listener: socket.socket) -> None:
     """Serve until SIGTERM or Ctrl-C. This tunes the whole process, and must be called on its main thread."""
     listen(listener)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("loopserve", "uvicorn"):
-        logging.getLogger(name).setLevel(logging.INFO)
     server = Server(engine, settings)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
@@ -86,8 +82,8 @@ def run(engine: Engine, settings: ServerSettings, listener: socket.socket) -> No
     gc.collect()
     gc.freeze()  # a full collection that walked PyTorch's objects would stop the engine for many ticks
     server.run([listener])
-    if (failure := server.service.dispatcher.worker.failure) is not None:
-        raise EngineStateError(failure)
+    if server.failure is not None:
+        raise EngineStateError(server.failure)
 
 
 def _allow_many_sockets() -> None:

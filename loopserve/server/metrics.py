@@ -3,13 +3,15 @@
 import collections
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from loopserve.async_llm import AsyncLLM
+from loopserve.engine.streams import Listener
 from loopserve.outputs import RequestOutput
-from loopserve.server.worker import Worker
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
@@ -17,8 +19,8 @@ _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 
 class Metrics(Collector):
     """Nothing is done for a single token: a request is counted at its first token and at its end."""
 
-    def __init__(self, worker: Worker, num_loops: int) -> None:
-        self._worker, self._num_loops = worker, num_loops
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm, self._num_loops = llm, llm.engine.loop_limit
         self._depths = collections.Counter[int]()
         self._registry = registry = CollectorRegistry()
 
@@ -38,6 +40,9 @@ class Metrics(Collector):
             self._samples.labels(reason)
         registry.register(self)
 
+    def listener(self, arrived: float) -> Listener:
+        return _CallTimer(self, arrived)
+
     def first_token(self, output: RequestOutput, waited: float) -> None:
         self._first_token.observe(waited)
         self._prompt_tokens.inc(len(output.prompt_token_ids))
@@ -56,13 +61,13 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        worker, stats = self._worker, self._worker.stats
+        llm, stats = self._llm, self._llm.stats()
         used = stats.records_total - stats.records_free - stats.records_cached
         for name, text, value in (
-            ("engine_up", "0 once the engine has failed.", worker.failure is None),
-            ("engine_on_hold", "1 while nothing can run, as in a pause or a sleep.", not worker.stepping),
+            ("engine_up", "0 once the engine has failed.", llm.failure is None),
+            ("engine_on_hold", "1 while nothing can run, as in a pause or a sleep.", not llm.is_running),
             ("samples_running", "Samples that have a slot.", stats.slots_used),
-            ("samples_waiting", "Samples that wait for a slot.", stats.waiting + worker.held_samples),
+            ("samples_waiting", "Samples that wait for a slot.", stats.waiting),
             ("kv_cache_usage_ratio", "The share of the KV pool that requests hold.", used / stats.records_total),
             ("ticks_per_token", "The ticks that a sample has taken for a token, so far.", stats.ticks_per_token),
             ("weight_version", "Weight updates so far.", stats.weight_version),
@@ -79,8 +84,8 @@ class Metrics(Collector):
             ("graph_captures", "CUDA graphs captured.", stats.graph_captures),
             ("graph_replays", "Ticks that replayed a graph.", stats.graph_replays),
             ("eager_ticks", "Ticks that ran without a graph.", stats.eager_ticks),
-            ("guesses_made", "Positions that were started on a guess.", stats.guesses_made),
-            ("guesses_accepted", "Guesses that held.", stats.guesses_accepted),
+            ("guesses_made", "Draft tokens that were started.", stats.guesses_made),
+            ("guesses_accepted", "Draft tokens that were accepted.", stats.guesses_accepted),
             ("decode_ticks", "Ticks launched for each sample after its prompt, added up.", stats.decode_ticks),
             ("decoded_tokens", "Tokens that those ticks gave.", stats.decoded_tokens),
         ):
@@ -93,3 +98,14 @@ class Metrics(Collector):
             buckets=[*at_most, ("+Inf", self._depths.total())],
             sum_value=sum(depth * count for depth, count in self._depths.items()),
         )
+
+
+class _CallTimer(NamedTuple):
+    metrics: Metrics
+    arrived: float
+
+    def first_token(self, output: RequestOutput, now: float) -> None:
+        self.metrics.first_token(output, now - self.arrived)
+
+    def finished(self, output: RequestOutput, first_token: float, now: float) -> None:
+        self.metrics.finished(output, now - self.arrived, now - first_token)

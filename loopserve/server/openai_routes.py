@@ -23,7 +23,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "max_model_len": engine.max_model_len,
         "num_loops": engine.num_loops,
         "loop_limit": engine.loop_limit,
-        "exit_threshold": engine._machine.model.exit_threshold,
+        "exit_threshold": engine.info.exit_threshold,
     }
 
     async def answer(request: Request, schema: type[GenerationBody], kind: type[Call]) -> Response:
@@ -31,7 +31,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         service.check_model(body.model)
         with naming_fields(vars(body), kind.prompt_field):
             call = kind(body, service.model, engine.tokenizer)
-        return Reply(call, len(data), engine, service.dispatcher)
+        return Reply(call, len(data), service)
 
     @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
     async def completions(request: Request) -> Response:

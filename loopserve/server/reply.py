@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from loopserve.engine import Engine
 from loopserve.engine.request import Request
-from loopserve.errors import InvalidRequestError
+from loopserve.engine.streams import OutputStream
+from loopserve.errors import EngineDeadError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call
-from loopserve.server.dispatch import Dispatcher, Ticket
 from loopserve.server.errors import ApiError, naming_fields
+from loopserve.server.service import Service
 from loopserve.server.wire import encode, event
 
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
@@ -31,43 +31,44 @@ _STREAM_HEADERS = [
 class Reply(Response):
     """Speaks ASGI itself, so that a chunk costs one wake-up and one write."""
 
-    def __init__(self, call: Call, body_bytes: int, engine: Engine, dispatcher: Dispatcher) -> None:
+    def __init__(self, call: Call, body_bytes: int, service: Service) -> None:
         super().__init__()
-        self._call, self._engine, self._dispatcher = call, engine, dispatcher
+        self._call, self._service = call, service
         self._samples = len(call.prompts) * call.params.n
         self._is_small = body_bytes <= SMALL_BODY_BYTES and self._samples <= FEW_SAMPLES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dispatcher, streams, arrived = self._dispatcher, self._call.body.stream, time.monotonic()
-        with dispatcher.place(self._samples):
-            labels = dispatcher.labels(len(self._call.prompts))
-            requests = self._prepare(labels) if self._is_small else await asyncio.to_thread(self._prepare, labels)
-            with dispatcher.running(requests, streams, arrived) as ticket:
-                watcher = asyncio.create_task(_watch(receive, ticket))
+        streaming, arrived = self._call.body.stream, time.monotonic()
+        with self._service.reserve(self._samples):
+            requests = self._prepare() if self._is_small else await asyncio.to_thread(self._prepare)
+            with self._service.run(requests, streaming, arrived) as stream:
+                watcher = asyncio.create_task(_watch(receive, stream))
                 try:
-                    if streams:
-                        await self._stream(ticket, send)
+                    if streaming:
+                        await self._stream(stream, send)
                     else:
-                        await (await self._whole(ticket))(scope, receive, send)
+                        await (await self._whole(stream))(scope, receive, send)
                 finally:
                     watcher.cancel()
 
-    def _prepare(self, labels: list[str]) -> list[Request]:
+    def _prepare(self) -> list[Request]:
         call, requests = self._call, []
         with naming_fields(vars(call.body), call.prompt_field):
-            for index, (label, prompt) in enumerate(zip(labels, call.prompts, strict=True)):
+            for index, prompt in enumerate(call.prompts):
                 try:
-                    requests.append(self._engine._prepare(label, prompt, call.params))
+                    requests.append(
+                        self._service.engine.prepare_request(f"{call.head['id']}-{index}", prompt, call.params)
+                    )
                 except InvalidRequestError as error:
-                    raise InvalidRequestError(f"{error} (at index {index})" if len(labels) > 1 else error) from None
+                    raise InvalidRequestError(
+                        f"{error} (at index {index})" if len(call.prompts) > 1 else error
+                    ) from None
         return requests
 
-    async def _whole(self, ticket: Ticket) -> Response:
-        await ticket.changed.wait()
-        if ticket.error is not None:
-            raise ticket.error
+    async def _whole(self, stream: OutputStream) -> Response:
+        outputs, _ = await stream.read()
         is_light = self._is_small and self._call.params.logprobs is None
-        body = self._answer(ticket.unread) if is_light else await asyncio.to_thread(self._answer, ticket.unread)
+        body = self._answer(outputs) if is_light else await asyncio.to_thread(self._answer, outputs)
         return Response(body, media_type="application/json")
 
     def _answer(self, outputs: Mapping[int, RequestOutput]) -> bytes:
@@ -75,27 +76,25 @@ class Reply(Response):
         choices = b",".join(map(encode, self._call.choices(dict(sorted(outputs.items())))))
         return b'%b,"choices":[%b]}' % (encode(self._call.head | {"usage": self._call.usage()})[:-1], choices)
 
-    async def _stream(self, ticket: Ticket, send: Send) -> None:
+    async def _stream(self, stream: OutputStream, send: Send) -> None:
         call, scores_prompts = self._call, self._call.params.prompt_logprobs is not None
         scores = call.params.logprobs is not None
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                await ticket.changed.wait()
-                ticket.changed.clear()
-                if ticket.error is not None:
-                    raise ticket.error
-                unread, ticket.unread, is_last = ticket.unread, {}, not ticket.unfinished
+                unread, is_last = await stream.read()
                 is_heavy = scores and (scores_prompts or call.backlog(unread) > FEW_SCORED_TOKENS)
                 data = await asyncio.to_thread(self._events, unread) if is_heavy else self._events(unread)
                 if is_last:
                     break
-                if data:  # this waits for a reader that has stalled, while the ticket keeps only the latest news
+                if data:  # this waits for a reader that has stalled, while the stream keeps only the latest outputs
                     await send({"type": "http.response.body", "body": data, "more_body": True})
             if call.body.stream_options.include_usage:
                 data += event(call.head | {"choices": [], "usage": call.usage()})
         except ApiError as error:
             data = event(error.body())
+        except EngineDeadError as error:
+            data = event(ApiError(503, str(error)).body())
         await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
 
     def _events(self, unread: Mapping[int, RequestOutput]) -> bytes:
@@ -108,7 +107,7 @@ class Reply(Response):
         return b"".join(events)
 
 
-async def _watch(receive: Receive, ticket: Ticket) -> None:
+async def _watch(receive: Receive, stream: OutputStream) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    ticket.fail(ApiError(400, "the client has left"))
+    stream.fail(ApiError(400, "the client has left"))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from loopserve.engine import Engine
+from loopserve.engine.protocol import EngineProtocol
 from loopserve.server.bodies import Body, read_body
 from loopserve.server.errors import ApiError, naming_fields
 from loopserve.server.schemas import Messages
@@ -35,7 +35,7 @@ class DetokenizeBody(Body):
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
     engine = service.engine
-    vocab_size = engine._machine.model.shape.vocab_size
+    vocab_size = engine.info.shape.vocab_size
 
     def tokenizer_of(model: str | None) -> Tokenizer:
         service.check_model(model)
@@ -64,7 +64,7 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
         return json_response({name: named.get(name) for name in ("eos_token", "bos_token", "pad_token")})
 
 
-def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: Engine) -> Response:
+def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
     field, text = "prompt" if body.messages is None else "messages", body.prompt or ""

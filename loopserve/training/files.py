@@ -10,8 +10,8 @@ from torch import nn
 
 from loopserve.checkpoint import TensorFiles
 from loopserve.jsonfile import read_text
-from loopserve.models.placer import Target
-from loopserve.models.weights import Weights
+from loopserve.layers.loader import WeightLoader
+from loopserve.layers.weights import Target
 
 _TEXT_FILES = (
     "tokenizer.json",
@@ -29,7 +29,7 @@ def read_text_files(folder: Path) -> dict[str, str]:
 
 def read_weights(folder: Path, module: nn.Module, aliases: Mapping[str, str]) -> None:
     targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
-    weights, files = Weights(targets, aliases), TensorFiles(folder)
+    weights, files = WeightLoader(targets, aliases), TensorFiles(folder)
     weights.check_files(files, whole=True)
     written: set[str] = set()
     for name, tensor in files.read(progress=True):

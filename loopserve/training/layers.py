@@ -33,7 +33,7 @@ class RmsNorm(nn.Module):
         return F.rms_norm(widen(x), self.weight.shape, widen(self.weight), self.eps).to(self.weight.dtype)
 
 
-class Attention(nn.Module):
+class OuroAttention(nn.Module):
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
         self.head_dim, self.group = shape.head_dim, shape.num_heads // shape.num_kv_heads
@@ -66,7 +66,7 @@ def _rotate(x: Tensor, loop: Loop) -> Tensor:
     return torch.cat([low * loop.cos - high * loop.sin, high * loop.cos + low * loop.sin], -1).to(x.dtype)
 
 
-class SwiGlu(nn.Module):
+class OuroMlp(nn.Module):
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
@@ -81,7 +81,7 @@ class SwiGlu(nn.Module):
 class Layer(nn.Module):
     def __init__(self, shape: ModelShape, eps: float) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(shape), SwiGlu(shape)
+        self.self_attn, self.mlp = OuroAttention(shape), OuroMlp(shape)
         self.input_layernorm = RmsNorm(shape.hidden_size, eps)
         self.input_layernorm_2 = RmsNorm(shape.hidden_size, eps)
         self.post_attention_layernorm = RmsNorm(shape.hidden_size, eps)

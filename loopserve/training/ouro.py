@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from loopserve.checkpoint import locate, read_config
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
-from loopserve.models import describe
+from loopserve.models import model_from_config
 from loopserve.models.ouro import Ouro
 from loopserve.training import files, inputs
 from loopserve.training.core import Core
@@ -73,9 +73,12 @@ class TrainableOuro(nn.Module):
         with torch.device("meta"):
             loaded = cls(read_config(folder, hf_overrides))
         loaded.to(dtype).to_empty(device=device)
-        files.read_weights(folder, loaded, loaded._aliases)
-        loaded._texts = files.read_text_files(folder)
+        loaded._read(folder)
         return loaded
+
+    def _read(self, folder: Path) -> None:
+        files.read_weights(folder, self, self._aliases)
+        self._texts = files.read_text_files(folder)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None
@@ -129,6 +132,6 @@ def _describe(config: object) -> Ouro:
         raise Checker(CheckpointError).refuse("config", "a mapping (from_pretrained takes a checkpoint's name)", config)
     if config.get("model_type") != "ouro":
         raise CheckpointError(f"TrainableOuro needs model_type 'ouro', got {config.get('model_type')!r}")
-    facts = describe(config)
+    facts = model_from_config(config)
     assert isinstance(facts, Ouro)
     return facts

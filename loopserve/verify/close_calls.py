@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from loopserve.engine import Engine
 from loopserve.ops.state import DeviceState, ExitRule
-from loopserve.tasks import SAMPLE
+from loopserve.plan import SAMPLE
 from loopserve.verify.cases import Case
 
 
@@ -18,11 +18,11 @@ class CloseCalls:
 
     def watch(self, engine: Engine, case: Case, sample: int, tolerance: float) -> None:
         """Look at the tick that a synchronous engine with one slot has just finished."""
-        state, threshold = engine._runner.state, case.params.exit_threshold or 0
+        state, threshold = engine.worker.runner.state, case.params.exit_threshold or 0
         rows, report, first = state.rows, state.report, len(case.prompt) - 1
-        with engine._platform.active():
+        with engine.worker.platform.active():
             if state.counts.decoding and case.params.exit_trace is None:
-                judged = self._judged_value(engine._machine.model.exit_rule, state)
+                judged = self._judged_value(engine.worker.spec.exit_rule, state)
                 if judged is not None and abs(judged - threshold) <= tolerance:
                     self.exits.add((sample, int(rows.position[0]) - first))
 
@@ -31,8 +31,8 @@ class CloseCalls:
                 # Drawing again with the winner handicapped covers greedy and noisy choices alike.
                 winner = int(report.token[logit_row])
                 state.logits[logit_row, winner] -= tolerance
-                engine._platform.ops.apply_penalties(state)
-                engine._platform.ops.sample(state)
+                engine.worker.platform.ops.apply_penalties(state)
+                engine.worker.platform.ops.sample(state)
                 if report.token[logit_row] != winner:
                     self.tokens.add((sample, int(rows.position[report.row[logit_row]]) - first))
 

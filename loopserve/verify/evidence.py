@@ -78,7 +78,7 @@ SCORED = Evidence(
 
 def faults(engine: Engine, seen: Observed) -> Iterator[str]:
     """What is wrong in any arm, on an engine that is idle again."""
-    config, platform, work, stats = engine.config, engine._platform, seen.work, engine.stats()
+    config, platform, work, stats = engine.config, engine.worker.platform, seen.work, engine.stats()
     if seen.stalled:
         yield "the engine stalled with requests waiting"
     if platform.has_graphs and not config.enforce_eager:
@@ -93,6 +93,6 @@ def faults(engine: Engine, seen: Observed) -> Iterator[str]:
     if stats.slots_used:
         yield f"slots that did not come back: {stats.slots_used}"
     try:
-        engine._audit()
+        engine.audit()
     except AssertionError as error:
         yield f"the audit failed: {error}"

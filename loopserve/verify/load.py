@@ -89,18 +89,18 @@ class ClosedLoop:
         while (self._waiting or self._live) and not stalled:
             self._top_up()
             self._cancel_due()
-            ticks, queued = engine.stats().ticks, bool(engine._scheduler.in_flight)
+            ticks, queued = engine.stats().ticks, bool(engine.scheduler.in_flight)
             for output in engine.step():
                 if output.finished:
                     self._end(output)
             self._step += 1
             stats = engine.stats()
             most_running = max(most_running, stats.slots_used)
-            ran_ahead |= bool(engine._scheduler.in_flight)
+            ran_ahead |= bool(engine.scheduler.in_flight)
             stalled = stats.ticks == ticks and not queued and bool(self._live)
         for label in self._live:
             engine.abort_request(label)
-        engine._drain()
+        engine.drain()
         outputs = [(case, output) for _, case, output in sorted(self._ended, key=lambda entry: entry[0])]
         return Observed(Work.between(before, engine.stats()), outputs, most_running, ran_ahead, stalled)
 

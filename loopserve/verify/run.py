@@ -10,9 +10,7 @@ from typing import NamedTuple
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
-from loopserve.engine.sizing import MAX_WINDOW
 from loopserve.errors import ConfigError
-from loopserve.executor import start_engine
 from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences
@@ -22,6 +20,7 @@ from loopserve.verify.report import ArmResult, Report
 from loopserve.verify.settings import Settings
 from loopserve.verify.states import record_states, state_faults
 from loopserve.verify.suite import MakeEngine, Suite, prepare
+from loopserve.worker.sizing import MAX_WINDOW
 
 
 class _Trial(NamedTuple):
@@ -34,7 +33,7 @@ def verify(
     config: EngineConfig,
     settings: Settings | None = None,
     *,
-    make_engine: MakeEngine = start_engine,
+    make_engine: MakeEngine = Engine,
     on_progress: Callable[[Report], object] = lambda report: None,
 ) -> Report:
     """Compare every arm with each request run alone. `on_progress` is called after the reference and after each arm.
@@ -91,7 +90,7 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     if arm.cache == "warm":
         warm(engine, trial.batch)
     widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
-    engine._scheduler.speculation.forced = cycle(widths) if arm.guesses else None
+    engine.scheduler.speculation.forced = cycle(widths) if arm.guesses else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:

@@ -20,7 +20,7 @@ class States(NamedTuple):
 
 def record_states(engine: Engine, cases: Sequence[Case]) -> States:
     """The engine must be synchronous. Only first samples run, since others may or may not share their prompt."""
-    before, state = engine.stats(), engine._runner.state
+    before, state = engine.stats(), engine.worker.runner.state
     for index, case in enumerate(cases):
         params = replace(case.params, n=1)
         engine.add_request(str(index), {"prompt_token_ids": case.prompt, "cache_salt": f"states {index}"}, params)
@@ -28,8 +28,8 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
     owners: dict[int, int] = {}  # kept after a sample ends, because its last tick is read after that
     while engine.has_unfinished_requests():
         engine.step()
-        owners |= {running.slot: sequence.noise_key for sequence, running in engine._scheduler.running.items()}
-        with engine._platform.active():
+        owners |= {running.slot: sequence.noise_key for sequence, running in engine.scheduler.running.items()}
+        with engine.worker.platform.active():
             count, rows = int(state.counts.computed), state.rows
             ran = ((rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)).nonzero()[:, 0]
             states = state.hidden[rows.hidden_row[ran]]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from math import prod
 from random import Random
 
 import torch
@@ -12,9 +11,9 @@ import torch
 from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
-from loopserve.engine.sizing import obstacle_to_speculation
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
-from loopserve.models import describe
+from loopserve.layers.kv_cache import KVCache
+from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.ops.state import ExitRule
 from loopserve.text import Tokenizer
@@ -26,6 +25,7 @@ from loopserve.verify.reference import Reference, run_alone
 from loopserve.verify.report import Report
 from loopserve.verify.settings import Settings
 from loopserve.verify.states import States, record_states
+from loopserve.worker.sizing import obstacle_to_speculation
 
 MakeEngine = Callable[[EngineConfig], Engine]
 
@@ -48,7 +48,7 @@ def prepare(
     config: EngineConfig, settings: Settings, arms: Sequence[Arm], make_engine: MakeEngine
 ) -> tuple[Suite, Report]:
     folder = locate(config.model, revision=config.revision, weights=False)
-    model = describe(read_config(folder, config.hf_overrides))
+    model = model_from_config(read_config(folder, config.hf_overrides))
     threshold = settings.exit_threshold
     if threshold is None:
         threshold = model.exit_threshold if 0 < model.exit_threshold < 1 else FALLBACK_THRESHOLD
@@ -56,7 +56,7 @@ def prepare(
     shape = model.shape
     positions = min(max(case.positions for case in cases), shape.max_positions)
     config = replace(config, max_model_len=positions, max_num_seqs=MOST_SAMPLES)
-    one_request = positions * (shape.num_loops + shape.prelude) * prod(shape.record_shape) * torch.float32.itemsize
+    one_request = positions * (shape.num_loops + shape.prelude) * KVCache(shape, torch.float32).record_bytes
 
     with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
         tolerance = _tolerance(engine)
@@ -64,13 +64,13 @@ def prepare(
         states = {
             arm.name: record_states(engine, list(filter(arm.takes, references))) for arm in arms if arm.compares_states
         }
-        platform, record_bytes = engine._platform, engine.stats().record_bytes
-        budget = platform.kv_budget(engine._machine.weight_memory.data.nbytes, config.gpu_memory_utilization)
+        platform, record_bytes = engine.worker.platform, engine.stats().record_bytes
+        budget = platform.kv_budget(engine.worker.regions.weights.data.nbytes, config.gpu_memory_utilization)
 
     facts = Facts(
         has_graphs=platform.has_graphs,
         loops=shape.num_loops,
-        has_exit_rule=model.exit_rule != ExitRule.NONE,
+        has_exit_rule=engine.worker.spec.exit_rule != ExitRule.NONE,
         shares_prefixes=shape.shares_prefixes,
         has_text=any(case.params.stop for case in references),
         longest_prompt=max(len(case.prompt) for case in cases),

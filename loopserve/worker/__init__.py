@@ -1,1 +1,1 @@
-"""The device side of the engine: memory, messages, the tick and its graphs."""
+"""One device: its memory, the tick and the CUDA graphs that hold it. Every rank runs the same `Worker`."""

@@ -1,4 +1,4 @@
-"""The one owner of all graphs and of their pool."""
+"""The CUDA graphs, one for each bucket of batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
@@ -12,12 +12,12 @@ from loopserve.worker.platform import Graph, Platform
 class Buckets:
     """A bucket chooses tiles and grids. Kernels skip rows past the real count.
 
-    A product of a few waves still takes as long as for a full bucket, so up to 2,048 rows they are one tile apart.
+    A GEMM takes as long for a part of a bucket as for all of it, so up to 2,048 rows buckets are one tile apart.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         sizes = {1, 4, 16, 32, 64, 192, *range(128, 2049, 128)}
-        if capacity.prefill_rows >= 1024:  # while prompts queue, every tick has a full script
+        if capacity.prefill_rows >= 1024:  # while prompts queue, every tick is full of prefill rows
             sizes |= {capacity.prefill_rows + 64, capacity.prefill_rows + 128}
         self._sizes = [*sorted(size for size in sizes if size < capacity.rows), capacity.rows]
         self.all = list(dict.fromkeys(self.fit(size, prompts) for prompts in (False, True) for size in self._sizes))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopserve.errors import DeviceMemoryError
-from loopserve.models.placer import Allocate
+from loopserve.layers.weights import Allocate, on_meta
 
 ALIGNMENT = 256
 
@@ -69,12 +69,12 @@ class BumpAllocator:
         start, size = self.size, prod(shape) * dtype.itemsize
         self.size += -(-size // ALIGNMENT) * ALIGNMENT
         if self._data is None:
-            return torch.empty(shape, dtype=dtype, device="meta")
+            return on_meta(shape, dtype)
         return self._data[start : start + size].view(dtype).view(shape)
 
 
 def measure(build: Callable[[Allocate], object]) -> int:
     """The bytes that `build` allocates."""
-    carver = BumpAllocator()
-    build(carver)
-    return carver.size
+    allocator = BumpAllocator()
+    build(allocator)
+    return allocator.size

@@ -1,133 +1,181 @@
-"""The tick, and the queue of ticks on the device."""
+"""The tick, and the queue of ticks on one device."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from loopserve.config import Capacity, EngineConfig
-from loopserve.models.base import Model
+from loopserve.config import EngineConfig
+from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import Ops
 from loopserve.ops.state import Bucket, DeviceState
-from loopserve.scheduler.plan import Plan
+from loopserve.plan import Ints, Plan
 from loopserve.worker.commands import CommandEncoder
+from loopserve.worker.communicator import Communicator
+from loopserve.worker.exchange import Exchange
 from loopserve.worker.graphs import Buckets, Graphs
-from loopserve.worker.pinned import PinnedBuffers, Results
+from loopserve.worker.pinned import PinnedBuffers, TickResults
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace
 
-
-def tick(ops: Ops, model: Model, pinned: PinnedBuffers, state: DeviceState) -> None:
-    """Advance every row by one loop. This is what a graph holds."""
-    open_tick(ops, pinned, state)
-    model.loop(ops, state)
-    close_tick(ops, model, pinned, state)
+_SEND, _FINISH = "send", "finish"  # the two further graphs of a tick on a pipeline's rank 0
 
 
-def open_tick(ops: Ops, pinned: PinnedBuffers, state: DeviceState) -> None:
-    pinned.receive()
+def tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Exchange, state: DeviceState) -> None:
+    """Advance every row by one loop. This is what a CUDA graph holds. On one device, `exchange` does nothing."""
+    exchange.receive(state)
+    pinned.apply_commands()
     ops.prepare_rows(state)
+    rows, metadata = spec.start_loop(ops, state)
+    exchange.broadcast(state)
+    spec.run_core(ops, rows, metadata)
+    if spec.shard.runs_whole_tick:
+        finish_tick(ops, spec, pinned, exchange, state)
+        return
+    if state.copies_kv:  # it is not known here who exits, so every row fills its deeper records
+        state.rows.last.copy_(state.rows.position >= 0)
+        ops.copy_skipped(state)
+    exchange.pass_on(state)
 
 
-def close_tick(ops: Ops, model: Model, pinned: PinnedBuffers, state: DeviceState) -> None:
-    ops.decide_exits(state, model.exit_rule)
-    model.head(ops, state)
+def finish_tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Exchange, state: DeviceState) -> None:
+    """Rank 0's end of the tick, from the gate to the report."""
+    exchange.take_back(state)
+    spec.end_loop(ops, state)
+    ops.decide_exits(state, spec.exit_rule)
+    spec.compute_logits(ops, state)
     ops.apply_penalties(state)
     ops.sample(state)
     ops.accept_tokens(state)
-    if state.copies_kv:
+    if state.copies_kv and spec.shard.runs_whole_tick:
         ops.copy_skipped(state)
-    pinned.send()
+    pinned.send_report()
 
 
 class ModelRunner:
     """Its methods are called inside `Platform.active`."""
 
-    _mailbox_type: type[PinnedBuffers] = PinnedBuffers
-
     def __init__(
         self,
         config: EngineConfig,
         platform: Platform,
-        model: Model,
-        capacity: Capacity,
+        spec: LoopSpec,
         workspace: Workspace,
         pool: Tensor,
+        communicator: Communicator | None,
     ) -> None:
-        self._platform, self._model, self.workspace = platform, model, workspace
-        self.depth = platform.run_ahead + config.pipeline_parallel_size - 1 if config.async_scheduling else 1
-        self.state = workspace.state(pool, config.logprobs_mode.startswith("processed"), config.seed)
-        self.buckets = Buckets(capacity)
+        self._platform, self._spec, self._communicator, self.workspace = platform, spec, communicator, workspace
+        self._stages = spec.shard.pp_size
+        self.queue_size = platform.run_ahead + self._stages - 1 if config.async_scheduling else 1
+        self.state = workspace.device_state(pool, config.logprobs_mode.startswith("processed"), config.seed)
+        self.buckets = Buckets(workspace.capacity)
         self.graphs = Graphs(platform, platform.has_graphs and not config.enforce_eager)
-        self._pinned = self._mailbox_type(platform, workspace, capacity, self.depth, config.command_route == "mapped")
-        self._encoder = CommandEncoder(self.state, workspace.words)
-        self._ticks: dict[Hashable, Callable[[], None]] = {
-            bucket: partial(tick, platform.ops, model, self._pinned, replace(self.state, bucket=bucket))
-            for bucket in self.buckets.all
-        }
-        self._queue: deque[tuple[Callable[[], None], Results]] = deque()
+        self._encoder = CommandEncoder(workspace)
+        self._pinned = PinnedBuffers(
+            platform, workspace, self.queue_size, config.command_route, spec.shard.runs_whole_tick
+        )
+        self._exchange = exchange = Exchange(communicator, spec.shard, workspace, self.state)
+
+        parts = exchange.ops(platform.ops), spec, self._pinned, exchange
+        self._work: dict[Hashable, Callable[[], None]] = {}
+        for bucket in self.buckets.all:
+            state = replace(self.state, bucket=bucket)
+            self._work[bucket] = partial(tick, *parts, state)
+            if spec.shard.is_driver and self._stages > 1:
+                self._work[_FINISH, bucket] = partial(finish_tick, *parts, state)
+                self._work[_SEND, bucket] = partial(exchange.send, state)
+
+        self.unfinished: deque[tuple[Plan | None, Bucket]] = deque()
+        """In a pipeline, the ticks that other stages are working on."""
+        self._queue: deque[tuple[Callable[[], None], TickResults]] = deque()
+        self._fences: deque[Callable[[], None]] = deque()  # takes the place of the queue on the other ranks
         self.replays = self.eager_ticks = 0
 
     @property
     def has_room(self) -> bool:
-        """Whether a pair of host buffers is free for another tick."""
-        return len(self._queue) < self.depth
+        """Whether a pair of pinned buffers is free for another tick."""
+        return len(self._queue) + len(self.unfinished) < self.queue_size
 
     def initialise(self) -> None:
         """Prepare a workspace whose memory is new."""
-        self.workspace.initialise(self._model.frequencies())
-        self._pinned.turn = 0
+        self.workspace.initialise(self._spec.frequencies)
+        self._pinned.rewind()
 
     def compile(self) -> None:
-        with self._platform.ops.compiling() as only_compiles:
-            if only_compiles:
-                for work in self._ticks.values():
-                    work()
+        muted = self._communicator.muted() if self._communicator else nullcontext()
+        with muted, self._platform.ops.compiling() as only_compiles:
+            for work in self._work.values() if only_compiles else ():
+                work()
 
     def capture(self) -> None:
-        self._warm_up()
-        self.graphs.capture(self._ticks.items())
+        self._platform.synchronize()
+        self.graphs.capture(self._work.items())
 
-    def launch(self, plan: Plan) -> None:
-        bucket = self.buckets.fit(plan.rows, bool(plan.prefill.prompt.any()))
-        if self._launch(plan, bucket):
-            self.replays += 1
-        else:
-            self.eager_ticks += 1
+    def encode(self, plan: Plan | None) -> Ints:
+        """Write the next tick's commands to their pinned buffer, and return them."""
+        message = self._pinned.message
+        return message[: self._encoder.encode(plan, message)]
 
-    def collect(self) -> Results:
+    def launch(self, plan: Plan | None, bucket: Bucket, words: int) -> None:
+        """On rank 0, launch the tick that was just encoded."""
+        while len(self.unfinished) > (plan.overlaps if plan else 0):
+            self._finish_oldest()
+        self._start(bucket, words, counted=plan is not None)
+        self.unfinished.append((plan, bucket))
+        # A send blocks until the next stage receives. With a tick in every stage, one must come back first.
+        if len(self.unfinished) == self._stages:
+            self._finish_oldest()
+        if self._stages > 1:
+            self.run((_SEND, bucket))
+
+    def follow(self, rows: int, prompts: bool, counted: bool, message: bytes) -> None:
+        """On another rank, launch a tick from rank 0's commands."""
+        if len(self._fences) == self.queue_size:  # wait for the tick that last used the pinned buffer
+            self._fences.popleft()()
+        words = np.frombuffer(message, np.int32)
+        self._pinned.message[: len(words)] = words
+        self._start(Bucket(rows, prompts), len(words), counted)
+        self._fences.append(self._platform.fence())
+
+    def collect(self) -> TickResults:
         """Wait for the oldest tick."""
+        if not self._queue:
+            self._finish_oldest()
         wait, results = self._queue[0]
         wait()
         self._queue.popleft()
         return results
 
+    def finish_ticks(self) -> None:
+        """Until a tick is finished, a pipeline's last stage waits to send it back and takes no other call."""
+        while self.unfinished:
+            self._finish_oldest()
+
+    def run(self, key: Hashable) -> bool:
+        """Launch one graph, or the same work eagerly. Returns whether it was a graph."""
+        graph = self.graphs.select(key)
+        (self._work[key] if graph is None else graph.replay)()
+        return graph is not None
+
     def close(self) -> None:
         self.graphs.delete()
         self._queue.clear()
+        self._exchange.close()
 
-    def _warm_up(self) -> None:
-        for bucket in self.buckets.all:  # a tick without rows loads its kernels and changes nothing
-            self._launch(None, bucket)
-            self.collect()
+    def _start(self, bucket: Bucket, words: int, counted: bool) -> None:
+        self._pinned.before_tick(words)
+        replayed = self.run(bucket)
+        self.replays += counted and replayed
+        self.eager_ticks += counted and not replayed
 
-    def _launch(self, plan: Plan | None, bucket: Bucket) -> bool:
-        """Returns whether the tick was a graph."""
-        graph = self.graphs.select(bucket)
-        self._submit(plan, self._ticks[bucket] if graph is None else graph.replay)
-        return graph is not None
-
-    def _submit(self, plan: Plan | None, work: Callable[[], None]) -> None:
-        self._pinned.before_tick(self._encoder.encode(plan, self._pinned.message))
-        work()
-        self._expect(plan)
-
-    def _expect(self, plan: Plan | None) -> None:
-        """Queue the report of the tick that has just been launched."""
-        results = self._pinned.after_tick(
-            len(plan.decode_slots) + int(np.count_nonzero(plan.prefill.task)) if plan else 0
-        )
+    def _finish_oldest(self) -> None:
+        plan, bucket = self.unfinished.popleft()
+        if self._stages > 1:
+            self.run((_FINISH, bucket))
+        logit_rows = len(plan.decode_slots) + int(np.count_nonzero(plan.prefill.task)) if plan else 0
+        results = self._pinned.after_tick(logit_rows)
         self._queue.append((self._platform.fence(), results))

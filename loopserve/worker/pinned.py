@@ -1,19 +1,22 @@
-"""Pinned host buffers for commands and reports: one pair per queued tick, used in turn."""
+"""Pinned host buffers for commands and reports: one pair for each queued tick, used in turn.
+
+The tick's own kernels read and write them. The baseline `command_route="copy"` copies them before and after the tick
+instead, and is confined to this file.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 
-from loopserve.config import Capacity
 from loopserve.ops.limits import RESULT_WORDS
 from loopserve.ops.state import Report
-from loopserve.scheduler.sequence import Ints
+from loopserve.plan import Ints
 from loopserve.worker.platform import Platform
-from loopserve.worker.workspace import Workspace, report_head, view_report
+from loopserve.worker.workspace import Workspace, report_header, view_report
 
 
-class Results(NamedTuple):
+class TickResults(NamedTuple):
     """A `Report` on the host. It is valid until the next launch."""
 
     logit_rows: Ints
@@ -29,45 +32,55 @@ class Results(NamedTuple):
     top_logprobs: NDArray[Any]
 
 
-assert Results._fields == Report._fields
+assert TickResults._fields == Report._fields
 
 
 class PinnedBuffers:
-    """With `mapped`, the tick itself reads and writes the buffers, and follows the turn. Otherwise they are copied."""
+    def __init__(self, platform: Platform, workspace: Workspace, pairs: int, route: str, lockstep: bool) -> None:
+        """With `lockstep`, each tick sends its report before the next reads its commands, so one turn serves both."""
+        self._ops, self._words, self._device = platform.ops, workspace.words, workspace.transfers
+        self._mapped, self._lockstep, self._header = route == "mapped", lockstep, report_header(workspace.capacity)
+        self._commands = platform.host_buffer((pairs, self._device.commands.shape[1]), torch.int32)
+        self._reports = platform.host_buffer((pairs, len(self._device.report)), torch.int32)
+        self._messages: Ints = self._commands.numpy()
+        self._results = [
+            TickResults(*(view.numpy() for view in view_report(words, workspace.capacity))) for words in self._reports
+        ]
+        self.rewind()
 
-    def __init__(self, platform: Platform, workspace: Workspace, capacity: Capacity, length: int, mapped: bool) -> None:
-        self._ops, self._workspace, self._mapped = platform.ops, workspace, mapped
-        self._head = report_head(capacity)
-        self._down = platform.host_buffer((length, workspace.inbox.shape[1]), torch.int32)
-        self._up = platform.host_buffer((length, len(workspace.outbox)), torch.int32)
-        self._messages: Ints = self._down.numpy()
-        self._results = [Results(*(view.numpy() for view in view_report(words, capacity))) for words in self._up]
-        self.turn = 0
+    def rewind(self) -> None:
+        """The device's turns start from zero whenever the workspace is initialised, and these must agree."""
+        self._command_turn = self._report_turn = 0
 
     @property
     def message(self) -> Ints:
-        message: Ints = self._messages[self.turn]
+        """Where the next tick's commands go."""
+        message: Ints = self._messages[self._command_turn]
         return message
 
     def before_tick(self, words: int) -> None:
         if not self._mapped:
-            self._workspace.inbox[0, :words].copy_(self._down[self.turn, :words], non_blocking=True)
+            self._device.commands[0, :words].copy_(self._commands[self._command_turn, :words], non_blocking=True)
+        self._command_turn = (self._command_turn + 1) % len(self._messages)
 
-    def receive(self) -> None:
+    def apply_commands(self) -> None:
         """The first operation of a tick."""
-        ring = self._down if self._mapped else self._workspace.inbox
-        self._ops.apply_commands(ring, self._workspace.turn, self._workspace.words)
+        ring = self._commands if self._mapped else self._device.commands
+        turn = self._device.report_turn if self._lockstep else self._device.command_turn
+        self._ops.apply_commands(ring, turn, self._words)
+        if not self._lockstep:
+            turn.add_(1).remainder_(len(ring))
 
-    def send(self) -> None:
+    def send_report(self) -> None:
         """The last operation of a tick."""
         if self._mapped:
-            self._ops.send_report(self._workspace.outbox, self._head, self._up, self._workspace.turn)
+            self._ops.send_report(self._device.report, self._header, self._reports, self._device.report_turn)
 
-    def after_tick(self, most_picks: int) -> Results:
+    def after_tick(self, most_logit_rows: int) -> TickResults:
         """Returns where the tick's report will be."""
         if not self._mapped:
-            words = self._head + most_picks * RESULT_WORDS
-            self._up[self.turn, :words].copy_(self._workspace.outbox[:words], non_blocking=True)
-        results = self._results[self.turn]
-        self.turn = (self.turn + 1) % len(self._results)
+            words = self._header + most_logit_rows * RESULT_WORDS
+            self._reports[self._report_turn, :words].copy_(self._device.report[:words], non_blocking=True)
+        results = self._results[self._report_turn]
+        self._report_turn = (self._report_turn + 1) % len(self._results)
         return results

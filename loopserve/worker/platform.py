@@ -1,8 +1,9 @@
 """Everything that differs between a CPU and a GPU."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,14 +30,14 @@ class Platform:
     run_ahead = 1
     """Ticks to keep queued."""
     speculates = False
-    """By default. A CPU rounds by the batch, so a request that runs alone would no longer repeat its own bits."""
+    """The default. A CPU is not batch-invariant, so drafts would change the bits of a request that runs alone."""
     row_cost, launch_cost = 1 / 10, 5e6
-    """One more row, as a share of reading the weights; and starting a layer, as the bytes read in that time."""
+    """What one more row costs, as a share of reading the weights, and what launching a layer costs, in bytes read."""
     host_sharers = 1
     """The ranks that take their KV from this machine's memory."""
 
     def __init__(self) -> None:
-        self.device = torch.device("cpu")
+        self.device, self.name = torch.device("cpu"), "the CPU"
         self.ops: Ops = reference
 
     @contextmanager
@@ -44,6 +45,10 @@ class Platform:
         """All device work happens inside this, whatever stream, autocast or gradient mode the caller is in."""
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
             yield
+
+    def trace(self, name: str) -> AbstractContextManager[object]:
+        """An NVTX range, which a profiler such as Nsight Systems shows."""
+        return nullcontext()
 
     def region(self, size: int) -> Region:
         return TorchRegion(size, self.device)
@@ -86,6 +91,7 @@ class CudaPlatform(Platform):
         from loopserve.worker.mapped import can_map
 
         self.device, self.ops = device, kernels
+        self.name = f"{torch.cuda.get_device_name(device)} ({device})"
         self._stream = torch.cuda.Stream(device)
         self.maps_memory = can_map(device)
 
@@ -93,6 +99,10 @@ class CudaPlatform(Platform):
     def active(self) -> Iterator[None]:
         with super().active(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
+
+    def trace(self, name: str) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = torch.cuda.nvtx.range(f"loopserve.{name}")
+        return scope
 
     def region(self, size: int) -> Region:
         from loopserve.worker.mapped import MappedRegion
@@ -141,9 +151,33 @@ def choose_platform(name: object) -> Platform:
     return Platform() if device.type == "cpu" else CudaPlatform(device)
 
 
+def why_no_gpu() -> str | None:
+    """Why `device="auto"` takes the CPU, or None if it takes a GPU."""
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        too_old = f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}, and the kernels need 8.0"
+        return too_old if major < 8 else None
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"PyTorch sees no GPU with CUDA_VISIBLE_DEVICES={visible!r}"
+    return f"PyTorch finds no GPU, or no driver for CUDA {torch.version.cuda}"
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether this machine has one that the user has not hidden, even if PyTorch cannot use it."""
+    return torch.cuda.is_available() or (os.path.exists("/dev/nvidiactl") and "CUDA_VISIBLE_DEVICES" not in os.environ)
+
+
+def shares_a_gpu(device: object) -> bool:
+    """Whether the `device` option names a GPU twice, which NCCL refuses."""
+    names = [name.strip() for name in str(device).split(",")]
+    return len(set(names)) < len(names)
+
+
 def choose_device(name: object) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "cpu"
+        name = "cpu" if why_no_gpu() else "cuda"
     kind, colon, number = str(name).partition(":")
     if kind not in ("cpu", "cuda") or (colon and not (number.isascii() and number.isdigit())):
         raise ConfigError(f'device must be "auto", "cpu", "cuda" or "cuda:N", got {name!r}')

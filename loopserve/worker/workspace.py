@@ -1,184 +1,160 @@
-"""Every device buffer other than weights and KV, and what becomes of each across a suspend.
+"""Allocates every device buffer other than weights and KV, from its declaration in `ops.state`."""
 
-restored, for slots in use    slots, waves, stop tokens, biases, histories, traces, tables, hidden and Mamba states
-initialised again             counts, the message turn, attention's counters, gate logits, RoPE frequencies
-written before it is read     rows, grants, work lists, the report, all activations, the staging buffer
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from math import prod
+from typing import Annotated, Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from loopserve.config import Capacity, ModelShape
 from loopserve.errors import ConfigError
-from loopserve.models.placer import Allocate
+from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
-from loopserve.ops.state import (
-    FLOAT_FIELDS,
-    Bucket,
-    Counts,
-    DeviceState,
-    MambaBuffers,
-    Parts,
-    Report,
-    Rows,
-    Slots,
-    Windows,
-)
+from loopserve.ops.buffers import Buffer, Fate, declarations
+from loopserve.ops.state import Bucket, DeviceState, Report
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
 STAGING_RECORDS = 512
 
 
-def report_head(capacity: Capacity) -> int:
-    """Words of the report before its picks."""
+class Transfers(NamedTuple):
+    """The device's side of the traffic with the host."""
+
+    command_turn: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # which pinned buffer comes next
+    report_turn: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]
+    commands: Annotated[Tensor, Buffer("1 command_words")]
+    report: Annotated[Tensor, Buffer("report_words")]
+    staging: Annotated[Tensor, Buffer("staged_records record_words")]  # for records on their way to or from the host
+
+
+DECLARED = dict([*declarations(DeviceState), *((f"transfers.{name}", own) for name, own in declarations(Transfers))])
+
+
+def buffer_sizes(shape: ModelShape, capacity: Capacity, record_bytes: int) -> dict[str, int]:
+    """The names that a buffer's shape can use."""
+    mamba = shape.mamba
+    model = "hidden_size intermediate_size vocab_size num_heads num_kv_heads head_dim query_size"
+    engine = "slots positions loops rows records_per_row decode_positions"
+    return {
+        **{name: getattr(shape, name) for name in model.split()},
+        **{name: getattr(capacity, name) for name in engine.split()},
+        "hidden_rows": capacity.decode_positions + 1 + capacity.prefill_rows,
+        "penalised_rows": capacity.slots + capacity.draft_rows,
+        "carried_size": shape.hidden_size * (1 + shape.prelude),
+        "adapter_size": 2 * shape.hidden_size * shape.prelude,
+        "rope_pairs": shape.head_dim // 2,
+        "splits": limits.MAX_SPLITS,
+        "stop_width": limits.STOP_WIDTH,
+        "bias_width": MAX_LOGIT_BIAS,
+        "parts": capacity.rows * min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN)),
+        "upcoming": limits.UPCOMING_PARTS * limits.MIN_SPAN,
+        "run_bounds": capacity.rows + 1,
+        "mamba_layers": mamba.layers,
+        "mamba_heads": mamba.heads,
+        "mamba_head_dim": mamba.head_dim,
+        "mamba_size": mamba.inner_size,
+        "state_size": mamba.state_size,
+        "taps": mamba.taps,
+        "conv_size": mamba.convolved_size,
+        "projected_size": mamba.projected_size,
+        "report_words": report_header(capacity) + capacity.rows * limits.RESULT_WORDS,
+        "staged_records": max(1, min(STAGING_BYTES // record_bytes, STAGING_RECORDS)),
+        "record_words": record_bytes // 4,
+    }
+
+
+def report_header(capacity: Capacity) -> int:
+    """The words of a report before the results of its logit rows."""
     return 1 + 3 * capacity.decode_rows
 
 
 def view_report(words: Tensor, capacity: Capacity) -> Report:
-    loops, used, outcomes = words[1 : report_head(capacity)].view(3, -1)
-    logit_rows = words[report_head(capacity) :].view(-1, limits.RESULT_WORDS)
-    floats = logit_rows.view(torch.float32)
-    row, token, rank, depth = logit_rows.T[:4]
-    top_tokens, top_logprobs = logit_rows[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
+    loops, used, outcomes = words[1 : report_header(capacity)].view(3, -1)
+    results = words[report_header(capacity) :].view(-1, limits.RESULT_WORDS)
+    floats = results.view(torch.float32)
+    row, token, rank, depth = results.T[:4]
+    top_tokens, top_logprobs = results[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
     return Report(words[0], loops, used, outcomes, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
 
 
-def message_words(capacity: Capacity) -> int:
-    """The size of the largest message of commands."""
-    per_slot = len(Slots._fields) + len(Windows._fields) + limits.STOP_WIDTH + 2 * MAX_LOGIT_BIAS
-    per_row = len(Rows._fields) + capacity.records_per_row
-    uploads = capacity.upload_positions * (capacity.loops + 2)
-    return 1 + 2 * (len(Counts._fields) + capacity.slots * per_slot + capacity.rows * per_row + uploads)
+def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(int(dim) if dim.isdigit() else sizes[dim] for dim in buffer.dims.split())
 
 
 class Workspace:
-    def __init__(self, allocate: Allocate, shape: ModelShape, capacity: Capacity, dtype: torch.dtype) -> None:
-        self._capacity, self._has_coda = capacity, bool(shape.prelude)
-        slots, rows = capacity.slots, capacity.rows
-        pitch = -(-rows // 4) * 4, -(-slots // 4) * 4  # keeps each field 16-byte aligned
-        shapes = [
-            (2, len(Counts._fields), 4),
-            (2, len(Rows._fields), pitch[0]),
-            (len(Slots._fields), pitch[1]),
-            (len(Windows._fields), pitch[1] * capacity.window),
-            (pitch[0], capacity.records_per_row),
-            (slots, limits.STOP_WIDTH),
-            (2, slots, MAX_LOGIT_BIAS),
-            (2, pitch[1], capacity.positions),
-            (slots, capacity.loops, capacity.positions),
-        ]
-        sizes = list(map(prod, shapes))
-        if sum(sizes) >= 2**31:
-            raise ConfigError("the record tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
-        self.words = allocate((sum(sizes),), torch.int32)
-        """All that the host writes to, so that a command is an address and a value."""
-        views = [part.view(size) for part, size in zip(self.words.split(sizes), shapes, strict=True)]
-        self._counts, self._rows, self._slots, self._windows = views[:4]
-        self._grants, self._stops, self._biases, self._lines, self._page_table = views[4:]
-        self.turn = allocate((1,), torch.int32)
-        self.inbox = allocate((1, message_words(capacity)), torch.int32)
-        self.outbox = allocate((report_head(capacity) + rows * limits.RESULT_WORDS,), torch.int32)
-        record = prod(shape.record_shape)
-        staged = max(1, min(STAGING_BYTES // (record * dtype.itemsize), STAGING_RECORDS))
-        self.staging = allocate((staged, record), dtype)
-
-        parts = rows * min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN))
-        self._parts = Parts(
-            row=allocate((parts,), torch.int32),
-            order=allocate((parts,), torch.int32),
-            length=allocate((parts,), torch.int32),
-            table_start=allocate((parts,), torch.int32),
-            output=allocate((parts, shape.num_heads, shape.head_dim), torch.float32),
-            weight=allocate((parts, shape.num_heads), torch.float32),
-            arrived=allocate((rows, shape.num_kv_heads), torch.int32),
-            dealt=allocate((1,), torch.int32),
-            upcoming=allocate((limits.UPCOMING_PARTS * limits.MIN_SPAN,), torch.int32),
+    def __init__(
+        self, allocate: Allocate, shape: ModelShape, capacity: Capacity, dtype: torch.dtype, record_bytes: int
+    ) -> None:
+        self.capacity, self._has_coda = capacity, bool(shape.prelude)
+        sizes = buffer_sizes(shape, capacity, record_bytes)
+        writable = {name: own for name, own in DECLARED.items() if own.host_writes}
+        uploaded = sizes | {"slots": 1, "positions": capacity.upload_positions}  # the scheduler keeps within this
+        most_words = sum(
+            prod(_shape(own, uploaded if "positions" in own.dims.split() else sizes)) for own in writable.values()
         )
-        mamba = shape.mamba
-        self._mamba_shape = MambaBuffers(
-            runs=allocate((rows + 1,), torch.int32),
-            conv_states=allocate((slots, mamba.layers, mamba.taps, mamba.convolved_size), torch.float32),
-            ssm_states=allocate((slots, mamba.layers, mamba.heads, mamba.head_dim, mamba.state_size), torch.float32),
-            projected=allocate((rows, mamba.projected_size), torch.float32),
-            gated=allocate((rows, mamba.inner_size), dtype),
-        )
-        states = capacity.decode_positions + 1 + capacity.prefill_rows
-        self._floats = {
-            "hidden": allocate((states, shape.hidden_size * (1 + shape.prelude)), torch.float32),
-            "adapter_input": allocate((rows, 2 * shape.hidden_size * shape.prelude), dtype),
-            "frequencies": allocate((shape.head_dim // 2,), torch.float32),
-            "cos_sin": allocate((rows, 2, shape.head_dim // 2), torch.float32),
-            "gate": allocate((rows,), torch.float32),
-            "residual": allocate((rows, shape.hidden_size), torch.float32),
-            "normed": allocate((rows, shape.hidden_size), dtype),
-            "branch": allocate((limits.MAX_SPLITS, rows, shape.hidden_size), torch.float32),
-            "query": allocate((rows, shape.query_size), dtype),
-            "attended": allocate((rows, shape.query_size), dtype),
-            "inner": allocate((rows, shape.intermediate_size), dtype),
-            "logits": allocate((rows, shape.vocab_size), torch.float32),
-            "penalised_logits": allocate((slots + capacity.draft_rows, shape.vocab_size), torch.float32),
-        }
+        sizes["command_words"] = 1 + 2 * most_words
 
-    def state(self, pool: Tensor, processed_logprobs: bool, seed: int = 0) -> DeviceState:
-        def typed(names: Sequence[str], fields: Tensor) -> Iterator[Tensor]:
-            for name, words in zip(names, fields, strict=True):
-                yield words.view(torch.float32) if name in FLOAT_FIELDS else words
+        lengths = [-(-prod(_shape(own, sizes)) // 4) * 4 for own in writable.values()]  # each starts on 16 bytes
+        if sum(lengths) >= 2**31:
+            raise ConfigError("the page tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
+        self.words = allocate((sum(lengths),), torch.int32)
+        """All the buffers that the host writes to, end to end, so that a command is an address and a value."""
+        padded = dict(zip(writable, self.words.split(lengths), strict=True))
+        self.buffers: dict[str, Tensor] = {}
+        for name, own in DECLARED.items():
+            size, kind = _shape(own, sizes), own.dtype or dtype
+            self.buffers[name] = (
+                padded[name][: prod(size)].view(kind).view(size) if own.host_writes else allocate(size, kind)
+            )
+        self.transfers: Transfers = self._group(Transfers, "transfers")
 
+    def device_state(self, pool: Tensor, processed_logprobs: bool = False, seed: int = 0) -> DeviceState:
+        declared: dict[str, Any] = {}
+        for name in dict.fromkeys(name.partition(".")[0] for name, _ in declarations(DeviceState)):
+            annotation = DeviceState.__annotations__[name]
+            kind = (get_args(annotation) or (annotation,))[0]
+            declared[name] = self.buffers[name] if kind is Tensor else self._group(kind, name)
         return DeviceState(
-            bucket=Bucket(self._capacity.rows, prompts=True),
-            copies_kv=self._capacity.copies_kv,
+            bucket=Bucket(self.capacity.rows, prompts=True),
+            copies_kv=self.capacity.copies_kv,
             has_coda=self._has_coda,
             processed_logprobs=processed_logprobs,
             seed=seed,
-            window=self._capacity.window,
-            counts=Counts(*self._counts[0, :, 0]),
-            slots=Slots(*typed(Slots._fields, self._slots)),
-            windows=Windows(*typed(Windows._fields, self._windows)),
-            rows=Rows(*self._rows[0]),
-            stage_counts=Counts(*self._counts[1, :, 0]),
-            stage_rows=Rows(*self._rows[1]),
-            new_records=self._grants,
-            stops=self._stops,
-            bias_tokens=self._biases[0],
-            bias_values=self._biases[1].view(torch.float32),
-            history=self._lines[0],
-            trace=self._lines[1],
-            page_table=self._page_table,
-            report=view_report(self.outbox, self._capacity),
-            parts=self._parts,
-            mamba=self._mamba_shape,
+            window=self.capacity.window,
             pool=pool,
-            **self._floats,
+            report=view_report(self.transfers.report, self.capacity),
+            **declared,
         )
 
+    def address(self, name: str) -> int:
+        """Where a buffer that the host writes to starts in `words`."""
+        return int(self.buffers[name].storage_offset() - self.words.storage_offset())
+
+    def span(self, group: str) -> Tensor:
+        """The words of all the buffers in a group such as "slots", as one tensor."""
+        first, *_, last = (name for name in DECLARED if name.startswith(f"{group}."))
+        return self.words[self.address(first) : self.address(last) + self.buffers[last].numel()]
+
     def initialise(self, frequencies: Tensor) -> None:
-        for buffer in (self._counts, self.turn, self._parts.arrived, self._parts.dealt, self._floats["gate"]):
-            buffer.zero_()
-        self._floats["frequencies"].copy_(frequencies)
+        """Prepare memory that is new."""
+        for name, own in DECLARED.items():
+            if own.fate is Fate.ZEROED:
+                self.buffers[name].zero_()
+        self.buffers["frequencies"].copy_(frequencies)
 
-    def slot_state(self) -> list[Tensor]:
-        """What `prepare_rows` reads that ticks have changed, and the host's commands do not tell."""
-        return [self._slots, self._windows]
+    def saved_views(self, lengths: Mapping[int, int], prefill_rows: int) -> Iterator[Tensor]:
+        """What an offload must save, given the positions that each slot in use can reach and the prefill rows in use."""
 
-    def row_state(self) -> list[Tensor]:
-        """What commands and `prepare_rows` leave for the rest of a tick."""
-        return [self._counts[0], self._rows[0], self.outbox[1 : report_head(self._capacity)]]
+        def in_use(name: str, **extents: Any) -> Tensor:
+            return self.buffers[name][tuple(extents.get(dim, slice(None)) for dim in DECLARED[name].dims.split())]
 
-    def lasting(self, lengths: dict[int, int], prefill_rows: int) -> Iterator[Tensor]:
-        """The views that carry requests from tick to tick, given the positions that each slot in use can reach."""
-        if lengths:
-            yield from (
-                self._slots,
-                self._windows,
-                self._stops,
-                self._biases,
-                self._floats["hidden"][: self._capacity.decode_positions + 1 + prefill_rows],
-            )
-        for slot, length in lengths.items():
-            yield from (self._lines[:, slot, :length], self._page_table[slot, :, :length])
-            if self._mamba_shape.ssm_states.numel():
-                yield from (self._mamba_shape.conv_states[slot], self._mamba_shape.ssm_states[slot])
+        for name, own in DECLARED.items():
+            if own.fate is Fate.SAVED and lengths:
+                yield in_use(name, hidden_rows=slice(self.capacity.decode_positions + 1 + prefill_rows))
+            elif own.fate is Fate.SAVED_BY_SLOT and self.buffers[name].numel():
+                yield from (in_use(name, slots=slot, positions=slice(length)) for slot, length in lengths.items())
+
+    def _group(self, kind: Any, name: str) -> Any:
+        return kind(*(self.buffers[f"{name}.{field}"] for field in kind._fields))

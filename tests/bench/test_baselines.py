@@ -13,7 +13,7 @@ from loopserve.bench.shapes import OURO_1_4B
 from loopserve.bench.standin import DECODINGS, StandIn
 from loopserve.bench.stock_ouro import stock_ouro
 from loopserve.bench.stock_settings import Compiled, Eager
-from loopserve.models import describe
+from loopserve.models import model_from_config
 from loopserve.worker.platform import Platform, choose_platform
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
@@ -29,7 +29,7 @@ def assert_gives_the_engines_tokens(llm, platform, make):
     with platform.active():
         rival = make(platform, 2, 10, 6)
     for seed in range(2):
-        prompts = draw_prompts(llm.engine._machine.model.shape.vocab_size, 2, 10, seed)
+        prompts = draw_prompts(llm.engine.info.shape.vocab_size, 2, 10, seed)
         wanted = [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
         with platform.active():
             assert rival.generate(prompts) == wanted
@@ -54,12 +54,12 @@ def test_the_stand_in(make_llm, tiny_llama, family, decoding):
     llm = make_llm(OURO_RANDOM if family == "ouro" else tiny_llama)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash_attention, "CPU")
-        make = partial(StandIn, llm.engine._machine.model, decoding=decoding)
+        make = partial(StandIn, llm.engine.worker.spec, decoding=decoding)
         assert_gives_the_engines_tokens(llm, SimulatedGpu(late=False), make)
 
 
 def stock_twin(llm):
-    return stock_ouro(llm.engine._machine.model, llm.engine._machine.weights.targets)
+    return stock_ouro(llm.engine.worker.model, llm.engine.worker.loader.targets)
 
 
 def test_transformers_generate(make_llm):
@@ -78,10 +78,10 @@ def test_transformers_with_one_compiled_layer_for_all(make_llm, monkeypatch):
 
 def on_device(llm, device, dtype):
     """The engine's model and its weights, once more."""
-    model = describe(json.loads((llm.engine.config.model / "config.json").read_text()))
+    model = model_from_config(json.loads((llm.engine.config.model / "config.json").read_text()))
     weights = model.place_weights(lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device), dtype)
     for name, target in weights.items():
-        target.view.copy_(llm.engine._machine.weights.targets[name].view)
+        target.view.copy_(llm.engine.worker.loader.targets[name].view)
     return model, weights
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from loopserve.worker import tape
+from loopserve.worker import offload
 from loopserve.worker.platform import choose_platform
 from tests.doubles import SimulatedGpu
 
@@ -13,7 +13,7 @@ def card_name(request):
 @pytest.fixture
 def make_card(card_name, monkeypatch):
     """A device with graphs and memory of its own. Unless `stable`, it cannot keep addresses across a release."""
-    monkeypatch.setattr(tape, "SLAB_BYTES", 2**18)  # so that small models span several slabs
+    monkeypatch.setattr(offload, "SLAB_BYTES", 2**18)  # so that small models span several slabs
 
     def make(stable=True):
         if card_name == "simulated":

@@ -45,7 +45,7 @@ def test_a_reused_id_and_slot_get_nothing_from_the_ticks_still_queued(make_llm, 
     engine = make_llm(device=device, max_num_seqs=1).engine
     engine.add_request("id", "12+34=", params(max_tokens=50, max_loops=1))
     engine.step()
-    assert bool(engine._scheduler.in_flight) == (device != "cpu")
+    assert bool(engine.scheduler.in_flight) == (device != "cpu")
     assert len(engine.abort_request("id").outputs[0].token_ids) == 1
     engine.add_request("id", "512-87=", params())
     assert_same(finish(engine)["id"], wanted, device)
@@ -79,49 +79,49 @@ def decoding(make_llm, device):
     engine.add_request("id", "12+34=", params(max_tokens=30))
     for _ in range(12):
         engine.step()
-    engine._audit()
+    engine.audit()
     return engine
 
 
 def test_the_audit_notices_a_leaked_record(decoding):
-    pool = decoding._scheduler.pool
+    pool = decoding.scheduler.kv.pool
     leaked = pool.take(1)
     with pytest.raises(AssertionError, match=rf"lost, or in two places: \[{leaked[0]}\]"):
-        decoding._audit()
+        decoding.audit()
     pool.give(leaked)
 
 
 def test_the_audit_notices_a_record_that_is_both_free_and_owned(decoding):
-    scheduler = decoding._scheduler
-    scheduler.pool.give(scheduler.log.of(0)[:1])
+    scheduler = decoding.scheduler
+    scheduler.kv.pool.free(scheduler.kv.decoded.of(0)[:1])
     with pytest.raises(AssertionError, match="in two places"):
-        decoding._audit()
-    scheduler.pool.free -= 1
+        decoding.audit()
+    scheduler.kv.pool.free -= 1
 
 
 def test_the_audit_notices_a_lost_slot_and_a_wrong_reference_count(decoding):
-    scheduler = decoding._scheduler
+    scheduler = decoding.scheduler
     slot = scheduler.free_slots.pop()
     with pytest.raises(AssertionError, match="a slot is lost"):
-        decoding._audit()
+        decoding.audit()
     scheduler.free_slots.append(slot)
     scheduler.by_slot[0].prefix.holders += 1
     with pytest.raises(AssertionError, match="reference count"):
-        decoding._audit()
+        decoding.audit()
     scheduler.by_slot[0].prefix.holders -= 1
 
 
 @pytest.mark.parametrize("position", [0, 6], ids=["prompt", "output"])
 def test_the_audit_notices_a_changed_record_and_a_changed_table(decoding, position):
-    state = decoding._runner.state
-    with decoding._platform.active():
+    state = decoding.worker.runner.state
+    with decoding.worker.platform.active():
         record = int(state.page_table[0, 0, position])
         state.pool[record, -1, 1, -1, -1].neg_()
         with pytest.raises(AssertionError, match=rf"written records have changed: \[{record}\]"):
-            decoding._audit()
+            decoding.audit()
         state.pool[record, -1, 1, -1, -1].neg_()
 
         state.page_table[0, 0, position] += 1
         with pytest.raises(AssertionError, match="slot 0's table"):
-            decoding._audit()
+            decoding.audit()
         state.page_table[0, 0, position] -= 1

@@ -63,10 +63,10 @@ def test_shared_records_stay_until_their_last_holder_leaves(make_llm, device, un
         engine.add_request(name, PROMPT, params(max_tokens=8))
     for _ in range(6):
         engine.step()
-    (shared,) = engine._scheduler.cache.root.children.values()
+    (shared,) = engine.scheduler.kv.prefix_cache.root.children.values()
     assert (shared.holders, engine.stats().records_cached) == (2, 0)
     engine.abort_request("a")
-    engine._scheduler.cache.evict(10**6)
+    engine.scheduler.kv.prefix_cache.evict(10**6)
     assert (shared.holders, engine.stats().records_cached) == (1, 0)
     assert_same(finish(engine)["b"], uncached(PROMPT, params(max_tokens=8)), device)
     assert (shared.holders, engine.stats().records_cached) == (0, (LENGTH - 1) * LOOPS)

@@ -17,8 +17,8 @@ def granite(checkpoints):
 
 
 def state_of(engine):
-    engine._platform.synchronize()
-    mamba = engine._runner.state.mamba
+    engine.worker.platform.synchronize()
+    mamba = engine.worker.runner.state.mamba
     return torch.cat([mamba.conv_states.flatten(1), mamba.ssm_states.flatten(1)], 1).view(torch.int32).cpu()
 
 
@@ -26,9 +26,9 @@ def test_a_reused_slot_starts_anew(make_llm, granite, device):
     (wanted,) = make_llm(granite, device).generate(PROMPT, PARAMS)
     llm = make_llm(granite, device, max_num_seqs=1)
     llm.generate("another", PARAMS)
-    with llm.engine._platform.active():
-        llm.engine._platform.synchronize()
-        for buffer in llm.engine._runner.state.mamba[1:3]:
+    with llm.engine.worker.platform.active():
+        llm.engine.worker.platform.synchronize()
+        for buffer in llm.engine.worker.runner.state.mamba[1:3]:
             buffer.fill_(torch.nan)
     assert_same(llm.generate(PROMPT, PARAMS)[0], wanted, device)
 
@@ -41,7 +41,7 @@ def test_other_slots_padding_and_capture_leave_a_state_alone(make_llm, granite, 
         pass
     before = state_of(engine)
     finish(engine)
-    engine._drain()
+    engine._wait_for_ticks()
     after = state_of(engine)
     assert (before != after).any(1).nonzero().flatten().tolist() == [1]
     engine._capture()
@@ -52,12 +52,12 @@ def test_offload_moves_the_states_in_use_and_no_others(make_llm, granite, make_c
     engine = make_llm(granite, make_card()).engine
     engine.add_request("a", PROMPT, PARAMS)
     engine.step()
-    engine._drain()
+    engine._wait_for_ticks()
     before, saved = state_of(engine), []
     for name in ("b", None):
-        tape = engine._residency.kv_tape.written_bytes - engine.stats().offloaded_bytes
+        tape = engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes
         engine.suspend("offload")
-        saved.append(engine._residency.kv_tape.written_bytes - engine.stats().offloaded_bytes - tape)
+        saved.append(engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes - tape)
         engine.resume()
         if name:
             assert torch.equal(state_of(engine)[0], before[0])
@@ -84,6 +84,6 @@ def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_l
     engine = make_llm(
         granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
     ).engine
-    mamba = engine._runner.state.mamba
+    mamba = engine.worker.runner.state.mamba
     assert BUDGET // 2 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes <= BUDGET // 2
-    assert len(engine._scheduler.free_slots) == len(mamba.ssm_states)
+    assert len(engine.scheduler.free_slots) == len(mamba.ssm_states)

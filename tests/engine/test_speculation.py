@@ -25,7 +25,7 @@ SETTINGS = [
 
 def guessing(make_llm, *arguments, widths=(4,), **options):
     llm = make_llm(*arguments, speculate=True, **options)
-    llm.engine._scheduler.speculation.forced = cycle(widths)
+    llm.engine.scheduler.speculation.forced = cycle(widths)
     return llm
 
 
@@ -33,7 +33,7 @@ def assert_nothing_is_left(engine):
     stats = engine.stats()
     assert 0 < stats.guesses_accepted < stats.guesses_made
     assert stats.records_free + stats.records_cached == stats.records_total
-    assert not engine._scheduler.drafts.count
+    assert not engine.scheduler.kv.drafts.count
 
 
 @pytest.mark.parametrize(("layout", "widths"), [("alias", (4,)), ("alias", (4, 2, 3, 4, 1, 4, 4)), ("copy", (3, 4, 4))])
@@ -81,12 +81,12 @@ def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mod
         while held < 2:
             assert engine.has_unfinished_requests()
             done |= {output.request_id: output for output in engine.step() if output.finished}
-            engine._drain()
-            held = engine._scheduler.drafts.count
+            engine._wait_for_ticks()
+            held = engine.scheduler.kv.drafts.count
         engine.suspend(mode, keep_graphs=keep_graphs)
-        assert engine._scheduler.drafts.count == (0 if mode == "recompute" else held)
+        assert engine.scheduler.kv.drafts.count == (0 if mode == "recompute" else held)
         engine.resume()
-        engine._audit()
+        engine.audit()
     done |= finish(engine)
     for index, output in enumerate(wanted):
         assert_same(done[str(index)], output, card_name)
@@ -96,7 +96,7 @@ def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mod
 def test_an_abort_returns_the_guessed_records_at_once(make_llm, device):
     engine = guessing(make_llm, device=device).engine
     engine.add_request("a", PROMPTS[1], SamplingParams(temperature=0, exit_threshold=1.0))
-    while not (engine._scheduler.drafts.count and engine.stats().guesses_accepted > 3):
+    while not (engine.scheduler.kv.drafts.count and engine.stats().guesses_accepted > 3):
         assert engine.has_unfinished_requests()
         engine.step()
     engine.abort_request("a")
@@ -107,16 +107,16 @@ def test_a_weight_update_drops_the_guesses_that_ran_under_the_old_weights(make_l
     engine = guessing(make_llm, device=device).engine
     for prompt in PROMPTS:
         engine.add_request(prompt, prompt, SamplingParams(temperature=0, exit_threshold=1.0, max_tokens=16))
-    while engine._scheduler.drafts.count < 2:
+    while engine.scheduler.kv.drafts.count < 2:
         assert engine.has_unfinished_requests()
         engine.step()
-        engine._drain()
-    engine.update_weights({"model.norm.weight": engine._machine.model.norm * 1.01})
-    accepted, first = engine.stats().guesses_accepted, engine._scheduler.plan()
-    with engine._platform.active():
-        engine._runner.launch(first)
-    engine._drain()
-    assert (first.width, engine._scheduler.drafts.count, engine.stats().guesses_accepted) == (1, 0, accepted)
+        engine._wait_for_ticks()
+    engine.update_weights({"model.norm.weight": engine.worker.spec.norm * 1.01})
+    accepted, first = engine.stats().guesses_accepted, engine.scheduler.schedule()
+    with engine.worker.platform.active():
+        engine.worker.runner.launch(first)
+    engine._wait_for_ticks()
+    assert (first.width, engine.scheduler.kv.drafts.count, engine.stats().guesses_accepted) == (1, 0, accepted)
     finish(engine)
     assert engine.stats().guesses_accepted > accepted
 
@@ -135,12 +135,12 @@ def test_logits_that_are_not_finite_after_a_wrong_guess_fail_nothing(make_llm):
     params = SamplingParams(temperature=0, max_tokens=10, exit_threshold=1.0, ignore_eos=True)
     llm = guessing(make_llm, OURO_RANDOM)
     (wanted,) = llm.generate([5, 6, 7], params)
-    embedding = llm.engine._machine.model.embedding.clone()
+    embedding = llm.engine.worker.spec.embedding.clone()
     used = {5, 6, 7, *wanted.outputs[0].token_ids}
     embedding[[token for token in range(len(embedding)) if token not in used]] = torch.nan
     llm.engine.update_weights({"model.embed_tokens.weight": embedding})
     llm.engine.add_request("a", [5, 6, 7], params)
-    state, spoilt, last = llm.engine._runner.state, False, None
+    state, spoilt, last = llm.engine.worker.runner.state, False, None
     while llm.engine.has_unfinished_requests():
         last = (llm.engine.step() or [last])[0]
         spoilt |= bool(state.logits[: int(state.report.logit_rows)].isnan().any())

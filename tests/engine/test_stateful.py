@@ -51,7 +51,7 @@ class Driver:
         if self.random.random() < 0.3:
             self.engine.reset_prefix_cache()
         else:
-            self.engine._scheduler.cache.evict(self.random.randint(1, 30))
+            self.engine.scheduler.kv.prefix_cache.evict(self.random.randint(1, 30))
         self.events["evictions"] += self.engine.stats().records_cached < before
 
     def check(self, output):
@@ -103,7 +103,7 @@ def test_random_calls_keep_every_invariant_and_every_result(make_llm, oracle, se
         call()
         assert engine.has_unfinished_requests() == bool(driver.live)
         if random.random() < 0.3:  # an audit runs the queued ticks, which would hide a buffer rewritten too soon
-            engine._audit()
+            engine.audit()
     while driver.live:
         driver.step()
 

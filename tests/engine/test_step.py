@@ -23,7 +23,7 @@ def test_a_token_costs_only_the_loops_that_it_ran(make_llm, device):
     (sample,) = llm.generate(SUM, GREEDY)[0].outputs
     assert (sample.text, sample.finish_reason, sample.token_ids[-1]) == (WORKING, "stop", 256)
     assert len(set(sample.exit_depths)) > 1
-    llm.engine._drain()  # ticks that ran ahead of the EOS computed nothing
+    llm.engine._wait_for_ticks()  # ticks that ran ahead of the EOS computed nothing
     wanted = [len(SUM) + sum(depth >= loop for depth in sample.exit_depths[1:]) for loop in (1, 2, 3, 4)]
     assert list(llm.engine.stats().rows_per_depth) == wanted
 
@@ -38,7 +38,7 @@ def test_the_device_stops_at_the_length_limit_and_at_a_stop_token(make_llm, devi
         ("245", 4, "stop", ord("-")),
         ("2", 1, "length", None),
     ]
-    llm.engine._drain()
+    llm.engine._wait_for_ticks()
     assert llm.engine.stats().rows_per_depth[0] == 3 * len(SUM) + 2 + 3
 
 
@@ -48,7 +48,7 @@ def test_sequences_at_different_depths_share_a_tick(make_llm):
         engine.add_request(name, SUM, SamplingParams(max_tokens=9, ignore_eos=True, exit_trace=[depth] * 9))
     for _ in range(4 + 3):
         engine.step()
-    assert engine._runner.state.report.loops[:2].tolist() == [1, 3]
+    assert engine.worker.runner.state.report.loops[:2].tolist() == [1, 3]
 
 
 def test_the_host_never_waits_for_the_tick_that_it_has_just_launched(make_llm):
@@ -64,7 +64,7 @@ def test_all_graphs_exist_before_the_first_request(make_llm, device):
     llm = make_llm(device=device)
     ready = llm.engine.stats()
     assert ready.ticks == ready.records_peak == 0
-    assert ready.graph_captures == (0 if device == "cpu" else len(llm.engine._runner.buckets.all))
+    assert ready.graph_captures == (0 if device == "cpu" else len(llm.engine.worker.runner.buckets.all))
     llm.generate([f"{n}+{n * 7}-1=" for n in range(1, 70)], GREEDY)
     stats = llm.engine.stats()
     assert stats.graph_captures == ready.graph_captures
@@ -152,7 +152,7 @@ def test_a_failed_tick_takes_the_engine_out_of_service(make_llm, monkeypatch):
 
 def test_logits_that_are_not_finite_end_that_sample_alone(make_llm, device):
     llm = make_llm(device=device)
-    embedding = llm.engine._machine.model.embedding.clone()
+    embedding = llm.engine.worker.spec.embedding.clone()
     embedding[ord("x")] = torch.nan
     llm.engine.update_weights({"model.embed_tokens.weight": embedding})
     broken, fine = (output.outputs[0] for output in llm.generate(["x+1=", SUM], GREEDY))
@@ -182,7 +182,7 @@ def test_leaving_the_context_releases_everything(make_llm):
         llm.engine.add_request("a", SUM, ENDLESS)
         llm.engine.step()
     assert card.used == 0
-    assert llm.engine._runner.graphs.pool is None
+    assert llm.engine.worker.runner.graphs.pool is None
     assert not llm.engine.has_unfinished_requests()
     llm.close()
     for call in (llm.engine.step, llm.engine.resume, llm.engine.suspend, lambda: llm.generate(SUM)):
@@ -198,7 +198,7 @@ def test_a_finished_request_is_freed_without_a_garbage_collection(make_llm):
     gc.disable()
     try:
         finish(engine)
-        assert engine._scheduler.in_flight, "ticks that were planned for it must still be queued"
+        assert engine.scheduler.in_flight, "ticks that were planned for it must still be queued"
         assert (request(), data()) == (None, None)
     finally:
         gc.enable()

@@ -23,7 +23,7 @@ def endless(tokens=24, **changes):
 
 
 def records_per_position(engine):
-    return engine.num_loops + engine._machine.model.shape.prelude
+    return engine.num_loops + engine.info.shape.prelude
 
 
 def started(engine, steps=9, **requests):
@@ -36,8 +36,8 @@ def started(engine, steps=9, **requests):
 
 def watch_captures(engine):
     """Notes the engine's stats at each capture."""
-    seen, capture = [], engine._runner.capture
-    engine._runner.capture = lambda: (seen.append(engine.stats()), capture())
+    seen, capture = [], engine.worker.runner.capture
+    engine.worker.runner.capture = lambda: (seen.append(engine.stats()), capture())
     return seen
 
 
@@ -77,14 +77,14 @@ def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(ma
     for mode in ("persist", "offload"):
         engine.suspend(mode)
         engine.resume()
-    assert engine._runner.graphs.missing
+    assert engine.worker.runner.graphs.missing
     assert list(finish(engine)) == ["a", "b", "c"]
     assert [(stats.slots_used, stats.waiting) for stats in captures] == [(0, 1)]
 
 
 def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_card, model):
     engine = started(make_llm(model, make_card(), **POOL).engine, a=endless())
-    graphs, buckets, captures = engine._runner.graphs, engine._runner.buckets.all, watch_captures(engine)
+    graphs, buckets, captures = engine.worker.runner.graphs, engine.worker.runner.buckets.all, watch_captures(engine)
     pool, old = graphs.pool, [weakref.ref(graphs.select(bucket)) for bucket in buckets]
     engine.suspend("recompute", keep_graphs=False)
     gc.collect()
@@ -114,7 +114,7 @@ def test_when_graphs_are_kept(make_llm, make_card, model, stable, mode, options,
     engine = started(make_llm(model, make_card(stable), **POOL).engine, a=endless())
     captures = watch_captures(engine)
     engine.suspend(mode, **options)
-    assert engine._runner.graphs.missing != kept
+    assert engine.worker.runner.graphs.missing != kept
     engine.resume()
     finish(engine)
     engine.step()
@@ -128,11 +128,11 @@ def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card,
     with pytest.raises(EngineStateError, match="while a request is live"):
         engine._capture()
     wanted = finish(engine)["a"]
-    engine._drain()
-    engine._audit()
+    engine._wait_for_ticks()
+    engine.audit()
     before, seeds = engine.stats(), torch.get_rng_state()
     engine._capture()
-    engine._audit()
+    engine.audit()
     assert (before.records_cached > 0) == (family != "granite")
     assert engine.stats() == replace(before, graph_captures=2 * before.graph_captures)
     assert torch.equal(torch.get_rng_state(), seeds)
@@ -148,7 +148,7 @@ def test_host_memory_is_never_backed_up(make_llm, model):
     before = engine.stats()
     engine.suspend("offload", weights="offload", prefix_cache_bytes=0)
     assert engine.stats() == before
-    assert engine._residency.kv_tape.written_bytes == engine._residency.weight_tape.written_bytes == 0
+    assert engine.worker.offloader.host_kv.written_bytes == engine.worker.offloader.host_weights.written_bytes == 0
     engine.resume()
     assert_same(finish(engine)["a"], wanted)
 
@@ -166,13 +166,13 @@ def test_host_memory_is_never_backed_up(make_llm, model):
 def test_only_what_leaves_and_is_needed_again_is_saved(make_llm, make_card, model, mode, weights, resident):
     engine = started(make_llm(model, make_card(), **POOL).engine, a=endless())
     engine.suspend(mode, weights=weights)
-    stats, machine, residency = engine.stats(), engine._machine, engine._residency
-    assert [region.resident for region in machine.regions] == resident
-    assert residency.weight_tape.written_bytes == machine.weight_memory.data.numel() * (weights == "offload")
+    stats, regions, offloader = engine.stats(), engine.worker.regions, engine.worker.offloader
+    assert [region.resident for region in regions] == resident
+    assert offloader.host_weights.written_bytes == regions.weights.data.numel() * (weights == "offload")
     in_use = stats.records_total - stats.records_free
     assert (in_use > 0) == (mode != "recompute")
     assert stats.offloaded_bytes == in_use * stats.record_bytes * (mode == "offload")
-    assert (residency.kv_tape.written_bytes > 0) == (mode == "offload")
+    assert (offloader.host_kv.written_bytes > 0) == (mode == "offload")
 
 
 def test_host_buffers_are_reused(make_llm):
@@ -199,7 +199,7 @@ def test_host_buffers_are_reused(make_llm):
 def test_which_prefixes_survive(make_llm, make_card, family, model, card_name, mode, room, hits):
     llm, prompts = make_llm(model, make_card(), **POOL), [PROMPT, "9" + PROMPT[1:]]
     wanted = [llm.generate(prompt, endless(6))[0] for prompt in prompts]
-    llm.engine._drain()
+    llm.engine._wait_for_ticks()
     before = llm.engine.stats()
     llm.engine.suspend(mode, prefix_cache_bytes=room * records_per_position(llm.engine) * before.record_bytes)
     llm.engine.resume()
@@ -244,7 +244,7 @@ def test_suspended_at_random_steps_results_do_not_change(
         mode = MODES[len(suspends) % 3]
         engine.suspend(mode, weights=dice.choice(["keep", "offload"]), keep_graphs=dice.random() < 0.8)
         suspends.append(mode)
-        engine._audit()
+        engine.audit()
         engine.abort_request("doomed")
         engine.add_request("doomed", shared[:30], endless(200))
         if pending:
@@ -302,7 +302,7 @@ def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make
         engine.resume(["kv"])
     engine.resume(["weights"])
     engine.resume(["weights"])
-    assert [region.resident for region in engine._machine.regions] == [True, False, False]
+    assert [region.resident for region in engine.worker.regions] == [True, False, False]
     for call in (engine.step, lambda: llm.generate(PROMPT)):
         with pytest.raises(EngineStateError, match="suspended"):
             call()
@@ -313,8 +313,8 @@ def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make
 
     started(engine, b=endless()).suspend("offload")
     llm.close()
-    assert not any(region.resident for region in engine._machine.regions)
-    assert engine._residency.kv_tape.held_bytes == engine._residency.weight_tape.held_bytes == 0
+    assert not any(region.resident for region in engine.worker.regions)
+    assert engine.worker.offloader.host_kv.held_bytes == engine.worker.offloader.host_weights.held_bytes == 0
 
 
 def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, card_name):
@@ -327,7 +327,7 @@ def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, card
         with pytest.raises(DeviceMemoryError, match="still suspended"):
             engine.resume()
         assert engine.is_suspended
-        assert not any(region.resident for region in engine._machine.regions)
+        assert not any(region.resident for region in engine.worker.regions)
         assert engine.stats() == before
     return_memory()
     engine.resume()

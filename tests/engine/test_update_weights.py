@@ -58,7 +58,7 @@ def one_buffer(tensors, device):
 )
 def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device, family, form):
     old = llm.generate(PROMPT, PARAMS)[0]
-    before, addresses = llm.engine.stats(), [region.data.data_ptr() for region in llm.engine._machine.regions]
+    before, addresses = llm.engine.stats(), [region.data.data_ptr() for region in llm.engine.worker.regions]
     sources = {
         "folder": trained,
         "parameters": {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()},
@@ -67,7 +67,7 @@ def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device
     llm.engine.update_weights(sources[form])
     stats = llm.engine.stats()
     assert (before.records_cached > 0, stats.records_cached, stats.weight_version) == (family != "granite", 0, 1)
-    assert addresses == [region.data.data_ptr() for region in llm.engine._machine.regions]
+    assert addresses == [region.data.data_ptr() for region in llm.engine.worker.regions]
 
     new = llm.generate(PROMPT, PARAMS)[0]
     assert_same(new, fresh, device)
@@ -154,7 +154,7 @@ def test_discarded_weights_must_all_be_written(llm, tensors, fresh, device, earl
     if not early:
         engine.resume()
     engine.update_weights({name: tensor for name, tensor in tensors.items() if name != NORM})
-    assert engine._machine.kv_memory.resident != early
+    assert engine.worker.regions.kv.resident != early
     engine.resume()
     with pytest.raises(EngineStateError, match=f"incomplete.*{NORM}"):
         engine.step()

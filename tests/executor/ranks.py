@@ -25,15 +25,15 @@ def start(engine, steps=9, **requests):
         engine.step()
 
 
-def order(engine, own, *words):
-    with engine._platform.active():
-        engine._runner.close_ticks()
-    return engine._crew.together(own, *words)
+def call_ranks(engine, own, *words):
+    with engine.worker.platform.active():
+        engine.worker.runner.finish_ticks()
+    return engine.executor.group.call(own, *words)
 
 
 def on_ranks(engine, name):
     """One entry of each rank's state."""
-    states = order(engine, lambda: observe(engine._machine, engine._residency), "observe")
+    states = call_ranks(engine, lambda: observe(engine.worker), "observe")
     return [state.get(name) for state in states]
 
 
@@ -45,7 +45,7 @@ def on_all(engine, name):
 
 
 def fail_once(engine, rank, path, error="DeviceMemoryError"):
-    order(engine, lambda: None, "fail_once", rank, path, error)
+    call_ranks(engine, lambda: None, "fail_once", rank, path, error)
 
 
 def assert_matches_fixture(llm, name):

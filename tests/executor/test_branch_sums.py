@@ -10,7 +10,7 @@ from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference, tiles
 from loopserve.ops.state import Bucket
 from loopserve.ops.triton import branch_sums, launch
-from loopserve.worker.workspace import Workspace
+from tests.ops.allocation import allocate_state
 from tests.ops.twins import DEVICE, ON_GPU, kernels
 
 WIDTH, COUNT, CARD = 1100, 3, launch.GpuInfo(132, 227 * 1024, False)
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu] if ON_GPU else []
 
 
 def junk(shape, dtype):
-    return torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype, device=DEVICE)
+    return torch.full(shape, torch.nan if dtype.is_floating_point else 255, dtype=dtype, device=DEVICE)
 
 
 @pytest.mark.parametrize(("ops", "rows"), [(reference, 4), (kernels, 4), (kernels, 192)])
@@ -30,7 +30,8 @@ def test_partial_sums_and_ranks_are_added_in_order(monkeypatch, ops, rows):
         vocab_size=2, hidden_size=WIDTH, intermediate_size=2, num_layers=1, max_positions=8, num_loops=1, **heads
     )
     capacity = Capacity(slots=1, positions=8, loops=1, prefill_rows=200, records=1, copies_kv=False)
-    state = Workspace(junk, shape, capacity, torch.float32).state(junk((2, *shape.record_shape), torch.float32), False)
+    workspace, pool = allocate_state(junk, shape, capacity, torch.float32)
+    state = workspace.device_state(pool)
     state = replace(state, bucket=Bucket(rows, prompts=False))
     state.counts.computed.fill_(COUNT)
     partials = state.branch[: 1 if ops is reference else tiles.for_branch(rows, WIDTH, CARD).apart]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loopserve import LLM, EngineStateError, SamplingParams
-from loopserve.executor.engine import ParallelEngine
+from loopserve.executor.distributed import DistributedExecutor
 from tests.driving import assert_same, finish
 from tests.executor.conftest import SMALL
 from tests.executor.ranks import (
@@ -16,10 +16,10 @@ from tests.executor.ranks import (
     TP2,
     alive,
     assert_matches_fixture,
+    call_ranks,
     endless,
     on_all,
     on_ranks,
-    order,
     start,
 )
 from tests.executor.worker import capture_without_links
@@ -50,10 +50,10 @@ def test_two_ranks_match_the_fixture_and_survive_suspends(make_group, cards, lay
     assert_matches_fixture(llm, "ouro-sums")
     assert_suspends_change_nothing(llm)
     graphs, ticks = cards == "cuda", llm.engine.stats().ticks
-    assert (llm.engine._runner.links.nccl, on_all(llm.engine, "has_graphs")) == (graphs, graphs)
+    assert (llm.engine.worker.communicator.nccl, on_all(llm.engine, "has_graphs")) == (graphs, graphs)
     assert on_all(llm.engine, "eager_ticks") == (0 if graphs else ticks)
     if not graphs:
-        order(llm.engine, lambda: capture_without_links(llm.engine._runner), "capture_without_links")
+        call_ranks(llm.engine, lambda: capture_without_links(llm.engine.worker), "capture_without_links")
         assert min(on_ranks(llm.engine, "captures")) > 0
 
 
@@ -73,24 +73,24 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch(make_group, cards):
 
 
 def test_nccl_is_captured_and_its_graphs_outlast_remapping(monkeypatch):
-    monkeypatch.setattr("loopserve.llm.start_engine", ParallelEngine)
+    monkeypatch.setattr("loopserve.engine.core.make_executor", DistributedExecutor)
     llm = LLM("demo", device="cuda", **SMALL | FEW_BUCKETS)
     engine, captures = llm.engine, llm.engine.stats().graph_captures
-    assert engine._runner.links.peers.group.name() == "nccl"
-    assert all(region.stable for region in engine._machine.regions)
+    assert engine.worker.communicator.links.peers.group.name() == "nccl"
+    assert all(region.stable for region in engine.worker.regions)
 
-    engine._runner.links.peers.muted = True  # from now on a collective happens only if a graph holds it
+    engine.worker.communicator.links.peers.muted = True  # from now on a collective happens only if a graph holds it
     assert_matches_fixture(llm, "ouro-sums")
     assert_suspends_change_nothing(llm)
     assert (engine.stats().graph_captures, engine.stats().eager_ticks) == (captures, 0)
 
-    engine._runner.links.peers.muted = False
+    engine.worker.communicator.links.peers.muted = False
     engine.suspend("recompute", keep_graphs=False)
     engine.resume()
     assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
     assert (engine.stats().graph_captures, engine.stats().eager_ticks) == (2 * captures, 0)
     llm.close()
-    assert not any(thread.is_alive() for thread in engine._runner.links._aborts)
+    assert not any(thread.is_alive() for thread in engine.worker.communicator._aborts)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_nccl_is_captured_and_its_graphs_outlast_remapping(monkeypatch):
 def test_a_killed_rank_leaves_the_card_usable(make_group, cards, layout):
     llm = make_group(layout, device=cards, **FEW_BUCKETS)
     start(llm.engine, a=endless(200))
-    (worker := psutil.Process(llm.engine._crew.members[0].process.pid)).kill()
+    (worker := psutil.Process(llm.engine.executor.group.remotes[0].process.pid)).kill()
     began = time.monotonic()
     with pytest.raises(EngineStateError, match="rank 1 has died"):
         finish(llm.engine)

@@ -92,14 +92,14 @@ def test_a_pipeline_has_a_batch_in_every_stage(make_group):
         engine.add_request(name, name, endless(20))
     for _ in range(12):
         engine.step()
-    runner, run, seen = engine._runner, engine._runner._run, []
+    runner, run, seen = engine.worker.runner, engine.worker.runner.run, []
 
     def noting(key):
         if key in runner.buckets.all:
-            seen.append([len(plan.decode_slots) for plan, _ in runner._open])
+            seen.append([len(plan.decode_slots) for plan, _ in runner.unfinished])
         return run(key)
 
-    runner._run = noting
+    runner.run = noting
     for _ in range(10):
         engine.step()
     assert seen == [[3]] * 10

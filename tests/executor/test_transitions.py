@@ -43,11 +43,13 @@ def test_every_mode_in_mid_prompt_and_in_mid_token(make_group, wanted, layout):
             saved = in_use * stats.record_bytes * (mode == "offload")
             assert on_ranks(engine, "offloaded_bytes") == [count + saved for count in before]
             assert (on_all(engine, "resident"), on_all(engine, "has_graphs")) == (resident, True)
-            assert on_all(engine, "asleep") == (["kv_cache"] if mode == "persist" else ["kv_cache", "weights"])
+            assert sorted(engine.suspend_manager.asleep) == (
+                ["kv_cache"] if mode == "persist" else ["kv_cache", "weights"]
+            )
             engine.resume(["weights"])
             assert on_all(engine, "resident") == [True, *resident[1:]]
             engine.resume()
-            assert (on_all(engine, "resident"), on_all(engine, "asleep")) == (AWAKE, [])
+            assert (on_all(engine, "resident"), sorted(engine.suspend_manager.asleep)) == (AWAKE, [])
     assert_same(finish(engine)["a"], wanted)
     assert (on_ranks(engine, "captures"), on_all(engine, "eager_ticks")) == (captures, 0)
     assert (engine.stats().guesses_made > 0) == (layout == TP2)
@@ -96,23 +98,23 @@ def test_one_rank_that_cannot_keep_its_addresses_deletes_all_graphs(make_group):
 def test_a_step_that_fails_on_one_rank_is_rolled_back_on_all(make_group, wanted):
     engine = make_group(TP2_PP2, device="simulated", **FEW_BUCKETS).engine
     start(engine, a=endless())
-    fail_once(engine, 3, "machine.platform.host_buffer")
+    fail_once(engine, 3, "platform.host_buffer")
     with pytest.raises(DeviceMemoryError, match="rank 3: on purpose"):
         engine.suspend("offload", keep_graphs=False)
-    state = [on_all(engine, name) for name in ("resident", "asleep", "has_graphs", "offloaded_bytes")]
-    assert (engine.is_suspended, state) == (False, [AWAKE, [], True, 0])
+    state = [on_all(engine, name) for name in ("resident", "has_graphs", "offloaded_bytes")]
+    assert (engine.is_suspended, engine.suspend_manager.asleep, state) == (False, set(), [AWAKE, True, 0])
 
     start(engine, 3)
     engine.suspend("offload")
-    fail_once(engine, 2, "machine.work_memory.restore")
+    fail_once(engine, 2, "regions.work.restore")
     with pytest.raises(DeviceMemoryError, match=r"rank 2: .* still suspended"):
         engine.resume()
-    assert (on_all(engine, "resident"), on_all(engine, "asleep")) == (GONE, ["kv_cache", "weights"])
+    assert (on_all(engine, "resident"), sorted(engine.suspend_manager.asleep)) == (GONE, ["kv_cache", "weights"])
     engine.resume()
 
     start(engine, 3)
     engine.suspend("recompute", keep_graphs=False)
-    fail_once(engine, 1, "machine.platform.capture")
+    fail_once(engine, 1, "platform.capture")
     with pytest.raises(DeviceMemoryError, match="rank 1: on purpose"):
         engine.resume()
     assert not on_all(engine, "has_graphs")
@@ -120,12 +122,12 @@ def test_a_step_that_fails_on_one_rank_is_rolled_back_on_all(make_group, wanted)
     assert (on_all(engine, "has_graphs"), on_all(engine, "eager_ticks")) == (True, 0)
 
 
-def test_a_start_that_fails_on_one_rank_names_it_and_frees_the_workers(make_group, crews):
-    crews(2).timeout = 120
-    crews(2).together(lambda: None, "fail_once", 1, "load", "DeviceMemoryError")
+def test_a_start_that_fails_on_one_rank_names_it_and_frees_the_workers(make_group, groups):
+    groups(2).timeout = 120
+    groups(2).call(lambda: None, "fail_once", 1, "load_weights", "DeviceMemoryError")
     with pytest.raises(DeviceMemoryError, match="rank 1: on purpose"):
         make_group(TP2)
-    assert crews(2).failure is None
+    assert groups(2).failure is None
     assert len(make_group(TP2).generate(PROMPT, endless(2))[0].outputs[0].token_ids) == 2
 
 
@@ -149,7 +151,7 @@ def test_an_update_that_one_rank_cannot_take_changes_none(make_group, make_llm, 
     engine, old = llm.engine, on_ranks(llm.engine, "weights")
     with pytest.raises(CheckpointError, match="shape"):
         engine.update_weights(tensors | {"model.layers.1.mlp.up_proj.weight": tensors["model.norm.weight"]})
-    fail_once(engine, 3, "stage")
+    fail_once(engine, 3, "stage_weight")
     with pytest.raises(DeviceMemoryError, match="rank 3: on purpose"):
         engine.update_weights(tensors)
     assert (on_ranks(engine, "weights"), engine.stats().weight_version) == (old, 0)

@@ -13,11 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from loopserve import LLM, ConfigError, EngineStateError
-from loopserve.config import EngineConfig
-from loopserve.engine import Engine
-from loopserve.executor import engine as parallel_engine
-from loopserve.executor import shard
+from loopserve import LLM, AsyncLLM, ConfigError, EngineStateError
+from loopserve.executor import launch
+from loopserve.worker import worker
 from tests.checkpoints import OURO_RANDOM
 from tests.driving import finish
 from tests.executor.ranks import PP2, PROMPT, TP2, TP2_PP2, alive, assert_gone, endless, fail_once, start
@@ -27,7 +25,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
 def workers(engine):
-    return [psutil.Process(member.process.pid) for member in engine._crew.members]
+    return [psutil.Process(member.process.pid) for member in engine.executor.group.remotes]
 
 
 @pytest.mark.parametrize(
@@ -45,14 +43,12 @@ def workers(engine):
     ],
 )
 def test_refusals_come_before_any_process(monkeypatch, checkpoints, model, options, message):
-    monkeypatch.delattr(parallel_engine, "spawn")
+    monkeypatch.delattr(launch, "spawn")
     with pytest.raises(ConfigError, match=message):
         LLM(checkpoints(model) if model in ("huginn", "granite") else model, **{"device": "cpu"} | options)
 
 
 def test_sizes_are_never_ignored(monkeypatch):
-    with pytest.raises(ConfigError, match="made by LLM"):
-        Engine(EngineConfig(tensor_parallel_size=2))
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(ConfigError, match="torchrun has started 3 processes"):
@@ -73,12 +69,12 @@ def test_a_killed_rank_fails_the_open_requests_and_the_others_are_ended(make_gro
         engine.add_request("b", PROMPT)
     assert engine.abort_request("a") is not None
     engine.close()
-    assert not any(region.resident for region in engine._machine.regions)
+    assert not any(region.resident for region in engine.worker.regions)
 
 
 def test_a_hung_rank_fails_the_open_requests_within_the_timeout(make_group):
     engine = make_group(PP2).engine
-    engine._crew.timeout = 1
+    engine.executor.group.timeout = 1
     start(engine, a=endless(200))
     time.sleep(1.3)  # a caller that does not step is no hang, although a stage is waiting
     start(engine, 2)
@@ -91,9 +87,9 @@ def test_a_hung_rank_fails_the_open_requests_within_the_timeout(make_group):
     assert not alive(process)
 
 
-def test_a_rank_that_dies_while_connecting_fails_the_start_at_once(make_group, crews, monkeypatch):
-    (member,), stuck = crews(2).members, threading.Event()
-    monkeypatch.setattr(shard, "Links", lambda *_: (member.process.kill(), stuck.wait(60)))
+def test_a_rank_that_dies_while_connecting_fails_the_start_at_once(make_group, groups, monkeypatch):
+    (member,), stuck = groups(2).remotes, threading.Event()
+    monkeypatch.setattr(worker, "Communicator", lambda *_: (member.process.kill(), stuck.wait(60)))
     began = time.monotonic()
     with pytest.raises(EngineStateError, match="rank 1 has died"):
         make_group(TP2)
@@ -103,7 +99,7 @@ def test_a_rank_that_dies_while_connecting_fails_the_start_at_once(make_group, c
 
 def test_junk_from_an_aborted_link_is_never_an_index(make_group, monkeypatch):
     engine = make_group(PP2).engine
-    link = engine._runner.links.previous
+    link = engine.worker.communicator.links.previous
     monkeypatch.setattr(link, "broadcast", lambda data, real=link.broadcast: (real(data), data.fill_(-(2**30))))
     engine.add_request("a", PROMPT, endless(3))
     assert len(finish(engine)["a"].outputs[0].token_ids) == 3
@@ -112,21 +108,20 @@ def test_junk_from_an_aborted_link_is_never_an_index(make_group, monkeypatch):
 def test_an_error_in_a_workers_tick_is_quoted(make_group):
     llm = make_group(TP2)
     processes = workers(llm.engine)
-    fail_once(llm.engine, 1, "machine.runner.follow", "RuntimeError")
+    fail_once(llm.engine, 1, "runner.follow", "RuntimeError")
     with pytest.raises(EngineStateError, match=r"rank 1 raised RuntimeError\('on purpose'\)"):
         llm.generate(PROMPT)
     assert not any(map(alive, processes))
 
 
-def test_a_rank_that_dies_while_idle_shows_in_the_servers_health():
-    serving = pytest.importorskip("loopserve.server.worker")
+def test_a_rank_that_dies_while_idle_shows_in_the_health_check():
     engine = LLM(device="cpu", tensor_parallel_size=2, kv_cache_memory_bytes=2**20, rank_timeout=7).engine
-    server = serving.Worker(engine, print, print)
-    assert (engine._crew.timeout, server.has_failed) == (7, False)
+    llm = AsyncLLM.from_engine(engine)
+    assert (engine.executor.group.timeout, llm.failure) == (7, None)
     workers(engine)[0].terminate()
-    assert engine._crew._ended.wait(3)
-    assert server.has_failed
-    assert not Path(engine._crew.meeting["folder"]).exists()
+    assert engine.executor.group._ended.wait(3)
+    assert "rank 1 has died" in llm.failure
+    assert not Path(engine.executor.group.folder).exists()
 
 
 UNGUARDED = """
@@ -138,7 +133,7 @@ if not os.fork():  # a child that ends must neither hang nor take the workers wi
     signal.alarm(30)
     sys.exit()
 assert os.wait()[1] == 0
-print(llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text, llm.engine._crew.meeting["folder"])
+print(llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text, llm.engine.executor.group.folder)
 llm.engine.add_request("open", "96+149-30=")
 llm.engine.step()
 sys.stdout.flush()

@@ -3,7 +3,7 @@
 import pytest
 
 from loopserve import CheckpointError, SamplingParams
-from loopserve.models import describe
+from loopserve.models import model_from_config
 from tests.families import CONFIGS, GRANITE, SIZES
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as, saved_by_transformers
 
@@ -49,7 +49,7 @@ def test_granite_with_groups_matches_transformers(make_llm, tmp_path):
 def test_both_spellings_of_llama_3s_rope_agree():
     old = {"rope_theta": 500.0, "rope_scaling": {name: LLAMA_3[name] for name in LLAMA_3 if name != "rope_theta"}}
     first, second, plain = (
-        describe(SIZES | {"model_type": "llama"} | rope).frequencies()
+        model_from_config(SIZES | {"model_type": "llama"} | rope).frequencies()
         for rope in (old, {"rope_parameters": LLAMA_3}, {"rope_theta": 500.0})
     )
     assert first.tolist() == second.tolist() != plain.tolist()
@@ -100,4 +100,4 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
 )
 def test_variants_that_are_not_built_are_refused(family, changes, cause):
     with pytest.raises(CheckpointError, match=cause):
-        describe(CONFIGS[family] | changes)
+        model_from_config(CONFIGS[family] | changes)

@@ -134,7 +134,7 @@ def test_rows_wait_for_each_other_so_that_most_ticks_run_no_coda(make_llm, devic
     coda_rows = []
     while engine.has_unfinished_requests():
         engine.step()
-        coda_rows.append(int(engine._runner.state.stage_counts.computed))
+        coda_rows.append(int(engine.worker.runner.state.stage_counts.computed))
     assert sum(coda_rows) == 24 * 8
     assert sum(map(bool, coda_rows)) < len(coda_rows) / 4
 
@@ -154,7 +154,7 @@ def test_the_first_state_is_a_normal_cut_at_three_deviations(make_llm, device):
     engine = make_llm(HUGINN, device, async_scheduling=False, max_num_batched_tokens=250).engine
     engine.add_request("a", [5] * 250, greedy())
     engine.step()
-    state = engine._runner.state
+    state = engine.worker.runner.state
     noise = state.hidden[state.rows.hidden_row[:250], :WIDTH] / 0.4**0.5
     assert 2.9 < noise.abs().max() <= 3.001
     assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.9866), abs=0.02)

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from loopserve import CheckpointError, SamplingParams
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import EngineConfig
-from loopserve.engine.sizing import plan_capacity
-from loopserve.models import describe
+from loopserve.layers.kv_cache import KVCache
+from loopserve.models import model_from_config
 from loopserve.worker.platform import Platform
+from loopserve.worker.sizing import plan_capacity
 from tests.checkpoints import DEMO
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -77,7 +78,9 @@ def test_dummy_weights_are_seeded_and_need_only_the_config(make_llm, folder):
 @pytest.mark.parametrize("name", ["granite-4.0-h-350m", "qwen2.5-1.5b", "qwen3-1.7b", "nanbeige-4.2-3b"])
 def test_a_laptops_memory_leaves_room_for_kv(monkeypatch, name):
     monkeypatch.setattr("loopserve.worker.platform._available_host_memory", lambda: 6 * 2**30)
-    capacity = plan_capacity(EngineConfig(), describe(SHAPES[name]).shape, torch.float32, Platform(), 0)
+    capacity = plan_capacity(
+        EngineConfig(), KVCache(model_from_config(SHAPES[name]).shape, torch.float32), torch.float32, Platform(), 0
+    )
     assert capacity.positions > 1024 and capacity.slots > 16
 
 

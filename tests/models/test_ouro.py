@@ -23,7 +23,7 @@ def test_gate_and_logits_after_each_loop(make_llm, device):
     wanted = expected("ouro-random")["per_loop"]
     prompt = wanted["prompt_token_ids"]
     engine = make_llm(OURO_RANDOM, device, async_scheduling=False, enable_prefix_caching=False).engine
-    state = engine._runner.state
+    state = engine.worker.runner.state
     for loops in range(1, 5):
         engine.add_request("a", prompt, SamplingParams(max_tokens=1, max_loops=loops))
         for _ in range(loops):

@@ -5,7 +5,9 @@ python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE ROWS...
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,16 +17,19 @@ from triton.backends.compiler import GPUTarget
 
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import Capacity, EngineConfig
-from loopserve.engine.sizing import widest_window
-from loopserve.models import describe
+from loopserve.layers.weights import WeightMap
+from loopserve.models import model_from_config
 from loopserve.ops import triton as kernels
-from loopserve.ops.cuda import build
+from loopserve.ops.cuda import build, decode
+from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.triton import attention, gemm, launch, mamba, rowwise
+from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers
 from loopserve.worker.platform import CudaPlatform, Platform
-from loopserve.worker.workspace import Workspace
+from loopserve.worker.sizing import widest_window
+from tests.ops.allocation import allocate_state
 
 CARDS = {
     80: launch.GpuInfo(108, 163 * 1024, False),
@@ -38,6 +43,16 @@ def allocate(shape, dtype):
     return torch.empty(shape, dtype=dtype)
 
 
+def static_shared_bytes(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(build.binary(kernel.source))
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
+        )
+    return int(re.search(r"SHARED:(\d+)", usage)[1])
+
+
 def compile_ticks(config, capability, dtype, row_counts):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
@@ -47,28 +62,24 @@ def compile_ticks(config, capability, dtype, row_counts):
     for module in (attention, mamba, gemm, rowwise):
         module.gpu_info = lambda _: CARDS[capability]
 
-    model = describe(config)
-    model.place_weights(allocate, dtype)
+    model = model_from_config(config)
+    spec = model.build(WeightMap(allocate, dtype))
     window = widest_window(EngineConfig(), model.shape, CudaPlatform)
     capacity = Capacity(slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window)
-    workspace = Workspace(allocate, model.shape, capacity, dtype)
-    state = workspace.state(allocate((16, *model.shape.record_shape), dtype), processed_logprobs=False)
-    platform = Platform()
+    workspace, pool = allocate_state(allocate, model.shape, capacity, dtype)
+    state, platform = workspace.device_state(pool), Platform()
     platform.ops = kernels
-    pinned = PinnedBuffers(platform, workspace, capacity, 1, mapped=True)
+    parts = spec, PinnedBuffers(platform, workspace, 1, "mapped", True), Exchange(None, spec.shard, workspace, state)
     compiled = []
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
-    binary = build.binary
-
-    def listed(source):
-        name = re.search(r'#line 1 "(.*)"', source)[1]
-        binary(source)
-        compiled.append((name, 0))
-
-    build.binary = listed
+    in_cuda = set()
+    for module in (cuda_gemm, decode):
+        module.launch = lambda kernel, *rest, real=module.launch: (in_cuda.add(kernel), real(kernel, *rest))
     with kernels.compiling():
         for rows in row_counts:
-            tick(kernels, model, pinned, replace(state, bucket=Bucket(rows, prompts=True)))
+            tick(kernels, *parts, replace(state, bucket=Bucket(rows, prompts=True)))
+    # A CUDA kernel asks for its dynamic shared memory at launch, on top of any that it declares.
+    compiled += [(f"{kernel.name}.cu", kernel.shared_bytes + static_shared_bytes(kernel)) for kernel in in_cuda]
     return compiled
 
 

@@ -3,10 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loopserve.ops import reference
+from loopserve.ops import QkvWeights, reference
 from loopserve.ops.limits import PROMPT_TILE
 from loopserve.ops.state import Bucket
-from loopserve.ops.weights import QkvWeights
 from tests.ops.twins import (
     DEVICE,
     DTYPES,

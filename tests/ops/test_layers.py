@@ -1,9 +1,9 @@
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
 
-from loopserve.ops.weights import QkvWeights, Residual
+from loopserve.ops import QkvWeights, Residual
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
@@ -104,17 +104,14 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
     assert state.gate[:count].isfinite().all()
 
 
-@pytest.mark.parametrize("inner", [128, 200, 512])
-@pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_a_split_product_gives_the_same_sums_apart_and_together(monkeypatch, dtype, inner):
+def split_k_sums(monkeypatch, state, down):
+    """The result of one GEMM with its spans summed in one program, and then in four."""
     if not ON_GPU:
         for module in (kernels.gemm, kernels.rowwise):
             monkeypatch.setattr(module, "gpu_info", lambda _: GpuInfo(108, 163 * 1024, False))
-    state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
-    down, before, results = noise(520, inner, dtype=dtype, scale=0.1), state.residual.clone(), []
 
     def end_branch(sized, ops):
-        sized.residual.copy_(before)
+        sized.residual.zero_()
         ops.project_branch(sized, sized.inner, down)
         ops.add_norm(sized, Residual(), None, 1e-6, False)
 
@@ -122,8 +119,30 @@ def test_a_split_product_gives_the_same_sums_apart_and_together(monkeypatch, dty
         state.branch.fill_(torch.nan)
         compare(state, partial(end_branch, in_bucket(state, bucket)), ignore=["branch"])
         assert state.branch[:, :3].isfinite().all((1, 2)).sum() == partials
-        results.append(state.residual[:3].clone())
-    assert not ON_GPU or same_bits(*results)
+        yield state.residual[:3].clone()
+
+
+@pytest.mark.parametrize("inner", [128, 200, 512])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_split_k_adds_its_spans_in_order_apart_and_together(monkeypatch, dtype, inner):
+    """Each span's own sum is exact, in the interpreter too. Their sizes differ, so adding them up rounds."""
+    state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
+    scales = torch.tensor([2.0**-12, 2.0**3, 2.0**-11, 2.0**-13], device=DEVICE).repeat_interleave(128)[:inner]
+    state.inner[:3] = torch.randint(-15, 16, (3, inner), device=DEVICE)
+    down = (torch.randint(-15, 16, (520, inner), device=DEVICE) * scales).to(dtype)
+    pieces = zip(state.inner[:3].double().split(128, 1), down.double().split(128, 1), strict=True)
+    spans = [(x @ weight.T).float() for x, weight in pieces]
+    wanted = reduce(torch.add, spans)
+    assert torch.equal(wanted, reduce(torch.add, spans[::-1])) == (len(spans) <= 2)
+    assert [torch.equal(found, wanted) for found in split_k_sums(monkeypatch, state, down)] == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inner", [128, 200, 512])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_split_k_gives_the_same_bits_apart_and_together(monkeypatch, dtype, inner):
+    state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
+    assert same_bits(*split_k_sums(monkeypatch, state, noise(520, inner, dtype=dtype, scale=0.1)))
 
 
 @pytest.mark.gpu

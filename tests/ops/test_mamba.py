@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loopserve.config import MambaShape
-from loopserve.ops.weights import MambaWeights
+from loopserve.ops import MambaWeights
 from tests.ops.twins import DTYPES, MARKS, compare, in_bucket, junk_state, kernels, noise, put, same_bits
 
 pytestmark = MARKS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.tasks import DRAFT, SAMPLE, SCORE
+from loopserve.plan import DRAFT, SAMPLE, SCORE
 from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_state, kernels, put
 
 pytestmark = MARKS
@@ -147,9 +147,9 @@ def test_bias_and_penalties_match_their_twin(vocab, processed):
     for view, values in (
         (state.rows.position, [40, 63]),
         (slots.prompt_length, [41, 9]),
-        (slots.repetition, [4.0, 0.7]),
-        (slots.frequency, [0.0, 0.6]),
-        (slots.presence, [0.5, -0.3]),
+        (slots.repetition_penalty, [4.0, 0.7]),
+        (slots.frequency_penalty, [0.0, 0.6]),
+        (slots.presence_penalty, [0.5, -0.3]),
         (slots.bias_count, [0, 3]),
     ):
         put(view, values)

@@ -4,7 +4,7 @@ import torch
 from loopserve.ops import reference
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
 from loopserve.ops.state import ExitRule
-from loopserve.tasks import CONTINUES, DRAFT, REJECTED, SAMPLE
+from loopserve.plan import CONTINUES, DRAFT, REJECTED, SAMPLE
 from tests.ops.twins import DEVICE, MARKS, compare, junk_state, kernels, put
 
 pytestmark = MARKS
@@ -28,7 +28,7 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
     max_loops = torch.randint(1, 5, (count,))
     left = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
     for view, values in (
-        (slots.running, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
+        (slots.window_length, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
         (windows.token, torch.randint(3, (decode_positions,))),
         (windows.draft, torch.randint(-1, 3, (decode_positions,))),
         (windows.drafted_at, torch.randint(1, 4, (decode_positions,))),
@@ -37,10 +37,10 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
         (windows.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + left),
         (slots.min_loops, torch.randint(1, 3, (count,))),
         (windows.survival, torch.rand(decode_positions)),
-        (slots.threshold, torch.rand(count) * 1.3),
+        (slots.exit_threshold, torch.rand(count) * 1.3),
         (windows.since_rule, torch.randint(2, (decode_positions,))),
         (windows.exited, left),
-        (slots.delay, torch.randint(2, (count,))),
+        (slots.exit_delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
         (slots.stop_count, torch.randint(3, (count,))),
@@ -82,7 +82,7 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
 def test_bookkeeping(decoding, copies_kv, rule, coda):
     state = random_tick(decoding, 9, copies_kv, coda)
     compare(state, lambda ops: ops.prepare_rows(state))
-    stopped = state.slots.running[state.rows.slot[:decoding]] == 0
+    stopped = state.slots.window_length[state.rows.slot[:decoding]] == 0
     idle = (stopped | (state.rows.exited[:decoding] != 0)).tolist()
     assert (state.rows.record[:decoding] == SCRATCH_RECORD).tolist() == idle
     assert (state.rows.hidden_row[:decoding] == len(state.page_table)).tolist() == idle
@@ -113,7 +113,7 @@ def test_waves(decode_seqs, width, window, copies_kv):
     outcomes = state.report.outcomes[:decoding].view(width, decode_seqs)
     assert ((outcomes[1:] > CONTINUES) <= (outcomes[:-1] > CONTINUES)).all()
     assert ((outcomes[1:] == REJECTED) >= (outcomes[:-1] == REJECTED)).all()
-    assert int(state.slots.running[state.rows.slot[:decode_seqs]].max()) == width
+    assert int(state.slots.window_length[state.rows.slot[:decode_seqs]].max()) == width
     if width > 1:
         assert (outcomes[1] > CONTINUES).any(), "no wave gave two tokens"
         assert ((outcomes.flatten() == REJECTED) & ~empty).any(), "no guess failed"

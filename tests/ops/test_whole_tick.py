@@ -17,7 +17,8 @@ from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
 from tests.ops.twins import ON_GPU, kernels
 
-build, decode = kernels.attention.decode.build, kernels.attention.decode
+decode = kernels.attention.decode
+build = decode.build
 nvidia = pytest.importorskip("triton").knobs.nvidia
 
 
@@ -58,8 +59,10 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     streaming = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
     assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
+    assert min(shared for name, shared in compiled if name in streaming) > 0
     if in_cuda:  # or prompt attention would wait for decode attention to end
-        assert dict(compiled)["_prompt"] + decode.OVER_HALF + 2 * 1024 <= 228 * 1024
+        most = dict(sorted(compiled))
+        assert most["_prompt"] + most["decode.cu"] + 2 * 1024 <= 228 * 1024
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")

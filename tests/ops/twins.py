@@ -1,6 +1,7 @@
 """Runs each operation as a kernel and as its PyTorch twin, from the same memory, and compares all that they leave."""
 
 from dataclasses import fields, replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference
 from loopserve.ops.state import Bucket, DeviceState
 from loopserve.worker.memory import BumpAllocator, measure
-from loopserve.worker.workspace import Workspace
 from tests.doubles import JUNK
+from tests.ops.allocation import allocate_state
 
 kernels = pytest.importorskip("loopserve.ops.triton")
 
@@ -38,12 +39,10 @@ def junk_state(
         window=window,
     )
 
-    def build(allocate):
-        return Workspace(allocate, shape, capacity, dtype), allocate((records + 1, *shape.record_shape), dtype)
-
+    build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype)
     workspace, pool = build(BumpAllocator(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
     workspace.initialise(torch.rand(shape.head_dim // 2))
-    return workspace.state(pool, processed)
+    return workspace.device_state(pool, processed)
 
 
 def in_bucket(state, rows):

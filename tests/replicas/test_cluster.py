@@ -57,7 +57,7 @@ def test_rollouts_survive_a_killed_replica_and_the_cluster_survives_them(head, m
 
         def advance(advance=dispatcher.advance):
             if (news := advance()) and not killed.is_set():
-                assert all(hand.tickets for hand in dispatcher._hands.values())
+                assert all(load.requests for load in dispatcher._loads.values())
                 first.kill()
                 killed.set()
             return news

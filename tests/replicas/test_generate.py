@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from loopserve import ConfigError, EngineStateError, InvalidRequestError, Logprob, ReplicatedLLM, SamplingParams
-from loopserve.engine import alternatives
 from loopserve.replicas import engine
 from tests.checkpoints import OURO_RANDOM, expected, prompts_and_params
 from tests.driving import assert_same
@@ -45,7 +44,7 @@ def test_results_are_those_of_one_engine_and_samples_stay_together(near, make_ll
 def test_log_probabilities_become_objects_in_the_callers_process(near, make_llm, monkeypatch):
     params, built = replace(NOISY, logprobs=2), []
     wanted = make_llm().generate(SUMS[0], params)[0].outputs[0].logprobs
-    monkeypatch.setattr(alternatives, "Logprob", lambda *fields: built.append(fields) or Logprob(*fields))
+    monkeypatch.setattr("loopserve.engine.logprobs.Logprob", lambda *fields: built.append(fields) or Logprob(*fields))
     (output,) = near()[0].generate(SUMS[0], params)
     assert not built
     for at, same in zip(output.outputs[0].logprobs, wanted, strict=True):

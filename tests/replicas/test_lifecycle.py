@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
-from loopserve.replicas.parcels import pack, unpack
+from loopserve.replicas.weights import deserialize, serialize
 from tests.checkpoints import DEMO
 from tests.driving import assert_same
 
@@ -40,7 +40,7 @@ def lacks_memory(*_, **__):
 def test_every_replica_suspends_and_resumes(near, assert_serves, mode):
     llm, actors = near()
     llm.suspend(mode, weights="offload", keep_graphs=False)
-    assert [actor.engine._residency.suspension for actor in actors] == [(mode, "offload", False)] * 2
+    assert [actor.engine.suspend_manager.suspension for actor in actors] == [(mode, "offload", False)] * 2
     with pytest.raises(EngineStateError, match="suspended"):
         llm.generate(PROMPTS)
     with pytest.raises(EngineStateError, match="already suspended"):
@@ -69,7 +69,7 @@ def test_a_replica_that_cannot_wake_holds_back_the_update_for_all(near, assert_s
     llm, actors = near()
     llm.suspend()
     with monkeypatch.context() as patch:
-        patch.setattr(actors[1].engine._residency, "wake", lacks_memory)
+        patch.setattr(actors[1].engine.suspend_manager, "resume", lacks_memory)
         for call in (lambda: llm.update_weights(CHANGE), llm.resume):
             with pytest.raises(DeviceMemoryError):
                 call()
@@ -116,7 +116,7 @@ def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=message):
             llm.update_weights(source)
-    assert [actor.engine._residency.asleep for actor in actors] == [{"weights", "kv_cache"}] * 2
+    assert [actor.engine.suspend_manager.asleep for actor in actors] == [{"weights", "kv_cache"}] * 2
     llm.resume()
     assert [stats.weight_version for stats in llm.stats()] == [0, 0]
     assert_serves(llm, None, 0)
@@ -153,5 +153,5 @@ def test_a_failed_engine_is_given_up(near, assert_serves):
     [torch.tensor(2.0), torch.rand(3, 4).bfloat16().T, torch.rand(8)[::8], torch.nn.Parameter(torch.rand(2).double())],
 )
 def test_a_parcel_keeps_dtype_shape_and_values(tensor):
-    _, copy = unpack(next(pack({"name": tensor})))
+    _, copy = deserialize(next(serialize({"name": tensor})))
     assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)

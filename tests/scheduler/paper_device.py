@@ -11,10 +11,10 @@ import numpy as np
 
 from loopserve.config import Capacity
 from loopserve.params import SamplingParams
+from loopserve.plan import CONTINUES, NO_RECORDS, REJECTED, SAMPLE, SCORE, SequenceGroup
 from loopserve.scheduler.invariants import check_accounts
 from loopserve.scheduler.scheduler import Scheduler
-from loopserve.scheduler.sequence import NO_RECORDS, Sequence, SequenceGroup
-from loopserve.tasks import CONTINUES, REJECTED, SAMPLE, SCORE
+from loopserve.scheduler.sequence import Sequence
 
 LOOPS = 4
 VOCAB = 50
@@ -26,7 +26,6 @@ def sequence(prompt, max_tokens=4, max_loops=LOOPS, salt=None, key=0, scores=Fal
         params=SamplingParams(),
         max_tokens=max_tokens,
         max_loops=max_loops,
-        threshold=0.5,
         stop_tokens=frozenset({0}),
         trace=NO_RECORDS,
         cache_salt=salt,
@@ -103,7 +102,7 @@ class PaperEngine:
         return bool(self.scheduler.running or self.scheduler.waiting or self.reports)
 
     def step(self):
-        while len(self.reports) < self.run_ahead and (plan := self.scheduler.plan()):
+        while len(self.reports) < self.run_ahead and (plan := self.scheduler.schedule()):
             self.reports.append(self._tick(plan))
         if self.reports:
             self._collect()
@@ -120,9 +119,9 @@ class PaperEngine:
 
     def _collect(self):
         by_row, logit_rows = self.reports.popleft()
-        plan = self.scheduler.settle(*(np.array(column, np.int32) for column in by_row))
+        plan = self.scheduler.update(*(np.array(column, np.int32) for column in by_row))
         for row, token, loops, position in logit_rows:
-            if (running := plan.running(row)) is None:
+            if (running := plan.owner(row)) is None:
                 continue
             own = running.sequence
             if token is None:
@@ -136,7 +135,7 @@ class PaperEngine:
 
     def _tick(self, plan):
         for running in plan.admitted:
-            own, last = running.sequence, len(running.tokens) - 1
+            own, last = plan.by_slot[running.slot].sequence, len(running.tokens) - 1
             resumed = [Row(running.slot, last, 0, embed(own.group, running.tokens[-1]))] if own.generated else []
             self.slots[running.slot] = Slot(own, running.page_table.tolist(), resumed, alone(own)[0])
         windows = [self.slots[slot].window for slot in plan.decode_slots[: plan.decode_seqs].tolist()]
@@ -232,11 +231,11 @@ class PaperEngine:
         return kept
 
     def _write(self, record, value):
-        life = self.scheduler.pool.lives[record]
+        life = self.scheduler.kv.pool.generations[record]
         assert self.memory.get(record, (0,))[0] != life, f"record {record} is written twice"
         self.memory[record] = life, value
 
     def _read(self, record):
         life, value = self.memory.get(record, (None, None))
-        assert life == self.scheduler.pool.lives[record], f"record {record} is read before it is written"
+        assert life == self.scheduler.kv.pool.generations[record], f"record {record} is read before it is written"
         return value

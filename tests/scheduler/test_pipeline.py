@@ -18,8 +18,8 @@ class Checked(PipelineScheduler):
         super().__init__(capacity, caching, stages)
         self.plans = []
 
-    def plan(self, only_retained=False):
-        if (plan := super().plan(only_retained)) is not None:
+    def schedule(self, admit_new=True):
+        if (plan := super().schedule(admit_new)) is not None:
             assert plan.overlaps < self._stages
             slots = {*plan.decode_slots.tolist(), *(running.slot for running in plan.admitted)}
             for earlier in self.plans[len(self.plans) - plan.overlaps :]:

@@ -19,11 +19,11 @@ class Tree:
     def admit(self, tokens, scope=None):
         """Hold what is cached and publish the rest. Returns the held node and the length of the hit."""
         tokens = np.array(tokens, np.int32)
-        node = self.cache.hold(scope, tokens)
+        node = self.cache.acquire(scope, tokens)
         hit = node.end
         if hit < len(tokens):
-            records = self.pool.take((len(tokens) - hit) * LOOPS).reshape(-1, LOOPS)
-            node = self.cache.extend(node, scope, tokens[hit:], records)
+            records = self.pool.allocate((len(tokens) - hit) * LOOPS).reshape(-1, LOOPS)
+            node = self.cache.insert(node, scope, tokens[hit:], records)
         return node, hit
 
     def visit(self, tokens):
@@ -65,24 +65,24 @@ def test_the_tree_agrees_with_a_dictionary(seed):
             node, scope, own = random.choice(holds)
             position = random.randrange(node.end)
             _, cut = first = list(own)[position]
-            tree.cache.withdraw(node, position)
+            tree.cache.invalidate(node, position)
             if model.get(first) == own[first]:
                 model = {key: row for key, row in model.items() if (key[0], key[1][: len(cut)]) != first}
         elif 0.86 <= chance < 0.98:
-            count, idle, free = random.randint(1, 12), tree.cache.idle_records, tree.pool.free
+            count, idle, free = random.randint(1, 12), tree.cache.idle_records, tree.pool.num_free
             tree.cache.evict(count)
-            assert min(count, idle) <= tree.pool.free - free < count + LOOPS
-            model = {key: row for key, row in model.items() if key in tree.listed()}
+            assert min(count, idle) <= tree.pool.num_free - free < count + LOOPS
+            model = {key: row for key, row in model.items() if key in tree.in_tree()}
         elif chance >= 0.98:
             tree.cache.clear()
             model = {}
 
-        assert tree.listed() == model
+        assert tree.in_tree() == model
         assert all(entries(node, scope) == own for node, scope, own in holds)
         held = flat(*(own for _, _, own in holds))
-        assert set(tree.pool.taken_ids().tolist()) == flat(model) | held
+        assert set(tree.pool.used_ids().tolist()) == flat(model) | held
         assert tree.cache.idle_records == len(flat(model) - held)
-        assert tree.pool.free == tree.pool.total - len(flat(model) | held)
+        assert tree.pool.num_free == tree.pool.total - len(flat(model) | held)
 
 
 def test_eviction_takes_the_least_recently_used_from_its_end():
@@ -90,9 +90,9 @@ def test_eviction_takes_the_least_recently_used_from_its_end():
     for tokens in ([1, 2, 3], [1, 2, 4], [5, 6], [1, 2, 3]):
         tree.visit(tokens)
     order = []
-    while before := tree.listed().keys():
+    while before := tree.in_tree().keys():
         tree.cache.evict(1)
-        ((_, gone),) = before - tree.listed().keys()
+        ((_, gone),) = before - tree.in_tree().keys()
         order.append(gone)
     assert order == [(1, 2, 4), (5, 6), (5,), (1, 2, 3), (1, 2), (1,)]
 
@@ -100,10 +100,10 @@ def test_eviction_takes_the_least_recently_used_from_its_end():
 def test_a_prefix_is_evicted_only_after_its_last_holder_leaves():
     tree = Tree()
     first, second = tree.admit([1, 2, 3])[0], tree.admit([1, 2, 4])[0]
-    assert [node.holders for node in first.path()] == [1, 2]
+    assert [node.ref_count for node in first.path()] == [1, 2]
     tree.cache.release(first)
     tree.cache.evict(100)
-    assert [prefix for _, prefix in tree.listed()] == [(1,), (1, 2), (1, 2, 4)]
+    assert [prefix for _, prefix in tree.in_tree()] == [(1,), (1, 2), (1, 2, 4)]
     tree.cache.release(second)
     tree.cache.evict(100)
-    assert tree.pool.free == tree.pool.total
+    assert tree.pool.num_free == tree.pool.total

@@ -14,21 +14,21 @@ def test_each_record_is_free_or_taken_and_never_both(seed):
     random, pool, held, lives = Random(seed), RecordPool(40), [], Counter()
     for _ in range(300):
         if held and random.random() < 0.45:
-            pool.give(held.pop(random.randrange(len(held))))
+            pool.free(held.pop(random.randrange(len(held))))
         else:
-            held.append(pool.take(random.randint(0, min(pool.free, 9))))
+            held.append(pool.allocate(random.randint(0, min(pool.num_free, 9))))
             lives.update(held[-1].tolist())
         taken = sorted(record for records in held for record in records.tolist())
-        assert pool.taken_ids().tolist() == taken
+        assert pool.used_ids().tolist() == taken
         assert sorted(taken + pool.free_ids().tolist()) == list(range(1, 41))
-    assert pool.lives.tolist() == [lives[record] for record in range(41)]
+    assert pool.generations.tolist() == [lives[record] for record in range(41)]
 
 
 def test_taking_too_many_changes_nothing():
     pool = RecordPool(3)
     with pytest.raises(AssertionError, match="4 records are wanted and 3 are free"):
-        pool.take(4)
-    assert pool.take(3).tolist() == [1, 2, 3]
+        pool.allocate(4)
+    assert pool.allocate(3).tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("width", [1, 4])

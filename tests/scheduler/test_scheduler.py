@@ -53,9 +53,9 @@ def run_traffic(seed, copies, window=1):
             aborted.add(victim)
             events["restarted followers"] += len(scheduler.waiting) > waiting
         elif 0.32 <= chance < 0.34:
-            scheduler.cache.evict(random.randint(1, 40))
+            scheduler.kv.prefix_cache.evict(random.randint(1, 40))
         elif 0.34 <= chance < 0.35:
-            scheduler.cache.clear()
+            scheduler.kv.prefix_cache.clear()
         elif 0.35 <= chance < 0.355 and not scheduler.in_flight:
             scheduler.drop_kv()
         else:
@@ -69,12 +69,12 @@ def run_traffic(seed, copies, window=1):
         assert (own.data.token_ids, own.data.exit_depths) == (tokens[:end], exits[:end])
         if own.wants_scores and own.generated:
             assert engine.scored.get(own, set()) == set(range(1, len(own.group.prompt)))
-    assert scheduler.available == scheduler.pool.total
+    assert scheduler.kv.available == scheduler.kv.pool.total
     assert len(scheduler.free_slots) == scheduler.capacity.slots
-    assert not scheduler.drafts.count
+    assert not scheduler.kv.drafts.count
     made, accepted = scheduler.speculation.made, scheduler.speculation.accepted
     events += Counter({"right guesses": accepted, "wrong guesses": made - accepted})
-    return events + Counter(preemptions=scheduler.preemptions, hits=scheduler.hit_tokens)
+    return events + Counter(preemptions=scheduler.preemptions, hits=scheduler.kv.hit_tokens)
 
 
 @pytest.mark.parametrize("copies", [False, True], ids=["alias", "copy"])
@@ -84,7 +84,7 @@ def test_random_traffic_gives_each_sequence_its_own_result(copies):
 
 
 def test_the_paper_device_notices_a_prefix_that_is_never_written(monkeypatch):
-    monkeypatch.setattr(PrefixCache, "withdraw", lambda *_: None)
+    monkeypatch.setattr(PrefixCache, "invalidate", lambda *_: None)
     engine, leader = PaperEngine(chunk=2), sequence([1] * 10)
     engine.scheduler.add(leader)
     engine.step()
@@ -100,7 +100,7 @@ def test_a_large_request_is_not_overtaken_by_small_ones():
     for own in (first, large, *small):
         engine.scheduler.add(own)
     engine.step()
-    assert list(engine.scheduler.running) == [first] and engine.scheduler.available > 50
+    assert list(engine.scheduler.running) == [first] and engine.scheduler.kv.available > 50
     while large in engine.scheduler.waiting:
         assert all(own in engine.scheduler.waiting for own in small)
         engine.step()

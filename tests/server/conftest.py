@@ -40,7 +40,7 @@ def serve(make_llm):
     yield start
     for server in started:
         try:
-            if server.worker.stepping and not server.server.should_exit:
+            if server.thread.stepping and not server.server.should_exit:
                 server.wait_until_idle()
         finally:
             server.stop()

@@ -71,8 +71,8 @@ class Served:
         self.engine, self.listener = engine, bind("127.0.0.1", 0)
         self.url, self.port = url_of(self.listener), self.listener.getsockname()[1]
         self.server = Server(engine, ServerSettings(**settings))
-        self.dispatcher, self.model = self.server.service.dispatcher, self.server.service.model
-        self.worker = self.dispatcher.worker
+        self.service, self.model = self.server.service, self.server.service.model
+        self.thread, self.router = self.service.llm._thread, self.service.llm._router
         key = settings.get("api_key", "none")
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
         self._callers = ThreadPoolExecutor(16)
@@ -127,12 +127,12 @@ class Served:
         }
 
     def wait_until_running(self, samples):
-        until(lambda: self.worker.stats.slots_used == samples)
+        until(lambda: self.thread.stats.slots_used == samples)
 
     def wait_until_idle(self):
-        until(lambda: not self.dispatcher.open_samples and not self.dispatcher._routes)
-        stats = self.worker.call(self.engine.stats).result()
-        assert (stats.slots_used, stats.waiting, self.worker.held_samples) == (0, 0, 0)
+        until(lambda: not self.service.open_samples and not self.router.routes)
+        stats = self.thread.call(self.engine.stats).result()
+        assert (stats.slots_used, stats.waiting, self.thread.held_samples) == (0, 0, 0)
         assert stats.records_free + stats.records_cached == stats.records_total
         assert not self.engine.has_unfinished_requests()
 
@@ -143,9 +143,9 @@ class Brake:
     def __init__(self, engine):
         self._released, step = threading.Event(), engine.step
 
-        def slow_step():
+        def slow_step(*arguments):
             self._released.wait(0.05)
-            return step()
+            return step(*arguments)
 
         engine.step = slow_step
 

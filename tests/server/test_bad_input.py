@@ -76,7 +76,7 @@ def test_the_client_raises_its_own_error_before_a_stream_starts(demo):
     with pytest.raises(openai.BadRequestError, match=r"prompt is empty \(at index 1\)") as caught:
         demo.complete([SUM, ""], stream=True)
     assert caught.value.param == "prompt"
-    assert demo.worker.stats.ticks == 0
+    assert demo.thread.stats.ticks == 0
 
 
 def test_a_bad_body_is_refused(demo):

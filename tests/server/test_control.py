@@ -49,10 +49,10 @@ def test_streams_carry_on_and_arrivals_wait(server, card, stop, start, frees):
     stream, brake = under_way(server)
     for _ in range(2):
         server.control(stop)
-        assert (card.used == 0, len(card.queued), len(server.engine._scheduler.in_flight)) == (frees, 0, 0)
+        assert (card.used == 0, len(card.queued), len(server.engine.scheduler.in_flight)) == (frees, 0, 0)
     brake.release()
     ticks, arrival = server.engine.stats().ticks, server.later("/v1/completions", LONG)
-    until(lambda: server.worker.held_samples == 1)
+    until(lambda: server.thread.held_samples == 1)
     assert (server.get(f"/{state}").json, server.get("/health").status) == ({state: True}, 200)
     assert server.metrics()["engine_on_hold"] == 1
     assert server.engine.stats().ticks == ticks and not stream.done()
@@ -78,14 +78,14 @@ def test_by_default_open_requests_are_aborted(server, stop):
 def test_wait_lets_open_requests_finish_and_holds_new_ones(server, stop, start):
     stream, brake = under_way(server)
     stopping = server.later(f"{stop}?mode=wait")
-    until(lambda: not server.worker.admitting)
+    until(lambda: not server.thread.admitting)
     arrival = server.later("/v1/completions", LONG)
-    until(lambda: server.worker.held_samples == 1)
+    until(lambda: server.thread.held_samples == 1)
     assert not stopping.done()
     brake.release()
     assert stopping.result().status == 200
     assert len(joined(events(stream.result().data), "token_ids")) == 40
-    assert (server.worker.stats.slots_used, server.worker.held_samples) == (0, 1)
+    assert (server.thread.stats.slots_used, server.thread.held_samples) == (0, 1)
     server.control(start)
     assert arrival.result().json["choices"][0]["finish_reason"] == "length"
 
@@ -179,7 +179,7 @@ def test_the_other_options_of_vllm_and_sglang(server):
     server.control("/update_weights_from_disk", {"model_path": "same", "token_step": 0} | defaults)
     stream, brake = under_way(server)
     pausing = server.later("/pause?wait_for_inflight_requests=true")
-    until(lambda: not server.worker.admitting or pausing.done())
+    until(lambda: not server.thread.admitting or pausing.done())
     brake.release()
     assert pausing.result().status == 200 and len(joined(events(stream.result().data), "token_ids")) == 40
 

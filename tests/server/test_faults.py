@@ -34,7 +34,7 @@ def test_a_stalled_reader_blocks_nobody_and_loses_nothing(demo):
         until(lambda: demo.metrics()["samples_finished_total:length"] == 8)
         buffered = max(each.transport.get_write_buffer_size() for each in list(demo.server.server_state.connections))
         assert demo.complete(SUM).choices[0].text == WORKING
-        until(lambda: demo.dispatcher.open_samples == 8)
+        until(lambda: demo.service.open_samples == 8)
         response = http.client.HTTPResponse(stalled)
         response.begin()
         data = response.read()
@@ -106,20 +106,20 @@ def test_an_engine_failure_ends_every_open_call(serve, monkeypatch):
     whole, stream = server.later("/v1/completions", ENDLESS), server.complete(SUM, max_tokens=999, stream=True)
     server.wait_until_running(2)
     pausing = server.later("/pause?mode=wait")
-    until(lambda: not server.worker.admitting)
+    until(lambda: not server.thread.admitting)
     held = server.later("/v1/completions", ENDLESS)
-    until(lambda: server.worker.held_samples == 1)
-    monkeypatch.setattr(server.engine._runner, "collect", lambda: 1 / 0)
+    until(lambda: server.thread.held_samples == 1)
+    monkeypatch.setattr(server.engine.worker.runner, "collect", lambda: 1 / 0)
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(stream)
     later = [server.post("/v1/completions", ENDLESS), server.post("/wake_up"), server.get("/health")]
     for answer in [whole.result(), held.result(), pausing.result(), *later]:
         assert answer.status == 503 and "the engine has failed" in answer.error["message"]
-    assert (server.metrics()["engine_up"], server.dispatcher.open_samples) == (0, 0)
+    assert (server.metrics()["engine_up"], server.service.open_samples) == (0, 0)
 
 
 def test_logits_that_are_not_finite_fail_only_their_request(demo):
-    demo.worker.call(lambda: demo.engine.update_weights({"lm_head.weight": torch.full((264, 128), torch.nan)})).result()
+    demo.thread.call(lambda: demo.engine.update_weights({"lm_head.weight": torch.full((264, 128), torch.nan)})).result()
     with pytest.raises(openai.InternalServerError, match="not finite"):
         demo.complete(SUM)
     with pytest.raises(openai.APIError, match="not finite"):

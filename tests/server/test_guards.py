@@ -38,4 +38,4 @@ def test_control_needs_its_flag_and_is_closed_to_web_pages(serve, header):
     assert len(control) == 9
     for ask, path in control:
         assert (ask(path, headers=headers).status, plain.post(path).status) == (403, 404)
-    assert server.worker.stepping
+    assert server.thread.stepping

@@ -33,14 +33,14 @@ def test_survivors_are_right_and_every_record_comes_back(serve, make_llm):
             writer.close()
 
     async def disturb(streams):
-        while server.worker.held_samples < STREAMS:
+        while server.thread.held_samples < STREAMS:
             await asyncio.sleep(0.01)
         opened.set()
         await asyncio.to_thread(server.control, "/resume")
         cycles = 0
         while not streams.done():
-            due = server.worker.stats.ticks + rng.randrange(10, 40)
-            while server.worker.stats.ticks < due and not streams.done():
+            due = server.thread.stats.ticks + rng.randrange(10, 40)
+            while server.thread.stats.ticks < due and not streams.done():
                 await asyncio.sleep(0.005)
             for path in (CYCLE[cycles % len(CYCLE)], "/wake_up"):
                 await asyncio.to_thread(server.control, path)
@@ -64,4 +64,4 @@ def test_survivors_are_right_and_every_record_comes_back(serve, make_llm):
     assert cycles > len(CYCLE) and found["samples_finished_total:abort"] > 20
     assert found["samples_finished_total:abort"] + found["samples_finished_total:stop"] == STREAMS
     server.control("/reset_prefix_cache")
-    assert server.worker.stats.records_free == server.worker.stats.records_total
+    assert server.thread.stats.records_free == server.thread.stats.records_total

@@ -71,7 +71,7 @@ def test_close_calls_are_found_where_the_model_is_undecided(make_llm):
     sure = run_alone(engine, case, CPU_TOLERANCE)
     assert (sure.output.outputs[1].text, sure.close_calls.tokens, sure.close_calls.exits) == ("465", set(), set())
 
-    head = engine._machine.model.unembedding.clone()
+    head = engine.worker.spec.head.weight.clone()
     head[ord("x")] = head[ord("6")]
     gate = {"model.early_exit_gate.weight": torch.zeros(1, 128), "model.early_exit_gate.bias": torch.zeros(1)}
     engine.update_weights({"lm_head.weight": head})
@@ -100,4 +100,4 @@ def test_close_calls_follow_huginns_own_rule(make_llm, checkpoints):
         return run_alone(engine, Case("case", [5, 6], params, True), CPU_TOLERANCE).close_calls.exits
 
     assert close_exits(0) == set()
-    assert close_exits(float(engine._runner.state.gate[0])) == {(0, 1)}
+    assert close_exits(float(engine.worker.runner.state.gate[0])) == {(0, 1)}

@@ -60,28 +60,28 @@ def test_a_copy_that_is_left_out_shows_in_tokens_and_states(check, monkeypatch):
 
 
 def test_a_leaked_record_is_a_fault(check, monkeypatch):
-    vacate = Scheduler._vacate
+    free = Scheduler._free
 
     def leak(scheduler, running):
-        vacate(scheduler, running)
+        free(scheduler, running)
         if scheduler.capacity.slots > 1 and not scheduler.running:
-            scheduler.pool.take(1)
+            scheduler.kv.pool.allocate(1)
 
-    monkeypatch.setattr(Scheduler, "_vacate", leak)
+    monkeypatch.setattr(Scheduler, "_free", leak)
     arm = only_arm(check("cpu", "token-stops"))
     assert not arm.differences.total
     assert arm.faults[0] == "records that did not come back: 1" and "records are lost" in arm.faults[1]
 
 
 def test_leaked_slots_end_in_a_report_and_not_in_a_hang(check, monkeypatch):
-    vacate = Scheduler._vacate
+    free = Scheduler._free
 
     def leak(scheduler, running):
-        vacate(scheduler, running)
+        free(scheduler, running)
         if scheduler.capacity.slots > 1:
             scheduler.free_slots.clear()
 
-    monkeypatch.setattr(Scheduler, "_vacate", leak)
+    monkeypatch.setattr(Scheduler, "_free", leak)
     arm = only_arm(check("cpu", "token-stops"))
     assert "stalled" in arm.faults[0] and "a slot is lost" in arm.faults[1]
 
@@ -95,7 +95,7 @@ def test_an_eager_tick_in_a_graph_arm_is_a_fault(check, monkeypatch):
 
 
 def test_arms_that_do_not_exercise_what_they_name_fail(check, monkeypatch):
-    monkeypatch.setattr(PrefixCache, "extend", lambda *_: None)
+    monkeypatch.setattr(PrefixCache, "insert", lambda *_: None)
     names = "gate", "delayed-gate", "cold-cache", "warm-cache", "n-samples"
     report = check("cpu", *names, exit_threshold=1.0)
     assert [(arm.name, arm.differences.total, len(arm.faults)) for arm in report.arms] == [(n, 0, 1) for n in names]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.ops import QkvWeights, Residual
 from loopserve.ops.state import DeviceState
-from loopserve.ops.weights import QkvWeights, Residual
 
 _LARGE = 2**17
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -106,13 +106,13 @@ def import_branch(state: DeviceState, terms: Tensor) -> None:
         total += term[:count]
 
 
-def add_norm(state: DeviceState, residual_rule: Residual, norm: Tensor | None, eps: float, closing: bool) -> None:
+def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
     count = int(state.counts.computed)
     residual = state.residual[:count]
-    residual.add_(_rms(state.branch[0, :count], residual_rule.branch_norm, eps), alpha=residual_rule.branch_scale)
-    if residual_rule.sum_norm is not None:
-        residual[:] = _rms(residual, residual_rule.sum_norm, eps)
-    if closing:
+    residual.add_(_rms(state.branch[0, :count], rule.branch_norm, eps), alpha=rule.branch_scale)
+    if rule.sum_norm is not None:
+        residual[:] = _rms(residual, rule.sum_norm, eps)
+    if to_hidden:
         _states(state)[state.rows.hidden_row[:count]] = _rms(residual, norm, eps)
     else:
         state.normed[:count] = _rms(residual, norm, eps)

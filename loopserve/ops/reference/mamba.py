@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.ops import MambaWeights
 from loopserve.ops.state import DeviceState
-from loopserve.ops.weights import MambaWeights
 
 _PIECE = 64  # positions
 

@@ -3,7 +3,7 @@
 import torch
 
 from loopserve.ops.state import DeviceState
-from loopserve.tasks import SCORE
+from loopserve.plan import SCORE
 
 
 def apply_penalties(state: DeviceState) -> None:
@@ -15,8 +15,8 @@ def apply_penalties(state: DeviceState) -> None:
         history, biases = state.history[slot, : position + 1], int(slots.bias_count[slot])
         logits = state.logits[logit_row].clone()
         logits[state.bias_tokens[slot, :biases]] += state.bias_values[slot, :biases]
-        seen, repetition = logits[history], slots.repetition[slot]
+        seen, repetition = logits[history], slots.repetition_penalty[slot]
         logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
         count = history[int(slots.prompt_length[slot]) :].bincount(minlength=len(logits))
-        penalty = (count > 0) * (count * slots.frequency[slot] + slots.presence[slot])
+        penalty = (count > 0) * (count * slots.frequency_penalty[slot] + slots.presence_penalty[slot])
         state.penalised_logits[rows.penalised_row[has_logits[logit_row]]] = logits - penalty

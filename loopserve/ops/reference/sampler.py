@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loopserve.ops.state import DeviceState
-from loopserve.tasks import DRAFT, SCORE
+from loopserve.plan import DRAFT, SCORE
 
 _BLOCK = 64  # picks at a time, which bounds the temporaries
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
 from loopserve.ops.state import FRESH_POSITION, DeviceState, ExitRule
-from loopserve.tasks import CONTINUES, DRAFT, NOTHING, REJECTED, SAMPLE
+from loopserve.plan import CONTINUES, DRAFT, NOTHING, REJECTED, SAMPLE
 
 
 def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
@@ -15,9 +15,9 @@ def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
     words[addresses] = values
 
 
-def send_report(outbox: Tensor, head: int, ring: Tensor, turn: Tensor) -> None:
-    size = head + int(outbox[0]) * RESULT_WORDS
-    ring[int(turn), :size] = outbox[:size]
+def send_report(report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None:
+    size = header + int(report[0]) * RESULT_WORDS
+    ring[int(turn), :size] = report[:size]
     turn.add_(1).remainder_(len(ring))
 
 
@@ -40,8 +40,8 @@ def prepare_rows(state: DeviceState) -> None:
     slot_count, loops, positions = page_table.shape
 
     slot, place = _window_of(state)
-    slots.running[slot] = slots.running[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
-    present, position = place < slots.running[slot], slots.position[slot] + place
+    slots.window_length[slot] = slots.window_length[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
+    present, position = place < slots.window_length[slot], slots.position[slot] + place
     hidden_row = _hidden_row(state, slot, position)
     rows.depth[:decoding] = depth = windows.depth[hidden_row] * present
     rows.token[:decoding] = windows.token[hidden_row] * present
@@ -119,7 +119,7 @@ def _leave(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
         state.rows.hidden_row[row],
     )
     slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
-    since_rule, threshold, judged = windows.since_rule[hidden_row], slots.threshold[slot], loops > state.has_coda
+    since_rule, threshold, judged = windows.since_rule[hidden_row], slots.exit_threshold[slot], loops > state.has_coda
     if rule == ExitRule.GATE:
         windows.survival[hidden_row] = survival = windows.survival[hidden_row] * torch.where(
             judged, 1 - torch.sigmoid(gate), 1
@@ -128,7 +128,7 @@ def _leave(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
     else:
         holds = (gate < threshold) & (rule == ExitRule.STATE_CHANGE)
     since_rule = since_rule + ((since_rule > 0) | (holds & judged))
-    by_rule = (since_rule > slots.delay[slot]) & (loops >= slots.min_loops[slot])
+    by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
     leaves = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
     leaves |= loops >= slots.max_loops[slot]
     windows.since_rule[hidden_row], windows.depth[hidden_row], windows.exited[hidden_row] = (
@@ -145,7 +145,7 @@ def accept_tokens(state: DeviceState) -> None:
     row = report.row[: int(report.logit_rows)]
     row = row[(row < decode_seqs) | ((row >= decoding) & (rows.task[row] == SAMPLE))]  # where each walk starts
     final = torch.ones_like(row, dtype=torch.bool)
-    count = torch.where(row < decoding, slots.running[rows.slot[row]], 1)  # of the positions from this one on
+    count = torch.where(row < decoding, slots.window_length[rows.slot[row]], 1)  # of the positions from this one on
     while len(row):
         slot, position, logit_row = rows.slot[row], rows.position[row] + 1, rows.logit_row[row]
         token, final, own = report.token[logit_row], final & (rows.task[row] == SAMPLE), row < decoding
@@ -169,7 +169,7 @@ def _start(state: DeviceState, slot: Tensor, position: Tensor, token: Tensor) ->
     listed = torch.arange(state.stops.shape[1], device=slot.device) < slots.stop_count[slot, None]
     stops = ((state.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
     starts = ~stops & ((ahead == 0) | (ahead * state.counts.decode_seqs < state.counts.decoding))
-    slots.running[slot] = ahead + starts
+    slots.window_length[slot] = ahead + starts
     slot, position, token = slot[starts], position[starts], token[starts]
     hidden_row = _hidden_row(state, slot, position)
     state.windows.token[hidden_row] = state.history[slot, position] = token

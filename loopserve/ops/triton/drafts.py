@@ -47,7 +47,7 @@ def _accept_tokens(
     row = tl.load(report.row + tl.program_id(0) * RESULT_WORDS, has_logits, 0)
     if has_logits & ((row < decode_seqs) | ((row >= decoding) & (tl.load(rows.task + row) == SAMPLE))):
         slot, position, is_decode = tl.load(rows.slot + row), tl.load(rows.position + row), row < decoding
-        remaining, first = tl.where(is_decode, tl.load(slots.running + slot), 1), position
+        remaining, first = tl.where(is_decode, tl.load(slots.window_length + slot), 1), position
         token, holds = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
         while holds:
             at = tl.load(rows.logit_row + row) * RESULT_WORDS
@@ -65,7 +65,7 @@ def _accept_tokens(
         goes_on = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
         starts = goes_on & ((position == first) | ((position - first) * decode_seqs < decoding))
         tl.debug_barrier()
-        tl.store(slots.running + slot, position - first + starts.to(tl.int32))
+        tl.store(slots.window_length + slot, position - first + starts.to(tl.int32))
         tl.store(slots.position + slot, first)
         if starts:
             tl.store(history + slot * positions + position, token)

@@ -11,12 +11,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from loopserve.ops import tiles
+from loopserve.ops import QkvWeights, tiles
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import DeviceState
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
 from loopserve.ops.triton.rowwise import norm_heads
-from loopserve.ops.weights import QkvWeights
 
 
 class QkvOperands(NamedTuple):

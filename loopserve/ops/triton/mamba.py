@@ -9,10 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from loopserve.ops import MambaWeights
 from loopserve.ops.state import Counts, DeviceState, Rows
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import BLOCK as ROWS
-from loopserve.ops.weights import MambaWeights
 
 _PROMPT_PROGRAMS = 16
 

@@ -14,10 +14,12 @@ IN_PROMPT = tl.constexpr(1 << 30)
 
 @triton.jit
 def _penalised(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
-    repetition = tl.load(slots.repetition + slot)
+    repetition = tl.load(slots.repetition_penalty + slot)
     logit = tl.where(tally == 0, logit, tl.where(logit > 0, logit / repetition, logit * repetition))
     count = (tally & (IN_PROMPT - 1)).to(tl.float32)
-    return logit - tl.where(count > 0, count * tl.load(slots.frequency + slot) + tl.load(slots.presence + slot), 0.0)
+    return logit - tl.where(
+        count > 0, count * tl.load(slots.frequency_penalty + slot) + tl.load(slots.presence_penalty + slot), 0.0
+    )
 
 
 @triton.jit(do_not_specialize=["positions"])

@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops import tiles
+from loopserve.ops import Residual, tiles
 from loopserve.ops.state import DeviceState, Report, Rows
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import RESULT_WORDS
-from loopserve.ops.weights import Residual
 
 
 def row_shape(state: DeviceState) -> dict[str, int]:
@@ -155,8 +154,8 @@ def _add_norm(
         tl.store(out + target * PITCH + at, x, inside)
 
 
-def add_norm(state: DeviceState, residual_rule: Residual, norm: Tensor | None, eps: float, closing: bool) -> None:
-    out, hidden_row = (state.hidden, state.rows.hidden_row) if closing else (state.normed, None)
+def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
+    out, hidden_row = (state.hidden, state.rows.hidden_row) if to_hidden else (state.normed, None)
     gpu = gpu_info(out.device)
     launch(
         _add_norm,
@@ -164,13 +163,13 @@ def add_norm(state: DeviceState, residual_rule: Residual, norm: Tensor | None, e
         state.counts.computed,
         state.residual,
         state.branch,
-        residual_rule.branch_norm,
-        residual_rule.sum_norm,
+        rule.branch_norm,
+        rule.sum_norm,
         norm,
         out,
         hidden_row,
         state.branch.stride(0),
-        float(residual_rule.branch_scale),
+        float(rule.branch_scale),
         eps,
         PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).apart,
         PITCH=out.shape[1],

@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from loopserve import tasks
+from loopserve import plan
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DeviceState, ExitRule, Report, Rows, Slots, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 
-NOTHING = tl.constexpr(tasks.NOTHING)
-SAMPLE = tl.constexpr(tasks.SAMPLE)
-SCORE = tl.constexpr(tasks.SCORE)
-DRAFT = tl.constexpr(tasks.DRAFT)
-CONTINUES = tl.constexpr(tasks.CONTINUES)
-REJECTED = tl.constexpr(tasks.REJECTED)
+NOTHING = tl.constexpr(plan.NOTHING)
+SAMPLE = tl.constexpr(plan.SAMPLE)
+SCORE = tl.constexpr(plan.SCORE)
+DRAFT = tl.constexpr(plan.DRAFT)
+CONTINUES = tl.constexpr(plan.CONTINUES)
+REJECTED = tl.constexpr(plan.REJECTED)
 RESULT_WORDS = tl.constexpr(limits.RESULT_WORDS)
 SCRATCH_RECORD = tl.constexpr(limits.SCRATCH_RECORD)
 STOP_WIDTH = tl.constexpr(limits.STOP_WIDTH)
@@ -48,8 +48,8 @@ def _prepare_rows(
         is_decode, is_prefill = row < decoding, (row >= decoding) & (row < scheduled)
         slot = tl.load(rows.slot + row, row < scheduled, 0)
         place = row // decode_seqs
-        count = tl.minimum(tl.load(slots.running + slot, is_decode, 0), decoding // decode_seqs)
-        tl.store(slots.running + slot, count, is_decode & (place == 0))
+        count = tl.minimum(tl.load(slots.window_length + slot, is_decode, 0), decoding // decode_seqs)
+        tl.store(slots.window_length + slot, count, is_decode & (place == 0))
         present = is_decode & (place < count)
         position = tl.load(slots.position + slot, present, 0) + place
         hidden_row = slot * WINDOW + position % WINDOW
@@ -128,7 +128,7 @@ def _leave(
     """Which of the `looping` rows, each of which has just run a loop, leave."""
     slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
     hidden_row = tl.load(rows.hidden_row + row, looping, 0)
-    since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.threshold + slot)
+    since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.exit_threshold + slot)
     judged = looping & (loops > PRELUDE)
     if RULE == GATE:
         survival = tl.load(windows.survival + hidden_row) * (1 - tl.sigmoid(tl.load(gate + row, judged, 0.0)))
@@ -138,7 +138,7 @@ def _leave(
         since_rule += ((since_rule > 0) | (judged & (tl.load(gate + row, judged, 0.0) < threshold))).to(tl.int32)
     else:
         since_rule += (since_rule > 0).to(tl.int32)
-    by_rule = (since_rule > tl.load(slots.delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
+    by_rule = (since_rule > tl.load(slots.exit_delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
     traced = looping & (position < tl.load(slots.trace_end + slot))
     leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
     leaves = (looping & (leaves | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)

@@ -23,10 +23,10 @@ def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
     launch(_apply_commands, (1,), ring, turn, words, ring.stride(0), BLOCK=4096, num_warps=8)
 
 
-@triton.jit(do_not_specialize=["head", "stride", "length"])
+@triton.jit(do_not_specialize=["header", "stride", "length"])
 def _send_report(
-    outbox: Pointer,
-    head: Value,
+    report: Pointer,
+    header: Value,
     ring: Pointer,
     turn: Pointer,
     stride: Value,
@@ -35,20 +35,20 @@ def _send_report(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.load(turn)
-    size = head + tl.load(outbox) * WORDS
+    size = header + tl.load(report) * WORDS
     for start in range(0, size, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        tl.store(ring + index * stride + at, tl.load(outbox + at, at < size), at < size)
+        tl.store(ring + index * stride + at, tl.load(report + at, at < size), at < size)
     tl.debug_barrier()
     tl.store(turn, (index + 1) % length)
 
 
-def send_report(outbox: Tensor, head: int, ring: Tensor, turn: Tensor) -> None:
+def send_report(report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None:
     launch(
         _send_report,
         (1,),
-        outbox,
-        head,
+        report,
+        header,
         ring,
         turn,
         ring.stride(0),

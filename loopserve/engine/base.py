@@ -1,0 +1,184 @@
+"""The half of `EngineProtocol` that is the same for every engine: the table of requests, and turns between threads."""
+
+import functools
+import itertools
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Concatenate, ParamSpec, TypeVar
+
+from loopserve.config import EngineConfig
+from loopserve.engine.input_processor import InputProcessor
+from loopserve.engine.protocol import EngineProtocol, ModelInfo, Prompt
+from loopserve.engine.request import Request
+from loopserve.errors import EngineStateError, InvalidRequestError
+from loopserve.interrupts import interrupts_held
+from loopserve.outputs import RequestOutput
+from loopserve.params import SamplingParams
+
+HANDOVER_SECONDS = 1e-4
+POLL_SECONDS = 0.005
+
+E = TypeVar("E", bound="BaseEngine")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def takes_turns(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+    """Runs the method under the engine's lock."""
+
+    @functools.wraps(method)
+    def locked(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        thread = threading.get_ident()
+        try:
+            engine.callers.add(thread)
+            with engine.lock:
+                return method(engine, *args, **kwargs)
+        finally:
+            engine.callers.discard(thread)
+            if engine.callers:  # Python's locks are not fair, so a thread that steps in a loop would starve the others
+                time.sleep(HANDOVER_SECONDS)
+
+    return locked
+
+
+class BaseEngine(EngineProtocol):
+    def __init__(self, config: EngineConfig, info: ModelInfo) -> None:
+        self.config, self.info, self.tokenizer = config, info, info.tokenizer
+        self.num_loops, self.loop_limit = info.shape.num_loops, info.shape.loop_limit
+        self.max_model_len = info.capacity.positions
+        self.lock = threading.RLock()
+        self.callers: set[int] = set()
+        """The threads that hold the lock or wait for it."""
+        self._input_processor = InputProcessor(info, config.max_model_len)
+        self._requests: dict[str, Request] = {}  # until `step` has returned their last output
+        self._updated: dict[Request, None] = {}
+        self._ids = itertools.count()
+        self._out_of_service: str | None = None
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
+    ) -> Generator[RequestOutput, None, None]:
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                requests.append(self.prepare_request(str(next(self._ids)), prompt, own))
+            except InvalidRequestError as error:
+                raise (InvalidRequestError(f"prompt {index}: {error}") if len(prompts) > 1 else error) from None
+        started: list[Request] = []
+        try:
+            self._start(requests, started)
+            for request in requests:
+                while request.unfinished:
+                    if not self._work_on(request):
+                        time.sleep(POLL_SECONDS)
+                yield request.report()
+        finally:
+            self._abort(started)
+
+    def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        return self._input_processor.process(request_id, prompt, params)
+
+    @takes_turns
+    def submit(self, request: Request) -> None:
+        self.check_health()
+        if request.request_id in self._requests:
+            raise InvalidRequestError(f"the request id {request.request_id!r} is already in use")
+        with interrupts_held():
+            self._requests[request.request_id] = request
+            self._enqueue(request)
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        self.submit(self.prepare_request(request_id, prompt, params))
+
+    def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        self.prepare_request("", prompt, params)
+
+    @takes_turns
+    def abort_request(self, request_id: str) -> RequestOutput | None:
+        if (request := self._requests.pop(request_id, None)) is None:
+            return None
+        self._updated.pop(request, None)
+        self._abort([request])
+        return request.report()
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    @takes_turns
+    def step(self, before_wait: Callable[[], None] | None = None) -> list[RequestOutput]:
+        self._advance(before_wait)
+        return self._report()
+
+    def check_health(self) -> None:
+        if self._out_of_service is not None:
+            raise EngineStateError(self._out_of_service)
+
+    @abstractmethod
+    def check_ready(self) -> None:
+        """Raise `EngineStateError` unless the engine can generate now."""
+
+    @abstractmethod
+    def _enqueue(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _advance(self, before_wait: Callable[[], None] | None = None) -> None:
+        """Do one step's work, and call `_note_update` for each request that it changes."""
+
+    @abstractmethod
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        """Stop the work on these unfinished requests."""
+
+    def _is_on_hold(self) -> bool:
+        """Whether requests must wait for a resume or for weights."""
+        return False
+
+    @takes_turns
+    def _start(self, requests: Sequence[Request], started: list[Request]) -> None:
+        self.check_ready()
+        with interrupts_held():
+            for request in requests:
+                self._enqueue(request)
+                started.append(request)
+
+    @takes_turns
+    def _work_on(self, request: Request) -> bool:
+        """One step, which serves the requests of other threads too. False if another thread has suspended the engine."""
+        if request.unfinished:
+            self.check_health()
+            if self._is_on_hold():
+                return False
+            self._advance()
+        return True
+
+    @takes_turns
+    def _abort(self, requests: Sequence[Request]) -> None:
+        # The last first, so that no request restarts its prefill because an earlier one with the same prefix has left.
+        if (
+            unfinished := [request for request in reversed(requests) if request.unfinished]
+        ) and not self._out_of_service:
+            with self._critical():
+                self._cancel(unfinished)
+
+    def _note_update(self, request: Request) -> None:
+        if self._requests.get(request.request_id) is request:
+            self._updated[request] = None
+
+    def _report(self) -> list[RequestOutput]:
+        updated, self._updated = self._updated, {}
+        for request in updated:
+            if not request.unfinished:
+                del self._requests[request.request_id]
+        return [request.report() for request in updated]
+
+    @contextmanager
+    def _critical(self) -> Iterator[None]:
+        """The engine's state and its workers' change together in here. After an error they may disagree, so it stops."""
+        with interrupts_held():
+            try:
+                yield
+            except BaseException as error:
+                self._out_of_service = f"the engine has failed ({error!r}): close it and make a new one"
+                raise

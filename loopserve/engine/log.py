@@ -1,0 +1,56 @@
+"""The engine's line at the start, and its periodic line on throughput."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from loopserve.config import EngineConfig
+from loopserve.engine.protocol import ModelInfo
+from loopserve.outputs import EngineStats
+from loopserve.worker.platform import has_nvidia_gpu, why_no_gpu
+from loopserve.worker.worker import Worker
+
+INTERVAL_SECONDS = 10.0
+
+_log = logging.getLogger("loopserve.engine")
+
+
+def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
+    """A warning if the machine has a GPU that could not be used, since the CPU is far slower."""
+    reason = why_no_gpu() if config.device == "auto" else None
+    records = info.capacity.records
+    _log.log(
+        logging.WARNING if reason and has_nvidia_gpu() else logging.INFO,
+        "Loaded %r on %s%s in %s. The KV cache holds %s tokens at full depth, in %.2f GiB.%s",
+        str(config.model),
+        worker.platform.name,
+        f", as the first of {config.ranks} ranks," if config.ranks > 1 else "",
+        str(worker.dtype).removeprefix("torch."),
+        f"{records // (info.shape.num_loops + info.shape.prelude):,}",
+        records * info.record_bytes / 2**30,
+        f" No GPU is used, because {reason}." if reason else "",
+    )
+
+
+class ThroughputLog:
+    """Logs while the engine steps. A pause of more than an interval is left out of the rate."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._since = self._last_step = -INTERVAL_SECONDS
+
+    def after_step(self, read_stats: Callable[[], EngineStats]) -> None:
+        now = time.monotonic()
+        if now - self._last_step > INTERVAL_SECONDS:
+            self.tokens, self._since = 0, now
+        elif now - self._since >= INTERVAL_SECONDS:
+            stats = read_stats()
+            _log.info(
+                "Generating %.1f tokens/s. Samples: %d running, %d waiting. KV cache: %.1f%% in use.",
+                self.tokens / (now - self._since),
+                stats.slots_used,
+                stats.waiting,
+                100 * (1 - (stats.records_free + stats.records_cached) / stats.records_total),
+            )
+            self.tokens, self._since = 0, now
+        self._last_step = now

@@ -1,0 +1,117 @@
+"""What callers may ask of an engine, whether it runs on one device, is sharded over several, or is replicated."""
+
+import os
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.engine.request import Request
+from loopserve.outputs import EngineStats, RequestOutput
+from loopserve.params import SamplingParams
+from loopserve.text import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`."""
+NamedTensors: TypeAlias = "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What was loaded, as far as checking requests and showing results need it. It has no tensors."""
+
+    shape: ModelShape
+    capacity: Capacity
+    record_bytes: int
+    exit_threshold: float
+    """The checkpoint's default."""
+    tokenizer: Tokenizer | None
+    eos: frozenset[int]
+    runs_ahead: bool
+    """Whether the device has more ticks queued while the host reads one."""
+
+
+class EngineProtocol(Protocol):
+    """Any thread may call any method. Calls take turns."""
+
+    config: EngineConfig
+    info: ModelInfo
+    tokenizer: Tokenizer | None
+    num_loops: int
+    """The default of `max_loops`."""
+    loop_limit: int
+    """The most that `max_loops` may be."""
+    max_model_len: int
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
+    ) -> Generator[RequestOutput, None, None]:
+        """Check all prompts, run them, and yield their final outputs in order. `step` never returns these."""
+
+    def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        """Tokenise and check. This changes nothing, and so does not wait for its turn."""
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. Its id is free again once it is aborted, or `step` has returned it as finished."""
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """`prepare_request`, then `submit`."""
+
+    def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """Raise what `add_request` would raise for this prompt, and queue nothing."""
+
+    def abort_request(self, request_id: str) -> RequestOutput | None:
+        """End a request and return its last output, which `step` will not repeat. None if there is no such request."""
+
+    def has_unfinished_requests(self) -> bool: ...
+
+    def step(self, before_wait: Callable[[], None] | None = None) -> list[RequestOutput]:
+        """Do some work, and return the requests that have new output. `before_wait` is called while the device is busy."""
+
+    def drain(self) -> list[RequestOutput]:
+        """Like `step`, but it only waits for the work that is already on the device. It also works while suspended."""
+
+    @property
+    def is_suspended(self) -> bool: ...
+
+    def suspend(
+        self,
+        mode: str = "offload",
+        *,
+        weights: str | None = None,
+        keep_graphs: bool = True,
+        prefix_cache_bytes: int = 2**30,
+    ) -> None:
+        """Stop between two ticks, and hand memory back. Requests can still be added and aborted.
+
+        `mode` says what becomes of KV: "persist" leaves it in place, "offload" moves what is in use to host memory,
+        with up to `prefix_cache_bytes` of cached prefixes, and "recompute" drops it. `weights` is "keep", "offload"
+        or "discard"; by default they stay under "persist" and are offloaded otherwise.
+        """
+
+    def resume(self, tags: Collection[str] | None = None) -> None:
+        """Take memory back: all of it, or only "weights" or "kv_cache". If that fails, nothing has changed."""
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite some or all weights, by their checkpoint names. Suspended weights are woken first.
+
+        The prefix cache is emptied and drafts are dropped. Requests in flight go on with the KV that they have.
+        """
+
+    @property
+    def weights_complete(self) -> bool:
+        """False after a suspend that discarded them or an update that failed part way, until all are written."""
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests keep the records that they use."""
+
+    def stats(self) -> EngineStats: ...
+
+    def check_health(self) -> None:
+        """Raise `EngineStateError` if the engine has failed or is closed. It does not wait for its turn."""
+
+    def close(self) -> None:
+        """Drop all requests and release all memory. Safe in any state, and more than once."""

@@ -1,0 +1,88 @@
+"""Whether the engine is suspended, and the order of the steps that suspend and resume it.
+
+A step that may fail ends on all ranks before the next begins, so that a failure can be rolled back everywhere.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple, Self
+
+from loopserve.checks import Checker
+from loopserve.errors import ConfigError, EngineStateError
+from loopserve.executor.local import Executor
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.worker.offload import KV_CACHE, TAGS, WEIGHTS, InUse
+
+MODES = ("persist", "offload", "recompute")
+WEIGHT_MODES = ("keep", "offload", "discard")
+
+_check = Checker(ConfigError)
+
+
+class Suspension(NamedTuple):
+    mode: str
+    weights: str
+    keep_graphs: bool
+
+    @classmethod
+    def checked(cls, mode: str, weights: str | None, keep_graphs: bool, prefix_cache_bytes: int) -> Self:
+        _check.choice("mode", mode, MODES)
+        _check.integer("prefix_cache_bytes", prefix_cache_bytes, 0)
+        weights = ("keep" if mode == "persist" else "offload") if weights is None else weights
+        return cls(mode, _check.choice("weights", weights, WEIGHT_MODES), _check.flag("keep_graphs", keep_graphs))
+
+    @property
+    def tags(self) -> set[str]:
+        return {KV_CACHE} if self.weights == "keep" else {KV_CACHE, WEIGHTS}
+
+
+def checked_tags(tags: Collection[str] | None) -> list[str]:
+    return list(TAGS) if tags is None else [_check.choice("each tag", tag, TAGS) for tag in _check.items("tags", tags)]
+
+
+class SuspendManager:
+    """No tick may be queued when `suspend` or `resume` is called."""
+
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._executor, self._scheduler = executor, scheduler
+        self.suspension: Suspension | None = None
+        self.asleep: set[str] = set()
+        """The tags that a resume has yet to wake."""
+
+    def is_already(self, wanted: Suspension) -> bool:
+        """Whether this suspend would change nothing. Any other suspend of a suspended engine is refused."""
+        if (current := self.suspension) is not None and (current != wanted or self.asleep != wanted.tags):
+            raise EngineStateError(
+                f"the engine is already suspended (mode {current.mode!r}, weights {current.weights!r}): resume it first"
+            )
+        return current is not None
+
+    def suspend(self, wanted: Suspension, cached_records: int) -> None:
+        executor, (mode, weights, keep_graphs) = self._executor, wanted
+        in_use = self._in_use(cached_records) if executor.worker.offloader.offloads_kv(mode) else None
+        same_addresses = all(executor.call("offloader.save", mode, weights, in_use))
+        # A failure up to here leaves the engine running.
+        if mode == "recompute":
+            self._scheduler.drop_kv()
+        executor.commit("offloader.release", mode, weights, same_addresses and (keep_graphs or mode == "persist"))
+        self.suspension, self.asleep = wanted, wanted.tags
+
+    def resume(self, tags: list[str]) -> None:
+        try:
+            self._executor.call("offloader.restore", tags)
+        except Exception:
+            self._executor.commit("offloader.undo_restore")
+            raise
+        self.asleep -= set(tags)
+        if not self.asleep:
+            self.suspension = None
+
+    def _in_use(self, cached_records: int) -> InUse:
+        scheduler = self._scheduler
+        return InUse(
+            records=scheduler.kv.records_to_offload(cached_records).tolist(),
+            lengths=[
+                (running.slot, len(sequence.group.prompt) + sequence.group.max_tokens)
+                for sequence, running in scheduler.running.items()
+            ],
+            prefill_rows=int(scheduler.prefill.rows.hidden_row.max(initial=-1)) + 1,
+        )

@@ -1,0 +1,90 @@
+"""The engine's one way to its workers. This executor has a single worker, in this process."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from loopserve.config import EngineConfig
+from loopserve.ops.state import Bucket
+from loopserve.plan import Ints, Plan
+from loopserve.worker.pinned import TickResults
+from loopserve.worker.worker import Worker
+
+
+class Executor:
+    """Its methods are called inside `Platform.active`, apart from those that take a caller's tensors."""
+
+    worker: Worker
+    """Rank 0."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.worker = Worker(config, config.device)
+
+    def start(self) -> None:
+        """Load the weights, size the KV pool by the tightest rank, and capture the graphs."""
+        fitting = self.call("load_weights")
+        self.call("allocate", {name: min(own[name] for own in fitting) for name in fitting[0]})
+        if self.worker.runner.graphs.missing:
+            self.capture()
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method of every worker, like vLLM's `collective_rpc`. An error is raised once all have finished."""
+        return [attrgetter(method)(self.worker)(*arguments)]
+
+    def commit(self, method: str, *arguments: object) -> None:
+        """`call`, for a step that cannot be undone. If it fails on one of several ranks, they are all stopped."""
+        self.call(method, *arguments)
+
+    def check_health(self) -> None:
+        """Raise `EngineStateError` if a worker has been lost."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.worker.runner.has_room
+
+    def launch(self, plan: Plan) -> None:
+        self._launch(plan, self.worker.runner.buckets.fit(plan.rows, bool(plan.prefill.prompt.any())))
+
+    def collect(self) -> TickResults:
+        """Wait for the oldest tick."""
+        return self.worker.runner.collect()
+
+    def finish_ticks(self) -> None:
+        """Queue the ends of the ticks that are still in a pipeline, so that no stage is left waiting."""
+
+    def capture(self) -> None:
+        """Capture the graphs on all ranks, or on none."""
+        for bucket in self.worker.runner.buckets.all:  # a tick without rows loads its kernels and changes nothing
+            self._launch(None, bucket)
+            self.collect()
+        try:
+            self.call("runner.capture")
+        except Exception:
+            self.commit("runner.graphs.delete")
+            raise
+
+    def stage_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+        """Send the other ranks their slices, which they hold until `write_weight` or `drop_staged`."""
+
+    def write_weight(self, name: str, tensor: Tensor, written: set[str]) -> None:
+        platform = self.worker.platform
+        platform.synchronize()  # the caller may still be computing it
+        with platform.active():
+            self.worker.loader.write(name, tensor, written)
+        platform.synchronize()  # and may reuse its buffer for the next
+
+    def drop_staged(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.worker.close()
+
+    def _launch(self, plan: Plan | None, bucket: Bucket) -> None:
+        message = self.worker.runner.encode(plan)
+        self._send_commands(bucket, plan is not None, message)
+        self.worker.runner.launch(plan, bucket, len(message))
+
+    def _send_commands(self, bucket: Bucket, counted: bool, message: Ints) -> None:
+        pass

@@ -1,0 +1,88 @@
+"""Checks named tensors against a model, and writes a rank's slice of each in place."""
+
+import reprlib
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopserve.checkpoint import TensorFiles
+from loopserve.errors import CheckpointError
+from loopserve.layers.weights import Noise, Target
+
+_FLOAT_CODES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of the names, for a message."""
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+class Slice(NamedTuple):
+    """A rank's part of a checkpoint tensor. It is a view, so the rest of a mapped file is never read."""
+
+    dimension: int
+    start: int
+    length: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.narrow(self.dimension, self.start, self.length)
+
+
+class WeightLoader:
+    def __init__(
+        self,
+        targets: Mapping[str, Target],
+        aliases: Mapping[str, str],
+        own: Mapping[str, Target] | None = None,
+        tp_rank: int = 0,
+    ) -> None:
+        """`targets` are those of the whole model, and `own` the parts that this rank stores, if not all."""
+        self.targets, self._aliases, self.own = targets, aliases, targets if own is None else own
+        self.slices: dict[str, Slice] = {}
+        for name, target in self.own.items():  # at most one dimension is narrower than in the whole model
+            dimension = next((at for at, size in enumerate(target.shape) if size != targets[name].shape[at]), None)
+            length = target.shape[dimension or 0]
+            self.slices[name] = Slice(dimension or 0, 0 if dimension is None else tp_rank * length, length)
+
+    def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
+        """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""
+        if isinstance(name, str) and name.endswith(("rotary_emb.inv_freq", "freqs_cis")):
+            return None
+        own = self._aliases.get(name, name) if isinstance(name, str) else None
+        if own is None or own not in self.targets:
+            shown = repr(name[:200]) if isinstance(name, str) else reprlib.repr(name)
+            raise CheckpointError(f"the tensor {shown} is no part of the model that config.json describes")
+        if shape != self.targets[own].shape:
+            raise CheckpointError(
+                f"the tensor {name!r} has shape {list(shape)}, but the model needs {list(self.targets[own].shape)}"
+            )
+        if dtype not in _FLOAT_CODES.values():
+            raise CheckpointError(f"the tensor {name!r} is {dtype}: quantised and integer weights are not supported")
+        return own
+
+    def check_files(self, files: TensorFiles, *, whole: bool) -> None:
+        found = {
+            self.resolve(name, shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
+            for name, shape in files.shapes.items()
+        }
+        if whole and (missing := self.targets.keys() - found):
+            raise CheckpointError(f"the checkpoint lacks {some(missing)}")
+
+    def write(self, name: str, tensor: Tensor, written: set[str]) -> None:
+        """Write one tensor and note it in `written`. An alias gives way to a tensor under the weight's own name."""
+        own = self.resolve(name, tuple(tensor.shape), tensor.dtype)
+        if own is not None and (own == name or own not in written):
+            if own in self.own:
+                self.own[own].store(self.slices[own].of(tensor.detach()))
+            written.add(own)
+
+    def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
+        generator = torch.Generator(device)
+        for name, (shape, _, noise) in self.targets.items():
+            mean, spread = noise or (Noise(1, 0.1) if len(shape) == 1 else Noise(0, shape[-1] ** -0.5))
+            generator.manual_seed(zlib.crc32(name.encode(), seed))
+            yield name, torch.randn(shape, generator=generator, dtype=torch.float32, device=device) * spread + mean

@@ -1,0 +1,26 @@
+"""A Mamba-2 layer. Its state belongs to a slot, and starts anew at position 0."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from loopserve.layers.block import Branch
+from loopserve.ops import MambaWeights, Ops
+from loopserve.ops.state import DeviceState
+
+
+@dataclass(frozen=True)
+class Mamba(Branch):
+    weights: MambaWeights
+    layer: int
+    """Its index within a slot's state."""
+
+    @staticmethod
+    def plan(ops: Ops, state: DeviceState) -> Any:
+        return ops.plan_mamba(state)
+
+    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+        ops.linear(state, state.normed, self.input.weight, state.mamba.projected, state.counts.computed)
+        ops.run_mamba(state, metadata, self.weights, self.layer)
+        return state.mamba.gated

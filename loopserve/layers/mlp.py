@@ -1,0 +1,27 @@
+"""The SwiGLU MLP."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from loopserve.config import ModelShape
+from loopserve.layers.block import Branch
+from loopserve.layers.linear import Linear
+from loopserve.layers.weights import WeightMap
+from loopserve.ops import Ops
+from loopserve.ops.state import DeviceState
+
+
+@dataclass(frozen=True)
+class GatedMlp(Branch):
+    @classmethod
+    def named(cls, weights: WeightMap, gate_up: str | tuple[str, str], down: str, shape: ModelShape) -> Self:
+        return cls(
+            Linear.gate_up(weights, gate_up, shape),
+            Linear.plain(weights, down, shape.hidden_size, shape.intermediate_size),
+        )
+
+    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+        ops.swiglu(state, self.input.weight)
+        return state.inner

@@ -1,0 +1,124 @@
+"""A family's stages, loops and exit rule, and the one forward pass that runs them for every family and every rank."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loopserve.config import ModelShape, Shard
+from loopserve.layers.block import Metadata, Stack
+from loopserve.layers.linear import Linear
+from loopserve.ops import Ops, Residual
+from loopserve.ops.state import DeviceState, ExitRule, Stage
+
+
+class Gate(NamedTuple):
+    """A linear probe of the hidden state after each loop, in float32."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class OuterStages(NamedTuple):
+    """A prelude that runs once before a position's loops, and a coda that runs once after them.
+
+    The prelude counts as the position's first loop, so it gets a tick and a record like any other. The coda later
+    fills the remaining layers of that record.
+    """
+
+    prelude: Stack
+    adapter: Linear
+    """Starts each loop from the previous state and the prelude's output, side by side."""
+    coda: Stack
+    first_state_spread: float
+    """The standard deviation of the random state before the first loop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSpec:
+    """A tick calls `start_loop`, `run_core`, `end_loop` and `compute_logits`. Only rank 0 calls the last two."""
+
+    shape: ModelShape
+    """The sizes, and the number of loops."""
+    shard: Shard = Shard()  # noqa: RUF009  (a tuple)
+    embedding: Tensor
+    embedding_scale: float = 1.0
+    frequencies: Tensor
+    """RoPE's angle per position for each pair of channels, in float32."""
+    core: Stack
+    """The layers that every loop runs."""
+    outer: OuterStages | None = None
+    norm: Tensor
+    norms_each_loop: bool = True
+    """Whether `norm` ends every loop, or only comes before the head. With a coda it comes before and after that."""
+    head: Linear
+    logit_scale: float = 1.0
+    exit_rule: ExitRule = ExitRule.NONE
+    gate: Gate | None = None
+
+    @property
+    def loop_linears(self) -> list[Linear]:
+        return self.core.linears + ([self.outer.adapter] if self.outer else [])
+
+    @property
+    def outer_linears(self) -> list[Linear]:
+        return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
+
+    def start_loop(self, ops: Ops, state: DeviceState) -> tuple[DeviceState, Metadata]:
+        """Fill `residual` and `normed`. Returns the rows that are due for the core, and its metadata."""
+        core, outer = self.core, self.outer
+        if outer is None:
+            metadata = core.plan(ops, state)
+            if self.shard.is_driver:
+                ops.embed(state, self.embedding, self.embedding_scale, core.first_norm, core.eps)
+            else:  # the residual has come from another rank
+                self._norm_residual(ops, state, core.first_norm, to_hidden=False)
+            return state, metadata
+
+        fresh = ops.select_stage(state, Stage.PRELUDE)
+        metadata = outer.prelude.plan(ops, fresh)
+        ops.embed(fresh, self.embedding, self.embedding_scale, outer.prelude.first_norm, core.eps)
+        outer.prelude.run(ops, fresh, metadata)
+        ops.init_state(fresh, outer.first_state_spread)
+
+        looping = ops.select_stage(state, Stage.CORE)
+        metadata = core.plan(ops, looping)
+        ops.load_state(looping)
+        ops.project_branch(looping, looping.adapter_input, outer.adapter.weight)
+        ops.add_norm(looping, Residual(), core.first_norm, core.eps, False)
+        return looping, metadata
+
+    def run_core(self, ops: Ops, rows: DeviceState, metadata: Metadata) -> None:
+        if self.outer is not None:
+            self.core.run(ops, rows, metadata)
+            ops.store_state(rows)
+        elif self.shard.runs_whole_tick:
+            self.core.run(ops, rows, metadata, self._loop_norm, to_hidden=True)
+        else:
+            self.core.run(ops, rows, metadata)
+
+    def end_loop(self, ops: Ops, state: DeviceState) -> None:
+        """Afterwards each row's state is in `hidden`, and what the exit rule reads is in `gate`."""
+        if not self.shard.runs_whole_tick:  # the residual has come back from the last stage
+            self._norm_residual(ops, state, self._loop_norm, to_hidden=True)
+        if self.gate is not None:
+            ops.exit_gate(state, *self.gate)
+
+    def compute_logits(self, ops: Ops, state: DeviceState) -> None:
+        eps, norm = self.core.eps, None if self.norms_each_loop else self.norm
+        if self.outer is not None:
+            coda, ending, norm = self.outer.coda, ops.select_stage(state, Stage.CODA), None
+            metadata = coda.plan(ops, ending)
+            ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.norm)
+            coda.run(ops, ending, metadata, self.norm, to_hidden=True)
+        ops.gather_logit_rows(state, norm, eps, self.logit_scale)
+        ops.linear(state, state.normed, self.head.weight, state.logits, state.report.logit_rows)
+
+    @property
+    def _loop_norm(self) -> Tensor | None:
+        return self.norm if self.norms_each_loop else None
+
+    def _norm_residual(self, ops: Ops, state: DeviceState, norm: Tensor | None, to_hidden: bool) -> None:
+        """Adding a zero branch gives the same bits as the norm at the end of a block."""
+        ops.import_branch(state, state.branch[:0])
+        ops.add_norm(state, Residual(), norm, self.core.eps, to_hidden)

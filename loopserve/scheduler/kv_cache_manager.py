@@ -1,0 +1,118 @@
+"""The one owner of the KV pool's records: it allocates, shares, frees and evicts them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from loopserve.config import Capacity
+from loopserve.plan import NO_RECORDS, Ints
+from loopserve.scheduler.prefix_cache import Node, PrefixCache
+from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool
+from loopserve.scheduler.sequence import Sequence
+
+
+class Allocation(NamedTuple):
+    """The records that a sequence got when it was admitted."""
+
+    cached_tokens: int
+    prefix: Node
+    """The end of its prompt's path in the prefix cache, whose records it shares."""
+    private: Ints
+    page_table: Ints
+    """[position, loop] -> record."""
+
+
+class KVCacheManager:
+    def __init__(self, capacity: Capacity, caching: bool) -> None:
+        self._capacity, self._caching = capacity, caching
+        self.pool = RecordPool(capacity.records)
+        self.prefix_cache = PrefixCache(self.pool)
+        self.allocations: dict[int, Allocation] = {}
+        """By slot. Records that a slot takes later are in `decoded` or `drafts`."""
+        self.decoded = RecordLog(capacity.slots)
+        self.drafts = DraftRecords(capacity, self.pool, self.decoded)
+        self.queried_tokens = self.hit_tokens = self.peak_records = 0
+
+    @property
+    def available(self) -> int:
+        """The records that are free or can be evicted."""
+        return self.pool.num_free + self.prefix_cache.idle_records
+
+    def allocate(self, slot: int, sequence: Sequence, loops: Ints, headroom: int) -> Allocation | None:
+        """Records for positions that run `loops`. None, and no change, if fewer than `headroom` would be left."""
+        group, cache = sequence.group, self.prefix_cache
+        scope, length = (group.cache_salt, group.max_loops), len(group.prompt)
+        prefix = cache.acquire(scope, group.prompt[:-1] if self._caching and not sequence.scores_prompt else NO_RECORDS)
+        hit = prefix.end
+        needed = int(self._stored(loops[hit:], group.max_loops).sum())
+        if needed + headroom > self.available:
+            cache.release(prefix)
+            return None
+
+        private = self._take(needed)
+        shared = [node.records for node in prefix.path()][::-1]
+        page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
+        # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
+        if self._caching and (node := cache.insert(prefix, scope, group.prompt[hit:], page_table[hit:length].copy())):
+            prefix, private = node, private[node.records.size :]
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = hit
+            self.queried_tokens += length * self._caching
+            self.hit_tokens += hit
+        self.allocations[slot] = Allocation(hit, prefix, private, page_table)
+        return self.allocations[slot]
+
+    def allocate_decode(self, rows: int) -> Ints:
+        """[row, records per row]. A row needs a record whether or not it exits, so the host need not know the exits."""
+        each = self._capacity.records_per_row
+        return self._take(rows * each).reshape(rows, each)
+
+    def update(self, slots: Ints, new_records: Ints, used: Ints, loops: Ints, outcomes: Ints) -> None:
+        """Keep the records that a tick's decode rows used. All but `slots` are indexed [place in the window, slot]."""
+        self.decoded.append(slots, new_records[0], used[0])
+        self.free_unused(new_records[np.arange(new_records.shape[2]) >= used[..., None]])
+        if len(used) > 1 or self.drafts.count:
+            self.drafts.update(slots, new_records, used, loops, outcomes)
+
+    def free_unused(self, new_records: Ints) -> None:
+        self.pool.free(new_records)
+
+    def free(self, slot: int, computed: int | None = None) -> None:
+        """`computed` is the first position that will never be written, if the slot's prefill was cut short."""
+        allocation = self.allocations.pop(slot)
+        if computed is not None:
+            self.prefix_cache.invalidate(allocation.prefix, computed)
+        self.pool.free(self.decoded.of(slot))
+        self.decoded.clear(slot)
+        self.drafts.free(slot)
+        self.pool.free(allocation.private)
+        self.prefix_cache.release(allocation.prefix)
+
+    def shares(self, slot: int, other: int, position: int) -> bool:
+        """Whether two slots share a record at or after `position`."""
+        later = {node for node in self.allocations[slot].prefix.path() if node.end > position}
+        return not later.isdisjoint(self.allocations[other].prefix.path())
+
+    def reset_prefix_cache(self) -> None:
+        self.prefix_cache.clear()
+
+    def records_to_offload(self, most_cached: int) -> Ints:
+        """The ids of all records in use, after evicting the cached prefixes beyond `most_cached` records."""
+        self.prefix_cache.evict(self.prefix_cache.idle_records - most_cached)
+        return self.pool.used_ids()
+
+    def page_table_for(self, records: Ints, loops: Ints, max_loops: int) -> Ints:
+        """Assign `records` in order to positions that ran `loops`. A skipped loop aliases the position's last record."""
+        stored = self._stored(loops, max_loops)
+        first = np.cumsum(stored) - stored
+        page_table: Ints = records[first[:, None] + np.minimum(np.arange(max_loops), stored[:, None] - 1)]
+        return page_table
+
+    def _stored(self, loops: Ints, max_loops: int) -> Ints:
+        return np.full_like(loops, max_loops) if self._capacity.copies_kv else loops
+
+    def _take(self, count: int) -> Ints:
+        self.prefix_cache.evict(count - self.pool.num_free)
+        records = self.pool.allocate(count)
+        self.peak_records = max(self.peak_records, self.pool.total - self.available)
+        return records

@@ -1,0 +1,78 @@
+"""How many slots, positions and records fit the memory at hand."""
+
+from dataclasses import replace
+
+import torch
+
+from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.errors import ConfigError, DeviceMemoryError
+from loopserve.layers.kv_cache import KVCache
+from loopserve.worker.memory import measure
+from loopserve.worker.platform import Platform
+from loopserve.worker.workspace import Workspace
+
+MAX_RECORDS = 2**31 - 2
+MAX_WINDOW = 4
+
+
+def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
+    obstacles = (
+        (shape.mamba.layers, "a wrong guess would overwrite the state of this model's Mamba layers"),
+        (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to guess from"),
+        (shape.prelude, "this model's head follows a coda, which would have to run again for every guess"),
+        (config.pipeline_parallel_size > 1, "guesses do not run in a pipeline (pipeline_parallel_size is above 1)"),
+    )
+    return next((reason for applies, reason in obstacles if applies), None)
+
+
+def widest_window(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
+    reason = obstacle_to_speculation(config, shape)
+    if config.speculate and reason:
+        raise ConfigError(f"speculate cannot be turned on: {reason}")
+    wanted = platform.speculates if config.speculate is None else config.speculate
+    return min(shape.loop_limit, MAX_WINDOW) if wanted and not reason else 1
+
+
+def plan_capacity(
+    config: EngineConfig, kv_cache: KVCache, dtype: torch.dtype, platform: Platform, held: int, reserved: int = 0
+) -> Capacity:
+    """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
+    shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
+    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
+    slots = config.max_num_seqs
+    if shape.mamba.slot_bytes:  # the slots' own state may take half the memory
+        slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
+    longest = Capacity(
+        slots=slots,
+        positions=config.max_model_len or shape.max_positions,
+        loops=shape.loop_limit + shape.prelude,
+        prefill_rows=config.max_num_batched_tokens,
+        records=MAX_RECORDS,
+        copies_kv=config.kv_layout == "copy",
+        window=widest_window(config, shape, platform),
+    )
+
+    def within(budget: int) -> Capacity:
+        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS)))
+        if config.max_model_len is None:
+            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
+        return capacity
+
+    if config.kv_cache_memory_bytes is not None:
+        capacity = within(config.kv_cache_memory_bytes)
+        if capacity.tokens_in_pool(loops) < 2:
+            raise ConfigError(
+                f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
+                f"the least is {(loops + capacity.spare_records) * record_bytes}"
+            )
+        return capacity
+    buffers = measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype, record_bytes))
+    budget = platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
+    useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
+    capacity = within(min(budget, useful))
+    if capacity.tokens_in_pool(loops) < 2:
+        raise DeviceMemoryError(
+            "out of memory: nothing is left for KV after the weights and buffers. Free some memory, raise "
+            "gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
+        )
+    return capacity

@@ -1,0 +1,149 @@
+"""One rank: it loads its part of a checkpoint, takes its memory, and holds the model runner.
+
+The executor calls the same methods on every rank, inside `Platform.active`. Arguments and results can travel as JSON.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopserve.checkpoint import TensorFiles, locate, read_config
+from loopserve.config import Capacity, EngineConfig
+from loopserve.errors import ConfigError
+from loopserve.layers.kv_cache import KVCache
+from loopserve.layers.loader import WeightLoader
+from loopserve.layers.weights import Allocate, WeightMap, on_meta
+from loopserve.models import model_from_config
+from loopserve.worker.communicator import Communicator, Rendezvous
+from loopserve.worker.exchange import exchange_bytes
+from loopserve.worker.memory import BumpAllocator, Region, measure
+from loopserve.worker.model_runner import ModelRunner
+from loopserve.worker.offload import Offloader, Regions
+from loopserve.worker.platform import choose_platform, shares_a_gpu
+from loopserve.worker.sizing import plan_capacity, widest_window
+from loopserve.worker.workspace import Workspace
+
+
+class Worker:
+    """After it is made come `connect` if there are other ranks, then `load_weights`, then `allocate`."""
+
+    def __init__(self, config: EngineConfig, device: object, rank: int = 0) -> None:
+        """Reads and checks the checkpoint, and takes no memory yet."""
+        self.config, self.shard = config, config.shard(rank)
+        self.platform = platform = choose_platform(device)
+        platform.host_sharers = config.ranks
+        if shares_a_gpu(config.device):
+            platform.has_graphs = False  # gloo goes through the host, which no graph can hold
+        dummy = config.load_format == "dummy"
+        self.folder = locate(
+            config.model,
+            revision=config.revision,
+            weights=not dummy,
+            accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
+        )
+        self.hf_config = read_config(self.folder, config.hf_overrides)
+        self.model = model = model_from_config(self.hf_config)
+        self.dtype = _dtype(config, self.hf_config, platform.device)
+        if (config.max_model_len or 0) > model.shape.max_positions:
+            raise ConfigError(
+                f"max_model_len ({config.max_model_len}) is above the model's {model.shape.max_positions} positions"
+            )
+        widest_window(config, model.shape, platform)  # refuses before any weight is read
+        self._whole_model = WeightMap(on_meta, self.dtype)
+        model.build(self._whole_model)
+        self._files = None if dummy else TensorFiles(self.folder)
+        if self._files:
+            WeightLoader(self._whole_model.targets, model.aliases).check_files(self._files, whole=True)
+        if config.ranks > 1:
+            model.narrow(self.shard)
+        self.kv_cache = KVCache(model.shape, self.dtype)
+        self.communicator: Communicator | None = None
+        self.staged: dict[str, Tensor] = {}
+        self._regions: list[Region] = []
+
+    def connect(self, rendezvous: Rendezvous) -> None:
+        nccl = self.platform.device.type == "cuda" and not shares_a_gpu(self.config.device)
+        with self.platform.active():  # on rank 0 this runs on a thread of its own
+            self.communicator = Communicator(self.shard, self.platform.device, nccl, rendezvous)
+
+    def load_weights(self) -> dict[str, Any]:
+        """Returns the fields of the `Capacity` that fits beside them."""
+        config, platform, model = self.config, self.platform, self.model
+        size = measure(lambda allocate: model.build(WeightMap(allocate, self.dtype)))
+        platform.empty_cache()
+        weights = WeightMap(BumpAllocator(self._region(size).data), self.dtype)
+        self.spec = model.build(weights)
+        self.loader = WeightLoader(self._whole_model.targets, model.aliases, weights.targets, self.shard.tp_rank)
+        written: set[str] = set()
+        files = self._files
+        for name, tensor in files.read(self.shard.is_driver) if files else self.loader.random(platform.device):
+            self.loader.write(name, tensor, written)
+        del tensor
+        platform.empty_cache()
+        reserved = exchange_bytes(config, model.shape.hidden_size) if self.communicator else 0
+        return vars(plan_capacity(config, self.kv_cache, self.dtype, platform, size, reserved))
+
+    def allocate(self, fields: Mapping[str, Any]) -> None:
+        """Take the memory for this `Capacity`, and compile the kernels. Only the graphs are then missing."""
+        self.capacity = capacity = Capacity(**fields)
+
+        def workspace(allocate: Allocate) -> Workspace:
+            return Workspace(allocate, self.model.shape, capacity, self.dtype, self.kv_cache.record_bytes)
+
+        work = self._region(measure(workspace))
+        kv = self._region((capacity.records + 1) * self.kv_cache.record_bytes)
+        self.regions = Regions(self._regions[0], kv, work)
+        buffers, pool = workspace(BumpAllocator(work.data)), self.kv_cache.pool(kv.data)
+        self.runner = ModelRunner(self.config, self.platform, self.spec, buffers, pool, self.communicator)
+        self.offloader = Offloader(self.platform, self.regions, self.runner, self.kv_cache.records(kv.data))
+        self.runner.compile()
+        self.runner.initialise()
+
+    def weight_slices(self) -> Mapping[str, tuple[int, int, int]]:
+        return self.loader.slices
+
+    def stage_weight(self, name: str, data: bytes = b"") -> None:
+        """Keep this rank's slice of a new weight in host memory. It is empty if the rank has none."""
+        if data:
+            self.staged[name] = torch.frombuffer(bytearray(data), dtype=self.dtype)
+
+    def write_staged(self, name: str) -> None:
+        if name in self.staged:
+            self.loader.own[name].store(self.staged.pop(name))
+            self.platform.synchronize()
+
+    def drop_staged(self) -> None:
+        self.staged = {}
+
+    def disconnect(self) -> None:
+        """Delete the graphs and then the process groups. NCCL cannot end before its graphs, even at exit."""
+        if hasattr(self, "runner"):
+            self.runner.close()
+        if self.communicator is not None:
+            self.communicator.close()
+
+    def close(self) -> None:
+        """Hand back all memory. Safe at any point of the start, and more than once."""
+        self.platform.synchronize()
+        self.disconnect()
+        if hasattr(self, "offloader"):
+            self.offloader.close()
+        for region in self._regions:
+            if region.resident:
+                region.release()
+        self.platform.empty_cache()
+
+    def _region(self, size: int) -> Region:
+        self._regions.append(self.platform.region(size))
+        return self._regions[-1]
+
+
+def _dtype(config: EngineConfig, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    name = config.dtype_name
+    if name == "auto":
+        stored = hf_config.get("dtype") or hf_config.get("torch_dtype")
+        name = "float32" if device.type == "cpu" else "float16" if stored == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
