@@ -145,7 +145,7 @@ class BaseEngine(EngineProtocol):
 
     @takes_turns
     def _work_on(self, request: Request) -> bool:
-        """One step, which serves the requests of other threads too. False if another thread has suspended the engine."""
+        """One step, which serves other threads' requests too. False if another thread has suspended the engine."""
         if request.unfinished:
             self.check_health()
             if self._is_on_hold():
@@ -175,7 +175,7 @@ class BaseEngine(EngineProtocol):
 
     @contextmanager
     def _critical(self) -> Iterator[None]:
-        """The engine's state and its workers' change together in here. After an error they may disagree, so it stops."""
+        """The engine and its workers change state together in here. After an error they may disagree, so it stops."""
         with interrupts_held():
             try:
                 yield

@@ -69,7 +69,10 @@ class EngineProtocol(Protocol):
     def has_unfinished_requests(self) -> bool: ...
 
     def step(self, before_wait: Callable[[], None] | None = None) -> list[RequestOutput]:
-        """Do some work, and return the requests that have new output. `before_wait` is called while the device is busy."""
+        """Do some work, and return the requests that have new output.
+
+        `before_wait` is called once the device has been given its work, which is the best moment to wake a thread.
+        """
 
     def drain(self) -> list[RequestOutput]:
         """Like `step`, but it only waits for the work that is already on the device. It also works while suspended."""

@@ -118,7 +118,7 @@ class WorkerGroup:
 
     @contextmanager
     def deadline(self, what: str) -> Iterator[None]:
-        """`fatal_errors`, for a block that may last as long as the timeout. `what` is the complaint if it takes longer."""
+        """Like `fatal_errors`, and a block that outlasts the timeout is fatal too, with `what` as the cause."""
         outer, self._deadline = self._deadline, _Deadline(what, self.timeout)
         try:
             with self.fatal_errors():
@@ -185,7 +185,7 @@ class WorkerGroup:
             self.fail(f"rank {remote.rank} has died{_describe(status)}")
 
     def _watch(self) -> None:
-        """Adds up its own sleeps instead of reading a clock, so that time in which this process was stopped is not counted."""
+        """Adds up its sleeps instead of reading a clock, so that a stop of this whole process is not a timeout."""
         while not self._ended.wait(POLL_SECONDS):
             if (current := self._deadline) is not None:
                 current.seconds += POLL_SECONDS

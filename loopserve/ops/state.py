@@ -143,7 +143,7 @@ class Counts(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One word for each row. The host sends `slot` for a decode row, and the fields up to `target` for a prefill row."""
+    """One word for each row. The host sends a decode row's `slot`, and a prefill row's fields up to `target`."""
 
     slot: Tensor
     position: Tensor  # -1 while a decode row has nothing to compute

@@ -58,7 +58,7 @@ class _RayConnection:
                 undo.callback(local.stop)
             elif address != "auto":
                 _require_reachable(address)
-            # Ray tells of a dead worker on standard output, where results may be going.
+            # Ray tells of a dead worker on standard output, where results may be going, and has no setting for that.
             undo.enter_context(patch.object(worker, "_worker_logs_enabled", False))
             undo.callback(ray.shutdown)
             _join(address or local.address, is_local=address is None)
@@ -82,6 +82,10 @@ def _require_reachable(address: str) -> None:
 
 
 def _join(address: str, is_local: bool) -> None:
+    """Ray reads these settings from the environment only when it is first imported, and then for the whole process.
+
+    The caller may have imported it already, or may use it later with its own settings. So they are patched instead.
+    """
     settings: dict[str, Any] = {
         "ENABLE_RAY_CLUSTER": False,  # or Ray swaps a loopback address for one that it finds by connecting to 8.8.8.8
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,

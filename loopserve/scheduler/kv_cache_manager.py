@@ -102,7 +102,7 @@ class KVCacheManager:
         return self.pool.used_ids()
 
     def page_table_for(self, records: Ints, loops: Ints, max_loops: int) -> Ints:
-        """Assign `records` in order to positions that ran `loops`. A skipped loop aliases the position's last record."""
+        """Assign `records` in order to positions that ran `loops`. A skipped loop aliases the last one that ran."""
         stored = self._stored(loops, max_loops)
         first = np.cumsum(stored) - stored
         page_table: Ints = records[first[:, None] + np.minimum(np.arange(max_loops), stored[:, None] - 1)]

@@ -15,7 +15,7 @@ Key: TypeAlias = tuple[Hashable, int]  # a scope and a first token
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """A run of positions. A reference to a node counts for its ancestors too, so a parent is never idle before its children."""
+    """A run of positions. A reference counts for its ancestors too, so a parent is never idle before its children."""
 
     parent: "Node | None"
     key: Key  # its entry in the parent's children

@@ -1,4 +1,4 @@
-"""Chooses the width of the draft windows from a cost model and the recent acceptance. Any width gives the same output."""
+"""Chooses the width of the draft windows, from a cost model and recent drafts. Any width gives the same output."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """The OpenAI-compatible HTTP server behind `loopserve serve`, on top of `AsyncLLM`.
 
-A route parses its body into a `Call`, which `completions` and `chat` define, and `reply` runs that and writes the answer.
+A route parses its body into a `Call`, which `completions` and `chat` define. `reply` runs it and writes the answer.
 """
 
 from typing import TYPE_CHECKING

@@ -86,7 +86,7 @@ def _add_page(app: FastAPI) -> None:
 
 
 class KeyGuard:
-    """Asks for a bearer token. It decides before the body is read, and leaves `send` alone, so a stream does not pay for it."""
+    """Checks the bearer token before the body is read. It does not wrap `send`, so streaming is no slower."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()

@@ -145,7 +145,7 @@ class Workspace:
         self.buffers["frequencies"].copy_(frequencies)
 
     def saved_views(self, lengths: Mapping[int, int], prefill_rows: int) -> Iterator[Tensor]:
-        """What an offload must save, given the positions that each slot in use can reach and the prefill rows in use."""
+        """What an offload must save, given the positions that each used slot can reach and the used prefill rows."""
 
         def in_use(name: str, **extents: Any) -> Tensor:
             return self.buffers[name][tuple(extents.get(dim, slice(None)) for dim in DECLARED[name].dims.split())]
