@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 import typer
 
 from loopserve.checks import Checker
-from loopserve.cli.errors import InputError
+from loopserve.cli.terminal import InputError
 from loopserve.settings import declared
 
 Command = Callable[..., None]
@@ -18,8 +18,8 @@ Command = Callable[..., None]
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
-class Spelling(NamedTuple):
-    """How a setting is typed, where its name and type do not tell."""
+class FlagSyntax(NamedTuple):
+    """How a flag is written and parsed, where its setting's name and type do not say."""
 
     kind: Any = None
     parse: Callable[[Any], Any] | None = None
@@ -30,15 +30,15 @@ class Spelling(NamedTuple):
 class FlagGroup:
     target: ClassVar[type]
     """The dataclass whose settings become flags."""
-    spellings: ClassVar[Mapping[str, Spelling]] = {}
+    syntax: ClassVar[Mapping[str, FlagSyntax]] = {}
     without_flag: ClassVar[Collection[str]] = ()
 
     def __init__(self, **typed: Any) -> None:
         self.given = {name: value for name, value in typed.items() if value is not None}
 
     def arguments(self) -> dict[str, Any]:
-        """Keyword arguments of `target`: only those that were set."""
-        parsers = {name: own.parse for name, own in self.spellings.items() if own.parse}
+        """The keyword arguments of `target` whose flags were given."""
+        parsers = {name: own.parse for name, own in self.syntax.items() if own.parse}
         return {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
 
     @classmethod
@@ -47,14 +47,12 @@ class FlagGroup:
         for name, (setting, kind, _) in declared(cls.target).items():
             if name in cls.without_flag:
                 continue
-            spelling, flag = cls.spellings.get(name, Spelling()), name.replace("_", "-")
-            kind = spelling.kind or (kind if kind in (bool, int, float, Path) else str)
+            syntax, flag = cls.syntax.get(name, FlagSyntax()), name.replace("_", "-")
+            kind = syntax.kind or (kind if kind in (bool, int, float, Path) else str)
             default = defaults.get(name, getattr(cls.target, name, None))
-            names = spelling.names or [
-                f"--{flag}/--no-{flag}" if kind is bool and default is not False else f"--{flag}"
-            ]
+            names = syntax.names or [f"--{flag}/--no-{flag}" if kind is bool and default is not False else f"--{flag}"]
             shown = "" if default is None or kind is bool else f" Default: {default}."
-            text = setting.help + spelling.hint + shown
+            text = setting.help + syntax.hint + shown
             option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
             found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))
         return found
@@ -68,6 +66,8 @@ def with_flags(
     `omit` names the settings that the command would not honour. `defaults` are the command's own, by setting.
     """
 
+    timestamps = log_level == "info"  # a command that is quiet by default shows its warnings as plain messages
+
     def decorate(command: Command) -> Command:
         hints = get_type_hints(command, include_extras=True)
         groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and issubclass(hint, FlagGroup)}
@@ -77,7 +77,7 @@ def with_flags(
 
         @functools.wraps(command)
         def run(log_level: str, **values: Any) -> None:
-            _start_logging(log_level)
+            _start_logging(log_level, timestamps)
             built = {
                 name: group(**{member: values.pop(member, defaults.get(member)) for member in members[name]})
                 for name, group in groups.items()
@@ -105,8 +105,8 @@ def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _start_logging(level: str) -> None:
+def _start_logging(level: str, timestamps: bool) -> None:
     level = Checker(InputError).choice("--log-level", level.lower(), _LOG_LEVELS)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s" if timestamps else "%(message)s")
     for name in ("loopserve", "uvicorn"):
         logging.getLogger(name).setLevel(level.upper())

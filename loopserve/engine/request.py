@@ -1,7 +1,6 @@
 """A request's samples: from tokens to text, finish reasons and outputs."""
 
 import hashlib
-import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import cast
@@ -11,8 +10,6 @@ from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, R
 from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
-
-_serials = itertools.count()
 
 
 def noise_key(seed: int, index: int) -> int:
@@ -71,13 +68,13 @@ class Request:
     ) -> None:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
-        self.serial = next(_serials)
-        """Unlike its id, this is never used again."""
+        self.serial = 0
+        """Its number among the requests that were sent to replicas. Unlike its id, that is never used again."""
         self.prompt_logprobs: dict[int, dict[int, Logprob]] = {}
         """By prompt position, from 1."""
         self._all_scores: list[dict[int, Logprob] | None] | None = None
         self.unfinished = params.n
-        """How many of its samples are."""
+        """The number of samples that have not finished."""
         self.samples = [
             Sample(
                 group,

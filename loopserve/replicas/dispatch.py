@@ -1,5 +1,6 @@
 """Decides which replica runs which request."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Dispatcher:
     def __init__(self, group: ReplicaGroup, slots: int, tokenizer: Tokenizer | None) -> None:
         self._group, self._slots, self._tokenizer = group, slots, tokenizer
         self._queue: deque[Request] = deque()
+        self._serials = itertools.count()
         self._loads = {member: _Load() for member in group.members}
 
     @property
@@ -46,6 +48,7 @@ class Dispatcher:
         return bool(self._queue) or any(load.requests for load in self._loads.values())
 
     def add(self, request: Request) -> None:
+        request.serial = next(self._serials)
         self._queue.append(request)
 
     def advance(self) -> list[Request]:

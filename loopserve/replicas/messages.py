@@ -32,7 +32,7 @@ class SampleResult(NamedTuple):
 
 
 class WorkReport(NamedTuple):
-    """The answer to an `WorkOrder`."""
+    """The answer to a `WorkOrder`."""
 
     results: list[SampleResult]
     handed_back: list[int]

@@ -54,10 +54,9 @@ class Link:
 
     def all_gather(self, terms: Tensor, own: Tensor) -> None:
         """Every rank gets every rank's tensor, in rank order."""
-        gather = getattr(
-            distributed, "all_gather_single", distributed.all_gather_into_tensor
-        )  # renamed in PyTorch 2.13
-        self._move(terms, lambda wire: gather(wire, own.to(wire.device), self.group, async_op=True))
+        # The public `allgather` stages the result and copies it out rank by rank. The public function that does not
+        # takes only groups that are registered with the default group.
+        self._move(terms, lambda wire: self.group._allgather_base(wire, own.to(wire.device)))  # noqa: SLF001
 
     def _move(self, data: Tensor, start: Callable[[Tensor], Any]) -> None:
         if self.muted:

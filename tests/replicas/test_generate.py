@@ -106,7 +106,7 @@ def test_unseeded_requests_are_redone_with_the_seeds_they_had(near, make_llm, ca
 
     def watch(method, *orders):
         if method == "work":
-            seeds.update({number: job.params.seed for number, (job, _) in orders[0].jobs.items()})
+            seeds.update({number: group.params.seed for number, (group, _) in orders[0].groups.items()})
             if len(first.results) >= 4:
                 raise RuntimeError("a fault")
 

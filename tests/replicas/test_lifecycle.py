@@ -122,7 +122,7 @@ def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
     assert_serves(llm, None, 0)
 
 
-@pytest.mark.parametrize("method", ["is_suspended", "suspend", "update_weights", "resume", "require_awake"])
+@pytest.mark.parametrize("method", ["is_suspended", "suspend", "update_weights", "resume", "check_ready"])
 def test_the_others_go_on_wherever_one_is_lost(near, assert_serves, method):
     llm, actors = near()
     actors[0].die_in(method)

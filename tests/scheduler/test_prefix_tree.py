@@ -72,12 +72,12 @@ def test_the_tree_agrees_with_a_dictionary(seed):
             count, idle, free = random.randint(1, 12), tree.cache.idle_records, tree.pool.num_free
             tree.cache.evict(count)
             assert min(count, idle) <= tree.pool.num_free - free < count + LOOPS
-            model = {key: row for key, row in model.items() if key in tree.in_tree()}
+            model = {key: row for key, row in model.items() if key in tree.listed()}
         elif chance >= 0.98:
             tree.cache.clear()
             model = {}
 
-        assert tree.in_tree() == model
+        assert tree.listed() == model
         assert all(entries(node, scope) == own for node, scope, own in holds)
         held = flat(*(own for _, _, own in holds))
         assert set(tree.pool.used_ids().tolist()) == flat(model) | held
@@ -90,9 +90,9 @@ def test_eviction_takes_the_least_recently_used_from_its_end():
     for tokens in ([1, 2, 3], [1, 2, 4], [5, 6], [1, 2, 3]):
         tree.visit(tokens)
     order = []
-    while before := tree.in_tree().keys():
+    while before := tree.listed().keys():
         tree.cache.evict(1)
-        ((_, gone),) = before - tree.in_tree().keys()
+        ((_, gone),) = before - tree.listed().keys()
         order.append(gone)
     assert order == [(1, 2, 4), (5, 6), (5,), (1, 2, 3), (1, 2), (1,)]
 
@@ -103,7 +103,7 @@ def test_a_prefix_is_evicted_only_after_its_last_holder_leaves():
     assert [node.ref_count for node in first.path()] == [1, 2]
     tree.cache.release(first)
     tree.cache.evict(100)
-    assert [prefix for _, prefix in tree.in_tree()] == [(1,), (1, 2), (1, 2, 4)]
+    assert [prefix for _, prefix in tree.listed()] == [(1,), (1, 2), (1, 2, 4)]
     tree.cache.release(second)
     tree.cache.evict(100)
     assert tree.pool.num_free == tree.pool.total
