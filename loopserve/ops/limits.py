@@ -2,15 +2,18 @@
 
 from loopserve.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
 
-SCRATCH_RECORD = 0
+SCRATCH_RECORD = 0  # takes the K and V of rows that have nothing to compute
 STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's
-RESULT_WORDS = 5 + 2 * MAX_LOGPROBS
-PROMPT_TILE = 64  # query rows of one prompt attention program
+RESULT_WORDS = 5 + 2 * MAX_LOGPROBS  # of one logit row in the report
 
-# A decode row is split into parts by its own length alone, so its sums have one order in every batch.
+# The query rows of one prompt attention program. 128 is no faster, and takes too many registers to run beside decode
+# attention.
+PROMPT_TILE = 64
+
+# Split-KV decode attention cuts a row into parts by its own length alone, which keeps it batch-invariant.
 MAX_PARTS = 16
-MIN_SPAN = 256
-UPCOMING_PARTS = 8
+MIN_SPAN = 256  # positions in a part
+UPCOMING_PARTS = 8  # parts whose records the QKV GEMM may prefetch into L2
 
-MAX_SPLITS = 4  # of the product that ends a branch
-FIRST_STATE_CUT = 3  # standard deviations
+MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
+FIRST_STATE_CUT = 3  # standard deviations at which the noise of `init_state` is truncated

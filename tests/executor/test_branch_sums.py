@@ -9,11 +9,11 @@ import torch
 from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference, tiles
 from loopserve.ops.state import Bucket
-from loopserve.ops.triton import branch_sums, launch
+from loopserve.ops.triton import branch_sums
 from tests.ops.allocation import allocate_state
 from tests.ops.twins import DEVICE, ON_GPU, kernels
 
-WIDTH, COUNT, CARD = 1100, 3, launch.GpuInfo(132, 227 * 1024, False)
+WIDTH, COUNT, CARD = 1100, 3, tiles.GpuInfo(132, 227 * 1024, False)
 
 pytestmark = [pytest.mark.gpu] if ON_GPU else []
 
@@ -34,7 +34,7 @@ def test_partial_sums_and_ranks_are_added_in_order(monkeypatch, ops, rows):
     state = workspace.device_state(pool)
     state = replace(state, bucket=Bucket(rows, prompts=False))
     state.counts.computed.fill_(COUNT)
-    partials = state.branch[: 1 if ops is reference else tiles.for_branch(rows, WIDTH, CARD).apart]
+    partials = state.branch[: 1 if ops is reference else tiles.for_branch(rows, WIDTH, CARD).parallel]
     partials[:, :COUNT].normal_()
 
     terms = junk((4, rows, WIDTH), torch.float32)

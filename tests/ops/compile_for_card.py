@@ -23,7 +23,8 @@ from loopserve.ops import triton as kernels
 from loopserve.ops.cuda import build, decode
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
-from loopserve.ops.triton import attention, gemm, launch, mamba, rowwise
+from loopserve.ops.tiles import GpuInfo
+from loopserve.ops.triton import attention, gemm, mamba, rowwise
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers
@@ -32,10 +33,10 @@ from loopserve.worker.sizing import widest_window
 from tests.ops.allocation import allocate_state
 
 CARDS = {
-    80: launch.GpuInfo(108, 163 * 1024, False),
-    89: launch.GpuInfo(128, 99 * 1024, False),
-    90: launch.GpuInfo(132, 227 * 1024, True, build.available()),
-    100: launch.GpuInfo(148, 227 * 1024, True),
+    80: GpuInfo(108, 163 * 1024, False),
+    89: GpuInfo(128, 99 * 1024, False),
+    90: GpuInfo(132, 227 * 1024, True, build.available()),
+    100: GpuInfo(148, 227 * 1024, True),
 }
 
 
@@ -44,13 +45,14 @@ def allocate(shape, dtype):
 
 
 def static_shared_bytes(kernel):
+    """What the kernel itself declares. cuobjdump adds the 1 KiB that Hopper reserves for each block."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(build.binary(kernel.source))
         file.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
         )
-    return int(re.search(r"SHARED:(\d+)", usage)[1])
+    return int(re.search(r"SHARED:(\d+)", usage)[1]) - 1024
 
 
 def compile_ticks(config, capability, dtype, row_counts):

@@ -11,7 +11,7 @@ def seeded():
 
 @pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])
 def each_kernel(request, monkeypatch):
-    """Where the CUDA kernels are the default, also the Triton ones that other cards run."""
+    """On Hopper, runs the test with the CUDA kernels and again with the Triton kernels that other cards use."""
     from loopserve.ops.triton import attention, gemm, launch
 
     if ON_HOPPER:

@@ -6,6 +6,7 @@ import torch
 from loopserve.ops import QkvWeights, reference
 from loopserve.ops.limits import PROMPT_TILE
 from loopserve.ops.state import Bucket
+from loopserve.ops.tiles import GpuInfo
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
@@ -25,8 +26,8 @@ pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]
 REAL = {"num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
 
 
-def fill_tables(state, lengths, first_record=1):
-    """Scattered records of layer 1, for depth 2 of each slot. The rest of the pool stays NaN."""
+def fill_page_tables(state, lengths, first_record=1):
+    """Give depth 2 of each slot scattered records, with noise in layer 1. The rest of the pool stays NaN."""
     records = first_record + torch.randperm(len(state.pool) - first_record, device=DEVICE)[: sum(lengths)]
     state.pool[records, 1] = noise(len(records), *state.pool.shape[2:], dtype=state.pool.dtype)
     for slot, own in enumerate(records.split(lengths)):
@@ -62,7 +63,7 @@ def attend(ops, state):
 def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
     lengths = [1, 64, 600, 150, 3]
     state = junk_state(dtype, slots=5, prefill_rows=100, positions=600, records=900, **heads)
-    fill_tables(state, lengths)
+    fill_page_tables(state, lengths)
     count = set_rows(state, [(0, 0), (1, 63), (1, -1), (2, 599), (2, 256)], [(3, 70, 150), (4, 0, 3)])
     state.query[:count].normal_()
     compare(state, lambda ops: attend(ops, in_bucket(state, 1)))  # a grid too small, so programs must stride
@@ -86,7 +87,7 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
 def test_real_sizes(dtype, heads):
     lengths = [17, 256, 257, 4097, 9000, 1500]
     state = junk_state(dtype, slots=6, prefill_rows=1100, positions=9000, records=16000, **heads)
-    fill_tables(state, lengths)
+    fill_page_tables(state, lengths)
     count = set_rows(state, [(slot, length - 1) for slot, length in enumerate(lengths[:5])], [(5, 477, 1500)])
     state.query[:count].normal_()
     compare(state, lambda ops: attend(ops, state))
@@ -94,9 +95,9 @@ def test_real_sizes(dtype, heads):
 
 
 @pytest.mark.gpu
-def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
+def test_attention_is_invariant_to_the_batch_and_the_chunk():
     state = junk_state(torch.bfloat16, slots=2, prefill_rows=1000, positions=1000, records=2000, **REAL)
-    fill_tables(state, [1000, 1000])
+    fill_page_tables(state, [1000, 1000])
     queries = noise(1000, 2048, dtype=torch.bfloat16)
 
     def run(start, stop, prompt):
@@ -124,10 +125,10 @@ def test_a_row_has_the_same_bits_in_any_batch_and_chunk():
     ],
 )
 def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest, heads):
-    """From less than a task for each block to dozens, most of which are dealt as the blocks ask for them."""
+    """The cases range from less than one task for each block to dozens, most of which are scheduled dynamically."""
     state = junk_state(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, **heads)
     lengths = torch.randint(1, longest, (rows,)).tolist()
-    fill_tables(state, lengths)
+    fill_page_tables(state, lengths)
     queries = noise(rows, state.query.shape[1], dtype=torch.bfloat16)
 
     def run(slots, prompts=False):
@@ -143,10 +144,10 @@ def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest, heads):
         assert same_bits(run(list(range(rows)), prompts), alone)
 
 
-def test_the_product_is_told_of_the_records_that_attention_reads_after_its_first(monkeypatch):
-    monkeypatch.setattr(kernels.attention, "gpu_info", lambda _: kernels.launch.GpuInfo(4, 0, False))
+def test_the_prefetch_list_has_the_records_after_attentions_first_parts(monkeypatch):
+    monkeypatch.setattr(kernels.attention, "gpu_info", lambda _: GpuInfo(4, 0, False))
     state = junk_state(torch.float16, positions=600, records=900)
-    fill_tables(state, [9, 600, 40])
+    fill_page_tables(state, [9, 600, 40])
     set_rows(state, [(0, 8), (1, 599), (1, -1), (2, 39)])
     kernels.plan_attention(state)
     wanted = torch.full_like(state.parts.upcoming, -1)  # four blocks start on two parts; a row's own record is new
@@ -156,10 +157,10 @@ def test_the_product_is_told_of_the_records_that_attention_reads_after_its_first
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoding", [0, 1])
-def test_attention_reads_no_record_before_the_product_has_written_it(decoding):
-    """A kernel starts while the one before it runs. Rebuilt rows attend to many new records, a live row to one."""
+def test_attention_reads_no_record_before_the_qkv_gemm_has_written_it(decoding):
+    """With PDL, attention starts while the GEMM runs. Rebuilt rows read many new records, and a decode row one."""
     state = junk_state(torch.bfloat16, positions=400, records=500, hidden_size=2048, **REAL)
-    fill_tables(state, [200, 200])
+    fill_page_tables(state, [200, 200])
     count = set_rows(state, [(0, position) for position in range(199 if decoding else 150, 200)], [(1, 190, 200)])
     state.counts.decoding.fill_(decoding)
     put(state.rows.record, state.page_table.view(-1)[state.rows.table_start[:count] + state.rows.position[:count]])
@@ -181,7 +182,7 @@ def test_a_pool_past_two_billion_elements():
         torch.bfloat16, positions=400, records=45000, num_layers=24, hidden_size=64, copies_kv=True, **REAL
     )
     beyond = 2**32 // state.pool.stride(0) + 1
-    fill_tables(state, [400], first_record=beyond)
+    fill_page_tables(state, [400], first_record=beyond)
     count = set_rows(state, [(0, 399)], [(0, 300, 360)])
     put(state.rows.record, state.page_table[0, 2, state.rows.position[:count]])
     state.normed[:count].normal_()

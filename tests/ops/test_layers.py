@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from loopserve.ops import QkvWeights, Residual
+from loopserve.ops.tiles import GpuInfo
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
@@ -19,7 +20,6 @@ from tests.ops.twins import (
 )
 
 pytestmark = MARKS
-GpuInfo = kernels.launch.GpuInfo
 
 REAL = {"hidden_size": 2048, "intermediate_size": 5632, "num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
 ODD = {"hidden_size": 1096, "intermediate_size": 2888, "vocab_size": 3001, "num_heads": 9, "num_kv_heads": 3}
@@ -52,7 +52,7 @@ def with_rows(dtype, count, bucket, sizes):
 
 @cases
 @pytest.mark.usefixtures("each_kernel")
-def test_products(dtype, count, bucket, sizes):
+def test_gemms(dtype, count, bucket, sizes):
     state = with_rows(dtype, count, bucket, sizes)
     width, inner = state.normed.shape[1], state.inner.shape[1]
     qkv = noise(state.query.shape[1] + state.pool[0, 0].numel(), width, dtype=dtype, scale=0.1)
@@ -76,17 +76,17 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
     gate, bias = noise(1, width), noise(1)
     down = noise(width, state.inner.shape[1], dtype=dtype, scale=0.03)
 
-    def end_branch(residual_rule, norm, closing, ops):
+    def end_branch(residual_rule, norm, to_hidden, ops):
         ops.project_branch(state, state.inner, down)
-        ops.add_norm(state, residual_rule, norm, 1e-6, closing)
+        ops.add_norm(state, residual_rule, norm, 1e-6, to_hidden)
 
-    for ending in (
+    for options in (
         (Residual(), second, False),
         (Residual(branch_scale=0.3), None, True),
         (Residual(sum_norm=first), None, False),
         (Residual(branch_norm=first), second, True),
     ):
-        compare(state, partial(end_branch, *ending), ignore=["branch"])
+        compare(state, partial(end_branch, *options), ignore=["branch"])
     compare(state, lambda ops: ops.exit_gate(state, gate, bias))
 
     put(state.report.row, torch.arange(0, count, 2))
@@ -105,7 +105,7 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
 
 
 def split_k_sums(monkeypatch, state, down):
-    """The result of one GEMM with its spans summed in one program, and then in four."""
+    """Yields the result of one GEMM with serial split-K, and then with four parallel splits."""
     if not ON_GPU:
         for module in (kernels.gemm, kernels.rowwise):
             monkeypatch.setattr(module, "gpu_info", lambda _: GpuInfo(108, 163 * 1024, False))
@@ -124,7 +124,7 @@ def split_k_sums(monkeypatch, state, down):
 
 @pytest.mark.parametrize("inner", [128, 200, 512])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_split_k_adds_its_spans_in_order_apart_and_together(monkeypatch, dtype, inner):
+def test_serial_and_parallel_split_k_add_their_spans_in_order(monkeypatch, dtype, inner):
     """Each span's own sum is exact, in the interpreter too. Their sizes differ, so adding them up rounds."""
     state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
     scales = torch.tensor([2.0**-12, 2.0**3, 2.0**-11, 2.0**-13], device=DEVICE).repeat_interleave(128)[:inner]
@@ -140,14 +140,14 @@ def test_split_k_adds_its_spans_in_order_apart_and_together(monkeypatch, dtype, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("inner", [128, 200, 512])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_split_k_gives_the_same_bits_apart_and_together(monkeypatch, dtype, inner):
+def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inner):
     state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
     assert same_bits(*split_k_sums(monkeypatch, state, noise(520, inner, dtype=dtype, scale=0.1)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_row_has_the_same_bits_in_every_bucket(dtype, each_kernel):
+def test_gemms_are_batch_invariant(dtype, each_kernel):
     state = with_rows(dtype, 2304, 2304, REAL)
     qkv, gate_up, down = (
         noise(*shape, dtype=dtype, scale=0.03) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))

@@ -18,18 +18,18 @@ def random_weights(shape, dtype):
     return MambaWeights(taps, bias, noise(heads) - 2, noise(heads), noise(heads), norm, 1e-5, (0.0, 1e30))
 
 
-def set_rows(state, prompt_start, prompts):
-    """Each list holds (slot, start, stop)."""
-    rows = [(slot, position) for slot, start, stop in prompt_start + prompts for position in range(start, stop)]
+def set_rows(state, others, prompts):
+    """Both lists hold runs as (slot, start, stop). `others` are the decode and rebuilt rows."""
+    rows = [(slot, position) for slot, start, stop in others + prompts for position in range(start, stop)]
     slot, position = torch.tensor(rows).T
     put(state.rows.slot, slot)
     put(state.rows.position, position)
-    state.counts.prompt_start.fill_(sum(stop - start for _, start, stop in prompt_start))
+    state.counts.prompt_start.fill_(sum(stop - start for _, start, stop in others))
     state.counts.computed.fill_(len(rows))
     return len(rows)
 
 
-def mix(ops, state, weights):
+def run_mamba(ops, state, weights):
     ops.run_mamba(state, ops.plan_mamba(state), weights, 1)
 
 
@@ -37,8 +37,8 @@ def mix(ops, state, weights):
     ("dtype", "shape", "length"),
     [*((dtype, SMALL, 9) for dtype in DTYPES), pytest.param(torch.bfloat16, REAL, 300, marks=pytest.mark.gpu)],
 )
-def test_live_rebuilt_and_prompt_rows_in_one_batch(dtype, shape, length):
-    """Slot 1 has stopped, slot 2 has prompt rows and later rebuilt ones, and slots 2 and 5 start over junk."""
+def test_decode_rebuilt_and_prompt_rows_in_one_batch(dtype, shape, length):
+    """Slot 1 has stopped, slot 2 has prompt rows and later rebuilt ones, and slots 2 and 5 start on junk."""
     state, weights = junk_state(dtype, slots=6, prefill_rows=length + 20, mamba=shape), random_weights(shape, dtype)
     count = set_rows(state, [(0, 7, 8), (1, -1, 0), (3, 1, 2), (2, 2, 5)], [(2, 0, 2), (4, 6, 6 + length), (5, 0, 1)])
     for slot in (0, 3, 4):
@@ -49,14 +49,16 @@ def test_live_rebuilt_and_prompt_rows_in_one_batch(dtype, shape, length):
     ignore = "mamba.projected", "mamba.runs", "counts.runs", "counts.prompt_run_start"
     inputs = state.mamba.projected.clone()
     compare(
-        state, lambda ops: (state.mamba.projected.copy_(inputs), mix(ops, in_bucket(state, count), weights)), ignore
+        state,
+        lambda ops: (state.mamba.projected.copy_(inputs), run_mamba(ops, in_bucket(state, count), weights)),
+        ignore,
     )
     assert state.mamba.gated[:count].isfinite().all(1).tolist() == [row != 1 for row in range(count)]
     assert state.mamba.ssm_states[1].isnan().all() and state.mamba.ssm_states[:, 0].isnan().all()
 
 
 @pytest.mark.gpu
-def test_a_row_has_the_same_bits_in_any_chunk_and_as_either_kind():
+def test_a_row_has_the_same_bits_in_any_chunk_as_a_prompt_or_a_rebuilt_row():
     state, weights = junk_state(torch.bfloat16, prefill_rows=200, mamba=REAL), random_weights(REAL, torch.bfloat16)
     inputs = noise(200, REAL.projected_size)
 
@@ -66,7 +68,7 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_as_either_kind():
             runs = [(2, start, stop)]
             count = set_rows(state, runs * (not prompt), runs * prompt)
             state.mamba.projected[:count] = inputs[start:stop]
-            mix(kernels, in_bucket(state, count), weights)
+            run_mamba(kernels, in_bucket(state, count), weights)
             outputs.append(state.mamba.gated[:count].clone())
         return torch.cat(outputs), state.mamba.ssm_states[2, 1].clone()
 

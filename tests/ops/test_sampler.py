@@ -35,7 +35,7 @@ SETTINGS = [
 ]
 
 
-def with_picks(settings, vocab, processed=False):
+def with_logit_rows(settings, vocab, processed=False):
     count = len(settings)
     state = in_bucket(
         junk_state(torch.float32, slots=count, prefill_rows=1, vocab_size=vocab, processed=processed), count
@@ -55,7 +55,7 @@ def with_picks(settings, vocab, processed=False):
 @pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
 @pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
 def test_matches_its_twin(vocab, processed):
-    state = with_picks([*SETTINGS, {"inverse_temperature": 3.0, "top_k": 2}], vocab, processed)
+    state = with_logit_rows([*SETTINGS, {"inverse_temperature": 3.0, "top_k": 2}], vocab, processed)
     state.rows.task[len(SETTINGS)], state.rows.target[len(SETTINGS)] = SCORE, vocab - 1
     if processed:  # its log-probabilities near -1e20 would set the tolerance for all
         state.slots.inverse_temperature[3] = 4
@@ -64,8 +64,8 @@ def test_matches_its_twin(vocab, processed):
 
 
 @pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernel"])
-def test_ties_and_broken_logits(ops):
-    state = with_picks(
+def test_ties_and_logits_that_are_not_finite(ops):
+    state = with_logit_rows(
         [{"inverse_temperature": 0.0, "logprobs": 3}, {"top_k": 1, "logprobs": 3}, {}, {}, {}], 131, processed=True
     )
     state.logits[:2, [90, 40, 77]] = 30.0
@@ -93,7 +93,7 @@ def test_ties_and_broken_logits(ops):
 )
 def test_draws_follow_the_distribution(setting, weights, by):
     draws = 8000
-    state = with_picks([setting] * draws, 5, processed=True)
+    state = with_logit_rows([setting] * draws, 5, processed=True)
     state.logits[:] = torch.tensor([8.0, 4, 2, 1, 1], device=DEVICE).log()
     if by == "key":
         state.rows.position[:] = 3
@@ -107,8 +107,8 @@ def test_draws_follow_the_distribution(setting, weights, by):
     torch.testing.assert_close(state.report.logprob[:draws].cpu(), wanted.log()[token])
 
 
-def test_a_guess_is_the_token_that_would_be_drawn_and_no_more():
-    state = with_picks(SETTINGS, 131)
+def test_a_draft_reports_only_the_token_that_would_be_drawn():
+    state = with_logit_rows(SETTINGS, 131)
     kernels.sample(state)
     drawn = state.report.token[: len(SETTINGS)].clone()
     state.report.token[:], state.report.logprob[:], state.rows.task[:] = -1, 7, DRAFT
@@ -117,11 +117,11 @@ def test_a_guess_is_the_token_that_would_be_drawn_and_no_more():
     assert (state.report.logprob == 7).all()
 
 
-def test_top_p_draws_the_same_token_whether_or_not_its_floor_is_searched_for():
+def test_top_p_draws_the_same_token_whether_or_not_its_cutoff_is_searched_for():
     tokens = []
     for processed in (False, True):
         torch.manual_seed(1)
-        state = with_picks(
+        state = with_logit_rows(
             [{"top_p": share / 25, "inverse_temperature": 0.6} for share in range(1, 25)], 131, processed
         )
         kernels.sample(state)
@@ -132,7 +132,7 @@ def test_top_p_draws_the_same_token_whether_or_not_its_floor_is_searched_for():
 @pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
 @pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
 def test_bias_and_penalties_match_their_twin(vocab, processed):
-    state = with_picks(
+    state = with_logit_rows(
         [
             {"has_penalties": 1, "inverse_temperature": 0.0},
             {"has_penalties": 1, "top_p": 0.7},

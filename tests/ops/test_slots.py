@@ -10,14 +10,14 @@ from tests.ops.twins import DEVICE, MARKS, compare, junk_state, kernels, put
 pytestmark = MARKS
 
 
-def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
-    """Slots at mixed depths, some of them stopped, and scripted rows in one more slot."""
+def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1):
+    """Slots at mixed depths, some of them stopped, and prefill rows in one more slot."""
     decoding = decode_seqs * width
     state = junk_state(
         torch.float32,
         slots=decode_seqs + 2,
         window=window,
-        prefill_rows=is_prefill,
+        prefill_rows=prefill_rows,
         records=8 * decoding + 256,
         copies_kv=copies_kv,
         num_layers=1,
@@ -26,7 +26,7 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
     slots, windows, rows, count = state.slots, state.windows, state.rows, decode_seqs + 1
     decode_positions = count * window
     max_loops = torch.randint(1, 5, (count,))
-    left = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
+    exited = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
     for view, values in (
         (slots.window_length, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
         (windows.token, torch.randint(3, (decode_positions,))),
@@ -34,12 +34,12 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
         (windows.drafted_at, torch.randint(1, 4, (decode_positions,))),
         (slots.position, torch.randint(10, 14, (count,))),
         (slots.max_loops, max_loops),
-        (windows.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + left),
+        (windows.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + exited),
         (slots.min_loops, torch.randint(1, 3, (count,))),
         (windows.survival, torch.rand(decode_positions)),
         (slots.exit_threshold, torch.rand(count) * 1.3),
         (windows.since_rule, torch.randint(2, (decode_positions,))),
-        (windows.exited, left),
+        (windows.exited, exited),
         (slots.exit_delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
@@ -58,17 +58,19 @@ def random_tick(decode_seqs, is_prefill, copies_kv, coda, width=1, window=1):
     state.page_table[count] = records[8 * decoding :].view(4, 64)
     state.pool.normal_()
 
-    prefill = slice(decoding, decoding + is_prefill)
+    prefill = slice(decoding, decoding + prefill_rows)
     slots.max_loops[count], slots.stop_count[count], slots.last_position[count] = 4, 0, 50
-    rows.slot[prefill], rows.position[prefill] = count, torch.arange(is_prefill, device=DEVICE)
-    rows.depth[prefill], rows.last[prefill] = torch.randint(4, (is_prefill,)), torch.randint(2, (is_prefill,))
-    rows.task[prefill] = torch.randint(2, (is_prefill,)) * 2
+    rows.slot[prefill], rows.position[prefill] = count, torch.arange(prefill_rows, device=DEVICE)
+    rows.depth[prefill], rows.last[prefill] = torch.randint(4, (prefill_rows,)), torch.randint(2, (prefill_rows,))
+    rows.task[prefill] = torch.randint(2, (prefill_rows,)) * 2
     rows.exited[prefill], rows.ends[prefill] = (
-        torch.randint(2, (is_prefill,)) * coda * (1 - rows.last[prefill].cpu()),
+        torch.randint(2, (prefill_rows,)) * coda * (1 - rows.last[prefill].cpu()),
         0,
     )
-    rows.task[decoding + is_prefill - 1] = SAMPLE
-    for view, value in zip(state.counts, (decoding, decoding + is_prefill // 2, decoding + is_prefill), strict=False):
+    rows.task[decoding + prefill_rows - 1] = SAMPLE
+    for view, value in zip(
+        state.counts, (decoding, decoding + prefill_rows // 2, decoding + prefill_rows), strict=False
+    ):
         view.fill_(value)
     state.counts.decode_seqs.fill_(decode_seqs)
     return state
@@ -97,7 +99,7 @@ def test_bookkeeping(decoding, copies_kv, rule, coda):
 
 @pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
 @pytest.mark.parametrize(("decode_seqs", "width", "window"), [(32, 4, 4), (40, 2, 3), (40, 1, 4)])
-def test_waves(decode_seqs, width, window, copies_kv):
+def test_draft_windows(decode_seqs, width, window, copies_kv):
     state, decoding = random_tick(decode_seqs, 9, copies_kv, False, width, window), decode_seqs * width
     compare(state, lambda ops: ops.prepare_rows(state))
     empty = state.report.outcomes[:decoding] == REJECTED
@@ -106,32 +108,32 @@ def test_waves(decode_seqs, width, window, copies_kv):
     compare(state, lambda ops: ops.decide_exits(state, ExitRule.GATE))
     assert (state.rows.task[:decoding] == DRAFT).any() == (width > 1)
 
-    has_logits = state.report.row[: int(state.report.logit_rows)].clamp(max=decoding - 1)
-    followers = state.rows.token[(has_logits + decode_seqs) % decoding]
-    put(state.report.token, torch.where(torch.rand_like(followers.float()) < 0.7, followers, 5))
+    with_logits = state.report.row[: int(state.report.logit_rows)].clamp(max=decoding - 1)
+    next_tokens = state.rows.token[(with_logits + decode_seqs) % decoding]
+    put(state.report.token, torch.where(torch.rand_like(next_tokens.float()) < 0.7, next_tokens, 5))
     compare(state, lambda ops: ops.accept_tokens(state))
     outcomes = state.report.outcomes[:decoding].view(width, decode_seqs)
     assert ((outcomes[1:] > CONTINUES) <= (outcomes[:-1] > CONTINUES)).all()
     assert ((outcomes[1:] == REJECTED) >= (outcomes[:-1] == REJECTED)).all()
     assert int(state.slots.window_length[state.rows.slot[:decode_seqs]].max()) == width
     if width > 1:
-        assert (outcomes[1] > CONTINUES).any(), "no wave gave two tokens"
-        assert ((outcomes.flatten() == REJECTED) & ~empty).any(), "no guess failed"
+        assert (outcomes[1] > CONTINUES).any(), "no draft window gave two tokens"
+        assert ((outcomes.flatten() == REJECTED) & ~empty).any(), "no draft token was rejected"
     if copies_kv:
         compare(state, lambda ops: ops.copy_skipped(state))
 
 
-@pytest.mark.parametrize(("waited", "scripted_end", "due"), [(0, 0, False), (30, 0, True), (0, 1, True)])
-def test_parked_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, scripted_end, due):
+@pytest.mark.parametrize(("waited", "prefill_ends", "due"), [(0, 0, False), (30, 0, True), (0, 1, True)])
+def test_exited_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, prefill_ends, due):
     state = random_tick(30, 9, False, coda=True)
     state.counts.waited.fill_(waited)
-    state.rows.ends[33], state.gate[:] = scripted_end, 9
+    state.rows.ends[33], state.gate[:] = prefill_ends, 9
     kernels.prepare_rows(state)
     compare(state, lambda ops: ops.decide_exits(state, ExitRule.STATE_CHANGE))
-    left = state.rows.last[:30] | state.rows.exited[:30]
-    assert left.any()
-    assert state.rows.ends[:30].tolist() == (left * due).tolist()
-    assert int(state.counts.waited) == int(left.sum()) * (not due)
+    exited = state.rows.last[:30] | state.rows.exited[:30]
+    assert exited.any()
+    assert state.rows.ends[:30].tolist() == (exited * due).tolist()
+    assert int(state.counts.waited) == int(exited.sum()) * (not due)
 
 
 @pytest.mark.parametrize("count", [0, 5, 4500])
@@ -139,20 +141,20 @@ def test_messages(count):
     def host(*shape):
         return torch.full(shape, -1, dtype=torch.int32, pin_memory=DEVICE == "cuda")
 
-    down, addresses, values = host(3, 9001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
-    put(down[2], torch.cat([torch.tensor([count]), addresses, values]))
-    outbox = torch.randint(2**31, (9 + 200 * RESULT_WORDS,), dtype=torch.int32, device=DEVICE)
-    outbox[0] = logit_rows = min(count, 150)
+    commands, addresses, values = host(3, 9001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
+    put(commands[2], torch.cat([torch.tensor([count]), addresses, values]))
+    report = torch.randint(2**31, (9 + 200 * RESULT_WORDS,), dtype=torch.int32, device=DEVICE)
+    report[0] = logit_rows = min(count, 150)
     for ops in (reference, kernels):
         words = torch.full((5000,), -1, dtype=torch.int32, device=DEVICE)
-        up, turn = host(3, len(outbox)), torch.tensor([2], dtype=torch.int32, device=DEVICE)
-        ops.apply_commands(down, turn, words)
-        ops.send_report(outbox, 9, up, turn)
+        reports, turn = host(3, len(report)), torch.tensor([2], dtype=torch.int32, device=DEVICE)
+        ops.apply_commands(commands, turn, words)
+        ops.send_report(report, 9, reports, turn)
         assert int(turn) == 0
         assert words[addresses].tolist() == values.tolist()
         assert (words != -1).sum() == count
         assert (
-            up[up != -1].tolist()
-            == up[2, : 9 + logit_rows * RESULT_WORDS].tolist()
-            == outbox[: 9 + logit_rows * RESULT_WORDS].tolist()
+            reports[reports != -1].tolist()
+            == reports[2, : 9 + logit_rows * RESULT_WORDS].tolist()
+            == report[: 9 + logit_rows * RESULT_WORDS].tolist()
         )

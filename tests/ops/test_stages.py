@@ -39,7 +39,7 @@ def test_select(stage, prompt_start):
 @pytest.mark.parametrize(
     ("dtype", "width"), [*((dtype, 40) for dtype in DTYPES), pytest.param(torch.bfloat16, 5280, marks=pytest.mark.gpu)]
 )
-def test_the_state_that_goes_round_the_loop(dtype, width):
+def test_the_state_that_is_carried_from_loop_to_loop(dtype, width):
     state = in_bucket(junk_state(dtype, outer_layers=2, hidden_size=width), 16)
     state.counts.computed.fill_(9)
     put(state.rows.position, torch.randint(5000, (9,)))

@@ -12,6 +12,7 @@ import torch
 
 from loopserve import SamplingParams
 from loopserve.ops.state import Bucket
+from loopserve.ops.tiles import GpuInfo
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
@@ -56,10 +57,10 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     compiled = json.loads(done.stdout)
     in_cuda = capability == 90 and build.available()
     assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
-    streaming = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
-    assert {*streaming, "_prompt", "_sample"} <= {name for name, _ in compiled}
+    memory_bound = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
+    assert {*memory_bound, "_prompt", "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
-    assert min(shared for name, shared in compiled if name in streaming) > 0
+    assert min(shared for name, shared in compiled if name in memory_bound) > 0
     if in_cuda:  # or prompt attention would wait for decode attention to end
         most = dict(sorted(compiled))
         assert most["_prompt"] + most["decode.cu"] + 2 * 1024 <= 228 * 1024
@@ -68,8 +69,8 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
 @pytest.mark.parametrize(("head", "heads", "rows"), [(128, 16, 64), (128, 16, 1), (96, 55, 64)])
 def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows):
-    """With a cache hint, that compiles without a warning and is an illegal instruction on the card."""
-    card = kernels.launch.GpuInfo(132, 227 * 1024, True, True)
+    """With a cache hint, such a copy compiles without a warning and is an illegal instruction on the card."""
+    card = GpuInfo(132, 227 * 1024, True, True)
     kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(rows, prompts=False), card)
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout

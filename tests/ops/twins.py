@@ -25,7 +25,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # 
 def junk_state(
     dtype, *, slots=4, prefill_rows=80, positions=64, records=300, copies_kv=False, processed=False, window=1, **sizes
 ):
-    """A batch with no rows, and NaN or -1 in everything else."""
+    """A device state with no rows, and NaN or -1 in everything else."""
     defaults = {"vocab_size": 70, "hidden_size": 40, "intermediate_size": 56, "num_layers": 2, "num_heads": 4}
     defaults |= {"num_kv_heads": 2, "head_dim": 24, "max_positions": positions, "num_loops": 4}
     shape = ModelShape(**defaults | sizes)
@@ -50,7 +50,7 @@ def in_bucket(state, rows):
 
 
 def buffers(state):
-    """Everything but the kernels' own work list."""
+    """Every buffer by name, except the split-KV work list, which only the kernels use."""
     named = {}
     for field in fields(DeviceState):
         value = getattr(state, field.name)

@@ -11,7 +11,7 @@ __all__ = ["call", "driver", "nvrtc"]
 
 
 def call(function: Any, *args: object) -> Any:
-    """Turns the status into an exception, and returns the first result."""
+    """Call a binding and return its first result. A failing status is raised as an exception."""
     status, *values = function(*args)
     if "OUT_OF_MEMORY" in status.name:
         raise MemoryError

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -17,7 +19,7 @@ Constants: TypeAlias = Mapping[str, int | str]
 FLOATS = {torch.bfloat16: '"bf16"', torch.float16: '"f16"'}
 
 _FILE = "kernel.cubin"
-# Only the code itself may fuse a product with a sum, or two tile shapes could round differently.
+# The compiler must not fuse multiplies and adds on its own, or two tile shapes could round differently.
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--fmad=false")
 
 
@@ -42,6 +44,22 @@ def source(name: str, constants: Constants) -> str:
 def binary(text: str) -> bytes:
     store = get_cache_manager(hashlib.sha256(repr((text, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest())
     return Path(store.get_file(_FILE) or store.put(_compile(text), _FILE)).read_bytes()
+
+
+class Compiler:
+    """Builds each CUDA source once, on the threads that Triton compiles on."""
+
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads = threads
+        self.builds: dict[str, Future[bytes]] = {}
+
+    def build(self, source: str) -> None:
+        if source not in self.builds:
+            self.builds[source] = self._threads.submit(binary, source)
+
+
+ahead: ContextVar[Compiler] = ContextVar("ahead")
+"""Set while operations are compiled ahead of time and not run."""
 
 
 def _compile(text: str) -> bytes:

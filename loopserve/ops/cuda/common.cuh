@@ -1,4 +1,4 @@
-// Hopper's instructions, by name. Shared memory is addressed by 32-bit offsets. FLOAT names the 16-bit type in PTX.
+// Wrappers for Hopper's PTX. Shared memory is addressed by 32-bit offsets. FLOAT names the 16-bit type in PTX.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -17,9 +17,10 @@ INLINE u32 shared_start() { return __cvta_generic_to_shared(shared_memory); }
 
 INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
 
-// Through a shuffle, which tells the compiler that all lanes agree.
+// The shuffle tells the compiler that all lanes agree.
 INLINE int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
+// The two halves of programmatic dependent launch. ops/triton/launch.py gives the rules.
 INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 INLINE void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -38,28 +39,29 @@ INLINE void wait(u32 barrier, int parity) {
       : "memory");
 }
 
-// A place in a ring of buffers. Each has a barrier that says it is full, and one that says it is free again.
+// A cursor in a ring of pipeline stages. Each stage has a barrier that says it is full, and one that says it is empty.
 template <int SIZE>
 struct Ring {
   static constexpr int BARRIER_BYTES = 16 * SIZE;
   u32 barriers;
-  int stage = 0, lap = 0;
+  int stage = 0, phase = 0;
 
   INLINE Ring(u32 barriers) : barriers(barriers) {}
   INLINE u32 full() const { return barriers + 16 * stage; }
-  INLINE u32 free() const { return full() + 8; }
-  INLINE void wait_until_full() const { wait(full(), lap); }
-  INLINE void wait_until_free() const { wait(free(), lap ^ 1); }
-  // The first lap is read while the previous kernel runs. In one burst it would hold up that kernel's own reads.
+  INLINE u32 empty() const { return full() + 8; }
+  INLINE void wait_until_full() const { wait(full(), phase); }
+  INLINE void wait_until_empty() const { wait(empty(), phase ^ 1); }
+  // The ring is first filled while the previous kernel runs. Loading it in one burst would delay that kernel's reads.
   INLINE void pace(int issued, int in_flight) const {
     if (issued >= in_flight && issued < SIZE) wait(full() - 16 * in_flight, 0);
   }
   INLINE void advance() {
-    if (++stage == SIZE) stage = 0, lap ^= 1;
+    if (++stage == SIZE) stage = 0, phase ^= 1;
   }
   // Each thread that calls this sets up one stage.
-  INLINE void init(int index, int writers, int readers) const {
-    if (index < SIZE) init_barrier(barriers + 16 * index, writers), init_barrier(barriers + 16 * index + 8, readers);
+  INLINE void init(int index, int producers, int consumers) const {
+    if (index < SIZE)
+      init_barrier(barriers + 16 * index, producers), init_barrier(barriers + 16 * index + 8, consumers);
   }
 };
 

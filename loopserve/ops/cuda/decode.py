@@ -1,4 +1,4 @@
-"""Launches decode.cu. Its number of blocks and its ring change no result."""
+"""Launches decode.cu. Neither the number of blocks nor the number of pipeline stages changes a result."""
 
 import math
 from functools import cache
@@ -7,14 +7,15 @@ import torch
 
 from loopserve.ops import limits
 from loopserve.ops.cuda import build
-from loopserve.ops.cuda.launch import FEW_ROWS, HALF, OVER_HALF, Kernel, launch
+from loopserve.ops.cuda.launch import FEW_ROWS, HALF_SMEM, OVER_HALF_SMEM, Kernel, launch
 from loopserve.ops.state import Bucket, DeviceState
-from loopserve.ops.triton.launch import GpuInfo
+from loopserve.ops.tiles import GpuInfo
 
-# For a thread of prompt attention beside one block: a quarter of a multiprocessor has 512, less three warps of 96.
+# The registers that a thread of prompt attention may use beside one block of this kernel. A quarter of a multiprocessor
+# has 512 for each lane, of which three of this kernel's warps take 96 each.
 SPARE_REGISTERS = 224
 
-_MOST_STAGES = 8
+_MAX_STAGES = 8
 _THREADS = 320
 _OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
 
@@ -23,14 +24,14 @@ _OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers 
 def _kernel(
     dtype: torch.dtype, head: int, heads: int, kv_heads: int, record: int, scale: float, bucket: Bucket, gpu: GpuInfo
 ) -> Kernel:
-    # Half of each multiprocessor is left for a product or for prompt attention, if either can use it.
-    rows, leads = bucket
-    needed = gpu.multiprocessors * (1 if rows <= FEW_ROWS or leads else 2)
-    most = 2 * gpu.multiprocessors
-    blocks = most if rows * kv_heads > most and not leads else needed
+    # Half of each multiprocessor is left for a GEMM or for prompt attention, if either can use it.
+    rows, prompts = bucket
+    min_blocks = gpu.multiprocessors * (1 if rows <= FEW_ROWS or prompts else 2)
+    max_blocks = 2 * gpu.multiprocessors
+    blocks = max_blocks if rows * kv_heads > max_blocks and not prompts else min_blocks
     results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + -4 * head % 128) + 64
-    stages = min((HALF - results - _OTHER_BYTES) // stage, _MOST_STAGES)
-    if needed > gpu.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
+    stages = min((HALF_SMEM - results - _OTHER_BYTES) // stage, _MAX_STAGES)
+    if min_blocks > gpu.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
         stages = max(2, 2 * stages // 3)
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
@@ -42,13 +43,15 @@ def _kernel(
         "MAX_PARTS": limits.MAX_PARTS,
         "MIN_SPAN": limits.MIN_SPAN,
         "STAGES": stages,
-        "NEEDED": needed,
-        "LEADS": int(leads),
+        "MIN_BLOCKS": min_blocks,
+        "PROMPTS": int(prompts),
     }
-    return Kernel("decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF if leads else HALF)
+    return Kernel(
+        "decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF_SMEM if prompts else HALF_SMEM
+    )
 
 
-def takes(state: DeviceState) -> bool:
+def supports(state: DeviceState) -> bool:
     kv_heads, head = state.pool.shape[3:]
     fits = head % 16 == 0 and head <= 128 and state.query.shape[1] <= 8 * kv_heads * head
     return state.pool.dtype in build.FLOATS and fits
@@ -66,5 +69,5 @@ def run(state: DeviceState, layer: int, scale: float, gpu: GpuInfo) -> None:
         parts.table_start,
         state.page_table,
     )
-    meeting = parts.output, parts.weight, parts.arrived, parts.dealt
-    launch(kernel, [*lists, pool[0, layer], state.query, state.attended, *meeting])
+    split_kv = parts.output, parts.weight, parts.arrived, parts.dealt
+    launch(kernel, [*lists, pool[0, layer], state.query, state.attended, *split_kv])

@@ -1,4 +1,4 @@
-"""Tile shapes for product.cu, from timings on an H100. They change no result."""
+"""Launches gemm.cu, with tile shapes chosen from timings on an H100. The tile shape changes no result."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,23 +10,26 @@ from torch import Tensor
 from triton import cdiv
 
 from loopserve.ops.cuda import build
-from loopserve.ops.cuda.launch import ATOM, FEW_ROWS, HALF, WHOLE, Kernel, launch
-from loopserve.ops.tiles import Split
-from loopserve.ops.triton.launch import GpuInfo
+from loopserve.ops.cuda.launch import ATOM, FEW_ROWS, FULL_SMEM, HALF_SMEM, Kernel, launch
+from loopserve.ops.tiles import GpuInfo, SplitK
 
 _BARRIER_BYTES = 1024
-_MOST_STAGES = 24
+_MAX_STAGES = 24
 _EARLY_BYTES = 28 * 1024  # of weights in flight for each block, until the ring is full
 _WEIGHT_PIECE = 8192
-# What each block brings into L2 for a later kernel. About a quarter of the list of records is gaps.
-_AHEAD_WEIGHTS, _AHEAD_KV = 48 * 1024, 80 * 1024
+# The bytes that each block prefetches into L2 for a later kernel. About a quarter of the listed records are gaps.
+# Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
+_L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 
 
 class Upcoming(NamedTuple):
-    """What a later kernel will read: the rows of `pieces` that `numbers` lists, or else the first ones."""
+    """What a GEMM prefetches into L2 after its last read: the rows of `pieces` at `indices`, or else the first ones.
+
+    The QKV GEMM prefetches some of attention's KV, and a branch's last GEMM some of the next branch's weights.
+    """
 
     pieces: Tensor
-    numbers: Tensor | None = None
+    indices: Tensor | None = None
 
     @classmethod
     def weights(cls, matrix: Tensor) -> Self:
@@ -35,16 +38,16 @@ class Upcoming(NamedTuple):
 
     def constants(self, blocks: int) -> dict[str, int]:
         size, stride = (count * self.pieces.element_size() for count in (self.pieces.shape[1], self.pieces.stride(0)))
-        room, listed = (_AHEAD_WEIGHTS, len(self.pieces)) if self.numbers is None else (_AHEAD_KV, len(self.numbers))
-        return {"AHEAD": min(32, room // size, listed // blocks), "AHEAD_BYTES": size, "AHEAD_STRIDE": stride}
+        room, listed = (_L2_WEIGHTS, len(self.pieces)) if self.indices is None else (_L2_KV, len(self.indices))
+        return {"PREFETCHES": min(32, room // size, listed // blocks), "PIECE_BYTES": size, "PIECE_STRIDE": stride}
 
     def operands(self) -> tuple[Tensor | int, ...]:
-        return self.pieces, 0 if self.numbers is None else self.numbers, len(self.pieces)
+        return self.pieces, 0 if self.indices is None else self.indices, len(self.pieces)
 
 
 class CudaTile(NamedTuple):
     groups: int
-    """Of four warps, each for 64 rows."""
+    """Warpgroups, each of which multiplies 64 rows."""
     columns: int
     cluster: int
 
@@ -52,41 +55,42 @@ class CudaTile(NamedTuple):
         return min(64 * self.groups, rows + -rows % (8 * self.cluster))
 
 
-def _tile(rows: int, n: int, split: Split, gpu: GpuInfo) -> CudaTile:
+def _tile(rows: int, n: int, split: SplitK, gpu: GpuInfo) -> CudaTile:
     def microseconds(tile: CudaTile) -> float:
-        """For 2,048 columns of K. A wave is bound by the traffic from L2 or by the tensor cores."""
-        count = cdiv(rows, 64 * tile.groups) * split.apart * cdiv(n, tile.columns * tile.cluster)
+        """The estimated time for 2,048 columns of K. A wave of blocks is bound by L2 traffic or by the tensor cores."""
+        count = cdiv(rows, 64 * tile.groups) * split.parallel * cdiv(n, tile.columns * tile.cluster)
         traffic, work = tile.x_rows(rows) / tile.cluster + tile.columns, tile.groups * tile.columns
         waves: int = cdiv(count, gpu.multiprocessors // tile.cluster)
         return waves * max(traffic / 15, work / 25 + 4) * (1.05 if tile.cluster > 1 else 1)
 
     def widest(groups: int) -> int:
-        """Spans that are taken together need the registers for two sums."""
-        if split.together > 1:
+        """The most columns that fit the registers. Serial split-K needs two accumulators."""
+        if split.serial > 1:
             return 88 if groups == 3 else 176
         return 128 if groups == 3 or rows <= 128 else 256
 
-    heights = [cdiv(rows, 64)] if rows <= 192 and split.together == 1 else [1, 2, 3]
+    # Sharing x within a cluster is 3 to 10% slower up to 128 rows. For prompts, other tiles gain 1% at best.
+    heights = [cdiv(rows, 64)] if rows <= 192 and split.serial == 1 else [1, 2, 3]
     shapes = product(heights, range(8, 257, 8), (1, 2) if rows > 512 else (1,))
     return min((CudaTile(*shape) for shape in shapes if shape[1] <= widest(shape[0])), key=microseconds)
 
 
-def _rings(rows: int, tile: CudaTile, shared: int) -> dict[str, int]:
-    """Few rows wait for weights, so those get the room. Many rows keep the tensor cores busy from step to step."""
+def _pipeline(rows: int, tile: CudaTile, shared: int) -> dict[str, int]:
+    """Few rows wait on memory, so the weights get most stages. With many rows, the WGMMAs of two steps overlap."""
     x_atom, w_atom, room = 2 * ATOM * tile.x_rows(rows), 2 * ATOM * tile.columns, shared - _BARRIER_BYTES
     if rows > 128:
         stages = min(8, room // (x_atom + w_atom))
         return {"ATOMS": 1, "X_STAGES": stages, "W_STAGES": stages, "PACE": stages, "OVERLAP": 1}
-    cramped = shared == HALF and rows > 32 and tile.columns >= 64  # small steps then keep more weights in flight
-    x_atoms = 8 if shared == WHOLE else 5 if cramped else 6 if rows > 8 else 12
+    cramped = shared == HALF_SMEM and rows > 32 and tile.columns >= 64  # small steps then keep more weights in flight
+    x_atoms = 8 if shared == FULL_SMEM else 5 if cramped else 6 if rows > 8 else 12
     w_atoms = (room - x_atoms * x_atom) // w_atom
     atoms = 1 if cramped or w_atoms < 4 else 2
-    depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MOST_STAGES), "ATOMS": atoms}
+    depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MAX_STAGES), "ATOMS": atoms}
     return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped)}
 
 
-def _instruction(columns: int) -> str:
-    """Its text names every register of the sums."""
+def _wgmma(columns: int) -> str:
+    """The inline PTX is generated, because it must name every register of the accumulator."""
     count = columns // 2
     sums = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
@@ -99,38 +103,38 @@ def _instruction(columns: int) -> str:
 
 @cache
 def _kernel(
-    rows: int, n: int, k: int, dtype: torch.dtype, split: Split, gpu: GpuInfo, **ending: int
+    rows: int, n: int, k: int, dtype: torch.dtype, split: SplitK, gpu: GpuInfo, **epilogue: int
 ) -> tuple[Kernel, CudaTile]:
-    tile, shared = _tile(rows, n, split, gpu), HALF if rows <= FEW_ROWS else WHOLE
-    rings, sums = _rings(rows, tile, shared), tile.columns // 2 * min(split.together, 2)
+    tile, shared = _tile(rows, n, split, gpu), HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
+    pipeline, sums = _pipeline(rows, tile, shared), tile.columns // 2 * min(split.serial, 2)
     threads = 384 if tile.groups == 2 and sums > 100 else 128 * tile.groups + 64
-    step = ATOM * rings["ATOMS"]
+    step = ATOM * pipeline["ATOMS"]
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
-        "MULTIPLY(sums, a, b, keeps)": _instruction(tile.columns),
-        "ENDING": "SWIGLU" if ending.pop("SWIGLU") else "QKV" if ending["RECORD"] else "PLAIN",
+        "MULTIPLY(sums, a, b, keeps)": _wgmma(tile.columns),
+        "EPILOGUE": "SWIGLU" if epilogue.pop("SWIGLU") else "QKV" if epilogue["RECORD"] else "PLAIN",
         "N": n,
         "SPAN": cdiv(split.span(k), step) * step,
-        "APART": split.apart,
-        "TOGETHER": split.together,
+        "PARALLEL": split.parallel,
+        "SERIAL": split.serial,
         "THREADS": threads,
-        "BLOCKS": 1 if shared == WHOLE else 3,  # bounds the registers, so that a norm fits beside two products,
+        "BLOCKS": 1 if shared == FULL_SMEM else 3,  # bounds the registers, so that a norm fits beside two GEMMs
         "GROUPS": tile.groups,
         "BN": tile.columns,
         "X_ROWS": tile.x_rows(rows),
         "CLUSTER": tile.cluster,
         "READ_ONCE": int(rows <= 64 * tile.groups),
-        **rings,
-        **ending,
+        **pipeline,
+        **epilogue,
     }
     blocks = gpu.multiprocessors // tile.cluster * tile.cluster
     return Kernel("gemm", build.source("gemm", constants), blocks, threads, shared, tile.cluster), tile
 
 
-def takes(weight: Tensor, out: Tensor, ending: Mapping[str, int]) -> bool:
+def supports(weight: Tensor, out: Tensor, epilogue: Mapping[str, int]) -> bool:
     """Rows are read, and 16-bit results are written, in whole slices of eight columns."""
     n, k = weight.shape
-    sliced = n % 8 == 0 and (ending["SWIGLU"] or ending["OUT"] % 8 == 0)
+    sliced = n % 8 == 0 and (epilogue["SWIGLU"] or epilogue["OUT"] % 8 == 0)
     return weight.dtype in build.FLOATS and k % 8 == 0 and bool(out.dtype == torch.float32 or sliced)
 
 
@@ -138,13 +142,13 @@ def run(
     x: Tensor,
     weight: Tensor,
     operands: Sequence[Tensor | int],
-    split: Split,
+    split: SplitK,
     gpu: GpuInfo,
-    ending: Mapping[str, int],
+    epilogue: Mapping[str, int],
     upcoming: Upcoming | None,
 ) -> None:
     upcoming = upcoming or Upcoming(weight[:0])
-    ahead = upcoming.constants(gpu.multiprocessors)
-    kernel, tile = _kernel(len(x), *weight.shape, weight.dtype, split, gpu, **ending, **ahead)
+    prefetch = upcoming.constants(gpu.multiprocessors)
+    kernel, tile = _kernel(len(x), *weight.shape, weight.dtype, split, gpu, **epilogue, **prefetch)
     tiled = (x, tile.x_rows(len(x)) // tile.cluster), (weight, tile.columns)
     launch(kernel, [*operands, *upcoming.operands()], tiled)

@@ -1,4 +1,4 @@
-"""Loads and launches CUDA kernels. All of them are chained, as `kernels.launch` describes."""
+"""Loads and launches CUDA kernels. All of them use programmatic dependent launch, as `ops.triton.launch` describes."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from torch import Tensor
 
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.bindings import call, driver
-from loopserve.ops.triton.launch import ahead
 
-ATOM = 64  # 16-bit elements in one line of a tile
+ATOM = 64  # 16-bit elements in one 128-byte line of a swizzled tile
 
-# Shared memory for a block. With half, the next kernel's block fits beside it and reads ahead. A kernel has a block for
-# every multiprocessor and asks for all of its share, used or not: blocks start wherever there is room, and two on one
-# multiprocessor would split its bandwidth. Of its 228 KiB, each block takes one more than it asks for. So OVER_HALF
-# does not fit twice, and just fits beside prompt attention.
-HALF, OVER_HALF, WHOLE = 110 * 1024, 113 * 1024 + 256, 224 * 1024
-FEW_ROWS = 64  # up to here a product takes half
+# Shared memory for a block. With half, the next kernel's block fits beside it and starts loading. A kernel has a block
+# for every multiprocessor and asks for its full share, used or not: blocks start wherever there is room, and two on one
+# multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB more than it asks
+# for. So OVER_HALF_SMEM does not fit twice, and just fits beside prompt attention.
+HALF_SMEM, OVER_HALF_SMEM, FULL_SMEM = 110 * 1024, 113 * 1024 + 256, 224 * 1024
+# Up to this many rows a GEMM takes half. At 128 rows, shrinking it so that attention fits beside it is 2 to 4% slower.
+FEW_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,8 @@ def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
 
 
 def launch(kernel: Kernel, operands: Sequence[Tensor | int], tiled: Sequence[tuple[Tensor, int]] = ()) -> None:
-    """The kernel gets a tensor map for each (matrix, rows in a tile) of `tiled`, then `operands` as one struct."""
-    if (compiler := ahead.get(None)) is not None:
+    """The kernel gets a TMA tensor map for each (matrix, rows in a tile) of `tiled`, then `operands` as one struct."""
+    if (compiler := build.ahead.get(None)) is not None:
         compiler.build(kernel.source)
         return
     assert isinstance(operands[0], Tensor)

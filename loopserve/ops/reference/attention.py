@@ -46,7 +46,7 @@ def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float)
         sequences, queries = rows.shape
         keys, values = pool.index_select(0, records.view(-1)).unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
         query = state.query[rows]
-        if queries == 1:  # the heads that share K and V stand in for queries, so those are read once
+        if queries == 1:  # the query heads of one KV head are passed as its queries, so that K and V are read once
             out = functional.scaled_dot_product_attention(
                 query.view(sequences, kv_heads, -1, head_dim), keys, values, visible, scale=scale
             )

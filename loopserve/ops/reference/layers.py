@@ -1,4 +1,4 @@
-"""Matrix products, norms, RoPE and the gate."""
+"""GEMMs, norms, RoPE and the exit gate."""
 
 from math import gcd
 
@@ -9,7 +9,7 @@ from torch.nn import functional
 from loopserve.ops import QkvWeights, Residual
 from loopserve.ops.state import DeviceState
 
-_LARGE = 2**17
+_LARGE = 2**17  # elements of a weight
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -21,20 +21,20 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _states(state: DeviceState) -> Tensor:
+def _loop_states(state: DeviceState) -> Tensor:
     return state.hidden[:, : state.residual.shape[1]]
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return product
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return out
 
 
 def _gemm(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. For large float32 weights on a CPU, other forms are up to five times as fast on AMD."""
     if not (weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE and len(x)):
         return functional.linear(x, weight)
-    if len(x) == 1:  # a batch of slices runs on all threads, where one matrix-vector product does not
+    if len(x) == 1:  # a batch of slices runs on all threads, which a single GEMV does not
         slices = weight.unflatten(0, (gcd(len(weight), 64), -1))
         return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).view(1, -1)
     if len(x) <= 4:
@@ -55,7 +55,7 @@ def embed(
 ) -> None:
     count, rows = int(state.counts.computed), state.rows
     embedded = _scaled(embedding[rows.token[:count]].float(), scale)
-    x = torch.where(rows.depth[:count, None] == 0, embedded, _states(state)[rows.hidden_row[:count]])
+    x = torch.where(rows.depth[:count, None] == 0, embedded, _loop_states(state)[rows.hidden_row[:count]])
     state.residual[:count] = x = _rms(x, state_norm, eps)
     state.normed[:count] = _rms(x, norm, eps)
 
@@ -113,7 +113,7 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
     if rule.sum_norm is not None:
         residual[:] = _rms(residual, rule.sum_norm, eps)
     if to_hidden:
-        _states(state)[state.rows.hidden_row[:count]] = _rms(residual, norm, eps)
+        _loop_states(state)[state.rows.hidden_row[:count]] = _rms(residual, norm, eps)
     else:
         state.normed[:count] = _rms(residual, norm, eps)
 
@@ -126,5 +126,5 @@ def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
     logit_rows = int(state.report.logit_rows)
     state.normed[:logit_rows] = _scaled(
-        _rms(_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
+        _rms(_loop_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
     )

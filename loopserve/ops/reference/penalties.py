@@ -8,10 +8,10 @@ from loopserve.plan import SCORE
 
 def apply_penalties(state: DeviceState) -> None:
     rows, slots = state.rows, state.slots
-    has_logits = state.report.row[: int(state.report.logit_rows)]
-    wanted = (rows.task[has_logits] != SCORE) & (slots.has_penalties[rows.slot[has_logits]] != 0)
+    tick_rows = state.report.row[: int(state.report.logit_rows)]
+    wanted = (rows.task[tick_rows] != SCORE) & (slots.has_penalties[rows.slot[tick_rows]] != 0)
     for logit_row in wanted.nonzero()[:, 0].tolist():
-        slot, position = int(rows.slot[has_logits[logit_row]]), int(rows.position[has_logits[logit_row]])
+        slot, position = int(rows.slot[tick_rows[logit_row]]), int(rows.position[tick_rows[logit_row]])
         history, biases = state.history[slot, : position + 1], int(slots.bias_count[slot])
         logits = state.logits[logit_row].clone()
         logits[state.bias_tokens[slot, :biases]] += state.bias_values[slot, :biases]
@@ -19,4 +19,4 @@ def apply_penalties(state: DeviceState) -> None:
         logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
         count = history[int(slots.prompt_length[slot]) :].bincount(minlength=len(logits))
         penalty = (count > 0) * (count * slots.frequency_penalty[slot] + slots.presence_penalty[slot])
-        state.penalised_logits[rows.penalised_row[has_logits[logit_row]]] = logits - penalty
+        state.penalised_logits[rows.penalised_row[tick_rows[logit_row]]] = logits - penalty

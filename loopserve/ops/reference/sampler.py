@@ -6,11 +6,11 @@ from torch import Tensor
 from loopserve.ops.state import DeviceState
 from loopserve.plan import DRAFT, SCORE
 
-_BLOCK = 64  # picks at a time, which bounds the temporaries
+_BLOCK = 64  # logit rows at a time, which bounds the temporaries
 
 
 def _mix(x: Tensor) -> Tensor:
-    """A 32-bit bijective hash. The masks make int32 shifts logical, and products wrap."""
+    """A 32-bit bijective hash. The masks make int32 shifts logical, and multiplications wrap."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
     x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
     return x ^ ((x >> 15) & 0x1FFFF)
@@ -49,7 +49,7 @@ def _sample_block(state: DeviceState, block: slice) -> None:
     row = report.row[block]
     slot, scored = rows.slot[row], rows.task[row] == SCORE
     raw, has_penalties = state.logits[block], (slots.has_penalties[slot] != 0) & ~scored
-    broken = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
+    not_finite = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
     logits = (
         torch.where(has_penalties[:, None], state.penalised_logits[rows.penalised_row[row]], raw)
         if has_penalties.any()
@@ -57,7 +57,7 @@ def _sample_block(state: DeviceState, block: slice) -> None:
     )
     high, token = logits.max(1)
     logits = logits - high[:, None]
-    logits[broken] = 0
+    logits[not_finite] = 0
 
     ranked = reported = raw
     if state.processed_logprobs:
@@ -71,13 +71,13 @@ def _sample_block(state: DeviceState, block: slice) -> None:
         token[drawn] = (kept + noise).argmax(1)
         if state.processed_logprobs:
             reported[drawn] = kept
-    token = torch.where(scored, rows.target[row], token).masked_fill(broken, 0)[:, None]
+    token = torch.where(scored, rows.target[row], token).masked_fill(not_finite, 0)[:, None]
 
     report.token[block] = token[:, 0]
-    told = ((rows.task[row] != DRAFT) | broken).nonzero()[:, 0]  # a guess needs only its token
-    logit_rows, slot, scored, broken = block.start + told, slot[told], scored[told], broken[told]
-    token, ranked, logprobs = token[told], ranked[told], reported[told].log_softmax(1)
-    report.logprob[logit_rows] = logprobs.gather(1, token)[:, 0].masked_fill(broken, torch.nan)
+    full = ((rows.task[row] != DRAFT) | not_finite).nonzero()[:, 0]  # a draft needs only its token
+    logit_rows, slot, scored, not_finite = block.start + full, slot[full], scored[full], not_finite[full]
+    token, ranked, logprobs = token[full], ranked[full], reported[full].log_softmax(1)
+    report.logprob[logit_rows] = logprobs.gather(1, token)[:, 0].masked_fill(not_finite, torch.nan)
     wanted = max(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).tolist(), default=-1)
     if wanted >= 0:
         report.rank[logit_rows] = (ranked > ranked.gather(1, token)).sum(1).int() + 1

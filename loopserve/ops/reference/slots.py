@@ -26,7 +26,7 @@ def _hidden_row(state: DeviceState, slot: Tensor, position: Tensor) -> Tensor:
 
 
 def _window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
-    """Each live row's slot, and its place in that slot's wave."""
+    """Each decode row's slot, and its place in that slot's draft window."""
     decoding = int(state.counts.decoding)
     place = torch.arange(decoding, dtype=torch.int32, device=state.page_table.device) // max(
         int(state.counts.decode_seqs), 1
@@ -52,13 +52,13 @@ def prepare_rows(state: DeviceState) -> None:
     rows.penalised_row[:scheduled] = rows.slot[:scheduled]
     rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
 
-    level = torch.arange(loops, device=page_table.device)
+    loop = torch.arange(loops, device=page_table.device)
     if state.copies_kv:
         used = slots.max_loops[slot] * (running & (depth == 0))
-        entered = level < used[:, None]
+        entered = loop < used[:, None]
     else:
         used = running.int()
-        entered = running[:, None] & (level >= depth[:, None])
+        entered = running[:, None] & (loop >= depth[:, None])
     row, at = entered.nonzero(as_tuple=True)
     page_table[slot[row], at, position[row]] = state.new_records[:decoding].expand(decoding, loops)[row, at]
     state.report.used[:decoding] = used
@@ -88,7 +88,7 @@ def decide_exits(state: DeviceState, rule: ExitRule) -> None:
     rows.hidden_row[exited] = _hidden_row(state, slot, position)
     running = rows.position[:decoding] >= 0
     rows.last[:decoding] = 0
-    rows.last[row] = _leave(state, row, rule).int()
+    rows.last[row] = _apply_exit_rule(state, row, rule).int()
 
     ends = rows.last[:decoding] | rows.exited[:decoding]
     if state.has_coda:
@@ -100,17 +100,17 @@ def decide_exits(state: DeviceState, rule: ExitRule) -> None:
     rows.task[:decoding] = torch.where(
         ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING)
     )
-    has_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
-    report.row[: len(has_logits)], report.depth[: len(has_logits)] = (
-        has_logits,
-        rows.depth[has_logits] + 1 - rows.exited[has_logits],
+    with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
+    report.row[: len(with_logits)], report.depth[: len(with_logits)] = (
+        with_logits,
+        rows.depth[with_logits] + 1 - rows.exited[with_logits],
     )
-    rows.logit_row[has_logits] = torch.arange(len(has_logits), dtype=torch.int32, device=has_logits.device)
-    report.logit_rows.fill_(len(has_logits))
+    rows.logit_row[with_logits] = torch.arange(len(with_logits), dtype=torch.int32, device=with_logits.device)
+    report.logit_rows.fill_(len(with_logits))
 
 
-def _leave(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
-    """Which of these rows, each of which has just run a loop, leave."""
+def _apply_exit_rule(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
+    """Returns which of these rows exit after the loop that they have just run, and updates their windows."""
     rows, slots, windows, gate, hidden_row = (
         state.rows,
         state.slots,
@@ -119,31 +119,35 @@ def _leave(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
         state.rows.hidden_row[row],
     )
     slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
-    since_rule, threshold, judged = windows.since_rule[hidden_row], slots.exit_threshold[slot], loops > state.has_coda
+    since_rule, threshold, rule_applies = (
+        windows.since_rule[hidden_row],
+        slots.exit_threshold[slot],
+        loops > state.has_coda,
+    )
     if rule == ExitRule.GATE:
         windows.survival[hidden_row] = survival = windows.survival[hidden_row] * torch.where(
-            judged, 1 - torch.sigmoid(gate), 1
+            rule_applies, 1 - torch.sigmoid(gate), 1
         )
         holds = (1 - survival >= threshold) & (threshold < 1)
     else:
         holds = (gate < threshold) & (rule == ExitRule.STATE_CHANGE)
-    since_rule = since_rule + ((since_rule > 0) | (holds & judged))
+    since_rule = since_rule + ((since_rule > 0) | (holds & rule_applies))
     by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
-    leaves = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
-    leaves |= loops >= slots.max_loops[slot]
+    exits = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
+    exits |= loops >= slots.max_loops[slot]
     windows.since_rule[hidden_row], windows.depth[hidden_row], windows.exited[hidden_row] = (
         since_rule,
         loops,
-        leaves.int(),
+        exits.int(),
     )
-    return leaves
+    return exits
 
 
 def accept_tokens(state: DeviceState) -> None:
     rows, slots, windows, report = state.rows, state.slots, state.windows, state.report
     decoding, decode_seqs = int(state.counts.decoding), int(state.counts.decode_seqs)
     row = report.row[: int(report.logit_rows)]
-    row = row[(row < decode_seqs) | ((row >= decoding) & (rows.task[row] == SAMPLE))]  # where each walk starts
+    row = row[(row < decode_seqs) | ((row >= decoding) & (rows.task[row] == SAMPLE))]  # each window's first row
     final = torch.ones_like(row, dtype=torch.bool)
     count = torch.where(row < decoding, slots.window_length[rows.slot[row]], 1)  # of the positions from this one on
     while len(row):
@@ -156,20 +160,20 @@ def accept_tokens(state: DeviceState) -> None:
         report.outcomes[row[own & final]] = windows.drafted_at[hidden_row][final[own]]
         slots.position[slot[final]] = position[final]
 
-        holds = (count > 1) & (windows.token[_hidden_row(state, slot, position)] == token)
+        accepted = (count > 1) & (windows.token[_hidden_row(state, slot, position)] == token)
         for behind in range(1, state.window):
-            report.outcomes[row[~holds & (behind < count)] + behind * decode_seqs] = REJECTED
-        _start(state, slot[~holds], position[~holds], token[~holds])
-        row, final, count = row[holds] + decode_seqs, final[holds], count[holds] - 1
+            report.outcomes[row[~accepted & (behind < count)] + behind * decode_seqs] = REJECTED
+        _start_position(state, slot[~accepted], position[~accepted], token[~accepted])
+        row, final, count = row[accepted] + decode_seqs, final[accepted], count[accepted] - 1
 
 
-def _start(state: DeviceState, slot: Tensor, position: Tensor, token: Tensor) -> None:
-    """End each wave with this position, or just before it."""
-    slots, ahead = state.slots, position - state.slots.position[slot]
+def _start_position(state: DeviceState, slot: Tensor, position: Tensor, token: Tensor) -> None:
+    """Start this position as the last of its draft window, unless the sample ends or the window is full."""
+    slots, place = state.slots, position - state.slots.position[slot]
     listed = torch.arange(state.stops.shape[1], device=slot.device) < slots.stop_count[slot, None]
     stops = ((state.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
-    starts = ~stops & ((ahead == 0) | (ahead * state.counts.decode_seqs < state.counts.decoding))
-    slots.window_length[slot] = ahead + starts
+    starts = ~stops & ((place == 0) | (place * state.counts.decode_seqs < state.counts.decoding))
+    slots.window_length[slot] = place + starts
     slot, position, token = slot[starts], position[starts], token[starts]
     hidden_row = _hidden_row(state, slot, position)
     state.windows.token[hidden_row] = state.history[slot, position] = token
@@ -180,8 +184,8 @@ def _start(state: DeviceState, slot: Tensor, position: Tensor, token: Tensor) ->
 def copy_skipped(state: DeviceState) -> None:
     rows = state.rows
     row = rows.last[: int(state.counts.prompt_start)].nonzero()[:, 0]
-    level = torch.arange(state.page_table.shape[1], device=row.device)
-    skipped = (level > rows.depth[row, None]) & (level < state.slots.max_loops[rows.slot[row], None])
+    loop = torch.arange(state.page_table.shape[1], device=row.device)
+    skipped = (loop > rows.depth[row, None]) & (loop < state.slots.max_loops[rows.slot[row], None])
     index, at = skipped.nonzero(as_tuple=True)
     row = row[index]
     state.pool[state.page_table[rows.slot[row], at, rows.position[row]]] = state.pool[rows.record[row]]

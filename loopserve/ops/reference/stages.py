@@ -1,4 +1,4 @@
-"""For models with a prelude and a coda: the rows of each stage, and the state that goes round the loop."""
+"""For models with a prelude and a coda: the rows of each stage, and the state that is carried from loop to loop."""
 
 import math
 from dataclasses import replace

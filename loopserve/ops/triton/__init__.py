@@ -1,4 +1,4 @@
-"""The operations on a GPU. Every sum has one order that depends on its row alone, whatever the batch or the tile."""
+"""The operations on a GPU. They are batch-invariant: the order of each sum depends on its own row alone."""
 
 from loopserve.ops.triton.attention import attend, plan_attention
 from loopserve.ops.triton.branch_sums import export_branch, import_branch

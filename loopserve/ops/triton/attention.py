@@ -1,4 +1,4 @@
-"""Attention over records that the table names. K and V of every row are already in the pool.
+"""Attention over records that the page table names. K and V of every row are already in the pool.
 
 KV tiles have one width and start at fixed positions, so a row's result depends on its own length alone.
 """
@@ -21,12 +21,13 @@ PROMPT_TILE = tl.constexpr(limits.PROMPT_TILE)
 
 @triton.jit
 def _span(length: Value) -> Value:
-    """Positions per part."""
+    """The positions in each split-KV part of a row of this length."""
     return tl.maximum(tl.cdiv(length, MAX_PARTS * 128) * 128, MIN_SPAN)
 
 
 @triton.jit
 def _list_upcoming(parts: Parts, page_table: Pointer, total: Value, FIRST: tl.constexpr) -> None:
+    """List the records that the QKV GEMM prefetches: the start of a few parts, without any row's own new record."""
     index, offset = tl.arange(0, UPCOMING_PARTS)[:, None], tl.arange(0, MIN_SPAN)[None, :]
     part = FIRST + index
     length, table_start = (
@@ -66,7 +67,7 @@ def _list_parts(
 
 
 def plan_attention(state: DeviceState) -> Any:
-    # Decode attention's first blocks take this many parts, and ask for those at once themselves.
+    # Decode attention's blocks load this many parts as soon as they start, so the prefetch list begins after them.
     early = triton.cdiv(gpu_info(state.pool.device).multiprocessors, state.pool.shape[3])
     lists = state.counts, state.rows, state.parts, state.page_table
     launch(_list_parts, (1,), *lists, EARLY=early, BLOCK=128, num_warps=8, num_stages=1)
@@ -76,7 +77,7 @@ def plan_attention(state: DeviceState) -> Any:
 def _softmax_over(
     query: Value,
     limit: Value,
-    table_start: Pointer,
+    page_table: Pointer,
     keys: Pointer,
     begin: Value,
     end: Value,
@@ -91,27 +92,27 @@ def _softmax_over(
     Returns the normalised output and the log2 of the softmax mass.
     """
     channel = tl.arange(0, query.shape[1])[None, :]
-    top = tl.full((query.shape[0],), -float("inf"), tl.float32)
+    row_max = tl.full((query.shape[0],), -float("inf"), tl.float32)
     total = tl.zeros((query.shape[0],), tl.float32)
     acc = tl.zeros(query.shape, tl.float32)
     for start in range(begin, end, BN):
         position = start + tl.arange(0, BN)
-        record = tl.load(table_start + position, position < end, 0).to(tl.int64)
+        record = tl.load(page_table + position, position < end, 0).to(tl.int64)
         key = keys + record[:, None] * RECORD + channel
         written = (position < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
         score = tl.dot(query, tl.trans(tl.load(key, written, 0.0)), input_precision="ieee")
         score = tl.where(position[None, :] < limit, score * (1.4426950408889634 * SCALE), -float("inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
-        weight, decay = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        weight, decay = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
         value = tl.load(key + KV_HEADS * HEAD, written, 0.0)
         acc = tl.dot(weight.to(value.dtype), value, acc * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weight, 1)
-        top = new_top
-    return acc / total[:, None], top + tl.log2(total)
+        row_max = new_max
+    return acc / total[:, None], row_max + tl.log2(total)
 
 
 @triton.jit
-def _join_parts(
+def _merge_parts(
     parts: Parts,
     first: Value,
     count: Value,
@@ -174,10 +175,10 @@ def _decode(
             tl.store(parts.weight + own, weight, member < GROUP)
             tl.debug_barrier()
             arrived = parts.arrived + row * KV_HEADS + kv_head
-            if tl.atomic_add(arrived, 1) == count - 1:  # whichever part ends last joins them, in their own order
+            if tl.atomic_add(arrived, 1) == count - 1:  # whichever part ends last merges them all, in order
                 tl.store(arrived, 0)
-                for joined in range(kv_head * GROUP, kv_head * GROUP + GROUP):
-                    _join_parts(parts, part - index, count, joined, out + row * HEADS * HEAD, HEAD, HEADS, PADDED)
+                for merged_head in range(kv_head * GROUP, kv_head * GROUP + GROUP):
+                    _merge_parts(parts, part - index, count, merged_head, out + row * HEADS * HEAD, HEAD, HEADS, PADDED)
     if tl.program_id(1) == 0:
         wait_for_previous(PDL)
 
@@ -198,20 +199,20 @@ def _prompt(
     PADDED: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
-    BESIDE: tl.constexpr,
+    OVERLAPS_DECODE: tl.constexpr,
 ) -> None:
     """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first.
 
-    With `BESIDE`, decode attention has already waited for the product, and the two run at the same time.
+    With `OVERLAPS_DECODE`, decode attention has already waited for the QKV GEMM, and the two run at the same time.
     """
     let_next_start(PDL)
     head, count = tl.program_id(0), tl.load(counts.tiles)
     member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
     keys = layer + head // (HEADS // KV_HEADS) * HEAD
-    for turn in range(tl.program_id(1), count, tl.num_programs(1)):
-        row, size = tl.load(rows.tile_start + count - 1 - turn), tl.load(rows.tile_rows + count - 1 - turn)
+    for nth in range(tl.program_id(1), count, tl.num_programs(1)):
+        row, size = tl.load(rows.tile_start + count - 1 - nth), tl.load(rows.tile_rows + count - 1 - nth)
         position, table_start = tl.load(rows.position + row), page_table + tl.load(rows.table_start + row)
-        wait_for_previous(PDL and not BESIDE)
+        wait_for_previous(PDL and not OVERLAPS_DECODE)
         inside = (member < size) & (channel < HEAD)
         at = ((row + member) * HEADS + head) * HEAD + channel
         result, _ = _softmax_over(
@@ -237,7 +238,7 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
     heads, rows, gpu = state.query.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
     padded = max(16, triton.next_power_of_2(head_dim))
     operands = state.page_table, state.pool[0, layer], state.query, state.attended
-    in_cuda = gpu.runs_cuda and decode.takes(state)
+    in_cuda = gpu.runs_cuda and decode.supports(state)
 
     def options(prompt: bool) -> dict[str, float]:
         tile = tiles.for_attention(rows, padded * state.pool.element_size(), prompt, in_cuda, gpu)
@@ -266,7 +267,7 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
             state.counts,
             state.rows,
             *operands,
-            BESIDE=in_cuda,
+            OVERLAPS_DECODE=in_cuda,
             maxnreg=decode.SPARE_REGISTERS if in_cuda else None,
             **options(prompt=True),
         )

@@ -1,4 +1,4 @@
-"""A branch on its way between ranks. These kernels are not chained, so a collective may stand on either side."""
+"""Sums a branch's output across ranks. These kernels do not use PDL, so a collective may come before or after them."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def _add_up(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The first of the outs gets the sum of the terms, in order, and the others get zero."""
+    """The first of the `OUTS` outputs gets the sum of the terms, added in order, and the others get zero."""
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if row < tl.load(count):
         inside, total = column < WIDTH, tl.zeros((BLOCK,), tl.float32)
@@ -55,9 +55,9 @@ def _launch(state: DeviceState, terms: Tensor, outs: Tensor) -> None:
 
 
 def _partials(state: DeviceState) -> Tensor:
-    """Their number depends on the bucket, and their sum in order does not."""
+    """The split-K partial sums in use. Their number depends on the bucket, but their sum in order does not."""
     return state.branch[
-        : tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu_info(state.branch.device)).apart
+        : tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu_info(state.branch.device)).parallel
     ]
 
 

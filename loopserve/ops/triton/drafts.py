@@ -1,4 +1,4 @@
-"""The end of a tick: which tokens are final, which guesses hold, and which positions start."""
+"""The end of a tick: which tokens are final, which draft tokens are accepted, and which positions start."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from loopserve.ops.triton.slots import REJECTED, RESULT_WORDS, SAMPLE, STOP_WIDT
 
 @triton.jit
 def _note_draft(windows: Windows, hidden_row: Value, token: Value, loops: Value) -> Value:
-    """Returns the loop since which this has been the position's answer."""
+    """Store the position's prediction, and return the loop after which it first predicted this token."""
     since = tl.where(tl.load(windows.draft + hidden_row) == token, tl.load(windows.drafted_at + hidden_row), loops)
     tl.debug_barrier()
     tl.store(windows.draft + hidden_row, token)
@@ -19,7 +19,7 @@ def _note_draft(windows: Windows, hidden_row: Value, token: Value, loops: Value)
 
 
 @triton.jit
-def _start(windows: Windows, hidden_row: Value, token: Value) -> None:
+def _start_position(windows: Windows, hidden_row: Value, token: Value) -> None:
     tl.store(windows.token + hidden_row, token)
     tl.store(windows.depth + hidden_row, 0)
     tl.store(windows.survival + hidden_row, 1.0)
@@ -41,35 +41,35 @@ def _accept_tokens(
     positions: Value,
     WINDOW: tl.constexpr,
 ) -> None:
-    """The program of a front's pick walks its wave. A prompt's last row is a wave of one."""
+    """The program of a draft window's first logit row verifies the window. A prompt's last row is a window of 1."""
     decoding, decode_seqs = tl.load(counts.decoding), tl.load(counts.decode_seqs)
     has_logits = tl.program_id(0) < tl.load(report.logit_rows)
     row = tl.load(report.row + tl.program_id(0) * RESULT_WORDS, has_logits, 0)
     if has_logits & ((row < decode_seqs) | ((row >= decoding) & (tl.load(rows.task + row) == SAMPLE))):
         slot, position, is_decode = tl.load(rows.slot + row), tl.load(rows.position + row), row < decoding
         remaining, first = tl.where(is_decode, tl.load(slots.window_length + slot), 1), position
-        token, holds = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
-        while holds:
+        token, accepted = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
+        while accepted:
             at = tl.load(rows.logit_row + row) * RESULT_WORDS
             token, final = tl.load(report.token + at), (position == first) & (tl.load(rows.task + row) == SAMPLE)
             if is_decode:
                 since = _note_draft(windows, tl.load(rows.hidden_row + row), token, tl.load(report.depth + at))
                 tl.store(report.outcomes + row, since, final)
             row, position, remaining, first = row + decode_seqs, position + 1, remaining - 1, first + final.to(tl.int32)
-            holds = (remaining > 0) & (tl.load(windows.token + slot * WINDOW + position % WINDOW) == token)
+            accepted = (remaining > 0) & (tl.load(windows.token + slot * WINDOW + position % WINDOW) == token)
         for behind in range(remaining):
             tl.store(report.outcomes + row + behind * decode_seqs, REJECTED)
 
         entry = tl.arange(0, STOP_WIDTH)
         stop = tl.load(stops + slot * STOP_WIDTH + entry, entry < tl.load(slots.stop_count + slot), -1)
-        goes_on = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
-        starts = goes_on & ((position == first) | ((position - first) * decode_seqs < decoding))
+        continues = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
+        starts = continues & ((position == first) | ((position - first) * decode_seqs < decoding))
         tl.debug_barrier()
         tl.store(slots.window_length + slot, position - first + starts.to(tl.int32))
         tl.store(slots.position + slot, first)
         if starts:
             tl.store(history + slot * positions + position, token)
-            _start(windows, slot * WINDOW + position % WINDOW, token)
+            _start_position(windows, slot * WINDOW + position % WINDOW, token)
 
 
 def accept_tokens(state: DeviceState) -> None:

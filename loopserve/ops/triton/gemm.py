@@ -1,7 +1,7 @@
-"""The matrix product, with SwiGLU or with RoPE and the KV write folded into its end.
+"""The GEMM, with an optional epilogue: SwiGLU, or RoPE and the KV write.
 
-Each output is summed over K in order, so every tile shape gives the same bits. The product that ends a branch has too
-few columns to keep a card busy, so its K is cut into spans, by the model's sizes alone, whose sums are added in order.
+Each output is summed over K in order, so every tile shape gives the same bits. The GEMM that ends a branch has too few
+columns to keep a card busy, so it uses split-K. Its spans of K never depend on the batch, and are added in order.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from loopserve.ops.triton.rowwise import norm_heads
 
 
 class QkvOperands(NamedTuple):
-    """Where the QKV product finds its bias and angles, and leaves K and V."""
+    """What the QKV epilogue needs: its bias, cos and sin, and where K and V go."""
 
     bias: Tensor  # for the first BIASED columns
     cos_sin: Tensor
@@ -31,7 +31,7 @@ class QkvOperands(NamedTuple):
 def _store_qkv(
     acc: Value,
     out: Pointer,
-    cache: QkvOperands,
+    qkv: QkvOperands,
     m: Value,
     first: Value,
     rows: Value,
@@ -45,26 +45,26 @@ def _store_qkv(
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
     n = first + tl.arange(0, BN)[None, :]
-    record = tl.load(cache.record + m, m < rows, 0).to(tl.int64)[:, None]
+    record = tl.load(qkv.record + m, m < rows, 0).to(tl.int64)[:, None]
     if BIASED > 0:
-        acc += tl.load(cache.bias + n, n < BIASED, 0.0).to(tl.float32)
+        acc += tl.load(qkv.bias + n, n < BIASED, 0.0).to(tl.float32)
     if HEAD > 0:
         pair = first // 2 + tl.arange(0, BN // 2)
-        turn = cache.cos_sin + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
+        rope = qkv.cos_sin + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
         rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
-        cos, sin = tl.load(turn, rotated, 1.0), tl.load(turn + HEAD // 2, rotated, 0.0)
+        cos, sin = tl.load(rope, rotated, 1.0), tl.load(rope + HEAD // 2, rotated, 0.0)
         even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
-        # Spelled as fma so that no tile shape fuses these products another way.
+        # The fma is explicit, so that no tile shape fuses these multiplies and adds in another way.
         acc = tl.reshape(tl.join(tl.fma(even, cos, -(odd * sin)), tl.fma(odd, cos, even * sin)), (BM, BN))
-    target = tl.where(n < OUT, out + m[:, None] * OUT + n, cache.layer + record * RECORD + (n - OUT))
+    target = tl.where(n < OUT, out + m[:, None] * OUT + n, qkv.layer + record * RECORD + (n - OUT))
     tl.store(target, acc.to(out.dtype.element_ty), inside & (n < N))
 
 
 @triton.jit
-def _store(
+def _epilogue(
     acc: Value,
     out: Pointer,
-    cache: QkvOperands,
+    qkv: QkvOperands,
     m: Value,
     first: Value,
     rows: Value,
@@ -78,12 +78,12 @@ def _store(
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
-    if BM * BN > 8192:  # by halves, to stay within the registers
+    if BM * BN > 8192:  # a large tile is stored in two halves, to stay within the registers
         left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
-        _store(left, out, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
-        _store(right, out, cache, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
-    elif cache is not None:
-        _store_qkv(acc, out, cache, m, first, rows, N, OUT, HEAD, RECORD, BIASED)
+        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+    elif qkv is not None:
+        _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD, BIASED)
     elif SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         n = first // 2 + tl.arange(0, BN // 2)[None, :]
@@ -131,13 +131,13 @@ def _gemm_kernel(
     plain_weight: Pointer,
     out: Pointer,
     count: Pointer,
-    cache: QkvOperands,
+    qkv: QkvOperands,
     split_stride: Value,
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
-    APART: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    PARALLEL: tl.constexpr,
+    SERIAL: tl.constexpr,
     OUT: tl.constexpr,
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
@@ -152,7 +152,7 @@ def _gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     let_next_start(PDL)
-    EVEN: tl.constexpr = APART * TOGETHER * SPAN == K and SPAN % BK == 0  # no step reaches past K
+    EVEN: tl.constexpr = PARALLEL * SERIAL * SPAN == K and SPAN % BK == 0  # no step reaches past K
     rows = tl.load(count)
     tiles_m = tl.cdiv(rows, BM)
     if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
@@ -160,16 +160,16 @@ def _gemm_kernel(
             column = tl.minimum(tl.program_id(0) // tiles_m * BN + tl.arange(0, BN), N - 1)
             prefetch(plain_weight + column.to(tl.int64) * K, 2 * PREFETCH)
     wait_for_previous(PDL)
-    for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * APART, tl.num_programs(0), flatten=FLATTEN):
-        top, split, first = tile % tiles_m * BM, tile // tiles_m % APART, tile // tiles_m // APART * BN
-        if TOGETHER == 1:
+    for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * PARALLEL, tl.num_programs(0), flatten=FLATTEN):
+        top, split, first = tile % tiles_m * BM, tile // tiles_m % PARALLEL, tile // tiles_m // PARALLEL * BN
+        if SERIAL == 1:
             acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         else:
             acc = tl.zeros((BM, BN), tl.float32)
-            for begin in range(0, TOGETHER * SPAN, SPAN):
+            for begin in range(0, SERIAL * SPAN, SPAN):
                 acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
-        _store(acc, out + split * split_stride, cache, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
 
 
 def _gemm(
@@ -179,16 +179,16 @@ def _gemm(
     out: Tensor,
     count: Tensor,
     *,
-    cache: QkvOperands | None = None,
-    split: tiles.Split = tiles.WHOLE,
+    qkv: QkvOperands | None = None,
+    split: tiles.SplitK = tiles.NO_SPLIT,
     upcoming: cuda_gemm.Upcoming | None = None,
-    **ending: Any,
+    **epilogue: Any,
 ) -> None:
     (n, k), gpu = weight.shape, gpu_info(x.device)
-    ending = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | ending
-    if gpu.runs_cuda and cuda_gemm.takes(weight, out, ending):
-        x, extras = x[: state.bucket.rows], cache or (0,) * len(QkvOperands._fields)
-        cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, ending, upcoming)
+    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | epilogue
+    if gpu.runs_cuda and cuda_gemm.supports(weight, out, epilogue):
+        x, extras = x[: state.bucket.rows], qkv or (0,) * len(QkvOperands._fields)
+        cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, epilogue, upcoming)
         return
     tile = tiles.for_gemm(state.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, weight]
@@ -197,7 +197,7 @@ def _gemm(
             TensorDescriptor.from_tensor(x[: state.bucket.rows], [tile.m, tile.k]),
             TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
         ]
-    programs = triton.cdiv(state.bucket.rows, tile.m) * triton.cdiv(n, tile.n) * split.apart
+    programs = triton.cdiv(state.bucket.rows, tile.m) * triton.cdiv(n, tile.n) * split.parallel
     launch(
         _gemm_kernel,
         (min(programs, gpu.multiprocessors) if tile.persistent else programs,),
@@ -205,14 +205,14 @@ def _gemm(
         weight,
         out,
         count,
-        cache,
+        qkv,
         state.branch.stride(0),
         N=n,
         K=k,
         SPAN=split.span(k),
-        APART=split.apart,
-        TOGETHER=split.together,
-        **ending,
+        PARALLEL=split.parallel,
+        SERIAL=split.serial,
+        **epilogue,
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
@@ -234,6 +234,7 @@ def swiglu(state: DeviceState, weight: Tensor) -> None:
 
 
 def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+    # The output stays in float32. For prompts, bfloat16 saves only about 1% of a layer, and changes the bits.
     split = tiles.for_branch(state.bucket.rows, len(weight), gpu_info(x.device))
     upcoming = None if following is None else cuda_gemm.Upcoming.weights(following)
     _gemm(state, x, weight, state.branch[0], state.counts.computed, split=split, upcoming=upcoming)
@@ -241,13 +242,13 @@ def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Ten
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     weight, bias, head_norms, eps = projection
-    cache = QkvOperands(weight if bias is None else bias, state.cos_sin, state.rows.record, state.pool[0, layer])
-    ending: dict[str, Any] = {
-        "HEAD": state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE for later
+    qkv = QkvOperands(weight if bias is None else bias, state.cos_sin, state.rows.record, state.pool[0, layer])
+    epilogue: dict[str, Any] = {
+        "HEAD": state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE to `norm_heads`
         "RECORD": state.pool.stride(0),
         "BIASED": 0 if bias is None else len(bias),
     }
     upcoming = cuda_gemm.Upcoming(state.pool[:, layer].flatten(1), state.parts.upcoming)
-    _gemm(state, state.normed, weight, state.query, state.counts.computed, cache=cache, upcoming=upcoming, **ending)
+    _gemm(state, state.normed, weight, state.query, state.counts.computed, qkv=qkv, upcoming=upcoming, **epilogue)
     if head_norms is not None:
         norm_heads(state, head_norms, eps, layer)

@@ -1,19 +1,19 @@
-"""Launching kernels: what the card offers, overlapped launches, and compiling ahead.
+"""Launching kernels: what the card offers, programmatic dependent launch (PDL), and compiling ahead of time.
 
-On Hopper the kernels of a layer are *chained*: each may start while the one before it still runs, and must call
-`wait_for_previous` before it reads anything that a chained kernel writes, or writes anything at all. The row
-bookkeeping is followed by an unchained kernel, so counts, row fields, work lists and angles can be read before that
-wait. An unchained kernel may still `let_next_start`, if all that it writes is read only after a wait.
+A layer is seven kernels: four GEMMs, attention and two norms. On Hopper they use PDL: each may start while the one
+before it still runs, and must call `wait_for_previous` before it reads anything that a PDL kernel writes, or writes
+anything at all. The row bookkeeping is followed by a kernel without PDL, so counts, row fields, work lists, cos and sin
+can be read before that wait. A kernel without PDL may still `let_next_start`, if all that it writes is read only after
+a wait.
 """
 
 import os
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -21,34 +21,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from loopserve.ops.cuda import build
+from loopserve.ops.tiles import GpuInfo
 
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor  # a scalar or a block, inside a kernel
-
-
-class Compiler:
-    """Builds each CUDA source once, on the threads that Triton compiles on."""
-
-    def __init__(self, threads: ThreadPoolExecutor) -> None:
-        self._threads = threads
-        self.builds: dict[str, Future[bytes]] = {}
-
-    def build(self, source: str) -> None:
-        if source not in self.builds:
-            self.builds[source] = self._threads.submit(build.binary, source)
-
-
-ahead: ContextVar[Compiler] = ContextVar("ahead")
-"""Set while operations are compiled and not run."""
-
-
-class GpuInfo(NamedTuple):
-    multiprocessors: int
-    shared_bytes: int
-    hopper: bool
-    """Whether it has dependent launch and the tensor memory accelerator."""
-    runs_cuda: bool = False
-    """Whether the kernels in `hopper/` can be built for it. Later cards lack their matrix instruction."""
 
 
 @cache
@@ -68,11 +44,11 @@ def compiling() -> Iterator[bool]:
         yield False
         return
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
-        token = ahead.set(compiler := Compiler(threads))
+        token = build.ahead.set(compiler := build.Compiler(threads))
         try:
             yield True
         finally:
-            ahead.reset(token)
+            build.ahead.reset(token)
         for pending in compiler.builds.values():
             pending.result()
 
@@ -80,7 +56,7 @@ def compiling() -> Iterator[bool]:
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
     if options.get("PDL"):
         options["launch_pdl"] = True
-    kernel.run(*args, grid=grid, warmup=ahead.get(None) is not None, **options)
+    kernel.run(*args, grid=grid, warmup=build.ahead.get(None) is not None, **options)
 
 
 @triton.jit
@@ -91,14 +67,14 @@ def let_next_start(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_previous(PDL: tl.constexpr) -> None:
-    """At least one program of a chained kernel must get here, or the next kernel could overtake the previous."""
+    """At least one program of a PDL kernel must get here, or the next kernel could overtake the previous one."""
     if PDL:
         gdc_wait()
 
 
 @triton.jit
 def prefetch(start: Pointer, size: Value) -> None:
-    """Ask Hopper to bring `size` bytes from each address into L2. Both must be multiples of 16."""
+    """On Hopper, prefetch `size` bytes from each address into L2. Both must be multiples of 16."""
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
         "=r,l,r",

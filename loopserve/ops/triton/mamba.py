@@ -1,4 +1,4 @@
-"""Mamba-2, one position after another with the state in float32. So no chunking of a prompt changes a bit.
+"""Mamba-2, one position after another with the state in float32, so the chunking of a prompt changes no result.
 
 A program takes a run, which is the consecutive rows of one slot. A slot that is being rebuilt may have a run of prompt
 rows and a run of later, rebuilt rows in one tick, so prompt runs are launched first.
@@ -142,7 +142,7 @@ def _scan(
 @triton.jit
 def _softplus(x: Value) -> Value:
     small = tl.exp(-tl.abs(x))
-    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # where 1 + small would round
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # log1p, for when 1 + small would round
     return tl.maximum(x, 0.0) + tl.where(small < 0.03125, series, tl.log(1 + small))
 
 

@@ -1,4 +1,4 @@
-"""`logit_bias` and the penalties. Counts are taken afresh from the slot's history, so they need no upkeep."""
+"""`logit_bias` and the penalties. Tokens are counted from the slot's history each time, so no counts are kept."""
 
 import triton
 import triton.language as tl
@@ -9,11 +9,11 @@ from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import RESULT_WORDS, SCORE
 
 BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
-IN_PROMPT = tl.constexpr(1 << 30)
+IN_PROMPT = tl.constexpr(1 << 30)  # a flag in a token's tally, whose lower bits count its uses in the output
 
 
 @triton.jit
-def _penalised(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
+def _penalise(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
     repetition = tl.load(slots.repetition_penalty + slot)
     logit = tl.where(tally == 0, logit, tl.where(logit > 0, logit / repetition, logit * repetition))
     count = (tally & (IN_PROMPT - 1)).to(tl.float32)
@@ -25,7 +25,7 @@ def _penalised(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
 @triton.jit(do_not_specialize=["positions"])
 def _apply_penalties(
     all_logits: Pointer,
-    all_adjusted: Pointer,
+    all_penalised: Pointer,
     rows: Rows,
     slots: Slots,
     report: Report,
@@ -42,8 +42,8 @@ def _apply_penalties(
     slot = tl.load(rows.slot + row, has_logits, 0)
     if has_logits & (tl.load(rows.task + row) != SCORE) & (tl.load(slots.has_penalties + slot) != 0):
         logits = all_logits + logit_row.to(tl.int64) * VOCAB
-        adjusted = all_adjusted + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-        tallies = adjusted.to(tl.pointer_type(tl.int32))  # the row holds the counts until it is overwritten
+        penalised = all_penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+        tallies = penalised.to(tl.pointer_type(tl.int32))  # the row holds the counts until it is overwritten
         for start in range(0, VOCAB, BLOCK):
             token = start + tl.arange(0, BLOCK)
             tl.store(tallies + token, 0, token < VOCAB)
@@ -60,15 +60,15 @@ def _apply_penalties(
         listed = entry < tl.load(slots.bias_count + slot)
         biased = tl.load(bias_tokens + slot * BIAS_WIDTH + entry, listed, 0)
         value = tl.load(logits + biased) + tl.load(bias_values + slot * BIAS_WIDTH + entry, listed, 0.0)
-        value = _penalised(value, tl.load(tallies + biased, cache_modifier=".cg"), slots, slot)
+        value = _penalise(value, tl.load(tallies + biased, cache_modifier=".cg"), slots, slot)
         for start in range(0, VOCAB, BLOCK):
             token = start + tl.arange(0, BLOCK)
             tally = tl.load(tallies + token, token < VOCAB, 0, cache_modifier=".cg")
-            result = _penalised(tl.load(logits + token, token < VOCAB, 0.0), tally, slots, slot)
+            result = _penalise(tl.load(logits + token, token < VOCAB, 0.0), tally, slots, slot)
             tl.debug_barrier()
-            tl.store(adjusted + token, result, token < VOCAB)
+            tl.store(penalised + token, result, token < VOCAB)
         tl.debug_barrier()
-        tl.store(adjusted + biased, value, listed)
+        tl.store(penalised + biased, value, listed)
 
 
 def apply_penalties(state: DeviceState) -> None:

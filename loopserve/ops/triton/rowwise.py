@@ -1,4 +1,4 @@
-"""Kernels with one program per row: norms, RoPE angles and the gate. Their shape depends on the model alone."""
+"""Kernels with one program per row: norms, RoPE's cos and sin, and the exit gate. No shape depends on the batch."""
 
 import triton
 import triton.language as tl
@@ -70,9 +70,9 @@ def _embed(
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    LEADS: tl.constexpr,
+    STARTS_NEXT: tl.constexpr,
 ) -> None:
-    let_next_start(LEADS)
+    let_next_start(STARTS_NEXT)
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
         inside, fresh = at < WIDTH, tl.load(rows.depth + row) == 0
@@ -100,8 +100,8 @@ def embed(
         float(scale),
         eps,
         PITCH=state.hidden.shape[1],
-        LEADS=gpu_info(norm.device).hopper
-        and state.bucket.rows > 16,  # as timed: gains 1% at 32 rows, and loses 2% at 16
+        # Letting the next kernel start early gains 1% at 32 rows, and loses 2% at 16.
+        STARTS_NEXT=gpu_info(norm.device).hopper and state.bucket.rows > 16,
         **row_shape(state),
     )
 
@@ -126,7 +126,8 @@ def _add_norm(
     PDL: tl.constexpr,
 ) -> None:
     let_next_start(PDL)
-    # Four neighbours for each thread in every type. Changing layouts would take shared memory that the products need.
+    # Each thread holds four adjacent channels in every dtype, because converting between layouts would take shared
+    # memory that the GEMMs need. For prompts, cache hints on these loads and stores gain 1% at best.
     row, at = tl.program_id(0), tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside = at < WIDTH
     wanted = row < tl.load(count)
@@ -171,7 +172,7 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         state.branch.stride(0),
         float(rule.branch_scale),
         eps,
-        PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).apart,
+        PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).parallel,
         PITCH=out.shape[1],
         PDL=gpu.hopper,
         **row_shape(state),
@@ -232,6 +233,7 @@ def _gather_logit_rows(
 
 
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
+    # This kernel does not call `let_next_start`, because starting the head's GEMM beside it gains nothing.
     operands = state.report, state.rows.hidden_row, state.hidden, norm, state.normed, eps, float(scale)
     launch(_gather_logit_rows, (state.bucket.rows,), *operands, PITCH=state.hidden.shape[1], **row_shape(state))
 
@@ -264,15 +266,15 @@ def _norm_heads(
         x = tl.load(at, inside, 0.0).to(tl.float32)
         weight = tl.load(norms + tl.where(head < HEADS, 0, HEAD) + channel, inside, 0.0).to(tl.float32)
         x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps) * weight
-        turn = cos_sin + row * HEAD + pair
-        cos, sin = tl.load(turn, pair < HEAD // 2, 0.0), tl.load(turn + HEAD // 2, pair < HEAD // 2, 0.0)
+        rope = cos_sin + row * HEAD + pair
+        cos, sin = tl.load(rope, pair < HEAD // 2, 0.0), tl.load(rope + HEAD // 2, pair < HEAD // 2, 0.0)
         even, odd = tl.split(tl.reshape(x, (BH, BLOCK // 2, 2)))
         tl.debug_barrier()
         tl.store(at, tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (BH, BLOCK)), inside)
 
 
 def norm_heads(state: DeviceState, norms: Tensor, eps: float, layer: int) -> None:
-    """Norm and rotate Q and K where the product has left them."""
+    """Apply the per-head norms and RoPE to Q and K in place, after the QKV GEMM has stored them."""
     kv_heads, head_dim = state.pool.shape[3:]
     heads = state.query.shape[1] // head_dim
     launch(

@@ -1,20 +1,34 @@
-"""Gumbel-max sampling with hashed noise, and log-probabilities. One program per pick, with no sort."""
+"""Gumbel-max sampling with hashed noise, and log-probabilities. One program takes each logit row, without a sort."""
 
 import triton
 import triton.language as tl
 
 from loopserve.ops.state import DeviceState, Report, Rows, Slots
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.noise import hashed
 from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SCORE
 
 LOWEST = tl.constexpr(-float("inf"))
 
 
 @triton.jit
+def _mix(x: Value) -> Value:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def hashed(key_low: Value, key_high: Value, position: Value, index: Value) -> Value:
+    """Random bits that depend on nothing but the key, the position and the index."""
+    first = _mix(key_low.to(tl.uint32) ^ _mix(position.to(tl.uint32)))
+    second = _mix(key_high.to(tl.uint32) + _mix(first))
+    return _mix(_mix(index.to(tl.uint32) ^ first) ^ second)
+
+
+@triton.jit
 def _gumbel(bits: Value) -> Value:
     u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would round: those are the draws that let a rare token win.
+    # -log(1 - u) is taken by its series where 1 - u would round, because those draws let a rare token win.
     return -tl.log(tl.where(u < 0.03125, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u)))
 
 
@@ -25,7 +39,7 @@ def _block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOC
 
 
 @triton.jit
-def _survey(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+def _max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     """The highest logit, and the lowest, which is -inf if any is not finite."""
     high, low = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), -LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
@@ -36,7 +50,7 @@ def _survey(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _weigh(
+def _mass_from(
     logits: Pointer,
     high: Value,
     pivot: Value,
@@ -69,12 +83,12 @@ def _raise_cutoff(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> Value:
-    """The highest floor that keeps a mass of `needed`. Bisection, with both ends snapped to logits that occur."""
+    """The highest cutoff that keeps a mass of `needed`, by bisection with both ends snapped to logits that occur."""
     ceiling = tl.zeros((), tl.float32)
     while cutoff < ceiling:
         pivot = 0.5 * cutoff + 0.5 * ceiling
         pivot = tl.where(pivot > cutoff, pivot, ceiling)
-        mass, above, below = _weigh(logits, high, pivot, inverse_temperature, VOCAB, BLOCK)
+        mass, above, below = _mass_from(logits, high, pivot, inverse_temperature, VOCAB, BLOCK)
         cutoff, ceiling = tl.where(mass >= needed, above, cutoff), tl.where(mass >= needed, ceiling, below)
     return cutoff
 
@@ -132,9 +146,9 @@ def _choose(
     BLOCK: tl.constexpr,
     FINDS_CUTOFF: tl.constexpr,
 ) -> Value:
-    """The token, and with `FINDS_CUTOFF` the lowest logit that the filters kept. Logits count from `high`.
+    """The token, and with `FINDS_CUTOFF` the lowest logit that the filters kept. Logits are relative to `high`.
 
-    Top-p needs no search for its floor. If the winner among more tokens is one that top-p keeps, it is the winner
+    Top-p needs no search for its cutoff. If the winner among more tokens is one that top-p keeps, it is the winner
     among those too. If it is not, it and all below it are out, and the draw is repeated with the same noise.
     """
     inverse_temperature = tl.load(slots.inverse_temperature + slot)
@@ -147,7 +161,7 @@ def _choose(
             cutoff = _raise_cutoff(logits, high, cutoff, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
         needed = top_p
         if top_p < 1:
-            needed *= _weigh(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0]
+            needed *= _mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0]
             if FINDS_CUTOFF:
                 cutoff = _raise_cutoff(logits, high, cutoff, inverse_temperature, needed, VOCAB, BLOCK)
         token, drawing = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
@@ -155,7 +169,7 @@ def _choose(
             token = _draw(logits, high, cutoff, inverse_temperature, slots, slot, position, VOCAB, BLOCK)
             drawing = (top_p < 1) & (not FINDS_CUTOFF)
             if drawing:
-                mass, above, _ = _weigh(
+                mass, above, _ = _mass_from(
                     logits, high, tl.load(logits + token) - high, inverse_temperature, VOCAB, BLOCK, True
                 )
                 drawing, cutoff = mass >= needed, above
@@ -175,17 +189,17 @@ def _report(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Log-probabilities under the given floor and coldness. A coldness of 0 makes `token` certain."""
+    """Report log-probabilities under this cutoff and inverse temperature. With the latter at 0, `token` is certain."""
     log_mass = tl.where(
-        inverse_temperature == 0, 0.0, tl.log(_weigh(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
+        inverse_temperature == 0, 0.0, tl.log(_mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
     )
     own = tl.load(logits + token) - high
     tl.store(report.logprob + at, own * inverse_temperature - log_mass)
     if wanted >= 0:
-        ahead = tl.zeros((BLOCK,), tl.int32)
+        higher = tl.zeros((BLOCK,), tl.int32)
         for start in range(0, VOCAB, BLOCK):
-            ahead += (_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
-        tl.store(report.rank + at, tl.sum(ahead) + 1)
+            higher += (_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
+        tl.store(report.rank + at, tl.sum(higher) + 1)
         last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
         for place in range(wanted):
             last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
@@ -199,7 +213,7 @@ def _report(
 @triton.jit
 def _sample(
     all_logits: Pointer,
-    adjusted: Pointer,
+    penalised: Pointer,
     rows: Rows,
     slots: Slots,
     report: Report,
@@ -212,7 +226,7 @@ def _sample(
         logits, at = all_logits + logit_row.to(tl.int64) * VOCAB, logit_row * RESULT_WORDS
         row = tl.load(report.row + at)
         slot = tl.load(rows.slot + row)
-        high, low = _survey(logits, VOCAB, BLOCK)
+        high, low = _max_and_min(logits, VOCAB, BLOCK)
         cutoff, inverse_temperature = low - high, tl.full((), 1.0, tl.float32)
         if cutoff > LOWEST:
             if tl.load(rows.task + row) == SCORE:
@@ -220,8 +234,8 @@ def _sample(
             else:
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.has_penalties + slot) != 0:
-                    drawn = adjusted + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-                    top, bottom = _survey(drawn, VOCAB, BLOCK)
+                    drawn = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+                    top, bottom = _max_and_min(drawn, VOCAB, BLOCK)
                 position = tl.load(rows.position + row)
                 token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 wanted = tl.load(slots.logprobs + slot)

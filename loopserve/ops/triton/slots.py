@@ -69,16 +69,14 @@ def _prepare_rows(
         column = page_table + slot * loops * positions + position
         if COPIES:
             used = tl.load(slots.max_loops + slot, running & (depth == 0), 0)
-            for level in range(loops):
-                tl.store(
-                    column + level * positions, tl.load(new_records + row * loops + level, level < used), level < used
-                )
+            for loop in range(loops):
+                tl.store(column + loop * positions, tl.load(new_records + row * loops + loop, loop < used), loop < used)
             new_record = tl.load(new_records + row * loops, used > 0, SCRATCH_RECORD)
         else:
             used = running.to(tl.int32)
             new_record = tl.load(new_records + row, running, SCRATCH_RECORD)
-            for level in range(loops):
-                tl.store(column + level * positions, new_record, running & (level >= depth))
+            for loop in range(loops):
+                tl.store(column + loop * positions, new_record, running & (loop >= depth))
         tl.store(report.used + row, used, is_decode)
         tl.store(report.loops + row, tl.where(running, depth + 1, -depth), is_decode)
         tl.store(report.outcomes + row, tl.where(present, CONTINUES, REJECTED), is_decode)
@@ -112,7 +110,7 @@ def prepare_rows(state: DeviceState) -> None:
 
 
 @triton.jit
-def _leave(
+def _apply_exit_rule(
     rows: Rows,
     slots: Slots,
     windows: Windows,
@@ -125,27 +123,29 @@ def _leave(
     RULE: tl.constexpr,
     PRELUDE: tl.constexpr,
 ) -> Value:
-    """Which of the `looping` rows, each of which has just run a loop, leave."""
+    """Returns which of the `looping` rows exit after the loop that they have just run, and updates their windows."""
     slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
     hidden_row = tl.load(rows.hidden_row + row, looping, 0)
     since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.exit_threshold + slot)
-    judged = looping & (loops > PRELUDE)
+    rule_applies = looping & (loops > PRELUDE)
     if RULE == GATE:
-        survival = tl.load(windows.survival + hidden_row) * (1 - tl.sigmoid(tl.load(gate + row, judged, 0.0)))
-        tl.store(windows.survival + hidden_row, survival, judged)
-        since_rule += ((since_rule > 0) | (judged & (1 - survival >= threshold) & (threshold < 1))).to(tl.int32)
+        survival = tl.load(windows.survival + hidden_row) * (1 - tl.sigmoid(tl.load(gate + row, rule_applies, 0.0)))
+        tl.store(windows.survival + hidden_row, survival, rule_applies)
+        since_rule += ((since_rule > 0) | (rule_applies & (1 - survival >= threshold) & (threshold < 1))).to(tl.int32)
     elif RULE == STATE_CHANGE:
-        since_rule += ((since_rule > 0) | (judged & (tl.load(gate + row, judged, 0.0) < threshold))).to(tl.int32)
+        since_rule += ((since_rule > 0) | (rule_applies & (tl.load(gate + row, rule_applies, 0.0) < threshold))).to(
+            tl.int32
+        )
     else:
         since_rule += (since_rule > 0).to(tl.int32)
     by_rule = (since_rule > tl.load(slots.exit_delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
     traced = looping & (position < tl.load(slots.trace_end + slot))
-    leaves = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
-    leaves = (looping & (leaves | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
+    exits = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
+    exits = (looping & (exits | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
     tl.store(windows.since_rule + hidden_row, since_rule, looping)
     tl.store(windows.depth + hidden_row, loops, looping)
-    tl.store(windows.exited + hidden_row, leaves, looping)
-    return leaves
+    tl.store(windows.exited + hidden_row, exits, looping)
+    return exits
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -170,10 +170,10 @@ def _decide_exits(
             tl.load(rows.position + row, row < decoding, -1),
             tl.load(rows.exited + row, row < decoding, 0),
         )
-        leaves = _leave(rows, slots, windows, row, position, position >= 0, gate, trace, positions, RULE, CODA)
-        tl.store(rows.last + row, leaves, row < decoding)
+        exits = _apply_exit_rule(rows, slots, windows, row, position, position >= 0, gate, trace, positions, RULE, CODA)
+        tl.store(rows.last + row, exits, row < decoding)
         if CODA:
-            waited += tl.sum(leaves | exited)
+            waited += tl.sum(exits | exited)
             running += tl.sum(((position >= 0) | (exited != 0)).to(tl.int32))
             prefill_ends += tl.sum(tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
     due = (waited >= running) | (prefill_ends > 0)
@@ -190,11 +190,11 @@ def _decide_exits(
                 (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0), DRAFT, task
             )
         task = tl.where(ends, SAMPLE, task)
-        wakes = (row < decoding) & (exited != 0)
-        slot = tl.load(rows.slot + row, wakes, 0)
-        position = tl.load(slots.position + slot, wakes, 0) + row // decode_seqs
-        tl.store(rows.position + row, position, wakes)
-        tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, wakes)
+        waiting = (row < decoding) & (exited != 0)
+        slot = tl.load(rows.slot + row, waiting, 0)
+        position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
+        tl.store(rows.position + row, position, waiting)
+        tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, waiting)
         tl.store(rows.ends + row, ends.to(tl.int32), row < decoding)
         tl.store(rows.task + row, task, row < decoding)
         has_logits = task != NOTHING

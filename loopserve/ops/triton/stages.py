@@ -1,4 +1,4 @@
-"""For models with a prelude and a coda: the rows of each stage, and the state that goes round the loop."""
+"""For models with a prelude and a coda: the rows of each stage, and the state that is carried from loop to loop."""
 
 import math
 from dataclasses import replace
@@ -9,8 +9,8 @@ import triton.language as tl
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DeviceState, Rows, Stage
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.noise import hashed
 from loopserve.ops.triton.rowwise import row_shape
+from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
 
 PRELUDE = tl.constexpr(int(Stage.PRELUDE))
@@ -108,11 +108,11 @@ def _init_state(
         bits = hashed(seed, seed ^ -1, tl.load(rows.position + row), at)
         wanted = (((bits & 0x7FFFFF).to(tl.float32) + 0.5) * 2.0**-22 - 1) * KEPT_MASS
         x = tl.zeros((BLOCK,), tl.float32)
-        for _ in range(12):  # Newton's method for erf(x) = wanted, which closes in from zero's side
+        for _ in range(12):  # Newton's method for erf(x) = wanted, which converges from the side of zero
             x += (wanted - tl.erf(x)) * tl.exp(x * x) * 0.886226925452758
-        hidden_row = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
-        tl.store(hidden_row, x * 2.0**0.5 * spread, at < WIDTH)
-        tl.store(hidden_row + WIDTH, tl.load(residual + row * WIDTH + at, at < WIDTH), at < WIDTH)
+        target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        tl.store(target, x * 2.0**0.5 * spread, at < WIDTH)
+        tl.store(target + WIDTH, tl.load(residual + row * WIDTH + at, at < WIDTH), at < WIDTH)
 
 
 def init_state(state: DeviceState, spread: float) -> None:
@@ -154,11 +154,11 @@ def _store_state(
 ) -> None:
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
-        hidden_row = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
         new = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
-        change = new - tl.load(hidden_row, at < WIDTH, 0.0)
+        change = new - tl.load(target, at < WIDTH, 0.0)
         tl.store(gate + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
-        tl.store(hidden_row, new, at < WIDTH)
+        tl.store(target, new, at < WIDTH)
 
 
 def store_state(state: DeviceState) -> None:

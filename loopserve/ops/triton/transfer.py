@@ -11,7 +11,7 @@ from loopserve.ops.triton.launch import Pointer, Value, launch
 @triton.jit(do_not_specialize=["stride"])
 def _apply_commands(ring: Pointer, turn: Pointer, words: Pointer, stride: Value, BLOCK: tl.constexpr) -> None:
     message, lane = ring + tl.load(turn) * stride, tl.arange(0, 256)
-    # One thread reads the count. Reads of one host address queue up, at about a microsecond for each warp.
+    # One thread reads the count. Reads of one host address are serialised, at about a microsecond for each warp.
     count = tl.sum(tl.load(message + lane, lane == 0, 0, volatile=True))
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
