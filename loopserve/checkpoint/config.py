@@ -14,7 +14,7 @@ MAX_LAYERS = 1024
 MAX_LOOPS = 256
 
 Neutral: TypeAlias = Mapping[str, tuple[object, ...]]
-"""Options that change the forward pass, each with the values that leave it as it is built here."""
+"""Options that change the forward pass, each with the values that loopserve supports."""
 
 check = Checker(CheckpointError)
 

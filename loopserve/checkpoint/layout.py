@@ -21,7 +21,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:
-    """File name -> the tensors to take from it, or None for all.
+    """Maps each weight file's name to the tensors to take from it, or to None for all.
 
     `names` lists the top-level files of the checkpoint that errors call `label`. Only the index has to be in `folder`.
     """
@@ -55,7 +55,7 @@ def _read_index(path: Path) -> dict[str, list[str]]:
 
 
 def _is_shard_name(name: object) -> bool:
-    """Judged by name, since files in the Hub's cache are links that do lead out of their folder."""
+    """Checks the name and not the resolved path, since files in the Hub's cache are links that leave their folder."""
     if not isinstance(name, str) or not name.isprintable():
         return False
     return name.endswith(".safetensors") and PureWindowsPath(name).name == name  # splits at both kinds of slash

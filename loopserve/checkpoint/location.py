@@ -1,4 +1,4 @@
-"""From what a user calls a model to the folder that holds it."""
+"""Resolves a model's name, path or Hub id to the folder that holds it."""
 
 import os
 import stat

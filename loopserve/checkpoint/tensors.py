@@ -1,19 +1,24 @@
-"""The tensors of a checkpoint, in one safetensors file or in shards."""
+"""Reads the tensors of a checkpoint, from one safetensors file or from shards, with progress on stderr."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from safetensors import SafetensorError, safe_open
 
 from loopserve.checkpoint.layout import INDEX, file_names, weight_files
-from loopserve.checkpoint.progress import loading
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     import torch
+
+WORTH_SHOWING = 100_000_000  # bytes; anything smaller is read before a bar could be seen
 
 
 class TensorFiles:
@@ -22,7 +27,7 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        """In safetensors' spelling, such as "BF16"."""
+        """The dtypes have safetensors' names, such as "BF16"."""
         self._contents: dict[Path, list[str]] = {}
         self._bytes = 0
         for name, listed in weight_files(folder, file_names(folder), str(folder)).items():
@@ -30,7 +35,7 @@ class TensorFiles:
 
     def read(self, progress: bool = False) -> Iterator[tuple[str, "torch.Tensor"]]:
         """Each tensor once, on the CPU. A tensor may be a view of its mapped file, so copy what must outlive that."""
-        with loading(self._bytes, progress) as advance:
+        with _progress(self._bytes, progress) as advance:
             for path, names in self._contents.items():
                 with _open(path, "pt") as file:
                     for name in names:
@@ -73,3 +78,18 @@ def _open(path: Path, framework: str) -> Iterator[Any]:
         raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from error
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or corrupt ({error}). Download or copy it again.") from error
+
+
+@contextmanager
+def _progress(total_bytes: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each count of bytes read. A terminal gets a bar, and a log gets one line."""
+    if not wanted or total_bytes < WORTH_SHOWING:
+        yield lambda _: None
+    elif not (console := Console(stderr=True)).is_interactive:
+        print(f"Loading weights ({decimal(total_bytes)})", file=sys.stderr, flush=True)
+        yield lambda _: None
+    else:
+        columns = ("Loading weights", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task("", total=total_bytes)
+            yield lambda count: bar.advance(task, count)

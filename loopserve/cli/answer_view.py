@@ -1,17 +1,21 @@
-"""Shows one answer as it grows, each token in the colour of its loops."""
+"""Shows one answer as it grows, each token in the colour of its loop count, and then its log-probabilities."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from loopserve.cli.palette import colour
-from loopserve.cli.scores import show_scores
+from rich.cells import cell_len
+
 from loopserve.cli.terminal import Terminal, count
-from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
+
+# These are among the eight standard colours, so they stay distinct on any terminal and follow its theme.
+_COLOURS = ("green", "cyan", "yellow", "magenta")
 
 
 class AnswerView:
@@ -61,3 +65,43 @@ class AnswerView:
 
     def _write(self, text: str, depth: int) -> None:
         self._terminal.write(text, colour(depth, self._num_loops))
+
+
+def colour(depth: int, num_loops: int) -> str:
+    """If there are more loops than colours, each colour covers a range. Depths past `num_loops` get the last."""
+    return "" if num_loops == 1 else _COLOURS[(min(depth, num_loops) * len(_COLOURS) - 1) // num_loops]
+
+
+def show_legend(terminal: Terminal, num_loops: int) -> None:
+    if num_loops == 1 or not terminal.coloured:
+        return
+    terminal.write("Loops behind each token:", "dim")
+    for name, group in groupby(range(1, num_loops + 1), lambda depth: colour(depth, num_loops)):
+        first, *rest = group
+        terminal.write(" ")
+        terminal.write(f" {first}-{rest[-1]} " if rest else f" {first} ", f"reverse {name}")
+    terminal.end_line()
+
+
+def show_scores(
+    terminal: Terminal,
+    title: str,
+    token_ids: Sequence[int],
+    positions: Sequence[dict[int, Logprob] | None],
+    top: int,
+) -> None:
+    """One row for each token that has a score, with the `top` likeliest tokens at its position."""
+    scored = [(token, scores) for token, scores in zip(token_ids, positions, strict=True) if scores is not None]
+    rows = [(title, "logprob", "likeliest" if top else "")]
+    for token, scores in scored:
+        likeliest = sorted(scores.items(), key=lambda item: item[1].rank)[:top]
+        others = "  ".join(f"{_label(other, score)} {score.logprob:z.3f}" for other, score in likeliest)
+        rows.append((_label(token, scores[token]), f"{scores[token].logprob:z.3f}", others))
+    width = max(cell_len(label) for label, _, _ in rows)
+    for at, (label, logprob, others) in enumerate(rows):
+        padding = " " * (width - cell_len(label))
+        terminal.line(f"  {label}{padding} {logprob:>8}  {others}".rstrip(), "" if at else "dim")
+
+
+def _label(token: int, score: Logprob) -> str:
+    return repr(score.decoded_token) if score.decoded_token else str(token)

@@ -46,7 +46,7 @@ def _root(
 
 
 def _prepare_streams() -> None:
-    """A model can say what the locale cannot spell, and a bad byte in a chat should cost one turn only."""
+    """Keeps running when the locale cannot encode a model's text, or when a chat's input has an invalid byte."""
     for name in ("stdin", "stdout"):
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, io.TextIOWrapper(io.BytesIO()))

@@ -25,7 +25,7 @@ _LOG_EVERY_SECONDS = 10.0
 
 def run_batch(engine: "EngineProtocol", job: Job, path: Path) -> None:
     terminal = Terminal(stderr=True)
-    # Results that go to the screen would tear a bar.
+    # Results that are printed to the same terminal would garble a progress bar.
     draw_bar = terminal.console.is_interactive and not (path == STANDARD_STREAM and Terminal().console.is_terminal)
     tally = Tally(engine, job.params)
     with (
@@ -34,9 +34,9 @@ def run_batch(engine: "EngineProtocol", job: Job, path: Path) -> None:
         open_results(path, job.entries) as results,
         suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and the finished results are still written
         _progress(terminal, len(job.entries), draw_bar) as advance,
-        closing(job.run(engine, interrupt)) as news,
+        closing(job.run(engine, interrupt)) as new_outputs,
     ):
-        for index, output in news:
+        for index, output in new_outputs:
             tally.add(output)
             results.add(index, output)
             if output.finished:
@@ -53,7 +53,7 @@ def run_batch(engine: "EngineProtocol", job: Job, path: Path) -> None:
 
 @contextmanager
 def _frozen_heap() -> Iterator[None]:
-    """Results set off full garbage collections, and one that walked PyTorch's objects would idle the GPU."""
+    """Hides existing objects from the garbage collector, since a pass over PyTorch's would leave the GPU idle."""
     gc.freeze()
     try:
         yield

@@ -92,8 +92,8 @@ def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams
     """Streams one reply, and returns as much of it as was shown."""
     tally, view, sample = Tally(engine, params), None, None
     prompts = [{"messages": messages}]
-    with deferred_interrupt() as interrupt, closing(run_prompts(engine, prompts, params, interrupt)) as news:
-        for _, output in news:
+    with deferred_interrupt() as interrupt, closing(run_prompts(engine, prompts, params, interrupt)) as new_outputs:
+        for _, output in new_outputs:
             tally.add(output)
             sample = output.outputs[0]
             view = view or AnswerView(terminal, engine, params, output)

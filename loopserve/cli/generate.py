@@ -7,13 +7,12 @@ import typer
 
 from loopserve.checks import Checker
 from loopserve.cli.batch import run_batch
-from loopserve.cli.errors import InputError
 from loopserve.cli.job import Job
 from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
 from loopserve.cli.prompt_files import PromptEntry, read_prompts
 from loopserve.cli.result_file import check_output
 from loopserve.cli.stream import stream_answers
-from loopserve.cli.terminal import busy
+from loopserve.cli.terminal import InputError, busy
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM

@@ -1,13 +1,13 @@
-"""Runs a list of prompts through the engine, a window at a time."""
+"""Runs a list of prompts through the engine, with a bounded number submitted at once."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from loopserve.cli.errors import InputError
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.prompt_files import PromptEntry
+from loopserve.cli.terminal import InputError
 from loopserve.errors import InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
@@ -29,13 +29,13 @@ def run_prompts(
     engine: "EngineProtocol", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt, replicas: int = 1
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
-    # Twice what runs at once, so that a freed slot always finds a request waiting.
-    window = replicas * max(2, 2 * engine.config.max_num_seqs // params.n)
+    # Submit twice as many as can run, so that a freed slot always finds a request waiting.
+    max_in_flight = replicas * max(2, 2 * engine.config.max_num_seqs // params.n)
     waiting = enumerate(prompts)
     running: dict[str, int] = {}
     try:
         while not interrupt:
-            for index, prompt in islice(waiting, window - len(running)):
+            for index, prompt in islice(waiting, max_in_flight - len(running)):
                 engine.add_request(str(index), prompt, params)
                 running[str(index)] = index
             if not running:
@@ -44,7 +44,7 @@ def run_prompts(
                 index = running.pop(output.request_id) if output.finished else running[output.request_id]
                 yield index, output
     except KeyboardInterrupt:
-        running.clear()  # a step was cut in half, so the engine is only fit to be closed
+        running.clear()  # a step was cut in half, so the engine can only be closed
         raise
     finally:
         for request_id in running:

@@ -5,9 +5,8 @@ import re
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loopserve.cli.errors import InputError
-from loopserve.cli.flag_groups import FlagGroup, Spelling, with_flags
-from loopserve.cli.terminal import note
+from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, with_flags
+from loopserve.cli.terminal import InputError, note
 from loopserve.config import EngineConfig
 from loopserve.params import SamplingParams
 
@@ -56,10 +55,10 @@ def _trace(text: str) -> list[int]:
 
 class EngineFlags(FlagGroup):
     target = EngineConfig
-    spellings: ClassVar = {
-        "model": Spelling(names=("--model", "-m")),
-        "kv_cache_memory_bytes": Spelling(str, _size),
-        "hf_overrides": Spelling(str, _overrides),
+    syntax: ClassVar = {
+        "model": FlagSyntax(names=("--model", "-m")),
+        "kv_cache_memory_bytes": FlagSyntax(str, _size),
+        "hf_overrides": FlagSyntax(str, _overrides),
     }
     without_flag = ("seed",)  # --seed is the sampling seed
 
@@ -73,12 +72,12 @@ class EngineFlags(FlagGroup):
 
 class SamplingFlags(FlagGroup):
     target = SamplingParams
-    spellings: ClassVar = {
-        "n": Spelling(names=("--n", "-n")),
-        "logit_bias": Spelling(list[str], lambda texts: dict(map(_bias, texts)), hint=" As in 42=-5." + _REPEATS),
-        "stop": Spelling(list[str], hint=_REPEATS),
-        "stop_token_ids": Spelling(list[int], names=("--stop-token-id",), hint=_REPEATS),
-        "exit_trace": Spelling(str, _trace),
+    syntax: ClassVar = {
+        "n": FlagSyntax(names=("--n", "-n")),
+        "logit_bias": FlagSyntax(list[str], lambda texts: dict(map(_bias, texts)), hint=" As in 42=-5." + _REPEATS),
+        "stop": FlagSyntax(list[str], hint=_REPEATS),
+        "stop_token_ids": FlagSyntax(list[int], names=("--stop-token-id",), hint=_REPEATS),
+        "exit_trace": FlagSyntax(str, _trace),
     }
 
     def params(self) -> SamplingParams:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopserve.cli.errors import InputError
 from loopserve.cli.tables import find_header, read_column
+from loopserve.cli.terminal import InputError
 from loopserve.cli.text_files import file_name, read_lines
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
@@ -62,7 +62,7 @@ def _unfenced(lines: list[str]) -> list[str]:
 
 
 def _looks_like_table(lines: Sequence[str]) -> bool:
-    """Spreadsheets save tab-separated tables as .txt, and a pipe has no name. But prose can say "prompt" too."""
+    """Detects a table in a .txt file or a pipe, without taking prose that contains "prompt" for a header."""
     header = find_header(lines)
     if header is None:
         return False

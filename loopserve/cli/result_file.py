@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from loopserve.cli.errors import InputError
 from loopserve.cli.prompt_files import PromptEntry
+from loopserve.cli.terminal import InputError
 from loopserve.cli.text_files import STANDARD_STREAM
 from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -32,7 +32,7 @@ def check_output(path: Path, source: Path | None) -> None:
         status = path.stat()
         if source is not None and stat.S_ISREG(status.st_mode) and os.path.samestat(status, _status(source)):
             raise InputError(f"--output {path} is the input file. Choose another name")
-        # To open a named pipe and close it again would end its reader.
+        # Opening and closing a named pipe would send its reader an end of file.
         if not stat.S_ISFIFO(status.st_mode):
             path.open("ab").close()
 
@@ -62,7 +62,7 @@ class ResultWriter:
         self._held: dict[int, RequestOutput] = {}
         self._next = 0
         self.written = 0
-        """Samples."""
+        """The number of samples written so far."""
 
     def add(self, index: int, output: RequestOutput) -> None:
         """Takes the latest output of prompt `index`, finished or not."""

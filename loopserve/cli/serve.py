@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from loopserve.cli.errors import InputError
 from loopserve.cli.flag_groups import FlagGroup
 from loopserve.cli.options import EngineFlags, with_flags
+from loopserve.cli.terminal import InputError
 from loopserve.server.listener import bind
 from loopserve.server.settings import KEY_VARIABLE, ServerSettings
 

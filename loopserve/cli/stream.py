@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from loopserve.cli.answer_view import AnswerView
+from loopserve.cli.answer_view import AnswerView, show_legend, show_scores
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import Job
-from loopserve.cli.palette import show_legend
 from loopserve.cli.prompt_files import PromptEntry
-from loopserve.cli.scores import show_scores
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal
 from loopserve.outputs import RequestOutput
@@ -32,8 +30,8 @@ def stream_answers(engine: "EngineProtocol", job: Job) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     tally = Tally(engine, job.params)
-    with deferred_interrupt() as interrupt, closing(job.run(engine, interrupt)) as news:
-        outputs = _LatestOutputs(news, tally)
+    with deferred_interrupt() as interrupt, closing(job.run(engine, interrupt)) as new_outputs:
+        outputs = _LatestOutputs(new_outputs, tally)
         for index, entry in enumerate(job.entries):
             if interrupt:
                 break
@@ -52,15 +50,15 @@ def stream_answers(engine: "EngineProtocol", job: Job) -> None:
 class _LatestOutputs:
     """Steps the engine on behalf of the answer on screen, and keeps the latest output of all others."""
 
-    def __init__(self, news: Iterator[tuple[int, RequestOutput]], tally: Tally) -> None:
-        self._news, self._tally = news, tally
+    def __init__(self, new_outputs: Iterator[tuple[int, RequestOutput]], tally: Tally) -> None:
+        self._new_outputs, self._tally = new_outputs, tally
         self._latest: dict[int, RequestOutput] = {}
 
     def follow(self, index: int) -> Iterator[RequestOutput]:
         """What prompt `index` has so far, then each new output of it."""
         if index in self._latest:
             yield self._latest[index]
-        for source, output in self._news:
+        for source, output in self._new_outputs:
             self._tally.add(output)
             self._latest[source] = output
             if source == index:

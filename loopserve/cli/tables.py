@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from loopserve.cli.errors import InputError
+from loopserve.cli.terminal import InputError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -16,7 +16,7 @@ _LONGEST_CELL = 2**31 - 1
 
 class Header(NamedTuple):
     at: int
-    """Index of its line."""
+    """The index of the header's line."""
     delimiter: str
     names: list[str]
 

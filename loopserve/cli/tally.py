@@ -73,7 +73,7 @@ class Tally:
         return 0.0 if self._copies_kv else 1 - used / full
 
     def _records(self) -> tuple[int, int]:
-        """Those that generated positions took, and would have taken at full depth."""
+        """The records that generated positions took, and those that they would have taken at full depth."""
         return self._loops + self._positions * self._prelude, self._positions * (self._max_loops + self._prelude)
 
     def _kv(self) -> str:

@@ -1,4 +1,4 @@
-"""Writes to the terminal. Text from models, users and files is shown and never interpreted."""
+"""Writes output and errors to the terminal. Text from models, users and files is shown and never interpreted."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -6,11 +6,17 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from loopserve.errors import LoopserveError
+
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
+class InputError(LoopserveError, ValueError):
+    """An argument or a file is refused."""
+
+
 def visible(text: str) -> str:
-    """Spells out the characters that a terminal would obey."""
+    """Escapes control characters, which a terminal would otherwise act on."""
     return text.translate(_CONTROLS)
 
 
@@ -52,7 +58,7 @@ def complain(message: str) -> None:
 
 
 def busy(message: str) -> AbstractContextManager[object]:
-    """A spinner for the length of a block, if somebody is watching."""
+    """A spinner for the length of a block, if standard error is a terminal."""
     console = Terminal(stderr=True).console
     return console.status(message) if console.is_interactive else nullcontext()
 

@@ -5,8 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from loopserve.cli.errors import InputError
-from loopserve.cli.terminal import note
+from loopserve.cli.terminal import InputError, note
 
 STANDARD_STREAM = Path("-")
 

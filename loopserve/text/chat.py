@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, rendered in a sandbox with the conventions of Hugging Face templates."""
+"""Checks chat messages, and renders a checkpoint's template in a sandbox with Hugging Face's conventions."""
 
 import json
 import os
@@ -17,7 +17,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.jsonfile import read_text
-from loopserve.text.messages import plain_messages
 
 _check = Checker(InvalidRequestError)
 
@@ -34,7 +33,7 @@ class ChatTemplate:
 
     def render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any] | None = None) -> str:
         fixed = {
-            "messages": plain_messages(messages, self._assistant_role),
+            "messages": _plain_messages(messages, self._assistant_role),
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
         }
         extra = {} if extra is None else extra
@@ -69,7 +68,7 @@ class ChatTemplate:
 
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
-    """Template name -> source."""
+    """The source of each of the checkpoint's templates, by name."""
     if os.path.lexists(path := folder / "chat_template.jinja"):
         return {"default": read_text(path)}
     entries = config.get("chat_template") or []
@@ -114,3 +113,35 @@ def _compile(source: str) -> jinja2.Template:
     environment.filters["tojson"] = _tojson
     functions = {"raise_exception": _raise_exception, "strftime_now": lambda format: datetime.now().strftime(format)}
     return environment.from_string(source, globals=functions)
+
+
+def _plain_messages(messages: object, assistant_role: str) -> list[dict[str, Any]]:
+    """Copies of the messages, each with one string as its content and the template's name for the assistant.
+
+    Other fields pass through.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise _check.refuse("messages", "a list of at least one message", messages)
+    return [_plain_message(f"messages[{index}]", message, assistant_role) for index, message in enumerate(messages)]
+
+
+def _plain_message(name: str, message: object, assistant_role: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise _check.refuse(name, "an object with a role and content", message)
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or not role:
+        raise _check.refuse(f"{name}.role", "a name such as 'user'", role)
+    if content is None and (role == "assistant" or message.get("tool_calls")):
+        content = ""
+    elif isinstance(content, list | tuple):
+        content = "\n".join(_part_text(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+    elif not isinstance(content, str):
+        raise _check.refuse(f"{name}.content", "a string or a list of text parts", content)
+    return {**message, "role": assistant_role if role == "assistant" else role, "content": content}
+
+
+def _part_text(name: str, part: object) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+    raise _check.refuse(name, 'a text part, {"type": "text", "text": "..."}', part)

@@ -1,9 +1,48 @@
-"""Turning one sample's tokens into text as they arrive."""
+"""Turns one sample's tokens into text as they arrive, up to the first stop string."""
 
+from bisect import bisect_left
 from codecs import utf_8_decode
+from collections.abc import Iterable
 
 from loopserve.text.pieces import Pieces
-from loopserve.text.stops import StopStrings
+
+
+class StopStrings:
+    """A set of stop strings. It has no state, so streams share one.
+
+    A search keeps only the longest suffix of the text that is a prefix of a stop string, as Aho-Corasick does. It uses
+    a sorted list, since an automaton costs time and memory per character, and a request may bring a million.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._sorted = sorted(set(stops))
+        self._initials = frozenset(stop[0] for stop in self._sorted)
+        endings: dict[str, list[str]] = {}
+        for stop in sorted(self._sorted, key=len, reverse=True):
+            endings.setdefault(stop[-1], []).append(stop)
+        self._ending_in = {char: tuple(group) for char, group in endings.items()}
+
+    def scan(self, held: str, text: str) -> tuple[str, str, str | None]:
+        """Add `text` to what the last scan held back. Returns the text to release, the text to hold, and the match.
+
+        The stop string that is complete first wins, and of two that end together the longer one. So the result does
+        not depend on where the text was cut into pieces.
+        """
+        if not held and self._initials.isdisjoint(text):
+            return text, "", None
+        whole = held + text
+        start = 0
+        for end, char in enumerate(text, len(held) + 1):
+            while start < end and not (whole[start] in self._initials and self._begins_a_stop(whole[start:end])):
+                start += 1
+            if start < end and whole.endswith(candidates := self._ending_in.get(char, ()), start, end):
+                stop = next(stop for stop in candidates if whole.endswith(stop, start, end))
+                return whole[: end - len(stop)], "", stop
+        return whole[:start], whole[start:], None
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
 
 
 class TextStream:

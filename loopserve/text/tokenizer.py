@@ -12,10 +12,8 @@ from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.jsonfile import read_json, read_text
 from loopserve.text.chat import ChatTemplate
-from loopserve.text.pieces import Pieces
-from loopserve.text.pipeline import max_token_chars
-from loopserve.text.stops import StopStrings
-from loopserve.text.stream import TextStream
+from loopserve.text.pieces import Pieces, max_token_chars
+from loopserve.text.stream import StopStrings, TextStream
 
 _ALWAYS_SHOWN = ("<think>", "</think>")
 _LONGEST_BLANK_PROMPT = 16  # a longer prompt is taken to hold text, so that no stream has to read it all
@@ -36,7 +34,7 @@ class Tokenizer:
     max_token_chars: int | None
     """The most input characters that one token stands for, or None if there is no limit.
 
-    Characters that the vocabulary cannot spell, and that `encode` therefore drops, are not counted.
+    Characters that the vocabulary cannot represent, and that `encode` therefore drops, are not counted.
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, template: ChatTemplate, named_tokens: Mapping[str, str]) -> None:

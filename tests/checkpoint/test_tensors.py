@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from loopserve.checkpoint import TensorFiles, progress
+from loopserve.checkpoint import TensorFiles
 from loopserve.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -122,7 +122,7 @@ def test_progress_suits_the_size_and_the_terminal(sharded, capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_COMPATIBLE", "0")
     assert shown(True) == ""
-    monkeypatch.setattr(progress, "WORTH_SHOWING", 1)
+    monkeypatch.setattr("loopserve.checkpoint.tensors.WORTH_SHOWING", 1)
     assert shown(False) == ""
     line = shown(True)
     assert line.startswith("Loading weights (") and line.count("\n") == 1 and "\x1b" not in line

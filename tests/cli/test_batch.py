@@ -126,7 +126,7 @@ def test_failed_answers_are_reported_and_fail_the_run(run, source, target, tmp_p
     assert [(line["finish_reason"], "not finite" in line["error"]) for line in records(target)] == [("error", True)] * 2
 
 
-def test_the_engine_holds_a_bounded_window():
+def test_the_engine_holds_a_bounded_number_of_requests():
     finished, held = [], []
     with LLM(device="cpu", max_num_seqs=2) as llm:
         for index, output in run_prompts(llm.engine, ["1+1="] * 12, SamplingParams(max_tokens=2), Interrupt()):

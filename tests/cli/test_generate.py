@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from loopserve import SamplingParams, __version__
+from loopserve.cli.answer_view import colour
 from loopserve.cli.options import EngineFlags, SamplingFlags
-from loopserve.cli.palette import colour
 
 SUM, WORKING = "96+149-30=", "245-30=215"
 

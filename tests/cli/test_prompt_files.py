@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from loopserve.cli.errors import InputError
 from loopserve.cli.prompt_files import PromptEntry, read_prompts
+from loopserve.cli.terminal import InputError
 
 PROMPTS = ["12+34=", "Café, déjà vu; 5 €", 'two\nlines with "quotes"']
 
