@@ -149,7 +149,7 @@ def test_suites_share_an_engine_and_its_runs_and_the_plot_reads_them(capsys, mon
     assert "cannot share a figure" in capsys.readouterr().err
 
 
-def test_arranged_weights_guess_as_well_as_was_asked_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
+def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 4096}
     monkeypatch.setitem(SHAPES, "ouro-small", OURO_SMALL | sizes)
     monkeypatch.setitem(

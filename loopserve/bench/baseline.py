@@ -1,4 +1,4 @@
-"""Other ways to generate, beside the engine in the same process."""
+"""Compares the engine with other ways to generate, which run in the same process."""
 
 import gc
 import logging
@@ -26,29 +26,29 @@ PROMPT, OUTPUT = 32, 64
 _log = logging.getLogger(__name__)
 
 
-class Rival(Protocol):
-    """Warmed up for one size of batch, prompt and output."""
+class Baseline(Protocol):
+    """Another way to generate, which is warmed up for one batch size, prompt length and output length."""
 
     def generate(self, prompts: list[list[int]]) -> list[list[int]]: ...
 
 
-def _rival_rate(setup: Setup, workload: Workload, make: Callable[[Platform, int, int, int], Rival]) -> float:
-    """A rival's batch moves in step, so each wave of requests takes equally long, and one is run."""
+def _baseline_rate(setup: Setup, workload: Workload, make: Callable[[Platform, int, int, int], Baseline]) -> float:
+    """A baseline uses static batching, so every wave of requests takes equally long, and only one is run."""
     worker = setup.suspended_engine().worker
     prompts, seconds = [prompt for prompt, _ in replace(workload, waves=1).requests(worker.model.shape)], []
-    gc.collect()  # the previous rival's KV
+    gc.collect()  # frees the previous baseline's KV
     worker.platform.empty_cache()
     with worker.platform.active():
-        rival = make(worker.platform, workload.concurrency, workload.prompt, workload.output)
+        baseline = make(worker.platform, workload.concurrency, workload.prompt, workload.output)
         for _ in range(setup.repeats):
             start = time.perf_counter()
-            tokens = sum(map(len, rival.generate(prompts)))
+            tokens = sum(map(len, baseline.generate(prompts)))
             seconds.append(time.perf_counter() - start)
     return tokens / median(seconds)
 
 
 def _beside_engine(setup: Setup, workload: Workload, theirs: float | None) -> Row:
-    """At full depth the work is equal. A rival cannot leave early."""
+    """The engine's rate at full depth, where it does the same work as a baseline, and with early exit."""
     full, early = (median(run.rate for run in setup.runs(own)) for own in (replace(workload, mix=FULL_DEPTH), workload))
     return {
         "full_depth_tokens_per_s": full,
@@ -64,7 +64,7 @@ def stand_in(setup: Setup) -> Iterator[Row]:
         engine = setup.suspended_engine()
         spec, batch = engine.worker.spec, workload.concurrency
         theirs, decoding = max(
-            (_rival_rate(setup, workload, partial(standin.StandIn, spec, decoding=decoding)), decoding)
+            (_baseline_rate(setup, workload, partial(standin.StandIn, spec, decoding=decoding)), decoding)
             for decoding in standin.decodings(spec, batch)
         )
         wave = replace(workload, waves=1, mix=FULL_DEPTH).requests(spec.shape)
@@ -100,11 +100,11 @@ def _against_stock_ouro(setup: Setup) -> Iterator[Row]:
         _beside_engine(setup, workload, None)
     worker = setup.suspended_engine().worker
     with worker.platform.active():
-        other = stock_ouro(cast(Ouro, worker.model), worker.loader.targets)
+        other = stock_ouro(cast(Ouro, worker.model), worker.loader.own)
     for setting in (Eager, Compiled) if worker.platform.has_graphs else (Eager,):
         for workload in setup.short:
             try:
-                theirs, failure = _rival_rate(setup, workload, partial(setting, other)), None
+                theirs, failure = _baseline_rate(setup, workload, partial(setting, other)), None
             except Exception as error:
                 _log.exception("transformers failed with %s at %d", setting.name, workload.concurrency)
                 theirs, failure = None, repr(error)[:200]

@@ -16,7 +16,7 @@ from loopserve.layers.kv_cache import KVCache
 def _compare(
     setup: Setup, workloads: Sequence[Workload], option: str, values: Sequence[str | bool], **shared: Any
 ) -> Iterator[Row]:
-    """The speed-up is over the first value."""
+    """Each speed-up is relative to the first of `values`."""
     workloads = list(filter(setup.selected, workloads))
     if not workloads:
         return

@@ -42,8 +42,8 @@ def _measure(engine: Engine, clock: _HostClock, waiting: int, prompt: int, outpu
     requests = Workload("host", prompt, output + MEASURED_TICKS, RUNNING, waves=1).requests(shape_of(engine))
     queued = requests[0][0][:PROMPT], replace(requests[0][1], exit_trace=None)
     for index, (tokens, params) in enumerate(requests):
-        hurried = [1] * output + list(params.exit_trace or ())[output:]  # one loop a token until the clock starts
-        engine.submit(last := engine.prepare_request(str(index), tokens, replace(params, exit_trace=hurried)))
+        trace = [1] * output + list(params.exit_trace or ())[output:]  # one loop a token until the clock starts
+        engine.submit(last := engine.prepare_request(str(index), tokens, replace(params, exit_trace=trace)))
     for index in range(RUNNING, RUNNING + waiting):
         engine.add_request(str(index), *queued)
     while last.samples[0].generated < output:

@@ -10,14 +10,14 @@ from loopserve.bench.workloads import Request
 from loopserve.errors import LoopserveError
 
 _FIELDS = ("n", "temperature", "top_p", "seed", "max_tokens", "ignore_eos", "exit_trace")
-_END = b"\r\n0\r\n\r\n"  # of a chunked body. JSON holds no bare line ends
+_END = b"\r\n0\r\n\r\n"  # ends a chunked body, and cannot occur inside JSON
 _SILENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class HttpTiming:
     seconds: float
-    """From the first submission to the last token."""
+    """The time from the first submission to the last token."""
     tokens: int
     chunks: int
     characters: int

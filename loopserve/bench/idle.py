@@ -19,21 +19,21 @@ class HostEvent:
     """A CPU's counterpart of a CUDA event."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self.seconds = seconds
 
     def elapsed_time(self, later: "HostEvent") -> float:
-        return 1e3 * (later._seconds - self._seconds)
+        return 1e3 * (later.seconds - self.seconds)
 
 
 class Tick(NamedTuple):
     start: Any
     end: Any
     late_ms: float
-    """If the GPU reached `start` before the tick's launch returned, the time of that launch: it may have waited."""
+    """The launch's duration if the GPU reached `start` before it returned, and so may have waited. Otherwise 0."""
 
 
 def idle_share(ticks: Sequence[Tick]) -> float:
-    """From the first tick's start to the last one's end. Gaps between the kernels of one tick do not count."""
+    """The idle share of the time from the first tick's start to the last one's end. Gaps within a tick are ignored."""
     between = sum(before.end.elapsed_time(after.start) for before, after in pairwise(ticks))
     waited = sum(min(tick.late_ms, tick.start.elapsed_time(tick.end)) for tick in ticks)
     return float((between + waited) / ticks[0].start.elapsed_time(ticks[-1].end))

@@ -16,8 +16,7 @@ from typing import Any
 import tokenizers
 
 from loopserve.bench import http_client
-from loopserve.bench.child import child_environment
-from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.setup import Row, Setup, child_environment, shape_of
 from loopserve.bench.workloads import Workload
 from loopserve.errors import LoopserveError
 

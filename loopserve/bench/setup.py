@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+import loopserve
 from loopserve.bench import timing
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import SHAPES
@@ -25,7 +28,7 @@ Row: TypeAlias = dict[str, str | int | float | None]
 
 @dataclass
 class Setup:
-    """Suites that need no engine of their own share one, and its timings. It makes way whenever another is loaded."""
+    """Suites that need no engine of their own share one, and its timings. Loading another engine closes it."""
 
     preset: Preset
     options: Mapping[str, Any]
@@ -41,7 +44,7 @@ class Setup:
 
     @property
     def short(self) -> list[Workload]:
-        """The selected concurrencies of that workload."""
+        """The workload named "short", at each selected concurrency."""
         return [each for each in self.preset.throughput if each.name == "short" and self.selected(each)]
 
     def outline(self) -> Model:
@@ -62,7 +65,7 @@ class Setup:
         """The shared engine, ready to run."""
         engine = self._loaded()
         if engine.is_suspended:
-            gc.collect()  # whatever took its memory
+            gc.collect()  # frees whatever used the device while the engine was suspended
             engine.resume()
         return engine
 
@@ -100,3 +103,11 @@ def random_model(shape: str, folder: Path) -> dict[str, Any]:
     """Arguments of `LLM` for one of `SHAPES` with random weights. Its config goes into `folder`."""
     (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
     return {"model": folder, "load_format": "dummy"}
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for a subprocess that must import this copy of loopserve."""
+    environment = {name: value for name, value in os.environ.items() if name != "LOOPSERVE_API_KEY"}
+    if (root := str(Path(loopserve.__file__).parents[1])) not in sys.path[1:]:  # run from a checkout
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    return environment

@@ -1,4 +1,4 @@
-"""Speculation against plain decoding at full depth, on weights that are arranged to guess well or badly.
+"""Speculation against plain decoding at full depth, on weights that are arranged to give good or bad drafts.
 
 The layers are computed but add nothing. The norm that closes a loop keeps one half of the state and shrinks the other,
 so the logits are a lasting part and a fading one. The head's scale for the fading half sets when the answer settles.
@@ -21,7 +21,7 @@ from loopserve.models.ouro import Ouro
 from loopserve.scheduler.speculation import Speculation
 
 SHARES = (0.0, 0.3, 0.6, 0.85, 0.98)
-"""Of the guesses after two loops that hold. At 0 no guess holds after any loop."""
+"""Acceptance rates of the drafts made after two loops. At 0, no draft from any loop is accepted."""
 FADE = 0.05
 
 
@@ -38,8 +38,8 @@ def _disturbance(embedding: Tensor, head: Tensor, share: float) -> float:
 
 
 def arrange(engine: Engine, head: Tensor, share: float) -> None:
-    """`head` is the random one that the engine started with."""
-    weights = {name: target.view for name, target in engine.worker.loader.targets.items()}
+    """Sets weights that give the acceptance rate `share`. `head` is the random one that the engine started with."""
+    weights = {name: target.view for name, target in engine.worker.loader.own.items()}
     embedding, norm = weights["model.embed_tokens.weight"], torch.ones_like(weights["model.norm.weight"])
     scale = _disturbance(embedding, head, share) / FADE**2 if share else FADE ** (0.5 - engine.num_loops)
     head = head.clone()
@@ -59,12 +59,12 @@ def speculation(setup: Setup) -> Iterator[Row]:
     plain = {workload: median(run.rate for run in setup.runs(workload)) for workload in workloads}
     with setup.load(speculate=True) as llm:
         engine = llm.engine
-        head = engine.worker.loader.targets["lm_head.weight"].view.clone()
+        head = engine.worker.loader.own["lm_head.weight"].view.clone()
         for share in SHARES:
             arrange(engine, head, share)
             for workload in workloads:
                 requests, before, rates = workload.requests(shape_of(engine)), engine.stats(), []
-                for _ in range(setup.repeats):  # each run learns anew whether guesses hold
+                for _ in range(setup.repeats):  # each run estimates the acceptance rate afresh
                     engine.scheduler.speculation = learnt = Speculation(
                         engine.info.capacity, engine.scheduler.speculation.costs
                     )

@@ -1,7 +1,7 @@
 """A stand-in for a mainstream engine, on the same weights.
 
 It runs every loop, over dense KV, with cuBLAS, PyTorch's flash attention, and one fused kernel each for the norms, RoPE
-and SwiGLU. Each token is one CUDA graph. A batch moves in step, so it pays nothing for scheduling or paging.
+and SwiGLU. Each token is one CUDA graph. Batching is static, so it pays nothing for scheduling or paging.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _has_flash(model: LoopSpec) -> bool:
 
 
 def decodings(model: LoopSpec, batch: int) -> tuple[str, ...]:
-    """Those that may be the fastest. Flash attention splits only below 1.6 heads for each multiprocessor."""
+    """The decodings that may be fastest. Flash attention uses split-KV only below 1.6 heads per multiprocessor."""
     if not _has_flash(model):
         return (GRAPH_PER_LENGTH,)
     multiprocessors = torch.cuda.get_device_properties(model.embedding.device).multi_processor_count
@@ -64,11 +64,11 @@ class StandIn:
         shape, room, self._glue = model.shape, prompt + output, _glue(device)
         self._tokens = torch.zeros(batch, room, dtype=torch.int64, device=device)
         self._newest = torch.zeros(batch, dtype=torch.int64, device=device)
-        self._lengths = torch.zeros(batch, dtype=torch.int32, device=device)  # with the positions being run
+        self._lengths = torch.zeros(batch, dtype=torch.int32, device=device)  # includes the positions being run
         self._first_query = torch.arange(batch + 1, dtype=torch.int32, device=device)
         self._first_key = self._first_query * room
-        planes = shape.num_loops, shape.num_layers, batch, room, 2, shape.num_kv_heads, shape.head_dim
-        self._kv = self._model.embedding.new_zeros(planes)
+        kv_shape = shape.num_loops, shape.num_layers, batch, room, 2, shape.num_kv_heads, shape.head_dim
+        self._kv = self._model.embedding.new_zeros(kv_shape)
         angles = torch.outer(torch.arange(room), model.frequencies)
         self._cos_sin = torch.stack([angles.cos(), angles.sin()], 2).to(device)
 
@@ -110,12 +110,12 @@ class StandIn:
         model, glue, blocks = self._model, self._glue, self._model.core.blocks
         following_norms = [*(block.norm for block in blocks[1:]), model.norm]
         state = functional.embedding(tokens, model.embedding)
-        for planes in self._kv:
+        for loop_kv in self._kv:
             normed = standin_glue.rms(state, blocks[0].norm, model.core.eps)
             for (_, branch, residual), norm in zip(blocks, following_norms, strict=True):
                 inner = functional.linear(normed, branch.input.weight)
                 if isinstance(branch, Attention):
-                    kv = planes[branch.layer]
+                    kv = loop_kv[branch.layer]
                     inner = self._attend(glue.rotate(inner, self._cos_sin, self._lengths, kv), kv, length).flatten(1)
                 else:
                     inner = glue.swiglu(inner)
@@ -131,7 +131,8 @@ class StandIn:
         if length is None:
             keys, values = kv.flatten(0, 1).unbind(1)
             spans = self._first_query, self._first_key, 1, kv.shape[1]
-            result: Tensor = torch.ops.aten._flash_attention_forward.default(
+            # The public scaled_dot_product_attention cannot read the lengths from the device.
+            result: Tensor = torch.ops.aten._flash_attention_forward.default(  # noqa: SLF001
                 query, keys, values, *spans, 0.0, False, False, seqused_k=self._lengths
             )[0]
             return result

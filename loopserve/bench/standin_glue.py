@@ -1,4 +1,4 @@
-"""What the stand-in does between its matrix products, in PyTorch. `standin_kernels` fuses each of these on a GPU."""
+"""What the stand-in does between its GEMMs, in PyTorch. `standin_kernels` fuses each of these on a GPU."""
 
 import torch
 from torch import Tensor
@@ -25,10 +25,10 @@ def rotate(stacked: Tensor, cos_sin: Tensor, lengths: Tensor, kv: Tensor) -> Ten
     heads = stacked.view(batch, len(stacked) // batch, -1, head_dim)
     positions = lengths[:, None] + torch.arange(-heads.shape[1], 0, device=kv.device)
     pairs = torch.view_as_complex(heads[:, :, :-kv_heads].float().unflatten(3, (-1, 2)))
-    turned = torch.view_as_real(pairs * torch.view_as_complex(cos_sin)[positions, None]).flatten(3).to(kv.dtype)
+    rotated = torch.view_as_real(pairs * torch.view_as_complex(cos_sin)[positions, None]).flatten(3).to(kv.dtype)
     sequences = torch.arange(batch, device=kv.device)[:, None]
-    kv[sequences, positions] = torch.stack([turned[:, :, -kv_heads:], heads[:, :, -kv_heads:]], 2)
-    return turned[:, :, :-kv_heads].flatten(0, 1)
+    kv[sequences, positions] = torch.stack([rotated[:, :, -kv_heads:], heads[:, :, -kv_heads:]], 2)
+    return rotated[:, :, :-kv_heads].flatten(0, 1)
 
 
 def swiglu(both: Tensor) -> Tensor:

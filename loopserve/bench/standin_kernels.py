@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loopserve.ops.triton.launch import Pointer, Value, launch
 
-_PAIRS = 512  # of adjacent columns, for one program
+_PAIRS = 512  # pairs of adjacent columns that one program handles
 
 
 @triton.jit
@@ -65,12 +65,12 @@ def _rotate(
     PAIRS: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * 2 * PAIRS + tl.arange(0, 2 * PAIRS)
-    sequence, inside, turning = row // count, columns < QUERY + 2 * KEY, columns < QUERY + KEY
+    sequence, inside, rotates = row // count, columns < QUERY + 2 * KEY, columns < QUERY + KEY
     position = tl.load(lengths + sequence) - count + row % count
     given = tl.load(stacked + row.to(tl.int64) * (QUERY + 2 * KEY) + columns, inside, 0).to(tl.float32)
     even, odd = tl.split(tl.reshape(given, (PAIRS, 2)))
-    cos, sin = _pairs(cos_sin + position * HEAD, columns % HEAD, turning, PAIRS)
-    result = tl.where(turning, tl.interleave(even * cos - odd * sin, even * sin + odd * cos), given)
+    cos, sin = _pairs(cos_sin + position * HEAD, columns % HEAD, rotates, PAIRS)
+    result = tl.where(rotates, tl.interleave(even * cos - odd * sin, even * sin + odd * cos), given)
     tl.store(query + row.to(tl.int64) * QUERY + columns, result, columns < QUERY)
     record = kv + (sequence.to(tl.int64) * room + position) * (2 * KEY)
     tl.store(record + (columns - QUERY), result, inside & (columns >= QUERY))

@@ -6,8 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from loopserve.bench.child import child_environment
-from loopserve.bench.setup import Row, Setup
+from loopserve.bench.setup import Row, Setup, child_environment
 from loopserve.errors import LoopserveError
 
 _PROGRAM = """

@@ -33,19 +33,19 @@ def run_layer(layer: nn.Module, state: Tensor, **inputs: Any) -> Any:
 
 
 class UnrolledLayer(nn.Module):
-    """A shared layer at one place in the stack.
+    """A shared layer at one index of the unrolled stack.
 
-    The layer sees a cache of only its own plane, so nothing in it depends on the place, and one compiled `run` serves
+    The layer sees a cache of only its own KV, so nothing in it depends on the index, and one compiled `run` serves
     the whole stack.
     """
 
-    def __init__(self, layer: nn.Module, place: int, closing_norm: nn.Module | None) -> None:
+    def __init__(self, layer: nn.Module, index: int, closing_norm: nn.Module | None) -> None:
         super().__init__()
-        self.layer, self.place, self.closing_norm = layer, place, closing_norm
+        self.layer, self.index, self.closing_norm = layer, index, closing_norm
         self.run: Callable[..., Any] = run_layer
 
     def forward(self, state: Tensor, **inputs: Any) -> Any:
-        inputs[CACHE] = Cache(layers=[inputs[CACHE].layers[self.place]])
+        inputs[CACHE] = Cache(layers=[inputs[CACHE].layers[self.index]])
         state = self.run(self.layer, state, **inputs)
         return state if self.closing_norm is None else self.closing_norm(state)
 
@@ -100,11 +100,12 @@ def stock_ouro(model: Ouro, weights: Mapping[str, Target]) -> Any:
         whole.model.embed_tokens = filled(nn.Embedding(shape.vocab_size, shape.hidden_size), "model.embed_tokens")
         whole.model.norm = norm("model.norm")
         filled(whole.lm_head, "model.embed_tokens" if model.tied else "lm_head")
-    whole.config._attn_implementation = "sdpa"
+    # The public setting refuses SDPA for Gemma 2, whose soft caps are turned off here.
+    whole.config._attn_implementation = "sdpa"  # noqa: SLF001
     loop_ends = range(len(layers) - 1, config.num_hidden_layers - 1, len(layers))  # the model itself norms the last
     whole.model.layers = nn.ModuleList(
-        UnrolledLayer(shared, place, whole.model.norm if place in loop_ends else None)
-        for place, shared in enumerate(layers * shape.num_loops)
+        UnrolledLayer(shared, index, whole.model.norm if index in loop_ends else None)
+        for index, shared in enumerate(layers * shape.num_loops)
     )
     whole.model.rotary_emb = Gemma2RotaryEmbedding(config)
     whole.model.rotary_emb.inv_freq = model.rope.frequencies(shape.head_dim)

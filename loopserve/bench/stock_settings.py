@@ -16,7 +16,7 @@ _MASKED = -1e4  # added to a score; finite in every dtype
 
 
 class Eager:
-    """cuDNN's attention would make a new plan for every length."""
+    """Plain `generate`, without cuDNN's attention, which would make a new plan for every length."""
 
     name = "generate, dynamic cache, no cuDNN attention"
 

@@ -1,4 +1,4 @@
-"""One run of the benchmark."""
+"""One run of the benchmark: its suites, its conditions, and the targets that are shown beside its results."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from loopserve.bench import baseline, comparisons, host, idle, serving, speculation, start, suspension, throughput
-from loopserve.bench.ceilings import device_name, measure_ceilings
+from loopserve.bench.floor import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
-from loopserve.bench.targets import with_target
 from loopserve.bench.workloads import PRESETS, Workload
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
@@ -39,9 +38,21 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
 
 _check = Checker(ConfigError)
 
+# The targets are for Ouro-1.4B's shape on an H100. These shares of the floor hold for other cards too.
+_SHARES_OF_FLOOR: dict[object, float] = {
+    ("short", 1): 0.60,
+    ("short", 16): 0.66,
+    ("short", 32): 0.72,
+    ("short", 64): 0.74,
+    ("short", 128): 0.77,
+    ("long", 32): 0.80,
+    ("long", 64): 0.83,
+    ("context", 1): 0.70,
+}
+
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """ "all" leaves out the suites that start another process, run a baseline or need an Ouro."""
+    """Expands "all", which leaves out the suites that start another process, run a baseline or need an Ouro."""
     everything = [name for name in SUITES if name not in ("speculation", "http", "start", "stand-in", "transformers")]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
@@ -49,7 +60,7 @@ def suite_names(asked: Sequence[str]) -> list[str]:
 
 def measure(suite: str, setup: Setup) -> Iterator[Row]:
     for row in SUITES[suite](setup):
-        yield with_target(suite, row) if setup.has_targets else row
+        yield _with_target(suite, row) if setup.has_targets else row
 
 
 @contextmanager
@@ -98,3 +109,31 @@ def prepared(
             yield setup, conditions
         finally:
             setup.release()
+
+
+def _with_target(suite: str, row: Row) -> Row:
+    """The row, with its target in a column after the figure that it is for."""
+    match suite:
+        case "throughput":
+            share = _SHARES_OF_FLOOR.get((row["workload"], row["concurrency"]))
+            return _insert(row, "share_of_floor", "share_at_least", share)
+        case "sharing":
+            return _insert(row, "speed_up", "at_least", 1.15 if row["enable_prefix_caching"] == "True" else None)
+        case "stand-in":
+            return _insert(row, "full_depth_speed_up", "at_least", 1.0)
+        case "sampling":
+            return _insert(row, "share_added_to_time", "share_at_most", 0.05)
+        case "speculation":
+            alone = (row["share_arranged"], row["concurrency"]) == (0.85, 1)
+            return _insert(row, "speed_up", "at_least", 1.5 if alone else 0.97)
+        case "idle":
+            return _insert(row, "share_idle", "share_at_most", 0.02)
+        case "start":
+            return _insert(row, "first_token_s", "at_most_s", 15.0)
+    return row
+
+
+def _insert(row: Row, after: str, name: str, target: float | None) -> Row:
+    cells = list(row.items())
+    cells.insert(list(row).index(after) + 1, (name, target))
+    return dict(cells)

@@ -19,7 +19,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 def _free_bytes(device: torch.device) -> int:
-    """As the driver sees it. A CPU has no such figure."""
+    """The free memory that the CUDA driver reports, or 0 on a CPU."""
     if device.type != "cuda":
         return 0
     torch.cuda.empty_cache()
@@ -27,7 +27,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def idle_cycles(setup: Setup) -> Iterator[Row]:
-    """`recompute` with the weights offloaded. The first cycle pins host memory, and is reported apart."""
+    """Suspends and resumes an idle engine, offloading its weights. The first cycle pins memory, and is shown apart."""
     setup.release()
     without_engine = _free_bytes(setup.device)
     with setup.load() as llm:
@@ -53,7 +53,7 @@ def idle_cycles(setup: Setup) -> Iterator[Row]:
         }
 
 
-def _until_each_has_news(engine: Engine, ids: set[str], tokens: int = 1) -> None:
+def _until_each_has_output(engine: Engine, ids: set[str], tokens: int = 1) -> None:
     counts = dict.fromkeys(ids, 0)
     while counts:
         for output in engine.step():
@@ -87,12 +87,12 @@ def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str,
     requests = {str(index): request for index, request in enumerate(workload.requests(shape_of(engine)))}
     for name, request in requests.items():
         engine.add_request(name, *request)
-    _until_each_has_news(engine, set(requests), workload.output // 2)
+    _until_each_has_output(engine, set(requests), workload.output // 2)
     engine.drain()  # so that only tokens computed after the resume count below
     before = engine.stats()
     suspend = _seconds(lambda: engine.suspend(mode, weights="keep", keep_graphs=keep_graphs))
     resume = _seconds(engine.resume)
-    next_tokens = _seconds(lambda: _until_each_has_news(engine, set(requests)))
+    next_tokens = _seconds(lambda: _until_each_has_output(engine, set(requests)))
     moved = engine.stats().offloaded_bytes - before.offloaded_bytes
     for name in requests:
         engine.abort_request(name)

@@ -14,10 +14,10 @@ from loopserve.errors import LoopserveError
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    """From the first submission to the last token."""
+    """The time from the first submission to the last token."""
     tokens: int
     first_token: list[float]
-    """Seconds from submission, by request."""
+    """For each request, the seconds since its submission."""
     last_token: list[float]
     eager_ticks: int
     preemptions: int
@@ -30,7 +30,7 @@ class Timing:
 
 def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing:
     if engine.device.type == "cuda":
-        gc.collect()  # or a collection that earlier work has made due could stall this run
+        gc.collect()  # otherwise a collection of earlier garbage could stall this run
     engine.reset_prefix_cache()
     engine.scheduler.kv.peak_records = 0
     before, queue = engine.stats(), enumerate(requests)
@@ -56,7 +56,7 @@ def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
                         raise LoopserveError(str(sample.stop_reason))
-                    tokens += len(sample.logprobs or sample.token_ids)  # building those is part of their cost
+                    tokens += len(sample.logprobs or sample.token_ids)  # the clock includes building logprobs
     seconds, after = time.perf_counter() - start, engine.stats()
     return Timing(
         seconds,

@@ -9,7 +9,7 @@ import numpy as np
 from loopserve.config import ModelShape
 from loopserve.params import SamplingParams
 
-# The share of tokens that leave two loops early, one loop early and not early. It is synthetic, and its mean for four
+# The share of tokens that exit two loops early, one loop early and not early. It is synthetic, and its mean for four
 # loops, 3.24, is the one reported for the real Ouro-1.4B.
 EXIT_MIX = (0.16, 0.44, 0.40)
 FULL_DEPTH = (1.0,)
@@ -24,11 +24,11 @@ class Workload:
     output: int
     concurrency: int
     waves: int = 2
-    """Requests, as a multiple of the concurrency."""
+    """The number of requests, as a multiple of the concurrency."""
     n: int = 1
     """Samples per prompt. Above 1 they are drawn at temperature 1 and top-p 0.95; otherwise decoding is greedy."""
     mix: tuple[float, ...] = EXIT_MIX
-    """The shares of tokens that leave after each of the last loops."""
+    """The shares of tokens that exit after each of the last loops."""
 
     def at(self, *concurrencies: int) -> list[Self]:
         return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
@@ -58,9 +58,9 @@ class Preset:
     shape: str
     throughput: list[Workload]
     families: Mapping[str, list[Workload]]
-    """By shape."""
+    """The workloads of the `families` suite, by the name of a shape."""
     compared: list[Workload]
-    """For copy against alias."""
+    """The workloads on which the copy and alias KV layouts are compared."""
     capped: Workload
     """Long outputs, in a pool that holds `CAPPED_SHARE` of them at full depth."""
     in_flight: Workload

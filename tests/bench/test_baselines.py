@@ -13,6 +13,7 @@ from loopserve.bench.shapes import OURO_1_4B
 from loopserve.bench.standin import DECODINGS, StandIn
 from loopserve.bench.stock_ouro import stock_ouro
 from loopserve.bench.stock_settings import Compiled, Eager
+from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
 from loopserve.worker.platform import Platform, choose_platform
 from tests.checkpoints import OURO_RANDOM
@@ -24,15 +25,15 @@ def draw_prompts(vocab, batch, length, seed):
 
 
 def assert_gives_the_engines_tokens(llm, platform, make):
-    """Twice, so that nothing may be left over from one batch to the next."""
+    """Runs two batches, to catch state that is left over from the first."""
     params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, exit_threshold=1)
     with platform.active():
-        rival = make(platform, 2, 10, 6)
+        baseline = make(platform, 2, 10, 6)
     for seed in range(2):
         prompts = draw_prompts(llm.engine.info.shape.vocab_size, 2, 10, seed)
         wanted = [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
         with platform.active():
-            assert rival.generate(prompts) == wanted
+            assert baseline.generate(prompts) == wanted
 
 
 def flash_attention(query, keys, values, first_query, first_key, max_q, max_k, dropout, causal, debug, *, seqused_k):
@@ -59,7 +60,7 @@ def test_the_stand_in(make_llm, tiny_llama, family, decoding):
 
 
 def stock_twin(llm):
-    return stock_ouro(llm.engine.worker.model, llm.engine.worker.loader.targets)
+    return stock_ouro(llm.engine.worker.model, llm.engine.worker.loader.own)
 
 
 def test_transformers_generate(make_llm):
@@ -77,17 +78,18 @@ def test_transformers_with_one_compiled_layer_for_all(make_llm, monkeypatch):
 
 
 def on_device(llm, device, dtype):
-    """The engine's model and its weights, once more."""
+    """A copy of the engine's model and its weights, on this device."""
     model = model_from_config(json.loads((llm.engine.config.model / "config.json").read_text()))
-    weights = model.place_weights(lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device), dtype)
-    for name, target in weights.items():
-        target.view.copy_(llm.engine.worker.loader.targets[name].view)
-    return model, weights
+    weights = WeightMap(lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device), dtype)
+    spec = model.build(weights)
+    for name, target in weights.targets.items():
+        target.view.copy_(llm.engine.worker.loader.own[name].view)
+    return model, spec, weights.targets
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rival", [*DECODINGS, Eager, Compiled])
-def test_on_a_gpu_each_token_is_the_best_up_to_rounding(make_llm, tmp_path, rival):
+@pytest.mark.parametrize("baseline", [*DECODINGS, Eager, Compiled])
+def test_on_a_gpu_each_token_is_the_best_up_to_rounding(make_llm, tmp_path, baseline):
     """In bfloat16, with the real size of head and enough keys to split. The engine judges, on the CPU in float32."""
     sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
@@ -97,12 +99,12 @@ def test_on_a_gpu_each_token_is_the_best_up_to_rounding(make_llm, tmp_path, riva
     llm.engine.update_weights({name: torch.full([256], 0.4) for name in names})  # so that attention matters
     prompts = draw_prompts(512, 3, 4, 0)
     with platform.active():
-        model, weights = on_device(llm, platform.device, torch.bfloat16)
-        if rival in DECODINGS:
-            assert standin.decodings(model, 1) == DECODINGS
-            make = partial(StandIn, model, decoding=rival)
+        model, spec, weights = on_device(llm, platform.device, torch.bfloat16)
+        if baseline in DECODINGS:
+            assert standin.decodings(spec, 1) == DECODINGS
+            make = partial(StandIn, spec, decoding=baseline)
         else:
-            make = partial(rival, stock_ouro(model, weights))
+            make = partial(baseline, stock_ouro(model, weights))
         made = make(platform, 3, 4, 140)
         made.generate(draw_prompts(512, 3, 4, 1))  # leaves keys that must not be read
         texts = [prompt + output for prompt, output in zip(prompts, made.generate(prompts), strict=True)]

@@ -23,13 +23,13 @@ def draw(request):
 
 
 def assert_twins(name, *arguments):
-    """In the result, and in what they leave in their arguments."""
-    left = []
+    """The kernel and its PyTorch twin agree in their result, and in what they write to their arguments."""
+    results = []
     for module in (standin_kernels, standin_glue):
         own = [each.clone() if torch.is_tensor(each) else each for each in arguments]
-        left.append([getattr(module, name)(*own), *filter(torch.is_tensor, own)])
+        results.append([getattr(module, name)(*own), *filter(torch.is_tensor, own)])
     tolerance = TOLERANCE[arguments[0].dtype]
-    torch.testing.assert_close(*left, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("normed_branch", [False, True])
