@@ -22,7 +22,9 @@ def draw(rows: Sequence[dict[str, Any]], title: str) -> Figure:
         points = sorted((row["share_arranged"], row["speed_up"]) for row in rows if row["concurrency"] == concurrency)
         colour = colormaps["viridis"](0.85 * rank / max(len(concurrencies) - 1, 1))
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=str(concurrency))
-    axes.set(xlabel="guesses after two loops that hold (synthetic)", ylabel="times plain decoding, at full depth")
+    axes.set(
+        xlabel="acceptance rate of drafts after two loops (synthetic)", ylabel="times plain decoding, at full depth"
+    )
     axes.xaxis.set_major_formatter("{x:.0%}")
     axes.grid(axis="y", color="0.9")
     axes.spines[["top", "right"]].set_visible(False)

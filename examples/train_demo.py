@@ -43,14 +43,14 @@ def loss_of(model: TrainableOuro, sums: Sequence[Sum], device: torch.device) -> 
     spans = torch.tensor([(len(each.prompt), len(each.prompt + each.answer)) for each in sums], device=device)
     at, (prompt_end, answer_end) = torch.arange(POSITIONS, device=device), spans.split(1, 1)
 
-    # Prompts run every loop. Answers leave at a random threshold, so the model learns to read the KV of early exits.
+    # Prompts run every loop. Answers exit at a random threshold, so the model learns to read the KV of early exits.
     threshold = (0.2 + 1.1 * torch.rand(len(sums), 1, device=device)).clamp(max=1)
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
         logits, gate_logits, _ = model.unroll(tokens[:, :-1], torch.where(at < prompt_end, 1.0, threshold))
 
     targets = tokens[:, 1:, None].expand_as(gate_logits)
     errors = F.cross_entropy(logits.flatten(0, 2), targets.flatten(), reduction="none").view_as(targets)
-    gates = gate_logits[..., :-1]  # whoever reaches the last loop leaves
+    gates = gate_logits[..., :-1]  # a position that reaches the last loop always exits
     log_exit = F.pad(F.logsigmoid(-gates).cumsum(2), (1, 0)) + F.pad(F.logsigmoid(gates), (0, 1))
     costs = errors + LOOP_COST * torch.arange(errors.shape[2], device=device) + ENTROPY_BONUS * log_exit
     scored = (at >= prompt_end - 1) & (at < answer_end)

@@ -20,26 +20,26 @@ class Core(nn.Module):
     def exit_states(self, tokens: Tensor, depths: Tensor) -> Tensor:
         """Each position's state after its last loop: [sample, position, channel]."""
         h: Tensor = self.embed_tokens(tokens)
-        rotation, kv = self._rotation(tokens), self._no_kv()
+        cos_sin, kv = self._cos_sin(tokens), self._no_kv()
         for done in range(int(depths.max())):
-            left = depths <= done
-            h = torch.where(left[..., None], h, self._loop(h, Loop(*rotation, left, run_on=False), kv))
+            exited = depths <= done
+            h = torch.where(exited[..., None], h, self._loop(h, Loop(*cos_sin, exited, run_on=False), kv))
         return h
 
     def all_states(self, tokens: Tensor, thresholds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """States and gate logits after every loop, [sample, position, loop, ...], and the gate's depths."""
         h = self.embed_tokens(tokens)
-        rotation, kv = self._rotation(tokens), self._no_kv()
-        left, depths = torch.zeros_like(tokens, dtype=torch.bool), torch.zeros_like(tokens)
-        staying = torch.ones_like(thresholds)
+        cos_sin, kv = self._cos_sin(tokens), self._no_kv()
+        exited, depths = torch.zeros_like(tokens, dtype=torch.bool), torch.zeros_like(tokens)
+        survival = torch.ones_like(thresholds)
         states, gates = [], []
         for _ in range(self.shape.num_loops):
-            h = self._loop(h, Loop(*rotation, left, run_on=True), kv)
+            h = self._loop(h, Loop(*cos_sin, exited, run_on=True), kv)
             states.append(h)
             gates.append(self._gate(h))
-            depths = depths + ~left
-            staying = staying * (1 - gates[-1].detach().sigmoid())
-            left = left | ((1 - staying >= thresholds) & (thresholds < 1))
+            depths = depths + ~exited
+            survival = survival * (1 - gates[-1].detach().sigmoid())
+            exited = exited | ((1 - survival >= thresholds) & (thresholds < 1))
         return torch.stack(states, 2), torch.stack(gates, 2), depths
 
     def _loop(self, h: Tensor, loop: Loop, kv: list[Tensor | None]) -> Tensor:
@@ -49,13 +49,13 @@ class Core(nn.Module):
         return state
 
     def _gate(self, h: Tensor) -> Tensor:
-        """In float32 even under autocast, since rounding moves exits."""
+        """Runs in float32 even under autocast, since rounding moves exits."""
         gate = self.early_exit_gate
         with torch.autocast(h.device.type, enabled=False):
             return F.linear(widen(h), widen(gate.weight), widen(gate.bias))[..., 0]
 
-    def _rotation(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Not a buffer, which `to(torch.bfloat16)` would round."""
+    def _cos_sin(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Computed on each call, because `to(torch.bfloat16)` would round a registered buffer."""
         channels = torch.arange(0, self.shape.head_dim, 2, dtype=torch.float32, device=tokens.device)
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         angles = positions[:, None] * (1 / self.theta ** (channels / self.shape.head_dim))

@@ -16,7 +16,7 @@ _check = Checker(InvalidRequestError)
 
 
 class Padded(NamedTuple):
-    """Padded on the right, where causal attention hides it."""
+    """A batch of rollouts, padded on the right, where causal attention hides the padding."""
 
     tokens: Tensor  # [sample, position]
     depths: Tensor  # the loops that each position ran

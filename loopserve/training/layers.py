@@ -10,7 +10,7 @@ from loopserve.config import ModelShape
 
 
 def widen(x: Tensor) -> Tensor:
-    """At least float32."""
+    """Converts to float32, unless `x` is already wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -19,9 +19,9 @@ class Loop(NamedTuple):
 
     cos: Tensor  # [position, head_dim / 2]
     sin: Tensor
-    left: Tensor  # [sample, position]: those that ran their last loop before this one
+    exited: Tensor  # [sample, position]: the positions that ran their last loop before this one
     run_on: bool
-    """Whether positions that have left must still get the state that another loop would have given them."""
+    """Whether positions that have exited must still get the state that another loop would have given them."""
 
 
 class RmsNorm(nn.Module):
@@ -43,14 +43,14 @@ class OuroAttention(nn.Module):
         self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, shape.hidden_size, bias=False)
 
     def forward(self, x: Tensor, loop: Loop, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Also returns each position's latest KV, [K or V, sample, head, position, channel]: the next `earlier`."""
+        """Also returns each position's latest KV, [K or V, sample, head, position, channel], for the next loop."""
         q = _rotate(self._heads(self.q_proj(x)), loop)
         fresh = torch.stack([_rotate(self._heads(self.k_proj(x)), loop), self._heads(self.v_proj(x))])
-        latest = fresh if earlier is None else torch.where(loop.left[:, None, :, None], earlier, fresh)
+        latest = fresh if earlier is None else torch.where(loop.exited[:, None, :, None], earlier, fresh)
 
         visible, mask = latest, None
         if loop.run_on and earlier is not None:
-            # Later positions must see the KV that a position left with, while it sees its own from this loop.
+            # Later positions must see the KV that a position exited with, while it sees its own from this loop.
             at = torch.arange(x.shape[1], device=x.device)
             visible, mask = torch.cat([latest, fresh], 3), torch.cat([at[:, None] > at, at[:, None] == at], 1)
         k, v = visible.repeat_interleave(self.group, 2) if self.group > 1 else visible

@@ -32,9 +32,9 @@ class Scores(NamedTuple):
 
 class Unrolled(NamedTuple):
     logits: Tensor
-    """[sample, position, loop, vocabulary]: the next token's logits, were the position to leave after that loop."""
+    """[sample, position, loop, vocabulary]: the next token's logits, if the position exited after that loop."""
     gate_logits: Tensor
-    """[sample, position, loop]. The sigmoid is the chance to leave after that loop, having come so far."""
+    """[sample, position, loop]. The sigmoid is the chance to exit after that loop, having come so far."""
     depths: Tensor
     """[sample, position]: the loop whose KV later positions saw from there on, counted from 1."""
 
@@ -112,8 +112,8 @@ class TrainableOuro(nn.Module):
     def unroll(self, tokens: Tensor, exit_threshold: float | Tensor = 1.0) -> Unrolled:
         """Every loop of every position, for a loss that trains the gate. `tokens` is [sample, position].
 
-        A position leaves where the gate reaches its `exit_threshold`: one number, or a tensor shaped like `tokens`.
-        1 turns the gate off, as in a prompt. Later positions see the KV that it left with, but its own outputs go on.
+        A position exits where the gate reaches its `exit_threshold`: one number, or a tensor shaped like `tokens`.
+        1 turns the gate off, as in a prompt. Later positions see the KV that it exited with, but its own loops go on.
         """
         tokens = inputs.token_matrix(self._shape, tokens, self._device)
         states, gate_logits, depths = self.model.all_states(tokens, inputs.thresholds(exit_threshold, tokens))

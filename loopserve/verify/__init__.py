@@ -2,6 +2,6 @@
 
 from loopserve.verify.report import ArmResult, Report
 from loopserve.verify.run import verify
-from loopserve.verify.settings import Settings
+from loopserve.verify.suite import Settings
 
 __all__ = ["ArmResult", "Report", "Settings", "verify"]

@@ -12,7 +12,7 @@ MOST_SAMPLES = 128
 
 
 class Facts(NamedTuple):
-    """What decides whether an arm applies."""
+    """The properties of the model and the device that decide whether an arm applies."""
 
     has_graphs: bool
     loops: int
@@ -32,7 +32,7 @@ class Need(NamedTuple):
 class Arm:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Of the engine. Arms whose options come to the same share one engine."""
+    """Overrides of `EngineConfig`. Arms with the same resulting config share one engine."""
     concurrency: int = 32
     takes: Callable[[Case], object] = lambda case: True
     shows: Evidence | None = None
@@ -41,9 +41,9 @@ class Arm:
     """"cold" or "warm" lets requests share prefixes. Otherwise each has its own salt, and does all its own work."""
     cancels: bool = False
     small_pool: bool = False
-    """Just large enough for the largest built-in request."""
-    guesses: bool = False
-    """In nearly every tick, whether or not that pays, and with waves of changing width."""
+    """Makes the KV pool just large enough for the largest built-in request."""
+    speculates: bool = False
+    """Forces draft windows of changing width in nearly every tick, whether or not they save time."""
     compares_states: bool = False
     """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
 
@@ -54,8 +54,7 @@ _GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model h
 _ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
 _SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")
 _TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
-
-_GUESSING = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
+_SPECULATION = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
 
 _COPY = {"kv_layout": "copy"}
 _SYNCHRONOUS = {"async_scheduling": False}
@@ -70,13 +69,13 @@ def _chunked(chunk: int) -> Arm:
     return Arm(f"chunk-{chunk}", {"max_num_batched_tokens": chunk}, 16, shows=evidence.cut_at(chunk), needs=needs)
 
 
-def _squeezed(name: str, options: Mapping[str, Any]) -> Arm:
+def _preempting(name: str, options: Mapping[str, Any]) -> Arm:
     return Arm(name, options, 48, shows=evidence.PREEMPTED, cache="cold", small_pool=True)
 
 
-def _guessing(name: str, concurrency: int, options: Mapping[str, Any], **more: Any) -> Arm:
+def _speculating(name: str, concurrency: int, options: Mapping[str, Any], **more: Any) -> Arm:
     options = {**options, "speculate": True}
-    return Arm(name, options, concurrency, shows=evidence.GUESSED, needs=_GUESSING, guesses=True, **more)
+    return Arm(name, options, concurrency, shows=evidence.DRAFTED, needs=_SPECULATION, speculates=True, **more)
 
 
 def _gated(case: Case, delay: int) -> bool:
@@ -116,9 +115,9 @@ ARMS = (
         needs=_LOOPS,
         compares_states=True,
     ),
-    _guessing("speculation", 4, {}),
-    _guessing("speculation-copy", 32, _COPY, cache="cold", cancels=True),
+    _speculating("speculation", 4, {}),
+    _speculating("speculation-copy", 32, _COPY, cache="cold", cancels=True),
     *map(_chunked, (7, 61)),
-    _squeezed("preemption", {"max_num_batched_tokens": 333}),
-    _squeezed("copy-preemption", _COPY | {"max_num_batched_tokens": 128}),
+    _preempting("preemption", {"max_num_batched_tokens": 333}),
+    _preempting("copy-preemption", _COPY | {"max_num_batched_tokens": 128}),
 )

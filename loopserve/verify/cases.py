@@ -1,13 +1,24 @@
-"""The distinct requests of a verification. Arms repeat them, so that each is run alone only once."""
+"""The distinct requests of a verification, and their prompts. Arms repeat them, so each is run alone only once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 from typing import Any
 
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
+from loopserve.text import Tokenizer
+
+SHORT = 24  # tokens; prompts up to this length are repeated to fill a batch
+SHORT_PROMPTS = 9
+
+# Split-KV attention splits at multiples of MIN_SPAN. One output crosses the first, and one starts past the second.
+LONG = (70, MIN_SPAN - 4, 2 * MIN_SPAN + 19)
+
+Draw = Callable[[Random], list[int]]
+"""Makes one short prompt."""
 
 # Every three cases take the next sampler. Within those, the exit rule goes gate, delayed gate, trace.
 _SAMPLERS: tuple[dict[str, Any], ...] = (
@@ -26,6 +37,31 @@ _EXTRAS: dict[int, dict[str, Any]] = {
     9: {"logprobs": 5, "prompt_logprobs": 3},
 }
 _ROUND = 3 * len(_SAMPLERS)
+
+
+def draw_sums(tokenizer: Tokenizer) -> Draw:
+    def draw(random: Random) -> list[int]:
+        terms = [f"{random.choice('+-')}{random.randrange(1000)}" for _ in range(random.randint(1, 3))]
+        return tokenizer.encode(f"{random.randrange(1000)}{''.join(terms)}=")
+
+    return draw
+
+
+def draw_noise(vocab_size: int) -> Draw:
+    return lambda random: random.choices(range(vocab_size), k=random.randint(3, SHORT))
+
+
+def built_in_prompts(draw: Draw, random: Random, room: int) -> list[list[int]]:
+    """Short prompts, then long ones, cut to `room` tokens. Some share a prefix."""
+    short = [draw(random) for _ in range(SHORT_PROMPTS)]
+    short[-1] = [*short[0][:-1], *short[-1]][:SHORT]
+    long: list[list[int]] = []
+    for length in LONG:
+        tokens = long[-1][: len(long[-1]) * 2 // 3] if long else []
+        while len(tokens) < length:
+            tokens += draw(random)
+        long.append(tokens[:length])
+    return [tokens[:room] for tokens in short + long]
 
 
 @dataclass(frozen=True, eq=False)

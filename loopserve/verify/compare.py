@@ -17,18 +17,18 @@ Top = Mapping[int, Logprob] | None
 class Differences:
     tolerance: float
     compared: int = 0
-    """Output tokens."""
+    """The number of output tokens compared."""
     tokens: int = 0
     exits: int = 0
     logprobs: int = 0
-    """Of sampled tokens, of their alternatives and of prompts. After a sample's path has parted, none are counted."""
+    """Differing log-probabilities of sampled tokens, alternatives and prompts, up to where a sample diverges."""
     endings: int = 0
     """Samples with the same tokens and another text or reason for stopping."""
     ties: int = 0
-    """Samples that parted from the reference at a close call. They are compared up to there."""
+    """Samples that diverged from the reference at a near tie. They are compared up to there."""
     largest_gap: float = 0.0
     cases: dict[str, None] = field(default_factory=dict)
-    """The names of those that differed."""
+    """The names of the cases that differed."""
 
     @property
     def total(self) -> int:
@@ -51,8 +51,8 @@ class Differences:
         self.compared += len(sample.token_ids)
         if tokens or exits:
             end = min(tokens + exits)
-            close = reference.close_calls.exits if end in exits else reference.close_calls.tokens
-            if (sample.index, end) in close:
+            near = reference.near_ties.exits if end in exits else reference.near_ties.tokens
+            if (sample.index, end) in near:
                 self.ties += 1
             else:
                 self.tokens += len(tokens)
@@ -86,8 +86,8 @@ def _ending(sample: CompletionOutput) -> tuple[object, ...]:
 
 
 def _gap(own: Mapping[int, Logprob], other: Mapping[int, Logprob]) -> float:
-    """A token that the other list lacks can only have lost a tie for the last place, so it meets its nearest value."""
+    """The largest difference. A token that `other` lacks may have tied for last, so the nearest value there is used."""
     return max(
-        min(abs(entry.logprob - rival.logprob) for rival in ([other[token]] if token in other else other.values()))
+        min(abs(entry.logprob - match.logprob) for match in ([other[token]] if token in other else other.values()))
         for token, entry in own.items()
     )

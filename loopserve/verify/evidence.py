@@ -44,7 +44,7 @@ MIXED_DEPTHS = Evidence(
 )
 DELAYED = Evidence(
     lambda seen: 1 < min(_depths(seen), default=0) < max(sample.exit_depths[0] for sample in _samples(seen)),
-    "no token left late and still before the last loop: try an exit threshold that gives sooner exits",
+    "no token exited late and still before the last loop: try an exit threshold that gives sooner exits",
 )
 REPLAYED = Evidence(_followed_traces, "the exits did not follow the traces")
 COLD = Evidence(
@@ -56,8 +56,8 @@ WARM = Evidence(
     "the first prompt was not in the prefix cache",
 )
 PREEMPTED = Evidence(lambda seen: seen.work.preemptions, "nothing was preempted")
-GUESSED = Evidence(
-    lambda seen: 0 < seen.work.guesses_accepted < seen.work.guesses_made, "guesses did not both hold and fail"
+DRAFTED = Evidence(
+    lambda seen: 0 < seen.work.guesses_accepted < seen.work.guesses_made, "drafts were not both accepted and rejected"
 )
 CANCELLED = Evidence(
     lambda seen: any(sample.finish_reason == "abort" and sample.token_ids for sample in _samples(seen)),
@@ -77,7 +77,7 @@ SCORED = Evidence(
 
 
 def faults(engine: Engine, seen: Observed) -> Iterator[str]:
-    """What is wrong in any arm, on an engine that is idle again."""
+    """The checks that every arm must pass, made once the engine is idle again."""
     config, platform, work, stats = engine.config, engine.worker.platform, seen.work, engine.stats()
     if seen.stalled:
         yield "the engine stalled with requests waiting"

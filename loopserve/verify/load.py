@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 from loopserve.engine import Engine
 from loopserve.outputs import EngineStats, RequestOutput
-from loopserve.verify.cases import Case
-from loopserve.verify.prompts import SHORT
+from loopserve.verify.cases import SHORT, Case
 
-LONGEST_DECOY = 24  # steps
+MAX_CANCEL_STEPS = 24
 
 
-class Order(NamedTuple):
+class Submission(NamedTuple):
+    """A case with the cache salt that it is submitted with."""
+
     case: Case
     salt: str | None
-    decoy: Case | None = None
-    """Runs first under the same id, and is cancelled after `decoy_steps`."""
-    decoy_steps: int = 0
+    cancelled: Case | None = None
+    """A case that runs first under the same request id, and is cancelled after `cancel_steps`."""
+    cancel_steps: int = 0
 
 
 class Work(NamedTuple):
@@ -45,30 +46,32 @@ class Work(NamedTuple):
 class Observed:
     work: Work
     outputs: list[tuple[Case, RequestOutput]] = field(default_factory=list)
-    """In order of submission, cancelled requests included."""
+    """They are in order of submission, cancelled requests included."""
     most_running: int = 0
     ran_ahead: bool = False
     stalled: bool = False
 
 
-def orders(cases: Sequence[Case], concurrency: int, random: Random, *, shares: bool, cancels: bool) -> list[Order]:
+def submissions(
+    cases: Sequence[Case], concurrency: int, random: Random, *, shares: bool, cancels: bool
+) -> list[Submission]:
     """A wave of short requests that fills the batch, then at least as many again, with every case among them."""
     fill = [case for case in cases if len(case.prompt) <= SHORT and not case.stops_early] or cases
     wave = [fill[index % len(fill)] for index in range(concurrency)]
     rest = [*cases, *random.choices(fill, k=max(0, concurrency - len(cases)))]
     random.shuffle(rest)
-    made = [Order(case, None if shares else str(index)) for index, case in enumerate(wave + rest)]
+    made = [Submission(case, None if shares else str(index)) for index, case in enumerate(wave + rest)]
     if cancels:
         made[::2] = [
-            order._replace(decoy=random.choice(cases), decoy_steps=random.randrange(LONGEST_DECOY))
-            for order in made[::2]
+            item._replace(cancelled=random.choice(cases), cancel_steps=random.randrange(MAX_CANCEL_STEPS))
+            for item in made[::2]
         ]
     return made
 
 
-def warm(engine: Engine, batch: Sequence[Order]) -> None:
+def warm(engine: Engine, batch: Sequence[Submission]) -> None:
     """Put the prompts in the prefix cache. The first go in last, so they stay even if the pool cannot hold all."""
-    for index, case in enumerate(reversed(dict.fromkeys(order.case for order in batch))):
+    for index, case in enumerate(reversed(dict.fromkeys(item.case for item in batch))):
         engine.add_request(str(index), case.prompt, replace(case.params, n=1, max_tokens=1))
     while engine.has_unfinished_requests():
         engine.step()
@@ -77,16 +80,16 @@ def warm(engine: Engine, batch: Sequence[Order]) -> None:
 class ClosedLoop:
     """Keeps `concurrency` requests in the engine: one that ends is replaced at once."""
 
-    def __init__(self, engine: Engine, batch: Sequence[Order], concurrency: int) -> None:
+    def __init__(self, engine: Engine, batch: Sequence[Submission], concurrency: int) -> None:
         self._engine, self._concurrency, self._waiting = engine, concurrency, deque(enumerate(batch))
-        self._live: dict[str, tuple[Order, int]] = {}  # with the step at which each was submitted
+        self._active: dict[str, tuple[Submission, int]] = {}  # with the step at which each was submitted
         self._ended: list[tuple[int, Case, RequestOutput]] = []
         self._step = 0
 
     def run(self) -> Observed:
         engine, before = self._engine, self._engine.stats()
         most_running, ran_ahead, stalled = 0, False, False
-        while (self._waiting or self._live) and not stalled:
+        while (self._waiting or self._active) and not stalled:
             self._top_up()
             self._cancel_due()
             ticks, queued = engine.stats().ticks, bool(engine.scheduler.in_flight)
@@ -97,32 +100,32 @@ class ClosedLoop:
             stats = engine.stats()
             most_running = max(most_running, stats.slots_used)
             ran_ahead |= bool(engine.scheduler.in_flight)
-            stalled = stats.ticks == ticks and not queued and bool(self._live)
-        for label in self._live:
+            stalled = stats.ticks == ticks and not queued and bool(self._active)
+        for label in self._active:
             engine.abort_request(label)
         engine.drain()
         outputs = [(case, output) for _, case, output in sorted(self._ended, key=lambda entry: entry[0])]
         return Observed(Work.between(before, engine.stats()), outputs, most_running, ran_ahead, stalled)
 
     def _top_up(self) -> None:
-        while self._waiting and len(self._live) < self._concurrency:
-            index, order = self._waiting.popleft()
-            self._submit(str(index), order)
+        while self._waiting and len(self._active) < self._concurrency:
+            index, item = self._waiting.popleft()
+            self._submit(str(index), item)
 
-    def _submit(self, label: str, order: Order) -> None:
-        case = order.decoy or order.case
-        self._engine.add_request(label, {"prompt_token_ids": case.prompt, "cache_salt": order.salt}, case.params)
-        self._live[label] = order, self._step
+    def _submit(self, label: str, item: Submission) -> None:
+        case = item.cancelled or item.case
+        self._engine.add_request(label, {"prompt_token_ids": case.prompt, "cache_salt": item.salt}, case.params)
+        self._active[label] = item, self._step
 
     def _cancel_due(self) -> None:
-        for label, (order, since) in list(self._live.items()):
-            if order.decoy and self._step - since >= order.decoy_steps:
+        for label, (item, since) in list(self._active.items()):
+            if item.cancelled and self._step - since >= item.cancel_steps:
                 output = self._engine.abort_request(label)
                 assert output is not None
                 self._end(output)
 
     def _end(self, output: RequestOutput) -> None:
-        order, _ = self._live.pop(output.request_id)
-        self._ended.append((int(output.request_id), order.decoy or order.case, output))
-        if order.decoy:
-            self._submit(output.request_id, order._replace(decoy=None))
+        item, _ = self._active.pop(output.request_id)
+        self._ended.append((int(output.request_id), item.cancelled or item.case, output))
+        if item.cancelled:
+            self._submit(output.request_id, item._replace(cancelled=None))

@@ -27,11 +27,11 @@ class Report:
     device: str
     dtype: str
     tolerance: float
-    """0 on a GPU."""
+    """It is 0 on a GPU, where the kernels are batch-invariant."""
     exit_threshold: float
     cases: int
     depths: Counter[int]
-    """The reference's tokens by the loops that the undelayed gate gave them."""
+    """How many of the reference's tokens exited at each depth, under the gate without a delay."""
     arms: list[ArmResult] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Arms that do not apply to this model or device, each with the reason."""

@@ -15,17 +15,16 @@ from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences
 from loopserve.verify.evidence import faults
-from loopserve.verify.load import ClosedLoop, Order, orders, warm
+from loopserve.verify.load import ClosedLoop, Submission, submissions, warm
 from loopserve.verify.report import ArmResult, Report
-from loopserve.verify.settings import Settings
 from loopserve.verify.states import record_states, state_faults
-from loopserve.verify.suite import MakeEngine, Suite, prepare
+from loopserve.verify.suite import MakeEngine, Settings, Suite, prepare
 from loopserve.worker.sizing import MAX_WINDOW
 
 
 class _Trial(NamedTuple):
     arm: Arm
-    batch: list[Order]
+    batch: list[Submission]
     records: int
 
 
@@ -58,7 +57,7 @@ def verify(
 
 def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
     def records(case: Case) -> int:
-        """The most that a request holds, with the grants of the ticks that are queued for it."""
+        """The most records that a request holds, including the new records of the ticks that are queued for it."""
         positions = len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)
         return positions * (suite.shape.num_loops + suite.shape.prelude) + suite.shape.extra_loops
 
@@ -67,8 +66,8 @@ def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
     if arm.small_pool:
         cases = [case for case in cases if records(case) <= small]
     random = Random(f"{seed} {arm.name}")
-    batch = orders(cases, arm.concurrency, random, shares=arm.cache is not None, cancels=arm.cancels)
-    ample = sum(sorted(records(order.case) for order in batch)[-arm.concurrency :])
+    batch = submissions(cases, arm.concurrency, random, shares=arm.cache is not None, cancels=arm.cancels)
+    ample = sum(sorted(records(item.case) for item in batch)[-arm.concurrency :])
     return _Trial(arm, batch, small if arm.small_pool else ample)
 
 
@@ -90,7 +89,7 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     if arm.cache == "warm":
         warm(engine, trial.batch)
     widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
-    engine.scheduler.speculation.forced = cycle(widths) if arm.guesses else None
+    engine.scheduler.speculation.forced = cycle(widths) if arm.speculates else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:

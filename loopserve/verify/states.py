@@ -14,7 +14,7 @@ from loopserve.verify.load import Work
 
 class States(NamedTuple):
     rows: dict[tuple[int, int, int], Tensor]
-    """By the sample's noise key, position and depth: the hidden state, then the gate's logit."""
+    """Maps (noise key of the sample, position, depth) to the hidden state followed by the gate's logit."""
     rows_per_depth: tuple[int, ...]
 
 
@@ -33,7 +33,7 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
             count, rows = int(state.counts.computed), state.rows
             ran = ((rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)).nonzero()[:, 0]
             states = state.hidden[rows.hidden_row[ran]]
-            if state.has_coda:  # it overwrites the state, in a tick that depends on the other rows
+            if state.has_coda:  # the coda overwrites the state, in a tick that depends on the other rows
                 states[rows.last[ran] != 0] = 0
             values = torch.cat([states, state.gate[ran, None]], 1).cpu()
             places = torch.stack([rows.slot[ran], rows.position[ran], rows.depth[ran]], 1).tolist()

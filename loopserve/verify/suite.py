@@ -1,14 +1,15 @@
-"""Makes the cases for a checkpoint, and runs them on the reference engine."""
+"""Makes the cases that the settings ask for, and runs them on the reference engine."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import torch
 
 from loopserve.checkpoint import locate, read_config
+from loopserve.checks import Checker
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
@@ -17,19 +18,39 @@ from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.ops.state import ExitRule
 from loopserve.text import Tokenizer
-from loopserve.verify import prompts, reference
+from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
-from loopserve.verify.cases import Case, stopping_cases, varied_params
+from loopserve.verify.cases import SHORT, Case, built_in_prompts, draw_noise, draw_sums, stopping_cases, varied_params
 from loopserve.verify.compare import CPU_TOLERANCE
 from loopserve.verify.reference import Reference, run_alone
 from loopserve.verify.report import Report
-from loopserve.verify.settings import Settings
 from loopserve.verify.states import States, record_states
 from loopserve.worker.sizing import obstacle_to_speculation
 
+MIN_TOKENS = 8  # with fewer, the first requests of a wave end before the last are admitted
+FALLBACK_THRESHOLD = 0.5
+
 MakeEngine = Callable[[EngineConfig], Engine]
 
-FALLBACK_THRESHOLD = 0.5
+_check = Checker(ConfigError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    prompts: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
+    """Text or token ids, each under a name for messages. They run beside the built-in prompts."""
+    seed: int = 0
+    max_tokens: int = 16
+    exit_threshold: float | None = None
+    """None takes the checkpoint's, or 0.5 if that would turn the gate off."""
+    arms: Collection[str] = ()
+    """The names of the arms to run. Empty runs all."""
+
+    def __post_init__(self) -> None:
+        _check.integer("seed", self.seed, 0, 2**63)
+        _check.integer("max_tokens", self.max_tokens, MIN_TOKENS)
+        if self.exit_threshold is not None:
+            _check.number("exit_threshold", self.exit_threshold, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +62,7 @@ class Suite:
     record_bytes: int
     references: dict[Case, Reference]
     states: dict[str, States]
-    """The reference engine's, by the name of the arm that compares them."""
+    """The reference engine's hidden states, by the name of the arm that compares them."""
 
 
 def prepare(
@@ -86,16 +107,16 @@ def prepare(
 def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Settings, threshold: float) -> list[Case]:
     shape, random = model.shape, Random(settings.seed)
     room = shape.max_positions - settings.max_tokens
-    if room < prompts.SHORT:
+    if room < SHORT:
         raise ConfigError(
             f"max_tokens ({settings.max_tokens}) leaves too few of the model's {shape.max_positions} positions "
-            f"for prompts of {prompts.SHORT} tokens"
+            f"for prompts of {SHORT} tokens"
         )
-    draw = prompts.sums(tokenizer) if demo and tokenizer else prompts.noise(shape.vocab_size)
+    draw = draw_sums(tokenizer) if demo and tokenizer else draw_noise(shape.vocab_size)
     params = varied_params(random, settings.max_tokens, threshold, shape.num_loops)
     cases = [
         Case(f"built-in prompt {number}", tokens, next(params), built_in=True)
-        for number, tokens in enumerate(prompts.built_in(draw, random, room), 1)
+        for number, tokens in enumerate(built_in_prompts(draw, random, room), 1)
     ]
     for name, prompt in settings.prompts.items():
         if isinstance(prompt, str):
@@ -110,7 +131,7 @@ def _tolerance(engine: Engine) -> float:
     if engine.device.type != "cpu":
         return 0.0
     if engine.dtype != torch.float32:
-        raise ConfigError("on a CPU, results repeat only in float32: leave dtype at auto")
+        raise ConfigError("on a CPU, results can be compared only in float32: leave dtype at auto")
     return CPU_TOLERANCE
 
 
@@ -123,7 +144,7 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
     found = {case: run_alone(engine, case, tolerance) for case in cases}
     for case, alone in found.items():
         for sample in alone.output.outputs:
-            if sample.finish_reason == "error":  # every arm would fail alike, and pass for equal
+            if sample.finish_reason == "error":  # every arm would fail in the same way, and so seem to match
                 raise CheckpointError(f"{case.name}: {sample.stop_reason}")
     stopping = stopping_cases([(case, alone.output) for case, alone in found.items()])
     return found | {case: run_alone(engine, case, tolerance) for case in stopping}

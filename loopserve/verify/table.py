@@ -68,4 +68,4 @@ def _remarks(arm: ArmResult) -> Iterator[str]:
     if found.endings:
         yield f"samples with another text or finish reason: {found.endings}"
     if found.ties:
-        yield f"samples that parted at a tie within the tolerance, and were compared up to there: {found.ties}"
+        yield f"samples that diverged at a tie within the tolerance, and were compared up to there: {found.ties}"

@@ -35,7 +35,7 @@ def test_the_gate_gives_the_fixtures_depths_and_tokens(torch_device, name):
         assert best.values.tolist() == pytest.approx(case["logprobs"], abs=1e-3)
 
 
-def test_a_position_that_left_gives_what_more_loops_would_have_given():
+def test_a_position_that_exited_gives_what_more_loops_would_have_given():
     model, tokens = TrainableOuro.from_pretrained(OURO_RANDOM), [9, 8, 7, 6, 5, 4]
     logits, _, depths = model.unroll(torch.tensor([tokens]), torch.tensor([[1.0, 0, 0, 0, 0, 0]]))
     assert depths.tolist() == [[4, 1, 1, 1, 1, 1]]

@@ -16,8 +16,8 @@ def audited_engines():
     """Off, because these engines are broken and the verification itself has to say so."""
 
 
-def split_product(state, x, weight, following):
-    """Sums K in more pieces in a larger bucket, as a library's split-K does. The pieces meet in bfloat16."""
+def split_k_gemm(state, x, weight, following):
+    """Sums K in more pieces in a larger bucket, as a library's split-K does. The pieces are added in bfloat16."""
     rows, pieces = state.bucket.rows, 2 if state.bucket.rows < 16 else 4
     if x.device.type == "cpu":
         rows = int(state.counts.computed)  # a graph cannot read the count, and a CPU should not pay for padding
@@ -32,16 +32,16 @@ def only_arm(report):
     return arm
 
 
-def test_a_batch_dependent_product_shows_as_differences(check, monkeypatch):
-    monkeypatch.setattr(reference, "project_branch", split_product)
+def test_a_batch_dependent_gemm_shows_as_differences(check, monkeypatch):
+    monkeypatch.setattr(reference, "project_branch", split_k_gemm)
     arm = only_arm(check("simulated", "concurrency-32"))
     assert arm.differences.logprobs and arm.differences.largest_gap > 0.01
     assert not arm.faults
 
 
 @pytest.mark.gpu
-def test_a_batch_dependent_product_shows_on_a_gpu(check, monkeypatch):
-    monkeypatch.setattr("loopserve.ops.triton.project_branch", split_product)
+def test_a_batch_dependent_gemm_shows_on_a_gpu(check, monkeypatch):
+    monkeypatch.setattr("loopserve.ops.triton.project_branch", split_k_gemm)
     arm = only_arm(check("cuda", "concurrency-32", options={"dtype": "bfloat16"}))
     assert arm.differences.logprobs and arm.work.graph_replays
     assert not arm.faults

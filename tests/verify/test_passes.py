@@ -10,8 +10,8 @@ from loopserve.config import EngineConfig
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.verify import Settings, table, verify
 from loopserve.verify.arms import ARMS
-from loopserve.verify.prompts import built_in, noise
-from loopserve.verify.settings import MIN_TOKENS
+from loopserve.verify.cases import built_in_prompts, draw_noise
+from loopserve.verify.suite import MIN_TOKENS
 from tests.checkpoints import OURO_RANDOM, write_numbering_tokenizer
 from tests.families import FAMILIES, MIXED_EXITS
 
@@ -56,7 +56,7 @@ def test_a_checkpoint_without_a_tokenizer_or_a_threshold_passes(check):
 
 
 def test_the_built_in_prompts_reach_past_the_splits_of_decode_attention():
-    lengths = sorted(map(len, built_in(noise(100), Random(0), room=2048)))
+    lengths = sorted(map(len, built_in_prompts(draw_noise(100), Random(0), room=2048)))
     assert lengths[-2] < MIN_SPAN < lengths[-2] + MIN_TOKENS - 1 and lengths[-1] > 2 * MIN_SPAN
 
 
@@ -67,10 +67,10 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
 
 
 NO_EXIT_RULE = {"gate", "delayed-gate"}
-NO_GUESSES = {"speculation", "speculation-copy"}
-ONE_LOOP = NO_EXIT_RULE | NO_GUESSES | {"trace", "copy-states"}
+NO_SPECULATION = {"speculation", "speculation-copy"}
+ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
 NO_SHARING = {"cold-cache", "warm-cache", "n-samples"}
-SKIPPED = {"huginn": NO_GUESSES, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
+SKIPPED = {"huginn": NO_SPECULATION, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
 other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 
 
