@@ -51,7 +51,7 @@ class AsyncLLM:
     def from_engine(cls, engine: EngineProtocol) -> Self:
         """Step an engine that is awake and has no requests. `close` leaves it open."""
         llm = cls.__new__(cls)
-        llm._attach(engine, owns_engine=False)
+        llm._attach(engine, owns_engine=False)  # noqa: SLF001
         return llm
 
     def _attach(self, engine: EngineProtocol, owns_engine: bool) -> None:

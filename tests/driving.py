@@ -1,5 +1,8 @@
 """Stepping an engine, and comparing what it gave."""
 
+import time
+from threading import Event
+
 import pytest
 
 
@@ -9,6 +12,25 @@ def finish(engine):
     while engine.has_unfinished_requests():
         results |= {output.request_id: output for output in engine.step() if output.finished}
     return results
+
+
+def stall(engine, until, tokens=3):
+    """Steps do nothing from some tokens on, until `until()` holds. So another thread's call always lands in mid-output.
+
+    Returns an event that is set at the first such step.
+    """
+    advance, goal, stalled = engine._advance, engine.stats().decoded_tokens + tokens, Event()
+
+    def advance_or_stall(before_wait=None):
+        if engine.stats().decoded_tokens < goal or until():
+            return advance(before_wait)
+        stalled.set()
+        if before_wait is not None:
+            before_wait()
+        time.sleep(0.001)
+
+    engine._advance = advance_or_stall
+    return stalled
 
 
 def assert_same(output, reference, device="cpu"):

@@ -165,7 +165,7 @@ class Rows(NamedTuple):
     tile_rows: Tensor  # and its number of rows
 
 
-class Report(NamedTuple):
+class TickReport(NamedTuple):
     """What a tick tells the host. From `row` on, there is one entry for each logit row, RESULT_WORDS apart."""
 
     logit_rows: Tensor  # how many rows went through the head
@@ -226,7 +226,7 @@ class DeviceState:
     window: int  # the largest draft window
 
     pool: Tensor  # the KV of all records, in the format of `layers.kv_cache`
-    report: Report  # views of the buffer that goes to the host
+    report: TickReport  # views of the buffer that goes to the host
 
     # The tick's rows.
     counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED, host_writes=True)]

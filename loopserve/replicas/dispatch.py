@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from loopserve.engine.logprobs import LazyLogprobs
 from loopserve.engine.request import Request
 from loopserve.replicas.group import ReplicaGroup, ReplicaHandle
-from loopserve.replicas.messages import SampleResult, WorkOrder, WorkReport
+from loopserve.replicas.messages import ReplicaStatus, SampleResult, WorkOrder, WorkReport
 from loopserve.text import Tokenizer
 
 _ORDERS_AHEAD = 2  # so a replica finds its next round waiting, and its device stays busy
@@ -40,23 +40,28 @@ class Dispatcher:
     def __init__(self, group: ReplicaGroup, slots: int, tokenizer: Tokenizer | None) -> None:
         self._group, self._slots, self._tokenizer = group, slots, tokenizer
         self._queue: deque[Request] = deque()
-        self._serials = itertools.count()
+        self._serials, self._started = itertools.count(), False
+        self.statuses: dict[ReplicaHandle, ReplicaStatus] = {}
+        """What each replica last said of itself. It is empty after a call that may have changed that."""
         self._loads = {member: _Load() for member in group.members}
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._queue) or any(load.requests for load in self._loads.values())
+    def has_started(self) -> bool:
+        """Whether work has begun on the requests that are open."""
+        return self._started and (bool(self._queue) or any(load.requests for load in self._loads.values()))
 
     def add(self, request: Request) -> None:
-        request.serial = next(self._serials)
+        request.serial, self._started = next(self._serials), self.has_started
         self._queue.append(request)
 
     def advance(self) -> list[Request]:
         """Sends orders, waits briefly, and returns the requests of which a sample has finished."""
+        self._started = True
         self._reclaim()
         self._send()
         updated: dict[Request, None] = {}
         for member, report in self._group.answers():
+            self.statuses[member] = report.status
             updated |= dict.fromkeys(self._settle(self._loads[member], report))
         return list(updated)
 
@@ -107,7 +112,7 @@ class Dispatcher:
                     load.put(request)
                 updated.append(request)
         self._requeue([load.remove(number) for number in report.handed_back if number in load.requests])
-        load.waiting = report.waiting if load.requests else 0
+        load.waiting = report.status.stats.waiting if load.requests else 0
         return updated
 
     def _take(self, request: Request, result: SampleResult) -> None:

@@ -20,6 +20,7 @@ from loopserve.interrupts import interrupts_held
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.replicas.dispatch import Dispatcher
 from loopserve.replicas.group import ReplicaGroup, ReplicaHandle, describe
+from loopserve.replicas.messages import ReplicaStatus
 from loopserve.replicas.weights import serialize
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _check = Checker(ConfigError)
 class ReplicatedEngine(BaseEngine):
     """Requests are checked and tokenised here, once, so every replica would run exactly the same tokens and settings.
 
-    Suspends and updates happen only while no request is open, so no request meets two versions of the weights.
+    Suspends and updates happen only while no open request has started, so no request meets two versions of the weights.
     """
 
     def __init__(self, config: EngineConfig, replicas: int, address: str | None, timeout: float) -> None:
@@ -62,7 +63,7 @@ class ReplicatedEngine(BaseEngine):
     @property
     def is_suspended(self) -> bool:
         """Whether any replica is."""
-        return any(self._ask("is_suspended").values())
+        return any(status.is_suspended for status in self._statuses().values())
 
     @takes_turns
     def suspend(
@@ -76,7 +77,7 @@ class ReplicatedEngine(BaseEngine):
         """If one replica refuses, those that this call suspended are resumed."""
         options = {"weights": weights, "keep_graphs": keep_graphs, "prefix_cache_bytes": prefix_cache_bytes}
         with interrupts_held():
-            running = [member for member, asleep in self._ask("is_suspended").items() if not asleep]
+            running = [member for member, status in self._statuses().items() if not status.is_suspended]
             answers = self._ask("suspend", mode, options)
             if any(answers.values()):
                 self._ask("resume", None, members=[member for member in running if member in answers])
@@ -104,7 +105,7 @@ class ReplicatedEngine(BaseEngine):
 
     @property
     def weights_complete(self) -> bool:
-        return all(self._ask("weights_complete").values())
+        return all(status.weights_complete for status in self._statuses().values())
 
     def reset_prefix_cache(self) -> None:
         self._ask("reset_prefix_cache")
@@ -119,16 +120,14 @@ class ReplicatedEngine(BaseEngine):
         )
 
     def stats_by_replica(self) -> list[EngineStats]:
-        return list(self._ask("stats").values())
+        return [status.stats for status in self._statuses().values()]
 
     def check_health(self) -> None:
         super().check_health()
         self._group.require_members()
 
     def check_ready(self) -> None:
-        self.check_health()
-        if not self._dispatcher.is_busy:  # replicas that have work cannot have been suspended
-            _raise_refusal(self._ask("check_ready"))
+        _raise_refusal({member: status.refusal for member, status in self._statuses().items()})
 
     @takes_turns
     def close(self) -> None:
@@ -141,6 +140,8 @@ class ReplicatedEngine(BaseEngine):
 
     def _advance(self, before_wait: Callable[[], None] | None = None) -> None:
         self.check_health()
+        if self._is_on_hold():
+            self.check_ready()
         with self._critical():
             if before_wait is not None:
                 before_wait()
@@ -154,11 +155,23 @@ class ReplicatedEngine(BaseEngine):
                 if sample.finish_reason is None:
                     sample.finish("abort")
 
+    def _is_on_hold(self) -> bool:
+        return any(status.refusal for status in (self._dispatcher.statuses or self._statuses()).values())
+
+    @takes_turns
+    def _statuses(self) -> dict[ReplicaHandle, ReplicaStatus]:
+        """Replicas that are at work are not disturbed: their latest reports answer for them."""
+        self.check_health()
+        if not self._dispatcher.has_started:
+            self._dispatcher.statuses = self._ask("status")
+        return {member: own for member, own in self._dispatcher.statuses.items() if member in self._group.members}
+
     @takes_turns
     def _ask(
         self, method: str, *arguments: object, members: list[ReplicaHandle] | None = None
     ) -> dict[ReplicaHandle, Any]:
         self._require_idle()
+        self._dispatcher.statuses = {}
         with self._critical():
             answers = self._group.ask(method, *arguments, members=members)
         self.check_health()
@@ -166,7 +179,7 @@ class ReplicatedEngine(BaseEngine):
 
     def _require_idle(self) -> None:
         self.check_health()
-        if self._dispatcher.is_busy:
+        if self._dispatcher.has_started:
             raise EngineStateError("the replicas have unfinished requests")
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from loopserve.engine.logprobs import Entries
-from loopserve.outputs import FinishReason, Logprob, SampleData
+from loopserve.errors import LoopserveError
+from loopserve.outputs import EngineStats, FinishReason, Logprob, SampleData
 from loopserve.plan import SequenceGroup
 
 
@@ -31,10 +32,17 @@ class SampleResult(NamedTuple):
     prompt_logprobs: dict[int, dict[int, Logprob]]
 
 
+class ReplicaStatus(NamedTuple):
+    is_suspended: bool
+    weights_complete: bool
+    refusal: LoopserveError | None
+    """Why it cannot generate now."""
+    stats: EngineStats
+
+
 class WorkReport(NamedTuple):
     """The answer to a `WorkOrder`."""
 
     results: list[SampleResult]
     handed_back: list[int]
-    waiting: int
-    """Samples for which the engine has no room yet."""
+    status: ReplicaStatus

@@ -11,8 +11,7 @@ from loopserve.engine.logprobs import LazyLogprobs
 from loopserve.engine.protocol import ModelInfo
 from loopserve.engine.request import Request
 from loopserve.errors import LoopserveError
-from loopserve.outputs import EngineStats
-from loopserve.replicas.messages import SampleResult, WorkOrder, WorkReport
+from loopserve.replicas.messages import ReplicaStatus, SampleResult, WorkOrder, WorkReport
 from loopserve.replicas.weights import SerializedTensor, deserialize
 
 ROUND_SECONDS = 0.025
@@ -54,18 +53,15 @@ class Replica:
                 if not self._unsent[number]:
                     self._forget(number)
             # A slot that comes free with nothing waiting for it should be filled at once.
-            if time.monotonic() >= deadline or (results and not self.stats().waiting):
+            if time.monotonic() >= deadline or (results and not engine.stats().waiting):
                 break
-        return WorkReport(results, self._hand_back() if order.shares else [], self.stats().waiting)
+        return WorkReport(results, self._hand_back() if order.shares else [], self.status())
 
-    def check_ready(self) -> LoopserveError | None:
-        return self._refusal(self._engine.check_ready)
-
-    def is_suspended(self) -> bool:
-        return self._engine.is_suspended
-
-    def weights_complete(self) -> bool:
-        return self._engine.weights_complete
+    def status(self) -> ReplicaStatus:
+        engine = self._engine
+        return ReplicaStatus(
+            engine.is_suspended, engine.weights_complete, self._refusal(engine.check_ready), engine.stats()
+        )
 
     def suspend(self, mode: str, options: dict[str, Any]) -> LoopserveError | None:
         return self._refusal(lambda: self._engine.suspend(mode, **options))
@@ -82,9 +78,6 @@ class Replica:
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
-
-    def stats(self) -> EngineStats:
-        return self._engine.stats()
 
     def close(self) -> None:
         self._engine.close()

@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from loopserve.ops.limits import RESULT_WORDS
-from loopserve.ops.state import Report
+from loopserve.ops.state import TickReport
 from loopserve.plan import Ints
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace, report_header, view_report
 
 
 class TickResults(NamedTuple):
-    """A `Report` on the host. It is valid until the next launch."""
+    """A `TickReport` on the host. It is valid until the next launch."""
 
     logit_rows: Ints
     loops: Ints
@@ -32,7 +32,7 @@ class TickResults(NamedTuple):
     top_logprobs: NDArray[Any]
 
 
-assert TickResults._fields == Report._fields
+assert TickResults._fields == TickReport._fields
 
 
 class PinnedBuffers:

@@ -12,7 +12,7 @@ from loopserve.errors import ConfigError
 from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
-from loopserve.ops.state import Bucket, DeviceState, Report
+from loopserve.ops.state import Bucket, DeviceState, TickReport
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
@@ -70,13 +70,13 @@ def report_header(capacity: Capacity) -> int:
     return 1 + 3 * capacity.decode_rows
 
 
-def view_report(words: Tensor, capacity: Capacity) -> Report:
+def view_report(words: Tensor, capacity: Capacity) -> TickReport:
     loops, used, outcomes = words[1 : report_header(capacity)].view(3, -1)
     results = words[report_header(capacity) :].view(-1, limits.RESULT_WORDS)
     floats = results.view(torch.float32)
     row, token, rank, depth = results.T[:4]
     top_tokens, top_logprobs = results[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
-    return Report(words[0], loops, used, outcomes, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
+    return TickReport(words[0], loops, used, outcomes, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
 
 
 def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:

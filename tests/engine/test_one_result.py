@@ -85,10 +85,10 @@ def decoding(make_llm, device):
 
 def test_the_audit_notices_a_leaked_record(decoding):
     pool = decoding.scheduler.kv.pool
-    leaked = pool.take(1)
+    leaked = pool.allocate(1)
     with pytest.raises(AssertionError, match=rf"lost, or in two places: \[{leaked[0]}\]"):
         decoding.audit()
-    pool.give(leaked)
+    pool.free(leaked)
 
 
 def test_the_audit_notices_a_record_that_is_both_free_and_owned(decoding):
@@ -96,7 +96,7 @@ def test_the_audit_notices_a_record_that_is_both_free_and_owned(decoding):
     scheduler.kv.pool.free(scheduler.kv.decoded.of(0)[:1])
     with pytest.raises(AssertionError, match="in two places"):
         decoding.audit()
-    scheduler.kv.pool.free -= 1
+    scheduler.kv.pool.num_free -= 1
 
 
 def test_the_audit_notices_a_lost_slot_and_a_wrong_reference_count(decoding):
@@ -105,14 +105,14 @@ def test_the_audit_notices_a_lost_slot_and_a_wrong_reference_count(decoding):
     with pytest.raises(AssertionError, match="a slot is lost"):
         decoding.audit()
     scheduler.free_slots.append(slot)
-    scheduler.by_slot[0].prefix.holders += 1
+    scheduler.kv.allocations[0].prefix.ref_count += 1
     with pytest.raises(AssertionError, match="reference count"):
         decoding.audit()
-    scheduler.by_slot[0].prefix.holders -= 1
+    scheduler.kv.allocations[0].prefix.ref_count -= 1
 
 
 @pytest.mark.parametrize("position", [0, 6], ids=["prompt", "output"])
-def test_the_audit_notices_a_changed_record_and_a_changed_table(decoding, position):
+def test_the_audit_notices_a_changed_record_and_a_changed_page_table(decoding, position):
     state = decoding.worker.runner.state
     with decoding.worker.platform.active():
         record = int(state.page_table[0, 0, position])
@@ -122,6 +122,6 @@ def test_the_audit_notices_a_changed_record_and_a_changed_table(decoding, positi
         state.pool[record, -1, 1, -1, -1].neg_()
 
         state.page_table[0, 0, position] += 1
-        with pytest.raises(AssertionError, match="slot 0's table"):
+        with pytest.raises(AssertionError, match="slot 0's page table"):
             decoding.audit()
         state.page_table[0, 0, position] -= 1

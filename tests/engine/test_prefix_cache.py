@@ -64,12 +64,12 @@ def test_shared_records_stay_until_their_last_holder_leaves(make_llm, device, un
     for _ in range(6):
         engine.step()
     (shared,) = engine.scheduler.kv.prefix_cache.root.children.values()
-    assert (shared.holders, engine.stats().records_cached) == (2, 0)
+    assert (shared.ref_count, engine.stats().records_cached) == (2, 0)
     engine.abort_request("a")
     engine.scheduler.kv.prefix_cache.evict(10**6)
-    assert (shared.holders, engine.stats().records_cached) == (1, 0)
+    assert (shared.ref_count, engine.stats().records_cached) == (1, 0)
     assert_same(finish(engine)["b"], uncached(PROMPT, params(max_tokens=8)), device)
-    assert (shared.holders, engine.stats().records_cached) == (0, (LENGTH - 1) * LOOPS)
+    assert (shared.ref_count, engine.stats().records_cached) == (0, (LENGTH - 1) * LOOPS)
 
 
 @pytest.mark.parametrize("order", [(2, 4), (4, 2)])

@@ -114,7 +114,7 @@ def test_a_weight_update_drops_the_guesses_that_ran_under_the_old_weights(make_l
     engine.update_weights({"model.norm.weight": engine.worker.spec.norm * 1.01})
     accepted, first = engine.stats().guesses_accepted, engine.scheduler.schedule()
     with engine.worker.platform.active():
-        engine.worker.runner.launch(first)
+        engine.executor.launch(first)
     engine._wait_for_ticks()
     assert (first.width, engine.scheduler.kv.drafts.count, engine.stats().guesses_accepted) == (1, 0, accepted)
     finish(engine)

@@ -49,7 +49,7 @@ def test_granite_with_groups_matches_transformers(make_llm, tmp_path):
 def test_both_spellings_of_llama_3s_rope_agree():
     old = {"rope_theta": 500.0, "rope_scaling": {name: LLAMA_3[name] for name in LLAMA_3 if name != "rope_theta"}}
     first, second, plain = (
-        model_from_config(SIZES | {"model_type": "llama"} | rope).frequencies()
+        model_from_config(SIZES | {"model_type": "llama"} | rope).rope.frequencies(32)
         for rope in (old, {"rope_parameters": LLAMA_3}, {"rope_theta": 500.0})
     )
     assert first.tolist() == second.tolist() != plain.tolist()

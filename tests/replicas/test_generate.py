@@ -1,12 +1,22 @@
 """Spreading requests, and redoing those of a lost replica."""
 
+import asyncio
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from loopserve import ConfigError, EngineStateError, InvalidRequestError, Logprob, ReplicatedLLM, SamplingParams
+from loopserve import (
+    AsyncLLM,
+    ConfigError,
+    EngineStateError,
+    InvalidRequestError,
+    Logprob,
+    ReplicatedLLM,
+    SamplingParams,
+)
 from loopserve.replicas import engine
 from tests.checkpoints import OURO_RANDOM, expected, prompts_and_params
 from tests.driving import assert_same
@@ -187,3 +197,27 @@ def test_refusals_without_ray(monkeypatch, options, message):
     monkeypatch.setattr(engine, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=message):
         ReplicatedLLM(**options)
+
+
+def test_threads_get_their_own_answers(near):
+    llm, _ = near()
+    wanted = llm.generate(SUMS[:8], NOISY)
+    with ThreadPoolExecutor(4) as pool:
+        for (output,), same in zip(pool.map(lambda prompt: llm.generate(prompt, NOISY), SUMS[:8]), wanted, strict=True):
+            assert_same(output, same)
+    assert_idle(llm, 2)
+
+
+def test_async_llm_drives_replicas_through_the_same_protocol(near):
+    llm, actors = near()
+
+    async def main():
+        async with AsyncLLM.from_engine(llm.engine) as driver:
+            await driver.suspend()
+            await driver.update_weights(actors[0].engine.worker.folder)
+            await driver.resume()
+            return [output async for output in driver.generate("1+1=", SamplingParams(temperature=0))][-1]
+
+    sample = asyncio.run(main()).outputs[0]
+    assert (sample.text, sample.weight_versions[0]["version"]) == ("2", 1)
+    assert_idle(llm, 2)

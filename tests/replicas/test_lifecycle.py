@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
 from loopserve.replicas.weights import deserialize, serialize
 from tests.checkpoints import DEMO
-from tests.driving import assert_same
+from tests.driving import assert_same, finish
 
 PROMPTS = ["12+34=", "96+149-30="]
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
@@ -122,7 +122,7 @@ def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
     assert_serves(llm, None, 0)
 
 
-@pytest.mark.parametrize("method", ["is_suspended", "suspend", "update_weights", "resume", "check_ready"])
+@pytest.mark.parametrize("method", ["status", "suspend", "update_weights", "resume"])
 def test_the_others_go_on_wherever_one_is_lost(near, assert_serves, method):
     llm, actors = near()
     actors[0].die_in(method)
@@ -155,3 +155,20 @@ def test_a_failed_engine_is_given_up(near, assert_serves):
 def test_a_parcel_keeps_dtype_shape_and_values(tensor):
     _, copy = deserialize(next(serialize({"name": tensor})))
     assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
+
+
+def test_requests_wait_through_a_suspend_and_control_waits_for_started_ones(near):
+    llm, actors = near()
+    engine = llm.engine
+    llm.suspend()
+    engine.add_request("a", "1+1=", SamplingParams(max_tokens=20, ignore_eos=True))
+    with pytest.raises(EngineStateError, match="suspended"):
+        engine.step()
+    llm.resume()
+    for _ in range(3):
+        engine.step()
+    assert (engine.is_suspended, engine.weights_complete, engine.stats().slots_used) == (False, True, 1)
+    with pytest.raises(EngineStateError, match="unfinished requests"):
+        llm.suspend()
+    assert len(finish(engine)["a"].outputs[0].token_ids) == 20
+    assert not any(actor.killed for actor in actors)

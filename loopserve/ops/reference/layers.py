@@ -26,7 +26,8 @@ def _loop_states(state: DeviceState) -> Tensor:
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    """The public way to oneDNN needs a second copy of each weight, in its own layout."""
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # noqa: SLF001
     return out
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from loopserve.ops.state import Counts, DeviceState, Report, Rows, Slots, Windows
+from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import REJECTED, RESULT_WORDS, SAMPLE, STOP_WIDTH
 
@@ -35,7 +35,7 @@ def _accept_tokens(
     rows: Rows,
     slots: Slots,
     windows: Windows,
-    report: Report,
+    report: TickReport,
     stops: Pointer,
     history: Pointer,
     positions: Value,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from loopserve import params
-from loopserve.ops.state import DeviceState, Report, Rows, Slots
+from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import RESULT_WORDS, SCORE
 
@@ -28,7 +28,7 @@ def _apply_penalties(
     all_penalised: Pointer,
     rows: Rows,
     slots: Slots,
-    report: Report,
+    report: TickReport,
     history: Pointer,
     bias_tokens: Pointer,
     bias_values: Pointer,

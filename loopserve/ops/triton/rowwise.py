@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loopserve.ops import Residual, tiles
-from loopserve.ops.state import DeviceState, Report, Rows
+from loopserve.ops.state import DeviceState, Rows, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import RESULT_WORDS
 
@@ -213,7 +213,7 @@ def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
 
 @triton.jit
 def _gather_logit_rows(
-    report: Report,
+    report: TickReport,
     hidden_row: Pointer,
     hidden: Pointer,
     norm: Pointer,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from loopserve.ops.state import DeviceState, Report, Rows, Slots
+from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SCORE
 
@@ -184,7 +184,7 @@ def _report(
     inverse_temperature: Value,
     token: Value,
     wanted: Value,
-    report: Report,
+    report: TickReport,
     at: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -216,7 +216,7 @@ def _sample(
     penalised: Pointer,
     rows: Rows,
     slots: Slots,
-    report: Report,
+    report: TickReport,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     PROCESSED: tl.constexpr,

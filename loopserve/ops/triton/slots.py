@@ -5,7 +5,7 @@ import triton.language as tl
 
 from loopserve import plan
 from loopserve.ops import limits
-from loopserve.ops.state import Counts, DeviceState, ExitRule, Report, Rows, Slots, Windows
+from loopserve.ops.state import Counts, DeviceState, ExitRule, Rows, Slots, TickReport, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 
 NOTHING = tl.constexpr(plan.NOTHING)
@@ -28,7 +28,7 @@ def _prepare_rows(
     rows: Rows,
     slots: Slots,
     windows: Windows,
-    report: Report,
+    report: TickReport,
     new_records: Pointer,
     page_table: Pointer,
     slot_count: Value,
@@ -154,7 +154,7 @@ def _decide_exits(
     rows: Rows,
     slots: Slots,
     windows: Windows,
-    report: Report,
+    report: TickReport,
     gate: Pointer,
     trace: Pointer,
     positions: Value,
