@@ -23,12 +23,15 @@ class JunkRegion(Region):
         assert self.resident, "released twice"
         assert not self.card.queued, "released under a queued tick"
         self.data.fill_(JUNK)
+        if not self.stable:  # as with PyTorch's allocator, where even taking a view then fails
+            self.data.untyped_storage().resize_(0)
         self.resident = False
 
     def restore(self):
         assert not self.resident, "restored twice"
         if self.card.used + len(self.data) > self.card.size:
             raise out_of_memory(len(self.data), self.data.device)
+        self.data.untyped_storage().resize_(len(self.data))
         self.data.fill_(JUNK)
         self.resident = True
         self.address += not self.stable

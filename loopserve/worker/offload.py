@@ -109,7 +109,7 @@ class Offloader:
             self._runner.graphs.delete()
         self._release(self._leaving(mode, weights))
         if self._in_use is not None:
-            self.offloaded_bytes += len(self._in_use["records"]) * self._records[0:1].nbytes
+            self.offloaded_bytes += len(self._in_use["records"]) * self._records.nbytes // len(self._records)
 
     def restore(self, tags: Collection[str]) -> None:
         """A resume. It is all or nothing, and `undo_restore` reverses it if another rank has failed."""

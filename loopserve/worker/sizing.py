@@ -17,10 +17,13 @@ MAX_WINDOW = 4
 
 def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
     obstacles = (
-        (shape.mamba.layers, "a wrong guess would overwrite the state of this model's Mamba layers"),
-        (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to guess from"),
-        (shape.prelude, "this model's head follows a coda, which would have to run again for every guess"),
-        (config.pipeline_parallel_size > 1, "guesses do not run in a pipeline (pipeline_parallel_size is above 1)"),
+        (shape.mamba.layers, "a rejected draft would overwrite the state of this model's Mamba layers"),
+        (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to draft from"),
+        (shape.prelude, "this model's head follows a coda, which would have to run again for every draft"),
+        (
+            config.pipeline_parallel_size > 1,
+            "speculation does not run in a pipeline (pipeline_parallel_size is above 1)",
+        ),
     )
     return next((reason for applies, reason in obstacles if applies), None)
 
