@@ -9,8 +9,7 @@ import typer
 from loopserve.cli.flag_groups import FlagGroup
 from loopserve.cli.options import EngineFlags, with_flags
 from loopserve.cli.terminal import InputError
-from loopserve.server.listener import bind
-from loopserve.server.settings import KEY_VARIABLE, ServerSettings
+from loopserve.server.settings import KEY_VARIABLE, ServerSettings, bind
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 

@@ -34,5 +34,5 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        """Only now can no other thread be using the descriptors."""
+        """The socket is closed only here, when no other thread can still be using it."""
         self._socket.close()

@@ -40,24 +40,24 @@ _engine_numbers = itertools.count()
 class DistributedExecutor(Executor):
     def __init__(self, config: EngineConfig) -> None:
         with ExitStack() as held:
-            after_the_workers = held.enter_context(ExitStack())
+            after_workers_end = held.enter_context(ExitStack())
             self.group = group = _start_processes(config, held)
             self._devices = choose_devices(config, [0, *(remote.local_rank for remote in group.remotes)])
             folder = _shardable_folder(config)
             if group.on_one_machine:
                 config = replace(config, model=folder, revision=None)
             self.worker = Worker(config, self._devices[0])
-            after_the_workers.callback(self.worker.disconnect)
-            self._let_go = weakref.finalize(self, _let_go, held.pop_all(), os.getpid())
+            after_workers_end.callback(self.worker.disconnect)
+            self._release = weakref.finalize(self, _release, held.pop_all(), os.getpid())
 
     def start(self) -> None:
         group, config = self.group, self.worker.config
-        meeting = {"folder": group.folder, "name": next(_engine_numbers), "timeout": config.rank_timeout}
-        connect = partial(rendezvous.connect, self.worker, meeting)
+        rendezvous_info = {"folder": group.folder, "name": next(_engine_numbers), "timeout": config.rank_timeout}
+        connect = partial(rendezvous.connect, self.worker, rendezvous_info)
         group.timeout = max(config.rank_timeout, START_SECONDS)
         group.call(lambda: None, "open", _as_json(config), self._devices)
         with group.fatal_errors():
-            group.call(partial(group.watched, connect, "the ranks did not connect"), "connect", meeting)
+            group.call(partial(group.watched, connect, "the ranks did not connect"), "connect", rendezvous_info)
         assert self.worker.communicator is not None
         group.on_failure = self.worker.communicator.abort
         super().start()
@@ -73,7 +73,7 @@ class DistributedExecutor(Executor):
             self.call(method, *arguments)
 
     def check_health(self) -> None:
-        if self._let_go.alive:
+        if self._release.alive:
             self.group.check()
 
     def collect(self) -> TickResults:
@@ -108,7 +108,7 @@ class DistributedExecutor(Executor):
                 self.call("drop_staged")
 
     def close(self) -> None:
-        if not self._let_go.alive:
+        if not self._release.alive:
             return
         try:
             with suppress(EngineStateError):  # the workers may be gone already
@@ -119,7 +119,7 @@ class DistributedExecutor(Executor):
                 self.call("close")
             self.worker.close()
         finally:
-            self._let_go()
+            self._release()
 
     def _launch(self, plan: Plan | None, bucket: Bucket) -> None:
         with self.group.deadline(_HANGS):
@@ -157,7 +157,7 @@ def choose_devices(config: EngineConfig, local_ranks: Sequence[int]) -> list[str
 
 
 def _start_processes(config: EngineConfig, held: ExitStack) -> WorkerGroup:
-    """The other ranks, for as long as `held` is open. What can be refused is refused before a process is started."""
+    """Start the other ranks, which live until `held` closes. The config is checked before any process starts."""
     if rendezvous.torchrun_size() > 1:
         return held.enter_context(launch.under_torchrun(config.ranks))
     choose_devices(config, range(config.ranks))
@@ -167,7 +167,7 @@ def _start_processes(config: EngineConfig, held: ExitStack) -> WorkerGroup:
     return group
 
 
-def _let_go(held: ExitStack, owner: int) -> None:
+def _release(held: ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # a forked child shares the sockets, and must leave them alone
         held.close()
 
@@ -193,5 +193,5 @@ def _as_json(config: EngineConfig) -> Any:
 
 
 def _raw(tensor: Tensor, dtype: torch.dtype) -> memoryview:
-    """Always a copy: a storage that numpy has seen cannot be resized, which a sharded trainer does to its own."""
+    """Copy the tensor, because a sharded trainer resizes its storage and one shared with numpy cannot be resized."""
     return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor).view(torch.uint8).numpy().data

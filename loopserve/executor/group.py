@@ -31,9 +31,7 @@ class RemoteWorker:
     rank: int
     channel: Channel
     local_rank: int
-    """Its number on its own machine."""
-    process: subprocess.Popen[bytes] | psutil.Process | None
-    """None on another machine."""
+    process: subprocess.Popen[bytes] | psutil.Process | None  # None if the rank is on another machine
     answers: SimpleQueue[dict[str, Any]] = field(default_factory=SimpleQueue)
 
 
@@ -118,7 +116,7 @@ class WorkerGroup:
 
     @contextmanager
     def deadline(self, what: str) -> Iterator[None]:
-        """Like `fatal_errors`, and a block that outlasts the timeout is fatal too, with `what` as the cause."""
+        """Stop all ranks if the block raises, or if it outlasts the timeout, in which case `what` is the cause."""
         outer, self._deadline = self._deadline, _Deadline(what, self.timeout)
         try:
             with self.fatal_errors():
@@ -194,7 +192,7 @@ class WorkerGroup:
 
 
 def _exit_status(remote: RemoteWorker, seconds: float) -> int | None:
-    """Only a process's parent can learn it."""
+    """Return None unless this process is the rank's parent, since only a parent can learn the status."""
     if isinstance(remote.process, subprocess.Popen):
         with suppress(subprocess.TimeoutExpired):
             return remote.process.wait(seconds)

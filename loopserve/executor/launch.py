@@ -38,7 +38,7 @@ _torchrun_in_use = threading.Lock()
 
 
 def spawn(ranks: int) -> WorkerGroup:
-    """Each gets one end of a socket pair, so nothing listens for them. They never import the caller's script."""
+    """Each rank gets one end of a socket pair, so no port is opened. Ranks never import the caller's script."""
     folder = tempfile.mkdtemp(prefix="loopserve-")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -1,4 +1,4 @@
-"""The engine's one way to its workers. This executor has a single worker, in this process."""
+"""The executor, through which the engine reaches its workers. This one has a single worker, in this process."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -16,8 +16,7 @@ from loopserve.worker.worker import Worker
 class Executor:
     """Its methods are called inside `Platform.active`, apart from those that take a caller's tensors."""
 
-    worker: Worker
-    """Rank 0."""
+    worker: Worker  # rank 0
 
     def __init__(self, config: EngineConfig) -> None:
         self.worker = Worker(config, config.device)
@@ -34,7 +33,7 @@ class Executor:
         return [attrgetter(method)(self.worker)(*arguments)]
 
     def commit(self, method: str, *arguments: object) -> None:
-        """`call`, for a step that cannot be undone. If it fails on one of several ranks, they are all stopped."""
+        """Like `call`, for a step that cannot be undone: if it fails on one of several ranks, they are all stopped."""
         self.call(method, *arguments)
 
     def check_health(self) -> None:

@@ -46,12 +46,12 @@ class WorkerHost:
         if self.worker.platform.device.type == "cuda":
             torch.cuda.set_device(self.worker.platform.device)  # or the first GPU would get a context too
 
-    def connect(self, meeting: dict[str, Any]) -> None:
+    def connect(self, rendezvous_info: dict[str, Any]) -> None:
         from loopserve.executor.rendezvous import connect
 
         assert self.worker is not None
         try:
-            connect(self.worker, meeting)
+            connect(self.worker, rendezvous_info)
         except Exception as error:  # fatal, since the others would wait for this rank and never read an answer
             raise LinkError(f"it could not connect ({error})") from error
 

@@ -16,7 +16,7 @@ JOIN_SECONDS = 600
 
 
 def torchrun_size() -> int:
-    """1 outside torchrun."""
+    """The number of processes that torchrun has started, or 1 without torchrun."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
@@ -39,11 +39,11 @@ def torchrun_address() -> str:
         return str(probe.getsockname()[0])
 
 
-def connect(worker: Worker, meeting: Mapping[str, Any]) -> None:
-    """`meeting` has the `folder` of spawned ranks, a `name` that no earlier engine had, and a `timeout`."""
-    if meeting["folder"] is None:
+def connect(worker: Worker, rendezvous_info: Mapping[str, Any]) -> None:
+    """`rendezvous_info` has the `folder` of spawned ranks, a `name` that no earlier engine had, and a `timeout`."""
+    if rendezvous_info["folder"] is None:
         store, address = torchrun_store(), torchrun_address()
     else:
-        store, address = distributed.FileStore(f"{meeting['folder']}/store", -1), "127.0.0.1"
-    own = distributed.PrefixStore(str(meeting["name"]), store)
-    worker.connect(Rendezvous(own, address, timedelta(seconds=meeting["timeout"])))
+        store, address = distributed.FileStore(f"{rendezvous_info['folder']}/store", -1), "127.0.0.1"
+    own = distributed.PrefixStore(str(rendezvous_info["name"]), store)
+    worker.connect(Rendezvous(own, address, timedelta(seconds=rendezvous_info["timeout"])))

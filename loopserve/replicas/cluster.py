@@ -47,18 +47,12 @@ class Cluster:
             reservation = _reserve(held, "GPU" if on_gpus else "CPU", ranks, replicas)
             share = {"num_cpus": 0, "num_gpus": ranks} if on_gpus else {"num_cpus": ranks}
             kind: Any = ray.remote(Replica)
-            self.actors = [
-                Actor(
-                    kind.options(
-                        **share, scheduling_strategy=PlacementGroupSchedulingStrategy(reservation, at)
-                    ).remote()
-                )
-                for at in range(replicas)
-            ]
+            bundles = [PlacementGroupSchedulingStrategy(reservation, index) for index in range(replicas)]
+            self.actors = [Actor(kind.options(**share, scheduling_strategy=bundle).remote()) for bundle in bundles]
             self._held = held.pop_all()
 
     def share(self, value: object) -> object:
-        """Copies `value` to the object store. As an argument of a call, the result stands for it."""
+        """Copies `value` to the object store. A call that gets the returned reference receives the value."""
         _require_connection()
         return ray.put(value)
 
@@ -72,20 +66,20 @@ def _require_connection() -> None:
 
 
 def _reserve(held: ExitStack, resource: str, each: int, replicas: int) -> PlacementGroup:
-    """All or nothing. Giving the reservation back also ends the processes in it."""
+    """Reserve devices for all replicas or for none. Removing the placement group also ends the processes in it."""
     amounts = _on_each_node(resource)
     wanted = f"{each * replicas} {resource}s are needed, {each} on one node for each of {replicas} replicas"
     if (room := sum(amount // each for amount in amounts)) < replicas:
         raise ConfigError(f"{wanted}, but Ray has {sum(amounts)} in all, which is room for {room}")
     reservation = placement_group([{resource: each} for _ in range(replicas)])
-    held.callback(_give_back, reservation)
+    held.callback(_unreserve, reservation)
     if not reservation.wait(RESERVE_SECONDS):
         free = int(ray.available_resources().get(resource, 0))
         raise ConfigError(f"{wanted}, but other work holds them: {free} of Ray's {sum(amounts)} are free")
     return reservation
 
 
-def _give_back(reservation: PlacementGroup) -> None:
+def _unreserve(reservation: PlacementGroup) -> None:
     if is_up():
         remove_placement_group(reservation)
 

@@ -24,13 +24,13 @@ class _RayConnection:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._users = 0
-        self._ours = ExitStack()
+        self._cleanup = ExitStack()
         """Undoes what was done here. It is empty if the caller made the connection."""
         self._address: str | None = None
         self._local: LocalRay | None = None
 
     def is_up(self) -> bool:
-        """If not, a call of Ray's would wait for a minute, or start a new Ray with its default settings."""
+        """Check this first: a call to a Ray that is down waits for a minute, or starts a new one with defaults."""
         return ray.is_initialized() and (self._local is None or self._local.is_running)
 
     @contextmanager
@@ -49,7 +49,7 @@ class _RayConnection:
                 self._users -= 1
                 if not self._users:
                     self._address = self._local = None
-                    self._ours.close()
+                    self._cleanup.close()
 
     def _open(self, address: str | None, threads: int) -> None:
         with ExitStack() as undo:
@@ -58,16 +58,16 @@ class _RayConnection:
                 undo.callback(local.stop)
             elif address != "auto":
                 _require_reachable(address)
-            # Ray tells of a dead worker on standard output, where results may be going, and has no setting for that.
+            # Ray reports a dead worker on standard output, where results may be going, and has no setting for that.
             undo.enter_context(patch.object(worker, "_worker_logs_enabled", False))
             undo.callback(ray.shutdown)
             _join(address or local.address, is_local=address is None)
             self._address, self._local = address, local if address is None else None
-            self._ours.push(undo.pop_all())
+            self._cleanup.push(undo.pop_all())
 
 
 def _require_reachable(address: str) -> None:
-    """Ray would try for minutes."""
+    """Fail fast on a bad address, which Ray would retry for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

@@ -16,20 +16,18 @@ _ORDERS_AHEAD = 2  # so a replica finds its next round waiting, and its device s
 
 @dataclass
 class _Load:
-    """What one replica holds."""
+    """The requests that one replica holds."""
 
     requests: dict[int, Request] = field(default_factory=dict)
-    samples: int = 0
-    """Unfinished ones."""
-    waiting: int = 0
-    """Those that had no room, at its last report."""
+    samples: int = 0  # unfinished samples
+    waiting: int = 0  # samples that had no slot at its last report
 
     def put(self, request: Request) -> None:
         self.requests[request.serial] = request
         self.samples += request.unfinished
 
-    def remove(self, number: int) -> Request:
-        request = self.requests.pop(number)
+    def remove(self, serial: int) -> Request:
+        request = self.requests.pop(serial)
         self.samples -= request.unfinished
         return request
 
@@ -57,65 +55,62 @@ class Dispatcher:
     def advance(self) -> list[Request]:
         """Sends orders, waits briefly, and returns the requests of which a sample has finished."""
         self._started = True
-        self._reclaim()
+        self._requeue_lost()
         self._send()
         updated: dict[Request, None] = {}
         for member, report in self._group.answers():
             self.statuses[member] = report.status
-            updated |= dict.fromkeys(self._settle(self._loads[member], report))
+            updated |= dict.fromkeys(self._apply_report(self._loads[member], report))
         return list(updated)
 
     def abort(self, requests: Sequence[Request]) -> None:
         """Reports that are under way may still name these requests. They are ignored."""
-        numbers = {request.serial for request in requests}
-        self._queue = deque(request for request in self._queue if request.serial not in numbers)
+        serials = {request.serial for request in requests}
+        self._queue = deque(request for request in self._queue if request.serial not in serials)
         for member, load in self._loads.items():
-            held = [load.remove(number).serial for number in numbers & load.requests.keys()]
+            held = [load.remove(serial).serial for serial in serials & load.requests.keys()]
             if not load.requests:
                 load.waiting = 0
             if held and member in self._group.members:
-                member.call("work", WorkOrder({}, held, shares=False))
+                member.call("work", WorkOrder({}, held, rebalance=False))
 
-    def _reclaim(self) -> None:
+    def _requeue_lost(self) -> None:
         for member in self._loads.keys() - self._group.members:
             self._requeue(list(self._loads.pop(member).requests.values()))
 
     def _requeue(self, requests: list[Request]) -> None:
-        """At the front, since results are wanted in order."""
+        """They go to the front of the queue, since results are wanted in order."""
         self._queue.extendleft(sorted(requests, key=lambda request: -request.serial))
 
     def _send(self) -> None:
-        loads = self._loads
+        loads, limit = self._loads, 2 * self._slots
         assigned: dict[ReplicaHandle, list[Request]] = {member: [] for member in loads}
-        while self._queue and (takers := [member for member, load in loads.items() if self._has_room(load)]):
+        while self._queue and (with_room := [member for member, load in loads.items() if load.samples < limit]):
             # A replica may run out of KV before it runs out of slots, so one with an empty queue goes first.
-            member = min(takers, key=lambda member: (loads[member].waiting > 0, loads[member].samples))
+            member = min(with_room, key=lambda member: (loads[member].waiting > 0, loads[member].samples))
             assigned[member].append(request := self._queue.popleft())
             loads[member].put(request)
         short = any(not load.waiting and load.samples < self._slots for load in loads.values())
         for member, load in loads.items():
-            groups = {request.serial: (request.group, _missing(request)) for request in assigned[member]}
+            groups = {request.serial: (request.group, _unfinished_samples(request)) for request in assigned[member]}
             while groups or (load.requests and len(member.calls) < _ORDERS_AHEAD):
-                member.call("work", WorkOrder(groups, [], shares=short and load.waiting > 0))
+                member.call("work", WorkOrder(groups, [], rebalance=short and load.waiting > 0))
                 groups = {}
 
-    def _has_room(self, load: _Load) -> bool:
-        return load.samples < 2 * self._slots
-
-    def _settle(self, load: _Load, report: WorkReport) -> list[Request]:
+    def _apply_report(self, load: _Load, report: WorkReport) -> list[Request]:
         updated = []
         for result in report.results:
-            if (request := load.requests.get(result.number)) is not None:
+            if (request := load.requests.get(result.serial)) is not None:
                 load.remove(request.serial)
-                self._take(request, result)
+                self._store_result(request, result)
                 if request.unfinished:
                     load.put(request)
                 updated.append(request)
-        self._requeue([load.remove(number) for number in report.handed_back if number in load.requests])
+        self._requeue([load.remove(serial) for serial in report.handed_back if serial in load.requests])
         load.waiting = report.status.stats.waiting if load.requests else 0
         return updated
 
-    def _take(self, request: Request, result: SampleResult) -> None:
+    def _store_result(self, request: Request, result: SampleResult) -> None:
         """A sample is empty in this process until it has finished."""
         sample = request.samples[result.sample]
         sample.data, sample.cached_tokens, sample.stream = result.data, result.cached_tokens, None
@@ -125,5 +120,5 @@ class Dispatcher:
         sample.finish(result.finish_reason, result.stop_reason)
 
 
-def _missing(request: Request) -> set[int]:
+def _unfinished_samples(request: Request) -> set[int]:
     return {index for index, sample in enumerate(request.samples) if sample.finish_reason is None}

@@ -1,4 +1,4 @@
-"""Many replicas behind `EngineProtocol`."""
+"""Implements `EngineProtocol` on several replicas."""
 
 import os
 import weakref
@@ -20,8 +20,7 @@ from loopserve.interrupts import interrupts_held
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.replicas.dispatch import Dispatcher
 from loopserve.replicas.group import ReplicaGroup, ReplicaHandle, describe
-from loopserve.replicas.messages import ReplicaStatus
-from loopserve.replicas.weights import serialize
+from loopserve.replicas.messages import ReplicaStatus, serialize
 
 if TYPE_CHECKING:
     from loopserve.replicas.cluster import Cluster
@@ -52,7 +51,7 @@ class ReplicatedEngine(BaseEngine):
             cluster.close()
             self._release.detach()
             raise
-        # Pools are sized from free memory, so they may differ. Whatever the smallest takes can be redone anywhere.
+        # Pools are sized from free memory, so they may differ. A request that fits the smallest can run anywhere.
         super().__init__(config, min(loaded, key=lambda info: info.capacity.records))
         self._dispatcher = Dispatcher(group, self.info.capacity.slots, self.tokenizer)
 
@@ -62,7 +61,6 @@ class ReplicatedEngine(BaseEngine):
 
     @property
     def is_suspended(self) -> bool:
-        """Whether any replica is."""
         return any(status.is_suspended for status in self._statuses().values())
 
     @takes_turns
@@ -160,7 +158,7 @@ class ReplicatedEngine(BaseEngine):
 
     @takes_turns
     def _statuses(self) -> dict[ReplicaHandle, ReplicaStatus]:
-        """Replicas that are at work are not disturbed: their latest reports answer for them."""
+        """Busy replicas are not interrupted: their latest reports are used instead."""
         self.check_health()
         if not self._dispatcher.has_started:
             self._dispatcher.statuses = self._ask("status")
@@ -192,7 +190,7 @@ def _open_cluster(config: EngineConfig, replicas: int, address: str | None) -> "
 
 
 def _load(group: ReplicaGroup, config: EngineConfig, device: str) -> list[ModelInfo]:
-    """All must load. There is no time limit, as the model may have to be downloaded."""
+    """Load the model on every replica. There is no time limit, as the model may have to be downloaded."""
     options = {item.name: getattr(config, item.name) for item in fields(config)} | {"device": device}
     if config.model != "demo" and (isinstance(config.model, os.PathLike) or os.path.lexists(config.model)):
         options["model"] = os.path.abspath(os.path.expanduser(config.model))  # a replica has another working folder

@@ -1,4 +1,4 @@
-"""The replicas that are alive: calls to them, answers from them, and their loss."""
+"""Calls the replicas, collects their answers, and drops those that die or hang."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ class ReplicaHandle:
     index: int
     actor: "Actor"
     calls: deque[Future[Any]] = field(default_factory=deque)
-    """Unanswered, the oldest first."""
+    """The unanswered calls, oldest first."""
     silent_since: float = 0.0
 
     def call(self, method: str, *arguments: object) -> None:
@@ -68,7 +68,7 @@ class ReplicaGroup:
         return {member: latest[member] for member in asked if member in self.members}
 
     def drop(self, member: ReplicaHandle, cause: str) -> None:
-        """For good: a replica that has missed a call may hold other weights than the rest."""
+        """Remove a replica permanently, since one that has missed a call may hold other weights than the rest."""
         self.members.remove(member)
         member.actor.kill()
         self.last_loss = f"replica {member.index} was lost: {cause}"
@@ -81,7 +81,7 @@ class ReplicaGroup:
 
 
 def describe(error: BaseException) -> str:
-    """One line. Ray wraps an exception in a traceback, and tells of a death at length."""
+    """Shorten an error to one line, since Ray adds a traceback or a long account of the actor's death."""
     if isinstance(cause := getattr(error, "cause", None), BaseException):
         return repr(cause)
     first_line = str(error).partition("\n")[0]

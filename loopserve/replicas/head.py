@@ -44,11 +44,11 @@ def main(parent: int) -> None:
             time.sleep(0.1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        family = psutil.Process().children(recursive=True)
+        descendants = psutil.Process().children(recursive=True)
         try:
             ray.shutdown()
         finally:
-            kill(family)
+            kill(descendants)
 
 
 def kill(processes: list[psutil.Process]) -> None:

@@ -15,7 +15,7 @@ class ReplicatedLLM(LLM):
     """`replicas` copies of `LLM(model, **options)` on Ray.
 
     Without `ray_address` it uses the Ray that this process is connected to, or else starts a local one. A replica that
-    dies, fails or gives no answer for `timeout` seconds is given up, and the others redo its work.
+    dies, fails or gives no answer for `timeout` seconds is dropped, and the others redo its work.
     """
 
     engine: ReplicatedEngine  # type: ignore[assignment]
@@ -33,7 +33,7 @@ class ReplicatedLLM(LLM):
 
     @property
     def is_suspended(self) -> bool:
-        """Whether any replica is."""
+        """Whether any replica is suspended."""
         return self.engine.is_suspended
 
     def suspend(

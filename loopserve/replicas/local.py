@@ -1,4 +1,4 @@
-"""Starts and stops a Ray of our own."""
+"""Starts and stops a private Ray on this machine."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ _STOP_SECONDS = 20
 
 
 class LocalRay:
-    """It has a session of its own, so a signal to the caller's process group leaves the caller time to finish."""
+    """Ray runs in its own process session, so a signal to the caller's process group does not stop it early."""
 
     def __init__(self, threads: int) -> None:
         """`threads` is each worker's share of the cores."""
@@ -52,17 +52,17 @@ class LocalRay:
         return False
 
     def stop(self) -> None:
-        """Also ends the orphans of a Ray that has crashed."""
-        process, family = self._process, []
+        """Stop Ray, and any processes that it has orphaned by crashing."""
+        process, descendants = self._process, []
         for other in psutil.process_iter() if process.returncode is None else ():
             with suppress(OSError):
                 if os.getsid(other.pid) == process.pid:
-                    family.append(other)
+                    descendants.append(other)
         try:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
         finally:
             process.kill()
-            head.kill(family)
+            head.kill(descendants)
             process.communicate()

@@ -1,9 +1,19 @@
-"""What travels between the caller's process and a replica."""
+"""The messages between the caller's process and a replica: work, results and weights."""
 
+import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from loopserve.checkpoint import TensorFiles
 from loopserve.engine.logprobs import Entries
-from loopserve.errors import LoopserveError
+from loopserve.engine.protocol import NamedTensors
+from loopserve.engine.updates import named_tensor, open_weights
+from loopserve.errors import CheckpointError, LoopserveError
 from loopserve.outputs import EngineStats, FinishReason, Logprob, SampleData
 from loopserve.plan import SequenceGroup
 
@@ -12,20 +22,20 @@ class WorkOrder(NamedTuple):
     """One round of work. A request is known by its serial number."""
 
     groups: dict[int, tuple[SequenceGroup, set[int]]]
-    """Each with the samples that are wanted: all, unless some had finished on a replica that is lost."""
+    """The new requests, each with the samples to run: all, unless some had finished on a replica that was lost."""
     aborts: list[int]
-    shares: bool
-    """Another replica is short of work, so hand back half of what has not started."""
+    rebalance: bool
+    """Whether to hand back half of the requests that have not started, because another replica is short of work."""
 
 
 class SampleResult(NamedTuple):
-    """A finished sample. Nothing less is sent, so no sample is ever joined from the work of two replicas."""
+    """A finished sample. Partial ones are never sent, so no sample mixes the work of two replicas."""
 
-    number: int
+    serial: int
     sample: int
     data: SampleData
     logprobs: Entries | None
-    """Taken out of `data`, as plain numbers: building and pickling objects would keep the GPU waiting."""
+    """These leave `data` as plain numbers, because building and pickling objects would keep the GPU waiting."""
     finish_reason: FinishReason
     stop_reason: int | str | None
     cached_tokens: int | None
@@ -46,3 +56,33 @@ class WorkReport(NamedTuple):
     results: list[SampleResult]
     handed_back: list[int]
     status: ReplicaStatus
+
+
+class SerializedTensor(NamedTuple):
+    """A weight as plain bytes, which the replicas on a node read from one copy in shared memory."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+def serialize(source: NamedTensors) -> Iterator[SerializedTensor]:
+    """Each tensor may be a view of the caller's buffer, so copy it before asking for the next."""
+    entries = open_weights(source)
+    for name, tensor in map(named_tensor, entries.read() if isinstance(entries, TensorFiles) else entries):
+        yield SerializedTensor(name, tensor.dtype, tuple(tensor.shape), _bytes(name, tensor))
+
+
+def deserialize(serialized: SerializedTensor) -> tuple[str, Tensor]:
+    if not serialized.data.size:
+        return serialized.name, torch.empty(serialized.shape, dtype=serialized.dtype)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the bytes are read-only, and only read
+        return serialized.name, torch.from_numpy(serialized.data).view(serialized.dtype).view(serialized.shape)
+
+
+def _bytes(name: str, tensor: Tensor) -> NDArray[np.uint8]:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise CheckpointError(f"the tensor {name!r} is sparse or quantised, which is not supported")
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()  # one element may have any stride

@@ -1,4 +1,4 @@
-"""One engine, as the process that holds it serves it."""
+"""The Ray actor that holds one engine."""
 
 import time
 from collections.abc import Callable
@@ -11,21 +11,27 @@ from loopserve.engine.logprobs import LazyLogprobs
 from loopserve.engine.protocol import ModelInfo
 from loopserve.engine.request import Request
 from loopserve.errors import LoopserveError
-from loopserve.replicas.messages import ReplicaStatus, SampleResult, WorkOrder, WorkReport
-from loopserve.replicas.weights import SerializedTensor, deserialize
+from loopserve.replicas.messages import (
+    ReplicaStatus,
+    SampleResult,
+    SerializedTensor,
+    WorkOrder,
+    WorkReport,
+    deserialize,
+)
 
 ROUND_SECONDS = 0.025
 
 
 class Replica:
-    """A method returns an error that leaves the engine in service. If it raises one, the replica is given up."""
+    """A method returns an error that leaves the engine in service. If it raises one, the replica is dropped."""
 
     _engine: Engine
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
         self._unsent: dict[int, set[int]] = {}
-        """The samples of each request whose results are still to go."""
+        """For each request, the samples whose results have not been sent."""
 
     def load(self, options: dict[str, Any]) -> ModelInfo | LoopserveError:
         try:
@@ -36,26 +42,26 @@ class Replica:
 
     def work(self, order: WorkOrder) -> WorkReport:
         engine = self._engine
-        for number in order.aborts:
-            self._forget(number)
-        for number, (group, wanted) in order.groups.items():
-            self._requests[number] = request = Request(
-                str(number), None, group.prompt.tolist(), group, engine.tokenizer
+        for serial in order.aborts:
+            self._forget(serial)
+        for serial, (group, wanted) in order.groups.items():
+            self._requests[serial] = request = Request(
+                str(serial), None, group.prompt.tolist(), group, engine.tokenizer
             )
-            self._unsent[number] = wanted
+            self._unsent[serial] = wanted
             engine.submit(request)
         results: list[SampleResult] = []
         deadline = time.monotonic() + ROUND_SECONDS
         while engine.has_unfinished_requests():
             for output in engine.step():
-                number = int(output.request_id)
-                results += self._finished(number)
-                if not self._unsent[number]:
-                    self._forget(number)
+                serial = int(output.request_id)
+                results += self._finished(serial)
+                if not self._unsent[serial]:
+                    self._forget(serial)
             # A slot that comes free with nothing waiting for it should be filled at once.
             if time.monotonic() >= deadline or (results and not engine.stats().waiting):
                 break
-        return WorkReport(results, self._hand_back() if order.shares else [], self.status())
+        return WorkReport(results, self._hand_back() if order.rebalance else [], self.status())
 
     def status(self) -> ReplicaStatus:
         engine = self._engine
@@ -73,7 +79,7 @@ class Replica:
         return self._refusal(lambda: self._engine.updater.checked([deserialize(serialized) for serialized in tensors]))
 
     def update_weights(self, *tensors: SerializedTensor) -> LoopserveError | None:
-        """As a list, so that the engine checks every tensor before it writes one."""
+        """The tensors go in a list, so that the engine checks every tensor before it writes one."""
         return self._refusal(lambda: self._engine.update_weights([deserialize(serialized) for serialized in tensors]))
 
     def reset_prefix_cache(self) -> None:
@@ -82,39 +88,33 @@ class Replica:
     def close(self) -> None:
         self._engine.close()
 
-    def _finished(self, number: int) -> list[SampleResult]:
-        samples, unsent = self._requests[number].samples, self._unsent[number]
+    def _finished(self, serial: int) -> list[SampleResult]:
+        request, unsent = self._requests[serial], self._unsent[serial]
         results = []
-        for at in unsent:
-            if (reason := (one := samples[at]).finish_reason) is not None:
-                top = cast(LazyLogprobs | None, one.data.logprobs)
+        for index in unsent:
+            sample = request.samples[index]
+            if (reason := sample.finish_reason) is not None:
+                top = cast(LazyLogprobs | None, sample.data.logprobs)
+                data, entries = replace(sample.data, logprobs=None), None if top is None else top.entries
+                scores = {} if index else request.prompt_logprobs
                 results.append(
-                    SampleResult(
-                        number,
-                        at,
-                        replace(one.data, logprobs=None),
-                        None if top is None else top.entries,
-                        reason,
-                        one.stop_reason,
-                        one.cached_tokens,
-                        {} if at else self._requests[number].prompt_logprobs,
-                    )
+                    SampleResult(serial, index, data, entries, reason, sample.stop_reason, sample.cached_tokens, scores)
                 )
         unsent.difference_update(result.sample for result in results)
         return results
 
     def _hand_back(self) -> list[int]:
-        """The newer half of the requests of which no sample has been admitted."""
-        unstarted = [number for number, request in self._requests.items() if request.samples[0].cached_tokens is None]
-        numbers = unstarted[len(unstarted) // 2 :]
-        for number in numbers:
-            self._forget(number)
-        return numbers
+        """Give up the newer half of the requests of which no sample has been admitted, and return their serials."""
+        unstarted = [serial for serial, request in self._requests.items() if request.samples[0].cached_tokens is None]
+        serials = unstarted[len(unstarted) // 2 :]
+        for serial in serials:
+            self._forget(serial)
+        return serials
 
-    def _forget(self, number: int) -> None:
-        if self._requests.pop(number, None) is not None:
-            del self._unsent[number]
-            self._engine.abort_request(str(number))
+    def _forget(self, serial: int) -> None:
+        if self._requests.pop(serial, None) is not None:
+            del self._unsent[serial]
+            self._engine.abort_request(str(serial))
 
     def _refusal(self, action: Callable[[], object]) -> LoopserveError | None:
         try:

@@ -12,7 +12,7 @@ __all__ = ["create_app"]
 
 
 def __getattr__(name: str) -> object:
-    """Imported on first use, because the command line reads `settings` without FastAPI or PyTorch."""
+    """Import `create_app` on first use, because the command line reads `settings` without FastAPI or PyTorch."""
     if name != "create_app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from loopserve.server.app import create_app

@@ -16,12 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import loopserve
 from loopserve.async_llm import AsyncLLM
 from loopserve.server.control_routes import add_control_routes
-from loopserve.server.errors import ApiError, handle_errors
 from loopserve.server.openai_routes import add_openai_routes
+from loopserve.server.responses import ApiError, handle_errors, json_response
 from loopserve.server.service import Service
 from loopserve.server.settings import ServerSettings
 from loopserve.server.token_routes import add_token_routes
-from loopserve.server.wire import json_response
 
 _OPEN_PATHS = ("/", "/health")
 
@@ -61,7 +60,7 @@ def make_app(service: Service) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
-        if service.llm.failure:  # the cause is not for those without a key
+        if service.llm.failure:  # this route needs no key, so it does not reveal the cause
             raise ApiError(503, "the engine has failed")
         return json_response({"status": "ok"})
 
@@ -92,17 +91,17 @@ class KeyGuard:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _own_path(scope) in _OPEN_PATHS or self._admits(scope):
+        if scope["type"] == "lifespan" or _route_path(scope) in _OPEN_PATHS or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
             await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
+    def _has_key(self, scope: Scope) -> bool:
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
 
 
-def _own_path(scope: Scope) -> str:
+def _route_path(scope: Scope) -> str:
     """The path below the prefix at which the app is mounted."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -9,9 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from loopserve.server.errors import ApiError, invalid_field
+from loopserve.server.responses import ApiError, Json, encode, invalid_field
 from loopserve.server.settings import MAX_BODY_BYTES
-from loopserve.server.wire import Json, encode
 
 
 class Body(BaseModel):
@@ -19,19 +18,19 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-    labels: ClassVar[frozenset[str]] = frozenset()
-    """Fields that never change the answer."""
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """Fields that are accepted and ignored, because they never change the answer."""
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Fields that are not supported, with the values at which they do nothing."""
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_counts(cls, given: object) -> object:
+    def _drop_ignored_fields(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
         declared, kept = cls.model_fields, {}
         for name, value in given.items():
-            if value is None or name in cls.labels:
+            if value is None or name in cls.ignored:
                 continue
             if name in declared:
                 kept[name] = value
@@ -58,7 +57,7 @@ class Body(BaseModel):
 
     @classmethod
     def openapi(cls) -> Json:
-        """The description of a route that reads this body itself."""
+        """The OpenAPI description for a route that parses this body itself, without FastAPI."""
         schema = cls.model_json_schema()
         content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
         return {"requestBody": {"required": True, "content": content}}

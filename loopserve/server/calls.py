@@ -1,4 +1,4 @@
-"""What the two generation routes share: from a body to prompts, and from outputs to choices."""
+"""The base of the two generation routes, which turns a body into prompts and outputs into choices."""
 
 import secrets
 import time
@@ -9,17 +9,16 @@ from typing import ClassVar
 from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.server.errors import ApiError
 from loopserve.server.logprobs import LogprobFormatter
+from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import GenerationBody
-from loopserve.server.wire import Json
 from loopserve.text import Tokenizer
 
 _START = Cursor()
 
 
 class Call(ABC):
-    """A whole answer is a stream that is read once, at its end. That is why joined deltas equal it."""
+    """One HTTP request. A non-streaming answer is a stream read once at its end, so it equals the joined deltas."""
 
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]
@@ -67,7 +66,7 @@ class Call(ABC):
         return count
 
     def usage(self) -> Json:
-        """Of what `choices` has yielded."""
+        """The token counts of what `choices` has yielded so far."""
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
@@ -110,7 +109,7 @@ class Call(ABC):
         last = sample.token_ids[-1]
         if self.tokenizer is None:
             return ""
-        # As a continuation, so that the token keeps a leading space.
+        # The token is decoded as a continuation, so that it keeps a leading space.
         stream = self.tokenizer.stream(sample.token_ids, (), self.params.skip_special_tokens)
         return stream.push(last) + stream.finish()
 

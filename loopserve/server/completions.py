@@ -1,14 +1,13 @@
-"""/v1/completions."""
+"""Answers /v1/completions."""
 
 from collections.abc import Sequence
 
 from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.server.calls import Call
-from loopserve.server.errors import ApiError
 from loopserve.server.logprobs import Offsets
+from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import CompletionBody
 from loopserve.server.settings import MAX_TRACE_ENTRIES
-from loopserve.server.wire import Json
 from loopserve.text import Tokenizer
 
 
@@ -66,7 +65,7 @@ class CompletionCall(Call):
     def _prompt_columns(self, output: RequestOutput, text: str) -> Json:
         ids, cursor = output.prompt_token_ids, self._new_offsets((), False, 0)
         offsets = cursor.of(ids)
-        if cursor.end > len(text):  # the tokenizer has added special tokens that the text does not spell
+        if cursor.end > len(text):  # the tokenizer has added special tokens that are not in the text
             offsets = [min(offset, len(text)) for offset in self._new_offsets((), True, 0).of(ids)]
         return self.formatter.columns(ids, output.prompt_logprobs or [None] * len(ids), offsets)
 

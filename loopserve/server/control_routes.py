@@ -10,13 +10,12 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request
 from loopserve.async_llm import PauseMode
 from loopserve.errors import CheckpointError
 from loopserve.server.bodies import Body, read_body
-from loopserve.server.errors import ApiError
+from loopserve.server.responses import ApiError, Json
 from loopserve.server.service import Service
-from loopserve.server.wire import Json
 
 
 class UpdateBody(Body):
-    labels = frozenset({"torch_empty_cache", "recapture_cuda_graph", "token_step"})
+    ignored = frozenset({"torch_empty_cache", "recapture_cuda_graph", "token_step"})
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "load_format": ("auto", "safetensors"),
         "flush_cache": (True,),
@@ -29,7 +28,7 @@ class UpdateBody(Body):
 
 
 async def _refuse_web_pages(request: Request) -> None:
-    """A browser names the page's origin in every POST. Our own is refused too, since DNS rebinding can forge it."""
+    """Browsers send Origin with every POST. Even the server's own is refused, since DNS rebinding can forge it."""
     if "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none":
         raise ApiError(403, "the control routes do not take requests from web pages")
 
@@ -102,7 +101,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
     async def update_weights_from_disk(request: Request) -> Json:
         body = UpdateBody.parse(await read_body(request))
-        folder = _below(service.settings.weights_root, body.model_path)
+        folder = _folder_below(service.settings.weights_root, body.model_path)
         try:
             await llm.update_weights(folder, mode="abort" if body.abort_all_requests else "keep")
         except CheckpointError as error:
@@ -114,8 +113,8 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     app.include_router(router)
 
 
-def _below(root: Path | None, name: str) -> Path:
-    """The folder, if neither it nor a link in it leads out of `root`."""
+def _folder_below(root: Path | None, name: str) -> Path:
+    """Resolve `name`, and refuse it if the folder or a link in it leads out of `root`."""
     if root is None:
         raise ApiError(403, "no folder may be read: start the server with --weights-root", "model_path")
     try:

@@ -1,4 +1,4 @@
-"""Starting, draining and stopping."""
+"""Starts the server, and drains its open requests when it is told to stop."""
 
 import asyncio
 import gc
@@ -14,11 +14,10 @@ from loopserve.async_llm import AsyncLLM
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.errors import EngineStateError
 from loopserve.server.app import make_app
-from loopserve.server.listener import listen, url_of
 from loopserve.server.service import Service
-from loopserve.server.settings import ServerSettings
+from loopserve.server.settings import ServerSettings, listen, url_of
 
-# The engine's thread lets go of the interpreter lock many times in a step, and may wait this long to get it back each
+# The engine's thread releases the GIL many times in a step, and may wait this long to get it back each
 # time. Python's default, 5 ms, is longer than a tick.
 SWITCH_SECONDS = 2e-4
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
@@ -55,15 +54,15 @@ class Server(uvicorn.Server):
             _log.info("Serving %s at %s", self.service.model, url_of(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = asyncio.create_task(self._end_the_rest())
+        deadline = asyncio.create_task(self._abort_after_drain())
         await super().shutdown(sockets)
         self.force_exit = True
         await deadline
         if self.server_state.tasks:  # after a second Ctrl-C: let them send their error
             await asyncio.wait(self.server_state.tasks, timeout=LAST_WRITE_SECONDS)
 
-    async def _end_the_rest(self) -> None:
-        """Once the time is up, or the engine is on hold: nobody can connect to wake it any more."""
+    async def _abort_after_drain(self) -> None:
+        """End the open calls at the timeout, or at once if the engine is on hold, since nobody can wake it any more."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self.service.settings.drain_timeout):
                 while self.service.llm.is_running and not self.force_exit:

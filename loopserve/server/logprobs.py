@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from loopserve.outputs import Logprob
-from loopserve.server.wire import Json
+from loopserve.server.responses import Json
 from loopserve.text import TextStream, Tokenizer
 
 Scores: TypeAlias = Mapping[int, Logprob]
@@ -35,7 +35,7 @@ class LogprobFormatter:
         return {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [
-                None if each is None else _own(token, each) for token, each in zip(tokens, scores, strict=True)
+                None if each is None else _logprob_of(token, each) for token, each in zip(tokens, scores, strict=True)
             ],
             "top_logprobs": [None if each is None else self._by_name(each) for each in scores],
             "text_offset": offsets,
@@ -45,7 +45,7 @@ class LogprobFormatter:
         """The form of /v1/chat/completions."""
         return {
             "content": [
-                self._entry(token, _own(token, each))
+                self._entry(token, _logprob_of(token, each))
                 | {"top_logprobs": [self._entry(*pair) for pair in _best_first(each)[:count]]}
                 for token, each in zip(tokens, scores, strict=True)
             ]
@@ -59,14 +59,14 @@ class LogprobFormatter:
         return {"token": self._name(token), "logprob": logprob, "bytes": data}
 
     def _by_name(self, scores: Scores) -> dict[str, float]:
-        """Of two tokens with the same text, the likelier stays."""
+        """If two tokens have the same text, the likelier one is kept."""
         named: dict[str, float] = {}
         for token, logprob in _best_first(scores):
             named.setdefault(self._name(token), logprob)
         return named
 
 
-def _own(token: int, scores: Scores) -> float:
+def _logprob_of(token: int, scores: Scores) -> float:
     return scores[token].logprob if token in scores else IMPOSSIBLE
 
 

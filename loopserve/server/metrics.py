@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""The Prometheus metrics behind /metrics."""
 
 import collections
 from collections.abc import Iterator
@@ -10,17 +10,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from loopserve.async_llm import AsyncLLM
-from loopserve.engine.streams import Listener
 from loopserve.outputs import RequestOutput
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
 
 class Metrics(Collector):
-    """Nothing is done for a single token: a request is counted at its first token and at its end."""
+    """A request is counted at its first token and at its end, so there is no work for each token."""
 
     def __init__(self, llm: AsyncLLM) -> None:
-        self._llm, self._num_loops = llm, llm.engine.loop_limit
+        self._llm = llm
         self._depths = collections.Counter[int]()
         self._registry = registry = CollectorRegistry()
 
@@ -39,9 +38,6 @@ class Metrics(Collector):
         for reason in ("stop", "length", "abort", "error"):
             self._samples.labels(reason)
         registry.register(self)
-
-    def listener(self, arrived: float) -> Listener:
-        return _CallTimer(self, arrived)
 
     def first_token(self, output: RequestOutput, waited: float) -> None:
         self._first_token.observe(waited)
@@ -90,7 +86,7 @@ class Metrics(Collector):
             ("decoded_tokens", "Tokens that those ticks gave.", stats.decoded_tokens),
         ):
             yield CounterMetricFamily(f"loopserve_{name}", text, count)
-        depths = range(1, self._num_loops + 1)
+        depths = range(1, llm.engine.loop_limit + 1)
         at_most = [*zip(map(str, map(float, depths)), accumulate(self._depths[depth] for depth in depths), strict=True)]
         yield HistogramMetricFamily(
             "loopserve_exit_depth",
@@ -100,7 +96,9 @@ class Metrics(Collector):
         )
 
 
-class _CallTimer(NamedTuple):
+class CallTimer(NamedTuple):
+    """The `Listener` of one call's stream."""
+
     metrics: Metrics
     arrived: float
 

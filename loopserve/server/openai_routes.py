@@ -1,16 +1,17 @@
 """The routes under /v1."""
 
+import time
+
 from fastapi import FastAPI, Request, Response
 
 from loopserve.server.bodies import read_body
 from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
 from loopserve.server.completions import CompletionCall
-from loopserve.server.errors import naming_fields
 from loopserve.server.reply import Reply
+from loopserve.server.responses import json_response, naming_fields
 from loopserve.server.schemas import ChatBody, CompletionBody, GenerationBody
 from loopserve.server.service import Service
-from loopserve.server.wire import json_response
 
 
 def add_openai_routes(app: FastAPI, service: Service) -> None:
@@ -18,7 +19,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     card = {
         "id": service.model,
         "object": "model",
-        "created": service.created,
+        "created": int(time.time()),
         "owned_by": "loopserve",
         "max_model_len": engine.max_model_len,
         "num_loops": engine.num_loops,

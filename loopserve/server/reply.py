@@ -12,9 +12,8 @@ from loopserve.engine.streams import OutputStream
 from loopserve.errors import EngineDeadError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call
-from loopserve.server.errors import ApiError, naming_fields
+from loopserve.server.responses import ApiError, encode, event, naming_fields
 from loopserve.server.service import Service
-from loopserve.server.wire import encode, event
 
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
 SMALL_BODY_BYTES = 4096
@@ -29,7 +28,7 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    """Speaks ASGI itself, so that a chunk costs one wake-up and one write."""
+    """Uses ASGI directly, so that a chunk costs one wake-up and one write."""
 
     def __init__(self, call: Call, body_bytes: int, service: Service) -> None:
         super().__init__()
@@ -42,7 +41,7 @@ class Reply(Response):
         with self._service.reserve(self._samples):
             requests = self._prepare() if self._is_small else await asyncio.to_thread(self._prepare)
             with self._service.run(requests, streaming, arrived) as stream:
-                watcher = asyncio.create_task(_watch(receive, stream))
+                watcher = asyncio.create_task(_fail_on_disconnect(receive, stream))
                 try:
                     if streaming:
                         await self._stream(stream, send)
@@ -52,17 +51,14 @@ class Reply(Response):
                     watcher.cancel()
 
     def _prepare(self) -> list[Request]:
-        call, requests = self._call, []
+        call, engine, requests = self._call, self._service.engine, []
         with naming_fields(vars(call.body), call.prompt_field):
             for index, prompt in enumerate(call.prompts):
                 try:
-                    requests.append(
-                        self._service.engine.prepare_request(f"{call.head['id']}-{index}", prompt, call.params)
-                    )
+                    requests.append(engine.prepare_request(f"{call.head['id']}-{index}", prompt, call.params))
                 except InvalidRequestError as error:
-                    raise InvalidRequestError(
-                        f"{error} (at index {index})" if len(call.prompts) > 1 else error
-                    ) from None
+                    where = f" (at index {index})" if len(call.prompts) > 1 else ""
+                    raise InvalidRequestError(f"{error}{where}") from None
         return requests
 
     async def _whole(self, stream: OutputStream) -> Response:
@@ -72,7 +68,7 @@ class Reply(Response):
         return Response(body, media_type="application/json")
 
     def _answer(self, outputs: Mapping[int, RequestOutput]) -> bytes:
-        """Encoded one choice at a time, since the encoder keeps the interpreter lock."""
+        """Encode one choice at a time, since the encoder holds the GIL."""
         choices = b",".join(map(encode, self._call.choices(dict(sorted(outputs.items())))))
         return b'%b,"choices":[%b]}' % (encode(self._call.head | {"usage": self._call.usage()})[:-1], choices)
 
@@ -107,7 +103,7 @@ class Reply(Response):
         return b"".join(events)
 
 
-async def _watch(receive: Receive, stream: OutputStream) -> None:
+async def _fail_on_disconnect(receive: Receive, stream: OutputStream) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     stream.fail(ApiError(400, "the client has left"))

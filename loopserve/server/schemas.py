@@ -13,7 +13,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
-from loopserve.server.errors import ApiError
+from loopserve.server.responses import ApiError
 from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS
 
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
@@ -34,7 +34,7 @@ Messages = Annotated[list[SkipValidation[Message]], Field(min_length=1, max_leng
 
 
 class StreamOptions(Body):
-    labels = frozenset({"include_obfuscation"})
+    ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -66,7 +66,7 @@ else:
 class GenerationBody(SamplingBody):
     """The fields that both routes take: those of `SamplingParams`, and the ones below."""
 
-    labels = frozenset(
+    ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
         | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
@@ -89,7 +89,7 @@ class GenerationBody(SamplingBody):
     return_tokens_as_token_ids: bool = False
 
     def sampling(self, **resolved: Any) -> SamplingParams:
-        """`resolved` are the settings that a route spells in its own way."""
+        """`resolved` holds the settings that each route names or defaults in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
         given.update(logit_bias=_by_token_id(given["logit_bias"]), stop=None if given["stop"] == "" else given["stop"])
         return SamplingParams(**given | resolved)
@@ -116,7 +116,7 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody):
-    labels = GenerationBody.labels | {"parallel_tool_calls"}
+    ignored = GenerationBody.ignored | {"parallel_tool_calls"}
     neutral: ClassVar = {
         **GenerationBody.neutral,
         "tools": ([],),

@@ -1,7 +1,6 @@
 """What all routes share: the model, the metrics, and the count of open samples."""
 
 import reprlib
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -9,8 +8,8 @@ from loopserve.async_llm import AsyncLLM
 from loopserve.engine.request import Request
 from loopserve.engine.streams import OutputStream
 from loopserve.errors import EngineStateError
-from loopserve.server.errors import ApiError
-from loopserve.server.metrics import Metrics
+from loopserve.server.metrics import CallTimer, Metrics
+from loopserve.server.responses import ApiError
 from loopserve.server.settings import ServerSettings
 
 
@@ -18,7 +17,6 @@ class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
         self.llm, self.engine, self.settings, self.metrics = llm, llm.engine, settings, Metrics(llm)
         self.model = (settings.served_model_name or str(llm.engine.config.model)).encode(errors="replace").decode()
-        self.created = int(time.time())
         self.open_samples = 0
         self._streams: set[OutputStream] = set()
         self._closed: str | None = None
@@ -30,7 +28,7 @@ class Service:
 
     @contextmanager
     def reserve(self, samples: int) -> Iterator[None]:
-        """Room in the queue, from before a call's prompts are tokenised until its answer is written."""
+        """Hold room in the queue, from before a call's prompts are tokenised until its answer is written."""
         limit = self.settings.max_open_samples
         if samples > limit:
             raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
@@ -49,7 +47,9 @@ class Service:
             raise ApiError(503, self._closed)
         with ExitStack() as stack:
             try:
-                stream = stack.enter_context(self.llm.open_stream(requests, streaming, self.metrics.listener(arrived)))
+                stream = stack.enter_context(
+                    self.llm.open_stream(requests, streaming, CallTimer(self.metrics, arrived))
+                )
             except EngineStateError as error:
                 hint = "" if self.llm.failure else ", with /update_weights_from_disk"
                 raise ApiError(503, f"{error}{hint}") from None

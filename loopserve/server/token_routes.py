@@ -1,4 +1,4 @@
-"""/tokenize, /detokenize and /tokenizer_info, as vLLM spells them."""
+"""The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
 import asyncio
 from typing import Annotated, Any, ClassVar
@@ -8,11 +8,10 @@ from pydantic import Field
 
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.server.bodies import Body, read_body
-from loopserve.server.errors import ApiError, naming_fields
+from loopserve.server.responses import ApiError, json_response, naming_fields
 from loopserve.server.schemas import Messages
 from loopserve.server.service import Service
 from loopserve.server.settings import MAX_TOKENIZE
-from loopserve.server.wire import json_response
 from loopserve.text import Tokenizer
 
 

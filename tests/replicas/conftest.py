@@ -6,21 +6,21 @@ import pytest
 from loopserve import ReplicatedLLM
 from loopserve.replicas import engine, replica
 from tests.conftest import SMALL
-from tests.replicas.doubles import NearActor, NearCluster
+from tests.replicas.doubles import InProcessActor, InProcessCluster
 
 
 @pytest.fixture
-def near(monkeypatch):
+def make_replicated(monkeypatch):
     """Makes a `ReplicatedLLM` and its actors, in this process. Each round is one step."""
     monkeypatch.setattr(replica, "ROUND_SECONDS", 0)
     made = []
 
     def make(count=2, model="demo", each=(), **options):
         """`each` has the options of single replicas."""
-        actors = [NearActor() for _ in range(count)]
+        actors = [InProcessActor() for _ in range(count)]
         for actor, own in zip(actors, each, strict=False):
             actor.replica.load = lambda common, load=actor.replica.load, own=own: load(common | own)
-        monkeypatch.setattr(engine, "_open_cluster", lambda *_: NearCluster(actors))
+        monkeypatch.setattr(engine, "_open_cluster", lambda *_: InProcessCluster(actors))
         made.append(ReplicatedLLM(model, replicas=count, **SMALL | options))
         return made[-1], actors
 

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from loopserve.replicas.replica import Replica
 
 
-def carried(value):
+def round_trip(value):
     return pickle.loads(pickle.dumps(value))
 
 
-class NearActor:
+class InProcessActor:
     def __init__(self):
         self.replica = Replica()
         self.killed = False
@@ -30,7 +30,7 @@ class NearActor:
                 raise RuntimeError("killed")
             self.before(method, *arguments)
             if not self.hung:
-                answer = carried(getattr(self.replica, method)(*carried(arguments)))
+                answer = round_trip(getattr(self.replica, method)(*round_trip(arguments)))
                 self.results += answer.results if method == "work" else []
                 future.set_result(answer)
         except Exception as error:
@@ -49,14 +49,14 @@ class NearActor:
         self.before = before
 
 
-class NearCluster:
+class InProcessCluster:
     device = "cpu"
 
     def __init__(self, actors):
         self.actors, self.closed = actors, False
 
     def share(self, value):
-        return carried(value)
+        return round_trip(value)
 
     def close(self):
         self.closed = True

@@ -20,7 +20,7 @@ from tests.replicas.processes import alive, family, titled, wait_until
 
 @pytest.fixture(scope="module")
 def head(needs_ray):
-    """Its five GPUs exist only in Ray's books. It ends by crashing, which must leave nothing behind either."""
+    """Its five GPUs exist only as Ray resources. It ends by crashing, which must leave nothing behind either."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 5}))
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -56,11 +56,11 @@ def test_rollouts_survive_a_killed_replica_and_the_cluster_survives_them(head, m
         dispatcher, killed = llm.engine._dispatcher, threading.Event()
 
         def advance(advance=dispatcher.advance):
-            if (news := advance()) and not killed.is_set():
+            if (outputs := advance()) and not killed.is_set():
                 assert all(load.requests for load in dispatcher._loads.values())
                 first.kill()
                 killed.set()
-            return news
+            return outputs
 
         monkeypatch.setattr(dispatcher, "advance", advance)
         for output, same in zip(llm.generate(prompts, params), wanted, strict=True):

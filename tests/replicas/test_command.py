@@ -13,7 +13,7 @@ import pytest
 
 from loopserve.replicas import engine
 from tests.cli.conftest import plain_terminal, run  # noqa: F401
-from tests.replicas.doubles import NearActor, NearCluster
+from tests.replicas.doubles import InProcessActor, InProcessCluster
 from tests.replicas.processes import alive, family, titled, wait_until
 
 # ruff: noqa: F811  (the imported fixtures)
@@ -115,8 +115,8 @@ def test_a_local_ray_ends_when_its_owner_is_killed(needs_ray, tmp_path):
 
 @pytest.fixture
 def actors(monkeypatch):
-    actors = [NearActor(), NearActor()]
-    monkeypatch.setattr(engine, "_open_cluster", lambda *_: NearCluster(actors))
+    actors = [InProcessActor(), InProcessActor()]
+    monkeypatch.setattr(engine, "_open_cluster", lambda *_: InProcessCluster(actors))
     return actors
 
 

@@ -30,15 +30,15 @@ def exactly(tokens):
 
 
 def numbers(actor):
-    return {result.number for result in actor.results}
+    return {result.serial for result in actor.results}
 
 
 def assert_idle(llm, left):
     assert [(stats.slots_used, stats.waiting) for stats in llm.stats()] == [(0, 0)] * left
 
 
-def test_results_are_those_of_one_engine_and_samples_stay_together(near, make_llm):
-    llm, (first, second) = near(max_num_seqs=4)
+def test_results_are_those_of_one_engine_and_samples_stay_together(make_replicated, make_llm):
+    llm, (first, second) = make_replicated(max_num_seqs=4)
     params = replace(NOISY, logprobs=2, prompt_logprobs=1)
     for output, wanted in zip(llm.generate(SUMS, params), make_llm().generate(SUMS, params), strict=True):
         assert_same(output, wanted)
@@ -51,30 +51,30 @@ def test_results_are_those_of_one_engine_and_samples_stay_together(near, make_ll
     assert_idle(llm, 2)
 
 
-def test_log_probabilities_become_objects_in_the_callers_process(near, make_llm, monkeypatch):
+def test_log_probabilities_become_objects_in_the_callers_process(make_replicated, make_llm, monkeypatch):
     params, built = replace(NOISY, logprobs=2), []
     wanted = make_llm().generate(SUMS[0], params)[0].outputs[0].logprobs
     monkeypatch.setattr("loopserve.engine.logprobs.Logprob", lambda *fields: built.append(fields) or Logprob(*fields))
-    (output,) = near()[0].generate(SUMS[0], params)
+    (output,) = make_replicated()[0].generate(SUMS[0], params)
     assert not built
     for at, same in zip(output.outputs[0].logprobs, wanted, strict=True):
         assert at == {token: replace(one, logprob=pytest.approx(one.logprob, abs=1e-4)) for token, one in same.items()}
     assert len(built) == 3 * len(wanted)
 
 
-def test_chat(near, make_llm):
+def test_chat(make_replicated, make_llm):
     chat, greedy = [{"role": "user", "content": "12 + 34"}], SamplingParams(temperature=0)
-    assert_same(near(1)[0].chat(chat, greedy)[0], make_llm().chat(chat, greedy)[0])
+    assert_same(make_replicated(1)[0].chat(chat, greedy)[0], make_llm().chat(chat, greedy)[0])
 
 
-def test_a_checkpoint_without_a_tokenizer(near):
+def test_a_checkpoint_without_a_tokenizer(make_replicated):
     cases = expected("ouro-random")["cases"][:3]
-    outputs = near(model=OURO_RANDOM)[0].generate(*prompts_and_params(cases))
+    outputs = make_replicated(model=OURO_RANDOM)[0].generate(*prompts_and_params(cases))
     assert [output.outputs[0].token_ids for output in outputs] == [case["token_ids"] for case in cases]
 
 
-def test_a_bad_prompt_is_refused_before_any_runs(near):
-    llm, _ = near()
+def test_a_bad_prompt_is_refused_before_any_runs(make_replicated):
+    llm, _ = make_replicated()
     with pytest.raises(InvalidRequestError, match="prompt 1: the prompt is empty"):
         llm.generate(["1+1=", ""])
     assert [stats.ticks for stats in llm.stats()] == [0, 0]
@@ -82,27 +82,27 @@ def test_a_bad_prompt_is_refused_before_any_runs(near):
     assert llm.generate("1+1=", SamplingParams(temperature=0))[0].outputs[0].text == "2"
 
 
-def test_batches_stay_full_and_a_busy_replica_is_passed_over(near):
-    llm, actors = near(max_num_seqs=2)
+def test_batches_stay_full_and_a_busy_replica_is_passed_over(make_replicated):
+    llm, actors = make_replicated(max_num_seqs=2)
     held = []
     actors[1].before = lambda *_: held.append((stats := actors[1].engine.stats()).slots_used + stats.waiting)
     llm.generate(["1+1="] * 26, [exactly(90), exactly(4), exactly(90), *[exactly(4)] * 23])
-    # The first replica was dealt 0, 2, 4 and 6, and hands back the two that it never started.
+    # The first replica was assigned 0, 2, 4 and 6, and hands back the two that it never started.
     assert numbers(actors[0]) == {0, 2}
     assert max(held) == 4
     assert min(held[2:35]) >= 2
 
 
-def test_a_replica_that_is_short_of_kv_hands_work_back(near):
-    record = near(1)[0].stats()[0].record_bytes
-    llm, (cramped, _) = near(each=[{"kv_cache_memory_bytes": 100 * record}], max_model_len=80)
+def test_a_replica_that_is_short_of_kv_hands_work_back(make_replicated):
+    record = make_replicated(1)[0].stats()[0].record_bytes
+    llm, (cramped, _) = make_replicated(each=[{"kv_cache_memory_bytes": 100 * record}], max_model_len=80)
     llm.generate([[token] * 60 for token in range(8)], exactly(12))
     assert 0 < len(numbers(cramped)) < 4
 
 
-def test_the_smallest_pool_sets_the_limits_of_all(near):
-    record = near(1)[0].stats()[0].record_bytes
-    llm, actors = near(each=[{}, {"kv_cache_memory_bytes": 80 * record}])
+def test_the_smallest_pool_sets_the_limits_of_all(make_replicated):
+    record = make_replicated(1)[0].stats()[0].record_bytes
+    llm, actors = make_replicated(each=[{}, {"kv_cache_memory_bytes": 80 * record}])
     outputs = llm.generate(["1+1="] * 2, exactly(None))
     assert [len(actor.results) for actor in actors] == [1, 1]
     assert [len(output.outputs[0].token_ids) for output in outputs] == [actors[1].engine.max_model_len - 4] * 2
@@ -110,8 +110,8 @@ def test_the_smallest_pool_sets_the_limits_of_all(near):
         llm.generate("1+1=", exactly(200))
 
 
-def test_unseeded_requests_are_redone_with_the_seeds_they_had(near, make_llm, caplog):
-    llm, (first, second) = near()
+def test_unseeded_requests_are_redone_with_the_seeds_they_had(make_replicated, make_llm, caplog):
+    llm, (first, second) = make_replicated()
     seeds = {}
 
     def watch(method, *orders):
@@ -132,8 +132,8 @@ def test_unseeded_requests_are_redone_with_the_seeds_they_had(near, make_llm, ca
     assert_idle(llm, 1)
 
 
-def test_a_hung_replica_is_killed_and_its_work_redone(near):
-    llm, (first, _) = near(timeout=0.2)
+def test_a_hung_replica_is_killed_and_its_work_redone(make_replicated):
+    llm, (first, _) = make_replicated(timeout=0.2)
     first.before = lambda method, *_: setattr(first, "hung", method == "work")
     outputs = llm.generate(["1+1=", "2+2="], SamplingParams(temperature=0))
     assert [output.outputs[0].text for output in outputs] == ["2", "4"]
@@ -141,8 +141,8 @@ def test_a_hung_replica_is_killed_and_its_work_redone(near):
     assert_idle(llm, 1)
 
 
-def test_losing_all_is_an_error_that_names_the_cause(near):
-    llm, actors = near()
+def test_losing_all_is_an_error_that_names_the_cause(make_replicated):
+    llm, actors = make_replicated()
     for actor in actors:
         actor.die_in("work")
     for call in (lambda: llm.generate(SUMS), llm.suspend, llm.stats):
@@ -152,10 +152,10 @@ def test_losing_all_is_an_error_that_names_the_cause(near):
     assert llm.engine._cluster.closed
 
 
-def test_ctrl_c_aborts_the_call_and_leaves_the_replicas_usable(near, request):
+def test_ctrl_c_aborts_the_call_and_leaves_the_replicas_usable(make_replicated, request):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    llm, (first, _) = near(max_num_seqs=1)
+    llm, (first, _) = make_replicated(max_num_seqs=1)
 
     def press(method, *_):
         if first.engine.stats().ticks == 3:
@@ -170,13 +170,13 @@ def test_ctrl_c_aborts_the_call_and_leaves_the_replicas_usable(near, request):
     assert_idle(llm, 2)
 
 
-def test_one_replica_that_cannot_load_fails_the_start(near):
+def test_one_replica_that_cannot_load_fails_the_start(make_replicated):
     with pytest.raises(ConfigError, match="too small for one token"):
-        near(each=[{}, {"kv_cache_memory_bytes": 1}])
+        make_replicated(each=[{}, {"kv_cache_memory_bytes": 1}])
 
 
-def test_closing_closes_each_engine(near):
-    llm, actors = near()
+def test_closing_closes_each_engine(make_replicated):
+    llm, actors = make_replicated()
     with llm:
         pass
     assert [actor.engine._out_of_service for actor in actors] == ["the engine is closed"] * 2
@@ -199,8 +199,8 @@ def test_refusals_without_ray(monkeypatch, options, message):
         ReplicatedLLM(**options)
 
 
-def test_threads_get_their_own_answers(near):
-    llm, _ = near()
+def test_threads_get_their_own_answers(make_replicated):
+    llm, _ = make_replicated()
     wanted = llm.generate(SUMS[:8], NOISY)
     with ThreadPoolExecutor(4) as pool:
         for (output,), same in zip(pool.map(lambda prompt: llm.generate(prompt, NOISY), SUMS[:8]), wanted, strict=True):
@@ -208,8 +208,8 @@ def test_threads_get_their_own_answers(near):
     assert_idle(llm, 2)
 
 
-def test_async_llm_drives_replicas_through_the_same_protocol(near):
-    llm, actors = near()
+def test_async_llm_drives_replicas_through_the_same_protocol(make_replicated):
+    llm, actors = make_replicated()
 
     async def main():
         async with AsyncLLM.from_engine(llm.engine) as driver:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
-from loopserve.replicas.weights import deserialize, serialize
+from loopserve.replicas.messages import deserialize, serialize
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish
 
@@ -37,8 +37,8 @@ def lacks_memory(*_, **__):
 
 
 @pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
-def test_every_replica_suspends_and_resumes(near, assert_serves, mode):
-    llm, actors = near()
+def test_every_replica_suspends_and_resumes(make_replicated, assert_serves, mode):
+    llm, actors = make_replicated()
     llm.suspend(mode, weights="offload", keep_graphs=False)
     assert [actor.engine.suspend_manager.suspension for actor in actors] == [(mode, "offload", False)] * 2
     with pytest.raises(EngineStateError, match="suspended"):
@@ -55,8 +55,8 @@ def test_every_replica_suspends_and_resumes(near, assert_serves, mode):
     assert not any(stats.records_cached for stats in llm.stats())
 
 
-def test_a_refused_suspend_is_undone_everywhere(near, monkeypatch):
-    llm, actors = near()
+def test_a_refused_suspend_is_undone_everywhere(make_replicated, monkeypatch):
+    llm, actors = make_replicated()
     with pytest.raises(ConfigError, match="mode must be"):
         llm.suspend("nap")
     monkeypatch.setattr(actors[1].engine, "suspend", lacks_memory)
@@ -65,8 +65,8 @@ def test_a_refused_suspend_is_undone_everywhere(near, monkeypatch):
     assert suspended(actors) == [False, False]
 
 
-def test_a_replica_that_cannot_wake_holds_back_the_update_for_all(near, assert_serves, monkeypatch):
-    llm, actors = near()
+def test_a_replica_that_cannot_wake_holds_back_the_update_for_all(make_replicated, assert_serves, monkeypatch):
+    llm, actors = make_replicated()
     llm.suspend()
     with monkeypatch.context() as patch:
         patch.setattr(actors[1].engine.suspend_manager, "resume", lacks_memory)
@@ -88,8 +88,8 @@ def through_one_buffer(weights):
 
 
 @pytest.mark.parametrize("form", ["mapping", "stream", "folder"])
-def test_a_training_step(near, assert_serves, tmp_path, form):
-    llm, actors = near()
+def test_a_training_step(make_replicated, assert_serves, tmp_path, form):
+    llm, actors = make_replicated()
     new = WEIGHTS | CHANGE
     save_file(new, tmp_path / "model.safetensors")
     llm.suspend("recompute", weights="discard")
@@ -100,8 +100,8 @@ def test_a_training_step(near, assert_serves, tmp_path, form):
     assert all(actor.results for actor in actors)
 
 
-def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
-    llm, actors = near()
+def test_a_bad_update_writes_nothing(make_replicated, assert_serves, tmp_path):
+    llm, actors = make_replicated()
     llm.suspend()
     good = next(iter(CHANGE.items()))
     for source, message in [
@@ -123,8 +123,8 @@ def test_a_bad_update_writes_nothing(near, assert_serves, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["status", "suspend", "update_weights", "resume"])
-def test_the_others_go_on_wherever_one_is_lost(near, assert_serves, method):
-    llm, actors = near()
+def test_the_others_go_on_wherever_one_is_lost(make_replicated, assert_serves, method):
+    llm, actors = make_replicated()
     actors[0].die_in(method)
     llm.suspend()
     llm.update_weights(CHANGE)
@@ -133,16 +133,16 @@ def test_the_others_go_on_wherever_one_is_lost(near, assert_serves, method):
     assert len(llm.stats()) == 1
 
 
-def test_a_replica_that_alone_refuses_an_update_is_given_up(near, assert_serves, monkeypatch):
-    llm, actors = near()
+def test_a_replica_that_alone_refuses_an_update_is_dropped(make_replicated, assert_serves, monkeypatch):
+    llm, actors = make_replicated()
     monkeypatch.setattr(actors[0].engine, "update_weights", lacks_memory)
     llm.update_weights(CHANGE)
     assert actors[0].killed
     assert_serves(llm, CHANGE, 1)
 
 
-def test_a_failed_engine_is_given_up(near, assert_serves):
-    llm, actors = near()
+def test_a_failed_engine_is_dropped(make_replicated, assert_serves):
+    llm, actors = make_replicated()
     actors[0].engine._out_of_service = "the engine has failed"
     assert_serves(llm, None, 0)
     assert actors[0].killed
@@ -152,13 +152,13 @@ def test_a_failed_engine_is_given_up(near, assert_serves):
     "tensor",
     [torch.tensor(2.0), torch.rand(3, 4).bfloat16().T, torch.rand(8)[::8], torch.nn.Parameter(torch.rand(2).double())],
 )
-def test_a_parcel_keeps_dtype_shape_and_values(tensor):
+def test_a_serialized_tensor_keeps_dtype_shape_and_values(tensor):
     _, copy = deserialize(next(serialize({"name": tensor})))
     assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
 
 
-def test_requests_wait_through_a_suspend_and_control_waits_for_started_ones(near):
-    llm, actors = near()
+def test_requests_wait_through_a_suspend_and_control_waits_for_started_ones(make_replicated):
+    llm, actors = make_replicated()
     engine = llm.engine
     llm.suspend()
     engine.add_request("a", "1+1=", SamplingParams(max_tokens=20, ignore_eos=True))

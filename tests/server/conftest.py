@@ -52,9 +52,9 @@ def demo(serve):
 
 
 @pytest.fixture(scope="session")
-def babbler(tmp_path_factory):
+def byte_model(tmp_path_factory):
     """Random bytes, so its text is full of split and broken characters. Ids 257 and 258 are the thinking tags."""
-    folder = write_tiny_llama(tmp_path_factory.mktemp("babbler"))
+    folder = write_tiny_llama(tmp_path_factory.mktemp("byte_model"))
     text = (folder / "tokenizer.json").read_text(encoding="utf-8")
     text = text.replace("<|reserved_0|>", "<think>").replace("<|reserved_1|>", "</think>")
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")

@@ -13,8 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from loopserve.bench.http_client import post
 from loopserve.server.lifecycle import Server
-from loopserve.server.listener import bind, url_of
-from loopserve.server.settings import ServerSettings
+from loopserve.server.settings import ServerSettings, bind, url_of
 
 PATIENCE = 120  # seconds; only a test that fails waits this long
 SUM, WORKING = "96+149-30=", "245-30=215"

@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from loopserve.server.reasoning import ReasoningSplitter
+from loopserve.server.chat import ReasoningSplitter
 from tests.server.harness import WORKING
 
 
@@ -32,8 +32,8 @@ def test_a_load_generator_is_answered(demo):
     assert (last.choices, last.usage.completion_tokens) == ([], 20)
 
 
-def test_the_template_gets_its_arguments(serve, babbler):
-    server = serve(babbler)
+def test_the_template_gets_its_arguments(serve, byte_model):
+    server = serve(byte_model)
 
     def prompt(**fields):
         (choice,) = server.chat("hi", max_tokens=1, extra_body=fields | {"return_token_ids": True}).choices
@@ -44,18 +44,18 @@ def test_the_template_gets_its_arguments(serve, babbler):
     assert prompt(chat_template_kwargs={"enable_thinking": True}) == "user: hi\nassistant:<think>"
 
 
-def test_tokenize_gives_the_prompt_that_a_chat_runs(serve, babbler, monkeypatch):
+def test_tokenize_gives_the_prompt_that_a_chat_runs(serve, byte_model, monkeypatch):
     monkeypatch.setattr("loopserve.models.llama.Llama.assistant_role", "Raven")
-    server, messages = serve(babbler), [{"role": "assistant", "content": "hi"}]
+    server, messages = serve(byte_model), [{"role": "assistant", "content": "hi"}]
     (choice,) = server.chat(messages, max_tokens=1, extra_body={"return_token_ids": True}).choices
     tokens = server.control("/tokenize", {"messages": messages})["tokens"]
     assert tokens == choice.prompt_token_ids == [*b"Raven: hi\nassistant:"]
 
 
 @pytest.mark.parametrize("in_prompt", [False, True])
-def test_thinking_is_returned_apart(serve, babbler, in_prompt):
+def test_thinking_is_returned_apart(serve, byte_model, in_prompt):
     """The bias leaves a few tokens to choose from, the two tags among them."""
-    server = serve(babbler)
+    server = serve(byte_model)
     bias = dict.fromkeys([*b"ab<", 258] + [257] * (not in_prompt), 100)
     extra = {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": in_prompt}}
     fields = {"n": 24, "seed": 1, "temperature": 4, "max_tokens": 14, "logit_bias": bias, "extra_body": extra}

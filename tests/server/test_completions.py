@@ -102,8 +102,8 @@ def test_the_stop_is_kept_when_asked(demo, fields, text):
 
 
 @pytest.mark.parametrize("fields", [{}, {"stop": ["\ufffd\ufffd\ufffda", "e"]}, {"echo": True}], ids=str)
-def test_joined_deltas_equal_the_whole_answer(serve, babbler, fields):
-    server = serve(babbler, "simulated")
+def test_joined_deltas_equal_the_whole_answer(serve, byte_model, fields):
+    server = serve(byte_model, "simulated")
     fields = fields | {"temperature": 1.5, "seed": 3, "n": 3, "max_tokens": 60, "logprobs": 2}
     prompts = ["h\u00e9llo \U0001f600", "x"]
     whole = server.complete(prompts, **fields)
@@ -156,8 +156,8 @@ def test_echo_with_no_new_tokens_only_scores(demo):
     assert (len(choice.logprobs.token_logprobs), answer.usage.completion_tokens) == (20, 0)
 
 
-def test_tokens_with_the_same_text_do_not_hide_the_likelier(serve, babbler):
-    server, fields = serve(babbler), {"logprobs": 20, "temperature": 2, "seed": 0}
+def test_tokens_with_the_same_text_do_not_hide_the_likelier(serve, byte_model):
+    server, fields = serve(byte_model), {"logprobs": 20, "temperature": 2, "seed": 0}
     by_text = server.complete("x", **fields).choices[0].logprobs.top_logprobs
     by_id = server.complete("x", extra_body={"return_tokens_as_token_ids": True}, **fields).choices[0].logprobs
     for named, numbered in zip(by_text, by_id.top_logprobs, strict=True):

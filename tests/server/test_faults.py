@@ -43,7 +43,7 @@ def test_a_stalled_reader_blocks_nobody_and_loses_nothing(demo):
 
 
 def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
-    """Spelling its backlog is made to take as long as another call does."""
+    """Formatting its backlog is made to take as long as another call does."""
     columns, started, may_end = LogprobFormatter.columns, threading.Event(), threading.Event()
 
     def slow_columns(self, tokens, *rest):

@@ -1,20 +1,35 @@
-"""Errors in OpenAI's shape."""
+"""Encodes JSON responses and server-sent events, and turns exceptions into errors in OpenAI's format."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from loopserve.errors import DeviceMemoryError, EngineDeadError, EngineStateError, InvalidRequestError, LoopserveError
-from loopserve.server.wire import json_response
+
+Json: TypeAlias = dict[str, Any]
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def encode(value: object) -> bytes:
+    """ASCII only, because some clients also end a line of a stream at U+0085 and U+2028."""
+    return to_json(value, ensure_ascii=True)
+
+
+def event(value: object) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
 
 
 class ApiError(Exception):
@@ -22,7 +37,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         param = self.param and _quotable(self.param)
         return {"error": {"message": _quotable(str(self)), "type": kind, "param": param, "code": self.code}}
@@ -36,14 +51,13 @@ def _quotable(text: str) -> str:
 
 
 def invalid_field(location: Sequence[int | str], message: str) -> ApiError:
-    """From one of pydantic's complaints."""
     field = ".".join(part for part in location if isinstance(part, str))
     return ApiError(400, f"{'.'.join(map(str, location))}: {message}", field)
 
 
 @contextmanager
 def naming_fields(fields: Collection[str], otherwise: str) -> Iterator[None]:
-    """The engine's refusals name their field in words. The first of `fields` that one mentions becomes its `param`."""
+    """Turn an `InvalidRequestError` into a 400 whose `param` is the first of `fields` that its message mentions."""
     try:
         yield
     except InvalidRequestError as error:
