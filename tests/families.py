@@ -56,7 +56,7 @@ CONFIGS = {
 }
 FAMILIES = ["ouro", "llama", *CONFIGS]
 MIXED_EXITS = {"huginn": 0.9}
-"""Thresholds at which tokens leave at several depths, where the checkpoint's own does not give that."""
+"""Thresholds at which tokens exit at several depths, where the checkpoint's own does not give that."""
 
 
 def weight_targets(config):

@@ -6,17 +6,17 @@ from tests.doubles import SimulatedGpu
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def card_name(request):
+def gpu_name(request):
     return request.param
 
 
 @pytest.fixture
-def make_card(card_name, monkeypatch):
+def make_gpu(gpu_name, monkeypatch):
     """A device with graphs and memory of its own. Unless `stable`, it cannot keep addresses across a release."""
     monkeypatch.setattr(offload, "SLAB_BYTES", 2**18)  # so that small models span several slabs
 
     def make(stable=True):
-        if card_name == "simulated":
+        if gpu_name == "simulated":
             return SimulatedGpu(stable)
         card = choose_platform("cuda")
         assert card.maps_memory

@@ -76,7 +76,9 @@ def test_a_stream_neither_repeats_nor_changes_across_preemptions(make_llm, with_
 @both_layouts
 def test_requests_that_each_need_the_whole_pool_take_turns(make_llm, with_pool, device, layout):
     settings = params(exit_threshold=1.0)
-    records = (LENGTH + 11) * LOOPS + (LOOPS if layout == "copy" else 0)  # that layout asks for whole grants
+    records = (LENGTH + 11) * LOOPS + (
+        LOOPS if layout == "copy" else 0
+    )  # that layout asks for all of a position's records at once
     with pytest.raises(InvalidRequestError, match="can never fit"):
         with_pool(records - 1, kv_layout=layout).generate(PROMPTS[0], settings)
     llm = with_pool(records, kv_layout=layout)

@@ -57,7 +57,7 @@ def test_the_least_recently_used_prompt_is_evicted(make_llm, device):
     assert 0 < cached(llm, b) <= 6
 
 
-def test_shared_records_stay_until_their_last_holder_leaves(make_llm, device, uncached):
+def test_shared_records_stay_until_their_last_reference_is_released(make_llm, device, uncached):
     engine = make_llm(device=device).engine
     for name in "ab":
         engine.add_request(name, PROMPT, params(max_tokens=8))

@@ -105,9 +105,9 @@ def test_a_request_keeps_its_own_copy_of_the_settings(make_llm):
     engine.add_request("a", "96+149-30=", params)
     params.stop.append("2")
     params.max_tokens = 50
-    while not (news := engine.step()) or not news[0].finished:
+    while not (outputs := engine.step()) or not outputs[0].finished:
         pass
-    assert news[0].outputs[0].text == "24"
+    assert outputs[0].outputs[0].text == "24"
 
 
 PENALTIES = {

@@ -33,8 +33,8 @@ def test_a_reused_slot_starts_anew(make_llm, granite, device):
     assert_same(llm.generate(PROMPT, PARAMS)[0], wanted, device)
 
 
-def test_other_slots_padding_and_capture_leave_a_state_alone(make_llm, granite, make_card):
-    engine = make_llm(granite, make_card()).engine
+def test_other_slots_padding_and_capture_leave_a_state_alone(make_llm, granite, make_gpu):
+    engine = make_llm(granite, make_gpu()).engine
     engine.add_request("short", PROMPT, SamplingParams(max_tokens=2, ignore_eos=True))
     engine.add_request("long", PROMPT, SamplingParams(max_tokens=30, ignore_eos=True))
     while not any(output.finished for output in engine.step()):
@@ -48,8 +48,8 @@ def test_other_slots_padding_and_capture_leave_a_state_alone(make_llm, granite, 
     assert torch.equal(state_of(engine), after)
 
 
-def test_offload_moves_the_states_in_use_and_no_others(make_llm, granite, make_card):
-    engine = make_llm(granite, make_card()).engine
+def test_offload_moves_the_states_in_use_and_no_others(make_llm, granite, make_gpu):
+    engine = make_llm(granite, make_gpu()).engine
     engine.add_request("a", PROMPT, PARAMS)
     engine.step()
     engine._wait_for_ticks()

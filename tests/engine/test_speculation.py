@@ -1,4 +1,4 @@
-"""Guesses change how many ticks a sample takes, and nothing else."""
+"""Speculation changes how many ticks a sample takes, and nothing else."""
 
 from itertools import cycle
 from random import Random
@@ -23,7 +23,7 @@ SETTINGS = [
 ]
 
 
-def guessing(make_llm, *arguments, widths=(4,), **options):
+def speculating(make_llm, *arguments, widths=(4,), **options):
     llm = make_llm(*arguments, speculate=True, **options)
     llm.engine.scheduler.speculation.forced = cycle(widths)
     return llm
@@ -41,7 +41,7 @@ def test_every_kind_of_request_gives_the_same_output(make_llm, device, layout, w
     params = [SamplingParams(**{"max_tokens": 14, "seed": 3} | own) for own in SETTINGS for _ in PROMPTS[1:]]
     prompts = PROMPTS[1:] * len(SETTINGS)
     plain = make_llm(device=device, speculate=False)
-    llm = guessing(make_llm, device=device, widths=widths, kv_layout=layout)
+    llm = speculating(make_llm, device=device, widths=widths, kv_layout=layout)
     for output, wanted in zip(llm.generate(prompts, params), plain.generate(prompts, params), strict=True):
         assert_same(output, wanted, device)
         for sample, other in zip(output.outputs, wanted.outputs, strict=True):
@@ -69,11 +69,11 @@ def test_the_demo_needs_at_most_2_6_ticks_for_a_token(make_llm, device):
 
 @pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
 @pytest.mark.parametrize("keep_graphs", [True, False])
-def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mode, keep_graphs):
+def test_a_suspend_inside_a_draft_window_loses_nothing(make_llm, make_gpu, gpu_name, mode, keep_graphs):
     params = [SamplingParams(**{"max_tokens": 20, "seed": 1, "ignore_eos": True} | own) for own in SETTINGS[:5]]
     pool = {"kv_cache_memory_bytes": 2**22}
-    wanted = make_llm("demo", make_card(), speculate=False, **pool).generate([PROMPTS[1]] * 5, params)
-    engine, done = guessing(make_llm, "demo", make_card(), **pool).engine, {}
+    wanted = make_llm("demo", make_gpu(), speculate=False, **pool).generate([PROMPTS[1]] * 5, params)
+    engine, done = speculating(make_llm, "demo", make_gpu(), **pool).engine, {}
     for index, own in enumerate(params):
         engine.add_request(str(index), PROMPTS[1], own)
     for _ in range(3):
@@ -89,12 +89,12 @@ def test_a_suspend_in_mid_wave_loses_nothing(make_llm, make_card, card_name, mod
         engine.audit()
     done |= finish(engine)
     for index, output in enumerate(wanted):
-        assert_same(done[str(index)], output, card_name)
+        assert_same(done[str(index)], output, gpu_name)
     assert_nothing_is_left(engine)
 
 
-def test_an_abort_returns_the_guessed_records_at_once(make_llm, device):
-    engine = guessing(make_llm, device=device).engine
+def test_an_abort_returns_the_draft_records_at_once(make_llm, device):
+    engine = speculating(make_llm, device=device).engine
     engine.add_request("a", PROMPTS[1], SamplingParams(temperature=0, exit_threshold=1.0))
     while not (engine.scheduler.kv.drafts.count and engine.stats().guesses_accepted > 3):
         assert engine.has_unfinished_requests()
@@ -103,8 +103,8 @@ def test_an_abort_returns_the_guessed_records_at_once(make_llm, device):
     assert_nothing_is_left(engine)
 
 
-def test_a_weight_update_drops_the_guesses_that_ran_under_the_old_weights(make_llm, device):
-    engine = guessing(make_llm, device=device).engine
+def test_a_weight_update_drops_the_drafts_that_ran_under_the_old_weights(make_llm, device):
+    engine = speculating(make_llm, device=device).engine
     for prompt in PROMPTS:
         engine.add_request(prompt, prompt, SamplingParams(temperature=0, exit_threshold=1.0, max_tokens=16))
     while engine.scheduler.kv.drafts.count < 2:
@@ -121,19 +121,19 @@ def test_a_weight_update_drops_the_guesses_that_ran_under_the_old_weights(make_l
     assert engine.stats().guesses_accepted > accepted
 
 
-def test_guesses_give_way_in_a_small_pool(make_llm, device):
+def test_drafts_give_way_in_a_small_pool(make_llm, device):
     params = SamplingParams(max_tokens=30, ignore_eos=True, seed=2, exit_threshold=1.0)
     wanted = make_llm(device=device, speculate=False).generate(PROMPTS, params)
-    llm = guessing(make_llm, device=device, kv_cache_memory_bytes=330 * 2048)
+    llm = speculating(make_llm, device=device, kv_cache_memory_bytes=330 * 2048)
     for output, reference in zip(llm.generate(PROMPTS, params), wanted, strict=True):
         assert_same(output, reference, device)
     assert llm.engine.stats().preemptions
     assert_nothing_is_left(llm.engine)
 
 
-def test_logits_that_are_not_finite_after_a_wrong_guess_fail_nothing(make_llm):
+def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm):
     params = SamplingParams(temperature=0, max_tokens=10, exit_threshold=1.0, ignore_eos=True)
-    llm = guessing(make_llm, OURO_RANDOM)
+    llm = speculating(make_llm, OURO_RANDOM)
     (wanted,) = llm.generate([5, 6, 7], params)
     embedding = llm.engine.worker.spec.embedding.clone()
     used = {5, 6, 7, *wanted.outputs[0].token_ids}
@@ -149,7 +149,7 @@ def test_logits_that_are_not_finite_after_a_wrong_guess_fail_nothing(make_llm):
 
 
 @pytest.mark.parametrize(("family", "reason"), [("huginn", "coda"), ("granite", "Mamba"), ("llama", "one loop")])
-def test_a_model_that_cannot_guess_refuses_or_runs_without(make_llm, model, reason):
+def test_a_model_that_cannot_speculate_refuses_or_runs_without(make_llm, model, reason):
     with pytest.raises(ConfigError, match=f"speculate cannot be turned on: .*{reason}"):
         make_llm(model, speculate=True)
     llm = make_llm(model, "simulated")
@@ -157,7 +157,7 @@ def test_a_model_that_cannot_guess_refuses_or_runs_without(make_llm, model, reas
     assert (llm.engine.stats().guesses_made, llm.engine.stats().decoded_tokens) == (0, 3)
 
 
-def test_the_default_guesses_on_a_gpu_only(make_llm, device):
+def test_the_default_speculates_on_a_gpu_only(make_llm, device):
     llm = make_llm(device=device)
     llm.generate(PROMPTS[0], SamplingParams(temperature=0))
     assert (llm.engine.stats().guesses_made > 0) == (device != "cpu")

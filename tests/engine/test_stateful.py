@@ -24,19 +24,19 @@ SETTINGS = (
 class Driver:
     def __init__(self, engine, oracle, random):
         self.engine, self.oracle, self.random = engine, oracle, random
-        self.live, self.streams, self.events = {}, {}, Counter()
+        self.unfinished, self.streams, self.events = {}, {}, Counter()
 
     def submit(self):
-        if free := [name for name in IDS if name not in self.live]:
+        if free := [name for name in IDS if name not in self.unfinished]:
             name, prompt = self.random.choice(free), self.random.choice(PROMPTS)
-            params, self.live[name] = self.oracle(prompt, self.random.randrange(len(SETTINGS)))
+            params, self.unfinished[name] = self.oracle(prompt, self.random.randrange(len(SETTINGS)))
             self.streams[name] = [[] for _ in range(params.n)]
             self.engine.add_request(name, {"prompt": prompt, "cache_salt": self.random.choice((None, "salt"))}, params)
 
     def abort(self):
         name = self.random.choice(IDS)
         output = self.engine.abort_request(name)
-        assert (output is not None) == (name in self.live)
+        assert (output is not None) == (name in self.unfinished)
         if output is not None:
             assert output.finished
             self.events["aborts"] += 1
@@ -56,7 +56,7 @@ class Driver:
 
     def check(self, output):
         name = output.request_id
-        wanted = self.live.pop(name) if output.finished else self.live[name]
+        wanted = self.unfinished.pop(name) if output.finished else self.unfinished[name]
         for sample, whole, stream in zip(output.outputs, wanted.outputs, self.streams[name], strict=True):
             stream += sample.new_token_ids
             assert stream == sample.token_ids == whole.token_ids[: len(stream)]
@@ -101,10 +101,10 @@ def test_random_calls_keep_every_invariant_and_every_result(make_llm, oracle, se
     driver = Driver(engine, oracle, random)
     for call in random.choices((driver.submit, driver.abort, driver.step, driver.evict), (12, 4, 76, 8), k=600):
         call()
-        assert engine.has_unfinished_requests() == bool(driver.live)
+        assert engine.has_unfinished_requests() == bool(driver.unfinished)
         if random.random() < 0.3:  # an audit runs the queued ticks, which would hide a buffer rewritten too soon
             engine.audit()
-    while driver.live:
+    while driver.unfinished:
         driver.step()
 
     stats = engine.stats()

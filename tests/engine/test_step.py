@@ -102,7 +102,7 @@ def test_an_id_can_be_reused_at_once_after_an_abort(make_llm, device, steps):
     assert_same(finish(engine)["a"], wanted, device)
 
 
-def test_outputs_are_snapshots_whose_news_adds_up(make_llm, device):
+def test_outputs_are_snapshots_whose_new_output_adds_up(make_llm, device):
     engine = make_llm(device=device).engine
     engine.add_request("a", "483-12+443-7+75=", SamplingParams(temperature=0, stop=["4-7+7", "never"]))
     seen = []
@@ -117,7 +117,7 @@ def test_outputs_are_snapshots_whose_news_adds_up(make_llm, device):
         assert len(sample.exit_depths) == len(sample.token_logprobs) == len(sample.token_ids)
 
 
-def test_generate_leaves_other_requests_news_for_step(make_llm):
+def test_generate_leaves_other_requests_outputs_for_step(make_llm):
     llm = make_llm()
     llm.engine.add_request("0", "1+1=", GREEDY)
     assert llm.generate(SUM, GREEDY)[0].outputs[0].text == WORKING

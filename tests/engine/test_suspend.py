@@ -42,8 +42,8 @@ def watch_captures(engine):
 
 
 @pytest.mark.parametrize(("stable", "keep_graphs"), [(True, False), (False, True)])
-def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, make_card, model, stable, keep_graphs):
-    engine = started(make_llm(model, make_card(stable), **POOL).engine, a=endless())
+def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, make_gpu, model, stable, keep_graphs):
+    engine = started(make_llm(model, make_gpu(stable), **POOL).engine, a=endless())
     captures = watch_captures(engine)
     engine.add_request("b", "1+2=", endless(4))
     engine.suspend("offload", keep_graphs=keep_graphs)
@@ -62,10 +62,10 @@ def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, 
     assert engine.stats().graph_captures == 2 * resumed.graph_captures
 
 
-def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(make_llm, make_card, model):
+def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(make_llm, make_gpu, model):
     probe = make_llm(model).engine
     pool = probe.stats().record_bytes * records_per_position(probe) * 150
-    engine = make_llm(model, make_card(), kv_cache_memory_bytes=pool).engine
+    engine = make_llm(model, make_gpu(), kv_cache_memory_bytes=pool).engine
     started(engine, **dict.fromkeys("ab", endless(100, min_loops=probe.num_loops)))
     while not engine.stats().preemptions:
         assert engine.has_unfinished_requests()
@@ -82,8 +82,8 @@ def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(ma
     assert [(stats.slots_used, stats.waiting) for stats in captures] == [(0, 1)]
 
 
-def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_card, model):
-    engine = started(make_llm(model, make_card(), **POOL).engine, a=endless())
+def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_gpu, model):
+    engine = started(make_llm(model, make_gpu(), **POOL).engine, a=endless())
     graphs, buckets, captures = engine.worker.runner.graphs, engine.worker.runner.buckets.all, watch_captures(engine)
     pool, old = graphs.pool, [weakref.ref(graphs.select(bucket)) for bucket in buckets]
     engine.suspend("recompute", keep_graphs=False)
@@ -110,8 +110,8 @@ def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_card
         (False, "recompute", {"weights": "keep"}, False),
     ],
 )
-def test_when_graphs_are_kept(make_llm, make_card, model, stable, mode, options, kept):
-    engine = started(make_llm(model, make_card(stable), **POOL).engine, a=endless())
+def test_when_graphs_are_kept(make_llm, make_gpu, model, stable, mode, options, kept):
+    engine = started(make_llm(model, make_gpu(stable), **POOL).engine, a=endless())
     captures = watch_captures(engine)
     engine.suspend(mode, **options)
     assert engine.worker.runner.graphs.missing != kept
@@ -122,8 +122,8 @@ def test_when_graphs_are_kept(make_llm, make_card, model, stable, mode, options,
     assert (engine.stats().eager_ticks > 0) == (mode == "persist" and not kept)
 
 
-def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card, family, model, card_name):
-    llm = make_llm(model, make_card(), **POOL)
+def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_gpu, family, model, gpu_name):
+    llm = make_llm(model, make_gpu(), **POOL)
     engine = started(llm.engine, a=endless())
     with pytest.raises(EngineStateError, match="while a request is live"):
         engine._capture()
@@ -138,7 +138,7 @@ def test_capture_needs_an_empty_context_and_changes_nothing(make_llm, make_card,
     assert torch.equal(torch.get_rng_state(), seeds)
     again = llm.generate(PROMPT, endless())[0]
     assert again.num_cached_tokens == (len(PROMPT) - 1) * (family != "granite")
-    assert_same(again, wanted, card_name)
+    assert_same(again, wanted, gpu_name)
 
 
 def test_host_memory_is_never_backed_up(make_llm, model):
@@ -163,8 +163,8 @@ def test_host_memory_is_never_backed_up(make_llm, model):
         ("recompute", "discard", [False, False, False]),
     ],
 )
-def test_only_what_leaves_and_is_needed_again_is_saved(make_llm, make_card, model, mode, weights, resident):
-    engine = started(make_llm(model, make_card(), **POOL).engine, a=endless())
+def test_only_what_leaves_and_is_needed_again_is_saved(make_llm, make_gpu, model, mode, weights, resident):
+    engine = started(make_llm(model, make_gpu(), **POOL).engine, a=endless())
     engine.suspend(mode, weights=weights)
     stats, regions, offloader = engine.stats(), engine.worker.regions, engine.worker.offloader
     assert [region.resident for region in regions] == resident
@@ -196,8 +196,8 @@ def test_host_buffers_are_reused(make_llm):
         ("recompute", 32, [0, 0]),
     ],
 )
-def test_which_prefixes_survive(make_llm, make_card, family, model, card_name, mode, room, hits):
-    llm, prompts = make_llm(model, make_card(), **POOL), [PROMPT, "9" + PROMPT[1:]]
+def test_which_prefixes_survive(make_llm, make_gpu, family, model, gpu_name, mode, room, hits):
+    llm, prompts = make_llm(model, make_gpu(), **POOL), [PROMPT, "9" + PROMPT[1:]]
     wanted = [llm.generate(prompt, endless(6))[0] for prompt in prompts]
     llm.engine._wait_for_ticks()
     before = llm.engine.stats()
@@ -208,15 +208,15 @@ def test_which_prefixes_survive(make_llm, make_card, family, model, card_name, m
     outputs = llm.generate(prompts, endless(6))
     assert [output.num_cached_tokens for output in outputs] == ([0, 0] if family == "granite" else hits)
     for output, reference in zip(outputs, wanted, strict=True):
-        assert_same(output, reference, card_name)
+        assert_same(output, reference, gpu_name)
 
 
 @pytest.mark.parametrize(("stable", "kv_layout"), [(True, "alias"), (False, "alias"), (True, "copy")])
 def test_suspended_at_random_steps_results_do_not_change(
-    make_llm, make_card, family, model, card_name, stable, kv_layout
+    make_llm, make_gpu, family, model, gpu_name, stable, kv_layout
 ):
     dice = random.Random(f"{stable} {kv_layout}")
-    shared = "".join(dice.choices("0123456789+", k=270 if card_name == "cuda" else 70))  # kernels split rows past 256
+    shared = "".join(dice.choices("0123456789+", k=270 if gpu_name == "cuda" else 70))  # kernels split rows past 256
     prompts = [
         shared[: dice.choice([0, 12, 12, 270])] + f"{dice.randrange(999)}+{dice.randrange(999)}=" for _ in range(9)
     ]
@@ -233,10 +233,10 @@ def test_suspended_at_random_steps_results_do_not_change(
         )
         for index in range(9)
     ]
-    options = {"dtype": "bfloat16" if card_name == "cuda" else "float32", **POOL}
-    wanted = make_llm(model, make_card(), **options).generate(prompts, params)
+    options = {"dtype": "bfloat16" if gpu_name == "cuda" else "float32", **POOL}
+    wanted = make_llm(model, make_gpu(), **options).generate(prompts, params)
     engine = make_llm(
-        model, make_card(stable), max_num_seqs=5, max_num_batched_tokens=50, kv_layout=kv_layout, **options
+        model, make_gpu(stable), max_num_seqs=5, max_num_batched_tokens=50, kv_layout=kv_layout, **options
     ).engine
 
     pending, results, texts, suspends = list(range(9)), {}, {}, []
@@ -261,17 +261,17 @@ def test_suspended_at_random_steps_results_do_not_change(
 
     assert len(suspends) >= 12
     for index, reference in enumerate(wanted):
-        assert_same(results[str(index)], reference, card_name)
+        assert_same(results[str(index)], reference, gpu_name)
         assert texts[str(index)] == reference.outputs[0].text
     scores = [
         [entry.logprob for at in output.prompt_logprobs[1:] for entry in at.values()]
         for output in (results["2"], wanted[2])
     ]
-    assert scores[0] == pytest.approx(scores[1], rel=0, abs=0 if card_name == "cuda" else 1e-4)
+    assert scores[0] == pytest.approx(scores[1], rel=0, abs=0 if gpu_name == "cuda" else 1e-4)
 
 
-def test_results_that_a_suspend_drains_come_from_a_later_step(make_llm, make_card, model):
-    engine = make_llm(model, make_card(), **POOL).engine
+def test_results_that_a_suspend_drains_come_from_a_later_step(make_llm, make_gpu, model):
+    engine = make_llm(model, make_gpu(), **POOL).engine
     engine.add_request("a", PROMPT, endless(2, exit_trace=[1, 1]))
     while not engine.step():
         pass
@@ -284,8 +284,8 @@ def test_results_that_a_suspend_drains_come_from_a_later_step(make_llm, make_car
     assert not engine.has_unfinished_requests()
 
 
-def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make_llm, make_card, model):
-    llm = make_llm(model, make_card(), **POOL)
+def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make_llm, make_gpu, model):
+    llm = make_llm(model, make_gpu(), **POOL)
     engine = started(llm.engine, a=endless())
     engine.resume()
     for wrong in ({"mode": "sleep"}, {"weights": "drop"}, {"keep_graphs": 1}, {"prefix_cache_bytes": -1}):
@@ -317,7 +317,7 @@ def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make
     assert engine.worker.offloader.host_kv.held_bytes == engine.worker.offloader.host_weights.held_bytes == 0
 
 
-def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, card_name):
+def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, gpu_name):
     wanted = llm.generate(PROMPT, endless())[0]
     engine = started(llm.engine, a=endless())
     engine.suspend("offload")
@@ -331,7 +331,7 @@ def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, card
         assert engine.stats() == before
     return_memory()
     engine.resume()
-    assert_same(finish(engine)["a"], wanted, card_name)
+    assert_same(finish(engine)["a"], wanted, gpu_name)
 
 
 def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model):
@@ -345,25 +345,25 @@ def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model
 
 @pytest.mark.gpu
 @pytest.mark.whole_gpu
-@pytest.mark.parametrize("card_name", ["cuda"])
+@pytest.mark.parametrize("gpu_name", ["cuda"])
 @pytest.mark.parametrize("stable", [True, False])
 @pytest.mark.parametrize("family", ["ouro", "llama", "granite"])
-def test_a_resume_on_a_full_card_can_be_tried_again(make_llm, make_card, model, stable, card_name):
+def test_a_resume_on_a_full_card_can_be_tried_again(make_llm, make_gpu, model, stable, gpu_name):
     """The trainer's tensors are only dropped, so they stay in PyTorch's cache until the resume empties it."""
-    llm, trainer = make_llm(model, make_card(stable), kv_cache_memory_bytes=2**31), []
+    llm, trainer = make_llm(model, make_gpu(stable), kv_cache_memory_bytes=2**31), []
 
     def fill():
         trainer.append(torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda"))
 
-    assert_resume_fails_cleanly_then_works(llm, fill, trainer.clear, card_name)
+    assert_resume_fails_cleanly_then_works(llm, fill, trainer.clear, gpu_name)
 
 
 @pytest.mark.gpu
 @pytest.mark.whole_gpu
-@pytest.mark.parametrize("card_name", ["cuda"])
+@pytest.mark.parametrize("gpu_name", ["cuda"])
 @pytest.mark.parametrize("stable", [True, False])
-def test_the_driver_gets_the_memory_back(make_llm, make_card, stable, card_name):
-    llm = make_llm(device=make_card(stable), kv_cache_memory_bytes=2**31)
+def test_the_driver_gets_the_memory_back(make_llm, make_gpu, stable, gpu_name):
+    llm = make_llm(device=make_gpu(stable), kv_cache_memory_bytes=2**31)
     llm.generate(PROMPT, endless())
     awake, asleep = torch.cuda.mem_get_info()[0], []
     for _ in range(4):

@@ -27,7 +27,7 @@ def test_each_family_shards(make_group, make_llm, model):
 
 
 @pytest.mark.parametrize(("layout", "layers"), [((1, 4), [2, 1, 1, 1]), ((4, 1), [5] * 4)], ids=["pp4", "tp4"])
-def test_four_stages_of_uneven_depth_and_four_lanes(make_group, make_llm, layout, layers):
+def test_four_stages_of_uneven_depth_and_four_tensor_ranks(make_group, make_llm, layout, layers):
     changes = {"num_hidden_layers": 5, "layer_types": None, "tie_word_embeddings": True}
     options = {"load_format": "dummy", "hf_overrides": changes, "kv_cache_memory_bytes": 2**22}
     prompts, params = [PROMPT[:length] for length in (16, 3, 9, 12, 5)], endless(3, exit_threshold=0.3)

@@ -56,7 +56,7 @@ def test_every_mode_in_mid_prompt_and_in_mid_token(make_group, wanted, layout):
 
 
 def test_a_pipeline_refuses_speculation(make_group):
-    with pytest.raises(ConfigError, match="guesses do not run in a pipeline"):
+    with pytest.raises(ConfigError, match="speculation does not run in a pipeline"):
         make_group(PP2, speculate=True)
 
 

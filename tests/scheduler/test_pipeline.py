@@ -1,4 +1,4 @@
-"""The pipeline's scheduler under random traffic, on the paper device."""
+"""The pipeline's scheduler under random traffic, on the fake device."""
 
 from collections import Counter
 from functools import partial
@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 
 from loopserve.scheduler.pipeline import PipelineScheduler
-from tests.scheduler import paper_device
-from tests.scheduler.paper_device import PaperEngine, sequence
+from tests.scheduler import fake_device
+from tests.scheduler.fake_device import FakeEngine, sequence
 from tests.scheduler.test_scheduler import run_traffic
 
 
 class Checked(PipelineScheduler):
-    """Fails if a tick needs what an overlapping one has yet to leave, or if that one could overwrite an admission."""
+    """Fails if a tick needs what an overlapping one has yet to write, or if that one could overwrite an admission."""
 
     def __init__(self, capacity, caching, stages):
         super().__init__(capacity, caching, stages)
@@ -31,7 +31,7 @@ class Checked(PipelineScheduler):
 
 @pytest.fixture(params=[2, 3])
 def stages(request, monkeypatch):
-    monkeypatch.setattr(paper_device, "Scheduler", partial(Checked, stages=request.param))
+    monkeypatch.setattr(fake_device, "Scheduler", partial(Checked, stages=request.param))
     return request.param
 
 
@@ -40,8 +40,8 @@ def test_random_traffic_gives_each_sequence_its_own_result(stages):
     assert min(events[name] for name in ("preemptions", "hits", "restarted followers")) > 0, events
 
 
-def test_one_long_prompt_and_then_the_decoding_rows_are_dealt_evenly(stages):
-    engine = PaperEngine(slots=6, records=900, chunk=6, run_ahead=stages)
+def test_one_long_prompt_and_then_the_decode_rows_are_split_evenly(stages):
+    engine = FakeEngine(slots=6, records=900, chunk=6, run_ahead=stages)
     engine.scheduler.add(sequence([1] * 30, 1))
     engine.finish()
     plans = engine.scheduler.plans

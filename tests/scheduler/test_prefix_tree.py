@@ -97,7 +97,7 @@ def test_eviction_takes_the_least_recently_used_from_its_end():
     assert order == [(1, 2, 4), (5, 6), (5,), (1, 2, 3), (1, 2), (1,)]
 
 
-def test_a_prefix_is_evicted_only_after_its_last_holder_leaves():
+def test_a_prefix_is_evicted_only_after_its_last_reference_is_released():
     tree = Tree()
     first, second = tree.admit([1, 2, 3])[0], tree.admit([1, 2, 4])[0]
     assert [node.ref_count for node in first.path()] == [1, 2]

@@ -11,17 +11,17 @@ from loopserve.scheduler.records import RecordLog, RecordPool
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_record_is_free_or_taken_and_never_both(seed):
-    random, pool, held, lives = Random(seed), RecordPool(40), [], Counter()
+    random, pool, held, generations = Random(seed), RecordPool(40), [], Counter()
     for _ in range(300):
         if held and random.random() < 0.45:
             pool.free(held.pop(random.randrange(len(held))))
         else:
             held.append(pool.allocate(random.randint(0, min(pool.num_free, 9))))
-            lives.update(held[-1].tolist())
+            generations.update(held[-1].tolist())
         taken = sorted(record for records in held for record in records.tolist())
         assert pool.used_ids().tolist() == taken
         assert sorted(taken + pool.free_ids().tolist()) == list(range(1, 41))
-    assert pool.generations.tolist() == [lives[record] for record in range(41)]
+    assert pool.generations.tolist() == [generations[record] for record in range(41)]
 
 
 def test_taking_too_many_changes_nothing():
@@ -38,8 +38,8 @@ def test_the_log_keeps_what_each_slot_used_as_it_grows(width):
         slots = np.flatnonzero(random.random(3) < 0.8)
         new_records, used = random.integers(1, 10**6, (len(slots), width)), random.integers(0, width + 1, len(slots))
         log.append(slots, new_records, used.astype(np.int32))
-        for slot, grant, count in zip(slots, new_records, used, strict=True):
-            expected[slot] += grant[:count].tolist()
+        for slot, offered, count in zip(slots, new_records, used, strict=True):
+            expected[slot] += offered[:count].tolist()
         if tick % 97 == 0:
             log.clear(2)
             expected[2] = []

@@ -7,7 +7,7 @@ import pytest
 
 from loopserve.scheduler.prefix_cache import PrefixCache
 from loopserve.scheduler.sequence import Sequence
-from tests.scheduler.paper_device import LOOPS, PaperEngine, alone, sequence
+from tests.scheduler.fake_device import LOOPS, FakeEngine, alone, sequence
 
 LONGEST_PROMPT, LONGEST_OUTPUT = 14, 10
 
@@ -28,7 +28,7 @@ def random_sequence(random):
 def run_traffic(seed, copies, window=1):
     random, events = Random(seed), Counter()
     exact_fit = (LONGEST_PROMPT + LONGEST_OUTPUT - 1 + copies) * LOOPS
-    engine = PaperEngine(
+    engine = FakeEngine(
         slots=random.choice((1, 3, 8)),
         records=random.choice((exact_fit, exact_fit + 30, 400)),
         chunk=random.choice((1, 3, 7, 64)),
@@ -73,7 +73,7 @@ def run_traffic(seed, copies, window=1):
     assert len(scheduler.free_slots) == scheduler.capacity.slots
     assert not scheduler.kv.drafts.count
     made, accepted = scheduler.speculation.made, scheduler.speculation.accepted
-    events += Counter({"right guesses": accepted, "wrong guesses": made - accepted})
+    events += Counter({"accepted drafts": accepted, "rejected drafts": made - accepted})
     return events + Counter(preemptions=scheduler.preemptions, hits=scheduler.kv.hit_tokens)
 
 
@@ -83,9 +83,9 @@ def test_random_traffic_gives_each_sequence_its_own_result(copies):
     assert min(events[name] for name in ("preemptions", "hits", "restarted followers")) >= 5, events
 
 
-def test_the_paper_device_notices_a_prefix_that_is_never_written(monkeypatch):
+def test_the_fake_device_notices_a_prefix_that_is_never_written(monkeypatch):
     monkeypatch.setattr(PrefixCache, "invalidate", lambda *_: None)
-    engine, leader = PaperEngine(chunk=2), sequence([1] * 10)
+    engine, leader = FakeEngine(chunk=2), sequence([1] * 10)
     engine.scheduler.add(leader)
     engine.step()
     engine.scheduler.remove(leader)
@@ -95,7 +95,7 @@ def test_the_paper_device_notices_a_prefix_that_is_never_written(monkeypatch):
 
 
 def test_a_large_request_is_not_overtaken_by_small_ones():
-    engine = PaperEngine(records=100, caching=False)
+    engine = FakeEngine(records=100, caching=False)
     first, large, *small = sequence([1] * 4, 8), sequence([2] * 22, 2), *(sequence([3], 2) for _ in range(5))
     for own in (first, large, *small):
         engine.scheduler.add(own)
@@ -109,7 +109,7 @@ def test_a_large_request_is_not_overtaken_by_small_ones():
 
 
 def test_a_late_result_does_not_reach_the_next_owner_of_a_slot():
-    engine = PaperEngine(slots=1)
+    engine = FakeEngine(slots=1)
     old, new = sequence([1, 2], 30, max_loops=1, key=1), sequence([3, 4], 5, key=2)
     engine.scheduler.add(old)
     engine.step()
@@ -122,7 +122,7 @@ def test_a_late_result_does_not_reach_the_next_owner_of_a_slot():
 
 
 def test_preemption_takes_the_youngest_and_keeps_the_order_of_arrival():
-    engine = PaperEngine(slots=3, records=90)
+    engine = FakeEngine(slots=3, records=90)
     scheduler, arrivals = engine.scheduler, [sequence([key + 1], 20, key=key) for key in range(8)]
     for own in arrivals:
         scheduler.add(own)

@@ -1,4 +1,4 @@
-"""Waves under random traffic on the paper device, and the choice of their width."""
+"""Draft windows under random traffic on the fake device, and the choice of their width."""
 
 from collections import Counter
 
@@ -14,9 +14,9 @@ OURO = Costs(tick=3.0e9, head=2.0e8, row=1.0e7, position=196_608)  # about Ouro-
 
 
 @pytest.mark.parametrize(("copies", "window"), [(False, 4), (True, 3)], ids=["alias", "copy"])
-def test_random_traffic_with_guesses(copies, window):
+def test_random_traffic_with_drafts(copies, window):
     events = sum((run_traffic(seed, copies, window) for seed in range(45)), Counter())
-    assert min(events[name] for name in ("right guesses", "wrong guesses", "preemptions", "hits")) > 20, events
+    assert min(events[name] for name in ("accepted drafts", "rejected drafts", "preemptions", "hits")) > 20, events
 
 
 def fresh():
@@ -35,7 +35,7 @@ def teach(speculation, settled, tokens):
         )
 
 
-def test_waves_narrow_as_the_batch_or_the_context_grows_or_records_run_short():
+def test_draft_windows_narrow_as_the_batch_or_the_context_grows_or_records_run_short():
     speculation = fresh()
     teach(speculation, 1, 100)
     for widths in (
@@ -48,14 +48,14 @@ def test_waves_narrow_as_the_batch_or_the_context_grows_or_records_run_short():
     assert width(speculation, 4, context=200) > width(speculation, 4, context=16_000) == 1
 
 
-def test_a_crowd_probes_half_as_long():
+def test_a_large_batch_probes_half_as_long():
     speculation = fresh()
     teach(speculation, 4, 45)
     widths = [width(speculation, CROWD) for _ in range(3 * (PAUSE + PROBE // 2))]
     assert sum(each > 1 for each in widths) == 3 * PROBE // 2
 
 
-def test_failing_guesses_stop_apart_from_probes_and_good_ones_start_again():
+def test_failing_drafts_stop_apart_from_probes_and_good_ones_start_again():
     speculation = fresh()
     assert width(speculation) > 1
     teach(speculation, 4, 45)

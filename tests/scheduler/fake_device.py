@@ -37,7 +37,7 @@ def embed(group, token):
     return hash((int(token), group.max_loops, int(group.cache_salt or -2)))
 
 
-def leaves(group, state, depth):
+def exits_now(group, state, depth):
     return depth + 1 == group.max_loops or state % 3 == 0
 
 
@@ -58,7 +58,7 @@ def alone(own):
         for depth in range(group.max_loops):
             stored[-1].append(state)
             state = hash(tuple(loops[min(depth, len(loops) - 1)] for loops in stored))
-            if position >= len(group.prompt) and leaves(group, state, depth):
+            if position >= len(group.prompt) and exits_now(group, state, depth):
                 break
         if position == len(known) - 1:
             tokens.append(draw(own, state))
@@ -75,7 +75,7 @@ class Row:
     depth: int
     state: int
     token: int = -1
-    left: bool = False
+    exited: bool = False
 
 
 @dataclass
@@ -83,10 +83,10 @@ class Slot:
     sequence: Sequence
     page_table: list  # [position][loop]
     window: list  # empty until the prompt has given a token, and after the last token
-    truth: list  # the tokens that it will give, so that some guesses can be right
+    truth: list  # the tokens that it will give, so that some drafts can be right
 
 
-class PaperEngine:
+class FakeEngine:
     """Ticks run when they are planned, and their results are read up to `run_ahead` ticks later."""
 
     def __init__(self, slots=4, records=400, chunk=16, copies=False, caching=True, run_ahead=3, window=1):
@@ -94,8 +94,8 @@ class PaperEngine:
             slots=slots, positions=64, loops=LOOPS, prefill_rows=chunk, records=records, copies_kv=copies, window=window
         )
         self.scheduler, self.run_ahead, self.copies = Scheduler(capacity, caching), run_ahead, copies
-        self.memory, self.slots, self.is_prefill, self.reports = {}, {}, [], deque()
-        self.finished, self.scored, self.decode_positions = [], {}, {}
+        self.memory, self.slots, self.prefill_rows, self.reports = {}, {}, [], deque()
+        self.finished, self.scored, self.hidden = [], {}, {}
 
     @property
     def busy(self):
@@ -142,22 +142,20 @@ class PaperEngine:
         for window in windows:
             del window[plan.width :]
         present = [window[place] if place < len(window) else None for place in range(plan.width) for window in windows]
-        decoding = [row if row and not row.left else None for row in present]
-        loops = [0 if not row else -row.depth if row.left else row.depth + 1 for row in present]
+        decoding = [row if row and not row.exited else None for row in present]
+        loops = [0 if not row else -row.depth if row.exited else row.depth + 1 for row in present]
         used = [
-            self._enter(row, grant) if row else 0
-            for row, grant in zip(decoding, plan.new_records.tolist(), strict=True)
+            self._take_records(row, offered) if row else 0
+            for row, offered in zip(decoding, plan.new_records.tolist(), strict=True)
         ]
         prefill = [
             type(plan.prefill)(*fields) for fields in zip(*(part.tolist() for part in plan.prefill), strict=True)
         ]
         assert len(prefill) <= self.scheduler.capacity.prefill_rows
         assert len({row.hidden_row for row in prefill}) == len(prefill)
-        self.is_prefill = [Row(row.slot, row.position, row.depth, self._start(row)) for row in prefill]
-        self.decode_positions |= {
-            command.hidden_row: row for command, row in zip(prefill, self.is_prefill, strict=True)
-        }
-        rows = [row for row in decoding + self.is_prefill if row]
+        self.prefill_rows = [Row(row.slot, row.position, row.depth, self._start(row)) for row in prefill]
+        self.hidden |= {command.hidden_row: row for command, row in zip(prefill, self.prefill_rows, strict=True)}
+        rows = [row for row in decoding + self.prefill_rows if row]
         for row in rows:
             self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
         for row in rows:
@@ -165,9 +163,9 @@ class PaperEngine:
             row.state = hash(tuple(self._read(records[row.depth]) for records in page_table))
 
         for row in filter(None, decoding):
-            row.left = leaves(self.slots[row.slot].sequence.group, row.state, row.depth)
-            if row.left:
-                self._leave(row)
+            row.exited = exits_now(self.slots[row.slot].sequence.group, row.state, row.depth)
+            if row.exited:
+                self._copy_skipped(row)
             row.depth += 1
         outcomes, logit_rows = [REJECTED] * len(decoding), []
         for index, window in enumerate(windows):
@@ -175,11 +173,11 @@ class PaperEngine:
                 outcomes[index + place * len(windows)] = CONTINUES if token is None else row.depth
                 if token is not None:
                     logit_rows.append((index + place * len(windows), token, row.depth, row.position))
-        for index, (row, command) in enumerate(zip(self.is_prefill, prefill, strict=True), len(decoding)):
+        for index, (row, command) in enumerate(zip(self.prefill_rows, prefill, strict=True), len(decoding)):
             if row.depth + 1 == command.loops:
-                self._leave(row)
+                self._copy_skipped(row)
                 if command.task == SAMPLE:
-                    row.left, window = True, self.slots[row.slot].window
+                    row.exited, window = True, self.slots[row.slot].window
                     window.append(row)
                     logit_rows.append((index, self._advance(window, 1)[0][1], row.depth + 1, row.position))
                 elif command.task == SCORE:
@@ -187,24 +185,20 @@ class PaperEngine:
         return (used, loops, outcomes), sorted(logit_rows, key=lambda logit_row: logit_row[0])
 
     def _start(self, row):
-        return (
-            self.decode_positions[row.hidden_row].state
-            if row.depth
-            else embed(self.slots[row.slot].sequence.group, row.token)
-        )
+        return self.hidden[row.hidden_row].state if row.depth else embed(self.slots[row.slot].sequence.group, row.token)
 
-    def _enter(self, row, grant):
+    def _take_records(self, row, offered):
         slot = self.slots[row.slot]
         loops = slot.sequence.group.max_loops
         if row.depth == 0:
-            slot.page_table[row.position :] = [grant[:loops] if self.copies else grant * loops]
+            slot.page_table[row.position :] = [offered[:loops] if self.copies else offered * loops]
             return loops if self.copies else 1
         if self.copies:
             return 0
-        slot.page_table[row.position][row.depth :] = grant * (loops - row.depth)
+        slot.page_table[row.position][row.depth :] = offered * (loops - row.depth)
         return 1
 
-    def _leave(self, row):
+    def _copy_skipped(self, row):
         if self.copies:
             own, *skipped = self.slots[row.slot].page_table[row.position][row.depth :]
             for record in skipped:
@@ -217,9 +211,9 @@ class PaperEngine:
             slot = self.slots[row.slot]
             group, token = slot.sequence.group, draw(slot.sequence, row.state)
             count = row.position + 2 - len(group.prompt)
-            if not row.left and row.state % 5 < 3 and count <= len(slot.truth):
+            if not row.exited and row.state % 5 < 3 and count <= len(slot.truth):
                 token = slot.truth[count - 1]
-            kept.append((row, token if row.left and all(final is not None for _, final in kept) else None))
+            kept.append((row, token if row.exited and all(final is not None for _, final in kept) else None))
             if place + 1 == len(window) or window[place + 1].token != token:
                 follower = (
                     []
@@ -231,11 +225,11 @@ class PaperEngine:
         return kept
 
     def _write(self, record, value):
-        life = self.scheduler.kv.pool.generations[record]
-        assert self.memory.get(record, (0,))[0] != life, f"record {record} is written twice"
-        self.memory[record] = life, value
+        generation = self.scheduler.kv.pool.generations[record]
+        assert self.memory.get(record, (0,))[0] != generation, f"record {record} is written twice"
+        self.memory[record] = generation, value
 
     def _read(self, record):
-        life, value = self.memory.get(record, (None, None))
-        assert life == self.scheduler.kv.pool.generations[record], f"record {record} is read before it is written"
+        generation, value = self.memory.get(record, (None, None))
+        assert generation == self.scheduler.kv.pool.generations[record], f"record {record} is read before it is written"
         return value
