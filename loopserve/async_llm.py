@@ -41,7 +41,7 @@ class AsyncLLM:
     """Takes the arguments of `LLM`, and like it blocks until the model is loaded. One event loop at a time may use it.
 
     Calls that change the engine's state run one at a time, between two steps, and return when their work is done.
-    Requests that arrive while it is paused or suspended wait.
+    Cancelling one does not stop a change that has begun. Requests that arrive during a pause or a suspend wait.
     """
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Unpack[EngineOptions]) -> None:
@@ -97,9 +97,9 @@ class AsyncLLM:
     def open_stream(
         self, requests: Sequence[Request], streaming: bool = True, listener: Listener | None = None
     ) -> Iterator[OutputStream]:
-        """Run prepared requests behind one stream. However the block ends, what is left of them is aborted."""
-        self._enter()
-        if self._thread.lacks_weights:
+        """The server's way in, which may change. It runs prepared requests, and aborts what is left at the end."""
+        self._bind_and_check()
+        if self._thread.lacks_weights and not self.engine.weights_complete:
             raise EngineStateError("the weights are incomplete: update all of them first")
         stream = OutputStream(len(requests), streaming, listener)
         self._router.add(requests, stream)
@@ -209,7 +209,7 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _enter(self) -> None:
+    def _bind_and_check(self) -> None:
         self._router.bind()
         if (failure := self.failure) is not None:
             raise EngineDeadError(failure)
@@ -219,12 +219,12 @@ class AsyncLLM:
             del self._open[request_id]
 
     async def _call(self, function: Callable[[], T]) -> T:
-        self._enter()
+        self._bind_and_check()
         return await asyncio.wrap_future(self._thread.call(function))
 
     async def _control(self, change: Callable[[], object], mode: PauseMode = "keep") -> None:
         _check.choice("mode", mode, get_args(PauseMode))
-        self._enter()
+        self._bind_and_check()
         thread = self._thread
 
         def run() -> None:

@@ -25,6 +25,10 @@ class DeviceMemoryError(LoopserveError, RuntimeError):
     """The device has too little free memory."""
 
 
+class EngineOnHoldError(EngineStateError):
+    """The engine is suspended or lacks weights. Callers know it as an `EngineStateError`."""
+
+
 class EngineDeadError(EngineStateError):
     """The engine behind an `AsyncLLM` has failed or is closed. Callers know it as an `EngineStateError`."""
 

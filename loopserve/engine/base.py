@@ -31,7 +31,9 @@ def takes_turns(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[
 
     @functools.wraps(method)
     def locked(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        thread = threading.get_ident()
+        if (thread := threading.get_ident()) in engine.callers:
+            with engine.lock:
+                return method(engine, *args, **kwargs)
         try:
             engine.callers.add(thread)
             with engine.lock:
@@ -55,6 +57,7 @@ class BaseEngine(EngineProtocol):
         self._input_processor = InputProcessor(info, config.max_model_len)
         self._requests: dict[str, Request] = {}  # until `step` has returned their last output
         self._updated: dict[Request, None] = {}
+        self._abandoned: list[Request] = []  # to be cancelled in the next turn, whichever thread takes that
         self._ids = itertools.count()
         self._out_of_service: str | None = None
 
@@ -69,14 +72,15 @@ class BaseEngine(EngineProtocol):
                 raise (InvalidRequestError(f"prompt {index}: {error}") if len(prompts) > 1 else error) from None
         started: list[Request] = []
         try:
-            self._start(requests, started)
+            self._enqueue_all(requests, started)
             for request in requests:
                 while request.unfinished:
                     if not self._work_on(request):
                         time.sleep(POLL_SECONDS)
                 yield request.report()
         finally:
-            self._abort(started)
+            self._abandoned.extend(started)  # first, because a second Ctrl-C may end the wait for the lock
+            self._cancel_abandoned()
 
     def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
         return self._input_processor.process(request_id, prompt, params)
@@ -98,10 +102,12 @@ class BaseEngine(EngineProtocol):
 
     @takes_turns
     def abort_request(self, request_id: str) -> RequestOutput | None:
-        if (request := self._requests.pop(request_id, None)) is None:
+        if (request := self._requests.get(request_id)) is None:
             return None
+        self._abandoned.append(request)
+        self._cancel_abandoned()
         self._updated.pop(request, None)
-        self._abort([request])
+        del self._requests[request_id]
         return request.report()
 
     def has_unfinished_requests(self) -> bool:
@@ -109,6 +115,7 @@ class BaseEngine(EngineProtocol):
 
     @takes_turns
     def step(self, before_wait: Callable[[], None] | None = None) -> list[RequestOutput]:
+        self._cancel_abandoned()
         self._advance(before_wait)
         return self._report()
 
@@ -136,7 +143,8 @@ class BaseEngine(EngineProtocol):
         return False
 
     @takes_turns
-    def _start(self, requests: Sequence[Request], started: list[Request]) -> None:
+    def _enqueue_all(self, requests: Sequence[Request], started: list[Request]) -> None:
+        self._cancel_abandoned()
         self.check_ready()
         with interrupts_held():
             for request in requests:
@@ -154,24 +162,25 @@ class BaseEngine(EngineProtocol):
         return True
 
     @takes_turns
-    def _abort(self, requests: Sequence[Request]) -> None:
+    def _cancel_abandoned(self) -> None:
         # The last first, so that no request restarts its prefill because an earlier one with the same prefix has left.
-        if (
-            unfinished := [request for request in reversed(requests) if request.unfinished]
-        ) and not self._out_of_service:
+        requests = self._abandoned[::-1]
+        if not self._out_of_service and (unfinished := [request for request in requests if request.unfinished]):
             with self._critical():
                 self._cancel(unfinished)
+        del self._abandoned[: len(requests)]
 
     def _note_update(self, request: Request) -> None:
         if self._requests.get(request.request_id) is request:
             self._updated[request] = None
 
     def _report(self) -> list[RequestOutput]:
-        updated, self._updated = self._updated, {}
-        for request in updated:
-            if not request.unfinished:
-                del self._requests[request.request_id]
-        return [request.report() for request in updated]
+        outputs = [request.report() for request in self._updated]  # first, so that Ctrl-C here loses no request
+        self._updated = {}
+        for output in outputs:
+            if output.finished:
+                del self._requests[output.request_id]
+        return outputs
 
     @contextmanager
     def _critical(self) -> Iterator[None]:

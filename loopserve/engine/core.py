@@ -15,7 +15,7 @@ from loopserve.engine.protocol import ModelInfo, NamedTensors
 from loopserve.engine.request import Request
 from loopserve.engine.suspend import SuspendManager, Suspension, checked_tags
 from loopserve.engine.updates import WeightUpdater
-from loopserve.errors import CheckpointError, EngineStateError
+from loopserve.errors import CheckpointError, EngineOnHoldError, EngineStateError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.outputs import EngineStats, RequestOutput
@@ -35,7 +35,7 @@ class Engine(BaseEngine):
         self.executor = make_executor(config)
         self.worker = worker = self.executor.worker
         self._platform = worker.platform
-        super().__init__(config, _start(self.executor))
+        super().__init__(config, _load(self.executor))
         self.scheduler = _make_scheduler(config, worker)
         self.suspend_manager = SuspendManager(self.executor, self.scheduler)
         self.updater = WeightUpdater(self.executor, on_change=self.scheduler.weights_changed)
@@ -100,9 +100,11 @@ class Engine(BaseEngine):
         if not self.suspend_manager.is_already(wanted):
             self._wait_for_ticks()
             with self._transition("suspend"):
-                self.suspend_manager.suspend(wanted, prefix_cache_bytes // self.info.record_bytes)
-                if wanted.weights == "discard":
-                    self.updater.discard()
+                same_addresses = self.suspend_manager.save(wanted, prefix_cache_bytes // self.info.record_bytes)
+                with self._critical():
+                    self.suspend_manager.release(wanted, same_addresses)
+                    if wanted.weights == "discard":
+                        self.updater.discard()
 
     @takes_turns
     def resume(self, tags: Collection[str] | None = None) -> None:
@@ -166,7 +168,7 @@ class Engine(BaseEngine):
     def check_ready(self) -> None:
         self.check_health()
         if self.is_suspended:
-            raise EngineStateError("the engine is suspended: call resume() first")
+            raise EngineOnHoldError("the engine is suspended: call resume() first")
         self.updater.require_complete()
 
     @takes_turns
@@ -217,7 +219,7 @@ class Engine(BaseEngine):
 
     @contextmanager
     def _transition(self, name: str) -> Iterator[None]:
-        """For work between ticks that rolls itself back if it fails."""
+        """For work between ticks. Unlike in `_critical`, an error leaves the engine in service."""
         with interrupts_held(), self._platform.active(), self._platform.trace(name):
             yield
 
@@ -237,7 +239,7 @@ def make_executor(config: EngineConfig) -> Executor:
     return DistributedExecutor(config)
 
 
-def _start(executor: Executor) -> ModelInfo:
+def _load(executor: Executor) -> ModelInfo:
     """The tokenizer comes before the weights, so that a fault in it is found without the wait."""
     worker, model = executor.worker, executor.worker.model
     with worker.platform.active():

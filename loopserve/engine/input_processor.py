@@ -122,7 +122,7 @@ class InputProcessor:
         return params.max_loops or shape.num_loops
 
     def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
-        """The context cuts an output short. The pool never does, or results would depend on the memory at hand."""
+        """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
         fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_loops))
         count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
         if length + count > fits:
@@ -158,7 +158,7 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
 
 
 def _trace(params: SamplingParams, max_loops: int) -> Ints:
-    depths = list(params.exit_trace or ())[1:]
+    depths = list(params.exit_trace or ())[1:]  # the first token comes from the last position of the prompt
     for index, depth in enumerate(depths, 1):
         if not params.min_loops <= depth <= max_loops:
             wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"

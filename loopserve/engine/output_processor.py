@@ -22,6 +22,7 @@ def process_outputs(
     """Yields a sample for each token that it gets. The caller removes a finished one before asking for the next."""
     count, decoding = int(results.logit_rows), len(tick.decode_slots)
     columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
+    # A row that gave no final token has drawn a draft, which stays on the device.
     drafts = set(np.flatnonzero(results.outcomes[:decoding] <= CONTINUES).tolist()) if tick.width > 1 else ()
     for index, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
         if row in drafts or (running := tick.owner(row)) is None:
@@ -37,7 +38,7 @@ def process_outputs(
             continue
         else:
             top = None if params.logprobs is None else _raw_logprobs(results, index, params.logprobs)
-            loops = int(results.depth[index]) if row < decoding else sample.group.max_loops
+            loops = int(results.loops_run[index]) if row < decoding else sample.group.max_loops
             sample.append(token, loops - sample.group.prelude, logprob, version, top)
         yield sample
 

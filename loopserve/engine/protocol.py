@@ -96,7 +96,7 @@ class EngineProtocol(Protocol):
         """
 
     def resume(self, tags: Collection[str] | None = None) -> None:
-        """Take memory back: all of it, or only "weights" or "kv_cache". If that fails, nothing has changed."""
+        """Take memory back: all of it, or only "weights" or "kv_cache". If it is not free, nothing changes."""
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite some or all weights, by their checkpoint names. Suspended weights are woken first.

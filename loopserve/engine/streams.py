@@ -20,7 +20,7 @@ STREAMS_PER_ROUND = 16  # so that a round is shorter than the queued ticks, and 
 
 
 class Listener(Protocol):
-    """Hears of each request twice, even after its reader has left. The times are `time.monotonic`'s."""
+    """Hears of each request at most twice, even after its reader has left. The times are `time.monotonic`'s."""
 
     def first_token(self, output: RequestOutput, now: float) -> None: ...
 

@@ -40,7 +40,7 @@ def checked_tags(tags: Collection[str] | None) -> list[str]:
 
 
 class SuspendManager:
-    """No tick may be queued when `suspend` or `resume` is called."""
+    """No tick may be queued during a suspend or a resume."""
 
     def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
         self._executor, self._scheduler = executor, scheduler
@@ -56,14 +56,17 @@ class SuspendManager:
             )
         return current is not None
 
-    def suspend(self, wanted: Suspension, cached_records: int) -> None:
-        executor, (mode, weights, keep_graphs) = self._executor, wanted
-        in_use = self._in_use(cached_records) if executor.worker.offloader.offloads_kv(mode) else None
-        same_addresses = all(executor.call("offloader.save", mode, weights, in_use))
-        # A failure up to here leaves the engine running.
+    def save(self, wanted: Suspension, cached_records: int) -> bool:
+        """A suspend's first step, which may fail and loses nothing. Returns whether addresses will stay the same."""
+        in_use = self._in_use(cached_records) if self._executor.worker.offloader.offloads_kv(wanted.mode) else None
+        return all(self._executor.call("offloader.save", wanted.mode, wanted.weights, in_use))
+
+    def release(self, wanted: Suspension, same_addresses: bool) -> None:
+        """Its second step, which cannot be undone."""
+        mode, weights, keep_graphs = wanted
         if mode == "recompute":
             self._scheduler.drop_kv()
-        executor.commit("offloader.release", mode, weights, same_addresses and (keep_graphs or mode == "persist"))
+        self._executor.commit("offloader.release", mode, weights, same_addresses and (keep_graphs or mode == "persist"))
         self.suspension, self.asleep = wanted, wanted.tags
 
     def resume(self, tags: list[str]) -> None:

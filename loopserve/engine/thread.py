@@ -1,16 +1,21 @@
 """The thread that steps an engine for `AsyncLLM`. Other threads queue calls, which it runs between two steps."""
 
+import atexit
 import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
+from weakref import WeakSet
 
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.engine.request import Request
-from loopserve.errors import EngineDeadError, EngineStateError
+from loopserve.errors import EngineDeadError, EngineOnHoldError, EngineStateError
 from loopserve.outputs import RequestOutput
+
+POLL_SECONDS = 0.05
 
 T = TypeVar("T")
 
@@ -31,18 +36,20 @@ class EngineThread:
         self._held: dict[str, Request] = {}  # requests that arrived while none could be admitted
         self._admitted: dict[str, None] = {}
         self._outputs: list[RequestOutput] = []
-        self._emptied: Future[None] | None = None
+        self._drained: Future[None] | None = None  # for a caller that waits until the engine has no requests
         self._stopping = False
 
         self.pauses: set[str] = set()
         """Reasons not to step. Only queued calls change them."""
         self.admitting = self.stepping = True
+        """Whether new requests go to the engine, and whether that may step."""
         self.lacks_weights = False
         """Whether incomplete weights are the only reason not to step."""
         self.failure: str | None = None
         self.stats, self.held_samples = engine.stats(), 0
         self._thread = threading.Thread(target=self._run, name="loopserve engine", daemon=True)
         self._thread.start()
+        _threads.add(self)
 
     def stop(self, wait: bool = True) -> None:
         """After the calls that are queued. No call may follow."""
@@ -77,7 +84,7 @@ class EngineThread:
                 try:
                     result = function()
                 finally:
-                    self._review()
+                    self._refresh_state()
             except BaseException as error:  # a caller's iterator of weights may raise anything
                 future.set_exception(error if self.failure is None else EngineDeadError(self.failure))
             else:
@@ -93,15 +100,15 @@ class EngineThread:
             if request_id in self._held:
                 self._admit(request_id)
             if self.failure is None and (last := self._engine.abort_request(request_id)) is not None:
-                self._keep([last])
+                self._buffer_outputs([last])
 
     def close_admission(self) -> Future[None]:
         """For use in a call. Resolves when the engine has no requests left. Set `admitting` to undo it."""
         if self._engine.has_unfinished_requests() and not self.stepping:
             raise EngineStateError("cannot wait for requests that are on hold: use mode keep or abort")
-        self.admitting, self._emptied = False, Future()
-        self._emptied.set_running_or_notify_cancel()
-        return self._emptied
+        self.admitting, self._drained = False, Future()
+        self._drained.set_running_or_notify_cancel()
+        return self._drained
 
     def _run(self) -> None:
         engine, calls = self._engine, self._calls
@@ -112,15 +119,23 @@ class EngineThread:
             try:
                 # Only the calls that are here now, so that a flood of them cannot keep the engine from stepping.
                 for _ in range(calls.qsize() or (0 if self._has_work() else 1)):
-                    calls.get()()
+                    self._next_call()()
                 if self._has_work():
-                    self._keep(engine.step(self._publish if overlaps else None))
+                    self._buffer_outputs(engine.step(self._publish if overlaps else None))
                 if not (overlaps and self._has_work()):
                     self._publish()
+            except EngineOnHoldError:  # another thread has suspended the engine directly
+                self._refresh_state()
             except Exception as error:
                 self._fail(error)
-        if self._emptied is not None:
-            self._emptied.set_exception(EngineDeadError("the engine is closed"))
+        if self._drained is not None:
+            self._drained.set_exception(EngineDeadError("the engine is closed"))
+
+    def _next_call(self) -> Callable[[], None]:
+        """While requests are on hold, the wait is short: another thread may resume the engine directly."""
+        with suppress(Empty):
+            return self._calls.get(timeout=POLL_SECONDS if self._held or self._admitted else None)
+        return self._refresh_state
 
     def _has_work(self) -> bool:
         return self.stepping and self._engine.has_unfinished_requests()
@@ -131,21 +146,21 @@ class EngineThread:
         self._admitted[request_id] = None
         self._engine.submit(request)
 
-    def _keep(self, outputs: list[RequestOutput]) -> None:
+    def _buffer_outputs(self, outputs: list[RequestOutput]) -> None:
         self._outputs += outputs
         for output in outputs:
             if output.finished:
                 self._admitted.pop(output.request_id, None)
 
-    def _review(self) -> None:
-        """After a call: find out what the engine can do now."""
+    def _refresh_state(self) -> None:
+        """Find out what the engine can do now."""
         engine = self._engine
         try:
             engine.check_health()
             awake = not (self.pauses or engine.is_suspended)
             self.lacks_weights = awake and not engine.weights_complete
             self.stepping = awake and not self.lacks_weights
-            self._keep(engine.drain())
+            self._buffer_outputs(engine.drain())
             if self.stepping and self.admitting:
                 for request_id in list(self._held):
                     self._admit(request_id)
@@ -160,15 +175,25 @@ class EngineThread:
         if self._outputs:
             outputs, self._outputs = self._outputs, []
             self._on_outputs(outputs)
-        if self._emptied is not None and not self._engine.has_unfinished_requests():
-            self._emptied.set_result(None)
-            self._emptied = None
+        if self._drained is not None and not self._engine.has_unfinished_requests():
+            self._drained.set_result(None)
+            self._drained = None
 
     def _fail(self, error: Exception) -> None:
         _log.error("The engine has failed", exc_info=error)
         self.failure = f"the engine has failed, and must be started anew: {error!r}"
-        self.stepping, self._held, self.held_samples = False, {}, 0
-        if self._emptied is not None:
-            self._emptied.set_exception(EngineDeadError(self.failure))
-            self._emptied = None
+        self.stepping, self._held, self._admitted, self.held_samples = False, {}, {}, 0
+        if self._drained is not None:
+            self._drained.set_exception(EngineDeadError(self.failure))
+            self._drained = None
         self._on_failure(self.failure)
+
+
+_threads: WeakSet[EngineThread] = WeakSet()
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """A daemon thread that is inside PyTorch when the interpreter ends aborts the process."""
+    for thread in list(_threads):
+        thread.stop()

@@ -10,7 +10,7 @@ from torch import Tensor
 from loopserve.checkpoint import TensorFiles
 from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
-from loopserve.errors import CheckpointError, EngineStateError
+from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
 from loopserve.layers.loader import some
 
@@ -53,7 +53,7 @@ class WeightUpdater:
 
     def require_complete(self) -> None:
         if self.unwritten:
-            raise EngineStateError(
+            raise EngineOnHoldError(
                 "the weights are incomplete, after a suspend that discarded them or an update that failed part way. "
                 f"Call update_weights with {some(self.unwritten)}"
             )

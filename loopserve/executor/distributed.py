@@ -125,8 +125,10 @@ class DistributedExecutor(Executor):
         with self.group.deadline(_HANGS):
             super()._launch(plan, bucket)
 
-    def _send_commands(self, bucket: Bucket, counted: bool, message: Ints) -> None:
-        self.group.post(TICK, *bucket, counted, payloads=dict.fromkeys(range(self.worker.config.ranks), message.data))
+    def _send_commands(self, bucket: Bucket, is_warm_up: bool, message: Ints) -> None:
+        self.group.post(
+            TICK, *bucket, is_warm_up, payloads=dict.fromkeys(range(self.worker.config.ranks), message.data)
+        )
 
 
 def choose_devices(config: EngineConfig, local_ranks: Sequence[int]) -> list[str]:

@@ -82,8 +82,8 @@ class Executor:
 
     def _launch(self, plan: Plan | None, bucket: Bucket) -> None:
         message = self.worker.runner.encode(plan)
-        self._send_commands(bucket, plan is not None, message)
+        self._send_commands(bucket, plan is None, message)
         self.worker.runner.launch(plan, bucket, len(message))
 
-    def _send_commands(self, bucket: Bucket, counted: bool, message: Ints) -> None:
+    def _send_commands(self, bucket: Bucket, is_warm_up: bool, message: Ints) -> None:
         pass

@@ -20,7 +20,7 @@ class Attention(Branch):
     eps: float = 0.0
 
     @staticmethod
-    def plan(ops: Ops, state: DeviceState) -> Any:
+    def build_metadata(ops: Ops, state: DeviceState) -> Any:
         ops.rotary(state)
         return ops.plan_attention(state)
 

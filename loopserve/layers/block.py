@@ -24,7 +24,7 @@ class Branch(ABC):
     output: Linear
 
     @staticmethod
-    def plan(ops: Ops, state: DeviceState) -> Any:
+    def build_metadata(ops: Ops, state: DeviceState) -> Any:
         """The metadata that all branches of this kind share in one pass over the rows."""
         return None
 
@@ -43,15 +43,15 @@ Metadata: TypeAlias = dict[type[Branch], Any]
 
 
 class Stack:
-    """Blocks in sequence. Call `plan`, then fill `state.residual` and norm it by `first_norm`, then call `run`."""
+    """Blocks in sequence. Before `run`, the caller fills `state.residual` and norms it by `first_norm`."""
 
     def __init__(self, blocks: Sequence[Block], eps: float) -> None:
         self.blocks, self.eps, self.first_norm = blocks, eps, blocks[0].norm
         self.linears = [linear for block in blocks for linear in (block.branch.input, block.branch.output)]
         self._kinds = list(dict.fromkeys(type(block.branch) for block in blocks))
 
-    def plan(self, ops: Ops, state: DeviceState) -> Metadata:
-        return {kind: kind.plan(ops, state) for kind in self._kinds}
+    def build_metadata(self, ops: Ops, state: DeviceState) -> Metadata:
+        return {kind: kind.build_metadata(ops, state) for kind in self._kinds}
 
     def run(
         self, ops: Ops, state: DeviceState, metadata: Metadata, norm: Tensor | None = None, to_hidden: bool = False

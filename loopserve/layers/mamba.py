@@ -17,7 +17,7 @@ class Mamba(Branch):
     """Its index within a slot's state."""
 
     @staticmethod
-    def plan(ops: Ops, state: DeviceState) -> Any:
+    def build_metadata(ops: Ops, state: DeviceState) -> Any:
         return ops.plan_mamba(state)
 
     def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:

@@ -65,10 +65,10 @@ class LoopSpec:
         return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
 
     def start_loop(self, ops: Ops, state: DeviceState) -> tuple[DeviceState, Metadata]:
-        """Fill `residual` and `normed`. Returns the rows that are due for the core, and its metadata."""
+        """Fill `residual` and `normed`. Returns the state of the rows that are due for the core, and its metadata."""
         core, outer = self.core, self.outer
         if outer is None:
-            metadata = core.plan(ops, state)
+            metadata = core.build_metadata(ops, state)
             if self.shard.is_driver:
                 ops.embed(state, self.embedding, self.embedding_scale, core.first_norm, core.eps)
             else:  # the residual has come from another rank
@@ -76,26 +76,26 @@ class LoopSpec:
             return state, metadata
 
         fresh = ops.select_stage(state, Stage.PRELUDE)
-        metadata = outer.prelude.plan(ops, fresh)
+        metadata = outer.prelude.build_metadata(ops, fresh)
         ops.embed(fresh, self.embedding, self.embedding_scale, outer.prelude.first_norm, core.eps)
         outer.prelude.run(ops, fresh, metadata)
         ops.init_state(fresh, outer.first_state_spread)
 
         looping = ops.select_stage(state, Stage.CORE)
-        metadata = core.plan(ops, looping)
+        metadata = core.build_metadata(ops, looping)
         ops.load_state(looping)
         ops.project_branch(looping, looping.adapter_input, outer.adapter.weight)
         ops.add_norm(looping, Residual(), core.first_norm, core.eps, False)
         return looping, metadata
 
-    def run_core(self, ops: Ops, rows: DeviceState, metadata: Metadata) -> None:
+    def run_core(self, ops: Ops, state: DeviceState, metadata: Metadata) -> None:
         if self.outer is not None:
-            self.core.run(ops, rows, metadata)
-            ops.store_state(rows)
+            self.core.run(ops, state, metadata)
+            ops.store_state(state)
         elif self.shard.runs_whole_tick:
-            self.core.run(ops, rows, metadata, self._loop_norm, to_hidden=True)
+            self.core.run(ops, state, metadata, self._loop_norm, to_hidden=True)
         else:
-            self.core.run(ops, rows, metadata)
+            self.core.run(ops, state, metadata)
 
     def end_loop(self, ops: Ops, state: DeviceState) -> None:
         """Afterwards each row's state is in `hidden`, and what the exit rule reads is in `gate`."""
@@ -108,7 +108,7 @@ class LoopSpec:
         eps, norm = self.core.eps, None if self.norms_each_loop else self.norm
         if self.outer is not None:
             coda, ending, norm = self.outer.coda, ops.select_stage(state, Stage.CODA), None
-            metadata = coda.plan(ops, ending)
+            metadata = coda.build_metadata(ops, ending)
             ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.norm)
             coda.run(ops, ending, metadata, self.norm, to_hidden=True)
         ops.gather_logit_rows(state, norm, eps, self.logit_scale)

@@ -33,6 +33,10 @@ class Buffer(NamedTuple):
     offset: Callable[[NewSequence], int] | None = None
     """Where in the slot's part that starts, if not at 0."""
 
+    @property
+    def ndim(self) -> int:
+        return len(self.dims.split())
+
 
 def slot_buffer(dims: str, dtype: torch.dtype, initial: Callable[[NewSequence], Any], offset: Any = None) -> Buffer:
     """State of a slot, which is written on admission and outlasts a suspend."""

@@ -81,10 +81,7 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "min_loops": (int32, lambda new: new.group.params.min_loops + new.group.prelude),
     "max_loops": (int32, lambda new: new.group.max_loops),
     "exit_delay": (int32, lambda new: min(new.group.params.exit_delay, new.group.max_loops)),
-    "trace_end": (
-        int32,
-        lambda new: len(new.group.prompt) + len(new.group.trace),
-    ),  # earlier positions replay the trace
+    "trace_end": (int32, lambda new: len(new.group.prompt) + len(new.group.trace)),  # of the replayed positions
     "inverse_temperature": (float32, lambda new: _inverse_temperature(new.group.params)),
     "min_p_cutoff": (float32, lambda new: _min_p_cutoff(new.group.params)),
     "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
@@ -175,7 +172,7 @@ class TickReport(NamedTuple):
     row: Tensor
     token: Tensor
     rank: Tensor
-    depth: Tensor  # the loops that a decode row's position ran
+    loops_run: Tensor  # by a decode row's position, so far
     logprob: Tensor  # NaN if a logit was not finite
     top_tokens: Tensor
     top_logprobs: Tensor

@@ -32,6 +32,7 @@ class Sequence:
 
     def loops_by_position(self) -> Ints:
         """The loops of each position whose token and exit are known. The last token has no KV yet."""
+        # A token's exit depth is that of the position before it, so the first token's belongs to the prompt.
         prompt = np.full(len(self.group.prompt), self.group.max_loops, np.int32)
         return np.concatenate([prompt, np.array(self.data.exit_depths[1:], np.int32) + self.group.prelude])
 
@@ -51,6 +52,7 @@ class RunningSequence:
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
     ended: bool = False
+    """Set when it leaves its slot, for the tick whose results are being read."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -12,7 +12,7 @@ from loopserve.plan import CONTINUES, REJECTED, Ints
 DECAY = 0.95  # of the running means, for each token
 MARGIN = 1.02  # a wider window must be predicted to be this much faster
 PAUSE, PROBE = 400, 32  # ticks without drafts, and then with them, to see whether they are accepted again
-CROWD = 8  # from this many samples on, a probe of half the length sees enough tokens
+LARGE_BATCH = 8  # from this many samples on, a probe of half the length sees enough tokens
 
 
 class Costs(NamedTuple):
@@ -61,7 +61,7 @@ class Speculation:
         if self.forced is not None:
             return min(next(self.forced), widest)
         width = self._fastest(widest, samples, context, self._settled)
-        probe = PROBE if samples < CROWD else PROBE // 2
+        probe = PROBE if samples < LARGE_BATCH else PROBE // 2
         self._quiet = self._quiet + 1 if width == 1 and self._quiet + 1 < PAUSE + probe else 0
         return width if self._quiet < PAUSE else self._fastest(widest, samples, context, self._loops / 2)
 

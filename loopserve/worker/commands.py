@@ -10,7 +10,6 @@ from loopserve.plan import NOTHING, Ints, NewSequence, Plan, PrefillRows
 from loopserve.worker.workspace import DECLARED, Workspace
 
 _COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs"
-_NUMPY_TYPES = {torch.int32: np.int32, torch.float32: np.float32}
 
 
 class CommandEncoder:
@@ -19,22 +18,16 @@ class CommandEncoder:
         self._start = {name: workspace.address(name) for name, own in DECLARED.items() if own.host_writes}
         self._counts = np.array([self._start[f"counts.{name}"] for name in _COUNTS], np.int32)
         initial = [(name, own, own.initial) for name, own in DECLARED.items() if own.initial is not None]
-        scalars = [(name, own, value) for name, own, value in initial if " " not in own.dims]
+        scalars = [(name, own, value) for name, own, value in initial if own.ndim == 1]
         self._scalar_values = [value for _, _, value in scalars]
         self._scalar_starts = np.array([self._start[name] for name, _, _ in scalars], np.int32)
         self._is_by_slot = np.array([own.dims == "slots" for _, own, _ in scalars])
         # Unlike numpy, struct refuses a float for a field that is declared as an integer.
         self._scalars = struct.Struct("".join("f" if own.dtype == torch.float32 else "i" for _, own, _ in scalars))
         self._arrays = [
-            (
-                self._start[name],
-                workspace.buffers[name].stride(),
-                _NUMPY_TYPES[workspace.buffers[name].dtype],
-                own,
-                value,
-            )
+            (self._start[name], workspace.buffers[name].stride(), own, value)
             for name, own, value in initial
-            if " " in own.dims
+            if own.ndim > 1
         ]
         self._addresses: list[Ints] = []
         self._values: list[Ints] = []
@@ -69,9 +62,10 @@ class CommandEncoder:
         hidden_row = new.slot * self._capacity.window + (len(new.tokens) - 1) % self._capacity.window
         words = np.frombuffer(self._scalars.pack(*(value(new) for value in self._scalar_values)), np.int32)
         self._scatter(self._scalar_starts + np.where(self._is_by_slot, new.slot, hidden_row), words)
-        for start, strides, kind, own, value in self._arrays:
+        for start, strides, own, value in self._arrays:
             if len(values := value(new)):
                 start += new.slot * strides[0] + (own.offset(new) if own.offset else 0)
+                kind = np.float32 if own.dtype == torch.float32 else np.int32
                 for index, line in enumerate(np.atleast_2d(values).astype(kind, casting="same_kind", order="C")):
                     self._put(start + index * strides[1], line.view(np.int32))
 

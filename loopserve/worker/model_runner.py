@@ -30,9 +30,9 @@ def tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Exchange, st
     exchange.receive(state)
     pinned.apply_commands()
     ops.prepare_rows(state)
-    rows, metadata = spec.start_loop(ops, state)
+    core_state, metadata = spec.start_loop(ops, state)
     exchange.broadcast(state)
-    spec.run_core(ops, rows, metadata)
+    spec.run_core(ops, core_state, metadata)
     if spec.shard.runs_whole_tick:
         finish_tick(ops, spec, pinned, exchange, state)
         return
@@ -124,7 +124,7 @@ class ModelRunner:
         """On rank 0, launch the tick that was just encoded."""
         while len(self.unfinished) > (plan.overlaps if plan else 0):
             self._finish_oldest()
-        self._start(bucket, words, counted=plan is not None)
+        self._launch_tick(bucket, words, is_warm_up=plan is None)
         self.unfinished.append((plan, bucket))
         # A send blocks until the next stage receives. With a tick in every stage, one must come back first.
         if len(self.unfinished) == self._stages:
@@ -132,13 +132,13 @@ class ModelRunner:
         if self._stages > 1:
             self.run((_SEND, bucket))
 
-    def follow(self, rows: int, prompts: bool, counted: bool, message: bytes) -> None:
+    def follow(self, rows: int, prompts: bool, is_warm_up: bool, message: bytes) -> None:
         """On another rank, launch a tick from rank 0's commands."""
         if len(self._fences) == self.queue_size:  # wait for the tick that last used the pinned buffer
             self._fences.popleft()()
         words = np.frombuffer(message, np.int32)
         self._pinned.message[: len(words)] = words
-        self._start(Bucket(rows, prompts), len(words), counted)
+        self._launch_tick(Bucket(rows, prompts), len(words), is_warm_up)
         self._fences.append(self._platform.fence())
 
     def collect(self) -> TickResults:
@@ -166,11 +166,12 @@ class ModelRunner:
         self._queue.clear()
         self._exchange.close()
 
-    def _start(self, bucket: Bucket, words: int, counted: bool) -> None:
+    def _launch_tick(self, bucket: Bucket, words: int, is_warm_up: bool) -> None:
         self._pinned.before_tick(words)
         replayed = self.run(bucket)
-        self.replays += counted and replayed
-        self.eager_ticks += counted and not replayed
+        if not is_warm_up:
+            self.replays += replayed
+            self.eager_ticks += not replayed
 
     def _finish_oldest(self) -> None:
         plan, bucket = self.unfinished.popleft()

@@ -26,7 +26,7 @@ class TickResults(NamedTuple):
     row: Ints
     token: Ints
     rank: Ints
-    depth: Ints
+    loops_run: Ints
     logprob: NDArray[Any]
     top_tokens: Ints
     top_logprobs: NDArray[Any]

@@ -74,9 +74,11 @@ def view_report(words: Tensor, capacity: Capacity) -> TickReport:
     loops, used, outcomes = words[1 : report_header(capacity)].view(3, -1)
     results = words[report_header(capacity) :].view(-1, limits.RESULT_WORDS)
     floats = results.view(torch.float32)
-    row, token, rank, depth = results.T[:4]
+    row, token, rank, loops_run = results.T[:4]
     top_tokens, top_logprobs = results[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
-    return TickReport(words[0], loops, used, outcomes, row, token, rank, depth, floats[:, 4], top_tokens, top_logprobs)
+    return TickReport(
+        words[0], loops, used, outcomes, row, token, rank, loops_run, floats[:, 4], top_tokens, top_logprobs
+    )
 
 
 def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:

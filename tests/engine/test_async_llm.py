@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import weakref
 from contextlib import aclosing
 
@@ -303,3 +305,33 @@ def test_it_refuses_the_options_that_llm_refuses():
     for kind in (LLM, AsyncLLM):
         with pytest.raises(ConfigError, match="max_num_seqs"):
             kind("demo", max_num_seqs=0)
+
+
+def test_a_direct_suspend_and_resume_of_its_engine_only_hold_requests(run):
+    async def scenario(llm):
+        llm.engine.suspend()
+        task = asyncio.create_task(last(llm.generate(SUM, GREEDY)))
+        while llm.is_running:
+            await asyncio.sleep(0.001)
+        assert llm.failure is None and not task.done()
+        llm.engine.resume()
+        assert (await task).outputs[0].text == WORKING
+        await llm.sleep(level=2)
+        await llm.wake_up()
+        llm.engine.update_weights(llm.engine.worker.folder)
+        assert (await last(llm.generate(SUM, GREEDY))).outputs[0].text == WORKING
+
+    run(scenario)
+
+
+def test_a_program_that_never_closes_it_stops_its_thread_before_the_interpreter_ends():
+    program = """
+import asyncio, atexit, threading
+atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
+from loopserve import AsyncLLM, SamplingParams
+llm = AsyncLLM("demo", device="cpu", max_num_seqs=2)
+outputs = llm.generate("1+1=", SamplingParams(max_tokens=2000, ignore_eos=True))
+asyncio.new_event_loop().run_until_complete(anext(outputs))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0 and "MainThread" in result.stdout and "loopserve" not in result.stdout, result

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from loopserve import EngineStateError, SamplingParams
+from loopserve.engine.request import Request
 from loopserve.ops import reference
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, finish
@@ -202,3 +203,30 @@ def test_a_finished_request_is_freed_without_a_garbage_collection(make_llm):
         assert (request(), data()) == (None, None)
     finally:
         gc.enable()
+
+
+def test_ctrl_c_while_outputs_are_built_loses_no_request(make_llm, monkeypatch):
+    engine, report, calls = make_llm().engine, Request.report, []
+
+    def interrupted_once(request):
+        calls.append(request)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return report(request)
+
+    monkeypatch.setattr(Request, "report", interrupted_once)
+    for name in "ab":
+        engine.add_request(name, "1+1=", SamplingParams(max_tokens=1))
+    with pytest.raises(KeyboardInterrupt):
+        finish(engine)
+    assert finish(engine).keys() == {"a", "b"}
+
+
+def test_a_release_that_fails_part_way_takes_the_engine_out_of_service(make_llm):
+    engine = make_llm(device="simulated").engine
+    engine.worker.regions.work.release = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        engine.suspend()
+    with pytest.raises(EngineStateError, match="has failed"):
+        engine.step()
+    del engine.worker.regions.work.release

@@ -1,5 +1,6 @@
 """One `LLM`, called from several threads at once."""
 
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -99,3 +100,19 @@ def test_threads_that_all_step_share_the_outputs_and_lose_none(make_llm):
     with ThreadPoolExecutor(4) as pool:
         finished = [name for names in pool.map(add_and_step, range(4), timeout=PATIENCE) for name in names]
     assert sorted(finished) == list("0123")
+
+
+def test_a_call_that_is_interrupted_twice_leaves_its_requests_to_the_next_turn(make_llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm = make_llm()
+    results = llm.engine.generate(SUMS[:2], [SamplingParams(max_tokens=1), LONG])
+    next(results)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm.engine, "_cancel_abandoned", interrupt)  # as while it waits for another thread
+        results.throw(KeyboardInterrupt)
+    gc.collect()
+    assert llm.engine.stats().slots_used == 1
+    assert llm.generate("1+1=", SamplingParams(temperature=0))[0].outputs[0].text == "2"
+    assert llm.engine.stats().slots_used == 0 and not llm.engine._abandoned

@@ -7,7 +7,7 @@ import pytest
 
 from loopserve.config import Capacity
 from loopserve.plan import CONTINUES, REJECTED
-from loopserve.scheduler.speculation import CROWD, PAUSE, PROBE, Costs, Speculation
+from loopserve.scheduler.speculation import LARGE_BATCH, PAUSE, PROBE, Costs, Speculation
 from tests.scheduler.test_scheduler import run_traffic
 
 OURO = Costs(tick=3.0e9, head=2.0e8, row=1.0e7, position=196_608)  # about Ouro-1.4B's on a GPU
@@ -51,7 +51,7 @@ def test_draft_windows_narrow_as_the_batch_or_the_context_grows_or_records_run_s
 def test_a_large_batch_probes_half_as_long():
     speculation = fresh()
     teach(speculation, 4, 45)
-    widths = [width(speculation, CROWD) for _ in range(3 * (PAUSE + PROBE // 2))]
+    widths = [width(speculation, LARGE_BATCH) for _ in range(3 * (PAUSE + PROBE // 2))]
     assert sum(each > 1 for each in widths) == 3 * PROBE // 2
 
 

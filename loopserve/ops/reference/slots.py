@@ -101,7 +101,7 @@ def decide_exits(state: DeviceState, rule: ExitRule) -> None:
         ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING)
     )
     with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
-    report.row[: len(with_logits)], report.depth[: len(with_logits)] = (
+    report.row[: len(with_logits)], report.loops_run[: len(with_logits)] = (
         with_logits,
         rows.depth[with_logits] + 1 - rows.exited[with_logits],
     )
@@ -155,7 +155,9 @@ def accept_tokens(state: DeviceState) -> None:
         token, final, own = report.token[logit_row], final & (rows.task[row] == SAMPLE), row < decoding
         hidden_row = rows.hidden_row[row[own]]
         kept = windows.draft[hidden_row] == token[own]
-        windows.drafted_at[hidden_row] = torch.where(kept, windows.drafted_at[hidden_row], report.depth[logit_row[own]])
+        windows.drafted_at[hidden_row] = torch.where(
+            kept, windows.drafted_at[hidden_row], report.loops_run[logit_row[own]]
+        )
         windows.draft[hidden_row] = token[own]
         report.outcomes[row[own & final]] = windows.drafted_at[hidden_row][final[own]]
         slots.position[slot[final]] = position[final]

@@ -53,7 +53,7 @@ def _accept_tokens(
             at = tl.load(rows.logit_row + row) * RESULT_WORDS
             token, final = tl.load(report.token + at), (position == first) & (tl.load(rows.task + row) == SAMPLE)
             if is_decode:
-                since = _note_draft(windows, tl.load(rows.hidden_row + row), token, tl.load(report.depth + at))
+                since = _note_draft(windows, tl.load(rows.hidden_row + row), token, tl.load(report.loops_run + at))
                 tl.store(report.outcomes + row, since, final)
             row, position, remaining, first = row + decode_seqs, position + 1, remaining - 1, first + final.to(tl.int32)
             accepted = (remaining > 0) & (tl.load(windows.token + slot * WINDOW + position % WINDOW) == token)

@@ -202,7 +202,7 @@ def _decide_exits(
         at = logit_row * RESULT_WORDS
         tl.store(rows.logit_row + row, logit_row, has_logits)
         tl.store(report.row + at, row, has_logits)
-        tl.store(report.depth + at, tl.load(rows.depth + row, has_logits, 0) + 1 - exited, has_logits)
+        tl.store(report.loops_run + at, tl.load(rows.depth + row, has_logits, 0) + 1 - exited, has_logits)
         logit_rows += tl.sum(has_logits.to(tl.int32))
     tl.store(report.logit_rows, logit_rows)
 
