@@ -13,13 +13,11 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
-from fastapi.testclient import TestClient
 
 from loopserve.config import EngineConfig
 from loopserve.replicas import engine as replicated_engine
 from tests.conftest import SMALL
 from tests.replicas.doubles import InProcessActor, InProcessCluster
-from tests.server.harness import Served
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -92,6 +90,11 @@ def test_examples_run_and_print_what_they_show(sandbox, page):
 
 
 def test_the_server_examples_run_on_loopback(sandbox, make_llm):
+    pytest.importorskip("fastapi")
+    from fastapi.testclient import TestClient
+
+    from tests.server.harness import Served
+
     served = Served(make_llm().engine)
     try:
         namespace = run_page(SERVER, {"http://127.0.0.1:8000": served.url})

@@ -55,9 +55,9 @@ def test_offload_moves_the_states_in_use_and_no_others(make_llm, granite, make_g
     engine._wait_for_ticks()
     before, saved = state_of(engine), []
     for name in ("b", None):
-        before = engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes
+        earlier = engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes
         engine.suspend("offload")
-        saved.append(engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes - before)
+        saved.append(engine.worker.offloader.host_kv.written_bytes - engine.stats().offloaded_bytes - earlier)
         engine.resume()
         if name:
             assert torch.equal(state_of(engine)[0], before[0])
