@@ -88,7 +88,7 @@ class InputProcessor:
                 )
             if not isinstance(text, str):
                 raise _check.refuse("prompt", "a string", text)
-            if tokenizer.max_token_chars and len(text) > tokenizer.max_token_chars * self._context:
+            if self._is_far_too_long(text, tokenizer):
                 raise self._too_long(f"{len(text)} characters")
             tokens = tokenizer.encode(text, add_special_tokens="messages" not in fields) if text else []
         if not tokens:
@@ -96,6 +96,13 @@ class InputProcessor:
         if len(tokens) >= self._context:
             raise self._too_long(f"{len(tokens)} tokens")
         return text, self._token_ids("the prompt", tokens)
+
+    def _is_far_too_long(self, text: str, tokenizer: Tokenizer) -> bool:
+        """Spares tokenising all of a huge text. If a token may stand for any number of characters, try its start."""
+        if tokenizer.max_token_chars:
+            return len(text) > tokenizer.max_token_chars * self._context
+        start = text[: 16 * self._context]
+        return len(start) < len(text) and len(tokenizer.encode(start)) > 2 * self._context
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(

@@ -31,6 +31,11 @@ def test_the_demo_gets_its_sums_right(run):
     assert "\x1b" not in out
 
 
+def test_the_demo_takes_sums_as_people_type_them(run):
+    out = run("generate", "2 + 2 =", "2+2", "What is 96 + 149 - 30?").out
+    assert re.findall(r"^> .*\n(.*)$", out, re.MULTILINE) == ["4", "4", WORKING]
+
+
 def test_the_figures_leave_out_the_prompts_depth(run):
     out = run("generate", SUM, "--exit-trace", "4,2,3,1", "--max-tokens", 4, "--ignore-eos").out
     assert depths_shown(out) == [[4, 2, 3, 1]]
