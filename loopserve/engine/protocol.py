@@ -32,6 +32,8 @@ class ModelInfo:
     eos: frozenset[int]
     runs_ahead: bool
     """Whether the device has more ticks queued while the host reads one."""
+    exit_rule: str = "none"
+    """What `exit_threshold` acts on: "gate", "state_change" or "none"."""
 
 
 class EngineProtocol(Protocol):
