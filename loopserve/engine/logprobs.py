@@ -4,7 +4,7 @@ Objects for every token would set off Python's full garbage collections, each of
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from loopserve.outputs import Logprob
@@ -51,3 +51,12 @@ class LazyLogprobs(Sequence[dict[int, Logprob]]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a plain list, which needs no tokenizer."""
         return list, (self[: len(self)],)
+
+    def build(self, span: slice) -> Iterator[dict[int, Logprob]]:
+        for entry in self.entries[span]:
+            yield build_logprobs(entry, self._tokenizer) if isinstance(entry, tuple) else entry
+
+
+def read_once(scores: Sequence[dict[int, Logprob]], span: slice) -> Iterator[dict[int, Logprob]]:
+    """Some of a sample's entries, without keeping their objects, which take several times the room of the numbers."""
+    return scores.build(span) if isinstance(scores, LazyLogprobs) else iter(scores[span])

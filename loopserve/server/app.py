@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import loopserve
 from loopserve.async_llm import AsyncLLM
 from loopserve.server.control_routes import add_control_routes
+from loopserve.server.headers import ClientAddress
 from loopserve.server.openai_routes import add_openai_routes
 from loopserve.server.responses import ApiError, handle_errors, json_response
 from loopserve.server.service import Service
@@ -33,6 +34,8 @@ def create_app(
     enable_control: bool = False,
     weights_root: str | os.PathLike[str] | None = None,
     max_open_samples: int = ServerSettings.max_open_samples,
+    max_open_tokens: int = ServerSettings.max_open_tokens,
+    max_open_logprobs: int = ServerSettings.max_open_logprobs,
 ) -> FastAPI:
     """The server's routes as an ASGI app, to run or to mount in another. The caller closes `llm`."""
     settings = ServerSettings(
@@ -41,6 +44,8 @@ def create_app(
         enable_control=enable_control,
         weights_root=None if weights_root is None else Path(weights_root),
         max_open_samples=max_open_samples,
+        max_open_tokens=max_open_tokens,
+        max_open_logprobs=max_open_logprobs,
     )
     return make_app(Service(llm, settings))
 
@@ -56,6 +61,7 @@ def make_app(service: Service) -> FastAPI:
         add_control_routes(app, service)
     if service.settings.api_key is not None:
         app.add_middleware(KeyGuard, key=service.settings.api_key)
+    app.add_middleware(ClientAddress)
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

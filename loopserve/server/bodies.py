@@ -1,16 +1,18 @@
 """Reads a request's body, within limits, into a checked model."""
 
+import asyncio
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from loopserve.server.responses import ApiError, Json, encode, invalid_field
-from loopserve.server.settings import MAX_BODY_BYTES
+from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_BODY_ITEMS, MAX_BODY_VALUES, STALL_SECONDS
 
 
 class Body(BaseModel):
@@ -43,6 +45,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        _check_counts(data)
         try:
             given = from_json(data)  # which refuses bad UTF-8, lone surrogates and nesting beyond 200 levels
         except ValueError as error:
@@ -63,6 +66,25 @@ class Body(BaseModel):
         return {"requestBody": {"required": True, "content": content}}
 
 
+def _check_counts(data: bytes) -> None:
+    """The parser holds the GIL, so what it would build is counted first, by NumPy, which does not."""
+    if len(data) <= MAX_BODY_ITEMS:
+        return
+    chars = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    quotes = chars == ord('"')
+    outside = ~np.logical_xor.accumulate(quotes)
+
+    def count(char: str) -> int:
+        return int(np.count_nonzero((chars == ord(char)) & outside))
+
+    for what, found, limit in (
+        ("lists, objects and strings", count("[") + count("{") + count('"'), MAX_BODY_ITEMS),
+        ("values", count(",") + 1, MAX_BODY_VALUES),
+    ):
+        if found > limit:
+            raise ApiError(400, f"the body's JSON has {found} {what}, and the limit is {limit}")
+
+
 def _inlined(node: Any, definitions: Json) -> Any:
     if isinstance(node, list):
         return [_inlined(item, definitions) for item in node]
@@ -73,17 +95,23 @@ def _inlined(node: Any, definitions: Json) -> Any:
     return {key: _inlined(value, definitions) for key, value in node.items()}
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, reserve: Callable[[int], None] = lambda size: None) -> bytes:
+    """`reserve` is given the size of each part that arrives once the body has become large."""
     too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     parts, size = [], 0
     try:
-        async for part in request.stream():
-            size += len(part)
-            if size > MAX_BODY_BYTES:
-                raise too_large
-            parts.append(part)
+        async with asyncio.timeout(STALL_SECONDS):
+            async for part in request.stream():
+                size += len(part)
+                if size > MAX_BODY_BYTES:
+                    raise too_large
+                if size > LARGE_BODY_BYTES:
+                    reserve(len(part))
+                parts.append(part)
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
     except ClientDisconnect:
         raise ApiError(400, "the client left before the end of the body") from None
     return b"".join(parts)

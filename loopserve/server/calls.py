@@ -3,10 +3,11 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar, NamedTuple
 
 from loopserve.engine.protocol import Prompt
+from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.server.logprobs import LogprobFormatter
@@ -15,6 +16,24 @@ from loopserve.server.schemas import GenerationBody
 from loopserve.text import Tokenizer
 
 _START = Cursor()
+_USUAL_ANSWER = 1024  # tokens
+
+
+class Size(NamedTuple):
+    """What a call makes the server hold and write."""
+
+    tokens: int = 0
+    logprobs: int = 0
+
+    def plus(self, other: "Size") -> "Size":
+        return Size(self.tokens + other.tokens, self.logprobs + other.logprobs)
+
+
+def check_samples(outputs: Iterable[RequestOutput]) -> None:
+    for output in outputs:
+        for sample in output.outputs:
+            if sample.finish_reason == "error":
+                raise ApiError(500, str(sample.stop_reason))
 
 
 class Call(ABC):
@@ -27,6 +46,7 @@ class Call(ABC):
 
     prompts: list[Prompt]
     params: SamplingParams
+    echoes = False
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
         self.body, self.tokenizer = body, tokenizer
@@ -42,11 +62,33 @@ class Call(ABC):
         self._prompts_counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
+    def resolve(self, prompt: Prompt) -> Prompt:
+        """One of `prompts`, as the engine is to get it. This may be slow."""
+        return prompt
+
+    def size(self, request: Request, new_tokens: int) -> Size:
+        """The size of one prompt with its choices, if each gets `new_tokens`."""
+        prompt, n, top = len(request.group.prompt), self.params.n, self.params.logprobs
+        shown = new_tokens + prompt * self.echoes
+        tokens = prompt + n * (shown + prompt * self.body.return_token_ids)
+        return Size(tokens, 0 if top is None else n * shown * (top + 1))
+
+    def expected_tokens(self, request: Request) -> int:
+        """A chat without `max_tokens` may fill the context, but reserving that much would turn ordinary load away."""
+        is_open_ended = self.params.max_tokens is None and not self.params.ignore_eos
+        return min(request.group.max_tokens, _USUAL_ANSWER) if is_open_ended else request.group.max_tokens
+
+    def drop_input(self) -> None:
+        """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
+        self.prompts = []
+        self.body = self.body.model_copy(update=dict.fromkeys([self.prompt_field, "chat_template_kwargs"]))
+
     def choices(self, unread: Mapping[int, RequestOutput]) -> Iterator[Json]:
         """What each choice has gained since the last time, given the latest output of some prompts."""
         for number, output in unread.items():
             if self.params.prompt_logprobs is not None and output.prompt_logprobs is None and not output.finished:
                 continue  # the first sample brings the prompt's scores, and every choice starts with them
+            check_samples([output])
             if number not in self._prompts_counted:
                 self._prompts_counted.add(number)
                 self._prompt_tokens += len(output.prompt_token_ids)
@@ -76,8 +118,6 @@ class Call(ABC):
 
     def _choice(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Json:
         reason = sample.finish_reason
-        if reason == "error":
-            raise ApiError(500, str(sample.stop_reason))
         # The engine's thread only appends to a sample's data, so what lies before a cursor is safe to read from here.
         data, until = sample.data, sample.until if self.shows_output else _START
         tokens = slice(since.tokens, until.tokens)

@@ -2,10 +2,11 @@
 
 from enum import Enum, auto
 
+from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.server.calls import Call
 from loopserve.server.responses import ApiError, Json
-from loopserve.server.schemas import ChatBody
+from loopserve.server.schemas import ChatBody, check_characters, count_characters
 from loopserve.text import Tokenizer
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -58,6 +59,7 @@ class ChatCall(Call):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
             raise ApiError(400, "max_tokens and max_completion_tokens differ: give only one", "max_tokens")
+        check_characters("messages", count_characters([body.messages, body.chat_template_kwargs]))
         self.prompts = [
             {
                 "messages": body.messages,
@@ -83,4 +85,4 @@ class ChatCall(Call):
         choice["delta" if self.body.stream else "message"] = message
         if (scores := sample.data.logprobs) is not None:
             ids = sample.data.token_ids[tokens]
-            choice["logprobs"] = self.formatter.entries(ids, scores[tokens], self.params.logprobs or 0)
+            choice["logprobs"] = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)

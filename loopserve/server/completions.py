@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.server.calls import Call
 from loopserve.server.logprobs import Offsets
@@ -30,7 +31,7 @@ class CompletionCall(Call):
         if not body.add_special_tokens and has_text and tokenizer is not None and tokenizer.encode(""):
             message = "add_special_tokens cannot be false for text, since this tokenizer adds some: send token ids"
             raise ApiError(400, message, "add_special_tokens", "unsupported_value")
-        self._echo = body.echo
+        self.echoes = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
         self.shows_output = not (body.echo and body.max_tokens == 0)
         self.params = body.sampling(
@@ -38,9 +39,10 @@ class CompletionCall(Call):
             prompt_logprobs=body.logprobs if body.echo else None,
         )
         self._offsets: dict[int, Offsets] = {}
+        self._echoed: tuple[str, Json] = ("", {})  # the latest prompt's request id and columns, which its choices share
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        echoes = self._echo and tokens.start == 0
+        echoes = self.echoes and tokens.start == 0
         echo = self._prompt_text(output) if echoes else ""
         choice["text"] = echo + text
         if not self.shows_output and sample.finish_reason != "abort":
@@ -51,9 +53,11 @@ class CompletionCall(Call):
             skips = self.params.skip_special_tokens
             self._offsets[choice["index"]] = self._new_offsets(output.prompt_token_ids, skips, len(echo))
         ids = sample.data.token_ids[tokens]
-        columns = self.formatter.columns(ids, scores[tokens], self._offsets[choice["index"]].of(ids))
+        columns = self.formatter.columns(ids, read_once(scores, tokens), self._offsets[choice["index"]].of(ids))
         if echoes:
-            before = self._prompt_columns(output, echo)
+            if self._echoed[0] != output.request_id:
+                self._echoed = output.request_id, self._prompt_columns(output, echo)
+            before = self._echoed[1]
             columns = {name: before[name] + column for name, column in columns.items()}
         choice["logprobs"] = columns
 

@@ -1,6 +1,6 @@
 """Log-probabilities in OpenAI's two forms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from loopserve.outputs import Logprob
@@ -30,25 +30,27 @@ class LogprobFormatter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
-    def columns(self, tokens: Sequence[int], scores: Sequence[Scores | None], offsets: list[int]) -> Json:
+    def columns(self, tokens: Sequence[int], scores: Iterable[Scores | None], offsets: list[int]) -> Json:
         """The form of /v1/completions. A prompt's first token has no scores."""
+        own, likeliest = [], []
+        for token, each in zip(tokens, scores, strict=True):
+            own.append(None if each is None else _logprob_of(token, each))
+            likeliest.append(None if each is None else self._by_name(each))
         return {
             "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [
-                None if each is None else _logprob_of(token, each) for token, each in zip(tokens, scores, strict=True)
-            ],
-            "top_logprobs": [None if each is None else self._by_name(each) for each in scores],
+            "token_logprobs": own,
+            "top_logprobs": likeliest,
             "text_offset": offsets,
         }
 
-    def entries(self, tokens: Sequence[int], scores: Sequence[Scores], count: int) -> Json:
-        """The form of /v1/chat/completions."""
+    def entries(self, tokens: Sequence[int], scores: Iterable[Scores], count: int) -> Json:
+        """The form of /v1/chat/completions. The encoder draws the entries one by one, so they never all exist."""
         return {
-            "content": [
+            "content": (
                 self._entry(token, _logprob_of(token, each))
                 | {"top_logprobs": [self._entry(*pair) for pair in _best_first(each)[:count]]}
                 for token, each in zip(tokens, scores, strict=True)
-            ]
+            )
         }
 
     def _name(self, token: int) -> str:

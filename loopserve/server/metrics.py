@@ -1,9 +1,8 @@
 """The Prometheus metrics behind /metrics."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -18,8 +17,9 @@ _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 
 class Metrics(Collector):
     """A request is counted at its first token and at its end, so there is no work for each token."""
 
-    def __init__(self, llm: AsyncLLM) -> None:
-        self._llm = llm
+    def __init__(self, llm: AsyncLLM, gauges: Callable[[], Iterable[tuple[str, str, int]]]) -> None:
+        """`gauges` gives the name, the description and the value of each gauge that is not the engine's."""
+        self._llm, self._gauges = llm, gauges
         self._depths = collections.Counter[int]()
         self._registry = registry = CollectorRegistry()
 
@@ -35,6 +35,7 @@ class Metrics(Collector):
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self._generated = counter("generation_tokens", "Tokens of the samples that have ended.")
         self._samples = counter("samples_finished", "Samples that have ended.", "reason")
+        self.replies_dropped = counter("replies_dropped", "Replies whose reader stalled for too long.")
         for reason in ("stop", "length", "abort", "error"):
             self._samples.labels(reason)
         registry.register(self)
@@ -67,6 +68,7 @@ class Metrics(Collector):
             ("kv_cache_usage_ratio", "The share of the KV pool that requests hold.", used / stats.records_total),
             ("ticks_per_token", "The ticks that a sample has taken for a token, so far.", stats.ticks_per_token),
             ("weight_version", "Weight updates so far.", stats.weight_version),
+            *self._gauges(),
         ):
             yield GaugeMetricFamily(f"loopserve_{name}", text, float(value))
         records = GaugeMetricFamily("loopserve_kv_records", "KV of one position at one loop.", labels=["state"])
@@ -94,16 +96,3 @@ class Metrics(Collector):
             buckets=[*at_most, ("+Inf", self._depths.total())],
             sum_value=sum(depth * count for depth, count in self._depths.items()),
         )
-
-
-class CallTimer(NamedTuple):
-    """The `Listener` of one call's stream."""
-
-    metrics: Metrics
-    arrived: float
-
-    def first_token(self, output: RequestOutput, now: float) -> None:
-        self.metrics.first_token(output, now - self.arrived)
-
-    def finished(self, output: RequestOutput, first_token: float, now: float) -> None:
-        self.metrics.finished(output, now - self.arrived, now - first_token)

@@ -1,10 +1,11 @@
 """The routes under /v1."""
 
 import time
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
-from loopserve.server.bodies import read_body
+from loopserve.errors import InvalidRequestError
 from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
 from loopserve.server.completions import CompletionCall
@@ -12,6 +13,7 @@ from loopserve.server.reply import Reply
 from loopserve.server.responses import json_response, naming_fields
 from loopserve.server.schemas import ChatBody, CompletionBody, GenerationBody
 from loopserve.server.service import Service
+from loopserve.text import Tokenizer
 
 
 def add_openai_routes(app: FastAPI, service: Service) -> None:
@@ -25,22 +27,23 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "num_loops": engine.num_loops,
         "loop_limit": engine.loop_limit,
         "exit_threshold": engine.info.exit_threshold,
+        "exit_rule": engine.info.exit_rule,
+        "has_chat_template": _can_chat(engine.tokenizer),
     }
 
-    async def answer(request: Request, schema: type[GenerationBody], kind: type[Call]) -> Response:
-        body = schema.parse(data := await read_body(request))
+    def parse(schema: type[GenerationBody], kind: type[Call], data: bytes) -> Call:
+        body = schema.parse(data)
         service.check_model(body.model)
         with naming_fields(vars(body), kind.prompt_field):
-            call = kind(body, service.model, engine.tokenizer)
-        return Reply(call, len(data), service)
+            return kind(body, service.model, engine.tokenizer)
 
     @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
-    async def completions(request: Request) -> Response:
-        return await answer(request, CompletionBody, CompletionCall)
+    async def completions() -> Response:
+        return Reply(partial(parse, CompletionBody, CompletionCall), service)
 
     @app.post("/v1/chat/completions", openapi_extra=ChatBody.openapi())
-    async def chat_completions(request: Request) -> Response:
-        return await answer(request, ChatBody, ChatCall)
+    async def chat_completions() -> Response:
+        return Reply(partial(parse, ChatBody, ChatCall), service)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -50,3 +53,10 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     async def one_model(model: str) -> Response:
         service.check_model(model)
         return json_response(card) if model else await models()
+
+
+def _can_chat(tokenizer: Tokenizer | None) -> bool:
+    try:
+        return tokenizer is not None and bool(tokenizer.render_chat([{"role": "user", "content": "Hello"}]))
+    except InvalidRequestError:
+        return False

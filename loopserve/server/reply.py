@@ -1,9 +1,13 @@
 """Runs a generation call and writes its answer, whole or as server-sent events."""
 
 import asyncio
+import logging
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
+from fastapi import Request as HttpRequest
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
@@ -11,96 +15,176 @@ from loopserve.engine.request import Request
 from loopserve.engine.streams import OutputStream
 from loopserve.errors import EngineDeadError, InvalidRequestError
 from loopserve.outputs import RequestOutput
-from loopserve.server.calls import Call
+from loopserve.server.calls import Call, Size, check_samples
+from loopserve.server.quotas import Reservation
 from loopserve.server.responses import ApiError, encode, event, naming_fields
 from loopserve.server.service import Service
+from loopserve.server.settings import STALL_SECONDS
 
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
-SMALL_BODY_BYTES = 4096
 FEW_SAMPLES = 16
 FEW_SCORED_TOKENS = 128
+BATCH_BYTES = 2**18  # an answer is formatted about this far ahead of its reader
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 
+_log = logging.getLogger(__name__)
+
 
 class Reply(Response):
-    """Uses ASGI directly, so that a chunk costs one wake-up and one write."""
+    """Uses ASGI directly, so that a chunk costs one wake-up and one write. It is also its own stream's `Listener`."""
 
-    def __init__(self, call: Call, body_bytes: int, service: Service) -> None:
+    _call: Call
+    _is_small: bool
+    _send: Send
+    _client_left: asyncio.Task[None]
+
+    def __init__(self, parse: Callable[[bytes], Call], service: Service) -> None:
         super().__init__()
-        self._call, self._service = call, service
-        self._samples = len(call.prompts) * call.params.n
-        self._is_small = body_bytes <= SMALL_BODY_BYTES and self._samples <= FEW_SAMPLES
+        self._parse, self._service, self._reservation = parse, service, Reservation()
+        self._arrived, self._unfinished = time.monotonic(), 0
+        self._deadline: asyncio.Timeout | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming, arrived = self._call.body.stream, time.monotonic()
-        with self._service.reserve(self._samples):
-            requests = self._prepare() if self._is_small else await asyncio.to_thread(self._prepare)
-            with self._service.run(requests, streaming, arrived) as stream:
-                watcher = asyncio.create_task(_fail_on_disconnect(receive, stream))
+        service, self._send = self._service, send
+        with self._reservation:
+            requests = await self._admit(HttpRequest(scope, receive))
+            streaming, self._unfinished = self._call.body.stream, len(requests)
+            with service.run(requests, streaming, self) as stream:
+                self._client_left = asyncio.create_task(_fail_on_disconnect(receive, stream))
                 try:
-                    if streaming:
-                        await self._stream(stream, send)
-                    else:
-                        await (await self._whole(stream))(scope, receive, send)
+                    async with asyncio.timeout(None) as self._deadline:
+                        await (self._stream(stream) if streaming else self._whole(stream))
+                except TimeoutError:
+                    service.metrics.replies_dropped.inc()
+                    _log.warning("Dropped a reply whose reader took nothing for %s s", STALL_SECONDS)
                 finally:
-                    watcher.cancel()
+                    self._deadline = None
+                    self._client_left.cancel()
+                    del self._client_left  # its traceback leads back here, which would keep the outputs in memory
 
-    def _prepare(self) -> list[Request]:
-        call, engine, requests = self._call, self._service.engine, []
+    def first_token(self, output: RequestOutput, now: float) -> None:
+        self._service.metrics.first_token(output, now - self._arrived)
+
+    def finished(self, output: RequestOutput, first_token: float, now: float) -> None:
+        self._service.metrics.finished(output, now - self._arrived, now - first_token)
+        self._reservation.release(self._service.samples, len(output.outputs))
+        self._unfinished -= 1
+        self._extend_deadline()
+
+    def _extend_deadline(self) -> None:
+        """Once its samples have ended, a call waits only for its reader, and not for ever."""
+        if not self._unfinished and self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+
+    async def _admit(self, request: HttpRequest) -> list[Request]:
+        service = self._service
+        async with service.intake.receive(request) as received:
+            call = self._call = await received.run(partial(self._parse, received.data))
+            samples = len(call.prompts) * call.params.n
+            if samples > (limit := service.samples.limit):
+                raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
+            self._reservation.take(service.samples, samples)
+            requests, size = await received.run(self._prepare, is_light=samples <= FEW_SAMPLES)
+        self._reservation.take(service.tokens, size.tokens)
+        self._reservation.take(service.logprobs, size.logprobs)
+        self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or not call.echoes)
+        return requests
+
+    def _prepare(self) -> tuple[list[Request], Size]:
+        """Returns the requests, and the room to reserve for them."""
+        call, service, requests = self._call, self._service, []
+        name, largest, expected = secrets.token_hex(16), Size(), Size()
         with naming_fields(vars(call.body), call.prompt_field):
             for index, prompt in enumerate(call.prompts):
                 try:
-                    requests.append(engine.prepare_request(f"{call.head['id']}-{index}", prompt, call.params))
+                    request = service.engine.prepare_request(f"{name}-{index}", call.resolve(prompt), call.params)
                 except InvalidRequestError as error:
                     where = f" (at index {index})" if len(call.prompts) > 1 else ""
                     raise InvalidRequestError(f"{error}{where}") from None
-        return requests
+                requests.append(request)
+                largest = largest.plus(call.size(request, request.group.max_tokens))
+                expected = expected.plus(call.size(request, call.expected_tokens(request)))
+                service.check_size(largest)
+        call.drop_input()
+        return requests, expected
 
-    async def _whole(self, stream: OutputStream) -> Response:
+    async def _whole(self, stream: OutputStream) -> None:
         outputs, _ = await stream.read()
-        is_light = self._is_small and self._call.params.logprobs is None
-        body = self._answer(outputs) if is_light else await asyncio.to_thread(self._answer, outputs)
-        return Response(body, media_type="application/json")
+        check_samples(outputs.values())  # while the status can still say so
+        parts, is_light = self._answer(outputs), self._is_small and self._call.params.logprobs is None
+        data, is_all = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
+        length = [(b"content-length", b"%d" % len(data))] if is_all else []
+        await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS + length})
+        if not is_all:
+            await self._write(data)
+            data = await self._write_batches(parts, is_light=False)
+        await self._send({"type": "http.response.body", "body": data})
 
-    def _answer(self, outputs: Mapping[int, RequestOutput]) -> bytes:
-        """Encode one choice at a time, since the encoder holds the GIL."""
-        choices = b",".join(map(encode, self._call.choices(dict(sorted(outputs.items())))))
-        return b'%b,"choices":[%b]}' % (encode(self._call.head | {"usage": self._call.usage()})[:-1], choices)
+    def _answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
+        call = self._call
+        yield encode(call.head)[:-1] + b',"choices":['
+        for number, choice in enumerate(call.choices(dict(sorted(outputs.items())))):
+            yield (b"," if number else b"") + encode(choice)
+        yield b'],"usage":%b}' % encode(call.usage())
 
-    async def _stream(self, stream: OutputStream, send: Send) -> None:
-        call, scores_prompts = self._call, self._call.params.prompt_logprobs is not None
-        scores = call.params.logprobs is not None
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self, stream: OutputStream) -> None:
+        call, scores = self._call, self._call.params.logprobs is not None
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
             while True:
                 unread, is_last = await stream.read()
-                is_heavy = scores and (scores_prompts or call.backlog(unread) > FEW_SCORED_TOKENS)
-                data = await asyncio.to_thread(self._events, unread) if is_heavy else self._events(unread)
+                is_heavy = scores and (call.echoes or call.backlog(unread) > FEW_SCORED_TOKENS)
+                data = await self._write_batches(self._events(unread), is_light=not is_heavy)
                 if is_last:
                     break
-                if data:  # this waits for a reader that has stalled, while the stream keeps only the latest outputs
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                if data:
+                    await self._write(data)
             if call.body.stream_options.include_usage:
                 data += event(call.head | {"choices": [], "usage": call.usage()})
         except ApiError as error:
             data = event(error.body())
         except EngineDeadError as error:
             data = event(ApiError(503, str(error)).body())
-        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
 
-    def _events(self, unread: Mapping[int, RequestOutput]) -> bytes:
-        call, events = self._call, []
+    def _events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:
+        call = self._call
         for choice in call.choices(unread):
             chunk = {**call.head, "choices": [choice]}
             if call.body.stream_options.continuous_usage_stats:
                 chunk["usage"] = call.usage()
-            events.append(event(chunk))
-        return b"".join(events)
+            yield event(chunk)
+
+    async def _write_batches(self, parts: Iterator[bytes], is_light: bool) -> bytes:
+        """Write all but the last batch, and return that. The rest is not formatted once the client has left."""
+        while not self._client_left.done():
+            data, is_last = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
+            if is_last:
+                return data
+            await self._write(data)
+            is_light = False
+        return b""
+
+    async def _write(self, data: bytes) -> None:
+        """This waits for a reader that has stalled, while the stream keeps only the latest outputs."""
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._extend_deadline()
+
+
+def _next_batch(parts: Iterator[bytes]) -> tuple[bytes, bool]:
+    """The next parts, joined, and whether they are known to be the last."""
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        if (size := size + len(part)) >= BATCH_BYTES:
+            return b"".join(batch), False
+    return b"".join(batch), True
 
 
 async def _fail_on_disconnect(receive: Receive, stream: OutputStream) -> None:

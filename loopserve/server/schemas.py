@@ -14,7 +14,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS
+from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
 
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
 
@@ -112,6 +112,7 @@ class CompletionBody(GenerationBody):
             raise ApiError(400, f"prompt has {len(batch)} entries, and the limit is {MAX_PROMPTS}", "prompt")
         if not all(isinstance(prompt, str | list) for prompt in batch):
             raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either", "prompt")
+        check_characters("prompt", max(len(prompt) if isinstance(prompt, str) else 0 for prompt in batch))
         return batch
 
 
@@ -139,6 +140,18 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+
+
+def check_characters(field: str, count: int) -> None:
+    if count > MAX_TOKENIZE:
+        raise ApiError(400, f"{field} has {count} characters, and the limit is {MAX_TOKENIZE}", field)
+
+
+def count_characters(value: object) -> int:
+    """The length of all strings in a JSON value."""
+    if isinstance(value, dict | list):
+        return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _by_token_id(bias: object) -> object:

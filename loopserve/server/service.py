@@ -1,4 +1,4 @@
-"""What all routes share: the model, the metrics, and the count of open samples."""
+"""What all routes share: the model, the metrics, and the quotas of open calls."""
 
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -6,50 +6,62 @@ from contextlib import ExitStack, contextmanager
 
 from loopserve.async_llm import AsyncLLM
 from loopserve.engine.request import Request
-from loopserve.engine.streams import OutputStream
+from loopserve.engine.streams import Listener, OutputStream
 from loopserve.errors import EngineStateError
-from loopserve.server.metrics import CallTimer, Metrics
+from loopserve.server.calls import Size
+from loopserve.server.intake import Intake
+from loopserve.server.metrics import Metrics
+from loopserve.server.quotas import Quota
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import ServerSettings
 
 
 class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
-        self.llm, self.engine, self.settings, self.metrics = llm, llm.engine, settings, Metrics(llm)
+        self.llm, self.engine, self.settings = llm, llm.engine, settings
         self.model = (settings.served_model_name or str(llm.engine.config.model)).encode(errors="replace").decode()
-        self.open_samples = 0
+        self.intake = Intake()
+        self.samples = Quota("samples", settings.max_open_samples)
+        self.tokens = Quota("tokens", settings.max_open_tokens)
+        self.logprobs = Quota("log-probabilities", settings.max_open_logprobs)
         self._streams: set[OutputStream] = set()
         self._closed: str | None = None
+        self.metrics = Metrics(llm, self._gauges)
+
+    @property
+    def open_samples(self) -> int:
+        return self.samples.used
+
+    def _gauges(self) -> Iterator[tuple[str, str, int]]:
+        yield "open_samples", "Samples that count against --max-open-samples.", self.samples.used
+        yield "open_tokens", "Tokens that count against --max-open-tokens.", self.tokens.used
+        yield "open_logprobs", "Log-probabilities that count against --max-open-logprobs.", self.logprobs.used
+        yield "open_body_bytes", "Bytes of large bodies that wait or are being parsed.", self.intake.bytes.used
+        unsent = sum(not stream.unfinished for stream in self._streams)
+        yield "replies_unsent", "Calls whose samples have ended, and whose reader has yet to take the rest.", unsent
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model:
             message = f"the model {reprlib.repr(name)} is not served here; {self.model!r} is"
             raise ApiError(404, message, "model", "model_not_found")
 
-    @contextmanager
-    def reserve(self, samples: int) -> Iterator[None]:
-        """Hold room in the queue, from before a call's prompts are tokenised until its answer is written."""
-        limit = self.settings.max_open_samples
-        if samples > limit:
-            raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
-        if self.open_samples + samples > limit:
-            message = f"the queue is full: {self.open_samples} samples are open, and the limit is {limit}"
-            raise ApiError(429, message, code="queue_full")
-        self.open_samples += samples
-        try:
-            yield
-        finally:
-            self.open_samples -= samples
+    def check_size(self, size: Size) -> None:
+        """One call may have half of a quota, so that it cannot shut out all others."""
+        for field, amount, quota in (("logprobs", size.logprobs, self.logprobs), ("n", size.tokens, self.tokens)):
+            if amount > (limit := quota.limit // 2):
+                message = (
+                    f"the call may need {amount} {quota.unit} or more, and the limit for one call is {limit}: "
+                    "lower n, max_tokens or logprobs, or send fewer or shorter prompts"
+                )
+                raise ApiError(400, message, field, "reply_too_large")
 
     @contextmanager
-    def run(self, requests: Sequence[Request], streaming: bool, arrived: float) -> Iterator[OutputStream]:
+    def run(self, requests: Sequence[Request], streaming: bool, listener: Listener) -> Iterator[OutputStream]:
         if self._closed is not None:
             raise ApiError(503, self._closed)
         with ExitStack() as stack:
             try:
-                stream = stack.enter_context(
-                    self.llm.open_stream(requests, streaming, CallTimer(self.metrics, arrived))
-                )
+                stream = stack.enter_context(self.llm.open_stream(requests, streaming, listener))
             except EngineStateError as error:
                 hint = "" if self.llm.failure else ", with /update_weights_from_disk"
                 raise ApiError(503, f"{error}{hint}") from None

@@ -11,11 +11,17 @@ from loopserve.settings import setting
 KEY_VARIABLE = "LOOPSERVE_API_KEY"
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_ITEMS = 2**19  # lists, objects and strings, which cost the parser most
+MAX_BODY_VALUES = 2**22 + 2**16  # the most ids that /detokenize takes, and room for the other fields
+LARGE_BODY_BYTES = 2**18
+MAX_OPEN_BODY_BYTES = 2**28
+STALL_SECONDS = 300  # for a body to arrive, and for a reader to take more of a finished answer
 MAX_N = 1024
 MAX_PROMPTS = 4096
 MAX_MESSAGES = 16384
 MAX_TRACE_ENTRIES = 2**20  # over all prompts of a call, since each takes a copy
-MAX_TOKENIZE = 2**22  # characters for /tokenize, and ids for /detokenize
+MAX_TOKENIZE = 2**22  # characters of a prompt or a chat, and ids for /detokenize
+MAX_DETOKENIZED_BYTES = 2**25
 
 _check = Checker(ConfigError)
 
@@ -29,11 +35,15 @@ class ServerSettings:
     enable_control: bool = setting(False, "Add the routes that pause, sleep and update weights.")
     weights_root: Path | None = setting(None, "The folder below which new weights may be read.", "FOLDER")
     max_open_samples: int = setting(16384, "Samples that may wait or run before calls get 429.", "N")
+    max_open_tokens: int = setting(2**26, "Tokens that open calls may hold. One call may have half.", "N")
+    max_open_logprobs: int = setting(2**23, "Log-probabilities that open calls may hold. One call may have half.", "N")
     drain_timeout: float = setting(30.0, "How long open requests may go on after SIGTERM.", "SECONDS")
 
     def __post_init__(self) -> None:
         _check.integer("--port", self.port, 0, 65535)
         _check.integer("--max-open-samples", self.max_open_samples, 1)
+        _check.integer("--max-open-tokens", self.max_open_tokens, 1)
+        _check.integer("--max-open-logprobs", self.max_open_logprobs, 1)
         _check.number("--drain-timeout", self.drain_timeout, 0, 86400)
         if not self.host:  # which a socket would take for all interfaces
             raise _check.refuse("--host", "a name or an address", self.host)

@@ -1,17 +1,18 @@
 """The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
-import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from loopserve.engine.protocol import EngineProtocol
-from loopserve.server.bodies import Body, read_body
+from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, json_response, naming_fields
-from loopserve.server.schemas import Messages
+from loopserve.server.schemas import Messages, check_characters
 from loopserve.server.service import Service
-from loopserve.server.settings import MAX_TOKENIZE
+from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE
 from loopserve.text import Tokenizer
 
 
@@ -42,19 +43,30 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
             raise ApiError(404, "the checkpoint has no tokenizer.json")
         return engine.tokenizer
 
-    @app.post("/tokenize", openapi_extra=TokenizeBody.openapi())
-    async def tokenize(request: Request) -> Response:
-        body = TokenizeBody.parse(await read_body(request))
-        return await asyncio.to_thread(_tokenize, tokenizer_of(body.model), body, engine)
+    async def answer(request: Request, work: Callable[[bytes], Response]) -> Response:
+        async with service.intake.receive(request) as received:
+            return await received.run(partial(work, received.data), is_light=False)
 
-    @app.post("/detokenize", openapi_extra=DetokenizeBody.openapi())
-    async def detokenize(request: Request) -> Response:
-        body = DetokenizeBody.parse(await read_body(request))
+    def tokens_of(data: bytes) -> Response:
+        body = TokenizeBody.parse(data)
+        return _tokenize(tokenizer_of(body.model), body, engine)
+
+    def text_of(data: bytes) -> Response:
+        body = DetokenizeBody.parse(data)
         tokenizer = tokenizer_of(body.model)
         if max(body.tokens, default=0) >= vocab_size:
             raise ApiError(400, f"each entry of tokens must be below the vocabulary's size, {vocab_size}", "tokens")
-        text = await asyncio.to_thread(tokenizer.decode, body.tokens, skip_special_tokens=False)
-        return json_response({"prompt": text})
+        if (size := sum(len(tokenizer.token_bytes(token)) for token in body.tokens)) > MAX_DETOKENIZED_BYTES:
+            raise ApiError(400, f"tokens spell {size} bytes, and the limit is {MAX_DETOKENIZED_BYTES}", "tokens")
+        return json_response({"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)})
+
+    @app.post("/tokenize", openapi_extra=TokenizeBody.openapi())
+    async def tokenize(request: Request) -> Response:
+        return await answer(request, tokens_of)
+
+    @app.post("/detokenize", openapi_extra=DetokenizeBody.openapi())
+    async def detokenize(request: Request) -> Response:
+        return await answer(request, text_of)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -74,11 +86,10 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
                 add_generation_prompt=body.add_generation_prompt,
                 chat_template_kwargs=body.chat_template_kwargs,
             )
-        if len(text) > MAX_TOKENIZE:
-            raise ApiError(400, f"{field} has {len(text)} characters, and the limit is {MAX_TOKENIZE}", field)
+        check_characters(field, len(text))
         adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         tokens = tokenizer.encode(text, adds_special)
-    names = [tokenizer.token_text(token) for token in tokens] if body.return_token_strs else None
+    names = (tokenizer.token_text(token) for token in tokens) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": names}
     )

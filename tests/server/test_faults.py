@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from loopserve.server.logprobs import LogprobFormatter
+from tests.driving import write_unchecked
 from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, events, joined, until
 
 
@@ -34,7 +35,8 @@ def test_a_stalled_reader_blocks_nobody_and_loses_nothing(demo):
         until(lambda: demo.metrics()["samples_finished_total:length"] == 8)
         buffered = max(each.transport.get_write_buffer_size() for each in list(demo.server.server_state.connections))
         assert demo.complete(SUM).choices[0].text == WORKING
-        until(lambda: demo.service.open_samples == 8)
+        until(lambda: demo.metrics()["replies_unsent"] == 1)
+        assert demo.metrics()["open_samples"] == 0
         response = http.client.HTTPResponse(stalled)
         response.begin()
         data = response.read()
@@ -119,7 +121,7 @@ def test_an_engine_failure_ends_every_open_call(serve, monkeypatch):
 
 
 def test_logits_that_are_not_finite_fail_only_their_request(demo):
-    demo.thread.call(lambda: demo.engine.update_weights({"lm_head.weight": torch.full((264, 128), torch.nan)})).result()
+    demo.thread.call(lambda: write_unchecked(demo.engine, "lm_head.weight", torch.full((264, 128), torch.nan))).result()
     with pytest.raises(openai.InternalServerError, match="not finite"):
         demo.complete(SUM)
     with pytest.raises(openai.APIError, match="not finite"):

@@ -1,0 +1,51 @@
+"""Decides where the work on a request's body runs, so that large bodies hold up neither the event loop nor memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import NamedTuple, TypeVar
+
+from fastapi import Request
+
+from loopserve.server.bodies import read_body
+from loopserve.server.quotas import Quota, Reservation
+from loopserve.server.responses import ApiError
+from loopserve.server.settings import LARGE_BODY_BYTES, MAX_OPEN_BODY_BYTES
+
+SMALL_BODY_BYTES = 4096  # up to here, handing the work to a thread would cost more than doing it
+
+T = TypeVar("T")
+
+
+class Received(NamedTuple):
+    data: bytes
+    executor: ThreadPoolExecutor | None
+
+    async def run(self, work: Callable[[], T], is_light: bool = True) -> T:
+        """`is_light` says that the work is small if the body is."""
+        if is_light and len(self.data) <= SMALL_BODY_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self.executor, work)
+
+
+class Intake:
+    """Large bodies are parsed and tokenised one at a time, since that takes about 100 times their size in memory."""
+
+    def __init__(self) -> None:
+        self.bytes = Quota("bytes of large bodies", MAX_OPEN_BODY_BYTES)
+        self._turn = asyncio.Lock()
+        # Always the same thread, because the allocator keeps freed memory for the thread that used it.
+        self._executor = ThreadPoolExecutor(1, "loopserve-large-bodies")
+
+    @asynccontextmanager
+    async def receive(self, request: Request) -> AsyncIterator[Received]:
+        with Reservation() as reservation:
+            data = await read_body(request, lambda size: reservation.take(self.bytes, size))
+            if len(data) <= LARGE_BODY_BYTES:
+                yield Received(data, None)
+                return
+            async with self._turn:
+                if await request.is_disconnected():
+                    raise ApiError(400, "the client has left")
+                yield Received(data, self._executor)

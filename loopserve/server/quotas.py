@@ -1,0 +1,43 @@
+"""What open calls may hold together, and each call's share of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+from loopserve.server.responses import ApiError
+
+
+@dataclass(eq=False)
+class Quota:
+    """Only the event loop changes `used`."""
+
+    unit: str
+    limit: int
+    used: int = 0
+
+
+class Reservation:
+    """One call's share of some quotas. Leaving the `with` block gives back what is left."""
+
+    def __init__(self) -> None:
+        self._held = Counter[Quota]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for quota, amount in self._held.items():
+            self.release(quota, amount)
+
+    def take(self, quota: Quota, amount: int) -> None:
+        if quota.used + amount > quota.limit:
+            message = f"the queue is full: {quota.used} {quota.unit} are open, and the limit is {quota.limit}"
+            raise ApiError(429, message, code="queue_full")
+        quota.used += amount
+        self._held[quota] += amount
+
+    def release(self, quota: Quota, amount: int) -> None:
+        """Never more than is held, since a call's samples may end after the call has."""
+        amount = min(amount, self._held[quota])
+        quota.used -= amount
+        self._held[quota] -= amount
