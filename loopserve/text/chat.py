@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
@@ -18,6 +19,8 @@ from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.jsonfile import read_text
 
+_DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
+
 _check = Checker(InvalidRequestError)
 
 
@@ -32,8 +35,9 @@ class ChatTemplate:
         self._defaults = {"tools": None, "documents": None, **named_tokens}
 
     def render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any] | None = None) -> str:
+        plain = _plain_messages(messages, self._assistant_role)
         fixed = {
-            "messages": _plain_messages(messages, self._assistant_role),
+            "messages": plain,
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
         }
         extra = {} if extra is None else extra
@@ -44,6 +48,10 @@ class ChatTemplate:
         source = (extra.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
+        for message in plain:
+            # OpenAI's newer name for the system role. A template that does not know it may drop the message.
+            if message["role"] == "developer" and not _DEVELOPER_ROLE.search(source):
+                message["role"] = "system"
         try:
             return _compile(source).render({**self._defaults, **extra, **fixed})
         except InvalidRequestError:

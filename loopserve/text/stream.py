@@ -1,10 +1,13 @@
 """Turns one sample's tokens into text as they arrive, up to the first stop string."""
 
+import re
 from bisect import bisect_left
 from codecs import utf_8_decode
 from collections.abc import Iterable
 
 from loopserve.text.pieces import Pieces
+
+_MARKS = [chr(code) for code in range(0xD800, 0xE000)]  # surrogates, which no decoded text holds
 
 
 class StopStrings:
@@ -14,13 +17,32 @@ class StopStrings:
     a sorted list, since an automaton costs time and memory per character, and a request may bring a million.
     """
 
-    def __init__(self, stops: Iterable[str]) -> None:
-        self._sorted = sorted(set(stops))
+    def __init__(self, stops: Iterable[str], hidden: Iterable[tuple[str, int]] = ()) -> None:
+        """`hidden` has the text and the id of each token that adds no text."""
+        self.marks: dict[int, str] = {}
+        """By id, the character that stands for a hidden token in a scan, if a stop string spells that token."""
+        self._as_given = {stop: stop for stop in stops}
+        self._mark_tokens(dict(hidden))
+        self._without_marks = dict.fromkeys(map(ord, self.marks.values()))
+        self._sorted = sorted(self._as_given)
         self._initials = frozenset(stop[0] for stop in self._sorted)
         endings: dict[str, list[str]] = {}
         for stop in sorted(self._sorted, key=len, reverse=True):
             endings.setdefault(stop[-1], []).append(stop)
         self._ending_in = {char: tuple(group) for char, group in endings.items()}
+
+    def _mark_tokens(self, ids: dict[str, int]) -> None:
+        """Add a second form of each stop string that spells hidden tokens, with their marks in their place."""
+
+        def mark(match: re.Match[str]) -> str:
+            return self.marks.setdefault(ids[match[0]], _MARKS[len(self.marks) % len(_MARKS)])
+
+        if ids:
+            spelt = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))))
+            self._as_given |= {spelt.sub(mark, stop): stop for stop in self._as_given}
+
+    def unmarked(self, text: str) -> str:
+        return text.translate(self._without_marks) if self.marks else text
 
     def scan(self, held: str, text: str) -> tuple[str, str, str | None]:
         """Add `text` to what the last scan held back. Returns the text to release, the text to hold, and the match.
@@ -37,7 +59,7 @@ class StopStrings:
                 start += 1
             if start < end and whole.endswith(candidates := self._ending_in.get(char, ()), start, end):
                 stop = next(stop for stop in candidates if whole.endswith(stop, start, end))
-                return whole[: end - len(stop)], "", stop
+                return whole[: end - len(stop)], "", self._as_given[stop]
         return whole[:start], whole[start:], None
 
     def _begins_a_stop(self, text: str) -> bool:
@@ -64,6 +86,9 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that is now safe to release."""
+        if self._stops is not None and (mark := self._stops.marks.get(token_id)):
+            text, self._unfinished = self._unfinished.decode(errors="replace"), b""
+            return self._release(text + mark)
         if self._opens_text:
             piece = self._pieces.opening(token_id)
             if piece is None:
@@ -76,11 +101,17 @@ class TextStream:
         self._unfinished = data[used:]
         return self._release(text)
 
+    def broken_before(self, token_id: int) -> int:
+        """How many U+FFFD precede this token's text if it comes next, because it leaves a character unfinished."""
+        if not self._unfinished:
+            return 0
+        return len((self._unfinished + self._pieces[token_id][:1]).decode(errors="replace")) - 1
+
     def finish(self) -> str:
         """Release what was held back. An unfinished character becomes U+FFFD."""
         text = self._release(self._unfinished.decode(errors="replace")) + self._held
         self._unfinished, self._held = b"", ""
-        return text
+        return text if self._stops is None else self._stops.unmarked(text)
 
     def _release(self, text: str) -> str:
         if self._stops is None:
@@ -88,4 +119,4 @@ class TextStream:
         if self.stop_reason is not None:
             return ""
         text, self._held, self.stop_reason = self._stops.scan(self._held, text)
-        return text
+        return self._stops.unmarked(text)

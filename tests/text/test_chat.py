@@ -111,3 +111,12 @@ def test_a_failing_template_spoils_only_chat(tmp_path, template, message):
 )
 def test_the_end_of_a_turn_is_read_from_the_template(tmp_path, template, expected):
     assert load(tmp_path, chat_template=template, eos_token="</s>").end_of_turn_ids == expected
+
+
+@pytest.mark.parametrize("known", ["system", "developer"])
+def test_a_developer_message_gets_the_role_that_the_template_knows(tmp_path, known):
+    template = "{% for m in messages if m.role in ('user', 'KNOWN') %}{{ m.role }}: {{ m.content }}. {% endfor %}"
+    tokenizer = load(tmp_path, chat_template=template.replace("KNOWN", known))
+    messages = [{"role": "developer", "content": "Be brief"}, *HELLO]
+    assert tokenizer.render_chat(messages) == f"{known}: Be brief. user: Hi. "
+    assert messages[0]["role"] == "developer"
