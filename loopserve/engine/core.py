@@ -257,7 +257,8 @@ def _load(executor: Executor) -> ModelInfo:
             executor.close()
             raise
     sizes = model.shape, worker.capacity, worker.kv_cache.record_bytes
-    return ModelInfo(*sizes, model.exit_threshold, tokenizer, eos, runs_ahead=worker.runner.queue_size > 1)
+    runs_ahead, exit_rule = worker.runner.queue_size > 1, worker.spec.exit_rule.name.lower()
+    return ModelInfo(*sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule)
 
 
 def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:

@@ -1,16 +1,32 @@
 """The page, in headless Chromium."""
 
+import asyncio
+import http.server
+import json
 import os
 import shutil
+import threading
 
 import pytest
+import uvicorn
+from fastapi import FastAPI
 
-from tests.server.harness import SUM, WORKING, Brake, until
+from loopserve import AsyncLLM
+from loopserve.server import create_app
+from loopserve.server.settings import bind, url_of
+from tests.families import write_family
+from tests.server.harness import PATIENCE, SUM, WORKING, Brake, ask, until
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
 SPANS = """return [...document.querySelectorAll(arguments[0])].map(
     span => [span.textContent, Number(span.dataset.loops), getComputedStyle(span).backgroundColor])"""
+IN_VIEW = """const box = arguments[0].getBoundingClientRect();
+    return arguments[0].contains(document.elementFromPoint(box.left + box.width / 2, box.top + box.height / 2))"""
+RUN_ENDS = """const check = () => document.getElementById("run").textContent === "Run"
+    ? arguments[0]() : setTimeout(check, 20); check()"""
+CARD = {"id": "m", "num_loops": 4, "exit_threshold": 1.0, "exit_rule": "gate", "has_chat_template": True}
+STREAM = "text/event-stream"
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +42,70 @@ def browser():
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        started.set_script_timeout(PATIENCE)
         yield started
 
 
+@pytest.fixture
+def phone(browser):
+    """A small phone's screen, half of it taken by the keyboard."""
+    size = {"width": 320, "height": 330, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    yield browser
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """Stands between the page and a server. It gives its own `replies` by path, and passes other requests on."""
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), ProxyHandler)
+        self.upstream, self.replies, self.url = upstream, {}, f"http://127.0.0.1:{self.server_port}"
+
+    def script_chat(self, *deltas, finish_reason="stop", line_end="\n"):
+        """Each delta is a token, and the field in which the server would put it."""
+        choices = [
+            {"delta": {field: text} if field else {}, "exit_depths": [2], "finish_reason": None}
+            | {"logprobs": {"content": [{"bytes": list(text.encode())}]}}
+            for text, field in deltas
+        ]
+        choices[-1]["finish_reason"] = finish_reason
+        lines = [": keep-alive", *(f"data: {json.dumps({'choices': [each]})}" for each in choices), "data: [DONE]"]
+        stream = (2 * line_end).join(lines if finish_reason else lines[:-1]) + 2 * line_end
+        self.replies["/v1/models"] = 200, "application/json", json.dumps({"data": [CARD]})
+        self.replies["/v1/chat/completions"] = 200, STREAM, stream
+
+
+class ProxyHandler(http.server.BaseHTTPRequestHandler):
+    def answer(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if self.path in self.server.replies:
+            status, kind, text = self.server.replies[self.path]
+            if status is None:
+                return  # closes the connection without a reply
+        else:
+            answer = ask(self.server.upstream.port, self.command, self.path, body, {"content-type": "application/json"})
+            status, kind, text = answer.status, answer.headers["content-type"], answer.data.decode()
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    do_GET = do_POST = answer
+
+
+@pytest.fixture
+def proxy(demo):
+    with Proxy(demo) as started:
+        threading.Thread(target=started.serve_forever, args=(0.01,), daemon=True).start()
+        yield started
+        started.shutdown()
+
+
 class Page:
-    def __init__(self, browser, server):
+    def __init__(self, browser, server, path=""):
         self.browser = browser
-        browser.get(server.url)
+        browser.get(server.url + path)
         until(lambda: self["legend"].text or self["error"].text)
 
     def __getitem__(self, name):
@@ -45,8 +118,17 @@ class Page:
 
     def run(self):
         self["run"].click()
-        until(lambda: self["run"].text == "Run")
-        return self.browser.execute_script(SPANS, "#answer span")
+        return self.wait()
+
+    def wait(self):
+        self.browser.execute_async_script(RUN_ENDS)
+        return self.spans("#answer span")
+
+    def spans(self, selector):
+        return self.browser.execute_script(SPANS, selector)
+
+    def shows(self, element):
+        return self.browser.execute_script(IN_VIEW, element)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -60,7 +142,7 @@ def test_each_token_has_the_colour_of_its_loops(browser, demo, chat):
         page["chat"].click()
     depths = demo.complete(SUM).choices[0].exit_depths
     assert page.run() == [[text, depth, colours[depth]] for text, depth in zip(WORKING, depths[:-1], strict=True)]
-    assert page["summary"].text == f"11 tokens, mean loops {sum(depths[1:]) / 10:.2f} of 4"
+    assert page["summary"].text == f"10 tokens, mean loops {sum(depths[:-1]) / 10:.2f} of 4" and not page["ending"].text
 
     page["threshold"].send_keys(webdriver.Keys.END)
     assert page["shown"].text == "1.00" and {depth for _, depth, _ in page.run()} == {4}
@@ -102,6 +184,7 @@ def test_stop_frees_the_request(browser, demo):
     page.run()
     demo.wait_until_idle()
     assert demo.metrics()["samples_finished_total:abort"] == 1 and page["error"].text == ""
+    assert "stopped before the end" in page["summary"].text and "stopped" in page["ending"].text
 
 
 def test_a_page_of_another_origin_cannot_put_the_server_to_sleep(browser, serve):
@@ -111,3 +194,137 @@ def test_a_page_of_another_origin_cannot_put_the_server_to_sleep(browser, serve)
     browser.execute_script("return fetch(arguments[0], {method: 'POST', mode: 'no-cors'})", f"{server.url}/sleep")
     until(lambda: server.server.server_state.total_requests > before)
     assert server.get("/is_sleeping").json == {"is_sleeping": False}
+
+
+@pytest.mark.parametrize("typed", ["2 + 2 =", "2+2"])
+def test_the_demo_answers_a_typed_sum_on_enter(browser, demo, typed):
+    page = Page(browser, demo)
+    page.fill(prompt=typed + webdriver.Keys.ENTER)
+    assert [text for text, _, _ in page.wait()] == ["4"]
+
+
+def test_chat_starts_on_if_the_model_has_a_template(browser, serve, byte_model, tmp_path):
+    server = serve(byte_model)
+    page = Page(browser, server)
+    page.fill(prompt="Why?", length="12")
+    (choice,) = server.chat("Why?", max_tokens=12, logprobs=True).choices
+    shown = "".join(text for text, _, _ in page.run())
+    assert page["chat"].is_selected() and shown and choice.message.content.startswith(shown)
+    assert page["summary"].text == "12 tokens, cut off at the length limit, which Max tokens sets"
+    assert len(page.spans("#output span")) == 12  # those that are part of a character too
+
+    (write_family("nanbeige", tmp_path) / "tokenizer_config.json").write_text("{}")
+    page = Page(browser, serve(tmp_path))
+    assert not (page["chat"].is_selected() or page["chat"].is_enabled() or page["threshold"].is_enabled())
+    assert "no chat template" in page["chat-help"].text and "no early exit" in page["threshold-help"].text
+
+
+def test_an_empty_answer_is_explained(browser, demo):
+    page = Page(browser, demo)
+    page.fill(prompt=SUM + WORKING)
+    assert page.run() == [] and "wrote nothing, so try turning Chat on" in page["ending"].text
+
+
+def test_enter_in_the_key_field_connects_and_keeps_the_settings(browser, serve):
+    server = serve(api_key="secret")
+    page = Page(browser, server)
+    for wrong in ("guess", "\u201csecret\u201d"):
+        page.fill(key=wrong + webdriver.Keys.ENTER)
+        until(lambda: page["error"].text)
+        assert page["error"].text.startswith("The API key is wrong.")
+    page.fill(key=" secret " + webdriver.Keys.ENTER)
+    until(lambda: page["legend"].text)
+    assert page["error"].text == "" and page["shown"].text == "0.50"
+
+    page = Page(browser, server)
+    page["threshold"].send_keys(webdriver.Keys.END)
+    page.fill(prompt=SUM, key="secret" + webdriver.Keys.ENTER)
+    assert [depth for _, depth, _ in page.wait()] == [4] * len(WORKING) and page["shown"].text == "1.00"
+
+
+def test_the_page_follows_a_restart_with_a_model_of_32_loops(browser, proxy, serve, tmp_path):
+    page = Page(browser, proxy)
+    assert "Lower" in page["threshold-help"].text and page.run()
+    proxy.upstream = serve(write_family("huginn", tmp_path, mean_recurrence=32), served_model_name="deep")
+    page.fill(length="3")
+    assert {depth for _, depth, _ in page.run()} == {32} and "mean loops 32.00 of 32" in page["summary"].text
+    assert page["model"].text == "deep" and "deep" in page["notice"].text
+    assert "Higher" in page["threshold-help"].text and page["shown"].text == "0.00"
+    _, depths, colours = zip(*page.spans("#legend span"), strict=True)
+    assert (depths[0], depths[-1], len(set(colours))) == (1, 32, 8)
+    page["numbered"].click()
+    number = "return getComputedStyle(document.querySelector('#answer span'), '::after').content"
+    assert "32" in browser.execute_script(number)
+
+
+@pytest.mark.parametrize("opening", [[], ["<think>"], ["<", "think", ">"]], ids=["in the prompt", "whole", "split"])
+def test_reasoning_is_set_apart(browser, proxy, opening):
+    thought = [*((text, None) for text in opening), ("hm", "reasoning_content")]
+    proxy.script_chat(*thought, ("</think>", None), ("4 <think>", "content"), ("<eos>", None), line_end="\r\n")
+    page = Page(browser, proxy)
+    page.fill(prompt="Why?")
+    page.run()
+    assert (page["reasoning"].text, page["answer"].text) == ("".join(opening) + "hm</think>", "4 <think>")
+    proxy.script_chat(*thought, finish_reason="length")
+    assert page.run() == [] and "cut off while reasoning" in page["ending"].text
+
+
+def test_failures_are_told_in_plain_words(browser, proxy):
+    page = Page(browser, proxy)
+    failures = [
+        ((502, "text/html", "<html><h1>Bad Gateway</h1></html>"), "answered 502 Bad Gateway"),
+        ((503, "application/json", '{"detail": "no upstream"}'), "answered 503"),
+        ((200, "text/html", "<html>Sign in</html>"), "login page"),
+        ((None, None, None), "cannot be reached"),
+    ]
+    for path in ("/v1/models", "/v1/completions"):
+        for reply, words in failures:
+            proxy.replies = {path: reply}
+            assert page.run() == [] and words in page["error"].text and not set("<{") & set(page["error"].text)
+            assert page["summary"].text == ""
+    proxy.script_chat(("half", "content"), finish_reason=None)
+    assert page.run() and "connection ended" in page["error"].text and "broken off" in page["ending"].text
+    proxy.replies = {}
+    assert page.run() and page["error"].text == page["ending"].text == ""
+
+
+def test_on_a_phone_new_text_and_errors_are_in_view(phone, proxy):
+    proxy.script_chat(*[("line\n", "content")] * 80, ("last", "content"), ("<eos>", None))
+    page = Page(phone, proxy)
+    page.fill(prompt="Why?" + webdriver.Keys.CONTROL + webdriver.Keys.ENTER)
+    page.wait()
+    assert page.shows(phone.find_element("css selector", "#answer span:last-child")) and page.shows(page["run"])
+    proxy.replies["/v1/models"] = 502, "text/html", ""
+    phone.execute_script("scrollTo(0, 9999); document.getElementById('form').requestSubmit()")
+    page.wait()
+    assert page.shows(page["error"])
+
+
+def test_on_a_phone_controls_are_large_and_explained(phone, serve):
+    page = Page(phone, serve(api_key="secret", served_model_name="long/" + "name" * 30))
+    page.fill(key="secret" + webdriver.Keys.ENTER)
+    until(lambda: page["legend"].text)
+    assert phone.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    for control in phone.find_elements("css selector", "label, button, textarea, input:not([type=checkbox])"):
+        assert min(control.size.values()) >= 44, control.get_attribute("outerHTML")
+    assert all(page[f"{name}-help"].text for name in ("threshold", "length", "chat", "legend"))
+
+
+def test_the_page_works_under_a_prefix(browser, make_llm):
+    llm, app, listener = AsyncLLM.from_engine(make_llm().engine), FastAPI(), bind("127.0.0.1", 0)
+    app.mount("/llm", create_app(llm))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server.url = url_of(listener)
+
+    async def serve():
+        async with llm:
+            await server.serve([listener])
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    try:
+        until(lambda: server.started)
+        assert "".join(text for text, _, _ in Page(browser, server, "/llm").run()).endswith("=367")
+    finally:
+        server.should_exit = True
+        thread.join()
