@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,11 +11,15 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import Job
-from loopserve.cli.result_file import open_results
+from loopserve.cli.job import Job, Task
+from loopserve.cli.journal import FinishedRow, Journal
+from loopserve.cli.prompt_rows import PromptEntry
+from loopserve.cli.result_file import ResultWriter, open_results
+from loopserve.cli.result_formats import Csv, JsonLines, ResultFormat
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal, count
 from loopserve.cli.text_files import STANDARD_STREAM
+from loopserve.outputs import RequestOutput
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -23,32 +27,73 @@ if TYPE_CHECKING:
 _LOG_EVERY_SECONDS = 10.0
 
 
-def run_batch(engine: "EngineProtocol", job: Job, path: Path) -> None:
-    terminal = Terminal(stderr=True)
+def is_csv(path: Path) -> bool:
+    return path.suffix.lower() == ".csv"
+
+
+def run_batch(
+    engine: "EngineProtocol",
+    job: Job,
+    tasks: Sequence[Task],
+    skipped: Mapping[int, PromptEntry],
+    path: Path,
+    journal: Journal | None,
+) -> None:
+    terminal, tally = Terminal(stderr=True), Tally(engine, job.params)
+    form: ResultFormat = Csv(tasks) if is_csv(path) else JsonLines()
     # Results that are printed to the same terminal would garble a progress bar.
     draw_bar = terminal.console.is_interactive and not (path == STANDARD_STREAM and Terminal().console.is_terminal)
-    tally = Tally(engine, job.params)
-    with (
-        _frozen_heap(),
-        deferred_interrupt() as interrupt,
-        open_results(path, job.entries) as results,
-        suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and the finished results are still written
-        _progress(terminal, len(job.entries), draw_bar) as advance,
-        closing(job.run(engine, interrupt)) as new_outputs,
-    ):
-        for index, output in new_outputs:
-            tally.add(output)
-            results.add(index, output)
-            if output.finished:
-                advance()
-    total = count(len(job.entries) * job.params.n, "result")
+    with _frozen_heap(), deferred_interrupt() as interrupt:
+        if journal is not None:
+            journal.start()
+        with open_results(path, form.header) as results:
+            for index, entry in skipped.items():
+                results.add(index, form.skipped(index, entry))
+            done = set(skipped)
+            for earlier in journal.rows() if journal else ():
+                if earlier.row not in done:
+                    done.add(earlier.row)
+                    results.add(earlier.row, earlier.lines)
+                    tally.add_errors(earlier.errors)
+            todo = [task for task in tasks if task.index not in done]
+            if len(todo) < len(tasks):
+                terminal.line(f"Resuming: {len(tasks) - len(todo):,} of {count(len(tasks), 'prompt')} are done")
+            begun: dict[int, RequestOutput] = {}
+            try:
+                with (
+                    suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and finished results are kept
+                    _progress(terminal, len(todo), draw_bar) as advance,
+                    closing(job.run(engine, todo, interrupt)) as new_outputs,
+                ):
+                    for at, output in new_outputs:
+                        tally.add(output, todo[at].params)
+                        begun[at] = output
+                        if output.finished:
+                            _keep(todo[at].index, form.lines(todo[at], begun.pop(at)), output, results, journal)
+                            advance()
+            finally:
+                for at in sorted(begun):
+                    results.add(todo[at].index, form.lines(todo[at], begun[at]))
+        if journal is not None and not interrupt:
+            journal.finish()
     place = "standard output" if path == STANDARD_STREAM else path
     if interrupt:
-        terminal.line(f"Interrupted: kept {results.written:,} of {total} in {place}")
+        total = sum(1 if task.openai and not is_csv(path) else task.params.n for task in tasks)
+        total += sum(len(form.skipped(index, entry)) for index, entry in skipped.items())
+        terminal.line(f"Interrupted: kept {results.written:,} of {count(total, 'result')} in {place}")
         raise typer.Exit(INTERRUPTED)
-    for line in (f"Wrote {total} to {place}", *tally.lines()):
+    left_out = f", and skipped {count(len(skipped), 'bad row')}" if skipped else ""
+    for line in (f"Wrote {count(results.written, 'result')} to {place}{left_out}", *tally.lines()):
         terminal.line(line)
     tally.raise_errors()
+
+
+def _keep(index: int, lines: list[str], output: RequestOutput, results: ResultWriter, journal: Journal | None) -> None:
+    """The journal comes first, so that it has every prompt that the results file has."""
+    if journal is not None:
+        errors = [str(sample.stop_reason) for sample in output.outputs if sample.finish_reason == "error"]
+        journal.add(FinishedRow(index, lines, errors))
+    results.add(index, lines)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`loopserve generate`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,11 +9,15 @@ import typer
 from loopserve.checks import Checker
 from loopserve.cli.batch import run_batch
 from loopserve.cli.job import Job
+from loopserve.cli.job_identity import job_identity
+from loopserve.cli.journal import open_journal
 from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
-from loopserve.cli.prompt_files import PromptEntry, read_prompts
+from loopserve.cli.prompt_files import read_entries
+from loopserve.cli.prompt_rows import Columns, PromptEntry
 from loopserve.cli.result_file import check_output
 from loopserve.cli.stream import stream_answers
-from loopserve.cli.terminal import InputError, busy
+from loopserve.cli.terminal import InputError, busy, note
+from loopserve.config import EngineConfig
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM
@@ -32,9 +37,28 @@ def generate(
         typer.Option("--input", "-i", metavar="FILE", help="Read prompts from text lines, JSON Lines, CSV or TSV."),
     ] = None,
     output_file: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results as JSON Lines.")
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write JSON Lines, or CSV for a .csv name.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's chat message.")] = False,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A system message for prompts without one. Implies --chat.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with an unfinished --output file.")] = False,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="List the rows that cannot run, and run the others.")
+    ] = False,
+    prompt_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column or field that holds the prompt.")
+    ] = None,
+    keep_columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep-column", metavar="NAME", help="Copy this column to the results; * for all. Can be repeated."
+        ),
+    ] = None,
+    input_format: Annotated[
+        str, typer.Option(metavar="NAME", help="jsonl, csv or text. Default: auto.", show_default=False)
+    ] = "auto",
     replicas: Annotated[
         int | None,
         typer.Option(metavar="N", help="Spread the prompts over N copies of the model. Needs loopserve[ray]."),
@@ -49,18 +73,41 @@ def generate(
         Checker(InputError).integer("--replicas", replicas, 1)
     elif ray_address is not None:
         raise InputError("--ray-address needs --replicas")
+    if input_file is None and (prompt_column is not None or keep_columns or input_format != "auto"):
+        raise InputError("--prompt-column, --keep-column and --input-format need --input")
+    if output_file is None and (resume or keep_columns):
+        raise InputError(f"{'--resume' if resume else '--keep-column'} needs --output")
     params = sampling.params()
-    job = Job(_entries(prompts, input_file), params, chat, replicas or 1)
-    if output_file is not None:
-        check_output(output_file, input_file)
-    with _load(engine, replicas, ray_address) as llm:
+    if input_file is None:
+        entries = [PromptEntry(f"prompt {number}", text) for number, text in enumerate(prompts or DEMO_SUMS, 1)]
+    elif prompts:
+        raise InputError("give prompts as arguments or with --input, not both")
+    else:
+        entries = read_entries(input_file, Columns(prompt_column, keep_columns or ()), input_format)
+    job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows)
+    job.check_rows()
+    with ExitStack() as stack:
+        journal = None
+        if output_file is not None:
+            check_output(output_file, input_file)
+            identity = job_identity(job, EngineConfig(**engine.arguments()))
+            journal = stack.enter_context(open_journal(output_file, identity, resume))
+            if journal is not None and journal.is_complete:
+                note(f"{output_file} is complete: there is nothing to resume")
+                return
+        llm = stack.enter_context(_load(engine, replicas, ray_address))
         with busy("Checking prompts"):
-            job.check(llm.engine)
-        sampling.note_unused()
+            tasks, skipped = job.check(llm.engine)
+        for entry in skipped.values():
+            note(f"Skipped {entry.origin}: {entry.error}")
+        if not tasks:
+            raise InputError("every row is bad, so there is nothing to run")
+        if not any(task.params.temperature for task in tasks):
+            sampling.note_unused()
         if output_file is None:
-            stream_answers(llm.engine, job)
+            stream_answers(llm.engine, job, tasks)
         else:
-            run_batch(llm.engine, job, output_file)
+            run_batch(llm.engine, job, tasks, skipped, output_file, journal)
 
 
 def _load(engine: EngineFlags, replicas: int | None, ray_address: str | None) -> "LLM":
@@ -69,11 +116,3 @@ def _load(engine: EngineFlags, replicas: int | None, ray_address: str | None) ->
     from loopserve.replicas.llm import ReplicatedLLM
 
     return ReplicatedLLM(replicas=replicas, ray_address=ray_address, **engine.arguments())
-
-
-def _entries(prompts: list[str] | None, input_file: Path | None) -> list[PromptEntry]:
-    if input_file is None:
-        return [PromptEntry(f"prompt {number}", text) for number, text in enumerate(prompts or DEMO_SUMS, 1)]
-    if prompts:
-        raise InputError("give prompts as arguments or with --input, not both")
-    return read_prompts(input_file)

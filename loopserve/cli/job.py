@@ -1,12 +1,12 @@
 """Runs a list of prompts through the engine, with a bounded number submitted at once."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from loopserve.cli.interrupts import Interrupt
-from loopserve.cli.prompt_files import PromptEntry
+from loopserve.cli.openai_batch import OpenAIRow
+from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
 from loopserve.cli.terminal import InputError
 from loopserve.errors import InvalidRequestError
 from loopserve.outputs import RequestOutput
@@ -26,22 +26,32 @@ def check_settings(engine: "EngineProtocol", params: SamplingParams) -> None:
 
 
 def run_prompts(
-    engine: "EngineProtocol", prompts: Sequence[Any], params: SamplingParams, interrupt: Interrupt, replicas: int = 1
+    engine: "EngineProtocol",
+    prompts: Sequence[Any],
+    params: SamplingParams | Sequence[SamplingParams],
+    interrupt: Interrupt,
+    replicas: int = 1,
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
-    # Submit twice as many as can run, so that a freed slot always finds a request waiting.
-    max_in_flight = replicas * max(2, 2 * engine.config.max_num_seqs // params.n)
-    waiting = enumerate(prompts)
+    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+    # Submit twice as many samples as can run, so that a freed slot always finds a request waiting.
+    max_samples = replicas * 2 * engine.config.max_num_seqs
+    submitted = samples = 0
     running: dict[str, int] = {}
     try:
         while not interrupt:
-            for index, prompt in islice(waiting, max_in_flight - len(running)):
-                engine.add_request(str(index), prompt, params)
-                running[str(index)] = index
+            while submitted < len(prompts) and (
+                len(running) < 2 * replicas or samples + each[submitted].n <= max_samples
+            ):
+                engine.add_request(str(submitted), prompts[submitted], each[submitted])
+                running[str(submitted)] = submitted
+                samples += each[submitted].n
+                submitted += 1
             if not running:
                 return
             for output in engine.step():
                 index = running.pop(output.request_id) if output.finished else running[output.request_id]
+                samples -= each[index].n if output.finished else 0
                 yield index, output
     except KeyboardInterrupt:
         running.clear()  # a step was cut in half, so the engine can only be closed
@@ -49,6 +59,18 @@ def run_prompts(
     finally:
         for request_id in running:
             engine.abort_request(request_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A row that has passed its checks, as the engine takes it."""
+
+    index: int
+    """The row's place in the input, bad rows included."""
+    entry: PromptEntry
+    prompt: Any
+    params: SamplingParams
+    openai: OpenAIRow | None = None
 
 
 @dataclass(frozen=True)
@@ -59,31 +81,69 @@ class Job:
     params: SamplingParams
     chat: bool
     replicas: int = 1
+    system: str | None = None
+    skip_bad_rows: bool = False
 
-    def __post_init__(self) -> None:
-        for entry in self.entries:
-            if entry.token_ids is not None and self.chat:
-                raise InputError(f"{entry.origin}: --chat needs a prompt as text, not as prompt_token_ids")
-            if entry.token_ids is None and not entry.text:
-                raise InputError(f"{entry.origin}: the prompt is empty")
+    def check_rows(self) -> None:
+        """Refuses what can be refused without the model."""
+        if not self.skip_bad_rows:
+            refuse_bad_rows(list(self._tasks(None)[1].values()))
 
-    def prompts(self) -> list[Any]:
-        if self.chat:
-            return [{"messages": [user_turn(entry.text or "")]} for entry in self.entries]
-        return [entry.prompt for entry in self.entries]
-
-    def run(self, engine: "EngineProtocol", interrupt: Interrupt) -> Generator[tuple[int, RequestOutput], None, None]:
-        return run_prompts(engine, self.prompts(), self.params, interrupt, self.replicas)
-
-    def check(self, engine: "EngineProtocol") -> None:
+    def check(self, engine: "EngineProtocol") -> tuple[list[Task], dict[int, PromptEntry]]:
+        """The rows to run, and by index those to skip."""
         check_settings(engine, self.params)
-        for entry, prompt in zip(self.entries, self.prompts(), strict=True):
-            if entry.token_ids is None and engine.tokenizer is None:
+        tasks, bad = self._tasks(engine)
+        if not self.skip_bad_rows:
+            refuse_bad_rows(list(bad.values()))
+        return tasks, bad
+
+    def run(
+        self, engine: "EngineProtocol", tasks: Sequence[Task], interrupt: Interrupt
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        prompts, params = [task.prompt for task in tasks], [task.params for task in tasks]
+        return run_prompts(engine, prompts, params, interrupt, self.replicas)
+
+    def _tasks(self, engine: "EngineProtocol | None") -> tuple[list[Task], dict[int, PromptEntry]]:
+        tasks, bad = [], {}
+        for index, entry in enumerate(self.entries):
+            try:
+                tasks.append(self._task(index, entry, engine))
+            except (InputError, InvalidRequestError) as error:
+                bad[index] = replace(entry, error=str(error))
+        return tasks, bad
+
+    def _task(self, index: int, entry: PromptEntry, engine: "EngineProtocol | None") -> Task:
+        if entry.error is not None:
+            raise InputError(entry.error)
+        if entry.body is not None:
+            row = OpenAIRow(entry.body, self.params, engine)
+            task = Task(index, entry, self._as_chat(row.prompt), row.params, row)
+        elif entry.prompt:
+            params = replace(self.params, **entry.settings) if entry.settings else self.params
+            task = Task(index, entry, self._as_chat(entry.prompt), params)
+        else:
+            raise InputError("the prompt is empty")
+        if task.openai and "messages" in task.prompt and not task.openai.is_chat:
+            raise InputError("--chat and --system do not apply to a request for /v1/completions")
+        if engine is not None:
+            if engine.tokenizer is None and (isinstance(task.prompt, str) or "prompt_token_ids" not in task.prompt):
                 raise InputError(
-                    f"{entry.origin}: the model has no tokenizer. "
+                    "the model has no tokenizer. "
                     'Give --input a JSON Lines file with lines such as {"prompt_token_ids": [3, 4, 5]}'
                 )
-            try:
-                engine.check_request(prompt, self.params)
-            except InvalidRequestError as error:
-                raise InputError(f"{entry.origin}: {error}") from error
+            engine.check_request(task.prompt, task.params)
+        return task
+
+    def _as_chat(self, prompt: Any) -> Any:
+        """Applies --chat and --system. A conversation that has its own system message keeps it."""
+        if not self.chat and self.system is None:
+            return prompt
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if "prompt_token_ids" in fields:
+            raise InputError(f"{'--chat' if self.chat else '--system'} needs a prompt as text, not as prompt_token_ids")
+        if "messages" not in fields:
+            fields = {"messages": [user_turn(fields["prompt"])]}
+        first = fields["messages"][0]
+        if self.system is None or (isinstance(first, dict) and first.get("role") in ("system", "developer")):
+            return fields
+        return {**fields, "messages": [{"role": "system", "content": self.system}, *fields["messages"]]}

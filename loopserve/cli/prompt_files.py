@@ -4,48 +4,64 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from loopserve.cli.tables import find_header, read_column
-from loopserve.cli.terminal import InputError
+from loopserve.checks import Checker
+from loopserve.cli.prompt_rows import Columns, PromptEntry, fold, parse_row, refuse_bad_rows, unused_settings
+from loopserve.cli.tables import has_table_shape, read_rows, starts_as_table
+from loopserve.cli.terminal import InputError, note
 from loopserve.cli.text_files import file_name, read_lines
 
-_TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_JSON_START = re.compile(r'\s*\[?\s*\{.*"prompt(_token_ids)?"\s*:', re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class PromptEntry:
-    origin: str
-    """Where it came from, for messages: `sums.csv, line 3`."""
-    text: str | None = None
-    token_ids: list[int] | None = None
-    """If given, these are the prompt, and `text` only labels them."""
-
-    @property
-    def prompt(self) -> str | dict[str, list[int]]:
-        """The prompt as the engine takes it."""
-        return (self.text or "") if self.token_ids is None else {"prompt_token_ids": self.token_ids}
+_FORMATS = ("auto", "jsonl", "csv", "tsv", "text")
+_SUFFIXES = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_JSON_PROMPT = re.compile(r'\s*\[?\s*\{.*"(prompt|prompt_token_ids|messages)"\s*:', re.IGNORECASE)
+_JSON_START = re.compile(r"""\s*(\[\s*)?\{\s*(["'][^"'\n]*["']\s*:|\})|\s*\[\s*"[^\n]*"\s*[,\]]""")
+_ONE_OBJECT = 'each line must be one JSON object, such as {"prompt": "12+34="}'
 
 
 def read_prompts(path: str | Path) -> list[PromptEntry]:
     """Every prompt of a file, in order. `-` is standard input. Raises `InputError`, which names file and line."""
-    path = Path(path)
-    name, suffix, lines = file_name(path), path.suffix.lower(), read_lines(path)
-    first = next((line for line in lines if line.strip()), None)
-    if first is None:
-        entries = []
-    elif suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and _JSON_START.match(first)):
-        entries = [_json_entry(line, origin) for origin, line in _filled(_unfenced(lines), name)]
-    elif suffix in _TABLE_SUFFIXES or _looks_like_table(lines):
-        entries = [PromptEntry(f"{name}, line {number}", text) for number, text in read_column(_unfenced(lines), name)]
+    entries = read_entries(Path(path), Columns())
+    refuse_bad_rows([entry for entry in entries if entry.error is not None])
+    return entries
+
+
+def read_entries(path: Path, columns: Columns, form: str = "auto") -> list[PromptEntry]:
+    """Every row of a file, in order, bad ones included. A fault of the whole file raises `InputError`."""
+    form = Checker(InputError).choice("--input-format", form.lower(), _FORMATS)
+    name, lines = file_name(path), read_lines(path)
+    if not any(line.strip() for line in _unfenced(lines)):
+        raise InputError(f"{name} holds no prompts")
+    if form == "auto":
+        form = _SUFFIXES.get(path.suffix.lower()) or _detect(_unfenced(lines), columns, path.suffix.lower() == ".txt")
+    names: dict[str, None] = {}
+    if form == "jsonl":
+        entries = list(_json_entries(_unfenced(lines), name, columns, names))
+    elif form != "text":
+        entries = list(_table_entries(_unfenced(lines), name, columns, names))
+    elif columns.prompt is not None:
+        raise InputError("--prompt-column needs a table or JSON Lines, not text lines")
     else:
         entries = [PromptEntry(origin, line.strip(" \t")) for origin, line in _filled(lines, name)]
     if not entries:
         raise InputError(f"{name} holds no prompts")
-    return entries
+    _check_names(list(names), name, columns)
+    return list(_without_repeated_ids(entries))
+
+
+def _detect(lines: Sequence[str], columns: Columns, named_text: bool) -> str:
+    """A name that says text needs stronger signs of another format than a pipe does."""
+    first = [line for line in lines if line.strip()][:3]
+    sure_of_text = named_text and columns.prompt is None
+    if _JSON_PROMPT.match(first[0]):
+        return "jsonl"
+    if not sure_of_text and (_JSON_START.match("\n".join(first)) or any(map(_JSON_PROMPT.match, first))):
+        return "jsonl"
+    if columns.prompt is not None or starts_as_table(lines, columns.sources):
+        return "csv"
+    return "csv" if not sure_of_text and has_table_shape(lines, columns.sources) else "text"
 
 
 def _filled(lines: Sequence[str], name: str) -> Iterator[tuple[str, str]]:
@@ -55,46 +71,61 @@ def _filled(lines: Sequence[str], name: str) -> Iterator[tuple[str, str]]:
 def _unfenced(lines: list[str]) -> list[str]:
     """Blanks a Markdown code fence that was copied along with the data. Line numbers stay."""
     filled = [at for at, line in enumerate(lines) if line.strip()]
-    first, last = filled[0], filled[-1]
-    if lines[first].startswith("```") and lines[last].strip() == "```":
-        return ["" if at in (first, last) else line for at, line in enumerate(lines)]
+    if filled and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
+        return ["" if at in (filled[0], filled[-1]) else line for at, line in enumerate(lines)]
     return lines
 
 
-def _looks_like_table(lines: Sequence[str]) -> bool:
-    """Detects a table in a .txt file or a pipe, without taking prose that contains "prompt" for a header."""
-    header = find_header(lines)
-    if header is None:
-        return False
-    return header.delimiter == "\t" or (header.at == 0 and not any(" " in name for name in header.names))
+def _table_entries(lines: Sequence[str], name: str, columns: Columns, names: dict[str, None]) -> Iterator[PromptEntry]:
+    """Also collects the columns' names in `names`."""
+    for row in read_rows(lines, name, columns.sources):
+        names.update((key, None) for key, _ in row.cells)
+        entry = parse_row(f"{name}, line {row.line}", row.cells, columns, from_table=True)
+        yield replace(entry, error=row.error) if row.error else entry
 
 
-def _json_entry(line: str, origin: str) -> PromptEntry:
-    wanted = 'each line must be one JSON object, such as {"prompt": "12+34="}'
-    if line.lstrip().startswith("["):
-        raise InputError(f"{origin}: {wanted}, not an array")
+def _json_entries(lines: Sequence[str], name: str, columns: Columns, names: dict[str, None]) -> Iterator[PromptEntry]:
+    """Also collects the fields' names in `names`."""
+    for at, (origin, line) in enumerate(_filled(lines, name)):
+        if at == 0 and line.lstrip().startswith("["):
+            raise InputError(f"{origin}: {_ONE_OBJECT}, not an array")
+        try:
+            record = _json_object(line)
+            names.update(dict.fromkeys(record))
+            yield parse_row(origin, list(record.items()), columns)
+        except InputError as error:
+            yield PromptEntry(origin, error=str(error))
+
+
+def _json_object(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise InputError(f"{origin}: {wanted} (column {error.colno}: {error.msg})") from error
+        raise InputError(f"{_ONE_OBJECT} (column {error.colno}: {error.msg})") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin}: a number is too long, or the nesting is too deep") from error
+        raise InputError("a number is too long, or the nesting is too deep") from error
     if not isinstance(record, dict):
-        raise InputError(f"{origin}: {wanted}, not a bare value")
-    text, ids = _field(record, "prompt", origin), _field(record, "prompt_token_ids", origin)
-    if text is None and ids is None:
-        raise InputError(f"{origin}: no 'prompt' or 'prompt_token_ids' in {reprlib.repr(record)}")
-    if text is not None and not isinstance(text, str):
-        raise InputError(f"{origin}: prompt must be a string, got {reprlib.repr(text)}")
-    if ids is not None and not (isinstance(ids, list) and all(type(token) is int for token in ids)):
-        raise InputError(f"{origin}: prompt_token_ids must be a list of integers, got {reprlib.repr(ids)}")
-    if not (text if ids is None else ids):
-        raise InputError(f"{origin}: the prompt is empty")
-    return PromptEntry(origin, text, ids)
+        raise InputError(f"{_ONE_OBJECT}, not {'an array' if isinstance(record, list) else 'a bare value'}")
+    return record
 
 
-def _field(record: dict[str, object], name: str, origin: str) -> object:
-    values = [value for key, value in record.items() if key.strip().casefold() == name]
-    if len(values) > 1:
-        raise InputError(f"{origin}: more than one field is named {name!r}")
-    return values[0] if values else None
+def _check_names(names: Sequence[str], name: str, columns: Columns) -> None:
+    folded = set(map(fold, names))
+    for wanted in columns.keep:
+        if wanted != "*" and fold(wanted) not in folded:
+            raise InputError(f"--keep-column: {name} has no column named {wanted!r}, only {reprlib.repr(names)}")
+    if unused := unused_settings(names, columns):
+        note(
+            f"{name}: not used as a setting: {', '.join(map(repr, unused))}. "
+            "A row's settings go in sampling_params, and its system message in messages."
+        )
+
+
+def _without_repeated_ids(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
+    """Marks the repeats as bad, since readers of OpenAI's format find a result by its `custom_id` alone."""
+    first: dict[str, PromptEntry] = {}
+    for entry in entries:
+        own = entry.carried.get("custom_id") if entry.body else None
+        if own is not None and (earlier := first.setdefault(repr(own), entry)) is not entry:
+            entry = replace(entry, error=f"custom_id {reprlib.repr(own)} is also that of {earlier.origin}")
+        yield entry

@@ -1,6 +1,6 @@
 """Streams answers to the terminal. All prompts run together, and are shown one after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -8,11 +8,11 @@ import typer
 
 from loopserve.cli.answer_view import AnswerView, show_legend, show_scores
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import Job
-from loopserve.cli.prompt_files import PromptEntry
+from loopserve.cli.job import Job, Task
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal
 from loopserve.outputs import RequestOutput
+from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -26,18 +26,18 @@ def introduce(terminal: Terminal, engine: "EngineProtocol") -> None:
     show_legend(terminal, engine.num_loops)
 
 
-def stream_answers(engine: "EngineProtocol", job: Job) -> None:
+def stream_answers(engine: "EngineProtocol", job: Job, tasks: Sequence[Task]) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     tally = Tally(engine, job.params)
-    with deferred_interrupt() as interrupt, closing(job.run(engine, interrupt)) as new_outputs:
-        outputs = _LatestOutputs(new_outputs, tally)
-        for index, entry in enumerate(job.entries):
+    with deferred_interrupt() as interrupt, closing(job.run(engine, tasks, interrupt)) as new_outputs:
+        outputs = _LatestOutputs(new_outputs, tally, tasks)
+        for index, task in enumerate(tasks):
             if interrupt:
                 break
             terminal.line()
-            terminal.line(f"> {_heading(entry)}", "bold")
-            _show_request(terminal, engine, job, outputs, index)
+            terminal.line(f"> {task.entry.label}", "bold")
+            _show_request(terminal, engine, task.params, outputs, index)
             outputs.forget(index)
     terminal.line()
     for line in tally.lines():
@@ -50,8 +50,8 @@ def stream_answers(engine: "EngineProtocol", job: Job) -> None:
 class _LatestOutputs:
     """Steps the engine on behalf of the answer on screen, and keeps the latest output of all others."""
 
-    def __init__(self, new_outputs: Iterator[tuple[int, RequestOutput]], tally: Tally) -> None:
-        self._new_outputs, self._tally = new_outputs, tally
+    def __init__(self, new_outputs: Iterator[tuple[int, RequestOutput]], tally: Tally, tasks: Sequence[Task]) -> None:
+        self._new_outputs, self._tally, self._tasks = new_outputs, tally, tasks
         self._latest: dict[int, RequestOutput] = {}
 
     def follow(self, index: int) -> Iterator[RequestOutput]:
@@ -59,7 +59,7 @@ class _LatestOutputs:
         if index in self._latest:
             yield self._latest[index]
         for source, output in self._new_outputs:
-            self._tally.add(output)
+            self._tally.add(output, self._tasks[source].params)
             self._latest[source] = output
             if source == index:
                 yield output
@@ -68,8 +68,10 @@ class _LatestOutputs:
         self._latest.pop(index, None)
 
 
-def _show_request(terminal: Terminal, engine: "EngineProtocol", job: Job, outputs: _LatestOutputs, index: int) -> None:
-    params, output = job.params, None
+def _show_request(
+    terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, outputs: _LatestOutputs, index: int
+) -> None:
+    output = None
     for number in range(params.n):
         if params.n > 1:
             terminal.line(f"sample {number + 1} of {params.n}", "dim")
@@ -87,7 +89,3 @@ def _show_request(terminal: Terminal, engine: "EngineProtocol", job: Job, output
     if output is not None and output.prompt_logprobs is not None:
         top = params.prompt_logprobs or 0
         show_scores(terminal, "prompt token", output.prompt_token_ids, output.prompt_logprobs, top)
-
-
-def _heading(entry: PromptEntry) -> str:
-    return entry.text or " ".join(map(str, entry.token_ids or ()))

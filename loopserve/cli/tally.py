@@ -19,6 +19,7 @@ class Tally:
 
     def __init__(self, engine: "EngineProtocol", params: SamplingParams) -> None:
         self._max_loops = params.max_loops or engine.num_loops
+        self._model_loops = engine.num_loops
         self._record_bytes = engine.info.record_bytes
         self._prelude = engine.info.shape.prelude
         self._copies_kv = engine.config.kv_layout == "copy"
@@ -26,11 +27,14 @@ class Tally:
         self._tokens = 0
         self._positions = 0
         self._loops = 0
+        self._full_loops = 0
         self._begun: dict[str, set[int]] = {}
         """For each running request, the samples that have a token."""
         self._errors: list[str] = []
 
-    def add(self, output: RequestOutput) -> None:
+    def add(self, output: RequestOutput, params: SamplingParams | None = None) -> None:
+        """`params` are the prompt's own settings, if it has any."""
+        max_loops = self._max_loops if params is None else params.max_loops or self._model_loops
         self._ended = time.perf_counter()
         begun = self._begun.setdefault(output.request_id, set())
         if output.finished:
@@ -44,6 +48,7 @@ class Tally:
                 depths = depths[1:]
             self._positions += len(depths)
             self._loops += sum(depths)
+            self._full_loops += len(depths) * max_loops
             if output.finished and sample.finish_reason == "error":
                 self._errors.append(str(sample.stop_reason))
 
@@ -52,18 +57,26 @@ class Tally:
         return f"{count(self._tokens, 'token')} in {seconds:.2f} s, {self._tokens / seconds:,.1f} tokens/s"
 
     def brief(self) -> str:
-        if not self._positions or self._max_loops == 1:
+        if not self._positions or self._limit() == 1:
             return self.speed()
-        return f"{self.speed()}, mean loops {self._mean():.2f} of {self._max_loops}, KV saved {self._saved():.0%}"
+        return f"{self.speed()}, mean loops {self._mean():.2f} of {self._limit():g}, KV saved {self._saved():.0%}"
 
     def lines(self) -> list[str]:
         if not self._positions:
             return [self.speed(), "No mean loops or KV saved: both count from an answer's second token"]
-        return [self.speed(), f"mean loops {self._mean():.2f} of {self._max_loops}", self._kv()]
+        return [self.speed(), f"mean loops {self._mean():.2f} of {self._limit():g}", self._kv()]
+
+    def add_errors(self, messages: list[str]) -> None:
+        """Counts answers that failed before the job was resumed."""
+        self._errors += messages
 
     def raise_errors(self) -> None:
         if self._errors:
             raise LoopserveError(f"{count(len(self._errors), 'answer')} failed. The first: {self._errors[0]}")
+
+    def _limit(self) -> float:
+        """The mean of `max_loops`, which prompts may set for themselves."""
+        return round(self._full_loops / self._positions, 2)
 
     def _mean(self) -> float:
         return self._loops / self._positions
@@ -74,12 +87,13 @@ class Tally:
 
     def _records(self) -> tuple[int, int]:
         """The records that generated positions took, and those that they would have taken at full depth."""
-        return self._loops + self._positions * self._prelude, self._positions * (self._max_loops + self._prelude)
+        prelude = self._positions * self._prelude
+        return self._loops + prelude, self._full_loops + prelude
 
     def _kv(self) -> str:
-        if self._max_loops == 1:
+        if self._limit() == 1:
             return "KV saved 0%: with one loop there is none to skip"
         if self._copies_kv:
             return "KV saved 0%: --kv-layout copy stores the skipped loops too"
         used, full = (decimal(records * self._record_bytes) for records in self._records())
-        return f"KV saved {self._saved():.0%} on generated tokens ({used} vs {full} at {self._max_loops} loops each)"
+        return f"KV saved {self._saved():.0%} on generated tokens ({used} vs {full} at {self._limit():g} loops each)"

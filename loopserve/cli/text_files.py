@@ -1,20 +1,16 @@
 """Turns a file into lines, whichever program saved it."""
 
-import codecs
 import re
 import sys
 from pathlib import Path
+
+import chardet
 
 from loopserve.cli.terminal import InputError, note
 
 STANDARD_STREAM = Path("-")
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 # Western text has an accent here and there. Cyrillic, Greek or CJK code pages give whole words of high bytes.
@@ -42,38 +38,24 @@ def read_lines(path: Path) -> list[str]:
 
 
 def _decode(data: bytes, name: str) -> str:
-    declared = _declared_encoding(data)
-    encoding = declared or "utf-8"
+    sample = data + data[:64]  # chardet forgives a broken character at the very end, so the data must not end there
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1, no_match_encoding="utf-8")
+    encoding = found["encoding"] or "utf-8"
+    # Nearly any bytes are valid Windows-1252, so damaged UTF-8 and other scripts would run as garbled prompts.
+    if encoding == "Windows-1252" and not _is_western(data):
+        encoding = "utf-8"
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        if declared is None and (text := _western(data)) is not None:
-            note(f"{name} is not UTF-8, so it is read as Windows-1252.")
-            return text
         line = _last_line(data[: error.start].decode(encoding, "replace"))
         raise InputError(f"{name}, line {line}: not valid {encoding.upper()}. Save the file as UTF-8 text") from error
+    if encoding == "Windows-1252":
+        note(f"{name} is not UTF-8, so it is read as Windows-1252.")
+    return text
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for encoding, marks in _MARKS.items():
-        if data.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows by a zero in every other byte.
-    even, odd = data[0:512:2], data[1:512:2]
-    for encoding, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > len(high) / 2 and not low.count(0):
-            return encoding
-    return None
-
-
-def _western(data: bytes) -> str | None:
-    """The text in Windows-1252, unless it looks like damaged UTF-8 or like another code page."""
-    if not data.decode("utf-8", "ignore").isascii() or _OTHER_CODE_PAGE.search(data):
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
+def _is_western(data: bytes) -> bool:
+    return not data.isascii() and data.decode("utf-8", "ignore").isascii() and not _OTHER_CODE_PAGE.search(data)
 
 
 def _last_line(text: str) -> int:

@@ -55,6 +55,7 @@ def test_results_keep_the_order_of_the_input(run, source, target):
     assert len(quick.pop("exit_depths")) == 3
     assert quick == {
         "prompt_index": 1,
+        "id": "2",
         "prompt": "12+34=",
         "text": "46",
         "token_ids": [*b"46", 256],

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -120,3 +121,62 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path):
     for path in (tmp_path / "absent.txt", tmp_path):
         with pytest.raises(InputError, match="cannot read"):
             read_prompts(path)
+
+
+def outcome(path: str | Path) -> list | str:
+    try:
+        return [entry.prompt for entry in read_prompts(path)]
+    except InputError as error:
+        return str(error).replace(str(path), "standard input") if path != "-" else str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        *(("in.csv", data) for data in TABLES.values()),
+        ("in.csv", "row id,prompt,expected answer\n1,a,b\n"),
+        ("in.csv", "id, prompt\n1, a\n"),
+        ("in.csv", "My sums\n\nprompt\n1+1=\n"),
+        ("in.csv", "id,question\n1,a\n2,b\n"),
+        ("in.jsonl", '{"messages": [{"role": "user", "content": "a"}]}'),
+        ("in.jsonl", '{"custom_id": "a", "body": {"prompt": "a"}}'),
+        ("in.jsonl", '{"question": "a"}\n'),
+        ("in.jsonl", 'oops\n{"prompt": "a"}\n'),
+        ("in.jsonl", '```json\n{"prompt": "a"}\n```\n'),
+        ("in.json", '[\n  {\n    "prompt": "a"\n  }\n]'),
+        ("in.json", '{\n  "prompt": "a"\n}'),
+        ("in.json", '["a", "b"]'),
+        ("in.txt", "Hello, world\nGoodbye, moon\n"),
+        ("in.txt", "Be quick, prompt, and polite\nb\n"),
+        ("in.txt", "[INST] a\n{braces} stay\n"),
+        ("in.txt", "1,000+1=\n2,000+2=\n"),
+    ],
+)
+def test_a_pipe_reads_as_the_file_does(tmp_path, monkeypatch, name, data):
+    data = data.encode() if isinstance(data, str) else data
+    (tmp_path / name).write_bytes(data)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert outcome("-") == outcome(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1+1=",
+        "a\x1b[2J\x01é",
+        '<meta charset="windows-1252"> é',
+        '<meta charset="utf-16"> ab',
+        '<?xml version="1.0" encoding="UTF-16"?>é',
+        "# coding: latin-1 é",
+        "%PDF-1.4 is which format, señor?",
+        "a" * 300_000 + "é",
+    ],
+    ids=lambda text: ascii(text[:24]),
+)
+def test_what_a_prompt_says_does_not_change_its_encoding(tmp_path, text):
+    for encoding in ("utf-8", "utf-16"):
+        assert read(tmp_path, "in.txt", text.encode(encoding))[0].text == text
+
+
+def test_a_late_accent_is_read_as_windows_1252(tmp_path):
+    assert read(tmp_path, "in.txt", ("1+1=\n" * 60_000 + "café").encode("cp1252"))[-1].text == "café"

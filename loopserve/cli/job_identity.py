@@ -1,0 +1,58 @@
+"""Everything that decides a job's results, so that --resume can refuse to mix two jobs in one file."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from loopserve.cli.job import Job
+from loopserve.config import EngineConfig
+from loopserve.params import SamplingParams
+
+# A job that ran out of memory or lost its machine must be able to go on with other values of these.
+_MAY_CHANGE = {
+    *("device", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
+    *("kv_layout", "enable_prefix_caching", "enforce_eager", "async_scheduling", "command_route", "speculate"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout"),
+}
+_BLOCKS, _BLOCK_BYTES = 64, 1 << 16
+
+
+def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
+    """Plain JSON values, by the name that a refusal shows. Defaults are left out, so a new setting changes nothing."""
+    rows = ((row.text, row.token_ids, row.messages, row.settings, row.body, row.error is None) for row in job.entries)
+    identity = {
+        "the input": _digest(json.dumps(row).encode() for row in rows),
+        "the ids or kept columns": _digest(json.dumps(row.carried).encode() for row in job.entries),
+        "--chat": job.chat or job.system is not None,
+        "--system": job.system,
+    }
+    for given, default in ((config, EngineConfig()), (job.params, SamplingParams())):
+        for name in {item.name for item in fields(default)} - _MAY_CHANGE:
+            if (value := getattr(given, name)) != getattr(default, name):
+                identity[f"--{name.replace('_', '-')}"] = value
+    if config.model != "demo" and (folder := Path(config.model).expanduser()).is_dir():
+        identity["--model"] = _digest(_samples_of(folder))
+    result: dict[str, Any] = json.loads(json.dumps(identity, default=str))
+    return result
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _samples_of(folder: Path) -> Iterable[bytes]:
+    """Blocks from all over a checkpoint's files. They tell retrained weights apart, and survive a copy or a move."""
+    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
+        size = path.stat().st_size
+        yield f"{path.name} {size}".encode()
+        with path.open("rb") as file:
+            for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                file.seek(start)
+                yield file.read(_BLOCK_BYTES)

@@ -1,0 +1,155 @@
+"""Turns a prompt's results into lines of JSON or CSV."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from loopserve.cli.job import Task
+from loopserve.cli.openai_batch import failed_line
+from loopserve.cli.prompt_rows import PromptEntry
+from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
+
+# JSON allows these raw, but terminals obey some of them and `str.splitlines` breaks at others.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some locales also take the full-width forms
+_RESULT_FIELDS = {
+    *("prompt_index", "sample_index", "prompt", "messages", "prompt_token_ids", "text", "token_ids", "exit_depths"),
+    *("finish_reason", "error", "token_logprobs", "logprobs", "prompt_logprobs"),
+}
+_OPENAI_FIELDS = {"id", "response", "error"}
+
+
+class ResultFormat(Protocol):
+    header: str
+
+    def lines(self, task: Task, output: RequestOutput) -> list[str]:
+        """What the prompt has finished so far."""
+
+    def skipped(self, index: int, entry: PromptEntry) -> list[str]:
+        """What stands for a bad row."""
+
+
+class JsonLines:
+    """A line for each sample. A request in OpenAI's batch format gets one line in that format."""
+
+    header = ""
+
+    def lines(self, task: Task, output: RequestOutput) -> list[str]:
+        if task.openai is None:
+            return [_json(_record(task, output, sample)) + "\n" for sample in _finished(output)]
+        if len(_finished(output)) < len(output.outputs):
+            return []
+        return [_openai_line(task.openai.result_line(task.index, output), task.entry)]
+
+    def skipped(self, index: int, entry: PromptEntry) -> list[str]:
+        if entry.body is None:
+            return []
+        return [_openai_line(failed_line(index, "invalid_request", str(entry.error)), entry)]
+
+
+class Csv:
+    """A row for each sample, with the fields of JSON Lines as columns."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        scores = any(task.params.logprobs is not None for task in tasks)
+        prompt_scores = any(task.params.prompt_logprobs is not None for task in tasks)
+        wanted = {
+            "prompt_index": True,
+            "sample_index": any(task.params.n > 1 for task in tasks),
+            **{name: True for task in tasks for name in _carried(task.entry)},
+            "prompt": True,
+            "messages": any(task.entry.messages is not None for task in tasks),
+            "prompt_token_ids": prompt_scores or any(task.entry.token_ids is not None for task in tasks),
+            **dict.fromkeys(("text", "token_ids", "exit_depths", "finish_reason", "error"), True),
+            "token_logprobs": scores,
+            "logprobs": scores,
+            "prompt_logprobs": prompt_scores,
+        }
+        self._columns = [name for name, is_wanted in wanted.items() if is_wanted]
+        self.header = "\ufeff" + _csv_row(self._columns)  # without the mark, Excel assumes the local code page
+
+    def lines(self, task: Task, output: RequestOutput) -> list[str]:
+        records = (_record(task, output, sample) for sample in _finished(output))
+        return [_csv_row(map(record.get, self._columns)) for record in records]
+
+    def skipped(self, index: int, entry: PromptEntry) -> list[str]:
+        return []
+
+
+def _finished(output: RequestOutput) -> list[CompletionOutput]:
+    return [sample for sample in output.outputs if sample.finish_reason not in (None, "abort")]
+
+
+def _json(value: object) -> str:
+    """The server gives long lists as generators."""
+    return json.dumps(value, ensure_ascii=False, default=list).translate(_ESCAPES)
+
+
+def _openai_line(line: dict[str, object], entry: PromptEntry) -> str:
+    return _json({"id": line["id"], "custom_id": None} | _carried(entry, _OPENAI_FIELDS) | line) + "\n"
+
+
+def _csv_row(values: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(map(_cell, values))
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    """A spreadsheet would run text that starts like a formula, and takes a leading apostrophe to mean text."""
+    if not isinstance(value, str):
+        return "" if value is None else _json(value)
+    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+
+
+def _carried(entry: PromptEntry, taken: set[str] = _RESULT_FIELDS) -> dict[str, object]:
+    """The fields that come through from the input. One that is named like a result's field gets a prefix."""
+    carried = {}
+    for name, value in entry.carried.items():
+        free = name
+        while free in taken or (free != name and free in entry.carried):
+            free = f"input_{free}"
+        carried[free] = value
+    return carried
+
+
+def _record(task: Task, output: RequestOutput, sample: CompletionOutput) -> dict[str, object]:
+    entry = task.entry
+    record: dict[str, object] = {"prompt_index": task.index}
+    if len(output.outputs) > 1:
+        record["sample_index"] = sample.index
+    record |= _carried(entry)
+    record["prompt"] = entry.text
+    if entry.messages is not None:
+        record["messages"] = entry.messages
+    if entry.token_ids is not None or output.prompt_logprobs is not None:
+        record["prompt_token_ids"] = output.prompt_token_ids
+    record |= {
+        "text": sample.text,
+        "token_ids": sample.token_ids,
+        "exit_depths": sample.exit_depths,
+        "finish_reason": sample.finish_reason,
+    }
+    if sample.finish_reason == "error":
+        record["error"] = sample.stop_reason
+    if sample.logprobs is not None:
+        record["token_logprobs"] = [_finite(value) for value in sample.token_logprobs]
+        record["logprobs"] = [_candidates(position) for position in sample.logprobs]
+    if output.prompt_logprobs is not None:
+        record["prompt_logprobs"] = [None if at is None else _candidates(at) for at in output.prompt_logprobs]
+    return record
+
+
+def _candidates(position: dict[int, Logprob]) -> list[dict[str, object]]:
+    return [
+        {"token_id": token, "token": score.decoded_token, "logprob": _finite(score.logprob), "rank": score.rank}
+        for token, score in sorted(position.items(), key=lambda item: item[1].rank)
+    ]
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None
