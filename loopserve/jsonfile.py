@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,16 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
+def regular_file(path: Path) -> os.stat_result:
+    """Opening a named pipe would wait for ever, and a device may never end."""
+    if not stat.S_ISREG((status := path.stat()).st_mode):
+        raise CheckpointError(f"{path} cannot be read: it is not a regular file")
+    return status
+
+
 def read_text(path: Path) -> str:
     try:
+        regular_file(path)
         data = path.read_bytes()
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing") from None

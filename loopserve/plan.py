@@ -31,6 +31,8 @@ class SequenceGroup:
     prompt: Ints
     params: SamplingParams
     max_tokens: int
+    limited_by_pool: bool = False
+    """Whether `max_tokens` is what the KV pool holds, because the request set none."""
     max_loops: int
     prelude: int = 0
     """1 if the model has a prelude and a coda."""

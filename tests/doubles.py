@@ -62,6 +62,7 @@ class SimulatedGpu(Platform):
     has_graphs = True
     run_ahead = 3
     speculates = True
+    uses_host_memory = False
 
     def __init__(self, stable=True, late=True):
         super().__init__()

@@ -33,6 +33,11 @@ def stall(engine, until, tokens=3):
     return stalled
 
 
+def write_unchecked(engine, name, tensor):
+    """Write a weight that an update would refuse."""
+    engine.executor.write_weight(name, tensor, set())
+
+
 def assert_same(output, reference, device="cpu"):
     """Bit for bit on a GPU, and up to float32 rounding on a CPU."""
     tolerance = 0 if device == "cuda" else 1e-4

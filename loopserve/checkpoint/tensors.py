@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from loopserve.checkpoint.layout import INDEX, file_names, weight_files
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import refuse_lfs_pointer
+from loopserve.jsonfile import refuse_lfs_pointer, regular_file
 
 if TYPE_CHECKING:
     import torch
@@ -29,23 +29,31 @@ class TensorFiles:
         self.dtypes: dict[str, str] = {}
         """The dtypes have safetensors' names, such as "BF16"."""
         self._contents: dict[Path, list[str]] = {}
+        self._stamps: dict[Path, tuple[int, ...]] = {}
         self._bytes = 0
         for name, listed in weight_files(folder, file_names(folder), str(folder)).items():
             self._add(folder / name, listed)
 
     def read(self, progress: bool = False) -> Iterator[tuple[str, "torch.Tensor"]]:
-        """Each tensor once, on the CPU. A tensor may be a view of its mapped file, so copy what must outlive that."""
+        """Each tensor once, on the CPU. A file that has changed since its header was checked is refused."""
         with _progress(self._bytes, progress) as advance:
             for path, names in self._contents.items():
+                self._require_unchanged(path)
                 with _open(path, "pt") as file:
                     for name in names:
-                        if _describe(file, name) != (self.shapes[name], self.dtypes[name]):
-                            raise CheckpointError(f"{path} changed while it was being loaded")
-                        tensor = file.get_tensor(name)
+                        try:
+                            tensor = file.get_tensor(name)
+                        finally:
+                            self._require_unchanged(path)
                         yield name, tensor
                         advance(tensor.nbytes)
 
+    def _require_unchanged(self, path: Path) -> None:
+        if _stamp(path) != self._stamps[path]:
+            raise CheckpointError(f"{path} changed while it was being loaded")
+
     def _add(self, path: Path, listed: list[str] | None) -> None:
+        self._stamps[path] = _stamp(path)
         with _open(path, "numpy") as file:
             names = file.keys()
             if listed is not None:
@@ -58,6 +66,15 @@ class TensorFiles:
             self._bytes += path.stat().st_size
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Empty if the file is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _describe(file: Any, name: str) -> tuple[tuple[int, ...], str]:
     entry = file.get_slice(name)
     return tuple(entry.get_shape()), entry.get_dtype()
@@ -68,9 +85,11 @@ def _open(path: Path, framework: str) -> Iterator[Any]:
     """safetensors checks that the header is sound, and that its tensors cover the rest of the file exactly."""
     try:
         # safetensors reports every failure to open as a missing file.
+        regular_file(path)
         with path.open("rb") as raw:
             refuse_lfs_pointer(path, raw.read(64))
-        with safe_open(path, framework=framework) as file:
+        # A mapped file that another process truncates, as `cp` does, would kill this one with SIGBUS.
+        with safe_open(path, framework=framework, backend="pread") as file:
             yield file
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing") from None

@@ -47,6 +47,7 @@ class InputProcessor:
             prompt=np.array(tokens, np.int32),
             params=params,
             max_tokens=max_tokens,
+            limited_by_pool=params.max_tokens is None and len(tokens) + max_tokens < self._context,
             max_loops=max_loops + prelude,
             prelude=prelude,
             stop_tokens=self._stop_tokens(params, chat="messages" in fields),

@@ -18,16 +18,18 @@ _log = logging.getLogger("loopserve.engine")
 def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
     """A warning if the machine has a GPU that could not be used, since the CPU is far slower."""
     reason = why_no_gpu() if config.device == "auto" else None
-    records = info.capacity.records
+    records, slots, rows = info.capacity.records, info.capacity.slots, info.capacity.prefill_rows
+    is_reduced = (slots, rows) != (config.max_num_seqs, config.max_num_batched_tokens)
     _log.log(
         logging.WARNING if reason and has_nvidia_gpu() else logging.INFO,
-        "Loaded %r on %s%s in %s. The KV cache holds %s tokens at full depth, in %.2f GiB.%s",
+        "Loaded %r on %s%s in %s. The KV cache holds %s tokens at full depth, in %.2f GiB.%s%s",
         str(config.model),
         worker.platform.name,
         f", as the first of {config.ranks} ranks," if config.ranks > 1 else "",
         str(worker.dtype).removeprefix("torch."),
         f"{records // (info.shape.num_loops + info.shape.prelude):,}",
         records * info.record_bytes / 2**30,
+        f" Memory allows {slots} samples and {rows} prefill rows at once." if is_reduced else "",
         f" No GPU is used, because {reason}." if reason else "",
     )
 

@@ -1,6 +1,7 @@
 """A request's samples: from tokens to text, finish reasons and outputs."""
 
 import hashlib
+import logging
 import weakref
 from dataclasses import dataclass, field
 from typing import cast
@@ -10,6 +11,10 @@ from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, R
 from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
+
+POOL_IS_FULL = "the KV pool holds no longer sample: raise kv_cache_memory_bytes, or set max_tokens"
+
+_log = logging.getLogger("loopserve.engine")
 
 
 def noise_key(seed: int, index: int) -> int:
@@ -48,7 +53,9 @@ class Sample(Sequence):
                 self.finish("stop")
                 return
         if len(data.token_ids) == self.group.max_tokens:
-            self.finish("length")
+            if self.group.limited_by_pool:
+                _log.warning("A sample was cut at %d tokens, because %s", len(data.token_ids), POOL_IS_FULL)
+            self.finish("length", POOL_IS_FULL if self.group.limited_by_pool else None)
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
         """Every sample ends through this."""

@@ -1,10 +1,12 @@
 """Writing new weights into a running engine."""
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
@@ -12,6 +14,7 @@ from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
+from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import some
 
 _check = Checker(CheckpointError)
@@ -33,6 +36,8 @@ def named_tensor(entry: object) -> tuple[str, Tensor]:
         raise _check.refuse("each entry of the weights", "a name and a tensor", entry)
     if entry[1].is_meta:
         raise CheckpointError(f"the tensor {entry[0]!r} is on the meta device, so it has no values")
+    if entry[1].layout != torch.strided:
+        raise CheckpointError(f"the tensor {entry[0]!r} is sparse: pass a dense one")
     return entry[0], entry[1]
 
 
@@ -59,40 +64,48 @@ class WeightUpdater:
             )
 
     def checked(self, source: NamedTensors) -> Update:
-        """A folder or a collection is checked whole, now. A stream is checked as it is read."""
+        """A folder or a collection is checked whole, now. Of a stream, only the first tensor is."""
         entries = open_weights(source)
         if isinstance(entries, TensorFiles):
             self._loader.check_files(entries, whole=False)
-            return Update(entries.read(), entries.read())
-        if isinstance(entries, Collection):
-            pairs = list(self._each_checked(entries))
-            return Update(pairs, pairs)
-        return Update(self._each_checked(entries), None)
+            if sum(1 for _ in self._each_checked(entries.read())):
+                return Update(entries.read(), entries.read())
+        elif isinstance(entries, Collection):
+            if pairs := list(self._each_checked(entries)):
+                return Update(pairs, pairs)
+        elif first := list(itertools.islice(stream := self._each_checked(entries), 1)):
+            # `chain` would hold on to a list, and so to a tensor that the caller may want to free.
+            return Update(itertools.chain(iter(first), stream), None)
+        raise CheckpointError("the update holds no weights")
 
     def write(self, update: Update) -> None:
         """No tick may be queued. The caller's iterator is read outside the engine's own CUDA stream and modes."""
-        executor = self._executor
+        executor, has_begun = self._executor, False
         written: set[str] = set()
         try:
             executor.stage_weights(update.ahead or ())
             for name, tensor in update.pairs:
                 if update.ahead is None:
                     executor.stage_weights([(name, tensor)])
+                has_begun = True  # before the copy, which may be interrupted half way
                 executor.write_weight(name, tensor, written)
         except BaseException:
-            if written:  # some weights are new, so the rest must be too
+            if has_begun:  # some weights are new, so the rest must be too
                 self.unwritten |= self._loader.targets.keys()
             raise
         finally:
-            if written:
-                self.unwritten -= written
-                self.version += 1
-                self._on_change()
-            executor.drop_staged()
-        if not written:
-            raise CheckpointError("the update holds no weights")
+            with interrupts_held():
+                if has_begun:
+                    self.unwritten -= written
+                    self.version += 1
+                    self._on_change()
+                executor.drop_staged()
 
     def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
+        """Leaves out the buffers that the engine computes for itself."""
         for name, tensor in map(named_tensor, entries):
-            self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)
-            yield name, tensor
+            if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is not None:
+                dtype = self._loader.targets[own].view.dtype
+                if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
+                    raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
+                yield name, tensor

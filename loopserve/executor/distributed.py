@@ -16,7 +16,7 @@ from torch import Tensor
 
 from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig
-from loopserve.errors import ConfigError, EngineStateError
+from loopserve.errors import ConfigError
 from loopserve.executor import launch, rendezvous
 from loopserve.executor.channel import TICK
 from loopserve.executor.group import WorkerGroup
@@ -111,7 +111,7 @@ class DistributedExecutor(Executor):
         if not self._release.alive:
             return
         try:
-            with suppress(EngineStateError):  # the workers may be gone already
+            with suppress(RuntimeError):  # the workers may be gone already, or the device have failed
                 if hasattr(self.worker, "runner"):
                     self.finish_ticks()
                 with self.group.deadline(_HANGS):

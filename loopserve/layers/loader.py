@@ -22,7 +22,7 @@ def some(names: Iterable[str]) -> str:
 
 
 class Slice(NamedTuple):
-    """A rank's part of a checkpoint tensor. It is a view, so the rest of a mapped file is never read."""
+    """A rank's part of a checkpoint tensor."""
 
     dimension: int
     start: int

@@ -20,8 +20,6 @@ class Region(ABC):
     resident: bool
     stable: bool = False
     """Whether the address survives a release, and with it any graph that holds it."""
-    on_host: bool = False
-    """Host memory has nowhere to be offloaded to, so it keeps its own contents."""
 
     @abstractmethod
     def release(self) -> None:
@@ -36,7 +34,6 @@ class TorchRegion(Region):
     """Memory from PyTorch's allocator."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.on_host = device.type == "cpu"
         try:
             self.data = torch.empty(size, dtype=torch.uint8, device=device)
         except RuntimeError as error:

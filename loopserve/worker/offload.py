@@ -90,7 +90,7 @@ class Offloader:
         self._restored: list[Region] = []
 
     def offloads_kv(self, mode: str) -> bool:
-        return mode == "offload" and not self._regions.kv.on_host
+        return mode == "offload" and not self._platform.uses_host_memory
 
     def save(self, mode: str, weights: str, in_use: InUse | None) -> bool:
         """The first step of a suspend. Returns whether the memory will come back at the same addresses."""
@@ -164,7 +164,7 @@ class Offloader:
 
     def _leaving(self, mode: str, weights: str) -> list[Region]:
         regions, leaving = self._regions, []
-        if weights == "discard" or (weights == "offload" and not regions.weights.on_host):
+        if weights == "discard" or (weights == "offload" and not self._platform.uses_host_memory):
             leaving.append(regions.weights)
         if mode == "recompute" or self.offloads_kv(mode):
             leaving += [regions.kv, regions.work]

@@ -3,16 +3,15 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-import psutil
 import torch
 from torch import Tensor
 
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.ops import Ops, reference
+from loopserve.worker.host_memory import available_host_memory
 from loopserve.worker.memory import Region, TorchRegion
 
 CPU_KV_SHARE = 0.25  # of the memory that is left
@@ -33,6 +32,8 @@ class Platform:
     """The default. A CPU is not batch-invariant, so drafts would change the bits of a request that runs alone."""
     row_cost, launch_cost = 1 / 10, 5e6
     """What one more row costs, as a share of reading the weights, and what launching a layer costs, in bytes read."""
+    uses_host_memory = True
+    """Whether the device's memory is the host's, so that there is nowhere to offload to."""
     host_sharers = 1
     """The ranks that take their KV from this machine's memory."""
 
@@ -68,7 +69,7 @@ class Platform:
 
     def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         """The bytes that KV may take, when the engine already holds `held` and will also need `buffers`."""
-        return int((_available_host_memory() - buffers) * CPU_KV_SHARE / self.host_sharers)
+        return int((available_host_memory() - buffers) * CPU_KV_SHARE / self.host_sharers)
 
     def graph_pool(self) -> Any:
         raise NotImplementedError
@@ -94,6 +95,7 @@ class CudaPlatform(Platform):
         self.name = f"{torch.cuda.get_device_name(device)} ({device})"
         self._stream = torch.cuda.Stream(device)
         self.maps_memory = can_map(device)
+        self.uses_host_memory = bool(torch.cuda.get_device_properties(device).is_integrated)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -128,6 +130,8 @@ class CudaPlatform(Platform):
 
     def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
+        if self.uses_host_memory:  # the driver counts the page cache as taken, and knows of no container's limit
+            free = available_host_memory()
         return min(int(total * utilization) - held, free - GPU_MARGIN) - buffers
 
     def graph_pool(self) -> Any:
@@ -184,15 +188,9 @@ def choose_device(name: object) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if int(number or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+        reason = f"PyTorch sees {torch.cuda.device_count()} CUDA devices" if torch.cuda.is_available() else why_no_gpu()
+        raise ConfigError(f"device {name!r} is not available: {reason}")
     device = torch.device("cuda", int(number) if number else torch.cuda.current_device())
     if torch.cuda.get_device_capability(device)[0] < 8:
         raise ConfigError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need compute capability 8.0")
     return device
-
-
-def _available_host_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # a container's limit
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available

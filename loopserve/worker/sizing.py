@@ -13,6 +13,7 @@ from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
 MAX_WINDOW = 4
+MOST_HALVINGS = 3
 
 
 def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
@@ -69,8 +70,19 @@ def plan_capacity(
                 f"the least is {(loops + capacity.spare_records) * record_bytes}"
             )
         return capacity
-    buffers = measure(lambda allocate: Workspace(allocate, shape, within(budget), dtype, record_bytes))
-    budget = platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
+
+    def left_for_kv(capacity: Capacity) -> int:
+        buffers = measure(lambda allocate: Workspace(allocate, shape, capacity, dtype, record_bytes))
+        return platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
+
+    for _ in range(MOST_HALVINGS):  # on a small card, the default batch's buffers would crowd out the KV
+        if left_for_kv(within(budget)) >= budget // 2:
+            break
+        if config.max_num_seqs == EngineConfig.max_num_seqs:
+            longest = replace(longest, slots=max(1, longest.slots // 2))
+        if config.max_num_batched_tokens == EngineConfig.max_num_batched_tokens:
+            longest = replace(longest, prefill_rows=longest.prefill_rows // 2)
+    budget = left_for_kv(within(budget))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
     capacity = within(min(budget, useful))
     if capacity.tokens_in_pool(loops) < 2:

@@ -8,7 +8,7 @@ import torch
 
 from loopserve import ConfigError, SamplingParams
 from tests.checkpoints import OURO_RANDOM
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, write_unchecked
 
 PROMPTS = ["96+149-30=", "512+333+101-7=", "how many loops?!", "96+149+4="]
 SETTINGS = [
@@ -138,7 +138,7 @@ def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm
     embedding = llm.engine.worker.spec.embedding.clone()
     used = {5, 6, 7, *wanted.outputs[0].token_ids}
     embedding[[token for token in range(len(embedding)) if token not in used]] = torch.nan
-    llm.engine.update_weights({"model.embed_tokens.weight": embedding})
+    write_unchecked(llm.engine, "model.embed_tokens.weight", embedding)
     llm.engine.add_request("a", [5, 6, 7], params)
     state, spoilt, last = llm.engine.worker.runner.state, False, None
     while llm.engine.has_unfinished_requests():

@@ -12,7 +12,7 @@ from loopserve import EngineStateError, SamplingParams
 from loopserve.engine.request import Request
 from loopserve.ops import reference
 from tests.doubles import SimulatedGpu
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, write_unchecked
 
 SUM, WORKING = "96+149-30=", "245-30=215"
 GREEDY = SamplingParams(temperature=0)
@@ -155,7 +155,7 @@ def test_logits_that_are_not_finite_end_that_sample_alone(make_llm, device):
     llm = make_llm(device=device)
     embedding = llm.engine.worker.spec.embedding.clone()
     embedding[ord("x")] = torch.nan
-    llm.engine.update_weights({"model.embed_tokens.weight": embedding})
+    write_unchecked(llm.engine, "model.embed_tokens.weight", embedding)
     broken, fine = (output.outputs[0] for output in llm.generate(["x+1=", SUM], GREEDY))
     assert (broken.finish_reason, broken.token_ids) == ("error", [])
     assert "not finite" in broken.stop_reason

@@ -9,6 +9,7 @@ from loopserve.ops import reference
 from loopserve.scheduler.prefix_cache import PrefixCache
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.worker.graphs import Graphs
+from tests.driving import write_unchecked
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +108,7 @@ def test_a_model_that_gives_nan_everywhere_does_not_pass_for_equal(check, monkey
 
     def poisoned(engine, config):
         start(engine, config)
-        engine.update_weights({"model.norm.weight": torch.full((128,), torch.nan)})
+        write_unchecked(engine, "model.norm.weight", torch.full((128,), torch.nan))
 
     monkeypatch.setattr(Engine, "__init__", poisoned)
     with pytest.raises(CheckpointError, match="not finite"):

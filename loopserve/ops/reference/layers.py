@@ -121,7 +121,7 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
 
 def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
     count = int(state.counts.computed)
-    state.gate[:count] = (state.hidden[state.rows.hidden_row[:count]] * weight.float()).sum(1) + bias.float()
+    state.gate[:count] = (_loop_states(state)[state.rows.hidden_row[:count]] * weight.float()).sum(1) + bias.float()
 
 
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:

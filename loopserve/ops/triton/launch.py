@@ -8,11 +8,15 @@ a wait.
 """
 
 import os
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +24,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from loopserve.errors import ConfigError
 from loopserve.ops.cuda import build
 from loopserve.ops.tiles import GpuInfo
 
@@ -56,7 +61,22 @@ def compiling() -> Iterator[bool]:
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
     if options.get("PDL"):
         options["launch_pdl"] = True
-    kernel.run(*args, grid=grid, warmup=build.ahead.get(None) is not None, **options)
+    try:
+        # Fusing a multiply with an add changes the last bit, so it is not left to Triton's default or the environment.
+        kernel.run(*args, grid=grid, warmup=build.ahead.get(None) is not None, enable_fp_fusion=True, **options)
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        if missing := missing_prerequisite():
+            raise ConfigError(f'Triton needs {missing}; or pass device="cpu"') from error
+        raise
+
+
+def missing_prerequisite() -> str | None:
+    """Triton builds its launchers in C. This is asked only after a failure, since its cache may hold them all."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "a C compiler: install gcc or clang, or set CC to one that exists"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return f"Python's headers: install a package such as python{sysconfig.get_python_version()}-dev"
+    return None
 
 
 @triton.jit

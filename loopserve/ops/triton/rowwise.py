@@ -187,12 +187,13 @@ def _exit_gate(
     weight: Pointer,
     bias: Pointer,
     gate: Pointer,
+    PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
-        x = tl.load(hidden + tl.load(hidden_row + row) * WIDTH + at, at < WIDTH, 0.0)
+        x = tl.load(hidden + tl.load(hidden_row + row) * PITCH + at, at < WIDTH, 0.0)
         logit = tl.sum(x * tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32))
         tl.store(gate + row, logit + tl.load(bias).to(tl.float32))
 
@@ -207,6 +208,7 @@ def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
         weight,
         bias,
         state.gate,
+        PITCH=state.hidden.shape[1],
         **row_shape(state),
     )
 

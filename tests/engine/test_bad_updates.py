@@ -1,0 +1,97 @@
+"""Weight updates that are refused or cut short: the engine never serves a mixture, and the process lives."""
+
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loopserve import CheckpointError, EngineStateError, SamplingParams
+from loopserve.layers.weights import Target
+from tests.checkpoints import DEMO
+
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
+WEIGHTS = load_file(DEMO / "model.safetensors")
+
+
+def assert_untouched(llm):
+    assert llm.engine.stats().weight_version == 0
+    llm.engine.resume()
+    assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
+
+
+def in_form(form, tensors, folder):
+    if form == "folder":
+        save_file(tensors, folder / "model.safetensors")
+    return {"mapping": tensors, "stream": iter(tensors.items()), "folder": folder}[form]
+
+
+@pytest.mark.parametrize("form", ["mapping", "folder", "stream"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e300])
+def test_weights_that_are_not_finite_are_refused(make_llm, device, tmp_path, form, value):
+    llm, bad = make_llm(device=device), WEIGHTS[NORM].double()
+    bad[77] = value
+    before = {} if form == "stream" else {HEAD: WEIGHTS[HEAD].roll(1, 0)}
+    with pytest.raises(CheckpointError, match=f"{NORM}.* holds NaN, infinity or a value too large"):
+        llm.engine.update_weights(in_form(form, before | {NORM: bad}, tmp_path))
+    assert_untouched(llm)
+
+
+@pytest.mark.parametrize("form", ["mapping", "folder", "stream"])
+@pytest.mark.parametrize("tensors", [{}, {"model.rotary_emb.inv_freq": torch.ones(4)}, {"nothing": torch.ones(1)}])
+def test_an_update_with_nothing_to_write_wakes_nothing(make_llm, tmp_path, form, tensors):
+    llm = make_llm(device="simulated")
+    llm.engine.suspend()
+    with pytest.raises(CheckpointError, match=r"no weights|no part of the model"):
+        llm.engine.update_weights(in_form(form, tensors, tmp_path))
+    assert not llm.engine.worker.regions.weights.resident and "weights" in llm.engine.suspend_manager.asleep
+    assert_untouched(llm)
+
+
+def test_ctrl_c_within_the_first_tensor_leaves_no_old_version_and_no_old_prefix(make_llm, monkeypatch):
+    llm, store = make_llm(), Target.store
+    llm.generate("12+34=")
+
+    def interrupted(target, tensor):
+        store(target, tensor)
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Target, "store", interrupted)
+        llm.engine.update_weights({HEAD: WEIGHTS[HEAD].roll(1, 0)})
+    stats = llm.engine.stats()
+    assert (stats.weight_version, stats.records_cached) == (1, 0) and HEAD in llm.engine.updater.unwritten
+    with pytest.raises(EngineStateError, match="incomplete"):
+        llm.generate("12+34=")
+    llm.engine.update_weights(DEMO)
+    assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
+
+
+@pytest.mark.parametrize("how", ["truncated", "overwritten", "removed"])
+def test_a_file_that_changes_during_an_update_is_refused(make_llm, monkeypatch, tmp_path, how):
+    llm, store = make_llm(), Target.store
+    path = shutil.copyfile(DEMO / "model.safetensors", tmp_path / "model.safetensors")
+    os.utime(path, (0, 0))
+
+    def change_and_store(target, tensor):
+        if how == "removed":
+            path.unlink(missing_ok=True)
+        else:
+            path.write_bytes(b"" if how == "truncated" else (DEMO / "model.safetensors").read_bytes())
+        store(target, tensor)
+
+    monkeypatch.setattr(Target, "store", change_and_store)
+    with pytest.raises(CheckpointError, match="changed while it was being loaded"):
+        llm.engine.update_weights(tmp_path)
+    assert not llm.engine.weights_complete
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json", "config.json"])
+def test_a_named_pipe_is_refused_and_not_waited_for(make_llm, tmp_path, name):
+    llm = make_llm()
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        llm.engine.update_weights(tmp_path)
+    assert_untouched(llm)

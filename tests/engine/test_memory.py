@@ -1,0 +1,122 @@
+"""Budgets on small cards, in containers and where the GPU's memory is the host's, and closing a failed device."""
+
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from loopserve import SamplingParams
+from loopserve.bench.shapes import SHAPES
+from loopserve.config import EngineConfig
+from loopserve.layers.kv_cache import KVCache
+from loopserve.layers.weights import WeightMap
+from loopserve.models import model_from_config
+from loopserve.worker import platform
+from loopserve.worker.host_memory import available_host_memory
+from loopserve.worker.memory import measure
+from loopserve.worker.sizing import plan_capacity
+from loopserve.worker.workspace import Workspace
+from tests.doubles import SimulatedGpu
+from tests.driving import finish
+
+GIB = 2**30
+
+
+def card(monkeypatch, total, free, uses_host_memory=False):
+    """A simulated GPU with a real one's budget."""
+    gpu = SimulatedGpu()
+    gpu.uses_host_memory = uses_host_memory
+    gpu.kv_budget = lambda *arguments: platform.CudaPlatform.kv_budget(gpu, *arguments)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, total))
+    return gpu
+
+
+def nanbeige_on(monkeypatch, total, **options):
+    """The capacity, and the bytes of everything."""
+    model = model_from_config(SHAPES["nanbeige-4.2-3b"])
+    held = measure(lambda allocate: model.build(WeightMap(allocate, torch.bfloat16)))
+    kv_cache, gpu = KVCache(model.shape, torch.bfloat16), card(monkeypatch, total, total - held - GIB // 2)
+    capacity = plan_capacity(EngineConfig(**options), kv_cache, torch.bfloat16, gpu, held)
+    work = measure(lambda allocate: Workspace(allocate, model.shape, capacity, torch.bfloat16, kv_cache.record_bytes))
+    return capacity, held + work + capacity.records * kv_cache.record_bytes
+
+
+def test_the_default_batch_shrinks_to_fit_a_small_card_and_only_there(monkeypatch):
+    small, taken = nanbeige_on(monkeypatch, 12 * GIB)
+    assert 32 <= small.slots < 256 and 256 <= small.prefill_rows < 2048
+    assert small.positions > 4096 and taken <= 0.9 * 12 * GIB
+    large, _ = nanbeige_on(monkeypatch, 24 * GIB)
+    assert (large.slots, large.prefill_rows) == (256, 2048)
+
+
+def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):
+    capacity, _ = nanbeige_on(monkeypatch, 12 * GIB, max_num_seqs=200)
+    assert capacity.slots == 200 and capacity.prefill_rows < 2048
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "left"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": 5}, 1000),
+        ("0::/", {"memory.max": 800, "memory.current": 700, "memory.stat": "anon 1\ninactive_file 50"}, 150),
+        ("0::/hidden", {"memory.max": 5000, "memory.current": 100}, 1000),
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 400, "a/memory.current": 100}, 300),
+        ("5:cpu:/\n4:memory:/x", {"memory/memory.limit_in_bytes": 600, "memory/memory.usage_in_bytes": 650}, 0),
+        (None, {}, 1000),
+    ],
+)
+def test_a_containers_budget_leaves_out_what_it_uses(monkeypatch, tmp_path, cgroup, files, left):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": cgroup} if cgroup else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert available_host_memory(tmp_path) == left
+
+
+@pytest.mark.parametrize("driver_says", [0, 100 * GIB])
+def test_a_gpu_that_uses_host_memory_follows_the_hosts_and_offloads_no_copy(make_llm, monkeypatch, driver_says):
+    monkeypatch.setattr(platform, "available_host_memory", lambda: platform.GPU_MARGIN + 2**25)
+    engine = make_llm(device=card(monkeypatch, 128 * GIB, driver_says, uses_host_memory=True)).engine
+    stats = engine.stats()
+    assert 2**24 < stats.records_total * stats.record_bytes < 2**25
+    engine.add_request("a", "96+149-30=", SamplingParams(temperature=0))
+    for _ in range(10):
+        engine.step()
+    engine.suspend("offload")
+    offloader = engine.worker.offloader
+    assert offloader.host_kv.held_bytes == offloader.host_weights.held_bytes == 0
+    engine.resume()
+    assert finish(engine)["a"].outputs[0].text == "245-30=215"
+    engine.suspend("recompute", weights="discard")
+    assert not any(region.resident for region in engine.worker.regions)
+
+
+def test_a_sample_that_the_pool_cuts_says_so(make_llm, caplog):
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
+    cut = make_llm(kv_cache_memory_bytes=80 * 2048).generate("1+1=", params)[0].outputs[0]
+    assert cut.finish_reason == "length" and "KV pool" in cut.stop_reason
+    assert f"cut at {len(cut.token_ids)} tokens" in caplog.text
+    caplog.clear()
+    whole = make_llm(max_model_len=10).generate("1+1=", params)[0].outputs[0]
+    assert (whole.finish_reason, whole.stop_reason, caplog.text) == ("length", None, "")
+
+
+def test_close_frees_what_it_can_after_a_device_error(make_llm, caplog):
+    def broken(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    gpu = SimulatedGpu(late=False)
+    llm = make_llm(device=gpu)
+    llm.engine.suspend()
+    llm.engine.resume()
+    worker = llm.engine.worker
+    gpu.fence = gpu.synchronize = worker.regions.weights.release = broken
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        llm.generate("1+1=")
+    gpu.queued.clear()
+    llm.close()
+    assert [region.resident for region in worker.regions] == [True, False, False]
+    assert worker.runner.graphs.missing and worker.offloader.host_weights.held_bytes == 0
+    assert "illegal memory access" in caplog.text
