@@ -73,6 +73,10 @@ def _stages(component: Any) -> list[dict[str, Any]]:
     return [] if component is None else _flatten(json.loads(component.__getstate__()))
 
 
+def is_byte_level(backend: tokenizers.Tokenizer) -> bool:
+    return any(stage["type"] == "ByteLevel" for stage in _stages(backend.pre_tokenizer) + _stages(backend.decoder))
+
+
 def max_token_chars(backend: tokenizers.Tokenizer) -> int | None:
     """The most input characters that one token stands for, or None if there is no limit."""
     model = backend.model

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import Any, Self
 import tokenizers
 
 from loopserve.checks import Checker
-from loopserve.errors import CheckpointError, InvalidRequestError
-from loopserve.jsonfile import read_json, read_text
+from loopserve.errors import InvalidRequestError
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.pieces import Pieces, max_token_chars
 from loopserve.text.stream import StopStrings, TextStream
+from loopserve.text.tokenizer_files import read_tokenizer
 
 _ALWAYS_SHOWN = ("<think>", "</think>")
 _LONGEST_BLANK_PROMPT = 16  # a longer prompt is taken to hold text, so that no stream has to read it all
@@ -23,7 +22,7 @@ _shared_stops = lru_cache(maxsize=16)(StopStrings)
 
 
 class Tokenizer:
-    """Text to token ids and back, exactly as `tokenizer.json` says. Threads may share one."""
+    """Text to token ids and back, as the checkpoint's files say. Threads may share one."""
 
     named_tokens: Mapping[str, str]
     """The text of `eos_token`, `bos_token` and the like."""
@@ -44,7 +43,8 @@ class Tokenizer:
         self._template = template
         specials = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         self._all_pieces = Pieces(backend)
-        self._plain_pieces = Pieces(backend, {id_ for text, id_ in specials.items() if text not in _ALWAYS_SHOWN})
+        self._hidden = frozenset((text, id_) for text, id_ in specials.items() if text not in _ALWAYS_SHOWN)
+        self._plain_pieces = Pieces(backend, {id_ for _, id_ in self._hidden})
         self.named_tokens = named_tokens
         eos = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         self.eos_token_ids = frozenset(() if eos is None else [eos])
@@ -53,17 +53,10 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, assistant_role: str = "assistant") -> Self | None:
-        """The tokenizer of a checkpoint, or None if it has no `tokenizer.json`."""
-        path = folder / "tokenizer.json"
-        if not os.path.lexists(path):
+        """The tokenizer of a checkpoint, or None if it has neither `tokenizer.json` nor a vocabulary with merges."""
+        if (found := read_tokenizer(folder)) is None:
             return None
-        text = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True)) | _named_tokens(config)
+        backend, config, named = found
         return cls(backend, ChatTemplate(folder, config, named, assistant_role), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -83,6 +76,20 @@ class Tokenizer:
             raise InvalidRequestError(f"the tokenizer cannot encode the prompt: {error}") from error
         ids: list[int] = encoding.ids
         return ids
+
+    def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode(text)` starts in `text`, even if the tokenizer normalises it or adds tokens."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, reached = [0], 0
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            spelt = self.token_text(token)
+            if not end:  # an added token has no span
+                start = reached
+            elif reached <= end and "\ufffd" not in spelt and text.startswith(spelt, reached):
+                start, end = reached, reached + len(spelt)  # the library's span may be trimmed, or a neighbour's
+            starts.append(max(starts[-1], min(start, reached)))
+            reached = max(reached, end)
+        return starts[1:]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """`<think>` and `</think>` are never skipped. Ids that the tokenizer lacks give no text."""
@@ -110,17 +117,8 @@ class Tokenizer:
         """A stream for the text that follows a prompt. Stop strings are looked for in that text alone."""
         pieces = self._plain_pieces if skip_special_tokens else self._all_pieces
         blank = len(prompt_ids) <= _LONGEST_BLANK_PROMPT and not any(pieces[id_] for id_ in prompt_ids)
-        return TextStream(pieces, _shared_stops(tuple(stop)) if stop else None, opens_text=blank)
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Entries such as `eos_token`. Files give each as a string, or as an object with `content`."""
-    named = {}
-    for name, value in config.items():
-        match value:
-            case str(text) | {"content": str(text)} if name.endswith("_token"):
-                named[name] = text
-    return named
+        stops = _shared_stops(tuple(stop), self._hidden if skip_special_tokens else ()) if stop else None
+        return TextStream(pieces, stops, opens_text=blank)
 
 
 def _end_of_turn_ids(template: ChatTemplate, specials: Mapping[str, int]) -> frozenset[int]:

@@ -87,8 +87,10 @@ def test_eos_comes_from_either_file(tmp_path):
     assert samples.load(tmp_path).eos_token_ids == frozenset()
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "</s>"}}))
     assert samples.load(tmp_path, eos_token=None).eos_token_ids == {1}
-    assert samples.load(tmp_path, eos_token="<|end|>").eos_token_ids == {2}
-    assert samples.load(tmp_path, eos_token="<not a token>").eos_token_ids == frozenset()
+    assert samples.load(tmp_path, eos_token="<|end|>").eos_token_ids == {1}  # as in transformers, the older file wins
+    assert samples.load(tmp_path, eos_token="<|end|>", added_tokens_decoder={}).eos_token_ids == {2}
+    added = samples.load(tmp_path, eos_token="<new>", added_tokens_decoder={})
+    assert added.eos_token_ids == set(added.encode("<new>")) == {samples.byte_level().get_vocab_size()}
 
 
 def test_no_text_packs_tighter_than_the_bound(pair):

@@ -1,0 +1,104 @@
+"""The ways in which a checkpoint's files describe its tokenizer, with transformers as the oracle."""
+
+import json
+
+import pytest
+from tokenizers import pre_tokenizers
+
+from loopserve.errors import CheckpointError
+from loopserve.text import Tokenizer
+from tests.text import samples
+
+TEXTS = ["ab abc", " ab", "<s>ab</s> ab<|end|>ba", "a <new> b<more>  <pad>c <img>", "e\u0301 12\n  ab", "a <|end|> b"]
+TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}{{ image_token }}"
+NAMED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<s>", "pad_token": "</s>"}
+LLAMA = NAMED | {"tokenizer_class": "LlamaTokenizerFast"}
+LISTED = {str(id_): {"content": text, "special": True} for id_, text in enumerate(samples.SPECIALS)}
+
+
+def write(folder, backend, family="llama", older=None, added=None, **config):
+    files = {
+        "config": {"model_type": family},
+        "tokenizer_config": {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE} | config,
+        "special_tokens_map": older,
+        "added_tokens": added,
+    }
+    for name, content in files.items():
+        if content is not None:
+            (folder / f"{name}.json").write_text(json.dumps(content))
+    backend.save(str(folder / "tokenizer.json"))
+
+
+def assert_as_transformers(folder):
+    from transformers import AutoTokenizer
+
+    ours, oracle = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    for text in TEXTS:
+        assert ours.encode(text) == (ids := oracle.encode(text)), text
+        assert ours.decode(ids) == oracle.decode(ids, skip_special_tokens=True), text
+    chat = [{"role": "user", "content": "ab"}]
+    assert ours.render_chat(chat) == oracle.apply_chat_template(chat, tokenize=False)
+    assert ours.eos_token_ids == {oracle.eos_token_id} - {None}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"added_tokens_decoder": {"1000": {"content": "<more>"}, "999": {"content": "<new>", "special": True}}},
+        {"added_tokens_decoder": {"2": {"content": "<|end|>", "special": True, "lstrip": True, "rstrip": True}}},
+        {"added_tokens_decoder": {"999": {"content": "<new>", "special": False}}, "eos_token": "<new>"},
+        {"pad_token": "<pad>", "eos_token": "<new>", "additional_special_tokens": ["<more>"]},
+        {"eos_token": {"__type": "AddedToken", "content": "<new>", "lstrip": True}},
+        {"extra_special_tokens": {"image_token": "<img>"}},
+        {"extra_special_tokens": ["<more>", "<new>"]},
+        {"eos_token": "</s>", "older": {"eos_token": {"content": "<|end|>"}, "additional_special_tokens": ["<new>"]}},
+        {"added_tokens_decoder": LISTED, "eos_token": "</s>", "older": {"eos_token": "<new>", "bos_token": "<s>"}},
+        {"added": {"<more>": 269, "<new>": 268}, "eos_token": "<new>"},
+        {"split_special_tokens": True},
+        NAMED | {"add_bos_token": True, "add_eos_token": True},
+        LLAMA,
+    ],
+    ids=str,
+)
+def test_tokens_from_the_other_files(tmp_path, files):
+    write(tmp_path, samples.byte_level(), **files)
+    assert_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_bos_token": False}])
+def test_llamas_class_decides_where_a_space_is_put(tmp_path, settings):
+    write(tmp_path, samples.byte_fallback(), **LLAMA | settings)
+    assert_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("stated", ["Qwen2Tokenizer", "PreTrainedTokenizerFast", None])
+def test_qwens_class_normalises_and_splits(tmp_path, family, stated):
+    write(tmp_path, samples.byte_level(), family, tokenizer_class=stated, **NAMED)
+    assert_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tokenizer_class": "Qwen2Tokenizer"}, {"add_bos_token": True, "add_prefix_space": True}, {"add_eos_token": True}],
+)
+def test_a_vocabulary_and_merges(tmp_path, settings):
+    backend = samples.byte_level()
+    write(tmp_path, backend, added_tokens_decoder=LISTED, **NAMED | {"tokenizer_class": "GPT2Tokenizer"} | settings)
+    (tmp_path / "tokenizer.json").unlink()
+    backend.model.save(str(tmp_path))
+    assert_as_transformers(tmp_path)
+
+
+def test_gpt2s_class_does_not_undo_the_splitting_that_the_file_has(tmp_path):
+    backend = samples.byte_level()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), backend.pre_tokenizer])
+    write(tmp_path, backend, tokenizer_class="GPT2Tokenizer")
+    assert Tokenizer.load(tmp_path).encode("a  1") == [backend.token_to_id(token) for token in ("a", "ĠĠ", "1")]
+
+
+@pytest.mark.parametrize("entry", [[], {"x": {"content": "a"}}, {"9": {}}, {"9": {"content": 3}}])
+def test_a_malformed_list_of_tokens_is_refused(tmp_path, entry):
+    write(tmp_path, samples.byte_level(), added_tokens_decoder=entry)
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json.*malformed"):
+        Tokenizer.load(tmp_path)
