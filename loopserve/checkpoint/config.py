@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from loopserve.checkpoint.location import base_folder
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.jsonfile import read_json
@@ -20,10 +21,10 @@ check = Checker(CheckpointError)
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The contents of `config.json`. Each override replaces a whole top-level entry."""
+    """The contents of `config.json`, or of an adapter's base's. Each override replaces a whole top-level entry."""
     if overrides is not None and not isinstance(overrides, Mapping):
         raise Checker(ConfigError).refuse("hf_overrides", "a mapping of config names to values", overrides)
-    return {**read_json(folder / "config.json"), **(overrides or {})}
+    return {**read_json(base_folder(folder) / "config.json"), **(overrides or {})}
 
 
 def eos_token_ids(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:

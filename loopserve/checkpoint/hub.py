@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from loopserve.checkpoint.layout import INDEX, file_names, weight_files
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, INDEX, file_names, is_adapter, weight_files
 from loopserve.errors import CheckpointError
 
 _SMALL_FILES = (
@@ -19,9 +19,14 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    ADAPTER_CONFIG,
     INDEX,
 )
+_ESSENTIAL = "config.json", "tokenizer.json", "tokenizer_config.json"
+"""A cached copy must have those of these that its repository has."""
+_OLDER_VOCABULARY = "vocab.json", "merges.txt"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
 
 
@@ -45,10 +50,11 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
         return folder
 
     names = {file.rfilename for file in info.siblings or () if "/" not in file.rfilename}
-    if "config.json" not in names:
+    if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
+    small = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
     with _explained(repo, revision):
-        folder = _download(repo, revision, _SMALL_FILES, tqdm_class=_NoBar)
+        folder = _download(repo, revision, small, tqdm_class=_NoBar)
     accept(folder)
     if weights:
         _fetch_weights(repo, folder, names)
@@ -67,9 +73,12 @@ def _fetch_weights(repo: str, folder: Path, names: set[str]) -> None:
 
 
 def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+    """Other clients fetch only the files that they read, so a copy serves without the optional ones."""
     try:
-        folder = _download(repo, revision, _SMALL_FILES, local_files_only=True)
-        needed = ["config.json", *(weight_files(folder, file_names(folder), repo) if weights else ())]
+        folder = _download(repo, revision, _ESSENTIAL, local_files_only=True)
+        names = file_names(folder)
+        needed = [ADAPTER_CONFIG if is_adapter(names) else "config.json"]
+        needed += weight_files(folder, names, repo) if weights else ()
     except (OSError, ValueError):
         return None
     return folder if all((folder / name).exists() for name in needed) else None

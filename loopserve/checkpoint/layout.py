@@ -8,6 +8,8 @@ from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _ONE_OF_SEVERAL = re.compile(r"-of-(?!0*1\.)\d+\.safetensors$")
@@ -20,11 +22,20 @@ def file_names(folder: Path) -> list[str]:
         raise CheckpointError(f"the folder {folder} cannot be read: {error.strerror}") from error
 
 
+def is_adapter(names: Collection[str]) -> bool:
+    """Whether these top-level files are a PEFT adapter's, with no whole model beside it."""
+    weights = (name for name in names if name.endswith((".safetensors", INDEX)))
+    return ADAPTER_CONFIG in names and all(name.startswith(_ADAPTER_PREFIX) for name in weights)
+
+
 def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:
     """Maps each weight file's name to the tensors to take from it, or to None for all.
 
-    `names` lists the top-level files of the checkpoint that errors call `label`. Only the index has to be in `folder`.
+    `names` lists the top-level files of the checkpoint that errors call `label`.
+    Only the JSON files must be in `folder`.
     """
+    if not is_adapter(names) and (stated := _stated_file(folder, names)):
+        return {stated: None} if _is_shard_name(stated) else {**_read_index(folder / stated)}
     if _SINGLE in names:  # as in transformers, which can leave an index behind when it saves over a sharded model
         return {_SINGLE: None}
     if INDEX in names:
@@ -40,6 +51,16 @@ def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, 
             "Convert the weights to safetensors."
         )
     raise CheckpointError(f"{label} has no weights: it needs {_SINGLE}, or {INDEX} and its shards")
+
+
+def _stated_file(folder: Path, names: Collection[str]) -> str | None:
+    """The file or index that config.json names in place of the usual ones."""
+    stated = read_json(folder / "config.json", optional=True).get("transformers_weights")
+    if stated is None:
+        return None
+    if not (isinstance(stated, str) and stated in names and _is_shard_name(stated.removesuffix(".index.json"))):
+        raise CheckpointError(f"transformers_weights={stated!r} in config.json is not a safetensors file in its folder")
+    return stated
 
 
 def _read_index(path: Path) -> dict[str, list[str]]:

@@ -5,8 +5,10 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
+from loopserve.jsonfile import read_json
 
 _DEMO = Path(__file__).parent.parent / "demo"
 _HOW = "Pass a folder that holds config.json and the safetensors files, a Hub id such as ByteDance/Ouro-1.4B, or demo."
@@ -22,8 +24,40 @@ def locate(
     """The folder of "demo", of a local checkpoint or of a Hub id, which is downloaded if need be.
 
     `accept` sees the folder once the config and tokenizer are there, and may raise before any weights are fetched.
-    A `Path` is never taken for a Hub id or for the demo.
+    A `Path` is never taken for a Hub id or for the demo. The base of an adapter is downloaded with it.
     """
+    folder = _locate(model, revision, weights, accept)
+    if weights:
+        base_folder(folder, weights=True)
+    return folder
+
+
+def base_folder(folder: Path, *, weights: bool = False) -> Path:
+    """The folder of the model that an adapter was trained on. Any other checkpoint is its own base."""
+    if not os.path.lexists(path := folder / ADAPTER_CONFIG) or not is_adapter(file_names(folder)):
+        return folder
+    config = read_json(path)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not name:
+        raise Checker(CheckpointError).refuse(f"base_model_name_or_path in {path}", "a folder or a Hub id", name)
+    try:
+        base = _locate(name, None if os.path.lexists(name) else revision, weights, None)
+    except CheckpointError as error:
+        raise CheckpointError(f"base_model_name_or_path in {path} names a model that cannot be had: {error}") from error
+    if is_adapter(file_names(base)):
+        raise CheckpointError(f"base_model_name_or_path in {path} names {name}, which is an adapter too")
+    return base
+
+
+def tokenizer_folder(folder: Path) -> Path:
+    """An adapter that has no tokenizer of its own uses its base's."""
+    own = any(os.path.lexists(folder / name) for name in ("tokenizer.json", "vocab.json"))
+    return folder if own else base_folder(folder)
+
+
+def _locate(
+    model: str | os.PathLike[str], revision: str | None, weights: bool, accept: Callable[[Path], object] | None
+) -> Path:
     check = Checker(CheckpointError)
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise check.refuse("model", "a folder, a Hub id or 'demo'", model)

@@ -244,7 +244,7 @@ def _load(executor: Executor) -> ModelInfo:
     worker, model = executor.worker, executor.worker.model
     with worker.platform.active():
         try:
-            tokenizer = Tokenizer.load(worker.folder, model.assistant_role)
+            tokenizer = Tokenizer.load(worker.tokenizer_folder, model.assistant_role)
             eos = model.stop_tokens.union(
                 eos_token_ids(worker.folder, worker.hf_config), tokenizer.eos_token_ids if tokenizer else ()
             )

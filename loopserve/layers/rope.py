@@ -1,4 +1,4 @@
-"""RoPE's frequencies: plain, or with Llama 3's scaling."""
+"""RoPE's frequencies: plain, or with linear, YaRN or Llama 3's scaling."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,16 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint.config import check, factor
+from loopserve.checkpoint.config import check, factor, flag
 from loopserve.errors import CheckpointError
+
+_KINDS = "default", "linear", "dynamic", "yarn", "llama3"
+
+
+class LinearScaling(NamedTuple):
+    """All channels are slowed by `factor`."""
+
+    factor: float
 
 
 class Llama3Scaling(NamedTuple):
@@ -24,35 +32,76 @@ class Llama3Scaling(NamedTuple):
     context: float
 
 
+class YarnScaling(NamedTuple):
+    """As Llama 3's, but the blend is linear in the channel's index, and `truncate` rounds its ends outward."""
+
+    factor: float
+    low: float
+    high: float
+    context: float
+    truncate: bool
+
+
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: Llama3Scaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    score_scale: float = 1.0
+    """A factor on attention scores. YaRN lengthens Q and K, each by its square root."""
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> Self:
-        theta, scaling = factor(config, "rope_theta", 10000.0), None
-        for name in ("rope_scaling", "rope_parameters"):
-            rope = config.get(name) or {}
-            if not isinstance(rope, Mapping):
-                raise check.refuse(f"{name} in config.json", "an object", rope)
-            kind = rope.get("rope_type", rope.get("type", "default"))
-            if kind not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-                raise CheckpointError(
-                    f"{name}={dict(rope)!r} in config.json is not supported: only plain RoPE and Llama 3's scaling are"
-                )
-            theta = factor(rope, "rope_theta", theta)
-            if kind == "llama3":
-                names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-                scaling = Llama3Scaling(*(factor(rope, each) for each in names))
-                if scaling.high <= scaling.low:
-                    raise CheckpointError("high_freq_factor in config.json must be above low_freq_factor")
-        return cls(theta, scaling)
+    def read(cls, config: Mapping[str, Any], max_positions: int) -> Self:
+        name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers chooses
+        rope = config.get(name) or {}
+        if not isinstance(rope, Mapping):
+            raise check.refuse(f"{name} in config.json", "an object", rope)
+        if isinstance(rope.get("full_attention"), Mapping):  # settings by layer type
+            rope = rope["full_attention"]
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in _KINDS or rope.get("partial_rotary_factor", 1) != 1:
+            raise CheckpointError(
+                f"{name}={dict(rope)!r} in config.json is not supported: RoPE must turn all of a head's channels, "
+                f"and be of one of the types {', '.join(_KINDS)}"
+            )
+        theta = factor(rope, "rope_theta", factor(config, "rope_theta", 10000.0))
+        if kind in ("default", "dynamic"):  # dynamic scaling only starts beyond the model's positions
+            return cls(theta)
+        if kind == "linear":
+            return cls(theta, LinearScaling(factor(rope, "factor")))
+        original = "original_max_position_embeddings"
+        context = factor(config, original, factor(rope, original, max_positions))
+        if kind == "yarn":
+            if theta <= 1:
+                raise check.refuse("rope_theta in config.json", "above 1 for YaRN", theta)
+            slower = factor(rope, "factor", max_positions / context)
+            turns = factor(rope, "beta_slow", 1), factor(rope, "beta_fast", 32)
+            scaling = YarnScaling(slower, *turns, context, flag(rope, "truncate", True))
+            return cls(theta, scaling, factor(rope, "attention_factor", _yarn_length(rope, slower)) ** 2)
+        slower, low, high = (factor(rope, each) for each in ("factor", "low_freq_factor", "high_freq_factor"))
+        if high <= low:
+            raise CheckpointError("high_freq_factor in config.json must be above low_freq_factor")
+        return cls(theta, Llama3Scaling(slower, low, high, context))
 
     def frequencies(self, head_dim: int) -> Tensor:
-        plain = torch.reciprocal(self.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim))
-        if self.scaling is None:
-            return plain
-        slower, low, high, context = self.scaling
-        kept = ((context * plain / math.tau - low) / (high - low)).clamp(0, 1)
-        return torch.lerp(plain / slower, plain, kept)
+        channels = torch.arange(0, head_dim, 2, device="cpu").float()
+        plain = torch.reciprocal(self.theta ** (channels / head_dim))
+        match self.scaling:
+            case LinearScaling(slower):
+                return plain / slower
+            case Llama3Scaling(slower, low, high, context):
+                kept = ((context * plain / math.tau - low) / (high - low)).clamp(0, 1)
+                return torch.lerp(plain / slower, plain, kept)
+            case YarnScaling(slower, low, high, context, truncate):
+                first, last = (head_dim / 2 * math.log(context / turns / math.tau, self.theta) for turns in (high, low))
+                if truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, head_dim - 1)
+                return torch.lerp(plain, plain / slower, ((channels / 2 - first) / (last - first or 0.001)).clamp(0, 1))
+        return plain
+
+
+def _yarn_length(rope: Mapping[str, Any], slower: float) -> float:
+    growth = 0.1 * math.log(max(slower, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * factor(rope, "mscale")) / (1 + growth * factor(rope, "mscale_all_dim"))
+    return 1 + growth

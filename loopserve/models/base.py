@@ -1,7 +1,7 @@
 """What a model family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from loopserve.config import ModelShape, Shard
@@ -15,6 +15,10 @@ class Model(ABC):
     """Tokens that end a text although the checkpoint's files may not say so."""
     assistant_role: ClassVar[str] = "assistant"
     """What the chat template calls the assistant."""
+    tie_option: ClassVar[str] = "tie_word_embeddings"
+    """The entry of config.json that makes the embedding the head too."""
+    vocab_option: ClassVar[str] = "vocab_size"
+    """The entry of config.json that gives the embedding's rows."""
 
     shape: ModelShape
     exit_threshold: float = 1.0
@@ -25,6 +29,9 @@ class Model(ABC):
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Read config.json, and refuse what is not supported."""
+
+    def check_tensors(self, names: Collection[str]) -> None:  # noqa: B027  (most families have nothing to check)
+        """Refuse another architecture that has the same `model_type`, and that only its tensors give away."""
 
     def narrow(self, shard: Shard) -> None:
         """Become one rank's part of the model, before `build`."""

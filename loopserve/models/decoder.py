@@ -21,7 +21,7 @@ from loopserve.layers.attention import Attention
 from loopserve.layers.block import Block, Branch, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
-from loopserve.layers.rope import Rope
+from loopserve.layers.rope import Rope, YarnScaling
 from loopserve.layers.weights import Noise, WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
@@ -34,11 +34,14 @@ class Decoder(Model):
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
         "mlp_bias": (False,),
-        "use_sliding_window": (False,),
         "rope_interleaved": (False,),
         "partial_rotary_factor": (1,),
     }
-    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The values of entries that config.json leaves out."""
+    reads_window: ClassVar[bool] = True
+    """Whether the family's own code acts on `use_sliding_window`."""
 
     embedding_scale = logit_scale = 1.0
     norms_each_loop = rotates = True
@@ -47,6 +50,7 @@ class Decoder(Model):
     _first_layer = 0
 
     def __init__(self, config: Mapping[str, Any], loops: int = 1) -> None:
+        config = {**self.defaults, **config}
         refuse_unsupported(config, self.neutral)
         self.layer_types = check.items("layer_types in config.json", config.get("layer_types") or ())
         for kind in self.layer_types:
@@ -63,10 +67,33 @@ class Decoder(Model):
             num_loops=loops,
             **attention_heads(config, heads, width // heads),  # type: ignore[arg-type]
         )
-        self.eps, self.rope = number(config, "rms_norm_eps", 1e-6), Rope.read(config)
+        self.eps, self.rope = number(config, "rms_norm_eps", 1e-6), Rope.read(config, self.shape.max_positions)
+        if isinstance(yarn := self.rope.scaling, YarnScaling):  # configs keep the length from before the scaling
+            stretched = min(int(yarn.context * yarn.factor), 2**24)
+            self.shape = replace(self.shape, max_positions=max(self.shape.max_positions, stretched))
+        self._refuse_window(config)
         self.attention_scale: float = self.shape.head_dim**-0.5
         self.tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
+
+    def _refuse_window(self, config: Mapping[str, Any]) -> None:
+        """A window is no obstacle if no layer has it, or if it covers all of the model's positions."""
+        switched_on = self.reads_window and flag(config, "use_sliding_window")
+        window = config.get("sliding_window", 4096) if switched_on else None
+        if self.layer_types:
+            slides = "sliding_attention" in self.layer_types
+        else:
+            first = config.get("max_window_layers", 28)
+            slides = window is not None and check.integer("max_window_layers in config.json", first) < self.depth
+        if not slides:
+            return
+        if window is None:
+            raise CheckpointError("the layer type 'sliding_attention' in config.json is not supported")
+        if check.integer("sliding_window in config.json", window, 1) < self.shape.max_positions:
+            raise CheckpointError(
+                f"use_sliding_window in config.json gives sliding_attention layers a window of {window} positions, "
+                f'which is not supported. hf_overrides={{"max_position_embeddings": {window}}} serves texts that fit.'
+            )
 
     def narrow(self, shard: Shard) -> None:
         shape, ways = self.shape, shard.tp_size
@@ -125,9 +152,8 @@ class Decoder(Model):
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
-        return Attention(
-            Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, self.attention_scale
-        )
+        scale = self.attention_scale * (self.rope.score_scale if self.rotates else 1)
+        return Attention(Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, scale)
 
     def _mlp(self, weights: WeightMap, prefix: str) -> Branch:
         gate, up, down = (f"{prefix}mlp.{part}_proj.weight" for part in ("gate", "up", "down"))

@@ -18,6 +18,7 @@ from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.weights import BIAS, Noise, WeightMap
 from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
+from loopserve.models.llama import Llama
 from loopserve.ops import MambaWeights, Residual
 
 _MAMBA = "mamba", "linear_attention"
@@ -54,6 +55,7 @@ def _read_step_limits(config: Mapping[str, Any]) -> tuple[float, float]:
 
 class GraniteHybrid(Decoder):
     known_layer_types = (*_MAMBA, "attention", "full_attention")
+    defaults, reads_window = Llama.defaults, False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         if experts := config.get("num_local_experts", 8):  # transformers' default
@@ -62,6 +64,8 @@ class GraniteHybrid(Decoder):
                 "are, not those with a mixture of experts"
             )
         refuse_unsupported(config, {"mamba_proj_bias": (False,), "position_embedding_type": ("nope", "rope")})
+        if config.get("layers_block_type"):  # another name that transformers takes
+            config = {**config, "layer_types": config["layers_block_type"]}
         super().__init__({**config, "intermediate_size": size(config, "shared_intermediate_size", 1024)})
         self._is_mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
         if len(self._is_mamba) != self.depth:

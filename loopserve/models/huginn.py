@@ -1,6 +1,6 @@
 """Huginn: a prelude, a core that is given the prelude's output in every loop, and a coda."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from loopserve.checkpoint.config import (
@@ -9,6 +9,7 @@ from loopserve.checkpoint.config import (
     MAX_WIDTH,
     Neutral,
     attention_heads,
+    check,
     factor,
     flag,
     number,
@@ -41,12 +42,14 @@ _NEUTRAL: Neutral = {
     "state_init": ("like-init",),
     "test_time_noise": (0,),
 }
+_RETROFITS = "retrofitted recurrent models, such as Recurrent-Llama, Recurrent-TinyLlama and Recurrent-OLMo"
 
 
 class Huginn(Model):
     exit_threshold = 0.0
-    stop_tokens = frozenset({65505, 65508})
+    stop_tokens = frozenset({65504, 65505, 65508})
     assistant_role = "Huginn"
+    tie_option, vocab_option = "tie_embeddings", "padded_vocab_size"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         refuse_unsupported(config, _NEUTRAL)
@@ -67,11 +70,23 @@ class Huginn(Model):
             **attention_heads(config, heads, width // heads),  # type: ignore[arg-type]
         )
         if self.shape.num_kv_heads != heads:
-            raise CheckpointError("Huginn with fewer KV heads than query heads is not supported")
+            raise CheckpointError(
+                f"Huginn with fewer KV heads than query heads is not supported, and neither are {_RETROFITS}"
+            )
+        if not isinstance(initial := config.get("init_values") or {}, Mapping):
+            raise check.refuse("init_values in config.json", "an object", initial)
+        self._embedding_scale = factor(initial, "embed_scale", width**0.5)
         self.eps, self._rope = number(config, "norm_eps", 1e-6), Rope(factor(config, "rope_base", 50000))
         self._spread = FIRST_STATE_SPREAD * number(config, "init_scale", 1.0, 1e6)
         self._biased, self._tied = flag(config, "qk_bias", True), flag(config, "tie_embeddings", True)
         self.aliases = {"lm_head.weight": "transformer.wte.weight"} if self._tied else {}
+
+    def check_tensors(self, names: Collection[str]) -> None:
+        if any(".norm_1." in name for name in names) and not any(".norm_3." in name for name in names):
+            raise CheckpointError(
+                f"the checkpoint has Huginn's model_type but no norm_3 or norm_4, which marks {_RETROFITS}. "
+                "They have Llama's or OLMo's layers, and are not supported."
+            )
 
     def build(self, weights: WeightMap) -> LoopSpec:
         vocab, width = self.shape.vocab_size, self.shape.hidden_size
@@ -79,7 +94,7 @@ class Huginn(Model):
         return LoopSpec(
             shape=self.shape,
             embedding=embedding,
-            embedding_scale=width**0.5,
+            embedding_scale=self._embedding_scale,
             frequencies=self._rope.frequencies(self.shape.head_dim),
             core=self._stack(weights, "core_block", self.shape.num_layers),
             outer=OuterStages(

@@ -1,15 +1,16 @@
 """Qwen2 is Llama with biases on Q, K and V. Qwen3 is Llama with a norm on each head of Q and K."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from loopserve.layers.attention import Attention
 from loopserve.layers.weights import BIAS, WeightMap
 from loopserve.models.llama import Llama
 
+_DEFAULTS = {**Llama.defaults, "vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
+
 
 class Qwen2(Llama):
+    defaults, reads_window = _DEFAULTS, True
     neutral = {**Llama.neutral, "attention_bias": (False, True)}  # noqa: RUF012  (Qwen2 has them whatever this says)
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
@@ -19,8 +20,7 @@ class Qwen2(Llama):
 
 
 class Qwen3(Llama):
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        super().__init__({"head_dim": 128, **config})
+    defaults, reads_window = {**_DEFAULTS, "head_dim": 128}, True
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         norms = weights.allocate(2, self.shape.head_dim)

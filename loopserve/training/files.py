@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import nn
 
-from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint import TensorFiles, base_folder, tokenizer_folder
 from loopserve.jsonfile import read_text
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
@@ -17,20 +17,22 @@ _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
 )
 
 
 def read_text_files(folder: Path) -> dict[str, str]:
     """The tokenizer, chat template and stop tokens, by file name. Their folder may be gone by the time of a save."""
-    return {name: read_text(folder / name) for name in _TEXT_FILES if (folder / name).exists()}
+    text = tokenizer_folder(folder)
+    names = _TEXT_FILES if (text / "tokenizer.json").exists() else (*_TEXT_FILES, "vocab.json", "merges.txt")
+    paths = [text / name for name in names] + [base_folder(folder) / "generation_config.json"]
+    return {path.name: read_text(path) for path in paths if path.exists()}
 
 
-def read_weights(folder: Path, module: nn.Module, aliases: Mapping[str, str]) -> None:
+def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, str]) -> None:
     targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
-    weights, files = WeightLoader(targets, aliases), TensorFiles(folder)
-    weights.check_files(files, whole=True)
+    weights = WeightLoader(targets, aliases)
     written: set[str] = set()
     for name, tensor in files.read(progress=True):
         weights.write(name, tensor, written)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint import TensorFiles, locate, read_config
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import model_from_config
+from loopserve.models.loading import open_checkpoint
 from loopserve.models.ouro import Ouro
 from loopserve.training import files, inputs
 from loopserve.training.core import Core
@@ -70,14 +71,15 @@ class TrainableOuro(nn.Module):
         if dtype not in _DTYPES:
             raise Checker(ConfigError).refuse("dtype", "one of " + ", ".join(map(str, _DTYPES)), dtype)
         folder = locate(model, revision=revision, accept=lambda folder: _describe(read_config(folder, hf_overrides)))
+        config, tensors = open_checkpoint(folder, read_config(folder, hf_overrides))
         with torch.device("meta"):
-            loaded = cls(read_config(folder, hf_overrides))
+            loaded = cls(config)
         loaded.to(dtype).to_empty(device=device)
-        loaded._read(folder)
+        loaded._read(folder, tensors)
         return loaded
 
-    def _read(self, folder: Path) -> None:
-        files.read_weights(folder, self, self._aliases)
+    def _read(self, folder: Path, tensors: TensorFiles) -> None:
+        files.read_weights(tensors, self, self._aliases)
         self._texts = files.read_text_files(folder)
 
     def save_pretrained(

@@ -8,7 +8,7 @@ from random import Random
 
 import torch
 
-from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint import locate, read_config, tokenizer_folder
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
@@ -73,7 +73,7 @@ def prepare(
     threshold = settings.exit_threshold
     if threshold is None:
         threshold = model.exit_threshold if 0 < model.exit_threshold < 1 else FALLBACK_THRESHOLD
-    cases = _cases(model, Tokenizer.load(folder), config.model == "demo", settings, threshold)
+    cases = _cases(model, Tokenizer.load(tokenizer_folder(folder)), config.model == "demo", settings, threshold)
     shape = model.shape
     positions = min(max(case.positions for case in cases), shape.max_positions)
     config = replace(config, max_model_len=positions, max_num_seqs=MOST_SAMPLES)

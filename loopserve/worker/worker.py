@@ -3,19 +3,21 @@
 The executor calls the same methods on every rank, inside `Platform.active`. Arguments and results can travel as JSON.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import TensorFiles, locate, read_config
+from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
 from loopserve.config import Capacity, EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Allocate, WeightMap, on_meta
 from loopserve.models import model_from_config
+from loopserve.models.loading import open_checkpoint
 from loopserve.worker.communicator import Communicator, Rendezvous
 from loopserve.worker.exchange import exchange_bytes
 from loopserve.worker.memory import BumpAllocator, Region, measure
@@ -24,6 +26,8 @@ from loopserve.worker.offload import Offloader, Regions
 from loopserve.worker.platform import choose_platform, shares_a_gpu
 from loopserve.worker.sizing import plan_capacity, widest_window
 from loopserve.worker.workspace import Workspace
+
+_log = logging.getLogger("loopserve.engine")
 
 
 class Worker:
@@ -37,13 +41,17 @@ class Worker:
         if shares_a_gpu(config.device):
             platform.has_graphs = False  # gloo goes through the host, which no graph can hold
         dummy = config.load_format == "dummy"
-        self.folder = locate(
+        folder = locate(
             config.model,
             revision=config.revision,
             weights=not dummy,
             accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
         )
+        self.folder, self.tokenizer_folder = base_folder(folder), tokenizer_folder(folder)
         self.hf_config = read_config(self.folder, config.hf_overrides)
+        self._files: TensorFiles | None = None
+        if not dummy:
+            self.hf_config, self._files = open_checkpoint(folder, self.hf_config)
         self.model = model = model_from_config(self.hf_config)
         self.dtype = _dtype(config, self.hf_config, platform.device)
         if (config.max_model_len or 0) > model.shape.max_positions:
@@ -53,9 +61,6 @@ class Worker:
         widest_window(config, model.shape, platform)  # refuses before any weight is read
         self._whole_model = WeightMap(on_meta, self.dtype)
         model.build(self._whole_model)
-        self._files = None if dummy else TensorFiles(self.folder)
-        if self._files:
-            WeightLoader(self._whole_model.targets, model.aliases).check_files(self._files, whole=True)
         if config.ranks > 1:
             model.narrow(self.shard)
         self.kv_cache = KVCache(model.shape, self.dtype)
@@ -125,15 +130,15 @@ class Worker:
             self.communicator.close()
 
     def close(self) -> None:
-        """Hand back all memory. Safe at any point of the start, and more than once."""
-        self.platform.synchronize()
-        self.disconnect()
-        if hasattr(self, "offloader"):
-            self.offloader.close()
-        for region in self._regions:
-            if region.resident:
-                region.release()
-        self.platform.empty_cache()
+        """Hand back all memory. Safe at any point of the start, after a CUDA error, and more than once."""
+        steps = [self.platform.synchronize, self.disconnect]
+        steps += [self.offloader.close] if hasattr(self, "offloader") else []
+        steps += [region.release for region in self._regions if region.resident]
+        for step in (*steps, self.platform.empty_cache):
+            try:
+                step()
+            except RuntimeError as error:
+                _log.warning("Closing goes on after an error of the device: %s", str(error).partition("\n")[0])
 
     def _region(self, size: int) -> Region:
         self._regions.append(self.platform.region(size))

@@ -4,7 +4,7 @@ import threading
 import pytest
 from huggingface_hub import constants
 
-from loopserve.checkpoint import locate
+from loopserve.checkpoint import locate, read_config
 from loopserve.errors import CheckpointError
 from tests.checkpoint.fake_hub import REPO, FakeHub
 
@@ -102,6 +102,37 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch, weights):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(REPO, accept=seen.append) == folder
     assert seen == [folder] * 3
+
+
+def test_a_cached_copy_needs_no_optional_file(hub, monkeypatch):
+    optional = dict.fromkeys(["special_tokens_map.json", "added_tokens.json", "generation_config.json"], b"{}")
+    hub.publish(SMALL | SINGLE | optional)
+    folder = locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in optional:
+        (folder / name).unlink()
+    assert locate(REPO) == folder
+    (folder / "config.json").unlink()
+    assert "HF_HUB_OFFLINE" in refusal()
+
+
+def test_merges_are_fetched_only_in_place_of_a_tokenizer_json(hub):
+    older = {"vocab.json": b"{}", "merges.txt": b"a b"}
+    hub.publish(SMALL | SINGLE | older)
+    assert not (locate(REPO) / "merges.txt").exists()
+    hub.publish({"config.json": b"{}"} | SINGLE | older)
+    assert (locate(REPO) / "merges.txt").exists()
+
+
+def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, monkeypatch):
+    hub.publish({"config.json": b'{"base": true}'} | SINGLE, ref="base")
+    settings = json.dumps({"base_model_name_or_path": REPO, "revision": "base"}).encode()
+    hub.publish({"adapter_config.json": settings, "adapter_model.safetensors": b"adapter"})
+    folder = locate(REPO)
+    assert {"adapter_model.safetensors", "model.safetensors"} <= set(hub.downloads)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(REPO) == folder
+    assert read_config(folder) == {"base": True}
 
 
 @pytest.mark.parametrize("weights", [SINGLE, SHARDED])

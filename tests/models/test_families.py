@@ -93,7 +93,7 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
         ("nanbeige", {"enable_depth_attention": True}, "enable_depth_attention"),
         ("nanbeige", {"enable_hyper_connection": True}, "enable_hyper_connection"),
         ("nanbeige", {"emb_neighbor_num": 4}, "emb_neighbor_num"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
     ],

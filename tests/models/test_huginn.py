@@ -169,7 +169,7 @@ def test_chat_calls_the_assistant_huginn_and_stops_at_its_own_tokens(make_llm, t
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     llm = make_llm(folder, max_num_batched_tokens=32)
     messages = [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]
-    for token in (65505, 65508):
+    for token in (65504, 65505, 65508):
         (output,) = llm.chat(messages, SamplingParams(logit_bias={token: 100}))
         assert output.prompt == "user:x;Huginn:x;user:x;"
         assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([token], "stop")

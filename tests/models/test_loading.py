@@ -29,9 +29,12 @@ def folder(tmp_path):
         ({"model_type": "mamba"}, "'mamba' is not supported. Supported: .*llama, .*ouro"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        (
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
+            "use_sliding_window",
+        ),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size"),
         ({"vocab_size": "264"}, "vocab_size"),
@@ -77,7 +80,7 @@ def test_dummy_weights_are_seeded_and_need_only_the_config(make_llm, folder):
 
 @pytest.mark.parametrize("name", ["granite-4.0-h-350m", "qwen2.5-1.5b", "qwen3-1.7b", "nanbeige-4.2-3b"])
 def test_a_laptops_memory_leaves_room_for_kv(monkeypatch, name):
-    monkeypatch.setattr("loopserve.worker.platform._available_host_memory", lambda: 6 * 2**30)
+    monkeypatch.setattr("loopserve.worker.platform.available_host_memory", lambda: 6 * 2**30)
     capacity = plan_capacity(
         EngineConfig(), KVCache(model_from_config(SHAPES[name]).shape, torch.float32), torch.float32, Platform(), 0
     )

@@ -1,0 +1,153 @@
+"""A PEFT LoRA adapter, merged into the tensors of its base as they are read."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loopserve.checkpoint.config import check
+from loopserve.checkpoint.layout import ADAPTER_CONFIG
+from loopserve.checkpoint.tensors import TensorFiles
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+)
+_STARTS_THAT_KEEP_THE_BASE = True, False, None, "gaussian", "eva", "orthogonal"
+_PART = re.compile(
+    r"(.+)\.(?:lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?|token_adapter\.trainable_(tokens)_delta)"
+)
+_FLOATS = "F64", "F32", "F16", "BF16"
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Refuses an adapter that is more than a change of its base's weights."""
+    path = folder / ADAPTER_CONFIG
+    config = read_json(path)
+    if config.get("peft_type") != "LORA":
+        raise CheckpointError(f"peft_type={config.get('peft_type')!r} in {path} is not supported: only LORA is")
+    for name in _UNMERGEABLE:
+        if config.get(name):
+            raise CheckpointError(f"{name}={config[name]!r} in {path} is not supported: only plain LoRA is merged")
+    if (start := config.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
+        raise CheckpointError(
+            f"init_lora_weights={start!r} in {path} is not supported, because it also changes the base's weights. "
+            "Merge the adapter with PEFT, or have PEFT convert it to plain LoRA."
+        )
+    return config
+
+
+class MergedFiles(TensorFiles):
+    """The base's tensors with the adapter's changes. The adapter is held in memory while they are read."""
+
+    def __init__(self, base: TensorFiles, folder: Path, tied: Mapping[str, str]) -> None:
+        """`tied` maps the head's name to the embedding's, if the base shares one tensor between them."""
+        self._base, self._adapter, self._config = base, TensorFiles(folder), read_adapter_config(folder)
+        self._label = f"the adapter {folder}"
+        self.shapes, self.dtypes = dict(base.shapes), dict(base.dtypes)
+        # For each weight that changes, the names of the adapter's tensors, by their part in the change.
+        self._changes: dict[str, dict[str, str]] = {}
+        for stored in self._adapter.shapes:
+            if ".original_module." in stored:  # what a module was before the adapter's copy replaced it
+                continue
+            name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", stored.removeprefix("base_model.model."))
+            match = _PART.fullmatch(name)
+            weight, part = (f"{match[1]}.weight", match[2] or match[3]) if match else (name, "whole")
+            self._changes.setdefault(weight.replace(".token_adapter.", "."), {})[part] = stored
+        self._copies: dict[str, str] = {}
+        for head, embedding in tied.items():
+            self._untie(head, embedding)
+        for weight, parts in self._changes.items():
+            self._check(weight, parts)
+
+    def read(self, progress: bool = False) -> Iterator[tuple[str, "Tensor"]]:
+        adapter = dict(self._adapter.read())
+        for stored, tensor in self._base.read(progress):
+            for name in (stored, self._copies[stored]) if stored in self._copies else (stored,):
+                parts = {part: adapter[key] for part, key in self._changes.get(name, {}).items()}
+                yield name, self._merge(name, parts.pop("whole", tensor), parts)
+
+    def _untie(self, head: str, embedding: str) -> None:
+        """An adapter changes one of a tied pair without the other, except for trained rows and a saved base layer."""
+        if "tokens" in self._changes.get(embedding, ()):
+            self._changes[head] = self._changes[embedding] | self._changes.get(head, {})
+        for present, absent in ((embedding, head), (head, embedding)):
+            if ".base_layer." in (shared := self._changes.get(present, {}).get("whole", "")):
+                self._changes.setdefault(absent, {}).setdefault("whole", shared)
+            if self._changes.keys() & {head, embedding} and present in self.shapes and absent not in self.shapes:
+                self._copies[present] = absent
+                self.shapes[absent], self.dtypes[absent] = self.shapes[present], self.dtypes[present]
+
+    def _check(self, weight: str, parts: Mapping[str, str]) -> None:
+        if weight not in self.shapes:
+            raise CheckpointError(f"{self._label} has the tensor {min(parts.values())}, but its base has no {weight}")
+        if self.dtypes[weight] not in _FLOATS or any(self._adapter.dtypes[at] not in _FLOATS for at in parts.values()):
+            raise CheckpointError(f"{self._label} cannot be merged into {weight}: one of them is quantised")
+        found = {part: self._adapter.shapes[stored] for part, stored in parts.items()}
+        shape = self.shapes[weight] = found.pop("whole", self.shapes[weight])  # the vocabulary may have grown
+        if not found:
+            return
+        rank, rows, columns = self._rank(weight), shape[0], shape[-1]
+        wanted: dict[str, tuple[int, ...]]
+        if "tokens" in found:
+            wanted = {"tokens": (len(self._trained_rows(weight)), columns)}
+        elif "embedding_A" in found:
+            wanted = {"embedding_A": (rank, rows), "embedding_B": (columns, rank)}
+        else:
+            wanted = {"A": (rank, columns), "B": (rows, rank)}
+        if self._config.get("use_dora") and "tokens" not in found:
+            wanted["magnitude_vector"] = (rows if "A" in wanted else columns,)
+        if found != wanted or len(shape) != 2:
+            raise CheckpointError(
+                f"{self._label} does not fit {weight} of its base: it has the shapes {found}, and needs {wanted}"
+            )
+        self._scale(weight)
+
+    def _merge(self, name: str, weight: "Tensor", parts: Mapping[str, "Tensor"]) -> "Tensor":
+        """In float32, so that the sum is rounded once, when it is stored in the model's dtype."""
+        if not parts:
+            return weight
+        merged = weight.float().clone()
+        if "tokens" in parts:
+            merged[self._trained_rows(name)] = parts["tokens"].float()
+            return merged
+        prefix, by_output = ("", merged) if "A" in parts else ("embedding_", merged.T)
+        by_output += parts[prefix + "B"].float() @ parts[prefix + "A"].float() * self._scale(name)
+        if "magnitude_vector" in parts:  # DoRA
+            by_output *= (parts["magnitude_vector"].float() / by_output.norm(dim=1))[:, None]
+        return merged
+
+    def _rank(self, weight: str) -> int:
+        return check.integer(f"r in {ADAPTER_CONFIG}", self._setting("r", "rank_pattern", weight), 1)
+
+    def _scale(self, weight: str) -> float:
+        stated, rank = self._setting("lora_alpha", "alpha_pattern", weight), self._rank(weight)
+        alpha = check.number(f"lora_alpha in {ADAPTER_CONFIG}", stated, -1e30, 1e30)
+        return float(alpha / (rank**0.5 if self._config.get("use_rslora") else rank))
+
+    def _setting(self, name: str, exceptions: str, weight: str) -> object:
+        """The first exception whose pattern matches the end of the module's name, or else the general value."""
+        patterns, module = self._config.get(exceptions) or {}, weight.removesuffix(".weight")
+        try:
+            matches = [value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)]
+        except (AttributeError, re.error):
+            raise check.refuse(f"{exceptions} in {ADAPTER_CONFIG}", "an object of patterns", patterns) from None
+        return matches[0] if matches else self._config.get(name, 8)
+
+    def _trained_rows(self, weight: str) -> list[int]:
+        name, rows = f"trainable_token_indices in {ADAPTER_CONFIG}", self._config.get("trainable_token_indices")
+        if isinstance(rows, dict) and rows:  # by module; a tied head has those of the embedding
+            own = [each for module, each in rows.items() if weight.endswith(f"{module}.weight")]
+            rows = (own or list(rows.values()))[0]
+        return [check.integer(name, row, 0, self.shapes[weight][0] - 1) for row in check.items(name, rows)]

@@ -1,0 +1,88 @@
+"""Opens a checkpoint's weights as transformers would, and corrects its config where the tensors say otherwise."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.layout import ADAPTER_CONFIG
+from loopserve.checkpoint.location import base_folder
+from loopserve.checkpoint.lora import MergedFiles
+from loopserve.errors import CheckpointError
+from loopserve.layers.loader import WeightLoader, some
+from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models import model_from_config
+from loopserve.models.base import Model
+
+_log = logging.getLogger(__name__)
+
+
+def open_checkpoint(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, Any], TensorFiles]:
+    """The config to build the model from, and a tensor for each of its weights. `folder` may hold a LoRA adapter."""
+    config, model, base = dict(config), model_from_config(config), base_folder(folder, weights=True)
+    files: TensorFiles = _OwnNames(TensorFiles(base), model)
+    model.check_tensors(files.shapes.keys())
+    if base != folder:
+        before, files = files.shapes, MergedFiles(files, folder, model.aliases)
+        if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
+            rows = files.shapes[min(resized)][:1]
+            if files.shapes.get("lm_head.weight", ())[:1] != rows or len(resized) < (1 if model.aliases else 2):
+                raise CheckpointError(
+                    f"the adapter {folder} changes the size of {some(resized)}. Only the vocabulary may change, "
+                    "and the adapter must then hold both the embedding and the head."
+                )
+            config[model.vocab_option] = rows[0]
+    elif (folder / ADAPTER_CONFIG).exists():
+        _log.warning("%s holds a whole model, so the adapter beside it is not merged. It needs its own folder.", folder)
+    if any(_differ(files, *pair) for pair in model.aliases.items()):
+        if base == folder:
+            _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
+        config[model.tie_option] = False
+    model = model_from_config(config)
+    WeightLoader(_weights(model).targets, model.aliases).check_files(files, whole=True)
+    return config, files
+
+
+def _weights(model: Model) -> WeightMap:
+    model.build(weights := WeightMap(on_meta, torch.float32))
+    return weights
+
+
+def _differ(files: TensorFiles, first: str, second: str) -> bool:
+    if not {first, second} <= files.shapes.keys():
+        return False
+    pair = (tensor for name, tensor in files.read() if name in (first, second))
+    return not torch.equal(next(pair), next(pair))
+
+
+class _OwnNames(TensorFiles):
+    """The tensors under the model's names. A bare or wrapped model is saved with one prefix less or more.
+
+    Modules beside the model, such as a value head, are left out. An unknown tensor within it stays, to be refused.
+    """
+
+    def __init__(self, files: TensorFiles, model: Model) -> None:
+        known = _weights(model).targets.keys() | model.aliases.keys()
+        roots = {name.partition(".")[0] for name in known}
+        bare = {name.split(".")[1] for name in known if name.count(".") > 1}
+        self._files, self._names = files, {}
+        for stored in files.shapes:
+            if stored.partition(".")[0] in roots:
+                inner = stored.partition(".")[2]
+                self._names[stored] = inner if inner in known and inner not in files.shapes else stored
+            elif stored.partition(".")[0] in bare:
+                whole = {f"{root}.{stored}" for root in roots} & known - files.shapes.keys()
+                self._names[stored] = min(whole, default=stored)
+        if not self._names:  # the refusal then shows what the names are
+            self._names = {name: name for name in files.shapes}
+        if unused := [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]:
+            _log.warning("Tensors that are no part of the language model are not loaded: %s", some(unused))
+        self.shapes = {name: files.shapes[stored] for stored, name in self._names.items()}
+        self.dtypes = {name: files.dtypes[stored] for stored, name in self._names.items()}
+
+    def read(self, progress: bool = False) -> Iterator[tuple[str, Tensor]]:
+        return ((self._names[name], tensor) for name, tensor in self._files.read(progress) if name in self._names)

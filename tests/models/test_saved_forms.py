@@ -1,0 +1,154 @@
+"""The other forms of configs and weights that transformers loads."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loopserve import CheckpointError, SamplingParams
+from loopserve.models import model_from_config
+from loopserve.training import TrainableOuro
+from tests.checkpoints import DEMO, write_tiny_llama
+from tests.families import CONFIGS, write_family
+from tests.models.oracles import GREEDY, assert_greedy_as
+
+PROMPTS = [list(b"hello there, " * 4)]
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def assert_as_transformers(make_llm, folder):
+    from transformers import AutoModelForCausalLM
+
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    llm = make_llm(folder)
+    assert_greedy_as(lambda ids: oracle(ids).logits, llm.generate(PROMPTS, GREEDY))
+    return llm
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 3.0}},
+        {"rope_scaling": YARN},
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 8, "truncate": False}},
+        {"rope_parameters": YARN | {"attention_factor": 0.8, "rope_theta": 300.0}},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 512}, "original_max_position_embeddings": 64},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": {"rope_theta": 50.0}},
+        {"use_sliding_window": True},
+    ],
+    ids=str,
+)
+def test_a_llama_config(make_llm, tmp_path, changes):
+    assert_as_transformers(make_llm, write_tiny_llama(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"sliding_window": 4}),
+        ("qwen2", {"sliding_window": None, "max_window_layers": 0}),
+        ("qwen3", {"sliding_window": 4, "max_window_layers": 0, "layer_types": ["full_attention"] * 2}),
+        ("qwen3", {"sliding_window": 1024, "max_window_layers": 1}),
+    ],
+)
+def test_a_window_that_hides_nothing(make_llm, tmp_path, family, changes):
+    assert_as_transformers(make_llm, write_family(family, tmp_path, use_sliding_window=True, **changes))
+
+
+@pytest.mark.parametrize("layers", [{"max_window_layers": 1}, {"layer_types": ["sliding_attention"] * 2}])
+def test_a_real_window_is_refused_with_a_remedy(layers):
+    config = CONFIGS["qwen2"] | {"use_sliding_window": True, "sliding_window": 64} | layers
+    with pytest.raises(CheckpointError, match=r'window of 64 positions.*"max_position_embeddings": 64'):
+        model_from_config(config)
+    model_from_config(config | {"max_position_embeddings": 64})
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_entries_that_are_left_out_have_transformers_values(family):
+    from transformers import AutoConfig
+
+    wanted, shape = AutoConfig.for_model(family), model_from_config({"model_type": family}).shape
+    assert (shape.vocab_size, shape.intermediate_size, shape.num_kv_heads, shape.max_positions) == (
+        wanted.vocab_size,
+        wanted.intermediate_size,
+        wanted.num_key_value_heads,
+        wanted.max_position_embeddings,
+    )
+
+
+def test_yarn_lengthens_the_context():
+    config = CONFIGS["qwen2"] | {"rope_scaling": YARN | {"original_max_position_embeddings": 1024}}
+    assert model_from_config(config).shape.max_positions == 4096
+
+
+@pytest.mark.parametrize(
+    ("change", "stays_tied"),
+    [
+        (lambda tensors: tensors, False),
+        (lambda tensors: tensors | {HEAD: tensors[EMBEDDING]}, True),
+        (lambda tensors: {name: x for name, x in tensors.items() if name != EMBEDDING}, True),
+        (lambda tensors: {name.removeprefix("model."): x for name, x in tensors.items() if name != HEAD}, True),
+        (lambda tensors: {name.replace(HEAD, "model." + HEAD): x for name, x in tensors.items()}, False),
+        (lambda tensors: tensors | {"v_head.summary.weight": torch.ones(1, 96)}, False),
+    ],
+    ids=["own head", "equal head", "only a head", "bare model", "wrapped head", "value head"],
+)
+def test_tensors_beside_a_config_that_says_tied(make_llm, tmp_path, change, stays_tied):
+    edit_config(write_tiny_llama(tmp_path), tie_word_embeddings=True)
+    edit_tensors(tmp_path, change)
+    assert assert_as_transformers(make_llm, tmp_path).engine.worker.model.tied == stays_tied
+
+
+def test_training_keeps_a_head_of_its_own_too():
+    loaded = TrainableOuro.from_pretrained(hf_overrides={"tie_word_embeddings": True})
+    assert torch.equal(loaded.state_dict()[HEAD], load_file(DEMO / "model.safetensors")[HEAD].float())
+
+
+def test_the_config_may_name_the_weights_file(make_llm, tmp_path):
+    folder = write_tiny_llama(tmp_path / "model", transformers_weights="tuned.safetensors")
+    (write_tiny_llama(tmp_path / "other", seed=1) / "model.safetensors").rename(folder / "tuned.safetensors")
+    assert_as_transformers(make_llm, folder)
+    edit_config(folder, transformers_weights="../other/model.safetensors")
+    with pytest.raises(CheckpointError, match="transformers_weights"):
+        make_llm(folder)
+
+
+def test_granite_has_two_names_for_its_layer_types(make_llm, tmp_path):
+    kinds = CONFIGS["granite"]["layer_types"]
+    config = {name: value for name, value in CONFIGS["granite"].items() if name != "layer_types"}
+    (write_family("granite", tmp_path) / "config.json").write_text(json.dumps(config | {"layers_block_type": kinds}))
+    assert_as_transformers(make_llm, tmp_path)
+
+
+def test_huginns_config_yields_to_its_head_and_sets_its_embedding_scale(make_llm, tmp_path):
+    folder = write_family("huginn", tmp_path, tie_embeddings=False)
+    brief = SamplingParams(temperature=0, max_tokens=2, max_loops=2)
+
+    def run(**overrides):
+        return make_llm(folder, hf_overrides=overrides).generate([[1, 2]], brief)[0].outputs[0].token_logprobs
+
+    assert run() == run(tie_embeddings=True, init_values={"embed_scale": 96**0.5})
+    assert run() != run(init_values={"embed_scale": 1.0})
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_a_retrofit_is_refused_by_name(make_llm, tmp_path, kv_heads):
+    edit_config(write_family("huginn", tmp_path), num_key_value_heads=kv_heads)
+    edit_tensors(tmp_path, lambda old: {name: old[name] for name in old if "norm_3" not in name and "_4" not in name})
+    with pytest.raises(CheckpointError, match=r"retrofitted.*Recurrent-Llama"):
+        make_llm(tmp_path)
