@@ -10,7 +10,7 @@ from typing import Any
 
 from loopserve.checks import Checker
 from loopserve.cli.prompt_rows import Columns, PromptEntry, fold, parse_row, refuse_bad_rows, unused_settings
-from loopserve.cli.tables import has_table_shape, read_rows, starts_as_table
+from loopserve.cli.tables import find_header, has_table_shape, read_rows, starts_as_table
 from loopserve.cli.terminal import InputError, note
 from loopserve.cli.text_files import file_name, read_lines
 
@@ -61,7 +61,11 @@ def _detect(lines: Sequence[str], columns: Columns, named_text: bool) -> str:
         return "jsonl"
     if columns.prompt is not None or starts_as_table(lines, columns.sources):
         return "csv"
-    return "csv" if not sure_of_text and has_table_shape(lines, columns.sources) else "text"
+    if sure_of_text or not has_table_shape(lines, columns.sources):
+        return "text"
+    if header := find_header(lines, columns.sources):  # a list of words may have "prompt" among them
+        note(f"Line {header.at + 1} is read as a table's header. If each line is a prompt, add --input-format text.")
+    return "csv"
 
 
 def _filled(lines: Sequence[str], name: str) -> Iterator[tuple[str, str]]:

@@ -180,3 +180,9 @@ def test_what_a_prompt_says_does_not_change_its_encoding(tmp_path, text):
 
 def test_a_late_accent_is_read_as_windows_1252(tmp_path):
     assert read(tmp_path, "in.txt", ("1+1=\n" * 60_000 + "café").encode("cp1252"))[-1].text == "café"
+
+
+def test_a_guessed_header_is_announced(tmp_path, capsys):
+    assert [entry.text for entry in read(tmp_path, "words", "quick\nprompt\npolite\n")] == ["polite"]
+    assert "Line 2 is read as a table's header" in capsys.readouterr().err
+    assert len(read(tmp_path, "words.txt", "quick\nprompt\npolite\n")) == 3
