@@ -21,6 +21,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     ADAPTER_CONFIG,
     INDEX,
 )

@@ -77,8 +77,9 @@ class ChatTemplate:
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """The source of each of the checkpoint's templates, by name."""
-    if os.path.lexists(path := folder / "chat_template.jinja"):
-        return {"default": read_text(path)}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    if found := {name: read_text(folder / file) for name, file in files.items() if os.path.lexists(folder / file)}:
+        return found
     entries = config.get("chat_template") or []
     if isinstance(entries, str):
         return {"default": entries}

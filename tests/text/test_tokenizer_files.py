@@ -90,6 +90,16 @@ def test_a_vocabulary_and_merges(tmp_path, settings):
     assert_as_transformers(tmp_path)
 
 
+def test_a_template_for_tools_that_transformers_saved_apart(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    templates = {"default": "plain", "tool_use": "{{ tools[0].name }}"}
+    PreTrainedTokenizerFast(tokenizer_object=samples.byte_level(), chat_template=templates).save_pretrained(tmp_path)
+    ours, chat = Tokenizer.load(tmp_path), [{"role": "user", "content": "ab"}]
+    assert ours.render_chat(chat) == "plain"
+    assert ours.render_chat(chat, chat_template_kwargs={"tools": [{"name": "add"}]}) == "add"
+
+
 def test_gpt2s_class_does_not_undo_the_splitting_that_the_file_has(tmp_path):
     backend = samples.byte_level()
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), backend.pre_tokenizer])
