@@ -1,12 +1,13 @@
 """`loopserve serve`."""
 
+import json
 import os
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import typer
 
-from loopserve.cli.flag_groups import FlagGroup
+from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
 from loopserve.cli.options import EngineFlags, with_flags
 from loopserve.cli.terminal import InputError
 from loopserve.server.settings import KEY_VARIABLE, ServerSettings, bind
@@ -14,8 +15,20 @@ from loopserve.server.settings import KEY_VARIABLE, ServerSettings, bind
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 
 
+def _entries(text: str) -> Any:
+    """A JSON list, as vLLM takes it, or entries between commas. `ServerSettings` checks them."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return [entry.strip() for entry in text.split(",")]
+
+
 class ServerFlags(FlagGroup):
     target = ServerSettings
+    syntax: ClassVar = dict.fromkeys(
+        ("allowed_origins", "allowed_methods", "allowed_headers"),
+        FlagSyntax(parse=_entries, hint=" A JSON list, or entries between commas."),
+    )
 
 
 @with_flags(log_level="info")

@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from fastapi import FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import loopserve
 from loopserve.async_llm import AsyncLLM
 from loopserve.server.control_routes import add_control_routes
-from loopserve.server.headers import ClientAddress
+from loopserve.server.headers import ClientAddress, RequestId
 from loopserve.server.openai_routes import add_openai_routes
 from loopserve.server.responses import ApiError, handle_errors, json_response
 from loopserve.server.service import Service
@@ -61,6 +62,16 @@ def make_app(service: Service) -> FastAPI:
         add_control_routes(app, service)
     if service.settings.api_key is not None:
         app.add_middleware(KeyGuard, key=service.settings.api_key)
+    if service.settings.allowed_origins:  # outside the key's guard, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.settings.allowed_origins,
+            allow_methods=["*"] if (methods := service.settings.allowed_methods) is None else methods,
+            allow_headers=["*"] if (headers := service.settings.allowed_headers) is None else headers,
+            allow_credentials=service.settings.allow_credentials,
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(RequestId)
     app.add_middleware(ClientAddress)
 
     @app.head("/health", include_in_schema=False)
@@ -69,6 +80,10 @@ def make_app(service: Service) -> FastAPI:
         if service.llm.failure:  # this route needs no key, so it does not reveal the cause
             raise ApiError(503, "the engine has failed")
         return json_response({"status": "ok"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": loopserve.__version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:

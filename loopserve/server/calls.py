@@ -1,6 +1,5 @@
 """The base of the two generation routes, which turns a body into prompts and outputs into choices."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -47,12 +46,13 @@ class Call(ABC):
     prompts: list[Prompt]
     params: SamplingParams
     echoes = False
+    _has_openings = False
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
         self.body, self.tokenizer = body, tokenizer
         self.formatter = LogprobFormatter(tokenizer, body.return_tokens_as_token_ids)
         self.head: Json = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": None,  # `Reply` has the request's id
             "object": self.objects[body.stream],
             "created": int(time.time()),
             "model": model,
@@ -93,6 +93,7 @@ class Call(ABC):
                 self._prompts_counted.add(number)
                 self._prompt_tokens += len(output.prompt_token_ids)
                 self._cached_tokens += output.num_cached_tokens
+                yield from self._openings(output)
             for index, sample in enumerate(output.outputs, number * self.params.n):
                 since = self._read.get(index, _START)
                 if since is not None and (sample.until != since or sample.finish_reason):
@@ -119,7 +120,7 @@ class Call(ABC):
     def _choice(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Json:
         reason = sample.finish_reason
         # The engine's thread only appends to a sample's data, so what lies before a cursor is safe to read from here.
-        data, until = sample.data, sample.until if self.shows_output else _START
+        data, until = sample.data, self._ready(index, output, sample, since) if self.shows_output else _START
         tokens = slice(since.tokens, until.tokens)
         self._read[index] = None if reason else until
         self._completion_tokens += until.tokens - since.tokens
@@ -132,7 +133,7 @@ class Call(ABC):
         }
         if self.body.return_token_ids:
             choice["token_ids"] = data.token_ids[tokens]
-            if since is _START:
+            if since is _START and not self._has_openings:
                 choice["prompt_token_ids"] = output.prompt_token_ids
         text = "".join(data.pieces[since.pieces : until.pieces])
         if reason:
@@ -142,6 +143,14 @@ class Call(ABC):
             choice["weight_versions"] = sample.weight_versions if self.shows_output else []
         self._fill(choice, output, sample, tokens, text)
         return choice
+
+    def _openings(self, output: RequestOutput) -> Iterator[Json]:
+        """The chunks that come before a prompt's first tokens."""
+        return iter(())
+
+    def _ready(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Cursor:
+        """How much of a sample may be sent."""
+        return sample.until
 
     def _stop_text(self, sample: CompletionOutput) -> str:
         if isinstance(sample.stop_reason, str):

@@ -1,5 +1,6 @@
 """Answers /v1/chat/completions, with a reply's `<think>` text separated from its content."""
 
+from collections.abc import Iterator
 from enum import Enum, auto
 
 from loopserve.engine.logprobs import read_once
@@ -73,15 +74,31 @@ class ChatCall(Call):
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         self._splitters: dict[int, ReasoningSplitter] = {}
+        self._has_openings = body.stream
+
+    def _openings(self, output: RequestOutput) -> Iterator[Json]:
+        """OpenAI's SDK needs the choices to open in order, and counts an opening's log-probabilities twice."""
+        for index in range(self.params.n if self._has_openings else 0):
+            choice: Json = {
+                "index": index,
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None if self.params.logprobs is None else {"content": []},
+                "finish_reason": None,
+                "exit_depths": [],
+            }
+            if self.body.return_token_ids:
+                choice |= {"token_ids": [], "prompt_token_ids": output.prompt_token_ids}
+            yield choice
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        message: Json = {}
+        message: Json = {} if self.body.stream else {"role": "assistant"}
         if tokens.start == 0:
-            message["role"] = "assistant"
             self._splitters[sample.index] = ReasoningSplitter(output.prompt or "")
         reasoning, message["content"] = self._splitters[sample.index].split(text, sample.finish_reason is not None)
         if reasoning or not self.body.stream:
             message["reasoning_content"] = reasoning or None
+        # The SDK's stream helper joins the lists of a delta, but keeps a choice's own from its first chunk only.
+        message |= {name: choice[name] for name in ("exit_depths", "token_ids") if name in choice}
         choice["delta" if self.body.stream else "message"] = message
         if (scores := sample.data.logprobs) is not None:
             ids = sample.data.token_ids[tokens]

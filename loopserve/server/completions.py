@@ -1,9 +1,12 @@
 """Answers /v1/completions."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from loopserve.engine.logprobs import read_once
-from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.engine.protocol import Prompt
+from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.server.calls import Call
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json
@@ -27,10 +30,7 @@ class CompletionCall(Call):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
         if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
             raise ApiError(400, f"exit_trace is limited to {MAX_TRACE_ENTRIES} entries over all prompts", "exit_trace")
-        has_text = any(isinstance(prompt, str) for prompt in body.prompts())
-        if not body.add_special_tokens and has_text and tokenizer is not None and tokenizer.encode(""):
-            message = "add_special_tokens cannot be false for text, since this tokenizer adds some: send token ids"
-            raise ApiError(400, message, "add_special_tokens", "unsupported_value")
+        self._adds_special_tokens = body.add_special_tokens
         self.echoes = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
         self.shows_output = not (body.echo and body.max_tokens == 0)
@@ -39,26 +39,51 @@ class CompletionCall(Call):
             prompt_logprobs=body.logprobs if body.echo else None,
         )
         self._offsets: dict[int, Offsets] = {}
+        self._lengths = Counter[int]()  # the characters that each choice has sent
+        self._echo_lengths: dict[int, int] = {}
         self._echoed: tuple[str, Json] = ("", {})  # the latest prompt's request id and columns, which its choices share
 
+    def resolve(self, prompt: Prompt) -> Prompt:
+        if self._adds_special_tokens or self.tokenizer is None or not isinstance(prompt, Mapping):
+            return prompt
+        if "prompt" not in prompt:
+            return prompt
+        return {**prompt, "prompt_token_ids": self.tokenizer.encode(prompt["prompt"], add_special_tokens=False)}
+
+    def _ready(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Cursor:
+        """A token that starts inside a possible stop string waits, since its offset may lie past the text's end."""
+        data, until = sample.data, sample.until
+        if data.logprobs is None:
+            return until
+        if index not in self._offsets:
+            self._offsets[index] = self._new_offsets(output.prompt_token_ids, self.params.skip_special_tokens)
+        offsets = self._offsets[index]
+        offsets.extend(data.token_ids[len(offsets.starts) : until.tokens])
+        self._lengths[index] += sum(map(len, data.pieces[since.pieces : until.pieces]))
+        if sample.finish_reason is None:
+            return until._replace(tokens=bisect_right(offsets.starts, self._lengths[index]))
+        if sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str):
+            offsets.starts[-1] = self._lengths[index]  # a stop token comes after all of the text
+        return until
+
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        echoes = self.echoes and tokens.start == 0
+        index, echoes = choice["index"], self.echoes and tokens.start == 0
         echo = self._prompt_text(output) if echoes else ""
         choice["text"] = echo + text
         if not self.shows_output and sample.finish_reason != "abort":
             choice["finish_reason"], choice["stop_reason"] = "length", None
         if (scores := sample.data.logprobs) is None:
             return
-        if tokens.start == 0:
-            skips = self.params.skip_special_tokens
-            self._offsets[choice["index"]] = self._new_offsets(output.prompt_token_ids, skips, len(echo))
-        ids = sample.data.token_ids[tokens]
-        columns = self.formatter.columns(ids, read_once(scores, tokens), self._offsets[choice["index"]].of(ids))
+        shift = self._echo_lengths.setdefault(index, len(echo))
+        starts = self._offsets[index].starts[tokens] if self.shows_output else []
+        if isinstance(sample.stop_reason, str) and not self.body.include_stop_str_in_output:
+            starts = [min(start, self._lengths[index]) for start in starts]
+        offsets = [shift + start for start in starts]
+        columns = self.formatter.columns(sample.data.token_ids[tokens], read_once(scores, tokens), offsets)
         if echoes:
             if self._echoed[0] != output.request_id:
-                self._echoed = output.request_id, self._prompt_columns(output, echo)
-            before = self._echoed[1]
-            columns = {name: before[name] + column for name, column in columns.items()}
+                self._echoed = output.request_id, self._prompt_columns(output)
+            columns = {name: self._echoed[1][name] + column for name, column in columns.items()}
         choice["logprobs"] = columns
 
     def _prompt_text(self, output: RequestOutput) -> str:
@@ -66,12 +91,15 @@ class CompletionCall(Call):
             return output.prompt or ""
         return self.tokenizer.decode(output.prompt_token_ids, skip_special_tokens=False)
 
-    def _prompt_columns(self, output: RequestOutput, text: str) -> Json:
-        ids, cursor = output.prompt_token_ids, self._new_offsets((), False, 0)
-        offsets = cursor.of(ids)
-        if cursor.end > len(text):  # the tokenizer has added special tokens that are not in the text
-            offsets = [min(offset, len(text)) for offset in self._new_offsets((), True, 0).of(ids)]
-        return self.formatter.columns(ids, output.prompt_logprobs or [None] * len(ids), offsets)
+    def _prompt_columns(self, output: RequestOutput) -> Json:
+        ids = output.prompt_token_ids
+        if output.prompt is not None and self.tokenizer is not None:
+            starts = self.tokenizer.token_starts(output.prompt, self._adds_special_tokens)
+        else:
+            offsets = self._new_offsets((), skip_special_tokens=False)
+            offsets.extend(ids)
+            starts = offsets.starts
+        return self.formatter.columns(ids, output.prompt_logprobs or [None] * len(ids), starts)
 
-    def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool, start: int) -> Offsets:
-        return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None, start)
+    def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool) -> Offsets:
+        return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None)

@@ -1,8 +1,37 @@
-"""Keeps what a client writes in its headers from reaching the log unchecked."""
+"""The request's id and the client's address, which come from headers and are checked before they are repeated."""
 
+import re
+import secrets
+from collections.abc import Awaitable
 from ipaddress import ip_address
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+REQUEST_ID = "loopserve.request_id"
+"""The key of a request's id in its ASGI scope."""
+
+
+def usable_id(given: object) -> str | None:
+    """`given`, if it can stand in a header as it is."""
+    return given if isinstance(given, str) and re.fullmatch(r"[!-~]{1,200}", given) else None
+
+
+class RequestId:
+    """Gives each response an X-Request-Id: the request's own, or a new one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope.get("headers", ())).get(b"x-request-id", b"").decode("latin-1")
+        scope[REQUEST_ID] = usable_id(given) or secrets.token_hex(16)
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", scope[REQUEST_ID].encode())]
+            return send(message)
+
+        await self._app(scope, receive, send_with_id)
 
 
 class ClientAddress:

@@ -13,17 +13,16 @@ IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot 
 
 
 class Offsets:
-    """Where each token's text starts in a choice's text, in characters."""
+    """Where each token starts in a text, in characters. One that starts inside a character gets that one's place."""
 
-    def __init__(self, stream: TextStream | None, start: int) -> None:
-        self._stream, self.end = stream, start
+    def __init__(self, stream: TextStream | None) -> None:
+        self._stream, self._end = stream, 0
+        self.starts: list[int] = []
 
-    def of(self, tokens: Sequence[int]) -> list[int]:
-        offsets = []
+    def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:
-            offsets.append(self.end)
-            self.end += len(self._stream.push(token)) if self._stream else 0
-        return offsets
+            self.starts.append(self._end + (self._stream.broken_before(token) if self._stream else 0))
+            self._end += len(self._stream.push(token)) if self._stream else 0
 
 
 class LogprobFormatter:

@@ -16,6 +16,7 @@ from loopserve.engine.streams import OutputStream
 from loopserve.errors import EngineDeadError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call, Size, check_samples
+from loopserve.server.headers import REQUEST_ID, usable_id
 from loopserve.server.quotas import Reservation
 from loopserve.server.responses import ApiError, encode, event, naming_fields
 from loopserve.server.service import Service
@@ -86,6 +87,9 @@ class Reply(Response):
         service = self._service
         async with service.intake.receive(request) as received:
             call = self._call = await received.run(partial(self._parse, received.data))
+            if usable_id(call.body.request_id) and not usable_id(request.headers.get("x-request-id")):
+                request.scope[REQUEST_ID] = call.body.request_id
+            call.head["id"] = f"{call.id_prefix}-{request.scope[REQUEST_ID]}"
             samples = len(call.prompts) * call.params.n
             if samples > (limit := service.samples.limit):
                 raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
@@ -99,7 +103,7 @@ class Reply(Response):
     def _prepare(self) -> tuple[list[Request], Size]:
         """Returns the requests, and the room to reserve for them."""
         call, service, requests = self._call, self._service, []
-        name, largest, expected = secrets.token_hex(16), Size(), Size()
+        name, largest, expected = secrets.token_hex(16), Size(), Size()  # a client's id need not be unique
         with naming_fields(vars(call.body), call.prompt_field):
             for index, prompt in enumerate(call.prompts):
                 try:

@@ -67,7 +67,7 @@ class GenerationBody(SamplingBody):
     """The fields that both routes take: those of `SamplingParams`, and the ones below."""
 
     ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
         | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
     )
@@ -81,6 +81,7 @@ class GenerationBody(SamplingBody):
     }
 
     model: str | None = None
+    request_id: SkipValidation[str | None] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     include_stop_str_in_output: bool = False

@@ -1,6 +1,8 @@
 """The server's settings, limits and listening socket. The command line imports this without FastAPI or PyTorch."""
 
+import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,8 @@ MAX_TRACE_ENTRIES = 2**20  # over all prompts of a call, since each takes a copy
 MAX_TOKENIZE = 2**22  # characters of a prompt or a chat, and ids for /detokenize
 MAX_DETOKENIZED_BYTES = 2**25
 
+_ORIGIN = r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+"  # as browsers send it, so with no path
+
 _check = Checker(ConfigError)
 
 
@@ -37,6 +41,12 @@ class ServerSettings:
     max_open_samples: int = setting(16384, "Samples that may wait or run before calls get 429.", "N")
     max_open_tokens: int = setting(2**26, "Tokens that open calls may hold. One call may have half.", "N")
     max_open_logprobs: int = setting(2**23, "Log-probabilities that open calls may hold. One call may have half.", "N")
+    allowed_origins: Sequence[str] | None = setting(None, "Web origins whose pages may call the server (CORS).", "LIST")
+    allowed_methods: Sequence[str] | None = setting(None, "The methods that those pages may use. Default: all.", "LIST")
+    allowed_headers: Sequence[str] | None = setting(
+        None, "The headers that those pages may send. Default: all.", "LIST"
+    )
+    allow_credentials: bool = setting(False, "Let those pages send cookies.")
     drain_timeout: float = setting(30.0, "How long open requests may go on after SIGTERM.", "SECONDS")
 
     def __post_init__(self) -> None:
@@ -45,6 +55,18 @@ class ServerSettings:
         _check.integer("--max-open-tokens", self.max_open_tokens, 1)
         _check.integer("--max-open-logprobs", self.max_open_logprobs, 1)
         _check.number("--drain-timeout", self.drain_timeout, 0, 86400)
+        for flag, entries, pattern, wanted in (
+            ("--allowed-origins", self.allowed_origins, _ORIGIN, "origins in lower case, as in https://example.org"),
+            ("--allowed-methods", self.allowed_methods, r"\*|[A-Z]+", "methods, as in POST"),
+            ("--allowed-headers", self.allowed_headers, r"\*|[A-Za-z0-9_-]+", "names of headers"),
+        ):
+            if entries is None:
+                continue
+            is_list = isinstance(entries, list | tuple)
+            if not (is_list and all(isinstance(entry, str) and re.fullmatch(pattern, entry) for entry in entries)):
+                raise _check.refuse(flag, f"a list of {wanted}, or *", entries)
+        if self.allowed_origins is None and (self.allow_credentials or self.allowed_methods or self.allowed_headers):
+            raise ConfigError("the other CORS flags need --allowed-origins: without it, no other origin is allowed")
         if not self.host:  # which a socket would take for all interfaces
             raise _check.refuse("--host", "a name or an address", self.host)
         name, key = self.served_model_name, self.api_key

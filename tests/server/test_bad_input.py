@@ -104,12 +104,14 @@ def test_fields_that_do_nothing_here_are_accepted(demo):
     assert demo.post("/tokenize", GOOD[CHAT] | {"continue_final_message": False, "tools": []}).status == 200
 
 
-def test_add_special_tokens_is_refused_only_where_it_matters(demo):
-    without = {"add_special_tokens": False}
-    assert demo.complete(SUM, extra_body=without).choices[0].text == WORKING
+def test_add_special_tokens_decides_whether_text_gets_a_bos(demo):
     demo.engine.tokenizer._backend.post_processor = TemplateProcessing("B $A", special_tokens=[("B", 256)])
-    assert demo.complete([*SUM.encode()], extra_body=without).choices[0].text == WORKING
-    assert demo.post(COMPLETIONS, GOOD[COMPLETIONS] | without).error["param"] == "add_special_tokens"
+    for prompt, adds, expected in ((SUM, True, [256]), (SUM, False, []), ([*SUM.encode()], True, [])):
+        extra = {"add_special_tokens": adds, "return_token_ids": True}
+        (choice,) = demo.complete(prompt, echo=True, logprobs=0, max_tokens=0, extra_body=extra).choices
+        assert (choice.text, choice.prompt_token_ids) == (SUM, [*expected, *SUM.encode()])
+        assert choice.logprobs.text_offset == [0] * len(expected) + [*range(len(SUM))]
+    assert demo.post(COMPLETIONS, {"prompt": "", "add_special_tokens": False}).error["param"] == "prompt"
 
 
 def test_calls_past_a_limit_are_refused(demo):

@@ -81,7 +81,7 @@ def test_only_the_beginning_of_a_stop_is_held_back(byte_level, text, stops):
         ("aaab", ["aab"], ("a", "aab")),
         ("xab", ["abc"], ("xab", None)),
         ("a</think>b", ["</think>"], ("a", "</think>")),
-        ("a</s>b", ["</s>"], ("ab", None)),
+        ("a</s>b", ["</s>"], ("a", "</s>")),
     ],
 )
 def test_which_stop_wins(byte_level, text, stops, expected):
@@ -142,3 +142,34 @@ def test_an_endless_run_of_one_token_piles_nothing_up(byte_level, token):
 
 def test_a_long_prompt_is_not_read(byte_level):
     assert run(byte_level, byte_level.encode("a"), prompt=range(10**6, 10**15))[0] == ["a", ""]
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("a</s>b", "</s>", "a"),
+        ("ca</s>bc", "a</s>b", "c"),
+        ("a<s></s>b", "<s></s>", "a"),
+        ("a</s>c</s>", "</s>b", None),
+    ],
+)
+def test_a_stop_may_spell_special_tokens(byte_level, skip, text, stop, expected):
+    ids = byte_level.encode(text, add_special_tokens=False)
+    pieces, reason = run(byte_level, ids, [stop], skip=skip)
+    assert ("".join(pieces), reason) == ((expected, stop) if expected else (byte_level.decode(ids, skip), None))
+
+
+def test_a_hidden_token_matches_only_a_stop_that_spells_all_of_it(byte_level):
+    pieces, reason = run(byte_level, byte_level.encode("a</s>b<s>c"), ["s", "</s>x", "bc"])
+    assert ("".join(pieces), reason) == ("a", "bc")
+
+
+def test_a_prompts_tokens_start_where_their_text_does(pair):
+    tokenizer, _ = pair
+    text = "ab  c</s>\u8a9e\U0001f600 \u00e9\nz"
+    ids, starts = tokenizer.encode(text), tokenizer.token_starts(text, add_special_tokens=True)
+    assert len(starts) == len(ids) and starts == sorted(starts)
+    for token, start in zip(ids, starts, strict=True):
+        if (spelt := tokenizer.token_text(token).strip()) and spelt in text:
+            assert text[start:].lstrip().startswith(spelt)

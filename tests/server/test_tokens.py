@@ -1,0 +1,48 @@
+"""What a reply says of each token is whole, and lines up with its text."""
+
+import pytest
+
+from tests.server.harness import SUM, WORKING
+
+
+def test_the_sdks_stream_helper_ends_with_the_whole_answer(demo):
+    call = {"model": demo.model, "messages": [{"role": "user", "content": "96+149-30"}], "temperature": 0, "n": 3}
+    call |= {"logprobs": True, "top_logprobs": 1, "extra_body": {"return_token_ids": True}}
+    whole = demo.client.chat.completions.create(**call)
+    with demo.client.chat.completions.stream(**call) as stream:
+        joined = stream.get_final_completion()
+    for got, expected in zip(joined.choices, whole.choices, strict=True):
+        assert (got.message.role, got.message.content) == ("assistant", WORKING)
+        assert [entry.token for entry in got.logprobs.content] == [*WORKING, "<|endoftext|>"]
+        assert got.message.exit_depths == expected.message.exit_depths == expected.exit_depths
+        assert (got.message.token_ids, got.prompt_token_ids) == (expected.token_ids, expected.prompt_token_ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "text", "offsets"),
+    [
+        ({"stop": "30="}, "245-", [0, 1, 2, 3, 4, 4, 4]),
+        ({"stop": "30=", "include_stop_str_in_output": True}, "245-30=", [*range(7)]),
+        ({"stop": "5-30x"}, WORKING, [*range(11)]),
+        ({"stop": "15<|endoftext|>", "ignore_eos": True}, "245-30=2", [*range(9), 8, 8]),
+        ({"stop": "-30", "echo": True}, SUM + "245", [*range(14), 13, 13]),
+    ],
+)
+def test_offsets_stay_inside_a_text_that_a_stop_cuts(demo, stream, fields, text, offsets):
+    answer = demo.complete(SUM, logprobs=0, stream=stream, extra_body=fields)
+    parts = [chunk.choices[0] for chunk in (answer if stream else [answer])]
+    assert "".join(part.text for part in parts) == text
+    assert [offset for part in parts for offset in part.logprobs.text_offset] == offsets
+    assert "echo" in fields or all(len(part.exit_depths) == len(part.logprobs.tokens) for part in parts)
+
+
+def test_offsets_hold_among_split_and_broken_characters(serve, byte_model):
+    bias = dict.fromkeys([*"a\u00e9\u8a9e".encode(), 256], 100)
+    fields = {"n": 12, "seed": 0, "temperature": 9, "max_tokens": 20, "logprobs": 0, "logit_bias": bias, "echo": True}
+    prompt = [0xE8, 0xAA, *b"a\xc3\xa9"]
+    for choice in serve(byte_model).complete(prompt, extra_body={"return_token_ids": True}, **fields).choices:
+        ids = prompt + choice.token_ids
+        for at, (token, offset) in enumerate(zip(ids, choice.logprobs.text_offset, strict=True)):
+            expected = len(choice.text) if token == 256 else len(bytes(ids[: at + 1]).decode(errors="replace")) - 1
+            assert offset == expected
