@@ -16,6 +16,7 @@ from loopserve.engine import Engine
 from loopserve.engine.protocol import EngineProtocol, NamedTensors, Prompt
 from loopserve.engine.request import Request
 from loopserve.engine.streams import Listener, OutputRouter, OutputStream
+from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.engine.thread import EngineThread
 from loopserve.errors import ConfigError, EngineDeadError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
@@ -157,9 +158,7 @@ class AsyncLLM:
         if _check.integer("level", level, 0, 2) == 0:
             await self._control(partial(self._thread.pauses.add, _SLEEP), mode)
         else:
-            await self._control(
-                partial(self.engine.suspend, "recompute", weights=("offload", "discard")[level - 1]), mode
-            )
+            await self._control(partial(self.engine.suspend, "recompute", weights=SLEEP_LEVELS[level]), mode)
 
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo a sleep or a suspend. The tag "scheduling" undoes only level 0."""

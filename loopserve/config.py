@@ -3,10 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
+from loopserve import vllm_arguments
 from loopserve.checks import Checker
-from loopserve.errors import ConfigError
+from loopserve.errors import ConfigError, UnknownOptionError
+from loopserve.jsonfile import read_text
 from loopserve.settings import check_settings, setting
 
 if TYPE_CHECKING:
@@ -41,11 +44,20 @@ def _hf_overrides(value: object) -> object:
     return value
 
 
+def _chat_template(value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise _check.refuse("chat_template", "a Jinja template or the path of one", value)
+    if isinstance(value, str) and "{" in value and not os.path.exists(value):
+        return value
+    return read_text(Path(value))
+
+
 def _dtype(value: object) -> object:
     _check.choice("dtype", str(value).removeprefix("torch."), DTYPES)
     return value
 
 
+@vllm_arguments.takes_vllm_arguments(vllm_arguments.ENGINE, UnknownOptionError)
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """The arguments of `LLM`."""
@@ -91,6 +103,15 @@ class EngineConfig:
     tensor_parallel_size: int = setting(1, "Devices that share each layer.", "N", low=1)
     pipeline_parallel_size: int = setting(1, "Stages that the layers are divided among.", "N", low=1)
     rank_timeout: float = setting(60, "How long to wait for another rank before failing.", "SECONDS", low=1, high=86400)
+    chat_template: str | os.PathLike[str] | None = setting(
+        None, "A Jinja template, or its file, in place of the checkpoint's.", "FILE", check=_chat_template
+    )
+    generation_config: str = setting(
+        "vllm",
+        "auto takes default sampling settings from the checkpoint; vllm does not.",
+        "NAME",
+        choices=("vllm", "auto"),
+    )
 
     def __post_init__(self) -> None:
         check_settings(self, _check)
@@ -131,6 +152,8 @@ class EngineOptions(TypedDict, total=False):
     tensor_parallel_size: int
     pipeline_parallel_size: int
     rank_timeout: float
+    chat_template: str | os.PathLike[str] | None
+    generation_config: str
 
 
 class Shard(NamedTuple):

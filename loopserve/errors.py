@@ -25,6 +25,14 @@ class DeviceMemoryError(LoopserveError, RuntimeError):
     """The device has too little free memory."""
 
 
+class UnknownOptionError(ConfigError, TypeError):
+    """`LLM` has no such option. It is a `TypeError` too, as for any unknown keyword."""
+
+
+class UnknownSettingError(InvalidRequestError, TypeError):
+    """The same for `SamplingParams`."""
+
+
 class EngineOnHoldError(EngineStateError):
     """The engine is suspended or lacks weights. Callers know it as an `EngineStateError`."""
 

@@ -1,18 +1,21 @@
 """`LLM`: generate and chat."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from numbers import Integral
 from typing import Any, Self, Unpack
 
 from rich.console import Console
 from rich.progress import track
 
+from loopserve.checks import Checker
 from loopserve.config import EngineConfig, EngineOptions
 from loopserve.engine import Engine
 from loopserve.engine.protocol import Prompt
-from loopserve.errors import InvalidRequestError
+from loopserve.engine.suspend import SLEEP_LEVELS
+from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
@@ -26,6 +29,8 @@ class LLM:
     everything that it holds.
     """
 
+    _hf_tokenizer: Any = None
+
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Unpack[EngineOptions]) -> None:
         self.engine = Engine(EngineConfig(model=model, **options))
 
@@ -35,11 +40,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of settings or one for each. `use_tqdm` shows a progress bar.
 
         All prompts are checked before any of them runs. The results are in the order of the prompts.
         """
+        if lora_request is not None:
+            raise InvalidRequestError("lora_request is not supported: pass the adapter's folder as the model")
         batch = _as_batch(prompts)
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
         if len(params) != len(batch):
@@ -55,12 +63,47 @@ class LLM:
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = False,
+        chat_template: str | None = None,
+        continue_final_message: bool = False,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the checkpoint's chat template."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        options = {"add_generation_prompt": add_generation_prompt, "chat_template_kwargs": chat_template_kwargs}
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "chat_template_kwargs": chat_template_kwargs,
+            "chat_template": chat_template,
+            "continue_final_message": continue_final_message,
+        }
         prompts = [{"messages": conversation, **options} for conversation in (messages if many else [messages])]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's tokenizer as transformers loads it, which scripts for vLLM expect."""
+        if find_spec("transformers") is None:
+            raise ConfigError("get_tokenizer needs transformers: install it, or use llm.engine.tokenizer")
+        if self.engine.tokenizer is None:
+            raise ConfigError("the checkpoint has no tokenizer")
+        if self._hf_tokenizer is None:
+            from transformers import AutoTokenizer
+
+            folder, template = self.engine.info.tokenizer_folder, self.engine.config.chat_template
+            options = {"chat_template": template} if template else {}
+            self._hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        return self._hf_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.engine.info.sampling_defaults)
+
+    def sleep(self, level: int = 1) -> None:
+        """As in vLLM: level 1 drops KV and offloads the weights, and 2 drops both."""
+        self.engine.suspend("recompute", weights=SLEEP_LEVELS[Checker(ConfigError).integer("level", level, 1, 2)])
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        self.engine.resume(tags)
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.reset_prefix_cache()
 
     def close(self) -> None:
         self.engine.close()

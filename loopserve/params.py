@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from loopserve import vllm_arguments
 from loopserve.checks import Checker
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, UnknownSettingError
 from loopserve.settings import check_settings, setting
 
 MAX_SAMPLES = 4096
@@ -13,6 +14,7 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_STOP_TOKEN_IDS = 128
 MAX_LOGIT_BIAS = 1024
+MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_TEMPERATURE = 1e6
 
 _check = Checker(InvalidRequestError)
@@ -40,10 +42,17 @@ def _stop_token_ids(value: object) -> list[int]:
     return [_check.integer("each entry of stop_token_ids", token, 0) for token in tokens]
 
 
+def _allowed_token_ids(value: object) -> list[int]:
+    if not (tokens := _check.items("allowed_token_ids", value, MAX_ALLOWED_TOKEN_IDS)):
+        raise _check.refuse("allowed_token_ids", "None or a list of at least one token id", value)
+    return [_check.integer("each entry of allowed_token_ids", token, 0) for token in tokens]
+
+
 def _exit_trace(value: object) -> list[int]:
     return [_check.integer("each entry of exit_trace", depth) for depth in _check.items("exit_trace", value)]
 
 
+@vllm_arguments.takes_vllm_arguments(vllm_arguments.SAMPLING, UnknownSettingError)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to sample, when to stop and how many loops to run. A request keeps a copy of its settings."""
@@ -67,11 +76,14 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = setting(
         None, "Added to a token's logit, before the penalties.", "ID=X", check=_logit_bias
     )
+    allowed_token_ids: Sequence[int] | None = setting(None, "Draw only these tokens.", "ID", check=_allowed_token_ids)
     seed: int | None = setting(None, "Makes sampling repeatable.", "N", low=-(2**63), high=2**64 - 1)
     max_tokens: int | None = setting(256, "Longest answer.", "N", low=1)
     """None generates for as long as the context allows."""
+    min_tokens: int = setting(0, "Tokens before an answer may stop.", "N", low=0, high=2**31 - 1, on_device=True)
     stop: str | Sequence[str] | None = setting([], "End an answer before this text.", "TEXT", check=_stop)
     stop_token_ids: Sequence[int] | None = setting([], "End an answer at this token.", "ID", check=_stop_token_ids)
+    include_stop_str_in_output: bool = setting(False, "End the text with the stop string or token.")
     ignore_eos: bool = setting(False, "Generate past the end-of-text and end-of-turn tokens.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
     logprobs: int | None = setting(
@@ -99,5 +111,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         check_settings(self, _check)
         self.stop, self.stop_token_ids = self.stop or [], self.stop_token_ids or []
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_loops is not None and self.min_loops > self.max_loops:
             raise InvalidRequestError(f"min_loops ({self.min_loops}) is above max_loops ({self.max_loops})")

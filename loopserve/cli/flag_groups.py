@@ -32,6 +32,9 @@ class FlagGroup:
     """The dataclass whose settings become flags."""
     syntax: ClassVar[Mapping[str, FlagSyntax]] = {}
     without_flag: ClassVar[Collection[str]] = ()
+    ignored: ClassVar[Collection[str]] = ()
+    """Hidden flags whose values `target` checks and drops. Those that take no value are also in the next."""
+    ignored_switches: ClassVar[Collection[str]] = ()
 
     def __init__(self, **typed: Any) -> None:
         self.given = {name: value for name, value in typed.items() if value is not None}
@@ -39,6 +42,7 @@ class FlagGroup:
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `target` whose flags were given."""
         parsers = {name: own.parse for name, own in self.syntax.items() if own.parse}
+        parsers |= {name: _number_or_text for name in self.ignored if name not in self.ignored_switches}
         return {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
 
     @classmethod
@@ -55,6 +59,10 @@ class FlagGroup:
             text = setting.help + syntax.hint + shown
             option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
             found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))
+        for name in cls.ignored:
+            flag, kind = name.replace("_", "-"), bool if name in cls.ignored_switches else str
+            option = typer.Option(f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", hidden=True)
+            found[name] = _parameter(name, Annotated[kind | None, option], None)
         return found
 
 
@@ -99,6 +107,13 @@ def with_flags(
         return run
 
     return decorate
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Collection
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from loopserve import vllm_arguments
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, with_flags
 from loopserve.cli.terminal import InputError, note
 from loopserve.config import EngineConfig
@@ -59,8 +61,15 @@ class EngineFlags(FlagGroup):
         "model": FlagSyntax(names=("--model", "-m")),
         "kv_cache_memory_bytes": FlagSyntax(str, _size),
         "hf_overrides": FlagSyntax(str, _overrides),
+        "tensor_parallel_size": FlagSyntax(names=("--tensor-parallel-size", "-tp")),
+        "pipeline_parallel_size": FlagSyntax(names=("--pipeline-parallel-size", "-pp")),
     }
-    without_flag = ("seed",)  # --seed is the sampling seed
+    without_flag: ClassVar[Collection[str]] = (
+        "seed",
+        "generation_config",
+    )  # --seed is the sampling seed, and the sampling flags have defaults
+    ignored = vllm_arguments.ENGINE
+    ignored_switches = vllm_arguments.ENGINE_SWITCHES
 
     def load(self) -> "LLM":
         arguments = self.arguments()
@@ -77,6 +86,7 @@ class SamplingFlags(FlagGroup):
         "logit_bias": FlagSyntax(list[str], lambda texts: dict(map(_bias, texts)), hint=" As in 42=-5." + _REPEATS),
         "stop": FlagSyntax(list[str], hint=_REPEATS),
         "stop_token_ids": FlagSyntax(list[int], names=("--stop-token-id",), hint=_REPEATS),
+        "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=_REPEATS),
         "exit_trace": FlagSyntax(str, _trace),
     }
 

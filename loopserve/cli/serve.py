@@ -31,10 +31,14 @@ class ServerFlags(FlagGroup):
     )
 
 
+class ServedEngineFlags(EngineFlags):
+    without_flag = ()
+
+
 @with_flags(log_level="info")
 def serve(
     server: ServerFlags,
-    engine: EngineFlags,
+    engine: ServedEngineFlags,
     name: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
     ] = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -9,6 +10,7 @@ from loopserve.checkpoint import eos_token_ids
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
+from loopserve.engine.generation_config import sampling_defaults
 from loopserve.engine.log import ThroughputLog, log_start
 from loopserve.engine.output_processor import process_outputs
 from loopserve.engine.protocol import ModelInfo, NamedTensors
@@ -244,7 +246,9 @@ def _load(executor: Executor) -> ModelInfo:
     worker, model = executor.worker, executor.worker.model
     with worker.platform.active():
         try:
-            tokenizer = Tokenizer.load(worker.tokenizer_folder, model.assistant_role)
+            template = cast(str | None, worker.config.chat_template)  # the config has read a file already
+            tokenizer = Tokenizer.load(worker.tokenizer_folder, model.assistant_role, template)
+            defaults = sampling_defaults(worker.folder, worker.config.generation_config)
             eos = model.stop_tokens.union(
                 eos_token_ids(worker.folder, worker.hf_config), tokenizer.eos_token_ids if tokenizer else ()
             )
@@ -258,7 +262,9 @@ def _load(executor: Executor) -> ModelInfo:
             raise
     sizes = model.shape, worker.capacity, worker.kv_cache.record_bytes
     runs_ahead, exit_rule = worker.runner.queue_size > 1, worker.spec.exit_rule.name.lower()
-    return ModelInfo(*sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule)
+    return ModelInfo(
+        *sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule, defaults, worker.tokenizer_folder
+    )
 
 
 def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:

@@ -18,7 +18,7 @@ from loopserve.text import Tokenizer
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
     "prompt_token_ids": {"prompt"},  # the text is then only a label
-    "messages": {"add_generation_prompt", "chat_template_kwargs"},
+    "messages": {"add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"},
 }
 
 _check = Checker(InvalidRequestError)
@@ -34,7 +34,9 @@ class InputProcessor:
             raise _check.refuse("request_id", "a string", request_id)
         if params is not None and not isinstance(params, SamplingParams):
             raise _check.refuse("the sampling settings", "a SamplingParams", params)
-        params = replace(params or SamplingParams())  # a copy, checked again in case a field was assigned
+        params = replace(
+            params or SamplingParams(**self._model.sampling_defaults)
+        )  # a copy, checked again in case a field was assigned
         fields = _fields(prompt)
         text, tokens = self._tokenise(fields)
         salt = fields.get("cache_salt")
@@ -43,6 +45,10 @@ class InputProcessor:
         max_loops, prelude = self._max_loops(params), self._model.shape.prelude
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         self._resolve(params)
+        stop_tokens = self._stop_tokens(params, chat="messages" in fields)
+        allowed = params.allowed_token_ids or range(self._model.shape.vocab_size)
+        if params.min_tokens and all(token in stop_tokens for token in allowed):
+            raise InvalidRequestError("min_tokens leaves no token to draw: all of allowed_token_ids are stop tokens")
         group = SequenceGroup(
             prompt=np.array(tokens, np.int32),
             params=params,
@@ -50,7 +56,7 @@ class InputProcessor:
             limited_by_pool=params.max_tokens is None and len(tokens) + max_tokens < self._context,
             max_loops=max_loops + prelude,
             prelude=prelude,
-            stop_tokens=self._stop_tokens(params, chat="messages" in fields),
+            stop_tokens=stop_tokens,
             trace=_trace(params, max_loops)[: max_tokens - 1] + prelude,
             cache_salt=salt,
         )
@@ -60,6 +66,7 @@ class InputProcessor:
         """Fit the request's copy of its settings to the model, so that the device can read them as they are."""
         vocab = self._model.shape.vocab_size
         self._token_ids("logit_bias", list(params.logit_bias or ()))
+        self._token_ids("allowed_token_ids", list(params.allowed_token_ids or ()))
         params.logprobs = params.logprobs and min(params.logprobs, vocab)
         params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
         params.top_k = params.top_k if 0 < params.top_k < vocab else 0
@@ -82,11 +89,8 @@ class InputProcessor:
         else:
             tokenizer = self._needs_tokenizer("a text prompt")
             if "messages" in fields:
-                text = tokenizer.render_chat(
-                    fields["messages"],
-                    add_generation_prompt=fields.get("add_generation_prompt", True),
-                    chat_template_kwargs=fields.get("chat_template_kwargs"),
-                )
+                options = {name: fields[name] for name in _PROMPT_KEYS["messages"] if name in fields}
+                text = tokenizer.render_chat(fields["messages"], **options)
             if not isinstance(text, str):
                 raise _check.refuse("prompt", "a string", text)
             if self._is_far_too_long(text, tokenizer):

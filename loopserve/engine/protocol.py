@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from loopserve.config import Capacity, EngineConfig, ModelShape
@@ -34,6 +35,9 @@ class ModelInfo:
     """Whether the device has more ticks queued while the host reads one."""
     exit_rule: str = "none"
     """What `exit_threshold` acts on: "gate", "state_change" or "none"."""
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that `generation_config="auto"` has taken from the checkpoint."""
+    tokenizer_folder: Path | None = None
 
 
 class EngineProtocol(Protocol):

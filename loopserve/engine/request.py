@@ -44,11 +44,14 @@ class Sample(Sequence):
         data.versions.append(version)
         if top is not None:
             cast(LazyLogprobs, data.logprobs).append(top)
+        params = self.group.params
         if token in self.group.stop_tokens:
-            self.finish("stop", token if token in (self.group.params.stop_token_ids or ()) else None)
+            if params.include_stop_str_in_output and self.stream is not None:
+                data.pieces.append(self.stream.finish() + self.stream.push(token, may_stop=False))
+            self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
             return
         if self.stream is not None:
-            data.pieces.append(self.stream.push(token))
+            data.pieces.append(self.stream.push(token, may_stop=len(data.token_ids) > params.min_tokens))
             if self.stream.stop_reason is not None:
                 self.finish("stop")
                 return
@@ -63,6 +66,7 @@ class Sample(Sequence):
             self.data.pieces.append(self.stream.finish())
             if self.stream.stop_reason is not None and reason not in ("abort", "error"):
                 reason, detail = "stop", self.stream.stop_reason
+                self.data.pieces[-1] += detail if self.group.params.include_stop_str_in_output else ""
         self.finish_reason, self.stop_reason = reason, detail
         self.request.unfinished -= 1
 

@@ -14,6 +14,8 @@ from loopserve.worker.offload import KV_CACHE, TAGS, WEIGHTS, InUse
 
 MODES = ("persist", "offload", "recompute")
 WEIGHT_MODES = ("keep", "offload", "discard")
+SLEEP_LEVELS = {1: "offload", 2: "discard"}
+"""What vLLM's sleep levels do with the weights. Both drop KV."""
 
 _check = Checker(ConfigError)
 

@@ -139,7 +139,10 @@ class Ops(Protocol):
         """Put the hidden state of each row that needs logits, normed and scaled, into `normed`, for the head."""
 
     def apply_penalties(self, state: DeviceState) -> None:
-        """Fill `penalised_logits` for each row that is about to draw a token and has a bias or a penalty."""
+        """Fill `penalised_logits` for each row that is about to draw a token and has a bias, a penalty or a mask.
+
+        Tokens that are not allowed get -inf, as do stop tokens before `min_tokens`.
+        """
 
     def sample(self, state: DeviceState) -> None:
         """Draw or score each logit row's token, into the report. Raw log-probabilities are those of `logits`."""

@@ -57,10 +57,9 @@ def _min_p_cutoff(params: SamplingParams) -> float:
 
 
 def _has_penalties(params: SamplingParams) -> bool:
-    """A logit bias counts as one."""
-    return (
-        bool(params.logit_bias or params.presence_penalty or params.frequency_penalty) or params.repetition_penalty != 1
-    )
+    """A logit bias counts as one, and so does a mask."""
+    penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1
+    return any((*penalties, params.logit_bias, params.allowed_token_ids, params.min_tokens))
 
 
 def _bias(group: SequenceGroup) -> dict[int, float]:
@@ -87,6 +86,7 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
     "has_penalties": (int32, lambda new: _has_penalties(new.group.params)),
     "bias_count": (int32, lambda new: len(new.group.params.logit_bias or ())),
+    "allowed_count": (int32, lambda new: len(new.group.params.allowed_token_ids or ())),  # 0 allows all tokens
     "key_low": (int32, lambda new: (new.noise_key + 2**31) % 2**32 - 2**31),  # the halves of the key, as signed words
     "key_high": (int32, lambda new: ((new.noise_key >> 32) + 2**31) % 2**32 - 2**31),
     **{
@@ -239,6 +239,9 @@ class DeviceState:
     bias_tokens: Annotated[Tensor, slot_buffer("slots bias_width", int32, lambda new: list(_bias(new.group)))]
     bias_values: Annotated[
         Tensor, slot_buffer("slots bias_width", float32, lambda new: list(_bias(new.group).values()))
+    ]
+    allowed_tokens: Annotated[
+        Tensor, slot_buffer("slots allowed_width", int32, lambda new: new.group.params.allowed_token_ids or ())
     ]
     history: Annotated[
         Tensor,

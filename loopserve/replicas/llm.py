@@ -55,9 +55,6 @@ class ReplicatedLLM(LLM):
         """`Engine.update_weights` on every replica, or on none. A folder is read by this process."""
         self.engine.update_weights(named_tensors)
 
-    def reset_prefix_cache(self) -> None:
-        self.engine.reset_prefix_cache()
-
     def stats(self) -> list[EngineStats]:
         """One entry for each replica that is left."""
         return self.engine.stats_by_replica()

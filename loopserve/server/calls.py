@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import ClassVar, NamedTuple
 
 from loopserve.engine.protocol import Prompt
@@ -49,6 +50,8 @@ class Call(ABC):
     _has_openings = False
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
+        if body.stream and body.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
         self.body, self.tokenizer = body, tokenizer
         self.formatter = LogprobFormatter(tokenizer, body.return_tokens_as_token_ids)
         self.head: Json = {
@@ -71,7 +74,8 @@ class Call(ABC):
         prompt, n, top = len(request.group.prompt), self.params.n, self.params.logprobs
         shown = new_tokens + prompt * self.echoes
         tokens = prompt + n * (shown + prompt * self.body.return_token_ids)
-        return Size(tokens, 0 if top is None else n * shown * (top + 1))
+        scored = 0 if self.body.prompt_logprobs is None else n * prompt * (self.body.prompt_logprobs + 1)
+        return Size(tokens, scored + (0 if top is None else n * shown * (top + 1)))
 
     def expected_tokens(self, request: Request) -> int:
         """A chat without `max_tokens` may fill the context, but reserving that much would turn ordinary load away."""
@@ -135,14 +139,21 @@ class Call(ABC):
             choice["token_ids"] = data.token_ids[tokens]
             if since is _START and not self._has_openings:
                 choice["prompt_token_ids"] = output.prompt_token_ids
+        if self.body.prompt_logprobs is not None and since is _START:
+            choice["prompt_logprobs"] = self._prompt_logprobs(output)
         text = "".join(data.pieces[since.pieces : until.pieces])
         if reason:
-            if reason == "stop" and self.body.include_stop_str_in_output and self.shows_output:
-                text += self._stop_text(sample)
             choice["stop_reason"] = sample.stop_reason
             choice["weight_versions"] = sample.weight_versions if self.shows_output else []
         self._fill(choice, output, sample, tokens, text)
         return choice
+
+    def _prompt_logprobs(self, output: RequestOutput) -> list[Json | None]:
+        """In vLLM's format."""
+        return [
+            None if scores is None else {str(token): asdict(own) for token, own in scores.items()}
+            for scores in output.prompt_logprobs or ()
+        ]
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
         """The chunks that come before a prompt's first tokens."""
@@ -151,16 +162,6 @@ class Call(ABC):
     def _ready(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Cursor:
         """How much of a sample may be sent."""
         return sample.until
-
-    def _stop_text(self, sample: CompletionOutput) -> str:
-        if isinstance(sample.stop_reason, str):
-            return sample.stop_reason
-        last = sample.token_ids[-1]
-        if self.tokenizer is None:
-            return ""
-        # The token is decoded as a continuation, so that it keeps a leading space.
-        stream = self.tokenizer.stream(sample.token_ids, (), self.params.skip_special_tokens)
-        return stream.push(last) + stream.finish()
 
     @abstractmethod
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:

@@ -61,11 +61,15 @@ class ChatCall(Call):
         if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
             raise ApiError(400, "max_tokens and max_completion_tokens differ: give only one", "max_tokens")
         check_characters("messages", count_characters([body.messages, body.chat_template_kwargs]))
+        variables = body.chat_template_kwargs or {}
+        if (effort := body.reasoning_effort) is not None:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
         self.prompts = [
             {
                 "messages": body.messages,
                 "add_generation_prompt": body.add_generation_prompt,
-                "chat_template_kwargs": body.chat_template_kwargs,
+                "chat_template_kwargs": variables,
+                "continue_final_message": body.continue_final_message,
                 "cache_salt": body.cache_salt,
             }
         ]

@@ -34,9 +34,12 @@ class CompletionCall(Call):
         self.echoes = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
         self.shows_output = not (body.echo and body.max_tokens == 0)
+        scores_echo = body.echo and body.logprobs is not None
+        if scores_echo and body.prompt_logprobs not in (None, body.logprobs):
+            raise ApiError(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
         self.params = body.sampling(
             max_tokens=body.max_tokens if self.shows_output else 1,
-            prompt_logprobs=body.logprobs if body.echo else None,
+            prompt_logprobs=body.logprobs if scores_echo else body.prompt_logprobs,
         )
         self._offsets: dict[int, Offsets] = {}
         self._lengths = Counter[int]()  # the characters that each choice has sent
@@ -62,7 +65,9 @@ class CompletionCall(Call):
         self._lengths[index] += sum(map(len, data.pieces[since.pieces : until.pieces]))
         if sample.finish_reason is None:
             return until._replace(tokens=bisect_right(offsets.starts, self._lengths[index]))
-        if sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str):
+        if sample.finish_reason == "stop" and not (
+            isinstance(sample.stop_reason, str) or self.params.include_stop_str_in_output
+        ):
             offsets.starts[-1] = self._lengths[index]  # a stop token comes after all of the text
         return until
 

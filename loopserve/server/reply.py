@@ -97,7 +97,7 @@ class Reply(Response):
             requests, size = await received.run(self._prepare, is_light=samples <= FEW_SAMPLES)
         self._reservation.take(service.tokens, size.tokens)
         self._reservation.take(service.logprobs, size.logprobs)
-        self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or not call.echoes)
+        self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or call.params.prompt_logprobs is None)
         return requests
 
     def _prepare(self) -> tuple[list[Request], Size]:

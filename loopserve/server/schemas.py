@@ -45,16 +45,19 @@ _HTTP_FORMS: dict[str, Any] = {
     "logit_bias": (Annotated[dict[str, float] | None, SkipValidation], None),
     "stop": (Annotated[str | list[str] | None, SkipValidation], None),
     "stop_token_ids": (Annotated[list[int] | None, SkipValidation], None),
+    "allowed_token_ids": (Annotated[list[int] | None, SkipValidation], None),
     "exit_trace": (Annotated[list[int], Field(fail_fast=True)] | None, None),
 }
 """Settings whose type or limit over HTTP is not the one in `SamplingParams`."""
-_LEFT_TO_ROUTES = ("max_tokens", "logprobs", "prompt_logprobs")
+_LEFT_TO_ROUTES = ("max_tokens", "logprobs")
 
 if TYPE_CHECKING:
 
     class SamplingBody(Body):
         n: int
         exit_trace: list[int] | None
+        include_stop_str_in_output: bool
+        prompt_logprobs: int | None
 
 else:
     _fields = {item.name: (item.type, item.default) for item in fields(SamplingParams)} | _HTTP_FORMS
@@ -73,7 +76,6 @@ class GenerationBody(SamplingBody):
     )
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "response_format": ({"type": "text"},),
-        "min_tokens": (0,),
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "bad_words": ([],),
@@ -84,7 +86,6 @@ class GenerationBody(SamplingBody):
     request_id: SkipValidation[str | None] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    include_stop_str_in_output: bool = False
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -131,7 +132,6 @@ class ChatBody(GenerationBody):
         "separate_reasoning": (True,),
         "echo": (False,),
         "add_special_tokens": (False,),
-        "continue_final_message": (False,),
     }
 
     messages: Messages
@@ -140,6 +140,8 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 

@@ -1,6 +1,6 @@
 """The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -17,13 +17,14 @@ from loopserve.text import Tokenizer
 
 
 class TokenizeBody(Body):
-    neutral: ClassVar = {"continue_final_message": (False,), "tools": ([],)}
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"tools": ([],)}
 
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool = False
 
@@ -84,6 +85,7 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
             text = tokenizer.render_chat(
                 body.messages,
                 add_generation_prompt=body.add_generation_prompt,
+                continue_final_message=body.continue_final_message,
                 chat_template_kwargs=body.chat_template_kwargs,
             )
         check_characters(field, len(text))

@@ -19,6 +19,7 @@ from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.jsonfile import read_text
 
+_CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
 
 _check = Checker(InvalidRequestError)
@@ -28,14 +29,37 @@ class ChatTemplate:
     """Templates are compiled on first use, so a broken one does not stand in the way of plain prompts."""
 
     def __init__(
-        self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str], assistant_role: str
+        self,
+        folder: Path,
+        config: Mapping[str, Any],
+        named_tokens: Mapping[str, str],
+        assistant_role: str,
+        source: str | None = None,
     ) -> None:
         self._assistant_role = assistant_role
-        self._sources = _read_sources(folder, config)
+        self._sources = _read_sources(folder, config) if source is None else {"default": source}
         self._defaults = {"tools": None, "documents": None, **named_tokens}
 
-    def render(self, messages: object, add_generation_prompt: bool, extra: Mapping[str, Any] | None = None) -> str:
+    def render(
+        self,
+        messages: object,
+        add_generation_prompt: bool,
+        extra: Mapping[str, Any] | None = None,
+        source: str | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
+        """`source` replaces the checkpoint's template."""
         plain = _plain_messages(messages, self._assistant_role)
+        if source is not None and not isinstance(source, str):
+            raise _check.refuse("chat_template", "a string", source)
+        if _check.flag("continue_final_message", continue_final_message):
+            if add_generation_prompt:
+                raise InvalidRequestError("continue_final_message needs add_generation_prompt to be false")
+            plain[-1]["content"] += _CUT_HERE
+            text, found, _ = self.render(plain, False, extra, source).rpartition(_CUT_HERE)
+            if not found:
+                raise InvalidRequestError("continue_final_message needs a chat template that shows the last message")
+            return text
         fixed = {
             "messages": plain,
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
@@ -45,7 +69,7 @@ class ChatTemplate:
             raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
         if taken := fixed.keys() & extra.keys():
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}")
-        source = (extra.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
+        source = source or (extra.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
         for message in plain:

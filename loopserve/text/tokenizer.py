@@ -52,12 +52,12 @@ class Tokenizer:
         self.max_token_chars = max_token_chars(backend)
 
     @classmethod
-    def load(cls, folder: Path, assistant_role: str = "assistant") -> Self | None:
+    def load(cls, folder: Path, assistant_role: str = "assistant", chat_template: str | None = None) -> Self | None:
         """The tokenizer of a checkpoint, or None if it has neither `tokenizer.json` nor a vocabulary with merges."""
         if (found := read_tokenizer(folder)) is None:
             return None
         backend, config, named = found
-        return cls(backend, ChatTemplate(folder, config, named, assistant_role), named)
+        return cls(backend, ChatTemplate(folder, config, named, assistant_role, chat_template), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat has its special tokens already: encode it with `add_special_tokens=False`."""
@@ -109,9 +109,13 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        continue_final_message: bool = False,
     ) -> str:
         """The prompt for a chat. A message's content is a string, or a list of text parts that newlines join."""
-        return self._template.render(messages, add_generation_prompt, chat_template_kwargs)
+        return self._template.render(
+            messages, add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
+        )
 
     def stream(self, prompt_ids: Sequence[int], stop: Sequence[str], skip_special_tokens: bool) -> TextStream:
         """A stream for the text that follows a prompt. Stop strings are looked for in that text alone."""

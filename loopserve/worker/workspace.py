@@ -13,7 +13,7 @@ from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
 from loopserve.ops.state import Bucket, DeviceState, TickReport
-from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from loopserve.params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
 STAGING_RECORDS = 512
@@ -48,6 +48,7 @@ def buffer_sizes(shape: ModelShape, capacity: Capacity, record_bytes: int) -> di
         "splits": limits.MAX_SPLITS,
         "stop_width": limits.STOP_WIDTH,
         "bias_width": MAX_LOGIT_BIAS,
+        "allowed_width": MAX_ALLOWED_TOKEN_IDS,
         "parts": capacity.rows * min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN)),
         "upcoming": limits.UPCOMING_PARTS * limits.MIN_SPAN,
         "run_bounds": capacity.rows + 1,

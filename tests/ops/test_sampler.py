@@ -11,6 +11,8 @@ pytestmark = MARKS
 
 NEUTRAL = {
     "has_penalties": 0,
+    "allowed_count": 0,
+    "min_tokens": 0,
     "inverse_temperature": 1.0,
     "min_p_cutoff": -math.inf,
     "top_k": 0,
@@ -161,3 +163,29 @@ def test_bias_and_penalties_match_their_twin(vocab, processed):
     assert state.penalised_logits.isfinite().all(1).tolist() == [True, True, False, False]
     compare(state, lambda ops: ops.sample(state))
     assert state.report.token[0] != likely[0, 0]
+
+
+@pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
+@pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
+def test_masks_match_their_twin(vocab, processed):
+    masked = {"has_penalties": 1, "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+    masked |= {"bias_count": 0, "prompt_length": 3, "stop_count": 2}
+    cases = [
+        {"allowed_count": 3, "inverse_temperature": 0.0},
+        {"allowed_count": 3, "top_k": 20},
+        {"allowed_count": 100, "top_p": 0.7, "min_tokens": 3},
+        {"min_tokens": 3, "inverse_temperature": 0.0},
+        {"min_tokens": 2, "inverse_temperature": 0.0},
+    ]
+    state = with_logit_rows([masked | case for case in cases], vocab, processed)
+    likely = state.logits[:5].topk(100).indices
+    state.rows.position[:5], state.history[:5] = 4, 0  # two tokens have been generated
+    state.stops[:5, :2], state.allowed_tokens[:5, :100] = likely[:, :2], likely.flip(1)
+    state.allowed_tokens[0, 0], state.logits[0, 0] = 0, likely.new_tensor(50)
+    compare(state, lambda ops: ops.apply_penalties(state))
+    assert state.penalised_logits[:5].isfinite().sum(1).tolist() == [3, 3, 98, vocab - 2, vocab]
+    compare(state, lambda ops: ops.sample(state))
+    tokens = state.report.token[:5].tolist()
+    assert (tokens[0], tokens[3], tokens[4]) == (0, likely[3, 2], likely[4, 0])
+    assert tokens[1] in likely[1, -3:] and tokens[2] in likely[2, 2:]
+    assert not state.report.top_logprobs[:5, :5].isnan().any()

@@ -1,4 +1,4 @@
-"""`logit_bias` and the penalties."""
+"""`logit_bias`, the penalties and the masks."""
 
 import torch
 
@@ -19,4 +19,10 @@ def apply_penalties(state: DeviceState) -> None:
         logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
         count = history[int(slots.prompt_length[slot]) :].bincount(minlength=len(logits))
         penalty = (count > 0) * (count * slots.frequency_penalty[slot] + slots.presence_penalty[slot])
+        if allowed := int(slots.allowed_count[slot]):
+            penalty[
+                ~torch.isin(torch.arange(len(logits), device=logits.device), state.allowed_tokens[slot, :allowed])
+            ] = torch.inf
+        if position + 1 - slots.prompt_length[slot] < slots.min_tokens[slot]:
+            penalty[state.stops[slot, : int(slots.stop_count[slot])]] = torch.inf
         state.penalised_logits[rows.penalised_row[tick_rows[logit_row]]] = logits - penalty

@@ -1,4 +1,4 @@
-"""`logit_bias` and the penalties. Tokens are counted from the slot's history each time, so no counts are kept."""
+"""`logit_bias`, the penalties and the masks. Tokens are counted from the slot's history each time."""
 
 import triton
 import triton.language as tl
@@ -6,9 +6,11 @@ import triton.language as tl
 from loopserve import params
 from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.slots import RESULT_WORDS, SCORE
+from loopserve.ops.triton.slots import RESULT_WORDS, SCORE, STOP_WIDTH
 
 BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
+ALLOWED_WIDTH = tl.constexpr(params.MAX_ALLOWED_TOKEN_IDS)
+MASKED = tl.constexpr(-float("inf"))
 IN_PROMPT = tl.constexpr(1 << 30)  # a flag in a token's tally, whose lower bits count its uses in the output
 
 
@@ -22,6 +24,20 @@ def _penalise(logit: Value, tally: Value, slots: Slots, slot: Value) -> Value:
     )
 
 
+@triton.jit
+def _keep_only(logits: Pointer, tokens: Pointer, count: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    entry = tl.arange(0, ALLOWED_WIDTH)
+    allowed = logits + tl.load(tokens + entry, entry < count, 0)
+    tl.debug_barrier()
+    kept = tl.load(allowed, cache_modifier=".cg")
+    tl.debug_barrier()
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        tl.store(logits + token, MASKED, token < VOCAB)
+    tl.debug_barrier()
+    tl.store(allowed, kept, entry < count)
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _apply_penalties(
     all_logits: Pointer,
@@ -32,6 +48,8 @@ def _apply_penalties(
     history: Pointer,
     bias_tokens: Pointer,
     bias_values: Pointer,
+    allowed_tokens: Pointer,
+    stops: Pointer,
     positions: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -70,6 +88,16 @@ def _apply_penalties(
         tl.debug_barrier()
         tl.store(penalised + biased, value, listed)
 
+        if tl.load(slots.allowed_count + slot) > 0:
+            _keep_only(
+                penalised, allowed_tokens + slot * ALLOWED_WIDTH, tl.load(slots.allowed_count + slot), VOCAB, BLOCK
+            )
+        if length - prompt < tl.load(slots.min_tokens + slot):
+            place = tl.arange(0, STOP_WIDTH)
+            is_stop = place < tl.load(slots.stop_count + slot)
+            tl.debug_barrier()
+            tl.store(penalised + tl.load(stops + slot * STOP_WIDTH + place, is_stop, 0), MASKED, is_stop)
+
 
 def apply_penalties(state: DeviceState) -> None:
     vocab = state.logits.shape[1]
@@ -85,6 +113,8 @@ def apply_penalties(state: DeviceState) -> None:
         state.history,
         state.bias_tokens,
         state.bias_values,
+        state.allowed_tokens,
+        state.stops,
         state.history.shape[1],
         VOCAB=vocab,
         BLOCK=block,

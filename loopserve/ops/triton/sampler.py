@@ -39,13 +39,14 @@ def _block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOC
 
 
 @triton.jit
-def _max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
-    """The highest logit, and the lowest, which is -inf if any is not finite."""
+def _max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr, HAS_MASK: tl.constexpr = False) -> Value:
+    """The highest logit, and the lowest, which is -inf if any is not finite. With `HAS_MASK`, those are left out."""
     high, low = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), -LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         token, logit = _block(logits, start, 0.0, VOCAB, BLOCK)
         logit = tl.where(tl.abs(logit) < -LOWEST, logit, LOWEST)
-        high, low = tl.maximum(high, logit), tl.minimum(low, tl.where(token < VOCAB, logit, -LOWEST))
+        counts = logit > LOWEST if HAS_MASK else token < VOCAB
+        high, low = tl.maximum(high, logit), tl.minimum(low, tl.where(counts, logit, -LOWEST))
     return tl.max(high), tl.min(low)
 
 
@@ -203,7 +204,7 @@ def _report(
         last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
         for place in range(wanted):
             last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
-            possible = tl.where(inverse_temperature == 0, last_token == token, last >= cutoff)
+            possible = tl.where(inverse_temperature == 0, (last_token == token) & (last > LOWEST), last >= cutoff)
             tl.store(report.top_tokens + at + place, last_token)
             tl.store(
                 report.top_logprobs + at + place, tl.where(possible, last * inverse_temperature - log_mass, LOWEST)
@@ -235,7 +236,7 @@ def _sample(
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.has_penalties + slot) != 0:
                     drawn = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-                    top, bottom = _max_and_min(drawn, VOCAB, BLOCK)
+                    top, bottom = _max_and_min(drawn, VOCAB, BLOCK, True)
                 position = tl.load(rows.position + row)
                 token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 wanted = tl.load(slots.logprobs + slot)

@@ -1,0 +1,92 @@
+"""vLLM's arguments that loopserve accepts because they change nothing here, and the refusal of all unknown ones."""
+
+import difflib
+import functools
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, TypeAlias, TypeVar
+
+from loopserve.errors import LoopserveError
+
+Table: TypeAlias = Mapping[str, tuple[object, ...] | None]
+"""Each name, with the values at which it changes nothing. None stands for any value."""
+
+T = TypeVar("T")
+
+ENGINE_SWITCHES: Table = dict.fromkeys(
+    (
+        "trust_remote_code",  # a checkpoint's code is never run
+        "disable_cascade_attn",
+        "disable_custom_all_reduce",
+        "disable_log_requests",
+        "disable_log_stats",
+        "disable_uvicorn_access_log",
+        "enable_chunked_prefill",
+        "enable_log_requests",
+        "enable_prompt_tokens_details",
+        "enable_request_id_headers",
+        "enable_sleep_mode",
+        "use_tqdm_on_load",
+    )
+) | dict.fromkeys(("enable_lora", "skip_tokenizer_init"), (False,))
+
+ENGINE: Table = {
+    **ENGINE_SWITCHES,
+    **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
+    **dict.fromkeys(("max_cudagraph_capture_size", "max_logprobs", "max_seq_len_to_capture", "swap_space")),
+    **dict.fromkeys(("download_dir", "quantization", "speculative_config", "tokenizer", "tokenizer_revision"), ()),
+    "config_format": ("auto", "hf"),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": ("mp", "ray", "uni"),
+    "kv_cache_dtype": ("auto",),
+    "model_impl": ("auto", "vllm", "transformers"),
+    "runner": ("auto", "generate"),
+    "scheduling_policy": ("fcfs",),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf", "slow"),
+}
+
+SAMPLING: Table = {
+    **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
+    **dict.fromkeys(("guided_decoding", "structured_outputs", "truncate_prompt_tokens"), ()),
+    "bad_words": ([],),
+    "best_of": (),
+    "extra_args": ({},),
+    "flat_logprobs": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "use_beam_search": (False,),
+}
+
+_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
+"""Arguments that also change nothing when they equal another."""
+
+
+def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[[type[T]], type[T]]:
+    """For a dataclass with keyword fields. None is accepted for every argument in `table`."""
+
+    def decorate(owner: Any) -> Any:
+        build, defaults = owner.__init__, {item.name: item.default for item in fields(owner)}
+
+        @functools.wraps(build)
+        def __init__(self: object, **given: Any) -> None:
+            for name in given.keys() - defaults.keys():
+                if name not in table:
+                    close = difflib.get_close_matches(name, [*defaults, *table], 1)
+                    raise error(
+                        f"there is no option {reprlib.repr(name)}"
+                        + "".join(f". Did you mean {own!r}?" for own in close)
+                    )
+                value, accepted, twin = given.pop(name), table[name], _SAME_AS.get(name)
+                same = (given.get(twin, defaults[twin]),) if twin else ()
+                if accepted is not None and value is not None and value not in (*accepted, *same):
+                    allowed = " or ".join([*map(repr, (None, *accepted)), *([f"the same as {twin}"] if twin else ())])
+                    raise error(f"{name} is not supported, except as {allowed}; got {reprlib.repr(value)}")
+            build(self, **given)
+
+        owner.__init__ = __init__
+        return owner
+
+    return decorate

@@ -1,0 +1,52 @@
+"""Fields that clients of vLLM's server send."""
+
+import json
+import shutil
+
+import pytest
+
+from loopserve import SamplingParams
+from tests.checkpoints import DEMO
+from tests.server.harness import SUM, WORKING
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEMPLATE = "{{ reasoning_effort }}{{ enable_thinking }}{% for m in messages %}{{ m.content }};{% endfor %}"
+
+
+def test_prompt_logprobs_are_those_of_the_python_api(demo, make_llm):
+    wanted = make_llm().generate(SUM, SamplingParams(max_tokens=1, prompt_logprobs=2))[0].prompt_logprobs
+    body = {"prompt": SUM, "prompt_logprobs": 2, "n": 2}
+    for choice in demo.post(TEXT, body).json["choices"]:
+        first, *rest = choice["prompt_logprobs"]
+        assert first is None and choice["logprobs"] is None
+        for found, scores in zip(rest, wanted[1:], strict=True):
+            assert list(found) == list(map(str, scores))
+            assert [own["logprob"] for own in found.values()] == pytest.approx(
+                [own.logprob for own in scores.values()], abs=1e-4
+            )
+    assert demo.post(TEXT, body | {"stream": True}).error["param"] == "prompt_logprobs"
+    assert demo.post(TEXT, {"prompt": [49] * 2000, "prompt_logprobs": 20, "n": 1024}).status == 400
+
+
+def test_chat_fields_reach_the_template(serve):
+    server = serve(engine={"chat_template": TEMPLATE})
+
+    def prompt(**fields):
+        body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1, "return_token_ids": True}
+        return bytes(server.post(CHAT, body | fields).json["choices"][0]["prompt_token_ids"]).decode()
+
+    assert [prompt(), prompt(reasoning_effort="high"), prompt(reasoning_effort="none")] == [
+        "hi;",
+        "highTruehi;",
+        "noneFalsehi;",
+    ]
+    assert prompt(continue_final_message=True, add_generation_prompt=False) == "hi"
+
+
+def test_the_checkpoints_defaults_give_way_to_the_body(serve, tmp_path):
+    folder = shutil.copytree(DEMO, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 1000, "top_k": 1}))
+    server, body = serve(folder, engine={"generation_config": "auto"}), {"prompt": SUM, "seed": 1}
+    assert server.post(TEXT, body).json["choices"][0]["text"] == WORKING
+    assert server.post(TEXT, body | {"top_k": 0}).json["choices"][0]["text"] != WORKING
+    assert server.post(TEXT, body | {"allowed_token_ids": [55], "min_tokens": 2}).json["choices"][0]["text"] == "7" * 16

@@ -1,0 +1,157 @@
+"""What a script or a command that was written for vLLM brings along."""
+
+import json
+import logging
+import shutil
+
+import pytest
+
+from loopserve import (
+    CheckpointError,
+    ConfigError,
+    EngineStateError,
+    InvalidRequestError,
+    SamplingParams,
+    vllm_arguments,
+)
+from loopserve.cli import main
+from loopserve.cli.options import EngineFlags
+from loopserve.config import EngineConfig
+from tests.checkpoints import DEMO
+from tests.driving import assert_same
+
+SUM, WORKING = "96+149-30=", "245-30=215"
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}</>{% endfor %}{{ '<a>' * add_generation_prompt }}"
+)
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "It is "}]
+
+
+def greedy(llm, prompt=SUM, **settings):
+    return llm.generate(prompt, SamplingParams(temperature=0, **settings))[0].outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"), [(EngineConfig, vllm_arguments.ENGINE), (SamplingParams, vllm_arguments.SAMPLING)]
+)
+def test_each_argument_of_the_table_changes_nothing_or_is_refused(kind, table):
+    for name, accepted in table.items():
+        for value in (None, *(accepted if accepted is not None else (True, 4))):
+            assert kind(**{name: value}) == kind()
+        if accepted is not None:
+            with pytest.raises(ValueError, match=f"{name} is not supported, except as None"):
+                kind(**{name: "other"})
+    assert EngineConfig(model="a/b", tokenizer="a/b").model == "a/b" and SamplingParams(n=3, best_of=3).n == 3
+
+
+def test_an_unknown_option_names_the_nearest_and_is_still_a_type_error(make_llm):
+    with pytest.raises(ConfigError, match=r"no option 'max_model_length'\. Did you mean 'max_model_len'") as caught:
+        make_llm(max_model_length=8)
+    assert isinstance(caught.value, TypeError)
+    with pytest.raises(InvalidRequestError, match="Did you mean 'max_tokens'") as caught:
+        SamplingParams(max_new_tokens=8)
+    assert isinstance(caught.value, TypeError)
+
+
+def test_a_serve_command_is_read(monkeypatch, capsys):
+    pytest.importorskip("fastapi")
+    seen = []
+
+    def load(flags):
+        seen.append(EngineConfig(**flags.arguments()))
+        raise ConfigError("stop here")
+
+    monkeypatch.setattr(EngineFlags, "load", load)
+    flags = "--port 0 --trust-remote-code -tp 1 --max_model_len 99 --swap-space 4 --cpu-offload-gb 0 --seed 3"
+    for more in ("--generation-config auto", "--quantization awq"):
+        with pytest.raises(SystemExit):
+            main(["serve", "demo", *flags.split(), *more.split()])
+    assert seen == [EngineConfig(max_model_len=99, seed=3, generation_config="auto")]
+    assert "quantization is not supported" in capsys.readouterr().err
+
+
+def test_sleep_and_wake_up(make_llm):
+    llm = make_llm(device="simulated", trust_remote_code=True, enable_sleep_mode=True)
+    llm.sleep()
+    assert not any(region.resident for region in llm.engine.worker.regions)
+    llm.wake_up(["weights"])
+    assert llm.engine.is_suspended
+    llm.wake_up()
+    assert greedy(llm).text == WORKING
+    llm.sleep(level=2)
+    llm.wake_up()
+    with pytest.raises(EngineStateError, match="incomplete"):
+        greedy(llm)
+
+
+def test_get_tokenizer_is_that_of_transformers_and_agrees_with_the_engine(make_llm):
+    pytest.importorskip("transformers")
+    llm = make_llm(chat_template=TEMPLATE)
+    tokenizer, (output,) = llm.get_tokenizer(), llm.chat(CHAT[:1], SamplingParams(max_tokens=1))
+    assert tokenizer.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True) == output.prompt
+    assert tokenizer(output.prompt, add_special_tokens=False).input_ids == output.prompt_token_ids
+    assert llm.get_tokenizer() is tokenizer and tokenizer.eos_token_id in llm.engine.info.eos
+
+
+def test_a_chat_template_of_ones_own_and_continuing_the_final_message(make_llm, tmp_path):
+    (path := tmp_path / "own.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    params, options = SamplingParams(max_tokens=1), {"continue_final_message": True, "add_generation_prompt": False}
+    llm = make_llm(chat_template=path)
+    assert llm.chat(CHAT, params, **options)[0].prompt == "<user>hi</><assistant>It is "
+    assert llm.chat(CHAT, params, chat_template="{{ messages[0].content }}!")[0].prompt == "hi!"
+    with pytest.raises(InvalidRequestError, match="add_generation_prompt"):
+        llm.chat(CHAT, params, continue_final_message=True)
+    with pytest.raises(InvalidRequestError, match="shows the last message"):
+        llm.chat(CHAT, params, chat_template="nothing", **options)
+    with pytest.raises(CheckpointError, match=r"absent\.jinja is missing"):
+        make_llm(chat_template=str(tmp_path / "absent.jinja"))
+
+
+def test_min_tokens_holds_back_eos_stop_tokens_and_stop_strings(make_llm, device):
+    llm = make_llm(device=device)
+    assert greedy(llm, min_tokens=10).text == WORKING  # EOS is the eleventh token
+    longer = greedy(llm, min_tokens=11, max_tokens=14)
+    assert longer.text.startswith(WORKING) and longer.token_ids[10] not in llm.engine.info.eos
+    assert ord("-") not in greedy(llm, min_tokens=6, stop_token_ids=[ord("-")], max_tokens=6).token_ids
+    assert [greedy(llm, min_tokens=count, stop="2").text for count in (0, 1)] == ["", "245-30="]
+    with pytest.raises(InvalidRequestError, match="above max_tokens"):
+        SamplingParams(min_tokens=5, max_tokens=4)
+    with pytest.raises(InvalidRequestError, match="no token to draw"):
+        greedy(llm, min_tokens=1, allowed_token_ids=[7], stop_token_ids=[7])
+
+
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_masked_requests_draw_only_what_is_allowed_whatever_runs_beside_them(make_llm, device, mode):
+    allowed = [ord(char) for char in "17x"]
+    params = SamplingParams(
+        allowed_token_ids=allowed, min_tokens=4, temperature=5, top_p=0.9, seed=1, max_tokens=8, logprobs=5
+    )
+    llm = make_llm(device=device, logprobs_mode=mode, speculate=True)
+    (alone,) = make_llm(device=device, logprobs_mode=mode, speculate=False).generate(SUM, params)
+    other, beside = llm.generate([SUM, SUM], [SamplingParams(temperature=0), params])
+    assert_same(beside, alone, device)
+    sample = alone.outputs[0]
+    assert other.outputs[0].text == WORKING and len(sample.token_ids) == 8 and set(sample.token_ids) <= set(allowed)
+    assert all(set(scores) <= set(allowed) for scores in sample.logprobs) == (mode == "processed")
+
+
+def test_the_stop_string_or_token_can_stay_in_the_text(make_llm):
+    llm = make_llm()
+    assert greedy(llm, stop="30", include_stop_str_in_output=True).text == "245-30"
+    assert greedy(llm, stop="5-x", stop_token_ids=[ord("-")], include_stop_str_in_output=True).text == "245-"
+    assert greedy(llm, include_stop_str_in_output=True).text == WORKING
+
+
+def test_the_checkpoints_sampling_settings_are_opt_in(make_llm, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "loopserve")
+    path = shutil.copytree(DEMO, tmp_path / "model") / "generation_config.json"
+    path.write_text(json.dumps({"temperature": 50, "top_k": 1, "top_p": 1.0}))
+    assert make_llm(path.parent).get_default_sampling_params() == SamplingParams()
+    assert "recommends {'temperature': 50, 'top_k': 1}" in caplog.text
+    llm = make_llm(path.parent, generation_config="auto")
+    assert llm.get_default_sampling_params() == SamplingParams(temperature=50, top_k=1)
+    assert llm.engine.prepare_request("", SUM).group.params.top_k == 1
+    assert llm.engine.prepare_request("", SUM, SamplingParams()).group.params.top_k == 0
+    path.write_text(json.dumps({"top_p": 7}))
+    with pytest.raises(CheckpointError, match=r"generation_config\.json, top_p must be"):
+        make_llm(path.parent, generation_config="auto")
