@@ -17,6 +17,8 @@ from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import some
 
+TIED_ROWS = 256
+
 _check = Checker(CheckpointError)
 
 
@@ -103,9 +105,15 @@ class WeightUpdater:
 
     def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         """Leaves out the buffers that the engine computes for itself."""
+        tied: dict[str, Tensor | None] = dict.fromkeys(self._executor.worker.model.aliases.values())
         for name, tensor in map(named_tensor, entries):
             if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is not None:
                 dtype = self._loader.targets[own].view.dtype
                 if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
                     raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
+                if own in tied:  # some of its rows, since the caller may reuse the tensor's memory
+                    rows = tensor.detach()[:: -(-len(tensor) // TIED_ROWS)].to("cpu", dtype, copy=True)
+                    if (first := tied[own]) is not None and not torch.equal(first, rows):
+                        raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
+                    tied[own] = rows
                 yield name, tensor

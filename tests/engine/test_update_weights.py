@@ -167,3 +167,11 @@ def test_a_tied_head_is_the_embedding(make_llm, tmp_path):
     llm, tensors = make_llm(first), load_file(second / "model.safetensors")
     llm.engine.update_weights(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
     assert_same(llm.generate(PROMPT, PARAMS)[0], make_llm(second).generate(PROMPT, PARAMS)[0])
+
+
+@pytest.mark.parametrize("form", [dict, lambda pairs: iter(pairs[::-1])])
+def test_a_head_that_differs_from_its_tied_embedding_is_refused(make_llm, tmp_path, form):
+    engine = make_llm(write_tiny_llama(tmp_path, tie_word_embeddings=True)).engine
+    embedding = engine.worker.spec.embedding.clone()
+    with pytest.raises(CheckpointError, match="differs from the tensor that it is tied to"):
+        engine.update_weights(form([("model.embed_tokens.weight", embedding), ("lm_head.weight", embedding * 1.1)]))

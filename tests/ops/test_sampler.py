@@ -168,8 +168,6 @@ def test_bias_and_penalties_match_their_twin(vocab, processed):
 @pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
 @pytest.mark.parametrize("vocab", [131, 9001, pytest.param(49152, marks=pytest.mark.gpu)])
 def test_masks_match_their_twin(vocab, processed):
-    masked = {"has_penalties": 1, "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-    masked |= {"bias_count": 0, "prompt_length": 3, "stop_count": 2}
     cases = [
         {"allowed_count": 3, "inverse_temperature": 0.0},
         {"allowed_count": 3, "top_k": 20},
@@ -177,11 +175,15 @@ def test_masks_match_their_twin(vocab, processed):
         {"min_tokens": 3, "inverse_temperature": 0.0},
         {"min_tokens": 2, "inverse_temperature": 0.0},
     ]
-    state = with_logit_rows([masked | case for case in cases], vocab, processed)
+    state = with_logit_rows([{"has_penalties": 1} | case for case in cases], vocab, processed)
+    shared = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "bias_count": 0}
+    for name, value in (shared | {"prompt_length": 3, "stop_count": 2}).items():
+        getattr(state.slots, name).fill_(value)
+    state.logits[:5, 0] = -20
     likely = state.logits[:5].topk(100).indices
     state.rows.position[:5], state.history[:5] = 4, 0  # two tokens have been generated
     state.stops[:5, :2], state.allowed_tokens[:5, :100] = likely[:, :2], likely.flip(1)
-    state.allowed_tokens[0, 0], state.logits[0, 0] = 0, likely.new_tensor(50)
+    state.allowed_tokens[0, 0], state.logits[0, 0] = 0, 50
     compare(state, lambda ops: ops.apply_penalties(state))
     assert state.penalised_logits[:5].isfinite().sum(1).tolist() == [3, 3, 98, vocab - 2, vocab]
     compare(state, lambda ops: ops.sample(state))
