@@ -65,15 +65,20 @@ class LLM:
         use_tqdm: bool = False,
         chat_template: str | None = None,
         continue_final_message: bool = False,
+        allow_control_tokens: bool = False,
         lora_request: None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation or many, through the checkpoint's chat template."""
+        """Answer one conversation or many, through the checkpoint's chat template.
+
+        Control tokens typed in a user's or a tool's message stay text, unless `allow_control_tokens` is set.
+        """
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         options = {
             "add_generation_prompt": add_generation_prompt,
             "chat_template_kwargs": chat_template_kwargs,
             "chat_template": chat_template,
             "continue_final_message": continue_final_message,
+            "allow_control_tokens": allow_control_tokens,
         }
         prompts = [{"messages": conversation, **options} for conversation in (messages if many else [messages])]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)

@@ -20,7 +20,7 @@ from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine.protocol import EngineProtocol
+    from loopserve.engine.protocol import EngineProtocol, Prompt
 
 Messages = list[dict[str, str]]
 
@@ -32,6 +32,9 @@ def chat(
     sampling: SamplingFlags,
     engine: EngineFlags,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to start with.")] = None,
+    allow_control_tokens: Annotated[
+        bool, typer.Option("--allow-control-tokens", help="Read control tokens in your turns as tokens, not as text.")
+    ] = False,
 ) -> None:
     """Talk with a model."""
     params = sampling.params()
@@ -41,10 +44,10 @@ def chat(
         # A missing template or an over-long system message would refuse every turn.
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
         sampling.note_unused()
-        _converse(llm.engine, params, opening)
+        _converse(llm.engine, params, opening, allow_control_tokens)
 
 
-def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Messages) -> None:
+def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Messages, allow_control_tokens: bool) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
     history: Messages = []
@@ -53,13 +56,13 @@ def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Message
             history = []
             terminal.line("(the conversation is forgotten)", "dim")
             continue
-        messages = [*opening, *history, user_turn(line)]
+        prompt = {"messages": [*opening, *history, user_turn(line)], "allow_control_tokens": allow_control_tokens}
         try:
-            engine.check_request({"messages": messages}, params)
+            engine.check_request(prompt, params)
         except InvalidRequestError as error:
             complain(f"{error}. This turn is left out{'; /clear forgets the earlier ones' if history else ''}")
             continue
-        if reply := _answer(terminal, engine, params, messages):
+        if reply := _answer(terminal, engine, params, prompt):
             history += [user_turn(line), {"role": "assistant", "content": reply}]
 
 
@@ -88,11 +91,10 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
             yield line
 
 
-def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, messages: Messages) -> str:
+def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, prompt: "Prompt") -> str:
     """Streams one reply, and returns as much of it as was shown."""
     tally, view, sample = Tally(engine, params), None, None
-    prompts = [{"messages": messages}]
-    with deferred_interrupt() as interrupt, closing(run_prompts(engine, prompts, params, interrupt)) as new_outputs:
+    with deferred_interrupt() as interrupt, closing(run_prompts(engine, [prompt], params, interrupt)) as new_outputs:
         for _, output in new_outputs:
             tally.add(output)
             sample = output.outputs[0]

@@ -43,6 +43,10 @@ def generate(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message for prompts without one. Implies --chat.")
     ] = None,
+    allow_control_tokens: Annotated[
+        bool,
+        typer.Option("--allow-control-tokens", help="Read control tokens in users' messages as tokens, not as text."),
+    ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with an unfinished --output file.")] = False,
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="List the rows that cannot run, and run the others.")
@@ -84,7 +88,7 @@ def generate(
         raise InputError("give prompts as arguments or with --input, not both")
     else:
         entries = read_entries(input_file, Columns(prompt_column, keep_columns or ()), input_format)
-    job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows)
+    job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows, allow_control_tokens)
     job.check_rows()
     with ExitStack() as stack:
         journal = None

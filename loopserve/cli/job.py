@@ -83,6 +83,7 @@ class Job:
     replicas: int = 1
     system: str | None = None
     skip_bad_rows: bool = False
+    allow_control_tokens: bool = False
 
     def check_rows(self) -> None:
         """Refuses what can be refused without the model."""
@@ -125,6 +126,9 @@ class Job:
             raise InputError("the prompt is empty")
         if task.openai and "messages" in task.prompt and not task.openai.is_chat:
             raise InputError("--chat and --system do not apply to a request for /v1/completions")
+        is_chat = isinstance(task.prompt, dict) and "messages" in task.prompt
+        if self.allow_control_tokens and is_chat and (entry.body or {}).get("allow_control_tokens") is None:
+            task = replace(task, prompt={**task.prompt, "allow_control_tokens": True})
         if engine is not None:
             if engine.tokenizer is None and (isinstance(task.prompt, str) or "prompt_token_ids" not in task.prompt):
                 raise InputError(

@@ -29,6 +29,8 @@ def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
         "--chat": job.chat or job.system is not None,
         "--system": job.system,
     }
+    if job.allow_control_tokens:
+        identity["--allow-control-tokens"] = True
     for given, default in ((config, EngineConfig()), (job.params, SamplingParams())):
         for name in {item.name for item in fields(default)} - _MAY_CHANGE:
             if (value := getattr(given, name)) != getattr(default, name):

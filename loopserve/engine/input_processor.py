@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ from loopserve.text import Tokenizer
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
     "prompt_token_ids": {"prompt"},  # the text is then only a label
-    "messages": {"add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"},
+    "messages": {
+        *("add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"),
+        *("add_special_tokens", "allow_control_tokens"),
+    },
 }
 
 _check = Checker(InvalidRequestError)
@@ -90,17 +94,22 @@ class InputProcessor:
             tokenizer = self._needs_tokenizer("a text prompt")
             if "messages" in fields:
                 options = {name: fields[name] for name in _PROMPT_KEYS["messages"] if name in fields}
-                text = tokenizer.render_chat(fields["messages"], **options)
-            if not isinstance(text, str):
+                check = partial(self._check_length, tokenizer)
+                text, tokens = tokenizer.encode_chat(fields["messages"], check_text=check, **options)
+            elif isinstance(text, str):
+                self._check_length(tokenizer, text)
+                tokens = tokenizer.encode(text) if text else []
+            else:
                 raise _check.refuse("prompt", "a string", text)
-            if self._is_far_too_long(text, tokenizer):
-                raise self._too_long(f"{len(text)} characters")
-            tokens = tokenizer.encode(text, add_special_tokens="messages" not in fields) if text else []
         if not tokens:
             raise InvalidRequestError("the prompt is empty")
         if len(tokens) >= self._context:
             raise self._too_long(f"{len(tokens)} tokens")
         return text, self._token_ids("the prompt", tokens)
+
+    def _check_length(self, tokenizer: Tokenizer, text: str) -> None:
+        if self._is_far_too_long(text, tokenizer):
+            raise self._too_long(f"{len(text)} characters")
 
     def _is_far_too_long(self, text: str, tokenizer: Tokenizer) -> bool:
         """Spares tokenising all of a huge text. If a token may stand for any number of characters, try its start."""

@@ -70,6 +70,8 @@ class ChatCall(Call):
                 "add_generation_prompt": body.add_generation_prompt,
                 "chat_template_kwargs": variables,
                 "continue_final_message": body.continue_final_message,
+                "add_special_tokens": body.add_special_tokens,
+                "allow_control_tokens": body.allow_control_tokens,
                 "cache_salt": body.cache_salt,
             }
         ]

@@ -131,7 +131,6 @@ class ChatBody(GenerationBody):
         "include_reasoning": (True,),
         "separate_reasoning": (True,),
         "echo": (False,),
-        "add_special_tokens": (False,),
     }
 
     messages: Messages
@@ -141,6 +140,8 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    add_special_tokens: bool = False
+    allow_control_tokens: bool = False
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

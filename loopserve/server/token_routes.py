@@ -25,6 +25,7 @@ class TokenizeBody(Body):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    allow_control_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool = False
 
@@ -82,15 +83,18 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
     field, text = "prompt" if body.messages is None else "messages", body.prompt or ""
     with naming_fields((field, "chat_template_kwargs"), field):
         if body.messages is not None:
-            text = tokenizer.render_chat(
+            _, tokens = tokenizer.encode_chat(
                 body.messages,
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
                 chat_template_kwargs=body.chat_template_kwargs,
+                add_special_tokens=bool(body.add_special_tokens),
+                allow_control_tokens=body.allow_control_tokens,
+                check_text=lambda rendered: check_characters(field, len(rendered)),
             )
-        check_characters(field, len(text))
-        adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        tokens = tokenizer.encode(text, adds_special)
+        else:
+            check_characters(field, len(text))
+            tokens = tokenizer.encode(text, add_special_tokens=body.add_special_tokens is not False)
     names = (tokenizer.token_text(token) for token in tokens) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": names}

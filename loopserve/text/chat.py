@@ -47,9 +47,13 @@ class ChatTemplate:
         extra: Mapping[str, Any] | None = None,
         source: str | None = None,
         continue_final_message: bool = False,
+        masks: Mapping[int, int] | None = None,
     ) -> str:
-        """`source` replaces the checkpoint's template."""
+        """`source` replaces the checkpoint's template. `masks` translates the text of users and tools."""
         plain = _plain_messages(messages, self._assistant_role)
+        if masks:
+            trusted = ("system", "developer", self._assistant_role)
+            plain = [message if message["role"] in trusted else _masked_message(message, masks) for message in plain]
         if source is not None and not isinstance(source, str):
             raise _check.refuse("chat_template", "a string", source)
         if _check.flag("continue_final_message", continue_final_message):
@@ -84,6 +88,9 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
+
+    def spells(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
 
     def after_reply(self) -> list[str]:
         """The text that follows an assistant's reply: at the end of a chat, and before another turn."""
@@ -171,6 +178,28 @@ def _plain_message(name: str, message: object, assistant_role: str) -> dict[str,
     elif not isinstance(content, str):
         raise _check.refuse(f"{name}.content", "a string or a list of text parts", content)
     return {**message, "role": assistant_role if role == "assistant" else role, "content": content}
+
+
+def _masked_message(message: Mapping[str, Any], masks: Mapping[int, int]) -> dict[str, Any]:
+    """The names that a template looks up stay as they are, even if a control token is made of letters."""
+    try:
+        masked = {
+            key if str(key).isidentifier() else _masked(key, masks): _masked(message[key], masks) for key in message
+        }
+    except RecursionError:
+        raise InvalidRequestError("messages are nested too deeply") from None
+    return masked | {"role": message["role"]} if message["role"] in ("user", "tool") else masked
+
+
+def _masked(value: Any, masks: Mapping[int, int]) -> Any:
+    if isinstance(value, str):
+        return value.translate(masks)
+    if isinstance(value, Mapping):
+        return {_masked(key, masks): _masked(item, masks) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_masked(item, masks) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def _part_text(name: str, part: object) -> str:

@@ -1,7 +1,8 @@
 """A checkpoint's tokenizer."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,11 +11,13 @@ import tokenizers
 from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 from loopserve.text.chat import ChatTemplate
+from loopserve.text.control_tokens import ControlTokens
 from loopserve.text.pieces import Pieces, max_token_chars
 from loopserve.text.stream import StopStrings, TextStream
 from loopserve.text.tokenizer_files import read_tokenizer
 
 _ALWAYS_SHOWN = ("<think>", "</think>")
+_TAG = re.compile(r"<.+>|\[.+\]")
 _LONGEST_BLANK_PROMPT = 16  # a longer prompt is taken to hold text, so that no stream has to read it all
 
 _check = Checker(InvalidRequestError)
@@ -45,6 +48,7 @@ class Tokenizer:
         self._all_pieces = Pieces(backend)
         self._hidden = frozenset((text, id_) for text, id_ in specials.items() if text not in _ALWAYS_SHOWN)
         self._plain_pieces = Pieces(backend, {id_ for _, id_ in self._hidden})
+        self._control_tokens = ControlTokens(backend, _control_tokens(backend, template))
         self.named_tokens = named_tokens
         eos = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         self.eos_token_ids = frozenset(() if eos is None else [eos])
@@ -60,7 +64,7 @@ class Tokenizer:
         return cls(backend, ChatTemplate(folder, config, named, assistant_role, chat_template), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A rendered chat has its special tokens already: encode it with `add_special_tokens=False`."""
+        """Every control token in the text counts as one. For messages, use `encode_chat`."""
         if not isinstance(text, str):
             raise _check.refuse("the prompt", "a string", text)
         try:
@@ -117,12 +121,49 @@ class Tokenizer:
             messages, add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
         )
 
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+        allow_control_tokens: bool = False,
+        check_text: Callable[[str], None] | None = None,
+    ) -> tuple[str, list[int]]:
+        """The prompt for a chat, and its ids. Control tokens that a user or a tool typed stay text unless allowed.
+
+        `check_text` sees the prompt before it is encoded, and can refuse one that is too long.
+        """
+        add_special_tokens = _check.flag("add_special_tokens", add_special_tokens)
+        allow_control_tokens = _check.flag("allow_control_tokens", allow_control_tokens)
+        options = add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
+        render = partial(self._template.render, messages, *options)
+        text = render()
+        if check_text is not None:
+            check_text(text)
+        ids = self.encode(text, add_special_tokens)
+        if allow_control_tokens:
+            return text, ids
+        return self._control_tokens.protect(text, ids, render, add_special_tokens)
+
     def stream(self, prompt_ids: Sequence[int], stop: Sequence[str], skip_special_tokens: bool) -> TextStream:
         """A stream for the text that follows a prompt. Stop strings are looked for in that text alone."""
         pieces = self._plain_pieces if skip_special_tokens else self._all_pieces
         blank = len(prompt_ids) <= _LONGEST_BLANK_PROMPT and not any(pieces[id_] for id_ in prompt_ids)
         stops = _shared_stops(tuple(stop), self._hidden if skip_special_tokens else ()) if stop else None
         return TextStream(pieces, stops, opens_text=blank)
+
+
+def _control_tokens(backend: tokenizers.Tokenizer, template: ChatTemplate) -> dict[int, tokenizers.AddedToken]:
+    """The special tokens, and the added tags that the template writes: Qwen's `<tool_response>` is not special."""
+    return {
+        id_: token
+        for id_, token in backend.get_added_tokens_decoder().items()
+        if token.special or (_TAG.fullmatch(token.content) and template.spells(token.content))
+    }
 
 
 def _end_of_turn_ids(template: ChatTemplate, specials: Mapping[str, int]) -> frozenset[int]:

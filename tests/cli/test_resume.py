@@ -97,7 +97,8 @@ def test_another_job_is_refused_and_changes_nothing(run, run_out_of_space, sourc
     arguments = ["-i", source, "-o", target, "-m", model]
     run_out_of_space(*arguments)
     before = {path: path.read_bytes() for path in tmp_path.glob("*out*")}
-    for flags in (["--max-tokens", 9], ["--system", "x"], ["--dtype", "bfloat16"], ["--model", "demo"]):
+    changes = ["--max-tokens", 9], ["--system", "x"], ["--dtype", "bfloat16"], ["--model", "demo"]
+    for flags in (*changes, ["--allow-control-tokens"]):
         status, _, err = run("generate", *arguments, *flags, "--resume")
         assert (status, f"{flags[0]} changed" in err) == (1, True)
     assert "the input changed" in run("generate", *arguments, "-i", other, "--resume").err
