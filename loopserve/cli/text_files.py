@@ -4,8 +4,6 @@ import re
 import sys
 from pathlib import Path
 
-import chardet
-
 from loopserve.cli.terminal import InputError, note
 
 STANDARD_STREAM = Path("-")
@@ -38,6 +36,8 @@ def read_lines(path: Path) -> list[str]:
 
 
 def _decode(data: bytes, name: str) -> str:
+    import chardet  # only the commands that read a file need it
+
     sample = data + data[:64]  # chardet forgives a broken character at the very end, so the data must not end there
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1, no_match_encoding="utf-8")
     encoding = found["encoding"] or "utf-8"

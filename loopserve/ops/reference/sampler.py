@@ -83,7 +83,7 @@ def _sample_block(state: DeviceState, block: slice) -> None:
         report.rank[logit_rows] = (ranked > ranked.gather(1, token)).sum(1).int() + 1
         best = ranked.topk(wanted).indices.sort().values  # among equals, the lower token comes first
         best = best.gather(1, ranked.gather(1, best).argsort(descending=True, stable=True))
-        report.top_tokens[logit_rows, :wanted] = best.int()
+        report.top_tokens[logit_rows, :wanted] = best.int() * (ranked.gather(1, best) > -torch.inf)  # 0 if masked
         report.top_logprobs[logit_rows, :wanted] = logprobs.gather(1, best)
 
 
