@@ -60,10 +60,13 @@ class LogprobFormatter:
         return {"token": self._name(token), "logprob": logprob, "bytes": data}
 
     def _by_name(self, scores: Scores) -> dict[str, float]:
-        """If two tokens have the same text, the likelier one is kept."""
+        """Of tokens with the same text, such as parts of characters, the likeliest has it as its key."""
         named: dict[str, float] = {}
         for token, logprob in _best_first(scores):
-            named.setdefault(self._name(token), logprob)
+            name = self._name(token)
+            if name in named and self._tokenizer is not None:
+                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(token))
+            named[f"token_id:{token}" if name in named else name] = logprob
         return named
 
 

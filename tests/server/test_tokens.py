@@ -46,3 +46,21 @@ def test_offsets_hold_among_split_and_broken_characters(serve, byte_model):
         for at, (token, offset) in enumerate(zip(ids, choice.logprobs.text_offset, strict=True)):
             expected = len(choice.text) if token == 256 else len(bytes(ids[: at + 1]).decode(errors="replace")) - 1
             assert offset == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_parts_of_characters_each_keep_their_entry_among_the_likeliest(serve, byte_model, stream):
+    server = serve(byte_model)
+
+    def likeliest(**extra):
+        answer = server.complete(
+            "\u4e2d\U0001f600", echo=True, logprobs=20, max_tokens=3, stream=stream, extra_body=extra
+        )
+        return [top for part in (answer if stream else [answer]) for top in part.choices[0].logprobs.top_logprobs][1:]
+
+    for named, numbered in zip(likeliest(), likeliest(return_tokens_as_token_ids=True), strict=True):
+        assert list(named.values()) == pytest.approx(list(numbered.values()), abs=1e-4)
+        spelt = [name for name in named if name.startswith("bytes:\\x")]
+        assert spelt
+        for name in spelt:
+            assert named[name] == pytest.approx(numbered[f"token_id:{int(name[-2:], 16)}"], abs=1e-4)
