@@ -48,6 +48,8 @@ def read_entries(path: Path, columns: Columns, form: str = "auto") -> list[Promp
     if not entries:
         raise InputError(f"{name} holds no prompts")
     _check_names(list(names), name, columns)
+    if first := next((entry for entry in entries if entry.has_data_body), None):
+        note(f"{first.origin}: body names no setting, so it is not used, here or in other such rows.")
     return list(_without_repeated_ids(entries))
 
 
@@ -59,11 +61,13 @@ def _detect(lines: Sequence[str], columns: Columns, named_text: bool) -> str:
         return "jsonl"
     if not sure_of_text and (_JSON_START.match("\n".join(first)) or any(map(_JSON_PROMPT.match, first))):
         return "jsonl"
-    if columns.prompt is not None or starts_as_table(lines, columns.sources):
+    # "Messages" is an ordinary word. It heads a column only if there are lists to fill it.
+    sources = columns.sources if any("[" in line for line in lines) else columns.sources[:1]
+    if columns.prompt is not None or starts_as_table(lines, sources):
         return "csv"
-    if sure_of_text or not has_table_shape(lines, columns.sources):
+    if sure_of_text or not has_table_shape(lines, sources):
         return "text"
-    if header := find_header(lines, columns.sources):  # a list of words may have "prompt" among them
+    if header := find_header(lines, sources):  # a list of words may have "prompt" among them
         note(f"Line {header.at + 1} is read as a table's header. If each line is a prompt, add --input-format text.")
     return "csv"
 

@@ -2,9 +2,11 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from loopserve.cli.terminal import InputError, count
@@ -35,6 +37,8 @@ class PromptEntry:
     """The fields to copy to the results."""
     error: str | None = None
     """Why the row cannot run."""
+    has_data_body: bool = False
+    """Its `body` looks like an object but names no setting, so it is not read."""
 
     @property
     def prompt(self) -> str | dict[str, list[Any]]:
@@ -81,11 +85,14 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
     entry, row = PromptEntry(origin), _Fields(cells, from_table)
     try:
         entry = replace(entry, carried=_carried(row, columns))
-        body = row.get("body")
-        has_prompt = any(row.get(name) is not None for name in columns.sources)
-        if not has_prompt and not from_table and (isinstance(body, dict) or (row.get("url") and row.get("method"))):
+        if not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
             entry = replace(entry, body={})
             return _with_request(entry, row)
+        if "body" not in columns.sources:
+            objects = [value for name, value in cells if fold(name) == "body" and _is_object(value)]
+            if not any(map(_names_a_setting, objects)):  # an email or a web request has a body too
+                entry = replace(entry, has_data_body=bool(objects))
+                row = _Fields([cell for cell in cells if fold(cell[0]) != "body"], from_table)
         return replace(_with_prompt(entry, row, columns), settings=_settings(row, columns))
     except InputError as error:
         return replace(entry, error=str(error))
@@ -160,6 +167,10 @@ def _with_prompt(entry: PromptEntry, row: _Fields, columns: Columns) -> PromptEn
     return replace(entry, text=text, token_ids=ids)
 
 
+def _is_request(row: _Fields) -> bool:
+    return isinstance(row.get("body"), dict) or bool(row.get("url") and row.get("method"))
+
+
 def _with_request(entry: PromptEntry, row: _Fields) -> PromptEntry:
     body, method = row.get("body"), row.get("method")
     if not isinstance(body, dict):
@@ -195,12 +206,24 @@ def _messages(name: str, value: object) -> list[Any]:
     return value
 
 
+def _is_object(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+
+
+def _names_a_setting(body: dict[str, Any] | str) -> bool:
+    """A misspelt setting counts, and so does one in broken JSON, so that both are refused."""
+    return any(map(_is_like_a_setting, re.findall(r"(\w{1,80})[\"']?\s*:", body) if isinstance(body, str) else body))
+
+
+@lru_cache(maxsize=1024)
+def _is_like_a_setting(key: str) -> bool:
+    return bool(difflib.get_close_matches(key[:80], [*declared(SamplingParams), "max_completion_tokens"], 1, 0.75))
+
+
 def _settings(row: _Fields, columns: Columns) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in _SETTINGS_FIELDS:
-        value = row.get(name)
-        is_object = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
-        if value is None or name in columns.sources or (name == "body" and not is_object):  # an email has a body too
+        if row.get(name) is None or name in columns.sources:
             continue
         if not isinstance(given := row.nested(name), dict):
             raise InputError(f"{name} must be a JSON object, got {reprlib.repr(given)}")

@@ -122,3 +122,30 @@ def test_csv_results_hold_no_formulas(run, tmp_path):
 def test_flags_that_do_not_fit_the_input_are_refused(run, flags, message):
     status, _, err = run("generate", "-i", "-", "-o", "-", *flags, stdin="id,prompt\n1,1+1=\n")
     assert (status, message in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "noted"),
+    [
+        ("in.csv", 'prompt,body\n1+1=,"{{name}}, hello"\n', True),
+        ("in.csv", "prompt,body,Body\n1+1=,a,b\n", False),
+        ("in.jsonl", lines({"prompt": "1+1=", "body": {"to": "a", "html": "b"}}), True),
+    ],
+)
+def test_a_body_that_names_no_setting_is_data(tmp_path, capsys, name, data, noted):
+    (tmp_path / name).write_text(data)
+    assert [(row.prompt, row.settings) for row in read_prompts(tmp_path / name)] == [("1+1=", {})]
+    assert ("body names no setting" in capsys.readouterr().err) == noted
+
+
+@pytest.mark.parametrize("body", [{"temprature": 1}, {"max_new_tokens": 1}, "{'max_tokens': 1}", {"n": 1, "html": ""}])
+def test_a_body_with_faulty_settings_is_refused(run, body):
+    status, _, err = run("generate", "-i", "-", stdin=lines({"prompt": "1+1=", "body": body}))
+    assert status == 1 and "line 1: body" in err
+
+
+@pytest.mark.parametrize("name", ["in.txt", "in"])
+@pytest.mark.parametrize("words", [["Messages", "Inbox"], ["Translate these", "messages", "please"]])
+def test_the_word_messages_in_text_lines_is_no_header(tmp_path, name, words):
+    (tmp_path / name).write_text(lines(*words))
+    assert [row.prompt for row in read_prompts(tmp_path / name)] == words
