@@ -11,6 +11,8 @@ from typing import BinaryIO
 from loopserve.cli.terminal import InputError
 from loopserve.cli.text_files import STANDARD_STREAM
 
+_DESCRIPTORS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/proc/self/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
+
 
 def check_output(path: Path, source: Path | None) -> None:
     """Refuses a path that cannot take the results. Leaves the file as it is, or absent."""
@@ -34,7 +36,7 @@ def check_output(path: Path, source: Path | None) -> None:
 def open_results(path: Path, header: str) -> Iterator["ResultWriter"]:
     """Replaces the file. However the block ends, everything that the writer was given is written."""
     with writing(path):
-        file = sys.stdout.buffer if path == STANDARD_STREAM else path.open("wb")
+        file = sys.stdout.buffer if path == STANDARD_STREAM else _open(path)
     writer = ResultWriter(file, path)
     try:
         writer.write(header)
@@ -78,6 +80,12 @@ class ResultWriter:
         lines = self._held.pop(index)
         self.write("".join(lines))
         self.written += len(lines)
+
+
+def _open(path: Path) -> BinaryIO:
+    """Opened by name, a redirected stream would be emptied, and would not share its position with standard error."""
+    descriptor = _DESCRIPTORS.get(path.as_posix())
+    return path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb")
 
 
 def _status(source: Path) -> os.stat_result:

@@ -132,3 +132,13 @@ def test_what_cannot_be_resumed_is_refused(run, source, tmp_path):
         assert "another run is writing" in run("generate", "-i", source, "-o", target).err
     assert target.read_text() == "mine"
     assert set(tmp_path.iterdir()) == {source, target}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/stdout")
+def test_results_sent_to_dev_stdout_share_a_log_with_what_else_it_gets(tmp_path):
+    command = [sys.executable, "-m", "loopserve", "generate", "--device", "cpu", "12+34=", "-o", "/dev/stdout"]
+    with (tmp_path / "log").open("wb", buffering=0) as log:
+        log.write(b"earlier\n")
+        subprocess.run(command, stdout=log, stderr=log, check=True)
+    earlier, result, summary, *_ = (tmp_path / "log").read_text().splitlines()
+    assert (earlier, json.loads(result)["text"], summary) == ("earlier", "46", "Wrote 1 result to /dev/stdout")
