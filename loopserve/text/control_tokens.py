@@ -8,7 +8,7 @@ fields or a filter of the template put it together.
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 import tokenizers
 from tokenizers import AddedToken
@@ -87,10 +87,16 @@ class ControlTokens:
             reached = end
         text = "".join([*parts, text[reached:]])
         (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+
+        @cache
+        def spelling(id_: int) -> list[int]:
+            return [piece.id for char in self._tokens[id_].content for piece in backend.model.tokenize(char)]
+
         ids = []
         for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if self._spells(id_, text[start:end]):  # the model's own vocabulary has it too, as Unigram's often does
-                ids += [piece.id for char in self._tokens[id_].content for piece in backend.model.tokenize(char)]
+            # The model's own vocabulary may have the token too, as Unigram's often does.
+            if id_ in self._tokens and self._spells(id_, text[start:end]):
+                ids += spelling(id_)
             else:
                 ids.append(original_ids.get(id_, id_))
         return ids
