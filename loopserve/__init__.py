@@ -11,6 +11,7 @@ from loopserve.errors import (
     InvalidRequestError,
     LoopserveError,
 )
+from loopserve.inputs import TextPrompt, TokensPrompt
 from loopserve.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
 from loopserve.params import SamplingParams
 
@@ -36,6 +37,8 @@ __all__ = [
     "ReplicatedLLM",
     "RequestOutput",
     "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 _NEED_TORCH = {"LLM": "loopserve.llm", "AsyncLLM": "loopserve.async_llm", "ReplicatedLLM": "loopserve.replicas.llm"}

@@ -67,11 +67,17 @@ class LLM:
         continue_final_message: bool = False,
         allow_control_tokens: bool = False,
         lora_request: None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_content_format: str = "auto",
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the checkpoint's chat template.
 
         Control tokens typed in a user's or a tool's message stay text, unless `allow_control_tokens` is set.
         """
+        check = Checker(InvalidRequestError)
+        check.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        if tools is not None and isinstance(chat_template_kwargs, Mapping | None):
+            chat_template_kwargs = {**(chat_template_kwargs or {}), "tools": check.items("tools", tools)}
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         options = {
             "add_generation_prompt": add_generation_prompt,

@@ -1,7 +1,8 @@
 """The settings of one request. A field of `SamplingParams` is the only place where a setting is declared."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from loopserve import vllm_arguments
 from loopserve.checks import Checker
@@ -115,3 +116,7 @@ class SamplingParams:
             raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_loops is not None and self.min_loops > self.max_loops:
             raise InvalidRequestError(f"min_loops ({self.min_loops}) is above max_loops ({self.max_loops})")
+
+    def clone(self) -> Self:
+        """A copy that shares no list or mapping with this one."""
+        return replace(self)

@@ -19,6 +19,8 @@ ENGINE_SWITCHES: Table = dict.fromkeys(
         "trust_remote_code",  # a checkpoint's code is never run
         "disable_cascade_attn",
         "disable_custom_all_reduce",
+        "disable_fastapi_docs",
+        "disable_frontend_multiprocessing",
         "disable_log_requests",
         "disable_log_stats",
         "disable_uvicorn_access_log",
@@ -29,23 +31,28 @@ ENGINE_SWITCHES: Table = dict.fromkeys(
         "enable_sleep_mode",
         "use_tqdm_on_load",
     )
-) | dict.fromkeys(("enable_lora", "skip_tokenizer_init"), (False,))
+) | dict.fromkeys(("enable_auto_tool_choice", "enable_expert_parallel", "enable_lora", "skip_tokenizer_init"), (False,))
 
 ENGINE: Table = {
     **ENGINE_SWITCHES,
     **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
     **dict.fromkeys(("max_cudagraph_capture_size", "max_logprobs", "max_seq_len_to_capture", "swap_space")),
     **dict.fromkeys(("download_dir", "quantization", "speculative_config", "tokenizer", "tokenizer_revision"), ()),
+    **dict.fromkeys(("guided_decoding_backend", "max_log_len", "num_scheduler_steps", "uvicorn_log_level")),
+    **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
+    "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
     "kv_cache_dtype": ("auto",),
     "model_impl": ("auto", "vllm", "transformers"),
+    "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf", "slow"),
+    "tool_call_parser": (),
 }
 
 SAMPLING: Table = {
@@ -62,6 +69,13 @@ SAMPLING: Table = {
 
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
 """Arguments that also change nothing when they equal another."""
+
+_UNSET: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager", "seed"), (None,)),
+    **dict.fromkeys(("max_num_batched_tokens", "max_num_seqs"), (None,)),
+    "max_model_len": (-1, "auto"),
+}
+"""Options that loopserve has too, with vLLM's ways to ask for the default."""
 
 
 def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[[type[T]], type[T]]:
@@ -84,6 +98,9 @@ def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[
                 if accepted is not None and value is not None and value not in (*accepted, *same):
                     allowed = " or ".join([*map(repr, (None, *accepted)), *([f"the same as {twin}"] if twin else ())])
                     raise error(f"{name} is not supported, except as {allowed}; got {reprlib.repr(value)}")
+            for name in given.keys() & _UNSET.keys():
+                if isinstance(given[name], int | str | None) and given[name] in _UNSET[name]:
+                    del given[name]
             build(self, **given)
 
         owner.__init__ = __init__

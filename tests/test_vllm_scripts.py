@@ -12,11 +12,14 @@ from loopserve import (
     EngineStateError,
     InvalidRequestError,
     SamplingParams,
+    TextPrompt,
+    sampling_params,
     vllm_arguments,
 )
 from loopserve.cli import main
 from loopserve.cli.options import EngineFlags
 from loopserve.config import EngineConfig
+from loopserve.inputs import TokensPrompt
 from tests.checkpoints import DEMO
 from tests.driving import assert_same
 
@@ -68,6 +71,48 @@ def test_a_serve_command_is_read(monkeypatch, capsys):
             main(["serve", "demo", *flags.split(), *more.split()])
     assert seen == [EngineConfig(max_model_len=99, seed=3, generation_config="auto")]
     assert "quantization is not supported" in capsys.readouterr().err
+
+
+def test_vllms_ways_to_ask_for_a_default():
+    names = "seed max_num_seqs max_num_batched_tokens enable_prefix_caching enforce_eager async_scheduling"
+    assert EngineConfig(**dict.fromkeys(names.split()), max_model_len=-1) == EngineConfig()
+    assert EngineConfig(max_model_len="auto", seed=3) == EngineConfig(seed=3)
+    with pytest.raises(ConfigError, match="max_model_len must be"):
+        EngineConfig(max_model_len=-2)
+
+
+def test_counts_with_suffixes_and_vllms_key_variable(monkeypatch, capsys):
+    pytest.importorskip("fastapi")
+    seen = []
+
+    def load(flags):
+        seen.append(EngineConfig(**flags.arguments()).max_model_len)
+        raise ConfigError("stop here")
+
+    monkeypatch.setattr(EngineFlags, "load", load)
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.delenv("LOOPSERVE_API_KEY", raising=False)
+    flags = "serve demo --port 0 --uvicorn-log-level warning --max-num-batched-tokens 8K --max-model-len"
+    for length in ("32k", "32K", "25.6k", "1M", "auto", "-1", "many", "9 --api-key own"):
+        with pytest.raises(SystemExit):
+            main(f"{flags} {length}".split())
+        errors = capsys.readouterr().err
+        assert ("asks for no key" in errors) == ("own" not in length) and "secret" not in errors
+        assert ("max_model_len must be" in errors) == (length == "many")
+    assert seen == [32000, 32768, 25600, 2**20, None, None, 9]
+
+
+def test_vllms_forms_of_prompts_and_tools(make_llm):
+    llm, ids = make_llm(), list(SUM.encode())
+    params = sampling_params.SamplingParams(temperature=0, stop="=")
+    (clone := params.clone()).stop.append("-")
+    results = llm.generate([TextPrompt(prompt=SUM), TokensPrompt(prompt_token_ids=ids)], params)
+    results += llm.generate(SUM, clone)
+    assert [result.outputs[0].text for result in results] == ["245-30", "245-30", "245"]
+    options = {"chat_template": "{{ tools[0].name }}{{ end }}", "chat_template_kwargs": {"end": "!"}}
+    assert llm.chat(CHAT, SamplingParams(max_tokens=1), tools=[{"name": "add"}], **options)[0].prompt == "add!"
+    with pytest.raises(InvalidRequestError, match="chat_template_content_format"):
+        llm.chat(CHAT, chat_template_content_format="openai")
 
 
 def test_sleep_and_wake_up(make_llm):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["EngineFlags", "SamplingFlags", "with_flags"]
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?")
+_COUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmKM])")
 _REPEATS = " Can be repeated."
 
 
@@ -27,6 +28,17 @@ def _size(text: str) -> int:
         raise InputError(f"--kv-cache-memory-bytes must be a size such as 500000000, 500MB or 4GiB, got {text!r}")
     number, prefix, binary = match.groups()
     return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def _count(text: str) -> int | str:
+    """As in vLLM, 2k is 2,000 and 2K is 2,048. `EngineConfig` judges any other text."""
+    if match := _COUNT.fullmatch(text.strip()):
+        number, prefix = match.groups()
+        return int(Decimal(number) * (1024 if prefix.isupper() else 1000) ** " km".index(prefix.lower()))
+    try:
+        return int(text)
+    except ValueError:
+        return text
 
 
 def _overrides(text: str) -> dict[str, Any]:
@@ -60,6 +72,8 @@ class EngineFlags(FlagGroup):
     syntax: ClassVar = {
         "model": FlagSyntax(names=("--model", "-m")),
         "kv_cache_memory_bytes": FlagSyntax(str, _size),
+        "max_model_len": FlagSyntax(str, _count),
+        "max_num_batched_tokens": FlagSyntax(str, _count),
         "hf_overrides": FlagSyntax(str, _overrides),
         "tensor_parallel_size": FlagSyntax(names=("--tensor-parallel-size", "-tp")),
         "pipeline_parallel_size": FlagSyntax(names=("--pipeline-parallel-size", "-pp")),

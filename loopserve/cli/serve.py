@@ -9,7 +9,7 @@ import typer
 
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
 from loopserve.cli.options import EngineFlags, with_flags
-from loopserve.cli.terminal import InputError
+from loopserve.cli.terminal import InputError, note
 from loopserve.server.settings import KEY_VARIABLE, ServerSettings, bind
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
@@ -49,6 +49,8 @@ def serve(
             raise InputError("give the model as an argument or with --model, not both")
         engine.given["model"] = name
     settings = ServerSettings(**{"api_key": os.environ.get(KEY_VARIABLE), **server.arguments()})
+    if settings.api_key is None and os.environ.get("VLLM_API_KEY"):
+        note(f"VLLM_API_KEY is not read, so this server asks for no key. Set {KEY_VARIABLE} or pass --api-key.")
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
         raise InputError(f"the server needs {', '.join(missing)}: install loopserve with its extra, loopserve[server]")
     with bind(settings.host, settings.port) as listener, engine.load() as llm:

@@ -1,0 +1,15 @@
+"""The mapping forms of a prompt, under the names that scripts for vLLM import."""
+
+from typing import NotRequired, TypedDict
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    """Only a label."""
+    cache_salt: NotRequired[str]
