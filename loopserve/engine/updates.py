@@ -52,6 +52,9 @@ class Update(NamedTuple):
 class WeightUpdater:
     def __init__(self, executor: Executor, on_change: Callable[[], None]) -> None:
         self._executor, self._loader, self._on_change = executor, executor.worker.loader, on_change
+        known = self._loader.targets.keys() | executor.worker.model.aliases.keys()
+        self._whole_names = {bare: name for name in known if "." in (bare := name.partition(".")[2])}
+        """By the names of a model without its head, as transformers' `AutoModel` has them."""
         self.version = 0
         self.unwritten: set[str] = set()
 
@@ -69,9 +72,9 @@ class WeightUpdater:
         """A folder or a collection is checked whole, now. Of a stream, only the first tensor is."""
         entries = open_weights(source)
         if isinstance(entries, TensorFiles):
-            self._loader.check_files(entries, whole=False)
+            self._loader.check_files(entries, whole=False, rename=self._whole_name)
             if sum(1 for _ in self._each_checked(entries.read())):
-                return Update(entries.read(), entries.read())
+                return Update(self._renamed(entries.read()), self._renamed(entries.read()))
         elif isinstance(entries, Collection):
             if pairs := list(self._each_checked(entries)):
                 return Update(pairs, pairs)
@@ -103,10 +106,16 @@ class WeightUpdater:
                     self._on_change()
                 executor.drop_staged()
 
+    def _whole_name(self, name: str) -> str:
+        return self._whole_names.get(name, name) if isinstance(name, str) else name
+
+    def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
+        return ((self._whole_name(name), tensor) for name, tensor in map(named_tensor, entries))
+
     def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         """Leaves out the buffers that the engine computes for itself."""
         tied: dict[str, Tensor | None] = dict.fromkeys(self._executor.worker.model.aliases.values())
-        for name, tensor in map(named_tensor, entries):
+        for name, tensor in self._renamed(entries):
             if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is not None:
                 dtype = self._loader.targets[own].view.dtype
                 if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():

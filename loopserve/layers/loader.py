@@ -2,7 +2,7 @@
 
 import reprlib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from loopserve.errors import CheckpointError
 from loopserve.layers.weights import Noise, Target
 
 _FLOAT_CODES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COMPUTED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "freqs_cis")
 
 
 def some(names: Iterable[str]) -> str:
@@ -50,7 +51,7 @@ class WeightLoader:
 
     def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
         """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""
-        if isinstance(name, str) and name.endswith(("rotary_emb.inv_freq", "freqs_cis")):
+        if isinstance(name, str) and name.endswith(_COMPUTED):
             return None
         own = self._aliases.get(name, name) if isinstance(name, str) else None
         if own is None or own not in self.targets:
@@ -64,9 +65,9 @@ class WeightLoader:
             raise CheckpointError(f"the tensor {name!r} is {dtype}: quantised and integer weights are not supported")
         return own
 
-    def check_files(self, files: TensorFiles, *, whole: bool) -> None:
+    def check_files(self, files: TensorFiles, *, whole: bool, rename: Callable[[str], str] = str) -> None:
         found = {
-            self.resolve(name, shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
+            self.resolve(rename(name), shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
             for name, shape in files.shapes.items()
         }
         if whole and (missing := self.targets.keys() - found):

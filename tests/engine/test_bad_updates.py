@@ -50,6 +50,25 @@ def test_an_update_with_nothing_to_write_wakes_nothing(make_llm, tmp_path, form,
     assert_untouched(llm)
 
 
+@pytest.mark.parametrize("form", ["mapping", "folder", "stream"])
+def test_names_of_a_model_without_its_head_are_checked_and_written(make_llm, tmp_path, form):
+    llm, bare = make_llm(), {name.removeprefix("model."): tensor for name, tensor in WEIGHTS.items()}
+    with pytest.raises(CheckpointError, match=f"{NORM}.* has shape"):
+        llm.engine.update_weights(in_form(form, {"norm.weight": torch.ones(3)}, tmp_path))
+    llm.sleep(level=2)
+    llm.engine.update_weights(in_form(form, bare, tmp_path))
+    llm.wake_up()
+    assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
+
+
+def test_saved_rope_tables_are_left_out_of_a_load_and_of_an_update(make_llm, tmp_path):
+    tables = {f"model.layers.0.self_attn.rotary_emb.{name}_cached": torch.ones(4) for name in ("cos", "sin")}
+    folder = in_form("folder", WEIGHTS | tables, shutil.copytree(DEMO, tmp_path / "model"))
+    assert_untouched(llm := make_llm(folder))
+    with pytest.raises(CheckpointError, match="no weights"):
+        llm.engine.update_weights(tables)
+
+
 def test_ctrl_c_within_the_first_tensor_leaves_no_old_version_and_no_old_prefix(make_llm, monkeypatch):
     llm, store = make_llm(), Target.store
     llm.generate("12+34=")
