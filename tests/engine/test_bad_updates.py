@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 
 import pytest
 import torch
@@ -75,7 +74,7 @@ def test_ctrl_c_within_the_first_tensor_leaves_no_old_version_and_no_old_prefix(
 
     def interrupted(target, tensor):
         store(target, tensor)
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Target, "store", interrupted)
