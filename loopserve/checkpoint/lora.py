@@ -1,7 +1,7 @@
 """A PEFT LoRA adapter, merged into the tensors of its base as they are read."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,12 +71,17 @@ class MergedFiles(TensorFiles):
         for weight, parts in self._changes.items():
             self._check(weight, parts)
 
-    def read(self, progress: bool = False) -> Iterator[tuple[str, "Tensor"]]:
+    def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, "Tensor"]]:
         adapter = dict(self._adapter.read())
-        for stored, tensor in self._base.read(progress):
+        wanted = self.shapes if only is None else only
+        needed = {
+            stored for stored in self._base.shapes if stored in wanted or self._copies.get(stored, stored) in wanted
+        }
+        for stored, tensor in self._base.read(progress, needed):
             for name in (stored, self._copies[stored]) if stored in self._copies else (stored,):
-                parts = {part: adapter[key] for part, key in self._changes.get(name, {}).items()}
-                yield name, self._merge(name, parts.pop("whole", tensor), parts)
+                if name in wanted:
+                    parts = {part: adapter[key] for part, key in self._changes.get(name, {}).items()}
+                    yield name, self._merge(name, parts.pop("whole", tensor), parts)
 
     def _untie(self, head: str, embedding: str) -> None:
         """An adapter changes one of a tied pair without the other, except for trained rows and a saved base layer."""

@@ -1,7 +1,7 @@
 """Reads the tensors of a checkpoint, from one safetensors file or from shards, with progress on stderr."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,13 +34,13 @@ class TensorFiles:
         for name, listed in weight_files(folder, file_names(folder), str(folder)).items():
             self._add(folder / name, listed)
 
-    def read(self, progress: bool = False) -> Iterator[tuple[str, "torch.Tensor"]]:
-        """Each tensor once, on the CPU. A file that has changed since its header was checked is refused."""
+    def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """Each tensor once, or `only` these, on the CPU. A file that has changed meanwhile is refused."""
         with _progress(self._bytes, progress) as advance:
             for path, names in self._contents.items():
                 self._require_unchanged(path)
                 with _open(path, "pt") as file:
-                    for name in names:
+                    for name in (name for name in names if only is None or name in only):
                         try:
                             tensor = file.get_tensor(name)
                         finally:
@@ -84,8 +84,8 @@ def _describe(file: Any, name: str) -> tuple[tuple[int, ...], str]:
 def _open(path: Path, framework: str) -> Iterator[Any]:
     """safetensors checks that the header is sound, and that its tensors cover the rest of the file exactly."""
     try:
-        # safetensors reports every failure to open as a missing file.
         regular_file(path)
+        # safetensors reports every failure to open as a missing file.
         with path.open("rb") as raw:
             refuse_lfs_pointer(path, raw.read(64))
         # A mapped file that another process truncates, as `cp` does, would kill this one with SIGBUS.

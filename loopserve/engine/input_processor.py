@@ -38,9 +38,8 @@ class InputProcessor:
             raise _check.refuse("request_id", "a string", request_id)
         if params is not None and not isinstance(params, SamplingParams):
             raise _check.refuse("the sampling settings", "a SamplingParams", params)
-        params = replace(
-            params or SamplingParams(**self._model.sampling_defaults)
-        )  # a copy, checked again in case a field was assigned
+        # A copy is checked again, in case a field was assigned.
+        params = SamplingParams(**self._model.sampling_defaults) if params is None else replace(params)
         fields = _fields(prompt)
         text, tokens = self._tokenise(fields)
         salt = fields.get("cache_salt")

@@ -1,7 +1,7 @@
 """Opens a checkpoint's weights as transformers would, and corrects its config where the tensors say otherwise."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def _weights(model: Model) -> WeightMap:
 def _differ(files: TensorFiles, first: str, second: str) -> bool:
     if not {first, second} <= files.shapes.keys():
         return False
-    pair = (tensor for name, tensor in files.read() if name in (first, second))
+    pair = (tensor for _, tensor in files.read(only=(first, second)))
     return not torch.equal(next(pair), next(pair))
 
 
@@ -84,5 +84,6 @@ class _OwnNames(TensorFiles):
         self.shapes = {name: files.shapes[stored] for stored, name in self._names.items()}
         self.dtypes = {name: files.dtypes[stored] for stored, name in self._names.items()}
 
-    def read(self, progress: bool = False) -> Iterator[tuple[str, Tensor]]:
-        return ((self._names[name], tensor) for name, tensor in self._files.read(progress) if name in self._names)
+    def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        wanted = {stored for stored, name in self._names.items() if only is None or name in only}
+        return ((self._names[stored], tensor) for stored, tensor in self._files.read(progress, wanted))

@@ -114,12 +114,9 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
-        continue_final_message: bool = False,
     ) -> str:
         """The prompt for a chat. A message's content is a string, or a list of text parts that newlines join."""
-        return self._template.render(
-            messages, add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
-        )
+        return self._template.render(messages, add_generation_prompt, chat_template_kwargs, chat_template)
 
     def encode_chat(
         self,

@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, SamplingParams
+from loopserve.checkpoint import TensorFiles, read_config
 from loopserve.models import model_from_config
+from loopserve.models.loading import open_checkpoint
 from loopserve.training import TrainableOuro
 from tests.checkpoints import DEMO, write_tiny_llama
 from tests.families import CONFIGS, write_family
@@ -112,6 +114,18 @@ def test_tensors_beside_a_config_that_says_tied(make_llm, tmp_path, change, stay
     edit_config(write_tiny_llama(tmp_path), tie_word_embeddings=True)
     edit_tensors(tmp_path, change)
     assert assert_as_transformers(make_llm, tmp_path).engine.worker.model.tied == stays_tied
+
+
+def test_comparing_a_tied_pair_reads_no_other_tensor(tmp_path, monkeypatch):
+    edit_config(write_tiny_llama(tmp_path), tie_word_embeddings=True)
+    read, names = TensorFiles.read, []
+
+    def noted(files, *arguments):
+        return (names.append(name) or (name, tensor) for name, tensor in read(files, *arguments))
+
+    monkeypatch.setattr(TensorFiles, "read", noted)
+    open_checkpoint(tmp_path, read_config(tmp_path))
+    assert sorted(names) == [HEAD, EMBEDDING]
 
 
 def test_training_keeps_a_head_of_its_own_too():
