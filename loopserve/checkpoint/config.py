@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from loopserve.checkpoint.location import base_folder
+from loopserve.checkpoint.quantization import scale_blocks
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.jsonfile import read_json
@@ -61,7 +62,8 @@ def flag(config: Mapping[str, Any], name: str, default: bool = False) -> bool:
 
 
 def refuse_unsupported(config: Mapping[str, Any], neutral: Neutral) -> None:
-    for name, values in {**neutral, "quantization_config": ()}.items():
+    scale_blocks(config)
+    for name, values in neutral.items():
         if config.get(name) is not None and config[name] not in values:
             raise CheckpointError(f"{name}={config[name]!r} in config.json is not supported")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopserve.checkpoint.config import check
 from loopserve.checkpoint.layout import ADAPTER_CONFIG
-from loopserve.checkpoint.tensors import TensorFiles
+from loopserve.checkpoint.tensors import FLOATS, TensorFiles
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
 
@@ -28,7 +28,6 @@ _STARTS_THAT_KEEP_THE_BASE = True, False, None, "gaussian", "eva", "orthogonal"
 _PART = re.compile(
     r"(.+)\.(?:lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?|token_adapter\.trainable_(tokens)_delta)"
 )
-_FLOATS = "F64", "F32", "F16", "BF16"
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -97,7 +96,7 @@ class MergedFiles(TensorFiles):
     def _check(self, weight: str, parts: Mapping[str, str]) -> None:
         if weight not in self.shapes:
             raise CheckpointError(f"{self._label} has the tensor {min(parts.values())}, but its base has no {weight}")
-        if self.dtypes[weight] not in _FLOATS or any(self._adapter.dtypes[at] not in _FLOATS for at in parts.values()):
+        if self.dtypes[weight] not in FLOATS or any(self._adapter.dtypes[at] not in FLOATS for at in parts.values()):
             raise CheckpointError(f"{self._label} cannot be merged into {weight}: one of them is quantised")
         found = {part: self._adapter.shapes[stored] for part, stored in parts.items()}
         shape = self.shapes[weight] = found.pop("whole", self.shapes[weight])  # the vocabulary may have grown

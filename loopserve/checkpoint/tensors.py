@@ -18,6 +18,7 @@ from loopserve.jsonfile import refuse_lfs_pointer, regular_file
 if TYPE_CHECKING:
     import torch
 
+FLOATS = "F64", "F32", "F16", "BF16"
 WORTH_SHOWING = 100_000_000  # bytes; anything smaller is read before a bar could be seen
 
 

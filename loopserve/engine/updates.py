@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.fp8 import WEIGHT_SCALES, WidenedFiles
 from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
+from loopserve.jsonfile import read_json
 from loopserve.layers.loader import some
+from loopserve.models.names import TensorNames
 
 TIED_ROWS = 256
 
@@ -25,9 +28,9 @@ _check = Checker(CheckpointError)
 def open_weights(source: NamedTensors) -> TensorFiles | Iterable[Any]:
     """The files of a folder, or else the entries that the caller gave."""
     if isinstance(source, str | os.PathLike):
-        if not Path(source).is_dir():
+        if not (folder := Path(source)).is_dir():
             raise CheckpointError(f"{source} is not a folder")
-        return TensorFiles(Path(source))
+        return WidenedFiles(TensorFiles(folder), read_json(folder / "config.json", optional=True))
     if not isinstance(source, Iterable):
         raise _check.refuse("the weights", "(name, tensor) pairs, a mapping or a folder", source)
     return source.items() if isinstance(source, Mapping) else source
@@ -40,6 +43,12 @@ def named_tensor(entry: object) -> tuple[str, Tensor]:
         raise CheckpointError(f"the tensor {entry[0]!r} is on the meta device, so it has no values")
     if entry[1].layout != torch.strided:
         raise CheckpointError(f"the tensor {entry[0]!r} is sparse: pass a dense one")
+    is_fp8 = entry[1].is_floating_point() and entry[1].element_size() == 1
+    if is_fp8 or (isinstance(entry[0], str) and entry[0].endswith((*WEIGHT_SCALES, ".input_scale"))):
+        raise CheckpointError(
+            f"the tensor {entry[0]!r} is part of a quantised weight. Pass the folder of the FP8 checkpoint, "
+            "or each weight times its scale, in 16 bits or more."
+        )
     return entry[0], entry[1]
 
 
@@ -52,9 +61,7 @@ class Update(NamedTuple):
 class WeightUpdater:
     def __init__(self, executor: Executor, on_change: Callable[[], None]) -> None:
         self._executor, self._loader, self._on_change = executor, executor.worker.loader, on_change
-        known = self._loader.targets.keys() | executor.worker.model.aliases.keys()
-        self._whole_names = {bare: name for name in known if "." in (bare := name.partition(".")[2])}
-        """By the names of a model without its head, as transformers' `AutoModel` has them."""
+        self._names = TensorNames(self._loader.targets.keys() | executor.worker.model.aliases.keys())
         self.version = 0
         self.unwritten: set[str] = set()
 
@@ -72,7 +79,7 @@ class WeightUpdater:
         """A folder or a collection is checked whole, now. Of a stream, only the first tensor is."""
         entries = open_weights(source)
         if isinstance(entries, TensorFiles):
-            self._loader.check_files(entries, whole=False, rename=self._whole_name)
+            self._loader.check_files(entries, whole=False, rename=self._names.own)
             if sum(1 for _ in self._each_checked(entries.read())):
                 return Update(self._renamed(entries.read()), self._renamed(entries.read()))
         elif isinstance(entries, Collection):
@@ -106,11 +113,8 @@ class WeightUpdater:
                     self._on_change()
                 executor.drop_staged()
 
-    def _whole_name(self, name: str) -> str:
-        return self._whole_names.get(name, name) if isinstance(name, str) else name
-
     def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
-        return ((self._whole_name(name), tensor) for name, tensor in map(named_tensor, entries))
+        return ((self._names.own(name), tensor) for name, tensor in map(named_tensor, entries))
 
     def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         """Leaves out the buffers that the engine computes for itself."""

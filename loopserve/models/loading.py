@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG
 from loopserve.checkpoint.location import base_folder
 from loopserve.checkpoint.lora import MergedFiles
@@ -17,6 +18,7 @@ from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.names import TensorNames
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +26,8 @@ _log = logging.getLogger(__name__)
 def open_checkpoint(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, Any], TensorFiles]:
     """The config to build the model from, and a tensor for each of its weights. `folder` may hold a LoRA adapter."""
     config, model, base = dict(config), model_from_config(config), base_folder(folder, weights=True)
-    files: TensorFiles = _OwnNames(TensorFiles(base), model)
+    files: TensorFiles = _OwnNames(WidenedFiles(TensorFiles(base), config), model)
+    config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
     if base != folder:
         before, files = files.shapes, MergedFiles(files, folder, model.aliases)
@@ -60,23 +63,17 @@ def _differ(files: TensorFiles, first: str, second: str) -> bool:
 
 
 class _OwnNames(TensorFiles):
-    """The tensors under the model's names. A bare or wrapped model is saved with one prefix less or more.
+    """The tensors under the model's names.
 
     Modules beside the model, such as a value head, are left out. An unknown tensor within it stays, to be refused.
     """
 
     def __init__(self, files: TensorFiles, model: Model) -> None:
-        known = _weights(model).targets.keys() | model.aliases.keys()
-        roots = {name.partition(".")[0] for name in known}
-        bare = {name.split(".")[1] for name in known if name.count(".") > 1}
+        names, taken = TensorNames(_weights(model).targets.keys() | model.aliases.keys()), set(files.shapes)
         self._files, self._names = files, {}
-        for stored in files.shapes:
-            if stored.partition(".")[0] in roots:
-                inner = stored.partition(".")[2]
-                self._names[stored] = inner if inner in known and inner not in files.shapes else stored
-            elif stored.partition(".")[0] in bare:
-                whole = {f"{root}.{stored}" for root in roots} & known - files.shapes.keys()
-                self._names[stored] = min(whole, default=stored)
+        for stored in filter(names.is_inside, files.shapes):
+            self._names[stored] = stored if (own := names.own(stored)) in taken else own
+            taken.add(own)
         if not self._names:  # the refusal then shows what the names are
             self._names = {name: name for name in files.shapes}
         if unused := [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]:

@@ -60,6 +60,21 @@ def test_names_of_a_model_without_its_head_are_checked_and_written(make_llm, tmp
     assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
 
 
+@pytest.mark.parametrize("form", ["mapping", "folder"])
+def test_names_from_a_wrapped_trainer_are_written(make_llm, tmp_path, form):
+    def wrapped(name):
+        inner = name.replace(".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp.")
+        return "module._orig_mod." + inner
+
+    llm = make_llm()
+    with pytest.raises(CheckpointError, match=r"'module\.nothing' is no part"):
+        llm.engine.update_weights(in_form(form, {"module.nothing": torch.ones(3)}, tmp_path))
+    llm.sleep(level=2)
+    llm.engine.update_weights(in_form(form, {wrapped(name): x for name, x in WEIGHTS.items()}, tmp_path))
+    llm.wake_up()
+    assert llm.generate("12+34=", SamplingParams(temperature=0))[0].outputs[0].text == "46"
+
+
 def test_saved_rope_tables_are_left_out_of_a_load_and_of_an_update(make_llm, tmp_path):
     tables = {f"model.layers.0.self_attn.rotary_emb.{name}_cached": torch.ones(4) for name in ("cos", "sin")}
     folder = in_form("folder", WEIGHTS | tables, shutil.copytree(DEMO, tmp_path / "model"))
