@@ -2,6 +2,9 @@
 
 from typing import NotRequired, TypedDict
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+"""Those of OpenAI's messages. A chat template may know others."""
+
 
 class TextPrompt(TypedDict):
     prompt: str

@@ -14,7 +14,7 @@ from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import Job, Task
 from loopserve.cli.journal import FinishedRow, Journal
 from loopserve.cli.prompt_rows import PromptEntry
-from loopserve.cli.result_file import ResultWriter, open_results
+from loopserve.cli.result_file import ResultWriter, is_standard_output, open_results
 from loopserve.cli.result_formats import Csv, JsonLines, ResultFormat
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal, count
@@ -42,11 +42,11 @@ def run_batch(
     terminal, tally = Terminal(stderr=True), Tally(engine, job.params)
     form: ResultFormat = Csv(tasks) if is_csv(path) else JsonLines()
     # Results that are printed to the same terminal would garble a progress bar.
-    draw_bar = terminal.console.is_interactive and not (path == STANDARD_STREAM and Terminal().console.is_terminal)
+    draw_bar = terminal.console.is_interactive and not (is_standard_output(path) and Terminal().console.is_terminal)
     with _frozen_heap(), deferred_interrupt() as interrupt:
         if journal is not None:
             journal.start()
-        with open_results(path, form.header) as results:
+        with open_results(path, form.header, interrupt) as results:
             for index, entry in skipped.items():
                 results.add(index, form.skipped(index, entry))
             done = set(skipped)

@@ -87,7 +87,8 @@ def generate(
     elif prompts:
         raise InputError("give prompts as arguments or with --input, not both")
     else:
-        entries = read_entries(input_file, Columns(prompt_column, keep_columns or ()), input_format)
+        columns = Columns(prompt_column, keep_columns or (), chat or system is not None)
+        entries = read_entries(input_file, columns, input_format)
     job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows, allow_control_tokens)
     job.check_rows()
     with ExitStack() as stack:

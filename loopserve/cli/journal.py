@@ -156,7 +156,13 @@ class Journal:
         output = self._output
         names = (output.with_stem(f"{output.stem}.unfinished{'' if at == 1 else f'-{at}'}") for at in count(1))
         aside = next(name for name in names if not os.path.lexists(name))
-        output.rename(aside)
+        try:
+            output.rename(aside)
+        except OSError as error:
+            raise InputError(
+                f"{output} is unfinished and cannot be set aside: {error.strerror}. "
+                "Finish it with --resume, or choose another --output"
+            ) from error
         self._path.replace(_journal_of(aside))
         self._file.close()
         self._file = self._open()

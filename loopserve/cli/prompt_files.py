@@ -1,23 +1,24 @@
-"""Reads prompts from text lines, JSON Lines, CSV or TSV."""
+"""Reads prompts from text lines, JSON Lines, a JSON array, CSV or TSV."""
 
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loopserve.checks import Checker
 from loopserve.cli.prompt_rows import Columns, PromptEntry, fold, parse_row, refuse_bad_rows, unused_settings
-from loopserve.cli.tables import find_header, has_table_shape, read_rows, starts_as_table
-from loopserve.cli.terminal import InputError, note
+from loopserve.cli.tables import find_header, has_table_shape, may_be_table, read_rows, starts_as_table
+from loopserve.cli.terminal import InputError, count, note
 from loopserve.cli.text_files import file_name, read_lines
 
 _FORMATS = ("auto", "jsonl", "csv", "tsv", "text")
 _SUFFIXES = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _JSON_PROMPT = re.compile(r'\s*\[?\s*\{.*"(prompt|prompt_token_ids|messages)"\s*:', re.IGNORECASE)
 _JSON_START = re.compile(r"""\s*(\[\s*)?\{\s*(["'][^"'\n]*["']\s*:|\})|\s*\[\s*"[^\n]*"\s*[,\]]""")
+_LIST_IN_CELL = re.compile(r"\[\s*(\{|\d+(,\s*\d+)*\](?! ))")
 _ONE_OBJECT = 'each line must be one JSON object, such as {"prompt": "12+34="}'
 
 
@@ -48,8 +49,7 @@ def read_entries(path: Path, columns: Columns, form: str = "auto") -> list[Promp
     if not entries:
         raise InputError(f"{name} holds no prompts")
     _check_names(list(names), name, columns)
-    if first := next((entry for entry in entries if entry.has_data_body), None):
-        note(f"{first.origin}: body names no setting, so it is not used, here or in other such rows.")
+    _note_passed_over(entries)
     return list(_without_repeated_ids(entries))
 
 
@@ -59,17 +59,38 @@ def _detect(lines: Sequence[str], columns: Columns, named_text: bool) -> str:
     sure_of_text = named_text and columns.prompt is None
     if _JSON_PROMPT.match(first[0]):
         return "jsonl"
-    if not sure_of_text and (_JSON_START.match("\n".join(first)) or any(map(_JSON_PROMPT.match, first))):
+    starts_as_json = _JSON_START.match("\n".join(first)) and not _is_json_then_prose(first[0])
+    if not sure_of_text and (starts_as_json or any(map(_JSON_PROMPT.match, first))):
         return "jsonl"
     # "Messages" is an ordinary word. It heads a column only if there are lists to fill it.
-    sources = columns.sources if any("[" in line for line in lines) else columns.sources[:1]
+    sources = columns.sources if any(map(_LIST_IN_CELL.search, lines)) else columns.sources[:1]
     if columns.prompt is not None or starts_as_table(lines, sources):
         return "csv"
-    if sure_of_text or not has_table_shape(lines, sources):
+    if sure_of_text:
+        return "text"
+    if not has_table_shape(lines, sources):
+        if may_be_table(lines, sources):
+            note("Each line is read as a prompt. If this is a table, name its column with --prompt-column.")
         return "text"
     if header := find_header(lines, sources):  # a list of words may have "prompt" among them
         note(f"Line {header.at + 1} is read as a table's header. If each line is a prompt, add --input-format text.")
     return "csv"
+
+
+def _is_json_then_prose(line: str) -> bool:
+    """As in the prompt `["b", "a"] sorted is`."""
+    try:
+        end = json.JSONDecoder().raw_decode(line.strip())[1]
+    except (ValueError, RecursionError):
+        return False
+    return line.strip()[end:].lstrip(" \t,")[:1] not in ("", "{", "[")
+
+
+def _note_passed_over(entries: Sequence[PromptEntry]) -> None:
+    for name in dict.fromkeys(name for entry in entries for name in entry.passed_over):
+        first, *others = (entry for entry in entries if name in entry.passed_over)
+        more = f" It is also passed over in {count(len(others), 'other row')}." if others else ""
+        note(f"{first.origin}: {name} {first.passed_over[name]}, so it is not used.{more}")
 
 
 def _filled(lines: Sequence[str], name: str) -> Iterator[tuple[str, str]]:
@@ -94,15 +115,37 @@ def _table_entries(lines: Sequence[str], name: str, columns: Columns, names: dic
 
 def _json_entries(lines: Sequence[str], name: str, columns: Columns, names: dict[str, None]) -> Iterator[PromptEntry]:
     """Also collects the fields' names in `names`."""
-    for at, (origin, line) in enumerate(_filled(lines, name)):
-        if at == 0 and line.lstrip().startswith("["):
-            raise InputError(f"{origin}: {_ONE_OBJECT}, not an array")
+    if next(line for line in lines if line.strip()).lstrip().startswith("["):
+        rows: Iterable[tuple[str, Any]] = _array_items(lines, name)
+        as_object: Callable[[Any], dict[str, Any]] = _item_object
+    else:
+        rows, as_object = _filled(lines, name), _json_object
+    for origin, row in rows:
         try:
-            record = _json_object(line)
+            record = as_object(row)
             names.update(dict.fromkeys(record))
             yield parse_row(origin, list(record.items()), columns)
         except InputError as error:
             yield PromptEntry(origin, error=str(error))
+
+
+def _array_items(lines: Sequence[str], name: str) -> list[tuple[str, Any]]:
+    try:
+        items = json.loads("\n".join(lines))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{name}, line {error.lineno}: the file must be one JSON array, or have one JSON object a line "
+            f"(column {error.colno}: {error.msg})"
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name}: a number is too long, or the nesting is too deep") from error
+    return [(f"{name}, item {number}", item) for number, item in enumerate(items, 1)]
+
+
+def _item_object(item: Any) -> dict[str, Any]:
+    if not isinstance(item, str | dict):
+        raise InputError(f"each item must be a JSON object or a string, got {reprlib.repr(item)}")
+    return {"prompt": item} if isinstance(item, str) else item
 
 
 def _json_object(line: str) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from loopserve.cli.terminal import InputError, count
+from loopserve.inputs import ROLES
 from loopserve.params import SamplingParams
 from loopserve.settings import declared
 
@@ -17,6 +18,7 @@ _ID_FIELDS = ("id", "custom_id")
 _SETTINGS_FIELDS = ("body", "sampling_params")
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _MOST_LISTED = 20
+_SETTINGS = (*declared(SamplingParams), "max_completion_tokens")
 
 Cells = Sequence[tuple[str, Any]]
 
@@ -37,8 +39,8 @@ class PromptEntry:
     """The fields to copy to the results."""
     error: str | None = None
     """Why the row cannot run."""
-    has_data_body: bool = False
-    """Its `body` looks like an object but names no setting, so it is not read."""
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    """The fields that have a name of ours but hold something else, each with the reason."""
 
     @property
     def prompt(self) -> str | dict[str, list[Any]]:
@@ -57,10 +59,11 @@ class PromptEntry:
 
 @dataclass(frozen=True)
 class Columns:
-    """What --prompt-column and --keep-column say."""
+    """What the flags say about reading a row."""
 
     prompt: str | None = None
     keep: Sequence[str] = ()
+    chat: bool = False
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -85,14 +88,18 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
     entry, row = PromptEntry(origin), _Fields(cells, from_table)
     try:
         entry = replace(entry, carried=_carried(row, columns))
-        if not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
+        if columns.prompt is None and _has_plain_prompt(row):
+            reasons = {name: _why_data(name, row, columns) for name in (*_PROMPT_FIELDS[1:], *_SETTINGS_FIELDS)}
+            entry = replace(entry, passed_over={name: why for name, why in reasons.items() if why})
+            row = row.without(entry.passed_over)
+        elif not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
             entry = replace(entry, body={})
             return _with_request(entry, row)
         if "body" not in columns.sources:
-            objects = [value for name, value in cells if fold(name) == "body" and _is_object(value)]
+            objects = list(filter(_is_object, row.filled("body")))
             if not any(map(_names_a_setting, objects)):  # an email or a web request has a body too
-                entry = replace(entry, has_data_body=bool(objects))
-                row = _Fields([cell for cell in cells if fold(cell[0]) != "body"], from_table)
+                reason = {"body": "names no setting"} if objects else {}
+                entry, row = replace(entry, passed_over={**entry.passed_over, **reason}), row.without(["body"])
         return replace(_with_prompt(entry, row, columns), settings=_settings(row, columns))
     except InputError as error:
         return replace(entry, error=str(error))
@@ -102,7 +109,7 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
 
 def unused_settings(names: Iterable[str], columns: Columns) -> list[str]:
     """The columns that are named like a setting. They may be data, so they are not obeyed."""
-    settings = {*declared(SamplingParams), "max_completion_tokens", "max_new_tokens", "system"} - {*columns.sources}
+    settings = {*_SETTINGS, "max_new_tokens", "system"} - {*columns.sources}
     return [name for name in names if fold(name).replace("-", "_").replace(" ", "_") in settings]
 
 
@@ -121,6 +128,19 @@ class _Fields:
             raise InputError(f"more than one field is named {name!r}")
         return None if self.from_table and not (value and value.strip()) else value
 
+    def filled(self, name: str) -> list[Any]:
+        """The values of all fields of this name, where they are not empty."""
+        values = self._values.get(name, ())
+        return [value for value in values if (value.strip() if self.from_table else value is not None)]
+
+    def is_repeated(self, name: str) -> bool:
+        return len(self._values.get(name, ())) > 1
+
+    def without(self, names: Collection[str]) -> "_Fields":
+        if not any(name in self._values for name in names):
+            return self
+        return _Fields([cell for cell in self.cells if fold(cell[0]) not in names], self.from_table)
+
     def nested(self, name: str) -> Any:
         """A list or an object, which may have been saved as a string of JSON."""
         value = self.get(name)
@@ -128,6 +148,38 @@ class _Fields:
             return json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name} must be JSON, got {reprlib.repr(value)}") from error
+
+
+def _has_plain_prompt(row: _Fields) -> bool:
+    ids = () if row.from_table else row.filled("prompt_token_ids")
+    return bool(ids) or any(isinstance(text, str) for text in row.filled("prompt"))
+
+
+def _why_data(name: str, row: _Fields, columns: Columns) -> str | None:
+    """Why a field beside a plain prompt is not read. Exports use these names too, and their prompts must still run."""
+    values = row.filled(name)
+    if name == "body":
+        values = [value for value in values if _is_object(value) and _names_a_setting(value)]
+    if name == "prompt_token_ids" and not row.from_table:
+        return None
+    if row.is_repeated(name) and (values or name != "body"):
+        return "names more than one field"
+    if not values or name == "messages":
+        return None
+    try:
+        value = row.nested(name)
+    except InputError:
+        return "is not JSON"
+    if name == "prompt_token_ids":
+        if columns.chat:
+            return "cannot go through a chat template"
+        return None if value and _is_ids(value) else "is not a list of token ids"
+    if not isinstance(value, dict):
+        return "is not a JSON object"
+    if name == "body":
+        others = (key for key in value if value[key] is not None and key != "model" and not _is_like_a_setting(key))
+        return next((f"has {reprlib.repr(key)}, which is no setting" for key in others), None)
+    return None
 
 
 def _carried(row: _Fields, columns: Columns) -> dict[str, Any]:
@@ -203,6 +255,12 @@ def _is_ids(value: object) -> bool:
 def _messages(name: str, value: object) -> list[Any]:
     if not (isinstance(value, list) and value and all(isinstance(message, dict) for message in value)):
         raise InputError(f"{name} must be a list of objects with a role and content, got {reprlib.repr(value)}")
+    for at, message in enumerate(value):
+        if not isinstance(role := message.get("role"), str) or not role:
+            raise InputError(f"{name}[{at}] needs a role, such as 'user', and has {reprlib.repr(message)}")
+        # A template may have roles of its own, so only what looks like a slip is refused without it.
+        if role not in ROLES and (near := difflib.get_close_matches(fold(role[:80]), ROLES, 1, 0.75)):
+            raise InputError(f"{name}[{at}] has the unknown role {reprlib.repr(role)}. Did you mean {near[0]!r}?")
     return value
 
 
@@ -217,7 +275,7 @@ def _names_a_setting(body: dict[str, Any] | str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_like_a_setting(key: str) -> bool:
-    return bool(difflib.get_close_matches(key[:80], [*declared(SamplingParams), "max_completion_tokens"], 1, 0.75))
+    return bool(difflib.get_close_matches(key[:80], _SETTINGS, 1, 0.75))
 
 
 def _settings(row: _Fields, columns: Columns) -> dict[str, Any]:

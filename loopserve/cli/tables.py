@@ -15,6 +15,9 @@ _NO_DELIMITER = "\0"  # never occurs in text
 _LONGEST_CELL = 2**31 - 1
 _COLUMN_NAME = re.compile(r"(?:[^\W\d][\w.:-]*(?: [\w.:-]+){0,2})?")
 _SAMPLE_ROWS = 20
+_USUAL_COLUMNS = frozenset(
+    ("id", "custom_id", "input", "instruction", "problem", "prompts", "query", "question", "text")
+)
 
 
 class Header(NamedTuple):
@@ -56,18 +59,31 @@ def starts_as_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
 
 
 def has_table_shape(lines: Sequence[str], columns: Sequence[str]) -> bool:
-    """Whether rows of even width follow a header, even one that lacks the prompt's column."""
+    """Whether rows of even width follow a header, even one that lacks the prompt's column but has a usual one."""
     if _SEP_LINE.fullmatch(lines[0]):
         return True
-    if header := find_header(lines, columns):
-        widths = [len(row) for row in _sample(lines[header.at :], header.delimiter)]
-        return len(widths) > 1 and 2 * widths[1:].count(widths[0]) >= len(widths) - 1
+    if (header := find_header(lines, columns)) is None:
+        return not _USUAL_COLUMNS.isdisjoint(_even_header(lines))
+    if header.delimiter == _NO_DELIMITER and header.at and lines[header.at - 1].strip():
+        return False  # a word in a list of words, since no blank line sets a title apart
+    if f"{header.delimiter} " in lines[header.at] and any(" " in name for name in header.names):
+        return False  # a sentence
+    widths = [len(row) for row in _sample(lines[header.at :], header.delimiter)]
+    return len(widths) > 1 and 2 * widths[1:].count(widths[0]) >= len(widths) - 1
+
+
+def may_be_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
+    return find_header(lines, columns) is not None or bool(_even_header(lines))
+
+
+def _even_header(lines: Sequence[str]) -> list[str]:
+    """The first row, if its cells could name columns and the rows below are as wide."""
     for delimiter in _DELIMITERS:
         names, *rows = _sample(lines, delimiter) or [[]]
         is_even = len(names) > 1 and bool(rows) and all(len(row) == len(names) for row in rows)
         if is_even and all(map(_COLUMN_NAME.fullmatch, names)):
-            return True
-    return False
+            return _names(names)
+    return []
 
 
 def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -79,9 +95,9 @@ def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterat
             f"{name} has no column named {columns[0]!r}: its first row is {first[:80]!r}. "
             "Name the column with --prompt-column, or take each line as a prompt with --input-format text"
         )
-    for column in columns:
-        if header.names.count(column) > 1:
-            raise InputError(f"{name}, line {header.at + 1}: more than one column is named {column!r}")
+    column = next(column for column in columns if column in header.names)
+    if header.names.count(column) > 1:
+        raise InputError(f"{name}, line {header.at + 1}: more than one column is named {column!r}")
     rows = _rows(lines, header, name)
     _, names = next(rows)
     named = max(at for at, cell in enumerate(names, 1) if cell.strip())

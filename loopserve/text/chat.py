@@ -17,8 +17,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, InvalidRequestError
+from loopserve.inputs import ROLES
 from loopserve.jsonfile import read_text
 
+_MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
 
@@ -81,13 +83,24 @@ class ChatTemplate:
             if message["role"] == "developer" and not _DEVELOPER_ROLE.search(source):
                 message["role"] = "system"
         try:
-            return _compile(source).render({**self._defaults, **extra, **fixed})
+            text = _compile(source).render({**self._defaults, **extra, **fixed})
         except InvalidRequestError:
             raise
         except jinja2.TemplateSyntaxError as error:
             raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
+        self._check_roles(plain, source, text)
+        return text
+
+    def _check_roles(self, messages: list[dict[str, Any]], source: str, text: str) -> None:
+        """A template that neither names a role nor writes it out has dropped the message, or taken it for another's."""
+        roles = dict.fromkeys(message["role"] for message in messages)
+        for role in [role for role in roles if role not in (*ROLES, self._assistant_role)][:_MOST_ROLES_CHECKED]:
+            if f"'{role}'" not in source and f'"{role}"' not in source and role.casefold() not in text.casefold():
+                at = next(at for at, message in enumerate(messages) if message["role"] == role)
+                wanted = f"{', '.join(ROLES)} or a role that the chat template knows"
+                raise _check.refuse(f"messages[{at}].role", wanted, role)
 
     def spells(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())

@@ -138,10 +138,64 @@ def test_a_body_that_names_no_setting_is_data(tmp_path, capsys, name, data, note
     assert ("body names no setting" in capsys.readouterr().err) == noted
 
 
-@pytest.mark.parametrize("body", [{"temprature": 1}, {"max_new_tokens": 1}, "{'max_tokens': 1}", {"n": 1, "html": ""}])
-def test_a_body_with_faulty_settings_is_refused(run, body):
-    status, _, err = run("generate", "-i", "-", stdin=lines({"prompt": "1+1=", "body": body}))
-    assert status == 1 and "line 1: body" in err
+@pytest.mark.parametrize(
+    ("name", "data", "reason"),
+    [
+        ("in.csv", "prompt,sampling_params\n1+1=,greedy\n", "sampling_params is not JSON"),
+        ("in.csv", "prompt,sampling_params\n1+1=,{'n': 2}\n", "sampling_params is not JSON"),
+        ("in.csv", "prompt,sampling_params\n1+1=,0.7\n", "sampling_params is not a JSON object"),
+        ("in.csv", "prompt,sampling_params,sampling_params\n1+1=,{},\n", "sampling_params names more than one"),
+        ("in.csv", "prompt,prompt_token_ids\n1+1=,[49 43]\n", "prompt_token_ids is not JSON"),
+        ("in.csv", "prompt,prompt_token_ids\n1+1=,4\n", "prompt_token_ids is not a list of token ids"),
+        ("in.csv", "prompt,prompt_token_ids\n1+1=,[]\n", "prompt_token_ids is not a list of token ids"),
+        ("in.csv", "messages,prompt,Messages\n3,1+1=,4\n", "messages names more than one"),
+        ("in.jsonl", lines({"prompt": "1+1=", "sampling_params": "T=0"}), "sampling_params is not JSON"),
+        ("in.jsonl", lines({"prompt": "1+1=", "sampling_params": [1]}), "sampling_params is not a JSON object"),
+        ("in.jsonl", lines({"prompt": "1+1=", "body": {"n": 2, "html": ""}}), "body has 'html', which is no setting"),
+        ("in.jsonl", lines({"prompt": "1+1=", "body": "{'max_tokens': 1}"}), "body is not JSON"),
+    ],
+)
+def test_other_data_under_our_names_is_passed_over_beside_a_prompt(tmp_path, capsys, name, data, reason):
+    (tmp_path / name).write_text(data)
+    assert [(row.prompt, row.settings) for row in read_prompts(tmp_path / name)] == [("1+1=", {})]
+    assert reason in capsys.readouterr().err
+
+
+def test_one_note_counts_the_rows_and_the_column_can_be_kept(batch):
+    data = 'prompt,sampling_params\n12+34=,a\n12+34=,"{""max_tokens"": 1}"\n12+34=,b\n'
+    results, err = batch(data, "--keep-column", "sampling_params")
+    assert [(line["text"], line["sampling_params"][0]) for line in results] == [("46", "a"), ("4", "{"), ("46", "b")]
+    assert "line 2: sampling_params is not JSON, so it is not used. It is also passed over in 1 other row." in err
+
+
+def test_a_chat_takes_a_tables_text_and_not_its_ids(batch):
+    (result,), err = batch("prompt,prompt_token_ids\n12+34,[49]\n", "--chat")
+    assert result["text"] == "46" and "prompt_token_ids cannot go through a chat template" in err
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "1", "body": {"temprature": 1, "n": 2}}, "body has the unknown setting 'temprature'"),
+        ({"prompt": "1", "body": {"max_new_tokens": 1}}, "body has the unknown setting"),
+        ({"prompt": "1", "sampling_params": {"n": 1, "html": ""}}, "sampling_params has the unknown setting"),
+        ({"prompt": "1", "prompt_token_ids": "1 2"}, "prompt_token_ids must be JSON"),
+        ({"messages": QUESTION, "body": "{'max_tokens': 1}"}, "body must be JSON"),
+        ({"messages": QUESTION, "body": {"n": 1, "html": ""}}, "body has the unknown setting 'html'"),
+        ({"messages": QUESTION, "sampling_params": "greedy"}, "sampling_params must be JSON"),
+        ({"messages": [{"from": "human", "value": "1"}]}, "messages[0] needs a role"),
+        ({"messages": [*QUESTION, {"role": "User"}]}, "messages[1] has the unknown role 'User'. Did you mean 'user'?"),
+        ({"messages": [{"role": "robot", "content": "1"}]}, "messages[0].role must be system, developer, user"),
+    ],
+)
+def test_faulty_settings_and_roles_are_refused(run, row, message):
+    status, _, err = run("generate", "-i", "-", stdin=lines(row))
+    assert status == 1 and f"line 1: {message}" in err
+
+
+def test_a_json_array_gives_the_results_of_json_lines(batch):
+    rows = [{"id": 7, "messages": QUESTION}, {"prompt": "12+34=", "sampling_params": {"max_tokens": 1}}]
+    assert batch(json.dumps([*rows, "1+1="], indent=2))[0] == batch(lines(*rows, {"prompt": "1+1="}))[0]
 
 
 @pytest.mark.parametrize("name", ["in.txt", "in"])

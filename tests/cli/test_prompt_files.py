@@ -60,6 +60,8 @@ def test_every_form_of_a_table_gives_the_same_prompts(tmp_path, form):
         ("in.txt", '{braces} stay\n"so" do quotes', ["{braces} stay", '"so" do quotes']),
         ("in.txt", "My sheet\n\nid\tPrompt\n1\ta, b\n".encode("utf-16"), ["a, b"]),
         ("in", "id,prompt\n1,a\n", ["a"]),
+        ("in.json", '\ufeff[\r\n {\r\n  "prompt": "a"\r\n },\r\n " b"\r\n]\r\n', ["a", " b"]),
+        ("in", '[\n "a",\n {"prompt_token_ids": [1]}\n]', ["a", {"prompt_token_ids": [1]}]),
         ("in", '{"prompt": "a"}\n', ["a"]),
         ("in.csv", 'Prompt\na, b; c\n"d, ""e""\nf"\n', ["a, b; c", 'd, "e"\nf']),
         ("in.csv", 'id, prompt\n1, "a, b"\n', ["a, b"]),
@@ -97,7 +99,13 @@ def test_a_guessed_encoding_is_announced(tmp_path, capsys):
         ("in.csv", "id,prompt\n1,a, b\n", "line 2: 3 cells under a header of 2"),
         ("in.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a double quote"),
         ("in.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n', "line 2: each line must be one JSON object"),
-        ("in.json", '[\n{"prompt": "a"}\n]', "not an array"),
+        ("in.json", '[\n{"prompt": "a"},\n]', "the file must be one JSON array"),
+        ("in.jsonl", '["a"]\n["b"]', "line 2: the file must be one JSON array"),
+        ("in.jsonl", '{"prompt": "a"}\n["b"]', "not an array"),
+        ("in.json", '["a", 7]', "item 2: each item must be a JSON object or a string"),
+        ("in.json", '["a", ""]', "item 2: the prompt is empty"),
+        ("in.json", "[]", "holds no prompts"),
+        ("in.csv", "messages,messages\n[],[]\n", "more than one column is named 'messages'"),
         ("in.jsonl", '"a"', "not a bare value"),
         ("in.jsonl", '{"text": "a"}', "line 1: no 'prompt' or 'prompt_token_ids'"),
         ("in.jsonl", '{"prompt": 12}', "prompt must be a string"),
@@ -183,6 +191,23 @@ def test_a_late_accent_is_read_as_windows_1252(tmp_path):
 
 
 def test_a_guessed_header_is_announced(tmp_path, capsys):
-    assert [entry.text for entry in read(tmp_path, "words", "quick\nprompt\npolite\n")] == ["polite"]
-    assert "Line 2 is read as a table's header" in capsys.readouterr().err
-    assert len(read(tmp_path, "words.txt", "quick\nprompt\npolite\n")) == 3
+    assert [entry.text for entry in read(tmp_path, "words", "Words\n\nprompt\npolite\n")] == ["polite"]
+    assert "Line 3 is read as a table's header" in capsys.readouterr().err
+    assert len(read(tmp_path, "words.txt", "Words\n\nprompt\npolite\n")) == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "noted"),
+    [
+        ("red,green\nblue,yellow\n", True),
+        ("cat|chat\ndog|chien\n", True),
+        ("Good morning\tBonjour\nThanks\tMerci\n", True),
+        ("quick\nprompt\npolite\n", True),
+        ("Be quick, prompt, and polite\nEat, pray, love\n", True),
+        ("Messages\n[INST] a\n[1] is a citation\n", False),
+        ('["b", "a"] sorted is\n{"a": 1} in YAML is\n', False),
+    ],
+)
+def test_plain_lines_that_resemble_another_format_are_all_prompts(tmp_path, capsys, data, noted):
+    assert [entry.prompt for entry in read(tmp_path, "in", data)] == data.splitlines()
+    assert ("Each line is read as a prompt" in capsys.readouterr().err) == noted

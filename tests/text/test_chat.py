@@ -3,9 +3,11 @@ import re
 import pytest
 
 from loopserve.errors import CheckpointError, InvalidRequestError
+from loopserve.text.chat import ChatTemplate
 from tests.text.samples import load
 
 HELLO = [{"role": "user", "content": "Hi"}]
+EACH = "{%% for m in messages %%}%s{%% endfor %%}"
 TURNS = """{{ bos_token }}
 {% for message in messages %}
     {% if message.role == 'skip' %}{% continue %}{% endif %}
@@ -120,3 +122,11 @@ def test_a_developer_message_gets_the_role_that_the_template_knows(tmp_path, kno
     messages = [{"role": "developer", "content": "Be brief"}, *HELLO]
     assert tokenizer.render_chat(messages) == f"{known}: Be brief. user: Hi. "
     assert messages[0]["role"] == "developer"
+
+
+def test_a_role_must_be_a_usual_one_or_mean_something_to_the_template(tmp_path):
+    messages = [*HELLO, {"role": "narrator", "content": "Dusk"}]
+    for template in ("{{ m.role | title }} {{ m.content }}", "{{ m.content if m.role == 'narrator' }}"):
+        assert "Dusk" in ChatTemplate(tmp_path, {}, {}, "assistant").render(messages, False, None, EACH % template)
+    with pytest.raises(InvalidRequestError, match=r"messages\[1\].role must be system, .* got 'narrator'"):
+        ChatTemplate(tmp_path, {}, {}, "assistant").render(messages, False, None, EACH % "{{ m.content }}")
