@@ -5,13 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from loopserve.config import ModelShape
+from loopserve.layers.rope import Rope
 from loopserve.training.layers import Layer, Loop, RmsNorm, widen
 
 
 class Core(nn.Module):
-    def __init__(self, shape: ModelShape, eps: float, theta: float) -> None:
+    def __init__(self, shape: ModelShape, eps: float, rope: Rope) -> None:
         super().__init__()
-        self.shape, self.theta = shape, theta
+        self.shape, self.rope = shape, rope
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_size)
         self.layers = nn.ModuleList(Layer(shape, eps) for _ in range(shape.num_layers))
         self.norm = RmsNorm(shape.hidden_size, eps)
@@ -56,10 +57,10 @@ class Core(nn.Module):
 
     def _cos_sin(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Computed on each call, because `to(torch.bfloat16)` would round a registered buffer."""
-        channels = torch.arange(0, self.shape.head_dim, 2, dtype=torch.float32, device=tokens.device)
         positions = torch.arange(tokens.shape[1], device=tokens.device)
-        angles = positions[:, None] * (1 / self.theta ** (channels / self.shape.head_dim))
-        return angles.cos(), angles.sin()
+        angles = positions[:, None] * self.rope.frequencies(self.shape.head_dim).to(tokens.device)
+        length = self.rope.score_scale**0.5
+        return angles.cos() * length, angles.sin() * length
 
     def _no_kv(self) -> list[Tensor | None]:
         return [None] * len(self.layers)

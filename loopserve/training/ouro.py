@@ -49,7 +49,7 @@ class TrainableOuro(nn.Module):
         facts = _describe(config)
         self._config, self._shape, self._aliases = copy.deepcopy(dict(config)), facts.shape, facts.aliases
         self._texts: dict[str, str] = {}
-        self.model = Core(facts.shape, facts.eps, facts.rope.theta)
+        self.model = Core(facts.shape, facts.eps, facts.rope)
         self.lm_head = None if facts.tied else nn.Linear(facts.shape.hidden_size, facts.shape.vocab_size, bias=False)
         for name, weight in self.named_parameters():
             # Each branch is normed to unit size, which would drown a small embedding. A tied one must suit the head.

@@ -44,6 +44,13 @@ def test_agrees_with_the_engine_on_sampled_rollouts(make_llm, device, torch_devi
     assert_scores(model(*rollouts, temperature), wanted)
 
 
+def test_agrees_with_the_engine_under_scaled_rope(make_llm):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}
+    params = SamplingParams(seed=0, max_tokens=8, ignore_eos=True)
+    *rollouts, wanted = columns(make_llm(OURO_RANDOM, hf_overrides=yarn).generate([list(range(30))], params))
+    assert_scores(TrainableOuro.from_pretrained(OURO_RANDOM, hf_overrides=yarn)(*rollouts), wanted)
+
+
 def test_the_engine_takes_trained_parameters(make_llm, device, torch_device):
     llm, model = make_llm(OURO_RANDOM, device), TrainableOuro.from_pretrained(OURO_RANDOM, device=torch_device)
     params = SamplingParams(n=3, seed=0, exit_threshold=0.4, max_tokens=10, ignore_eos=True)
