@@ -1,6 +1,7 @@
 """Downloading a checkpoint from the Hugging Face Hub into its usual cache."""
 
 import glob
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,13 +23,14 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    ADAPTER_CONFIG,
     INDEX,
 )
 _ESSENTIAL = "config.json", "tokenizer.json", "tokenizer_config.json"
 """A cached copy must have those of these that its repository has."""
-_OLDER_VOCABULARY = "vocab.json", "merges.txt"
+_OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
+
+_log = logging.getLogger(__name__)
 
 
 def is_repo_id(name: str) -> bool:
@@ -39,13 +41,13 @@ def is_repo_id(name: str) -> bool:
     return True
 
 
-def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path], object]) -> Path:
+def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path], object], cache: str | None) -> Path:
     """Fetch the small files, call `accept`, then fetch the weights. If the Hub fails, a complete cached copy serves."""
     try:
         with _explained(repo, revision):
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     except CheckpointError:
-        if (folder := _cached(repo, revision, weights)) is None:
+        if (folder := _cached(repo, revision, weights, cache)) is None:
             raise
         accept(folder)
         return folder
@@ -53,16 +55,20 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
     names = {file.rfilename for file in info.siblings or () if "/" not in file.rfilename}
     if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
-    small = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
+    small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
+    if is_adapter(names):  # beside a whole model whose weights are still to come, it would pass for an adapter
+        small += (ADAPTER_CONFIG,)
     with _explained(repo, revision):
-        folder = _download(repo, revision, small, tqdm_class=_NoBar)
+        folder = _download(repo, revision, small, cache_dir=cache, tqdm_class=_NoBar)
+    if ADAPTER_CONFIG in names and not is_adapter(names):
+        _log.warning("%s holds a whole model, which is loaded without the adapter beside it.", repo)
     accept(folder)
     if weights:
-        _fetch_weights(repo, folder, names)
+        _fetch_weights(repo, folder, names, cache)
     return folder
 
 
-def _fetch_weights(repo: str, folder: Path, names: set[str]) -> None:
+def _fetch_weights(repo: str, folder: Path, names: set[str], cache: str | None) -> None:
     missing = [name for name in weight_files(folder, names, repo) if not (folder / name).exists()]
     if absent := set(missing) - names:
         raise CheckpointError(f"{repo} on the Hugging Face Hub lacks {min(absent)}, which its {INDEX} names")
@@ -70,13 +76,13 @@ def _fetch_weights(repo: str, folder: Path, names: set[str]) -> None:
         print(f"Downloading the weights of {repo}", file=sys.stderr, flush=True)
         commit = folder.name  # the branch may have moved since the small files came
         with _explained(repo, commit):
-            _download(repo, commit, missing)
+            _download(repo, commit, missing, cache_dir=cache)
 
 
-def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, weights: bool, cache: str | None) -> Path | None:
     """Other clients fetch only the files that they read, so a copy serves without the optional ones."""
     try:
-        folder = _download(repo, revision, _ESSENTIAL, local_files_only=True)
+        folder = _download(repo, revision, _ESSENTIAL, cache_dir=cache, local_files_only=True)
         names = file_names(folder)
         needed = [ADAPTER_CONFIG if is_adapter(names) else "config.json"]
         needed += weight_files(folder, names, repo) if weights else ()

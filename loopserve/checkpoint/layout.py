@@ -28,14 +28,22 @@ def is_adapter(names: Collection[str]) -> bool:
     return ADAPTER_CONFIG in names and all(name.startswith(_ADAPTER_PREFIX) for name in weights)
 
 
+def adapter_files(names: Collection[str]) -> list[str]:
+    """Those of these top-level files that make up a PEFT adapter. Empty unless it has both its config and weights."""
+    weights = [name for name in names if name.startswith(_ADAPTER_PREFIX) and name.endswith((".safetensors", ".bin"))]
+    return [ADAPTER_CONFIG, *weights] if weights and ADAPTER_CONFIG in names else []
+
+
 def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:
     """Maps each weight file's name to the tensors to take from it, or to None for all.
 
     `names` lists the top-level files of the checkpoint that errors call `label`.
     Only the JSON files must be in `folder`.
     """
-    if not is_adapter(names) and (stated := _stated_file(folder, names)):
-        return {stated: None} if _is_shard_name(stated) else {**_read_index(folder / stated)}
+    if not is_adapter(names):
+        if stated := _stated_file(folder, names):
+            return {stated: None} if _is_shard_name(stated) else {**_read_index(folder / stated)}
+        names = set(names).difference(adapter_files(names))
     if _SINGLE in names:  # as in transformers, which can leave an index behind when it saves over a sharded model
         return {_SINGLE: None}
     if INDEX in names:

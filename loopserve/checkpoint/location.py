@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, is_adapter
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
@@ -20,13 +20,14 @@ def locate(
     revision: str | None = None,
     weights: bool = True,
     accept: Callable[[Path], object] | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
 ) -> Path:
     """The folder of "demo", of a local checkpoint or of a Hub id, which is downloaded if need be.
 
     `accept` sees the folder once the config and tokenizer are there, and may raise before any weights are fetched.
     A `Path` is never taken for a Hub id or for the demo. The base of an adapter is downloaded with it.
     """
-    folder = _locate(model, revision, weights, accept)
+    folder = _locate(model, revision, weights, accept, None if download_dir is None else os.fspath(download_dir))
     if weights:
         base_folder(folder, weights=True)
     return folder
@@ -49,14 +50,28 @@ def base_folder(folder: Path, *, weights: bool = False) -> Path:
     return base
 
 
+def has_own_adapter(folder: Path) -> bool:
+    """Whether the folder holds a whole model and an adapter that transformers would put on it.
+
+    On the Hub it would not. There the whole model is usually the merged one, and the adapter names another base.
+    """
+    names = file_names(folder)
+    from_hub = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return bool(adapter_files(names)) and not is_adapter(names) and not from_hub
+
+
 def tokenizer_folder(folder: Path) -> Path:
     """An adapter that has no tokenizer of its own uses its base's."""
-    own = any(os.path.lexists(folder / name) for name in ("tokenizer.json", "vocab.json"))
+    own = any(os.path.lexists(folder / name) for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
     return folder if own else base_folder(folder)
 
 
 def _locate(
-    model: str | os.PathLike[str], revision: str | None, weights: bool, accept: Callable[[Path], object] | None
+    model: str | os.PathLike[str],
+    revision: str | None,
+    weights: bool,
+    accept: Callable[[Path], object] | None,
+    cache: str | None = None,
 ) -> Path:
     check = Checker(CheckpointError)
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -69,7 +84,7 @@ def _locate(
         from loopserve.checkpoint import hub  # slow to import, and a folder does not need it
 
         if hub.is_repo_id(model):
-            return hub.fetch(model, revision, weights, accept)
+            return hub.fetch(model, revision, weights, accept, cache)
 
     folder = _DEMO if model == "demo" else _existing_folder(model)
     if revision is not None:

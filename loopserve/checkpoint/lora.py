@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopserve.checkpoint.config import check
-from loopserve.checkpoint.layout import ADAPTER_CONFIG
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names
 from loopserve.checkpoint.tensors import FLOATS, TensorFiles
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
@@ -52,7 +52,8 @@ class MergedFiles(TensorFiles):
 
     def __init__(self, base: TensorFiles, folder: Path, tied: Mapping[str, str]) -> None:
         """`tied` maps the head's name to the embedding's, if the base shares one tensor between them."""
-        self._base, self._adapter, self._config = base, TensorFiles(folder), read_adapter_config(folder)
+        self._adapter = TensorFiles(folder, adapter_files(file_names(folder)))
+        self._base, self._config = base, read_adapter_config(folder)
         self._label = f"the adapter {folder}"
         self.shapes, self.dtypes = dict(base.shapes), dict(base.dtypes)
         # For each weight that changes, the names of the adapter's tensors, by their part in the change.

@@ -1,7 +1,7 @@
 """Reads the tensors of a checkpoint, from one safetensors file or from shards, with progress on stderr."""
 
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,14 +25,15 @@ WORTH_SHOWING = 100_000_000  # bytes; anything smaller is read before a bar coul
 class TensorFiles:
     """Checks every header when it is made, so that a bad shard is found before any tensor is read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: Collection[str] | None = None) -> None:
+        """`names` are the files to choose the weights from, if not all in the folder."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         """The dtypes have safetensors' names, such as "BF16"."""
         self._contents: dict[Path, list[str]] = {}
         self._stamps: dict[Path, tuple[int, ...]] = {}
         self._bytes = 0
-        for name, listed in weight_files(folder, file_names(folder), str(folder)).items():
+        for name, listed in weight_files(folder, names or file_names(folder), str(folder)).items():
             self._add(folder / name, listed)
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, "torch.Tensor"]]:

@@ -15,7 +15,7 @@ from loopserve.params import SamplingParams
 _MAY_CHANGE = {
     *("device", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
     *("kv_layout", "enable_prefix_caching", "enforce_eager", "async_scheduling", "command_route", "speculate"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout", "download_dir"),
 }
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 16
 
@@ -50,7 +50,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 def _samples_of(folder: Path) -> Iterable[bytes]:
     """Blocks from all over a checkpoint's files. They tell retrained weights apart, and survive a copy or a move."""
-    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
+    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "tokenizer.model", "*.jinja")
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size
         yield f"{path.name} {size}".encode()

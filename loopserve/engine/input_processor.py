@@ -81,7 +81,8 @@ class InputProcessor:
     def _needs_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
             raise InvalidRequestError(
-                f"{what} needs a tokenizer, and the checkpoint has no tokenizer.json. Use token ids"
+                f"{what} needs a tokenizer, and the checkpoint has no tokenizer.json. Use token ids, "
+                "or install loopserve[sentencepiece] if it has a tokenizer.model"
             )
         return self._tokenizer
 

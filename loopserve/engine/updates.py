@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint import TensorFiles, read_config
 from loopserve.checkpoint.fp8 import WEIGHT_SCALES, WidenedFiles
+from loopserve.checkpoint.layout import file_names, is_adapter
+from loopserve.checkpoint.location import has_own_adapter
 from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError, EngineOnHoldError
@@ -18,6 +20,7 @@ from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.jsonfile import read_json
 from loopserve.layers.loader import some
+from loopserve.models.loading import open_checkpoint
 from loopserve.models.names import TensorNames
 
 TIED_ROWS = 256
@@ -30,6 +33,10 @@ def open_weights(source: NamedTensors) -> TensorFiles | Iterable[Any]:
     if isinstance(source, str | os.PathLike):
         if not (folder := Path(source)).is_dir():
             raise CheckpointError(f"{source} is not a folder")
+        if is_adapter(file_names(folder)):
+            raise CheckpointError(f"{source} holds an adapter without its base, and an update needs whole tensors")
+        if has_own_adapter(folder):
+            return open_checkpoint(folder, read_config(folder))[1]
         return WidenedFiles(TensorFiles(folder), read_json(folder / "config.json", optional=True))
     if not isinstance(source, Iterable):
         raise _check.refuse("the weights", "(name, tensor) pairs, a mapping or a folder", source)

@@ -1,4 +1,4 @@
-"""RoPE's frequencies: plain, or with linear, YaRN or Llama 3's scaling."""
+"""RoPE's frequencies: plain, or with linear, YaRN, Llama 3's or LongRoPE's scaling."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 from loopserve.checkpoint.config import check, factor, flag
 from loopserve.errors import CheckpointError
 
-_KINDS = "default", "linear", "dynamic", "yarn", "llama3"
+_KINDS = "default", "linear", "dynamic", "yarn", "llama3", "longrope"
 
 
 class LinearScaling(NamedTuple):
@@ -42,15 +42,23 @@ class YarnScaling(NamedTuple):
     truncate: bool
 
 
+class ChannelScaling(NamedTuple):
+    """Each pair of channels is slowed by a factor of its own, as in LongRoPE."""
+
+    factors: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | ChannelScaling | None = None
     score_scale: float = 1.0
     """A factor on attention scores. YaRN lengthens Q and K, each by its square root."""
+    limit: int | None = None
+    """The positions that can be served, if fewer than the config states."""
 
     @classmethod
-    def read(cls, config: Mapping[str, Any], max_positions: int) -> Self:
+    def read(cls, config: Mapping[str, Any], max_positions: int, head_dim: int) -> Self:
         name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers chooses
         rope = config.get(name) or {}
         if not isinstance(rope, Mapping):
@@ -70,6 +78,14 @@ class Rope:
             return cls(theta, LinearScaling(factor(rope, "factor")))
         original = "original_max_position_embeddings"
         context = factor(config, original, factor(rope, original, max_positions))
+        if kind == "longrope":
+            # transformers turns to the long factors once the longest text in a batch outgrows the context, and keeps
+            # the keys that it has cached. Only the positions before that have one result.
+            short, long = (_channel_factors(rope, each, head_dim // 2) for each in ("short_factor", "long_factor"))
+            check.number(f"{original} in config.json", context, 2, 2**24)
+            growth = math.log(max(factor(rope, "factor", max_positions / context), 1), context)
+            limit = int(context) if short != long and context < max_positions else None
+            return cls(theta, ChannelScaling(short), factor(rope, "attention_factor", (1 + growth) ** 0.5) ** 2, limit)
         if kind == "yarn":
             if theta <= 1:
                 raise check.refuse("rope_theta in config.json", "above 1 for YaRN", theta)
@@ -88,6 +104,8 @@ class Rope:
         match self.scaling:
             case LinearScaling(slower):
                 return plain / slower
+            case ChannelScaling(factors):
+                return plain / torch.tensor(factors, device="cpu", dtype=torch.float32)
             case Llama3Scaling(slower, low, high, context):
                 kept = ((context * plain / math.tau - low) / (high - low)).clamp(0, 1)
                 return torch.lerp(plain / slower, plain, kept)
@@ -98,6 +116,13 @@ class Rope:
                 first, last = max(first, 0), min(last, head_dim - 1)
                 return torch.lerp(plain, plain / slower, ((channels / 2 - first) / (last - first or 0.001)).clamp(0, 1))
         return plain
+
+
+def _channel_factors(rope: Mapping[str, Any], name: str, count: int) -> tuple[float, ...]:
+    values, label = rope.get(name), f"longrope's {name} in config.json"
+    if not isinstance(values, list | tuple) or len(values) != count:
+        raise check.refuse(label, f"a list of {count} numbers", values)
+    return tuple(check.number(f"each of {label}", value, 0, 1e30, above=True) for value in values)
 
 
 def _yarn_length(rope: Mapping[str, Any], slower: float) -> float:

@@ -67,7 +67,9 @@ class Decoder(Model):
             num_loops=loops,
             **attention_heads(config, heads, width // heads),  # type: ignore[arg-type]
         )
-        self.eps, self.rope = number(config, "rms_norm_eps", 1e-6), Rope.read(config, self.shape.max_positions)
+        self.eps = number(config, "rms_norm_eps", 1e-6)
+        self.rope = Rope.read(config, self.shape.max_positions, self.shape.head_dim)
+        self.shape = replace(self.shape, max_positions=self.rope.limit or self.shape.max_positions)
         if isinstance(yarn := self.rope.scaling, YarnScaling):  # configs keep the length from before the scaling
             stretched = min(int(yarn.context * yarn.factor), 2**24)
             self.shape = replace(self.shape, max_positions=max(self.shape.max_positions, stretched))

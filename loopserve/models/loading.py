@@ -11,13 +11,14 @@ from torch import Tensor
 from loopserve.checkpoint import TensorFiles
 from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG
-from loopserve.checkpoint.location import base_folder
+from loopserve.checkpoint.location import base_folder, has_own_adapter
 from loopserve.checkpoint.lora import MergedFiles
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.decoder import Decoder
 from loopserve.models.names import TensorNames
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,11 @@ def open_checkpoint(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, 
     files: TensorFiles = _OwnNames(WidenedFiles(TensorFiles(base), config), model)
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
-    if base != folder:
+    if adapted := base != folder or has_own_adapter(folder):
+        if base == folder:
+            _log.warning(
+                "The adapter in %s is merged into the model beside it. Move it if that has it already.", folder
+            )
         before, files = files.shapes, MergedFiles(files, folder, model.aliases)
         if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
             rows = files.shapes[min(resized)][:1]
@@ -40,12 +45,18 @@ def open_checkpoint(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, 
                 )
             config[model.vocab_option] = rows[0]
     elif (folder / ADAPTER_CONFIG).exists():
-        _log.warning("%s holds a whole model, so the adapter beside it is not merged. It needs its own folder.", folder)
+        _log.warning("%s is ignored, and the whole model beside it is loaded as it is.", folder / ADAPTER_CONFIG)
     if any(_differ(files, *pair) for pair in model.aliases.items()):
-        if base == folder:
+        if not adapted:
             _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
         config[model.tie_option] = False
     model = model_from_config(config)
+    if isinstance(model, Decoder) and model.rope.limit is not None:
+        _log.warning(
+            "LongRoPE changes its factors after %d positions, so texts end there. For longer ones, "
+            "set short_factor to the values of long_factor in config.json.",
+            model.shape.max_positions,
+        )
     WeightLoader(_weights(model).targets, model.aliases).check_files(files, whole=True)
     return config, files
 

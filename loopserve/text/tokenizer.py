@@ -57,7 +57,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, assistant_role: str = "assistant", chat_template: str | None = None) -> Self | None:
-        """The tokenizer of a checkpoint, or None if it has neither `tokenizer.json` nor a vocabulary with merges."""
+        """The tokenizer of a checkpoint, or None if it has no vocabulary that can be read."""
         if (found := read_tokenizer(folder)) is None:
             return None
         backend, config, named = found

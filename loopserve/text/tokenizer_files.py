@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json, read_text
 from loopserve.text.pieces import is_byte_level
+from loopserve.text.tokenizer_conversion import convert_sentencepiece
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,14 +28,18 @@ _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any], dict[str, str]] | None:
     """The tokenizer, its settings and the text of its named tokens. None if the folder has no vocabulary."""
     whole = os.path.lexists(folder / "tokenizer.json")
-    if not whole and not (os.path.lexists(folder / "vocab.json") and os.path.lexists(folder / "merges.txt")):
+    merges = os.path.lexists(folder / "vocab.json") and os.path.lexists(folder / "merges.txt")
+    if not (whole or merges or os.path.lexists(folder / "tokenizer.model")):
         return None
-    backend = _from_json(folder / "tokenizer.json") if whole else _from_merges(folder)
     config = read_json(folder / "tokenizer_config.json", optional=True)
     older = read_json(folder / "special_tokens_map.json", optional=True)
     if "added_tokens_decoder" not in config:
         config |= older
     kind = _class_name(folder, config)
+    if not (whole or merges):
+        converted = convert_sentencepiece(folder, kind)
+        return converted and (converted[0], config, converted[1])
+    backend = _from_json(folder / "tokenizer.json") if whole else _from_merges(folder)
     defaults = _DEFAULT_TOKENS.get(kind, {}).items()
     config = {name: text for name, text in defaults if backend.token_to_id(text) is not None} | config
     try:

@@ -12,6 +12,7 @@ from loopserve.checkpoint import TensorFiles, base_folder, tokenizer_folder
 from loopserve.jsonfile import read_text
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
+from loopserve.text.tokenizer_files import read_tokenizer
 
 _TEXT_FILES = (
     "tokenizer.json",
@@ -27,7 +28,10 @@ def read_text_files(folder: Path) -> dict[str, str]:
     text = tokenizer_folder(folder)
     names = _TEXT_FILES if (text / "tokenizer.json").exists() else (*_TEXT_FILES, "vocab.json", "merges.txt")
     paths = [text / name for name in names] + [base_folder(folder) / "generation_config.json"]
-    return {path.name: read_text(path) for path in paths if path.exists()}
+    texts = {path.name: read_text(path) for path in paths if path.exists()}
+    if not texts.keys() & {"tokenizer.json", "vocab.json"} and (converted := read_tokenizer(text)):
+        texts["tokenizer.json"] = converted[0].to_str()  # from a SentencePiece model
+    return texts
 
 
 def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, str]) -> None:

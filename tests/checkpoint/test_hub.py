@@ -5,6 +5,7 @@ import pytest
 from huggingface_hub import constants
 
 from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint.location import has_own_adapter
 from loopserve.errors import CheckpointError
 from tests.checkpoint.fake_hub import REPO, FakeHub
 
@@ -135,6 +136,23 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, monkeypatch):
     assert read_config(folder) == {"base": True}
 
 
+def test_a_whole_model_on_the_hub_is_loaded_without_the_adapter_beside_it(hub, caplog):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"adapter"}
+    hub.publish(SMALL | SINGLE | adapter)
+    folder = locate(REPO, accept=read_config)
+    assert sorted(hub.downloads) == sorted(SMALL | SINGLE) and "without the adapter" in caplog.text
+    for name, data in adapter.items():  # as another client may fetch them
+        (folder / name).write_bytes(data)
+    assert not has_own_adapter(folder)
+
+
+def test_a_sentencepiece_model_is_fetched_only_if_it_is_needed(hub):
+    hub.publish(SMALL | SINGLE | {"tokenizer.model": b"pieces"})
+    assert not (locate(REPO) / "tokenizer.model").exists()
+    hub.publish({"config.json": b"{}", "tokenizer.model": b"pieces"} | SINGLE)
+    assert (locate(REPO) / "tokenizer.model").exists()
+
+
 @pytest.mark.parametrize("weights", [SINGLE, SHARDED])
 def test_a_half_cached_model_does_not_pass_for_whole(hub, monkeypatch, weights):
     hub.publish(SMALL | weights)
@@ -185,3 +203,11 @@ def test_an_unusable_repository_costs_no_large_download(hub, files, message):
     with pytest.raises(CheckpointError, match=message):
         locate(REPO)
     assert set(hub.downloads) <= {*SMALL, INDEX}
+
+
+def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path, make_llm):
+    hub.publish({path.name: path.read_bytes() for path in locate("demo").iterdir() if path.is_file()})
+    assert make_llm(REPO, download_dir="own").engine.config.model == REPO
+    assert list((tmp_path / "own").rglob("model.safetensors")) and not list(tmp_path.glob("cache/models*"))
+    take_down(hub)
+    assert locate(REPO, download_dir=tmp_path / "own").is_relative_to(tmp_path / "own")

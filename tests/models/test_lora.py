@@ -79,6 +79,26 @@ def test_one_of_a_tied_pair_changes_alone(make_llm, tmp_path, module, change):
     adapter.assert_matches(make_llm(adapter.save()))
 
 
+@pytest.mark.parametrize("weights", ["model.safetensors", "weights.safetensors"])
+def test_an_adapter_beside_a_whole_model_is_merged_into_it(make_llm, tmp_path, weights):
+    adapter = Adapter(tmp_path)
+    adapter.add(QUERY)
+    llm = make_llm(adapter.base)
+    with pytest.raises(CheckpointError, match="an adapter without its base"):
+        llm.engine.update_weights(adapter.save())
+    adapter.folder = adapter.base
+    (adapter.base / "model.safetensors").rename(adapter.base / weights)
+    adapter.assert_matches(make_llm(adapter.save(base_model_name_or_path="./moved/away")))
+    llm.engine.update_weights(adapter.folder)
+    adapter.assert_matches(llm)
+
+
+def test_a_leftover_adapter_config_is_ignored(make_llm, tmp_path):
+    adapter = Adapter(tmp_path)
+    (adapter.base / "adapter_config.json").write_text("{}")
+    adapter.assert_matches(make_llm(adapter.base))
+
+
 def test_trained_rows_reach_a_tied_head(make_llm, tmp_path):
     adapter = Adapter(tmp_path, tied=True)
     rows = adapter.tensors[f"{EMBEDDING}.token_adapter.trainable_tokens_delta"] = torch.randn(2, 96)

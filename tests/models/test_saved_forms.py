@@ -19,6 +19,13 @@ PROMPTS = [list(b"hello there, " * 4)]
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SHORT, LONG = [1 + pair / 4 for pair in range(12)], [2.0 + pair for pair in range(12)]
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": SHORT,
+    "long_factor": LONG,
+    "original_max_position_embeddings": 128,
+}
 
 
 def assert_as_transformers(make_llm, folder):
@@ -51,6 +58,9 @@ def edit_tensors(folder, change):
         {"rope_scaling": LLAMA3},
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 512}, "original_max_position_embeddings": 64},
         {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": {"rope_theta": 50.0}},
+        {"rope_scaling": LONGROPE},
+        {"rope_scaling": LONGROPE | {"attention_factor": 0.8}},
+        {"rope_scaling": LONGROPE | {"short_factor": LONG, "original_max_position_embeddings": 16, "factor": 3.0}},
         {"use_sliding_window": True},
     ],
     ids=str,
@@ -91,6 +101,15 @@ def test_entries_that_are_left_out_have_transformers_values(family):
         wanted.num_key_value_heads,
         wanted.max_position_embeddings,
     )
+
+
+def test_longrope_ends_where_its_factors_would_change(tmp_path, caplog):
+    config, _ = open_checkpoint(tmp_path, read_config(write_tiny_llama(tmp_path, rope_scaling=LONGROPE)))
+    assert model_from_config(config).shape.max_positions == 128 and "after 128 positions" in caplog.text
+    assert model_from_config(config | {"rope_scaling": LONGROPE | {"short_factor": LONG}}).shape.max_positions == 1024
+    for bad in (LONG[1:], [0] * 12):
+        with pytest.raises(CheckpointError, match="long_factor"):
+            model_from_config(config | {"rope_scaling": LONGROPE | {"long_factor": bad}})
 
 
 def test_yarn_lengthens_the_context():

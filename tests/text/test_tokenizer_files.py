@@ -1,12 +1,14 @@
 """The ways in which a checkpoint's files describe its tokenizer, with transformers as the oracle."""
 
 import json
+import sys
 
 import pytest
 from tokenizers import pre_tokenizers
 
 from loopserve.errors import CheckpointError
 from loopserve.text import Tokenizer
+from loopserve.training import TrainableOuro
 from tests.text import samples
 
 TEXTS = ["ab abc", " ab", "<s>ab</s> ab<|end|>ba", "a <new> b<more>  <pad>c <img>", "e\u0301 12\n  ab", "a <|end|> b"]
@@ -88,6 +90,70 @@ def test_a_vocabulary_and_merges(tmp_path, settings):
     (tmp_path / "tokenizer.json").unlink()
     backend.model.save(str(tmp_path))
     assert_as_transformers(tmp_path)
+
+
+def write_sentencepiece(folder, kind="bpe", **config):
+    from sentencepiece import SentencePieceTrainer
+
+    write(folder, samples.byte_level(), **config)
+    (folder / "tokenizer.json").unlink()
+    with (folder / "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(["ab abc ba", "a b c 12 abab", "cab bab"] * 4),
+            model_writer=file,
+            model_type=kind,
+            vocab_size=280,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            user_defined_symbols=["<img>"],
+            minloglevel=2,
+        )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        LLAMA | {"add_bos_token": True},
+        {"tokenizer_class": "LlamaTokenizer", "legacy": True, "added": {"<new>": 280}},
+        {"tokenizer_class": None},
+        {"kind": "unigram"},
+    ],
+    ids=str,
+)
+def test_a_sentencepiece_model(tmp_path, settings):
+    write_sentencepiece(tmp_path, **settings)
+    assert_as_transformers(tmp_path)
+
+
+def test_the_trainer_saves_a_sentencepiece_tokenizer_converted(tmp_path):
+    write_sentencepiece(tmp_path, **LLAMA | {"add_bos_token": True})
+    TrainableOuro.from_pretrained().save_pretrained(tmp_path / "saved", tokenizer=tmp_path)
+    first, second = Tokenizer.load(tmp_path), Tokenizer.load(tmp_path / "saved")
+    assert [first.encode(text) for text in TEXTS] == [second.encode(text) for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"", "not a SentencePiece"), (b"IQ== 0\n", "not a SentencePiece"), (b"version https://git-lfs.x", "Git LFS")],
+)
+def test_a_damaged_sentencepiece_model_is_refused(tmp_path, data, cause):
+    (tmp_path / "tokenizer.model").write_bytes(data)
+    with pytest.raises(CheckpointError, match=cause):
+        Tokenizer.load(tmp_path)
+
+
+def test_without_sentencepiece_a_warning_names_the_remedy(tmp_path, monkeypatch, caplog):
+    write_sentencepiece(tmp_path)
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    assert Tokenizer.load(tmp_path) is None and "loopserve[sentencepiece]" in caplog.text
+
+
+def test_spaces_before_punctuation_stay_as_in_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    write(tmp_path, samples.byte_level(), clean_up_tokenization_spaces=True)
+    ours, text = Tokenizer.load(tmp_path), "a , b . do n't"
+    assert ours.decode(ours.encode(text)) == AutoTokenizer.from_pretrained(tmp_path).decode(ours.encode(text)) == text
 
 
 def test_a_template_for_tools_that_transformers_saved_apart(tmp_path):

@@ -1,0 +1,44 @@
+"""A SentencePiece `tokenizer.model`, converted by transformers."""
+
+import logging
+from importlib import import_module
+from pathlib import Path
+
+import tokenizers
+
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import refuse_lfs_pointer, regular_file
+
+_LIBRARIES = "sentencepiece", "google.protobuf", "transformers"
+
+_log = logging.getLogger(__name__)
+
+
+def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tokenizer, dict[str, str]] | None:
+    """The tokenizer and the text of its named tokens. None without the libraries, so that token ids still serve."""
+    path = folder / "tokenizer.model"
+    try:
+        *_, transformers = map(import_module, _LIBRARIES)
+    except ImportError as error:
+        _log.warning(
+            "%s is not read (%s), so prompts must be token ids. Install loopserve[sentencepiece].", path, error
+        )
+        return None
+    try:
+        regular_file(path)
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+    refuse_lfs_pointer(path, data)
+    # One of two fixed classes, so no code that the checkpoint names can run.
+    kind = transformers.LlamaTokenizer if class_name == "LlamaTokenizer" else transformers.PreTrainedTokenizerFast
+    try:
+        import_module("sentencepiece").SentencePieceProcessor().LoadFromSerializedProto(data)
+    except RuntimeError as error:  # transformers would go on to try other formats, and report their errors
+        raise CheckpointError(f"{path} is not a SentencePiece model: {error}") from error
+    try:
+        converted = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} and the tokenizer's other files cannot be converted: {error!r}") from error
+    named = {name: text for name, text in converted.special_tokens_map.items() if isinstance(text, str)}
+    return converted.backend_tokenizer, named
