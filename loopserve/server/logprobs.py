@@ -36,7 +36,7 @@ class LogprobFormatter:
             own.append(None if each is None else _logprob_of(token, each))
             likeliest.append(None if each is None else self._by_name(each))
         return {
-            "tokens": [self._name(token) for token in tokens],
+            "tokens": [self._whole_name(token) for token in tokens],
             "token_logprobs": own,
             "top_logprobs": likeliest,
             "text_offset": offsets,
@@ -55,19 +55,30 @@ class LogprobFormatter:
     def _name(self, token: int) -> str:
         return f"token_id:{token}" if self._as_ids or self._tokenizer is None else self._tokenizer.token_text(token)
 
+    def _whole_name(self, token: int) -> str:
+        """A completion has no field for bytes, so a token with part of a character is named by them, as OpenAI does."""
+        name = self._name(token)
+        if "\ufffd" in name and self._tokenizer is not None and name.encode() != self._tokenizer.token_bytes(token):
+            return _spelt(self._tokenizer.token_bytes(token))
+        return name
+
     def _entry(self, token: int, logprob: float) -> Json:
         data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
         return {"token": self._name(token), "logprob": logprob, "bytes": data}
 
     def _by_name(self, scores: Scores) -> dict[str, float]:
-        """Of tokens with the same text, such as parts of characters, the likeliest has it as its key."""
+        """Of tokens with the same text, the likeliest has it as its key."""
         named: dict[str, float] = {}
         for token, logprob in _best_first(scores):
-            name = self._name(token)
+            name = self._whole_name(token)
             if name in named and self._tokenizer is not None:
-                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(token))
+                name = _spelt(self._tokenizer.token_bytes(token))
             named[f"token_id:{token}" if name in named else name] = logprob
         return named
+
+
+def _spelt(data: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _logprob_of(token: int, scores: Scores) -> float:

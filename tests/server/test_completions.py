@@ -158,6 +158,7 @@ def test_echo_with_no_new_tokens_only_scores(demo):
 
 def test_tokens_with_the_same_text_do_not_hide_the_likelier(serve, byte_model):
     server, fields = serve(byte_model), {"logprobs": 20, "temperature": 2, "seed": 0}
+    server.engine.tokenizer._all_pieces.update(dict.fromkeys(range(128, 256), "\ufffd".encode()))
     by_text = server.complete("x", **fields).choices[0].logprobs.top_logprobs
     by_id = server.complete("x", extra_body={"return_tokens_as_token_ids": True}, **fields).choices[0].logprobs
     for named, numbered in zip(by_text, by_id.top_logprobs, strict=True):

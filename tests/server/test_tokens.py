@@ -64,3 +64,20 @@ def test_parts_of_characters_each_keep_their_entry_among_the_likeliest(serve, by
         assert spelt
         for name in spelt:
             assert named[name] == pytest.approx(numbered[f"token_id:{int(name[-2:], 16)}"], abs=1e-4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_completions_tokens_spell_its_text_even_where_they_split_characters(serve, byte_model, stream):
+    prompt, bias = "a\u4e2d\U0001f600", dict.fromkeys("b\u00e9".encode(), 100)
+    fields = {"seed": 0, "temperature": 9, "max_tokens": 20, "logprobs": 2, "logit_bias": bias, "echo": True}
+    answer = serve(byte_model).complete(prompt, stream=stream, **fields)
+    parts = [chunk.choices[0] for chunk in (answer if stream else [answer])]
+    names, offsets, own, likeliest = (
+        [item for part in parts for item in getattr(part.logprobs, column)]
+        for column in ("tokens", "text_offset", "token_logprobs", "top_logprobs")
+    )
+    assert names[:3] == ["a", "bytes:\\xe4", "bytes:\\xb8"] and "bytes:\\xc3" in names[8:]
+    data = b"".join(bytes.fromhex(name[8:]) if name.startswith("bytes:") else name.encode() for name in names)
+    assert data.decode(errors="replace") == "".join(part.text for part in parts)
+    assert offsets == [len(data[: at + 1].decode(errors="replace")) - 1 for at in range(len(data))]
+    assert [top[name] for name, top in zip(names[1:], likeliest[1:], strict=True)] == own[1:]
