@@ -38,6 +38,12 @@ def _model(value: object) -> object:
     return value
 
 
+def _download_dir(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise _check.refuse("download_dir", "the path of a folder", value)
+    return os.path.abspath(os.path.expanduser(value))
+
+
 def _hf_overrides(value: object) -> object:
     if not isinstance(value, Mapping):
         raise _check.refuse("hf_overrides", "a mapping", value)
@@ -64,6 +70,9 @@ class EngineConfig:
 
     model: str | os.PathLike[str] = setting("demo", "A folder, a Hugging Face Hub id, or demo.", "MODEL", check=_model)
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "NAME")
+    download_dir: str | os.PathLike[str] | None = setting(
+        None, "The cache for a Hub model. Default: Hugging Face's.", "FOLDER", check=_download_dir
+    )
     load_format: str = setting(
         "auto", "auto, or dummy for random weights.", "NAME", choices=("auto", "safetensors", "dummy")
     )
@@ -132,6 +141,7 @@ class EngineOptions(TypedDict, total=False):
     """The fields of `EngineConfig` other than `model`, as keyword arguments that editors and type checkers can see."""
 
     revision: str | None
+    download_dir: str | os.PathLike[str] | None
     load_format: str
     hf_overrides: Mapping[str, Any] | None
     device: "str | torch.device"

@@ -18,6 +18,7 @@ from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
+from loopserve.vllm_arguments import NO_LORA
 
 Message = Mapping[str, Any]
 
@@ -36,19 +37,21 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompt | Iterable[Prompt] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
         lora_request: None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of settings or one for each. `use_tqdm` shows a progress bar.
 
         All prompts are checked before any of them runs. The results are in the order of the prompts.
+        `prompt_token_ids` is older vLLM's way to give ids, and `prompts` then only label them.
         """
         if lora_request is not None:
-            raise InvalidRequestError("lora_request is not supported: pass the adapter's folder as the model")
-        batch = _as_batch(prompts)
+            raise InvalidRequestError(f"lora_request is not supported: {NO_LORA}")
+        batch = _as_batch(prompts) if prompt_token_ids is None else _token_prompts(prompt_token_ids, prompts)
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
         if len(params) != len(batch):
             raise InvalidRequestError(f"there are {len(batch)} prompts and {len(params)} sets of sampling settings")
@@ -124,6 +127,15 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _token_prompts(token_ids: object, texts: object) -> list[Prompt]:
+    batch = _as_batch(token_ids)
+    if texts is None:
+        return [{"prompt_token_ids": ids} for ids in batch]
+    if len(labels := _as_batch(texts)) != len(batch):
+        raise InvalidRequestError(f"there are {len(labels)} prompts and {len(batch)} lists in prompt_token_ids")
+    return [{"prompt_token_ids": ids, "prompt": label} for ids, label in zip(batch, labels, strict=True)]
 
 
 def _as_batch(prompts: Any) -> list[Prompt]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from loopserve import vllm_arguments
 from loopserve.checks import Checker
@@ -21,11 +21,17 @@ MAX_TEMPERATURE = 1e6
 _check = Checker(InvalidRequestError)
 
 
+def _biased_token(key: object) -> int:
+    """A key may be a string of digits, as it is in JSON."""
+    is_spelt = isinstance(key, str) and key.isdecimal() and len(key) < 20
+    return _check.integer("each key of logit_bias", int(str(key)) if is_spelt else key, 0)
+
+
 def _logit_bias(value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise _check.refuse("logit_bias", "a mapping from token ids to numbers", value)
     return {
-        _check.integer("each key of logit_bias", token, 0): _check.number("each value of logit_bias", bias, -100, 100)
+        _biased_token(token): _check.number("each value of logit_bias", bias, -100, 100)
         for token, bias in _check.items("logit_bias", value.items(), MAX_LOGIT_BIAS)
     }
 
@@ -74,7 +80,7 @@ class SamplingParams:
     repetition_penalty: float = setting(
         1.0, "Above 1, discourages tokens of the prompt and answer.", "X", low=0.01, high=100, on_device=True
     )
-    logit_bias: Mapping[int, float] | None = setting(
+    logit_bias: Mapping[Any, float] | None = setting(
         None, "Added to a token's logit, before the penalties.", "ID=X", check=_logit_bias
     )
     allowed_token_ids: Sequence[int] | None = setting(None, "Draw only these tokens.", "ID", check=_allowed_token_ids)

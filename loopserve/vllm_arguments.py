@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias, TypeVar
 
-from loopserve.errors import LoopserveError
+from loopserve.errors import LoopserveError, UnavailableNameError
 
 Table: TypeAlias = Mapping[str, tuple[object, ...] | None]
 """Each name, with the values at which it changes nothing. None stands for any value."""
@@ -37,7 +37,7 @@ ENGINE: Table = {
     **ENGINE_SWITCHES,
     **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
     **dict.fromkeys(("max_cudagraph_capture_size", "max_logprobs", "max_seq_len_to_capture", "swap_space")),
-    **dict.fromkeys(("download_dir", "quantization", "speculative_config", "tokenizer", "tokenizer_revision"), ()),
+    **dict.fromkeys(("quantization", "speculative_config", "tokenizer", "tokenizer_revision"), ()),
     **dict.fromkeys(("guided_decoding_backend", "max_log_len", "num_scheduler_steps", "uvicorn_log_level")),
     **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
     "chat_template_content_format": ("auto", "string"),
@@ -76,6 +76,24 @@ _UNSET: Mapping[str, tuple[object, ...]] = {
     "max_model_len": (-1, "auto"),
 }
 """Options that loopserve has too, with vLLM's ways to ask for the default."""
+
+NO_LORA = "pass the adapter's folder as the model, as in LLM(adapter_folder), which merges it into its base"
+
+_INSTEAD = {
+    "EngineArgs": "pass the same arguments to LLM",
+    "AsyncEngineArgs": "pass the same arguments to AsyncLLM",
+    "LLMEngine": "use LLM(...).engine, which has add_request, step and abort_request",
+    "AsyncLLMEngine": "use AsyncLLM",
+    "LoRARequest": NO_LORA,
+}
+"""vLLM's classes that have no namesake here."""
+
+
+def missing_name(module: str, name: str) -> Exception:
+    """For a module's `__getattr__`. `from module import name` would hide the message of an `AttributeError`."""
+    if name in _INSTEAD:
+        return UnavailableNameError(f"loopserve has no {name}: {_INSTEAD[name]}")
+    return AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
 def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[[type[T]], type[T]]:

@@ -12,7 +12,11 @@ RELEASED = json.loads((FIXTURES / "released.json").read_text())
 
 def assert_still_offered(released, found):
     assert released.keys() <= found.keys()
-    assert [(name, entry) for name, entries in released.items() for entry in entries if entry not in found[name]] == []
+    # An argument that was required may have gained a default.
+    offered = {name: {*entries, *(entry.removesuffix(" =") for entry in entries)} for name, entries in found.items()}
+    assert [
+        (name, entry) for name, entries in released.items() for entry in entries if entry not in offered[name]
+    ] == []
 
 
 def test_python_names_and_arguments():

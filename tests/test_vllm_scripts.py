@@ -1,12 +1,16 @@
 """What a script or a command that was written for vLLM brings along."""
 
+import asyncio
 import json
 import logging
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from loopserve import (
+    AsyncLLM,
     CheckpointError,
     ConfigError,
     EngineStateError,
@@ -97,7 +101,7 @@ def test_counts_with_suffixes_and_vllms_key_variable(monkeypatch, capsys):
         with pytest.raises(SystemExit):
             main(f"{flags} {length}".split())
         errors = capsys.readouterr().err
-        assert ("asks for no key" in errors) == ("own" not in length) and "secret" not in errors
+        assert ("the key in VLLM_API_KEY" in errors) == ("own" not in length) and "secret" not in errors
         assert ("max_model_len must be" in errors) == (length == "many")
     assert seen == [32000, 32768, 25600, 2**20, None, None, 9]
 
@@ -113,6 +117,78 @@ def test_vllms_forms_of_prompts_and_tools(make_llm):
     assert llm.chat(CHAT, SamplingParams(max_tokens=1), tools=[{"name": "add"}], **options)[0].prompt == "add!"
     with pytest.raises(InvalidRequestError, match="chat_template_content_format"):
         llm.chat(CHAT, chat_template_content_format="openai")
+
+
+@pytest.fixture
+def read_serve(monkeypatch):
+    """Gives the model and the settings with which a command would start."""
+    pytest.importorskip("fastapi")
+    seen = []
+    monkeypatch.setattr(
+        EngineFlags, "load", lambda flags: nullcontext(SimpleNamespace(engine=flags.given.get("model")))
+    )
+    monkeypatch.setattr("loopserve.server.lifecycle.run", lambda model, settings, _: seen.append((model, settings)))
+
+    def read(flags):
+        with pytest.raises(SystemExit):
+            main(["serve", "--port", "0", *flags.split()])
+        return seen.pop()
+
+    return read
+
+
+def test_vllms_key_variable_closes_the_server(read_serve, monkeypatch):
+    monkeypatch.delenv("LOOPSERVE_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert read_serve("")[1].api_key is None
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert [read_serve(flags)[1].api_key for flags in ("", "--api-key flag")] == ["theirs", "flag"]
+    monkeypatch.setenv("LOOPSERVE_API_KEY", "ours")
+    assert read_serve("")[1].api_key == "ours"
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("m --served-model-name a b c --seed 1", "abc"),
+        ("--served_model_name a b --model m", "ab"),
+        ("--served-model-name a b --seed 1 m", "ab"),
+        ("--served-model-name a m", "a"),
+        ("--served-model-name b --served-model-name a m --served-model-alias c", "ac"),
+    ],
+)
+def test_several_served_names_are_told_from_the_model(read_serve, flags, names):
+    model, settings = read_serve(flags)
+    assert (model, [settings.served_model_name, *settings.served_model_alias]) == ("m", [*names])
+
+
+def test_older_vllms_token_ids_and_string_keys_in_logit_bias(make_llm):
+    llm, ids, params = make_llm(), list(SUM.encode()), SamplingParams(temperature=0)
+    results = llm.generate(prompt_token_ids=[ids, ids], sampling_params=params)
+    results += llm.generate("label", params, prompt_token_ids=ids)
+    assert [(each.prompt, each.outputs[0].text) for each in results] == [(None, WORKING)] * 2 + [("label", WORKING)]
+    for arguments in ({}, {"prompts": ["a", "b"], "prompt_token_ids": [ids]}, {"prompt_token_ids": "text"}):
+        with pytest.raises(InvalidRequestError, match="prompt"):
+            llm.generate(**arguments)
+    assert greedy(llm, logit_bias={"55": 100}, max_tokens=2).text == "77"
+
+
+def test_vllms_other_classes_name_what_to_use(make_llm):
+    with pytest.raises(ImportError, match=r"no LLMEngine: use LLM\(...\).engine"):
+        from loopserve import LLMEngine  # noqa: F401
+    with pytest.raises(ImportError, match="no EngineArgs: pass the same arguments to LLM"):
+        from loopserve.engine.arg_utils import EngineArgs  # noqa: F401
+    with pytest.raises(ImportError, match="no LoRARequest: pass the adapter's folder"):
+        from loopserve.lora.request import LoRARequest  # noqa: F401
+
+    async def ask(engine):
+        async with AsyncLLM.from_engine(engine) as served:
+            await anext(served.generate(SUM, lora_request=object()))
+
+    llm = make_llm()
+    for call in (lambda: llm.chat(CHAT, lora_request=object()), lambda: asyncio.run(ask(llm.engine))):
+        with pytest.raises(InvalidRequestError, match="adapter's folder"):
+            call()
 
 
 def test_sleep_and_wake_up(make_llm):

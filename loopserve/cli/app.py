@@ -11,7 +11,7 @@ import loopserve
 from loopserve.cli.bench import bench
 from loopserve.cli.chat import chat
 from loopserve.cli.generate import generate
-from loopserve.cli.serve import serve
+from loopserve.cli.serve import ServeCommand, serve
 from loopserve.cli.terminal import complain
 from loopserve.cli.verify import verify
 from loopserve.errors import LoopserveError
@@ -29,7 +29,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(bench)
 app.command()(verify)
 

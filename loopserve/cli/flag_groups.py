@@ -55,7 +55,7 @@ class FlagGroup:
             kind = syntax.kind or (kind if kind in (bool, int, float, Path) else str)
             default = defaults.get(name, getattr(cls.target, name, None))
             names = syntax.names or [f"--{flag}/--no-{flag}" if kind is bool and default is not False else f"--{flag}"]
-            shown = "" if default is None or kind is bool else f" Default: {default}."
+            shown = "" if default in (None, ()) or kind is bool else f" Default: {default}."
             text = setting.help + syntax.hint + shown
             option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
             found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))

@@ -3,14 +3,16 @@
 import json
 import os
 from importlib.util import find_spec
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar
 
 import typer
+from typer.core import TyperCommand
 
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
 from loopserve.cli.options import EngineFlags, with_flags
 from loopserve.cli.terminal import InputError, note
-from loopserve.server.settings import KEY_VARIABLE, ServerSettings, bind
+from loopserve.server.settings import KEY_VARIABLE, VLLM_KEY_VARIABLE, ServerSettings, bind
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -23,12 +25,27 @@ def _entries(text: str) -> Any:
         return [entry.strip() for entry in text.split(",")]
 
 
+class ServeCommand(TyperCommand):
+    """Reads `--served-model-name a b c` as vLLM does. Typer has no flag with a varying number of values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = [at for at, word in enumerate(args) if word.replace("_", "-") == "--served-model-name"]
+        start = flags[-1] + 2 if flags else len(args)
+        words = list(takewhile(lambda word: not word.startswith("-"), args[start:]))
+        before, after = args[:start], args[start + len(words) :]
+        if words:
+            given = self.make_parser(ctx).parse_args(before + after)[0]
+            if not any(isinstance(given.get(name), str) for name in ("name", "model")):
+                after.insert(0, words.pop())  # nothing else names the model
+        return super().parse_args(ctx, [*before, *(f"--served-model-alias={word}" for word in words), *after])
+
+
 class ServerFlags(FlagGroup):
     target = ServerSettings
     syntax: ClassVar = dict.fromkeys(
         ("allowed_origins", "allowed_methods", "allowed_headers"),
         FlagSyntax(parse=_entries, hint=" A JSON list, or entries between commas."),
-    )
+    ) | {"served_model_alias": FlagSyntax(list[str], hint=" Can be repeated.")}
 
 
 class ServedEngineFlags(EngineFlags):
@@ -48,9 +65,11 @@ def serve(
         if "model" in engine.given:
             raise InputError("give the model as an argument or with --model, not both")
         engine.given["model"] = name
-    settings = ServerSettings(**{"api_key": os.environ.get(KEY_VARIABLE), **server.arguments()})
-    if settings.api_key is None and os.environ.get("VLLM_API_KEY"):
-        note(f"VLLM_API_KEY is not read, so this server asks for no key. Set {KEY_VARIABLE} or pass --api-key.")
+    arguments = {"api_key": os.environ.get(KEY_VARIABLE), **server.arguments()}
+    if arguments["api_key"] is None and (key := os.environ.get(VLLM_KEY_VARIABLE)):
+        note(f"Clients must send the key in {VLLM_KEY_VARIABLE}.")
+        arguments["api_key"] = key
+    settings = ServerSettings(**arguments)
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
         raise InputError(f"the server needs {', '.join(missing)}: install loopserve with its extra, loopserve[server]")
     with bind(settings.host, settings.port) as listener, engine.load() as llm:

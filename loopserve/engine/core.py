@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import cast
 
 import torch
 
-from loopserve.checkpoint import eos_token_ids
+from loopserve.checkpoint import eos_token_ids, locate, read_config
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
@@ -20,6 +21,7 @@ from loopserve.engine.updates import WeightUpdater
 from loopserve.errors import CheckpointError, EngineOnHoldError, EngineStateError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
+from loopserve.models import model_from_config
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.params import MAX_STOP_TOKEN_IDS
 from loopserve.scheduler.pipeline import PipelineScheduler
@@ -234,6 +236,15 @@ class Engine(BaseEngine):
 
 
 def make_executor(config: EngineConfig) -> Executor:
+    if config.download_dir is not None:
+        folder = locate(
+            config.model,
+            revision=config.revision,
+            weights=config.load_format != "dummy",
+            accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
+            download_dir=config.download_dir,
+        )
+        config = replace(config, model=folder, revision=None)
     if config.ranks == 1:
         return Executor(config)
     from loopserve.executor.distributed import DistributedExecutor  # one device needs none of its imports

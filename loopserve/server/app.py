@@ -5,8 +5,10 @@ import hashlib
 import hmac
 import os
 import re
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -30,7 +32,7 @@ _OPEN_PATHS = ("/", "/health")
 def create_app(
     llm: AsyncLLM,
     *,
-    served_model_name: str | None = None,
+    served_model_name: str | Sequence[str] | None = None,
     api_key: str | None = None,
     enable_control: bool = False,
     weights_root: str | os.PathLike[str] | None = None,
@@ -39,8 +41,10 @@ def create_app(
     max_open_logprobs: int = ServerSettings.max_open_logprobs,
 ) -> FastAPI:
     """The server's routes as an ASGI app, to run or to mount in another. The caller closes `llm`."""
+    names: Sequence[Any] = served_model_name if isinstance(served_model_name, list | tuple) else [served_model_name]
     settings = ServerSettings(
-        served_model_name=served_model_name,
+        served_model_name=next(iter(names), None),
+        served_model_alias=names[1:],
         api_key=api_key,
         enable_control=enable_control,
         weights_root=None if weights_root is None else Path(weights_root),

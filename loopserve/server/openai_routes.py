@@ -49,12 +49,12 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card | {"id": name} for name in service.names]})
 
     @app.get("/v1/models/{model:path}")
     async def one_model(model: str) -> Response:
         service.check_model(model)
-        return json_response(card) if model else await models()
+        return json_response(card | {"id": model}) if model else await models()
 
 
 def _can_chat(tokenizer: Tokenizer | None) -> bool:

@@ -20,6 +20,8 @@ class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
         self.llm, self.engine, self.settings = llm, llm.engine, settings
         self.model = (settings.served_model_name or str(llm.engine.config.model)).encode(errors="replace").decode()
+        self.names = list(dict.fromkeys([self.model, *settings.served_model_alias]))
+        """What requests may call the model. Replies use the first."""
         self.intake = Intake()
         self.samples = Quota("samples", settings.max_open_samples)
         self.tokens = Quota("tokens", settings.max_open_tokens)
@@ -41,7 +43,7 @@ class Service:
         yield "replies_unsent", "Calls whose samples have ended, and whose reader has yet to take the rest.", unsent
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model:
+        if name and name not in self.names:
             message = f"the model {reprlib.repr(name)} is not served here; {self.model!r} is"
             raise ApiError(404, message, "model", "model_not_found")
 

@@ -11,6 +11,7 @@ from loopserve.errors import ConfigError
 from loopserve.settings import setting
 
 KEY_VARIABLE = "LOOPSERVE_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_ITEMS = 2**19  # lists, objects and strings, which cost the parser most
@@ -35,6 +36,7 @@ class ServerSettings:
     host: str = setting("127.0.0.1", "Address to listen on; 0.0.0.0 is all of them.", "ADDRESS")
     port: int = setting(8000, "Port to listen on; 0 picks a free one.", "N")
     served_model_name: str | None = setting(None, "The model's name in requests. Default: MODEL.", "NAME")
+    served_model_alias: Sequence[str] = setting((), "Another name that requests may use.", "NAME")
     api_key: str | None = setting(None, f"Ask clients for this bearer token. Default: ${KEY_VARIABLE}.", "KEY")
     enable_control: bool = setting(False, "Add the routes that pause, sleep and update weights.")
     weights_root: Path | None = setting(None, "The folder below which new weights may be read.", "FOLDER")
@@ -69,9 +71,10 @@ class ServerSettings:
             raise ConfigError("the other CORS flags need --allowed-origins: without it, no other origin is allowed")
         if not self.host:  # which a socket would take for all interfaces
             raise _check.refuse("--host", "a name or an address", self.host)
-        name, key = self.served_model_name, self.api_key
-        if name is not None and not (name and name.isprintable()):
-            raise _check.refuse("--served-model-name", "printable text", name)
+        for name in (self.served_model_name, *self.served_model_alias):
+            if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+                raise _check.refuse("--served-model-name", "printable text", name)
+        key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
             raise ConfigError("the API key must be printable ASCII without spaces, and not empty")
         if self.weights_root is not None:

@@ -68,7 +68,7 @@ class Suite:
 def prepare(
     config: EngineConfig, settings: Settings, arms: Sequence[Arm], make_engine: MakeEngine
 ) -> tuple[Suite, Report]:
-    folder = locate(config.model, revision=config.revision, weights=False)
+    folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
     model = model_from_config(read_config(folder, config.hf_overrides))
     threshold = settings.exit_threshold
     if threshold is None:

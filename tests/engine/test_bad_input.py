@@ -18,7 +18,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=20)
         *((name, math.nan) for name in ("temperature", "top_p", "min_p", "exit_threshold", "max_tokens")),
         *(("temperature", value) for value in (-1, math.inf, "1", True, 10**400)),
         *(("stop", value) for value in ([""], [1], 5, ["x"] * 257, "x" * 5000)),
-        *(("logit_bias", value) for value in ([1], {"1": 1}, {1: 101}, {1: math.nan}, dict.fromkeys(range(1025), 1))),
+        *(("logit_bias", value) for value in ([1], {"x": 1}, {1: 101}, {1: math.nan}, dict.fromkeys(range(1025), 1))),
         ("presence_penalty", 3),
         ("frequency_penalty", math.nan),
         ("repetition_penalty", 0),

@@ -20,7 +20,8 @@ TEMPLATE = (
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # the client's word on /v1/completions
-    monkeypatch.delenv("LOOPSERVE_API_KEY", raising=False)
+    for name in ("LOOPSERVE_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "127.0.0.1,localhost")
 

@@ -50,3 +50,11 @@ def test_the_checkpoints_defaults_give_way_to_the_body(serve, tmp_path):
     assert server.post(TEXT, body).json["choices"][0]["text"] == WORKING
     assert server.post(TEXT, body | {"top_k": 0}).json["choices"][0]["text"] != WORKING
     assert server.post(TEXT, body | {"allowed_token_ids": [55], "min_tokens": 2}).json["choices"][0]["text"] == "7" * 16
+
+
+def test_a_model_answers_to_each_of_its_names(serve):
+    server = serve(served_model_name="a", served_model_alias=["b/c", "a"])
+    assert [card.id for card in server.client.models.list()] == ["a", "b/c"]
+    assert server.get("/v1/models/b/c").json["id"] == "b/c"
+    answers = [server.post("/v1/completions", {"model": name, "prompt": "1", "max_tokens": 1}) for name in ("b/c", "d")]
+    assert (answers[0].json["model"], answers[1].status) == ("a", 404)

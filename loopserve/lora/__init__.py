@@ -1,0 +1,1 @@
+"""A path from which scripts for vLLM import. Adapters are read in `loopserve.checkpoint`."""
