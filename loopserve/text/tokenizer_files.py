@@ -22,6 +22,7 @@ _DEFAULT_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
 _STANDARD_NAMES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
+_EXTRA, _ADDITIONAL, _NAMED = "extra_special_tokens", "additional_special_tokens", "model_specific_special_tokens"
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
@@ -31,15 +32,14 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any], 
     merges = os.path.lexists(folder / "vocab.json") and os.path.lexists(folder / "merges.txt")
     if not (whole or merges or os.path.lexists(folder / "tokenizer.model")):
         return None
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    older = read_json(folder / "special_tokens_map.json", optional=True)
-    if "added_tokens_decoder" not in config:
-        config |= older
+    config = _read_settings(folder)
     kind = _class_name(folder, config)
     if not (whole or merges):
         converted = convert_sentencepiece(folder, kind)
         return converted and (converted[0], config, converted[1])
     backend = _from_json(folder / "tokenizer.json") if whole else _from_merges(folder)
+    if kind == "LlamaTokenizer" and whole and is_byte_level(backend):  # the stated class is wrong, as in DeepSeek's
+        kind = "TokenizersBackend"
     defaults = _DEFAULT_TOKENS.get(kind, {}).items()
     config = {name: text for name, text in defaults if backend.token_to_id(text) is not None} | config
     try:
@@ -57,6 +57,25 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any], 
         backend.post_processor = _ends(backend, config, texts)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     return backend, config, texts
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json and special_tokens_map.json as one. Extra tokens end up under `_EXTRA` or `_NAMED`."""
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    if _ADDITIONAL in config and not config.get(_EXTRA):
+        config[_EXTRA] = config.pop(_ADDITIONAL)
+    named = config.pop(_EXTRA) if isinstance(config.get(_EXTRA), dict) else {}
+    if "added_tokens_decoder" not in config:
+        if isinstance(older.get(_EXTRA), dict):
+            named |= older.pop(_EXTRA)
+        elif isinstance(config.get(_EXTRA), list) and isinstance(older.get(_EXTRA), list):
+            older[_EXTRA] = config[_EXTRA] + older[_EXTRA]
+        config |= older
+    stated = config.get(_NAMED)
+    config[_NAMED] = named or (stated if isinstance(stated, dict) else {})
+    config.setdefault(_EXTRA, config.get(_ADDITIONAL))
+    return config
 
 
 def _from_json(path: Path) -> tokenizers.Tokenizer:
@@ -106,7 +125,7 @@ def _as_class_builds_it(
     elif not whole:
         built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
         built.decoder = decoders.ByteLevel()
-    elif kind == "LlamaTokenizer" and not is_byte_level(backend):
+    elif kind == "LlamaTokenizer":
         spaced = prefix_space is None or prefix_space
         scheme = "never" if not spaced else "always" if config.get("legacy") else "first"
         built.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -130,16 +149,14 @@ def _token(entry: Any, **flags: bool) -> AddedToken:
 
 def _special_tokens(config: Mapping[str, Any]) -> tuple[dict[str, AddedToken], list[AddedToken]]:
     """Those with a name such as `eos_token`, and those without, each in the order in which they get new ids."""
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     entries = dict.fromkeys(_STANDARD_NAMES) | {name: config[name] for name in config if name.endswith("_token")}
-    if isinstance(extra, Mapping):
-        entries, extra = {**entries, **extra}, []
+    entries |= config[_NAMED]
     named = {
         name: _token(entry, special=True)
         for name, entry in entries.items()
         if isinstance(entry, str) or (isinstance(entry, Mapping) and "content" in entry)
     }
-    return named, [_token(entry, special=True) for entry in extra]
+    return named, [_token(entry, special=True) for entry in config[_EXTRA] or ()]
 
 
 def _listed_tokens(
