@@ -18,6 +18,8 @@ MAX_LOOPS = 256
 Neutral: TypeAlias = Mapping[str, tuple[object, ...]]
 """Options that change the forward pass, each with the values that loopserve supports."""
 
+_IN_ANY_FAMILY: Neutral = {"is_causal": (True,), "per_layer_config": ({},)}
+
 check = Checker(CheckpointError)
 
 
@@ -63,7 +65,7 @@ def flag(config: Mapping[str, Any], name: str, default: bool = False) -> bool:
 
 def refuse_unsupported(config: Mapping[str, Any], neutral: Neutral) -> None:
     scale_blocks(config)
-    for name, values in neutral.items():
+    for name, values in {**_IN_ANY_FAMILY, **neutral}.items():
         if config.get(name) is not None and config[name] not in values:
             raise CheckpointError(f"{name}={config[name]!r} in config.json is not supported")
 

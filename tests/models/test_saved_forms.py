@@ -112,6 +112,12 @@ def test_longrope_ends_where_its_factors_would_change(tmp_path, caplog):
             model_from_config(config | {"rope_scaling": LONGROPE | {"long_factor": bad}})
 
 
+@pytest.mark.parametrize("changes", [{"is_causal": False}, {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}], ids=str)
+def test_options_that_transformers_gives_every_family_are_refused(changes):
+    with pytest.raises(CheckpointError, match=min(changes)):
+        model_from_config(CONFIGS["qwen3"] | changes)
+
+
 def test_yarn_lengthens_the_context():
     config = CONFIGS["qwen2"] | {"rope_scaling": YARN | {"original_max_position_embeddings": 1024}}
     assert model_from_config(config).shape.max_positions == 4096
