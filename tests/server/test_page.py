@@ -219,8 +219,21 @@ def test_chat_starts_on_if_the_model_has_a_template(browser, serve, byte_model, 
     assert "no chat template" in page["chat-help"].text and "no early exit" in page["threshold-help"].text
 
 
-def test_an_empty_answer_is_explained(browser, demo):
+def test_the_demo_says_which_prompts_it_cannot_do(browser, demo):
     page = Page(browser, demo)
+    for typed, warned in (("5 - 9", True), ("5 - 4", False), (SUM + WORKING, True)):
+        page.fill(prompt=typed)
+        page.run()
+        assert ("means nothing" in page["notice"].text) == warned
+    assert page["ending"].text == "[the model wrote nothing]"
+    suits = dict.fromkeys(["What's 12 \u2212 5?", "999+0-999 = ", "1+1+1+1+1+1"], True)
+    suits |= dict.fromkeys(["2*3", "hello", "5", "1000+1", "007+1", "1.5+2", "1-2+3", "1+1+1+1+1+1+1"], False)
+    assert browser.execute_script("return arguments[0].map(suitsDemo)", [*suits]) == [*suits.values()]
+
+
+def test_an_empty_answer_is_explained(browser, serve):
+    page = Page(browser, serve(served_model_name="instruct"))
+    page["chat"].click()
     page.fill(prompt=SUM + WORKING)
     assert page.run() == [] and "wrote nothing, so try turning Chat on" in page["ending"].text
 
