@@ -13,13 +13,17 @@ import typer
 
 import loopserve
 import loopserve.verify
-from loopserve import LLM, SamplingParams
+from loopserve import LLM, AsyncLLM, SamplingParams, vllm_arguments
 from loopserve.cli.app import app
+from loopserve.config import EngineConfig
 
 CALLS = {
-    "loopserve:LLM": "__init__ generate chat close __enter__ __exit__",
+    "loopserve:LLM": "__init__ generate chat close __enter__ __exit__ get_tokenizer get_default_sampling_params "
+    "sleep wake_up reset_prefix_cache",
+    "loopserve:AsyncLLM": "__init__ from_engine generate abort suspend resume update_weights reset_prefix_cache "
+    "pause_generation resume_generation is_paused sleep wake_up is_sleeping stats close __aenter__ __aexit__",
     "loopserve:ReplicatedLLM": "__init__ generate chat close suspend resume update_weights reset_prefix_cache stats",
-    "loopserve:SamplingParams": "__init__",
+    "loopserve:SamplingParams": "__init__ clone",
     "loopserve:Logprob": "__init__",
     "loopserve:RequestOutput": "__init__",
     "loopserve:EngineStats": "__init__",
@@ -29,6 +33,19 @@ CALLS = {
     "loopserve.training:TrainableOuro": "__init__ from_pretrained save_pretrained forward unroll",
     "loopserve.verify:Settings": "__init__",
     "loopserve:verify": "verify",
+}
+INTERNAL = {
+    "Engine": "audit callers check_health check_ready drain executor generate info lock prepare_request scheduler "
+    "submit suspend_manager updater weights_complete worker",
+    "Tokenizer": "encode_chat token_starts",
+    "CompletionOutput": "data since until",
+    "AsyncLLM": "open_stream",
+}
+"""Attributes that other modules of the package use, and that the reference does not offer to users."""
+MODULES = {
+    "loopserve.inputs": "TextPrompt TokensPrompt",
+    "loopserve.outputs": "CompletionOutput RequestOutput",
+    "loopserve.sampling_params": "SamplingParams",
 }
 
 
@@ -46,7 +63,6 @@ def _arguments(function):
 
 
 def python_surface():
-
     found = {"exports": sorted(loopserve.__all__)}
     for path, names in CALLS.items():
         for name in names.split():
@@ -54,13 +70,29 @@ def python_surface():
     for name in loopserve.__all__:
         if name.endswith("Error"):
             found[name] = [base.__name__ for base in getattr(loopserve, name).__mro__]
+    for path, names in MODULES.items():
+        found[path] = [name for name in names.split() if hasattr(pkgutil.resolve_name(path), name)]
+    for kind in (loopserve.TextPrompt, loopserve.TokensPrompt):
+        found[f"{kind.__name__} keys"] = list(kind.__annotations__)
+    # One of vLLM's arguments may leave its table, if it becomes a field.
+    for kind, table in ((EngineConfig, vllm_arguments.ENGINE), (SamplingParams, vllm_arguments.SAMPLING)):
+        found[f"{kind.__name__} keywords"] = sorted({*table, *(item.name for item in dataclasses.fields(kind))})
     found["sampling defaults"] = [f"{name} = {value!r}" for name, value in dataclasses.asdict(SamplingParams()).items()]
     with LLM(device="cpu", kv_cache_memory_bytes=2**20) as llm:
         (output,) = llm.generate("1+1=", SamplingParams(max_tokens=1))
         engine = llm.engine
-        for each in (engine, engine.tokenizer, engine.stats(), output, output.outputs[0], loopserve.ReplicatedLLM):
+        for each in (
+            engine,
+            engine.tokenizer,
+            engine.stats(),
+            output,
+            output.outputs[0],
+            loopserve.ReplicatedLLM,
+            AsyncLLM,
+        ):
             kind = each if isinstance(each, type) else type(each)
-            found[f"{kind.__name__} attributes"] = [name for name in dir(each) if not name.startswith("_")]
+            offered = sorted({*dir(each)} - {*INTERNAL.get(kind.__name__, "").split()})
+            found[f"{kind.__name__} attributes"] = [name for name in offered if not name.startswith("_")]
     return found
 
 
@@ -77,7 +109,10 @@ def command_line_surface():
 
 def http_surface(server):
     """`server` is a `Served` with the control routes."""
+    from loopserve.server import create_app
+
     found = {"metrics": re.findall(r"^# TYPE (.*)", server.get("/metrics").data.decode(), re.MULTILINE)}
+    found["create_app"] = list(_arguments(create_app))
     for path, methods in server.get("/openapi.json").json["paths"].items():
         for method, route in methods.items():
             body = route.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})

@@ -14,6 +14,7 @@ import pytest
 import loopserve
 from loopserve.cli.journal import Journal, open_journal
 from loopserve.engine import Engine
+from tests.checkpoints import FIXTURES
 
 SUMS = ["96+149-30=", "1+1=", "12+34=", "5+6="]
 
@@ -120,6 +121,18 @@ def test_a_new_run_sets_an_unfinished_file_aside(run, run_out_of_space, source, 
     target.write_text("edited\n")
     assert "changed after its job had finished" in run("generate", "-i", source, "-o", target, "--resume").err
     assert "set aside" not in run("generate", "-i", source, "-o", target).err
+
+
+def test_a_journal_that_a_release_wrote_is_resumed(run, submitted, tmp_path):
+    """The job was cut off in the journal's third prompt. `whole` is what the same release made of it unbroken."""
+    stored, target, journal = FIXTURES / "journal-1", tmp_path / "out.jsonl", tmp_path / ".out.jsonl.journal"
+    arguments = ["-i", stored / "in.jsonl", "-o", target, "--max-tokens", 12, "--keep-column", "gold", "--resume"]
+    shutil.copy(stored / "unfinished.journal", journal)
+    status, _, err = run("generate", *arguments)
+    assert (status, "2 of 4 prompts are done" in err, len(submitted)) == (0, True, 2)
+    assert target.read_bytes() == (stored / "whole.jsonl").read_bytes()
+    shutil.copy(stored / "whole.journal", journal)
+    assert "nothing to resume" in run("generate", *arguments).err
 
 
 def test_what_cannot_be_resumed_is_refused(run, source, tmp_path):
