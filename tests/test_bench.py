@@ -44,10 +44,10 @@ def tiny_preset(monkeypatch):
     monkeypatch.setattr("loopserve.bench.suites.measure_ceilings", lambda *_: Ceilings(1e10, 1e11))
 
 
-def floor_of(config, requests):
+def floor_of(config, requests, running=4):
     model = model_from_config(config)
     spec = model.build(WeightMap(on_meta, torch.bfloat16))
-    return floor_seconds(spec, KVCache(model.shape, torch.bfloat16), requests, 4, Ceilings(3e12, 7e14))
+    return floor_seconds(spec, KVCache(model.shape, torch.bfloat16), requests, running, Ceilings(3e12, 7e14))
 
 
 def bench(capsys, *arguments):
@@ -62,13 +62,46 @@ def test_the_trace_is_seeded_and_has_the_stated_mean():
     assert np.mean([params.exit_trace for _, params in workload.requests(OURO)]) == pytest.approx(3.24, abs=0.02)
 
 
+def test_the_workloads_are_as_the_docs_give_them():
+    requests = {each.name: each.requests(OURO) for each in workloads.PRESETS["gpu"].throughput}
+    prompts = [tuple(prompt) for prompt, _ in requests["fewshot"]]
+    assert (len({prompt[:1024] for prompt in prompts}), len(set(prompts)), len(prompts[0])) == (1, 256, 1088)
+    lengths = [params.max_tokens for _, params in requests["reasoning"]]
+    assert sorted(lengths) == pytest.approx(np.linspace(512, 2560, 128), abs=0.5) and lengths != sorted(lengths)
+    assert [len(params.exit_trace) for _, params in requests["reasoning"]] == lengths
+    assert len({tuple(prompt) for prompt, _ in requests["rollout"]}) == 16
+    assert len({tuple(params.exit_trace) for _, params in requests["rollout"]}) == 128
+    assert len({params.seed for _, params in requests["rollout"]}) == 128
+
+
 def test_the_floor_of_a_case_worked_out_on_paper():
-    """Two samples of a 100-token prompt, one of four in a batch, with 2 loops at one position and 3 at the next."""
-    requests = [([0] * 100, SamplingParams(n=2, max_tokens=3, exit_trace=[4, 2, 3]))]
+    """A 100-token prompt, one of four in a batch, with 2 loops at one position and 3 at the next."""
+    requests = [([0] * 100, SamplingParams(max_tokens=3, exit_trace=[4, 2, 3]))]
     core, head, record = 1_233_125_376, 100_663_296, 196_608
-    read = 5 / 4 * 2 * (core + head) + 2 * (2 * 101 + 3 * 102) * record
+    read = 5 / 4 * 2 * (core + head) + (2 * 101 + 3 * 102) * record
     flops = 4 * (2 * core * 100 + 24 * 2 * 2048 * 100 * 100)
     assert floor_of(OURO_1_4B, requests) == pytest.approx(read / 3e12 + flops / 7e14)
+
+
+@pytest.mark.parametrize(("running", "all_three"), [(3, 11), (2, 8 + 6)])
+def test_the_floor_reads_shared_positions_once_for_each_depth_in_a_tick(running, all_three):
+    """All three share 60 positions, and the first two share 30 more. Their depths, tick by tick, are
+
+    1 2 1 2 3
+    1 2 3 1 2
+    1 2 3 4 1 2
+
+    so the three have 1, 1, 2, 3, 3 and 1 different depths, and the first two have 1, 1, 2, 2 and 2.
+    """
+    prompts = [0] * 90 + [1] * 10, [0] * 90 + [2] * 10, [0] * 60 + [3] * 40
+    traces = [4, 2, 3], [4, 3, 2], [4, 4, 2]
+    requests = [(prompt, SamplingParams(exit_trace=trace)) for prompt, trace in zip(prompts, traces, strict=True)]
+    core, head, record = 1_233_125_376, 100_663_296, 196_608
+    generated = (2 + 3 * 2) + (3 + 2 * 2) + (4 + 2 * 2)
+    positions = 60 * all_three + 30 * 8 + 10 * 5 + 10 * 5 + 40 * 6 + generated
+    read = 16 / running * 2 * (core + head) + positions * record
+    flops = 4 * (2 * core * (100 + 10 + 40) + 24 * 2 * 2048 * (3 * 100**2 - 90**2 - 60**2))
+    assert floor_of(OURO_1_4B, requests, running) == pytest.approx(read / 3e12 + flops / 7e14)
 
 
 def test_huginns_floor_reads_prelude_coda_and_head_once_per_token():
@@ -167,6 +200,50 @@ def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_
     assert "synthetic" in (tmp_path / "out.svg").read_text()
 
 
+def test_all_of_a_rollouts_samples_run_at_once_and_share_their_prompt():
+    with prepared({"model": "demo", "device": "cpu", "max_model_len": 32}, "cpu", ["rollout"], [], 1) as (setup, _):
+        (run,) = setup.runs(setup.preset.throughput[1])
+        assert (run.tokens, len(run.last_token)) == (30, 6)
+        unshared = 6 * 6 * 4 * setup.engine().stats().record_bytes
+        (alone,) = setup.runs(replace(setup.preset.throughput[1], n=1))
+        assert alone.peak_kv_bytes < run.peak_kv_bytes < alone.peak_kv_bytes + unshared * 2 / 3
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ([], ["short float32", "reasoning float32", "reasoning int8 KV", "short int8 weights"]),
+        (["--workload=long"], ["long float32", "long int8 KV", "long int8 weights"]),
+    ],
+)
+def test_the_int8_suite_compares_each_format_with_the_plain_one(capsys, monkeypatch, selection, expected):
+    reasoning = Workload("reasoning", 4, 3, 2, waves=1, longest_output=6)
+    throughput = [*Workload("short", 4, 3, 1).at(1, 2), Workload("long", 8, 3, 1), reasoning]
+    monkeypatch.setitem(workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], throughput=throughput))
+
+    def rate_by_format(engine, *rest, run=timing.run):
+        done, config = run(engine, *rest), engine.config
+        return replace(
+            done, seconds=done.tokens / (2 if config.kv_cache_dtype == "int8" else 3 if config.quantization else 1)
+        )
+
+    monkeypatch.setattr(timing, "run", rate_by_format)
+    rows = json.loads(bench(capsys, *SMALL_DEMO, "--suite=int8", "--json", *selection)[1].out)["int8"]
+    assert [f"{row['workload']} {row['setting']}" for row in rows] == expected
+    assert [row["speed_up"] for row in rows] == pytest.approx([1] * (len(rows) - 2) + [2, 3])
+
+
+def test_the_floor_and_the_conditions_follow_the_formats():
+    options = {"device": "cpu", "max_num_seqs": 2, "max_model_len": 16, "hf_overrides": {"num_hidden_layers": 1}}
+    formats = {"kv_cache_dtype": "int8", "quantization": "int8"}
+    with prepared(options | formats, "cpu", [], [], 1) as (setup, conditions):
+        assert formats.items() <= conditions.items()
+        worker, requests = setup.engine().worker, [([0] * 10, SamplingParams(exit_trace=[4, 3]))]
+        read = floor_seconds(worker.spec, worker.kv_cache, requests, 1, Ceilings(1, float("inf")))
+    layer = (3 * 512 + 512 + 2 * 1408) * (512 + 4) + 512 * (1408 + 4)
+    assert read == 3 * layer + worker.spec.head.nbytes + 3 * 11 * 2 * 4 * (128 + 4)
+
+
 def test_a_setting_of_transformers_that_fails_leaves_the_others(capsys, monkeypatch):
     monkeypatch.setattr(Platform, "has_graphs", True)
     monkeypatch.setattr(Platform, "graph_pool", lambda _: None)
@@ -239,6 +316,9 @@ def test_transformers_runs_beside_a_llama(capsys, tiny_llama):
     ("arguments", "cause"),
     [
         (["--suite", "x"], "--suite must be"),
+        (["--vllm-python", "python"], "only for --suite vllm"),
+        (["--suite", "vllm", "--vllm-python", "/no/python"], "must be a Python interpreter"),
+        (["--suite", "stand-in", "--quantization", "int8"], "has no int8"),
         (["--concurrency", 7], "no workload matches"),
         (["--suite", "transformers", "--hf-overrides", '{"model_type": "llama"}'], "needs a checkpoint"),
         (["--suite", "transformers", "--hf-overrides", '{"model_type": "nanbeige", "num_loops": 2}'], "only Ouro"),

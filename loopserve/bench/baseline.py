@@ -14,7 +14,7 @@ import torch
 
 from loopserve.bench import standin, timing
 from loopserve.bench.floor import floor_seconds
-from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.setup import Formats, Row, Setup, shape_of
 from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.checkpoint import locate
 from loopserve.errors import ConfigError
@@ -58,7 +58,15 @@ def _beside_engine(setup: Setup, workload: Workload, theirs: float | None) -> Ro
     }
 
 
+def _require_plain_formats(setup: Setup) -> None:
+    if setup.formats != Formats():
+        raise ConfigError(
+            "this baseline shares the engine's weights and has no int8: leave out --kv-cache-dtype and --quantization"
+        )
+
+
 def stand_in(setup: Setup) -> Iterator[Row]:
+    _require_plain_formats(setup)
     standin.require_supported(setup.outline())
     for workload in setup.short:
         engine = setup.suspended_engine()
@@ -83,6 +91,7 @@ def transformers(setup: Setup) -> Iterator[Row]:
         raise ConfigError("this suite needs transformers: pip install transformers")
     model = setup.outline()
     if type(model) is Ouro:
+        _require_plain_formats(setup)
         return _against_stock_ouro(setup)
     if model.shape.num_loops > 1:
         raise ConfigError("of the looped models, transformers can run only Ouro without the checkpoint's own code")

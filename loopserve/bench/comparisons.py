@@ -1,22 +1,21 @@
-"""Two values of one engine option, in interleaved runs. The engines take turns, so each has the whole device."""
+"""Two values of one engine option, in one run. The engines take turns, so each has the whole device."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
-import torch
-
 from loopserve.bench import timing
-from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.setup import Formats, Row, Setup, shape_of
 from loopserve.bench.workloads import CAPPED_SHARE, Workload
-from loopserve.layers.kv_cache import KVCache
+
+_INT8 = {"int8 KV": Formats(kv_cache_dtype="int8"), "int8 weights": Formats(quantization="int8")}
 
 
 def _compare(
     setup: Setup, workloads: Sequence[Workload], option: str, values: Sequence[str | bool], **shared: Any
 ) -> Iterator[Row]:
-    """Each speed-up is relative to the first of `values`."""
+    """The runs are interleaved. Each speed-up is relative to the first of `values`."""
     workloads = list(filter(setup.selected, workloads))
     if not workloads:
         return
@@ -31,7 +30,7 @@ def _compare(
                 for value in values[:: -1 if repeat % 2 else 1]:
                     engine = engines[value]
                     engine.resume()
-                    runs[value].append(timing.run(engine, workload.requests(shape_of(engine)), workload.concurrency))
+                    runs[value].append(timing.run(engine, workload.requests(shape_of(engine)), workload.running))
                     engine.suspend("recompute")
             for value, own in runs.items():
                 rates = [run.rate for run in own]
@@ -51,11 +50,12 @@ def _compare(
 def layouts(setup: Setup) -> Iterator[Row]:
     capped, values = setup.preset.capped, ("copy", "alias")
     yield from _compare(setup, setup.preset.compared, "kv_layout", values)
-    shape, dtype = setup.outline().shape, getattr(torch, setup.options["dtype"])
+    kv_cache = setup.blueprint().kv_cache
+    shape = kv_cache.shape
     records = int(
         CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude)
     )
-    pool = records * KVCache(shape, dtype).record_bytes
+    pool = records * kv_cache.record_bytes
     yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
 
 
@@ -67,3 +67,28 @@ def sharing(setup: Setup) -> Iterator[Row]:
 def routes(setup: Setup) -> Iterator[Row]:
     workloads = [setup.preset.throughput[0], setup.preset.compared[0]]
     yield from _compare(setup, workloads, "command_route", ("copy", "mapped"))
+
+
+def int8(setup: Setup) -> Iterator[Row]:
+    """Each int8 format against the model's dtype, on the workloads that the user has named.
+
+    Otherwise each gets the workload that it is for: KV limits `reasoning`, and the weights limit a lone request.
+    """
+    workloads = list(filter(setup.selected, setup.preset.throughput))
+    chosen = dict.fromkeys(_INT8, workloads)
+    if not setup.narrowed:
+        chosen = {"int8 KV": [each for each in workloads if each.name == "reasoning"], "int8 weights": setup.short[:1]}
+    plain = [each for each in workloads if any(each in own for own in chosen.values())]
+    for setting, formats in {setup.options["dtype"]: Formats(), **_INT8}.items():
+        for workload in chosen.get(setting, plain):
+            runs = setup.runs(workload, formats)
+            rate = median(run.rate for run in runs)
+            yield {
+                "workload": workload.name,
+                "concurrency": workload.concurrency,
+                "setting": setting,
+                "tokens_per_s": rate,
+                "speed_up": rate / median(run.rate for run in setup.runs(workload, Formats())),
+                "peak_kv_bytes": runs[0].peak_kv_bytes,
+                "preemptions": runs[0].preemptions,
+            }

@@ -2,13 +2,15 @@
 
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from loopserve.bench.workloads import Request
 from loopserve.layers.kv_cache import KVCache
@@ -21,28 +23,62 @@ class Ceilings(NamedTuple):
 
 
 def floor_seconds(
-    spec: LoopSpec, kv_cache: KVCache, requests: Sequence[Request], concurrency: int, ceilings: Ceilings
+    spec: LoopSpec, kv_cache: KVCache, requests: Sequence[Request], running: int, ceilings: Ceilings
 ) -> float:
-    """Decode bytes over the read ceiling, plus prefill FLOPs over the GEMM ceiling. A prompt counts once.
+    """Decode bytes over the read ceiling, plus prefill FLOPs over the GEMM ceiling. `running` requests are a batch.
 
     Each tick of a full batch reads the loop's weights, and each row its own context and Mamba state, which it also
     writes. A prelude, a coda and the head are read once per token of a full batch. But where exits are mixed and
     there is no coda to wait for, every tick reads the head.
+
+    Prompt positions that several requests share are prefilled once. A tick reads them once for each depth that those
+    requests are at, taking the requests of a batch to start decoding in the same tick.
     """
     shape, stages = spec.shape, (spec.loop_linears, spec.outer_linears, [spec.head])
     core, outer, head = (sum(linear.nbytes for linear in stage) for stage in stages)
     core_elements, outer_elements, _ = (sum(linear.elements for linear in stage) for stage in stages)
+    layer_bytes = kv_cache.record_bytes / max(shape.num_layers, shape.outer_layers, 1)
+    prompts = [prompt for prompt, _ in requests]
+    traces = [np.array(params.exit_trace)[1:] for _, params in requests]  # the first token comes from the prefill
+
     moved = flops = 0.0
-    for prompt, params in requests:
-        loops = np.array(params.exit_trace)[1:]
+    for loops in traces:
         heads = loops.sum() if len(set(loops)) > 1 and not outer else len(loops)
-        weights = (loops.sum() * core + len(loops) * outer + heads * head) / concurrency
-        contexts = len(prompt) + 1 + np.arange(len(loops))
-        kv = (loops * shape.num_layers + shape.outer_layers) @ contexts * kv_cache.layer_bytes
-        moved += weights + params.n * kv + params.n * len(loops) * 2 * shape.mamba.slot_bytes
-        attention = (shape.num_loops * shape.num_layers + shape.outer_layers) * shape.query_size * len(prompt)
-        flops += 2 * (shape.num_loops * core_elements + outer_elements + attention) * len(prompt)
+        moved += (loops.sum() * core + len(loops) * outer + heads * head) / running
+        moved += (loops * shape.num_layers + shape.outer_layers) @ (1 + np.arange(len(loops))) * layer_bytes
+        moved += len(loops) * 2 * shape.mamba.slot_bytes
+    for first in range(0, len(requests), running):
+        for start, end, sharers in _segments(prompts, range(len(requests))[first : first + running]):
+            group = [traces[index] for index in sharers]
+            reads = _depths_present(group) * shape.num_layers + max(map(len, group)) * shape.outer_layers
+            moved += reads * (end - start) * layer_bytes
+    for start, end, _ in _segments(prompts, range(len(requests))):
+        attention = (shape.num_loops * shape.num_layers + shape.outer_layers) * shape.query_size * (start + end)
+        flops += 2 * (shape.num_loops * core_elements + outer_elements + attention) * (end - start)
     return float(moved / ceilings.bytes_per_second + flops / ceilings.flops_per_second)
+
+
+def _segments(
+    prompts: Sequence[list[int]], members: Sequence[int], start: int = 0
+) -> Iterator[tuple[int, int, Sequence[int]]]:
+    """The edges of the radix tree of these prompts: a range of positions, and the members that share it."""
+    first, last = min(prompts[index] for index in members), max(prompts[index] for index in members)
+    end = next((at for at in range(start, len(first)) if first[at] != last[at]), len(first))
+    yield start, end, members
+    branches: dict[int, list[int]] = defaultdict(list)
+    for index in members:
+        if len(prompts[index]) > end:
+            branches[prompts[index][end]].append(index)
+    for branch in branches.values():
+        yield from _segments(prompts, branch, end)
+
+
+def _depths_present(traces: Sequence[NDArray[np.int_]]) -> int:
+    """The number of different depths in each tick, summed over the ticks, for rows that start together."""
+    present: set[tuple[int, int]] = set()
+    for loops in traces:
+        present.update(enumerate(depth for count in loops.tolist() for depth in range(count)))
+    return len(present)
 
 
 def device_name(device: torch.device) -> str:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -22,8 +22,16 @@ from loopserve.engine import Engine
 from loopserve.llm import LLM
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.worker.worker import Worker
 
 Row: TypeAlias = dict[str, str | int | float | None]
+
+
+class Formats(NamedTuple):
+    """The engine's options for how KV and weights are stored."""
+
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
 
 
 @dataclass
@@ -39,8 +47,17 @@ class Setup:
     selected: Callable[[Workload], bool]
     has_targets: bool
     """Whether this is the model, and the kind of device, that the targets are for."""
+    narrowed: bool = False
+    """Whether the user has named workloads or concurrencies."""
+    vllm_python: str = sys.executable
     _shared: LLM | None = field(default=None, init=False)
-    _runs: dict[Workload, list[timing.Timing]] = field(default_factory=dict, init=False)
+    _shared_formats: Formats | None = field(default=None, init=False)
+    _runs: dict[tuple[Workload, Formats], list[timing.Timing]] = field(default_factory=dict, init=False)
+
+    @property
+    def formats(self) -> Formats:
+        """Those that the user has chosen."""
+        return Formats(**{name: value for name, value in self.options.items() if name in Formats._fields})
 
     @property
     def short(self) -> list[Workload]:
@@ -54,6 +71,10 @@ class Setup:
             read_config(locate(config.model, revision=config.revision, weights=False), config.hf_overrides)
         )
 
+    def blueprint(self) -> Worker:
+        """A worker that has read the checkpoint's config and has taken no memory."""
+        return Worker(EngineConfig(**self.options), self.device)
+
     def load(self, **changes: Any) -> LLM:
         """An engine that has already run a few ticks. The caller closes it."""
         self.release()
@@ -61,9 +82,9 @@ class Setup:
         timing.run(llm.engine, Workload("warm-up", 8, 4, 2).requests(shape_of(llm.engine)), 2)
         return llm
 
-    def engine(self) -> Engine:
-        """The shared engine, ready to run."""
-        engine = self._loaded()
+    def engine(self, formats: Formats | None = None) -> Engine:
+        """The shared engine, ready to run. It is loaded anew if it has other formats."""
+        engine = self._loaded(formats or self.formats)
         if engine.is_suspended:
             gc.collect()  # frees whatever used the device while the engine was suspended
             engine.resume()
@@ -71,12 +92,13 @@ class Setup:
 
     def suspended_engine(self) -> Engine:
         """The shared engine, with only its weights on the device."""
-        engine = self._loaded()
+        engine = self._loaded(self.formats)
         engine.suspend("recompute", weights="keep")
         return engine
 
-    def _loaded(self) -> Engine:
-        self._shared = self._shared or self.load()
+    def _loaded(self, formats: Formats) -> Engine:
+        if self._shared is None or formats != self._shared_formats:
+            self._shared, self._shared_formats = self.load(**formats._asdict()), formats
         return self._shared.engine
 
     def release(self) -> None:
@@ -86,13 +108,14 @@ class Setup:
             self._shared.close()
             self._shared = None
 
-    def runs(self, workload: Workload) -> list[timing.Timing]:
+    def runs(self, workload: Workload, formats: Formats | None = None) -> list[timing.Timing]:
         """The repeats of a workload on the shared engine. They are run for the first suite that asks."""
-        if workload not in self._runs:
-            engine = self.engine()
+        key = workload, formats or self.formats
+        if key not in self._runs:
+            engine = self.engine(formats)
             requests = workload.requests(shape_of(engine))
-            self._runs[workload] = [timing.run(engine, requests, workload.concurrency) for _ in range(self.repeats)]
-        return self._runs[workload]
+            self._runs[key] = [timing.run(engine, requests, workload.running) for _ in range(self.repeats)]
+        return self._runs[key]
 
 
 def shape_of(engine: Engine) -> ModelShape:

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from loopserve.bench import standin_glue
 from loopserve.errors import ConfigError
 from loopserve.layers.attention import Attention
+from loopserve.layers.linear import Linear
 from loopserve.models.base import Model
 from loopserve.models.llama import Llama
 from loopserve.models.loop_spec import LoopSpec
@@ -52,6 +53,11 @@ def _glue(device: torch.device) -> ModuleType:
     from loopserve.bench import standin_kernels
 
     return standin_kernels
+
+
+def _apply(linear: Linear, inputs: Tensor) -> Tensor:
+    assert isinstance(linear.weight, Tensor)  # the suite refuses int8 weights
+    return functional.linear(inputs, linear.weight)
 
 
 class StandIn:
@@ -113,17 +119,17 @@ class StandIn:
         for loop_kv in self._kv:
             normed = standin_glue.rms(state, blocks[0].norm, model.core.eps)
             for (_, branch, residual), norm in zip(blocks, following_norms, strict=True):
-                inner = functional.linear(normed, branch.input.weight)
+                inner = _apply(branch.input, normed)
                 if isinstance(branch, Attention):
                     kv = loop_kv[branch.layer]
                     inner = self._attend(glue.rotate(inner, self._cos_sin, self._lengths, kv), kv, length).flatten(1)
                 else:
                     inner = glue.swiglu(inner)
-                added = functional.linear(inner, branch.output.weight)
+                added = _apply(branch.output, inner)
                 normed = glue.add_norm(state, added, residual.branch_norm, norm, model.core.eps)
             state = normed
         last = state.unflatten(0, (len(self._tokens), -1))[:, -1]
-        torch.argmax(functional.linear(last, model.head.weight), 1, out=self._newest)
+        torch.argmax(_apply(model.head, last), 1, out=self._newest)
         self._tokens.scatter_(1, self._lengths[:, None].long(), self._newest[:, None])
 
     def _attend(self, query: Tensor, kv: Tensor, length: int | None) -> Tensor:

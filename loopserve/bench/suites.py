@@ -1,5 +1,6 @@
 """One run of the benchmark: its suites, its conditions, and the targets that are shown beside its results."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,18 @@ from typing import Any
 
 import torch
 
-from loopserve.bench import baseline, comparisons, host, idle, serving, speculation, start, suspension, throughput
+from loopserve.bench import (
+    baseline,
+    beside_vllm,
+    comparisons,
+    host,
+    idle,
+    serving,
+    speculation,
+    start,
+    suspension,
+    throughput,
+)
 from loopserve.bench.floor import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
 from loopserve.bench.workloads import PRESETS, Workload
@@ -34,7 +46,10 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "start": start.second_start,
     "stand-in": baseline.stand_in,
     "transformers": baseline.transformers,
+    "int8": comparisons.int8,
+    "vllm": beside_vllm.beside_vllm,
 }
+SLOW_SUITES = ("int8", "vllm")
 
 _check = Checker(ConfigError)
 
@@ -49,11 +64,14 @@ _SHARES_OF_FLOOR: dict[object, float] = {
     ("long", 64): 0.83,
     ("context", 1): 0.70,
 }
+_INT8_SPEED_UPS: dict[object, float] = {("reasoning", 128, "int8 KV"): 1.45, ("short", 1, "int8 weights"): 1.25}
+_TIMES_VLLM_BEST: dict[object, float] = {("fewshot", 256, "full depth"): 1.4, ("long", 64, "full depth, int8 KV"): 1.25}
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """Expands "all", which leaves out the suites that start another process, run a baseline or need an Ouro."""
-    everything = [name for name in SUITES if name not in ("speculation", "http", "start", "stand-in", "transformers")]
+    """Expands "all", which leaves out the suites that are slow, start a process, run a baseline or need an Ouro."""
+    left_out = ("speculation", "http", "start", "stand-in", "transformers", *SLOW_SUITES)
+    everything = [name for name in SUITES if name not in left_out]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
 
@@ -70,6 +88,7 @@ def prepared(
     workloads: Sequence[str],
     concurrency: Sequence[int],
     repeats: int,
+    vllm_python: str = sys.executable,
 ) -> Iterator[tuple[Setup, Row]]:
     """The setup, and the conditions to report with its results."""
     config = EngineConfig(**options)
@@ -92,19 +111,21 @@ def prepared(
     with tempfile.TemporaryDirectory() as folder:
         model = {} if "model" in options else random_model(preset.shape, Path(folder))
         arguments = {"speculate": False, **options, **model, "dtype": dtype}
+        has_targets = device.type == "cuda" and preset_name == "gpu" and "model" not in options
+        narrowed = bool(workloads or concurrency)
+        setup = Setup(preset, arguments, device, ceilings, repeats, selected, has_targets, narrowed, vllm_python)
         conditions: Row = {
             "device": device_name(device),
             "model": str(options.get("model", preset.shape)),
             "weights": "random" if arguments.get("load_format") == "dummy" else "real",
             "exits": "replayed",
             "dtype": dtype,
+            **setup.formats._asdict(),
             "torch": str(torch.__version__),
             "read_gb_per_s": ceilings.bytes_per_second / 1e9,
             "matrix_tflops": ceilings.flops_per_second / 1e12,
             "repeats": repeats,
         }
-        has_targets = device.type == "cuda" and preset_name == "gpu" and "model" not in options
-        setup = Setup(preset, arguments, device, ceilings, repeats, selected, has_targets)
         try:
             yield setup, conditions
         finally:
@@ -119,6 +140,12 @@ def _with_target(suite: str, row: Row) -> Row:
             return _insert(row, "share_of_floor", "share_at_least", share)
         case "sharing":
             return _insert(row, "speed_up", "at_least", 1.15 if row["enable_prefix_caching"] == "True" else None)
+        case "int8":
+            speed_up = _INT8_SPEED_UPS.get((row["workload"], row["concurrency"], row["setting"]))
+            return _insert(row, "speed_up", "at_least", speed_up)
+        case "vllm":
+            times = _TIMES_VLLM_BEST.get((row["workload"], row["concurrency"], row["setting"]))
+            return _insert(row, "times_vllm_best", "at_least", times)
         case "stand-in":
             return _insert(row, "full_depth_speed_up", "at_least", 1.0)
         case "sampling":

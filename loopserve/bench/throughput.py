@@ -18,7 +18,7 @@ from loopserve.engine import Engine
 def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
     run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
-    floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.concurrency, setup.ceilings)
+    floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.running, setup.ceilings)
     decoding = sum(run.last_token) - sum(run.first_token)
     return {
         "workload": workload.name,
@@ -27,7 +27,7 @@ def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Tim
         "floor_tokens_per_s": run.tokens / floor,
         "share_of_floor": floor / run.seconds,
         "first_token_ms": 1e3 * median(run.first_token),
-        "ms_per_token": 1e3 * decoding / len(requests) / (workload.output - 1),
+        "ms_per_token": 1e3 * decoding / (run.tokens - len(requests)),
         "p99_request_s": float(np.percentile(run.last_token, 99)),
         "eager_ticks": sum(run.eager_ticks for run in runs),
     }
@@ -63,5 +63,5 @@ def families(setup: Setup) -> Iterator[Row]:
             with tempfile.TemporaryDirectory() as folder, setup.load(**random_model(shape, Path(folder))) as llm:
                 for workload in workloads:
                     requests = workload.requests(shape_of(llm.engine))
-                    runs = [timing.run(llm.engine, requests, workload.concurrency) for _ in range(setup.repeats)]
+                    runs = [timing.run(llm.engine, requests, workload.running) for _ in range(setup.repeats)]
                     yield {"shape": shape, **_row(setup, llm.engine, workload, runs)}

@@ -24,33 +24,46 @@ class Workload:
     output: int
     concurrency: int
     waves: int = 2
-    """The number of requests, as a multiple of the concurrency."""
+    """The number of prompts, as a multiple of the concurrency."""
     n: int = 1
     """Samples per prompt. Above 1 they are drawn at temperature 1 and top-p 0.95; otherwise decoding is greedy."""
     mix: tuple[float, ...] = EXIT_MIX
     """The shares of tokens that exit after each of the last loops."""
+    shared: int = 0
+    """How many of the prompt's first tokens all requests have in common."""
+    longest_output: int | None = None
+    """If set, the outputs' lengths are spread evenly from `output` to this, in a random order."""
+
+    @property
+    def running(self) -> int:
+        """The requests that are submitted at once."""
+        return self.concurrency * self.n
 
     def at(self, *concurrencies: int) -> list[Self]:
         return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
 
     def requests(self, shape: ModelShape, seed: int = 0) -> list[Request]:
+        """Each sample is a request of its own, because the samples of one request would share an exit trace."""
         random = np.random.default_rng(seed)
         depths = np.maximum(shape.num_loops - np.arange(len(self.mix))[::-1], 1)
-        return [
-            (
-                random.integers(shape.vocab_size, size=self.prompt).tolist(),
-                SamplingParams(
-                    n=self.n,
+        lengths = np.linspace(self.output, self.longest_output or self.output, self.concurrency * self.waves)
+        if self.longest_output:
+            random.shuffle(lengths)
+        prefix = random.integers(shape.vocab_size, size=self.shared).tolist()
+        requests: list[Request] = []
+        for length in lengths.round().astype(int).tolist():
+            prompt = prefix + random.integers(shape.vocab_size, size=self.prompt - self.shared).tolist()
+            for _ in range(self.n):
+                params = SamplingParams(
                     temperature=1 if self.n > 1 else 0,
                     top_p=0.95 if self.n > 1 else 1,
-                    seed=index,
-                    max_tokens=self.output,
+                    seed=len(requests),
+                    max_tokens=length,
                     ignore_eos=True,
-                    exit_trace=random.choice(depths, self.output, p=self.mix).tolist(),
-                ),
-            )
-            for index in range(self.concurrency * self.waves)
-        ]
+                    exit_trace=random.choice(depths, length, p=self.mix).tolist(),
+                )
+                requests.append((prompt, params))
+        return requests
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,8 @@ PRESETS = {
             *_LONG.at(32, 64),
             Workload("rollout", 512, 256, 16, waves=1, n=8),
             Workload("context", 16384, 256, 1, waves=1),
+            Workload("fewshot", 1024 + 64, 128, 256, waves=1, shared=1024),
+            Workload("reasoning", 128, 512, 128, waves=1, longest_output=2560),
         ],
         families={
             "huginn-0125": [_FULL, replace(_FULL, name="1 to 32 loops", waves=1, mix=(1 / 32,) * 32)],
@@ -102,7 +117,13 @@ PRESETS = {
     ),
     "cpu": Preset(
         shape="ouro-small",
-        throughput=[*_SMALL_SHORT.at(1, 16), _SMALL_LONG, Workload("rollout", 32, 16, 2, waves=1, n=4)],
+        throughput=[
+            *_SMALL_SHORT.at(1, 16),
+            _SMALL_LONG,
+            Workload("rollout", 32, 16, 2, waves=1, n=4),
+            Workload("fewshot", 64 + 8, 8, 8, waves=1, shared=64),
+            Workload("reasoning", 8, 8, 4, waves=1, longest_output=40),
+        ],
         families={"granite-4.0-h-350m": [_SMALL_FULL]},
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         capped=Workload("capped", 8, 48, 8, waves=1),

@@ -1,6 +1,8 @@
 """`loopserve bench`."""
 
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +11,7 @@ from rich import box
 from rich.table import Table
 
 from loopserve.cli.options import EngineFlags, with_flags
-from loopserve.cli.terminal import Terminal, busy, visible
+from loopserve.cli.terminal import InputError, Terminal, busy, note, visible
 
 if TYPE_CHECKING:
     from loopserve.bench.setup import Row
@@ -22,7 +24,8 @@ def bench(
         list[str] | None,
         typer.Option(
             help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, all of those, speculation, http, start, stand-in or transformers. Can be repeated.",
+            "suspend, all of those, speculation, http, start, int8, vllm, stand-in or transformers. "
+            "Can be repeated.",
             metavar="NAME",
         ),
     ] = None,
@@ -39,19 +42,29 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is shown.", metavar="N")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.", metavar="FILE")] = None,
+    vllm_python: Annotated[
+        str | None, typer.Option(help="The Python that has vLLM, for its suite. Default: this one.", metavar="FILE")
+    ] = None,
 ) -> None:
     """Measure speed against the floor that this machine's ceilings set.
 
     Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace. Speculation
     is off unless asked for, since the floor is that of plain decoding.
     """
-    from loopserve.bench.suites import measure, prepared, suite_names
+    from loopserve.bench.suites import SLOW_SUITES, measure, prepared, suite_names
+    from loopserve.bench.vllm_process import require_vllm
 
     names, terminal = suite_names(suite or ["throughput"]), Terminal(stderr=as_json)
     if output is not None:
         output.touch()  # an unwritable file is refused before the work
-    with prepared(engine.arguments(), preset, workload or [], concurrency or [], repeats) as (setup, conditions):
-        terminal.line(", ".join(f"{_heading(name)} {_cell(name, value)}" for name, value in conditions.items()))
+    python = vllm_python or sys.executable
+    if "vllm" in names:
+        require_vllm(python)
+    elif vllm_python is not None:
+        raise InputError("--vllm-python is only for --suite vllm")
+    selection = preset, workload or [], concurrency or []
+    with prepared(engine.arguments(), *selection, repeats, python) as (setup, conditions):
+        terminal.line(_as_line(conditions))
         results: dict[str, object] = {"conditions": conditions}
 
         def save() -> None:
@@ -62,14 +75,29 @@ def bench(
             rows: list[Row] = []
             results[name] = rows
             save()
-            with busy(f"Measuring {name}"):
-                for row in measure(name, setup):
-                    rows.append(row)
-                    save()  # row by row, so that a run that is cut short keeps what it has
+            for row in _with_spinner(f"Measuring {name}", measure(name, setup)):
+                rows.append(row)
+                save()  # row by row, so that a run that is cut short keeps what it has
+                if name in SLOW_SUITES:
+                    note(_as_line(row))
             if rows and not as_json:
                 _show(terminal, name, rows)
     if as_json:
         typer.echo(json.dumps(results, indent=2))
+
+
+def _with_spinner(message: str, rows: "Iterator[Row]") -> "Iterator[Row]":
+    """The spinner is gone whenever a row is handed on, so that the row can be printed."""
+    while True:
+        with busy(message):
+            row = next(rows, None)
+        if row is None:
+            return
+        yield row
+
+
+def _as_line(row: "Row") -> str:
+    return ", ".join(f"{_heading(name)} {_cell(name, value)}" for name, value in row.items() if value is not None)
 
 
 def _heading(name: str) -> str:
