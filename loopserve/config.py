@@ -63,6 +63,19 @@ def _dtype(value: object) -> object:
     return value
 
 
+def _quantization(value: object) -> object:
+    if value != "int8":
+        wanted = 'None or "int8", which needs no calibration (an FP8 checkpoint loads with either)'
+        raise _check.refuse("quantization", wanted, value)
+    return value
+
+
+def _kv_cache_dtype(value: object) -> object:
+    if value not in ("auto", "int8"):
+        raise _check.refuse("kv_cache_dtype", '"auto" or "int8", which is as small as fp8 and more accurate', value)
+    return value
+
+
 @vllm_arguments.takes_vllm_arguments(vllm_arguments.ENGINE, UnknownOptionError)
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -81,6 +94,12 @@ class EngineConfig:
     )
     device: Any = setting("auto", "auto, cpu, cuda or cuda:N; for ranks, also a list such as cuda:2,cuda:0.", "NAME")
     dtype: Any = setting("auto", "auto, bfloat16, float16 or float32.", "NAME", check=_dtype)
+    quantization: str | None = setting(
+        None, "int8 stores the layers' weight matrices in 8 bits.", "NAME", check=_quantization
+    )
+    kv_cache_dtype: str = setting(
+        "auto", "auto stores KV in the model's dtype, and int8 in 8 bits.", "NAME", check=_kv_cache_dtype
+    )
     max_num_seqs: int = setting(256, "Samples that run at once.", "N", low=1, high=16384)
     max_model_len: int | None = setting(None, "Tokens in a prompt and its answer together.", "N", low=2)
     max_num_batched_tokens: int = setting(
@@ -146,6 +165,8 @@ class EngineOptions(TypedDict, total=False):
     hf_overrides: Mapping[str, Any] | None
     device: "str | torch.device"
     dtype: "str | torch.dtype"
+    quantization: str | None
+    kv_cache_dtype: str
     max_num_seqs: int
     max_model_len: int | None
     max_num_batched_tokens: int

@@ -37,7 +37,7 @@ ENGINE: Table = {
     **ENGINE_SWITCHES,
     **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
     **dict.fromkeys(("max_cudagraph_capture_size", "max_logprobs", "max_seq_len_to_capture", "swap_space")),
-    **dict.fromkeys(("quantization", "speculative_config", "tokenizer", "tokenizer_revision"), ()),
+    **dict.fromkeys(("speculative_config", "tokenizer", "tokenizer_revision"), ()),
     **dict.fromkeys(("guided_decoding_backend", "max_log_len", "num_scheduler_steps", "uvicorn_log_level")),
     **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
     "chat_template_content_format": ("auto", "string"),
@@ -45,7 +45,6 @@ ENGINE: Table = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
-    "kv_cache_dtype": ("auto",),
     "model_impl": ("auto", "vllm", "transformers"),
     "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
     "runner": ("auto", "generate"),
@@ -73,7 +72,9 @@ _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "
 _UNSET: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager", "seed"), (None,)),
     **dict.fromkeys(("max_num_batched_tokens", "max_num_seqs"), (None,)),
+    "kv_cache_dtype": (None,),
     "max_model_len": (-1, "auto"),
+    "quantization": ("None",),
 }
 """Options that loopserve has too, with vLLM's ways to ask for the default."""
 

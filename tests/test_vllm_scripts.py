@@ -74,7 +74,7 @@ def test_a_serve_command_is_read(monkeypatch, capsys):
         with pytest.raises(SystemExit):
             main(["serve", "demo", *flags.split(), *more.split()])
     assert seen == [EngineConfig(max_model_len=99, seed=3, generation_config="auto")]
-    assert "quantization is not supported" in capsys.readouterr().err
+    assert 'quantization must be None or "int8"' in capsys.readouterr().err
 
 
 def test_vllms_ways_to_ask_for_a_default():

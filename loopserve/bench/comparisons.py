@@ -9,7 +9,7 @@ from loopserve.bench import timing
 from loopserve.bench.setup import Formats, Row, Setup, shape_of
 from loopserve.bench.workloads import CAPPED_SHARE, Workload
 
-_INT8 = {"int8 KV": Formats(kv_cache_dtype="int8"), "int8 weights": Formats(quantization="int8")}
+INT8 = {"int8 KV": Formats(kv_cache_dtype="int8"), "int8 weights": Formats(quantization="int8")}
 
 
 def _compare(
@@ -75,11 +75,11 @@ def int8(setup: Setup) -> Iterator[Row]:
     Otherwise each gets the workload that it is for: KV limits `reasoning`, and the weights limit a lone request.
     """
     workloads = list(filter(setup.selected, setup.preset.throughput))
-    chosen = dict.fromkeys(_INT8, workloads)
+    chosen = dict.fromkeys(INT8, workloads)
     if not setup.narrowed:
         chosen = {"int8 KV": [each for each in workloads if each.name == "reasoning"], "int8 weights": setup.short[:1]}
     plain = [each for each in workloads if any(each in own for own in chosen.values())]
-    for setting, formats in {setup.options["dtype"]: Formats(), **_INT8}.items():
+    for setting, formats in {setup.options["dtype"]: Formats(), **INT8}.items():
         for workload in chosen.get(setting, plain):
             runs = setup.runs(workload, formats)
             rate = median(run.rate for run in runs)

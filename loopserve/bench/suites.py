@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from loopserve.bench import (
+    accuracy,
     baseline,
     beside_vllm,
     comparisons,
@@ -47,9 +48,10 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "stand-in": baseline.stand_in,
     "transformers": baseline.transformers,
     "int8": comparisons.int8,
+    "accuracy": accuracy.accuracy,
     "vllm": beside_vllm.beside_vllm,
 }
-SLOW_SUITES = ("int8", "vllm")
+SLOW_SUITES = ("int8", "accuracy", "vllm")
 
 _check = Checker(ConfigError)
 

@@ -12,7 +12,7 @@ from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
 from loopserve.engine.generation_config import sampling_defaults
-from loopserve.engine.log import ThroughputLog, log_start
+from loopserve.engine.log import ThroughputLog, log_start, warn_of_key_peak
 from loopserve.engine.output_processor import process_outputs
 from loopserve.engine.protocol import ModelInfo, NamedTensors
 from loopserve.engine.request import Request
@@ -48,6 +48,14 @@ class Engine(BaseEngine):
         self.device: torch.device = worker.platform.device
         self.dtype: torch.dtype = worker.dtype
         log_start(config, self.info, worker)
+        self._keys_are_suspect = False
+        self._check_keys()
+
+    def _check_keys(self) -> None:
+        """Warn once if int8 KV does not suit the weights."""
+        if self.worker.kv_cache.int8 and self.weights_complete and not self._keys_are_suspect:
+            with self._platform.active():
+                self._keys_are_suspect = warn_of_key_peak(max(self.executor.call("spec.key_peak")))
 
     def _advance(self, before_wait: Callable[[], None] | None = None) -> None:
         """The step: fill the device's queue, then wait for its oldest tick."""
@@ -127,6 +135,7 @@ class Engine(BaseEngine):
         self.resume([WEIGHTS])
         with self._platform.trace("update_weights"):
             self.updater.write(update)
+        self._check_keys()
 
     @property
     def weights_complete(self) -> bool:

@@ -1,4 +1,4 @@
-"""The engine's line at the start, and its periodic line on throughput."""
+"""The engine's lines at the start, and its periodic line on throughput."""
 
 import logging
 import time
@@ -11,6 +11,7 @@ from loopserve.worker.platform import has_nvidia_gpu, why_no_gpu
 from loopserve.worker.worker import Worker
 
 INTERVAL_SECONDS = 10.0
+MAX_KEY_PEAK = 16
 
 _log = logging.getLogger("loopserve.engine")
 
@@ -32,6 +33,17 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
         f" Memory allows {slots} samples and {rows} prefill rows at once." if is_reduced else "",
         f" No GPU is used, because {reason}." if reason else "",
     )
+
+
+def warn_of_key_peak(peak: float) -> bool:
+    """Returns whether it has warned."""
+    if peak > MAX_KEY_PEAK:
+        _log.warning(
+            "A few channels of this model's keys are about %.0f times the others, which leaves those few levels in "
+            'int8. Measure the loss with `loopserve bench --suite accuracy`, or use kv_cache_dtype="auto".',
+            peak,
+        )
+    return peak > MAX_KEY_PEAK
 
 
 class ThroughputLog:

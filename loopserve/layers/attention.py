@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from loopserve.config import ModelShape
 from loopserve.layers.block import Branch
 from loopserve.ops import Ops, QkvWeights
 from loopserve.ops.state import DeviceState
@@ -28,3 +30,14 @@ class Attention(Branch):
         ops.project_qkv(state, QkvWeights(self.input.weight, self.bias, self.head_norms, self.eps), self.layer)
         ops.attend(state, metadata, self.layer, self.scale)
         return state.attended
+
+    def key_peak(self, norm: Tensor, shape: ModelShape) -> float:
+        """The largest channel in a head of K over its median one, as estimated from the weights."""
+        keys = slice(shape.query_size, shape.query_size + shape.key_size)
+        squares = (self.input.rows(keys.start, keys.stop) * norm).square().sum(1)
+        if self.bias is not None:
+            squares += self.bias[keys].float().square()
+        squares = squares.view(-1, shape.head_dim)
+        if self.head_norms is not None:
+            squares *= self.head_norms[1].float().square()
+        return float((squares.amax(1) / squares.median(1).values.clamp_min(torch.finfo().tiny)).max().sqrt())

@@ -1,53 +1,86 @@
 """The one owner of the format of weight matrices. Other layers hand `Linear.weight` to the GEMM kernels unread."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from loopserve.config import ModelShape
-from loopserve.layers.weights import Target, WeightMap
+from loopserve.layers.weights import Target, WeightMap, gate_up_rows, qkv_rows
+from loopserve.ops import Int8Matrix, Matrix
+from loopserve.ops.limits import PANEL
+from loopserve.ops.reference.int8 import quantize, widen_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Target(Target):
+    """Quantises a tensor as it is stored. `view` has the index in `matrix` of each of its rows."""
+
+    matrix: Int8Matrix
+    dtype: torch.dtype
+
+    def store(self, tensor: Tensor) -> None:
+        panels, scales = self.matrix.panels, self.matrix.scales
+        rows = self.view.flatten().to(panels.device)
+        # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
+        panels[rows // PANEL, :, rows % PANEL], scales[rows] = quantize(
+            tensor.reshape(self.shape).to(panels.device, self.dtype)
+        )
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor
-    """[output, input], in the model's dtype. Storing it as tiles changes the speed by less than 2%."""
+    weight: Matrix
+    """[output, input]. In 16 bits, storing it as tiles changes the speed by less than 2%."""
 
     @property
     def elements(self) -> int:
-        return self.weight.numel()
+        return prod(self.weight.shape)
 
     @property
     def nbytes(self) -> int:
         return self.weight.nbytes
 
+    def rows(self, start: int, stop: int) -> Tensor:
+        """The weights of some outputs, in float32."""
+        if isinstance(self.weight, Int8Matrix):
+            return widen_rows(self.weight, start, stop, torch.float32)
+        return self.weight[start:stop].float()
+
     @classmethod
     def plain(cls, weights: WeightMap, name: str, outputs: int, inputs: int) -> Self:
-        linear = cls._empty(weights, outputs, inputs)
-        weights.map(name, linear.weight)
-        return linear
+        return cls._named(weights, outputs, inputs, lambda rows: {name: rows})
+
+    @classmethod
+    def head(cls, weights: WeightMap, name: str, outputs: int, inputs: int) -> Self:
+        """Never quantised: it is read once for a token and not once for a loop, and its errors go into the logits."""
+        return cls(weights.tensor(name, outputs, inputs))
 
     @classmethod
     def qkv(cls, weights: WeightMap, names: str, shape: ModelShape) -> Self:
         """The Q, K and V projections as one matrix. `names` has a {} for q, k and v."""
-        linear = cls._empty(weights, sum(shape.qkv_sizes), shape.hidden_size)
-        weights.map_qkv(names, linear.weight, shape.qkv_sizes, shape.head_dim)
-        return linear
+        return cls._named(weights, sum(shape.qkv_sizes), shape.hidden_size, lambda rows: qkv_rows(rows, names, shape))
 
     @classmethod
     def gate_up(cls, weights: WeightMap, names: str | tuple[str, str], shape: ModelShape) -> Self:
-        """From two tensors, or one that stacks them. Gate and up rows alternate, so a GEMM tile has both halves."""
-        inner, width = shape.intermediate_size, shape.hidden_size
-        linear = cls._empty(weights, 2 * inner, width)
-        halves = linear.weight.view(inner, 2, width).transpose(0, 1)
-        if isinstance(names, str):
-            weights.targets[names] = Target((2 * inner, width), halves)
-        else:
-            for name, half in zip(names, halves, strict=True):
-                weights.map(name, half)
-        return linear
+        outputs = 2 * shape.intermediate_size
+        return cls._named(weights, outputs, shape.hidden_size, lambda rows: gate_up_rows(rows, names))
 
     @classmethod
-    def _empty(cls, weights: WeightMap, outputs: int, inputs: int) -> Self:
-        return cls(weights.allocate(outputs, inputs))
+    def _named(
+        cls, weights: WeightMap, outputs: int, inputs: int, views: Callable[[Tensor], Mapping[str, Tensor]]
+    ) -> Self:
+        """`views` divides the first dimension of a tensor among the checkpoint's names."""
+        if not weights.int8:
+            weights.map_rows(views(weight := weights.allocate(outputs, inputs)), inputs)
+            return cls(weight)
+        matrix = Int8Matrix(
+            weights.allocate(-(-outputs // PANEL), inputs, PANEL, dtype=torch.int8),
+            weights.allocate(outputs, dtype=torch.float32),
+        )
+        for name, rows in views(torch.arange(outputs, device="cpu")).items():
+            weights.targets[name] = Int8Target((rows.numel(), inputs), rows, matrix=matrix, dtype=weights.dtype)
+        return cls(matrix)

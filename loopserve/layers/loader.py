@@ -83,7 +83,8 @@ class WeightLoader:
 
     def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(device)
-        for name, (shape, _, noise) in self.targets.items():
-            mean, spread = noise or (Noise(1, 0.1) if len(shape) == 1 else Noise(0, shape[-1] ** -0.5))
+        for name, target in self.targets.items():
+            shape = target.shape
+            mean, spread = target.noise or (Noise(1, 0.1) if len(shape) == 1 else Noise(0, shape[-1] ** -0.5))
             generator.manual_seed(zlib.crc32(name.encode(), seed))
             yield name, torch.randn(shape, generator=generator, dtype=torch.float32, device=device) * spread + mean

@@ -15,6 +15,8 @@ from loopserve.ops.state import DeviceState
 
 @dataclass(frozen=True)
 class GatedMlp(Branch):
+    bias: Tensor | None = None  # of gate and up
+
     @classmethod
     def named(cls, weights: WeightMap, gate_up: str | tuple[str, str], down: str, shape: ModelShape) -> Self:
         return cls(
@@ -23,5 +25,5 @@ class GatedMlp(Branch):
         )
 
     def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
-        ops.swiglu(state, self.input.weight)
+        ops.swiglu(state, self.input.weight, self.bias)
         return state.inner

@@ -1,10 +1,14 @@
 """Allocates a model's weights, and maps each tensor name of a checkpoint to its place among them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+
+from loopserve.config import ModelShape
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -24,7 +28,8 @@ class Noise(NamedTuple):
 BIAS = Noise(0, 0.1)
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     """Where a checkpoint tensor of `shape` is stored. `view` has the same elements in the same order."""
 
     shape: tuple[int, ...]
@@ -37,8 +42,9 @@ class Target(NamedTuple):
 
 
 class WeightMap:
-    def __init__(self, allocate: Allocate, dtype: torch.dtype) -> None:
-        self._allocate, self.dtype = allocate, dtype
+    def __init__(self, allocate: Allocate, dtype: torch.dtype, int8: bool = False) -> None:
+        """With `int8`, `Linear` stores the layers' matrices in 8 bits."""
+        self._allocate, self.dtype, self.int8 = allocate, dtype, int8
         self.targets: dict[str, Target] = {}
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -50,22 +56,28 @@ class WeightMap:
         self.targets[name] = Target(shape, self.allocate(*shape, dtype=dtype), noise)
         return self.targets[name].view
 
-    def map(self, name: str, view: Tensor, noise: Noise | None = None) -> None:
-        self.targets[name] = Target(tuple(view.shape), view, noise)
+    def map_rows(self, views: Mapping[str, Tensor], *columns: int, noise: Noise | None = None) -> None:
+        """Name some rows of a fused matrix, or without `columns` of a vector. A view may have split its rows."""
+        for name, view in views.items():
+            self.targets[name] = Target((view.numel() // prod(columns), *columns), view, noise)
 
-    def map_rotary(self, name: str, view: Tensor, head_dim: int, noise: Noise | None = None) -> None:
-        """Store channel i of each head next to channel i + head_dim / 2, which RoPE pairs it with.
 
-        Q and K are reordered alike, so their dot products do not change.
-        """
-        paired = view.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2)
-        self.targets[name] = Target(tuple(view.shape), paired, noise)
+def rotary_rows(rows: Tensor, head_dim: int) -> Tensor:
+    """A view that stores channel i of each head next to channel i + head_dim / 2, which RoPE pairs it with.
 
-    def map_qkv(
-        self, names: str, fused: Tensor, sizes: Sequence[int], head_dim: int, noise: Noise | None = None
-    ) -> None:
-        """`names` has a {} for q, k and v, whose rows `fused` stacks."""
-        q, k, v = fused.split(list(sizes))
-        self.map_rotary(names.format("q"), q, head_dim, noise)
-        self.map_rotary(names.format("k"), k, head_dim, noise)
-        self.map(names.format("v"), v, noise)
+    Q and K are reordered alike, so their dot products do not change.
+    """
+    return torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2)
+
+
+def qkv_rows(fused: Tensor, names: str, shape: ModelShape) -> dict[str, Tensor]:
+    """`names` has a {} for q, k and v, whose rows `fused` stacks."""
+    q, k, v = fused.split(list(shape.qkv_sizes))
+    views = rotary_rows(q, shape.head_dim), rotary_rows(k, shape.head_dim), v
+    return dict(zip(map(names.format, "qkv"), views, strict=True))
+
+
+def gate_up_rows(fused: Tensor, names: str | tuple[str, str]) -> dict[str, Tensor]:
+    """From two tensors, or one that stacks them. Gate and up rows alternate, so a GEMM tile has both halves."""
+    halves = fused.unflatten(0, (-1, 2)).transpose(0, 1)
+    return {names: halves} if isinstance(names, str) else dict(zip(names, halves, strict=True))

@@ -1,6 +1,6 @@
 """Pre-norm attention and SwiGLU layers under Llama's names, run once per loop. Families override what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -22,7 +22,7 @@ from loopserve.layers.block import Block, Branch, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.rope import Rope, YarnScaling
-from loopserve.layers.weights import Noise, WeightMap, on_meta
+from loopserve.layers.weights import BIAS, Noise, WeightMap, gate_up_rows, on_meta, qkv_rows
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.ops import Residual
@@ -45,6 +45,8 @@ class Decoder(Model):
 
     embedding_scale = logit_scale = 1.0
     norms_each_loop = rotates = True
+    biased: Collection[str] = ()
+    """A layer's projections that have a bias. Q stands for K and V too, and gate for up."""
     exit_rule = ExitRule.NONE
     shard = Shard()
     _first_layer = 0
@@ -124,12 +126,15 @@ class Decoder(Model):
         shape, blocks = self.shape, []
         for layer in range(self.depth):
             prefix = f"model.layers.{self._first_layer + layer}."
-            for name, branch in (
-                (prefix + "input_layernorm", self._mixer(weights, prefix, layer)),
-                (prefix + "post_attention_layernorm", self._mlp(weights, prefix)),
+            for name, branch, last in (
+                (prefix + "input_layernorm", self._mixer(weights, prefix, layer), "self_attn.o_proj"),
+                (prefix + "post_attention_layernorm", self._mlp(weights, prefix), "mlp.down_proj"),
             ):
-                norm = weights.tensor(name + ".weight", shape.hidden_size)
-                blocks.append(Block(norm, branch, self._residual(weights, name)))
+                norm, residual = weights.tensor(name + ".weight", shape.hidden_size), self._residual(weights, name)
+                if last in self.biased:
+                    bias = weights.tensor(f"{prefix}{last}.bias", shape.hidden_size, noise=BIAS)
+                    residual = residual._replace(bias=bias)
+                blocks.append(Block(norm, branch, residual))
         ends = weights if self.shard.is_driver else WeightMap(on_meta, weights.dtype)  # other ranks never read them
         matrix = shape.vocab_size, shape.hidden_size
         embedding = ends.tensor("model.embed_tokens.weight", *matrix, noise=None if self.tied else Noise(0, 1))
@@ -142,7 +147,7 @@ class Decoder(Model):
             core=Stack(blocks, self.eps),
             norm=ends.tensor("model.norm.weight", shape.hidden_size),
             norms_each_loop=self.norms_each_loop,
-            head=Linear(embedding) if self.tied else Linear.plain(ends, "lm_head.weight", *matrix),
+            head=Linear(embedding) if self.tied else Linear.head(ends, "lm_head.weight", *matrix),
             logit_scale=self.logit_scale,
             exit_rule=self.exit_rule,
             gate=self._gate(ends),
@@ -155,11 +160,20 @@ class Decoder(Model):
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
         scale = self.attention_scale * (self.rope.score_scale if self.rotates else 1)
-        return Attention(Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, scale)
+        bias = None
+        if "self_attn.q_proj" in self.biased:
+            bias = weights.allocate(sum(self.shape.qkv_sizes))
+            weights.map_rows(qkv_rows(bias, prefix + "{}_proj.bias", self.shape), noise=BIAS)
+        return Attention(Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, scale, bias)
 
     def _mlp(self, weights: WeightMap, prefix: str) -> Branch:
-        gate, up, down = (f"{prefix}mlp.{part}_proj.weight" for part in ("gate", "up", "down"))
-        return GatedMlp.named(weights, (gate, up), down, self.shape)
+        gate, up, down = (f"{prefix}mlp.{part}_proj." for part in ("gate", "up", "down"))
+        mlp = GatedMlp.named(weights, (gate + "weight", up + "weight"), down + "weight", self.shape)
+        if "mlp.gate_proj" not in self.biased:
+            return mlp
+        bias = weights.allocate(2 * self.shape.intermediate_size)
+        weights.map_rows(gate_up_rows(bias, (gate + "bias", up + "bias")), noise=BIAS)
+        return replace(mlp, bias=bias)
 
     def _residual(self, weights: WeightMap, norm: str) -> Residual:
         """How the block whose norm has this name adds its branch."""

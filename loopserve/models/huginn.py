@@ -104,7 +104,7 @@ class Huginn(Model):
                 first_state_spread=self._spread,
             ),
             norm=weights.tensor("transformer.ln_f.weight", width),
-            head=Linear(embedding) if self._tied else Linear.plain(weights, "lm_head.weight", vocab, width),
+            head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", vocab, width),
             exit_rule=ExitRule.STATE_CHANGE,
         )
 

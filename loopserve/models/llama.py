@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from loopserve.checkpoint.config import Neutral, flag
 from loopserve.models.decoder import Decoder
 
 
@@ -14,7 +15,13 @@ class Llama(Decoder):
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
     }
+    neutral: ClassVar[Neutral] = {**Decoder.neutral, "attention_bias": (False, True), "mlp_bias": (False, True)}
     reads_window: ClassVar[bool] = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config, loops=1)
+        self.biased = self._read_biases(config)
+
+    def _read_biases(self, config: Mapping[str, Any]) -> list[str]:
+        attention = ["self_attn.q_proj", "self_attn.o_proj"] * flag(config, "attention_bias")
+        return attention + ["mlp.gate_proj", "mlp.down_proj"] * flag(config, "mlp_bias")

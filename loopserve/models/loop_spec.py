@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from loopserve.config import ModelShape, Shard
+from loopserve.layers.attention import Attention
 from loopserve.layers.block import Metadata, Stack
 from loopserve.layers.linear import Linear
 from loopserve.ops import Ops, Residual
@@ -63,6 +64,12 @@ class LoopSpec:
     @property
     def outer_linears(self) -> list[Linear]:
         return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
+
+    def key_peak(self) -> float:
+        """The largest `Attention.key_peak`."""
+        stacks = [self.core, *((self.outer.prelude, self.outer.coda) if self.outer else ())]
+        blocks = (block for stack in stacks for block in stack.blocks)
+        return max((own.key_peak(norm, self.shape) for norm, own, _ in blocks if isinstance(own, Attention)), default=0)
 
     def start_loop(self, ops: Ops, state: DeviceState) -> tuple[DeviceState, Metadata]:
         """Fill `residual` and `normed`. Returns the state of the rows that are due for the core, and its metadata."""

@@ -5,28 +5,49 @@ outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from loopserve.ops.state import DeviceState, ExitRule, Stage
 
 
+@dataclass(frozen=True)
+class Int8Matrix:
+    """A weight matrix in 8 bits. The weight of output `o` is `panels[o // PANEL, :, o % PANEL] * scales[o]`."""
+
+    panels: Tensor  # [panel, input, output within the panel]
+    scales: Tensor  # float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.scales), self.panels.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels.nbytes + self.scales.nbytes
+
+
+Matrix: TypeAlias = Tensor | Int8Matrix  # [output, input]
+
+
 class QkvWeights(NamedTuple):
     """From a normed state to Q, K and V, whose rows `weight` stacks."""
 
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None  # for Q and K, or for all three
     head_norms: Tensor | None = None  # [Q or K, channel], applied before RoPE
     eps: float = 0.0
 
 
 class Residual(NamedTuple):
-    """How a branch joins the residual stream: `sum_norm(residual + branch_scale * branch_norm(branch))`."""
+    """How a branch joins the residual stream: `sum_norm(residual + branch_scale * branch_norm(branch + bias))`."""
 
     branch_norm: Tensor | None = None
     branch_scale: float = 1.0
     sum_norm: Tensor | None = None
+    bias: Tensor | None = None  # of the branch's last GEMM, added here so that several ranks add it once
 
 
 class MambaWeights(NamedTuple):
@@ -79,18 +100,21 @@ class Ops(Protocol):
         """
 
     def project_qkv(self, state: DeviceState, projection: QkvWeights, layer: int) -> None:
-        """The QKV GEMM, with RoPE on adjacent channels. Q goes to `query`, and K and V to the row's record."""
+        """The QKV GEMM, with RoPE on adjacent channels. Q goes to `query`, and K and V to the row's record.
+
+        In an int8 pool, each head of K and of V is scaled so that its largest channel is 127.
+        """
 
     def attend(self, state: DeviceState, plan: Any, layer: int, scale: float) -> None:
         """Causal attention over the records that the page table names, into `attended`."""
 
-    def linear(self, state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+    def linear(self, state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
         """`out = x @ weight.T` for the first `count` rows."""
 
-    def swiglu(self, state: DeviceState, weight: Tensor) -> None:
-        """`inner = silu(gate) * up`, where the rows of `weight` alternate gate and up."""
+    def swiglu(self, state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
+        """`inner = silu(gate) * up`, where the rows of `weight` and `bias` alternate gate and up."""
 
-    def project_branch(self, state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+    def project_branch(self, state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
         """`branch = x @ weight.T`, maybe as split-K partial sums, which `export_branch` and `add_norm` can read.
 
         `following` is a matrix that will be read soon, and may be prefetched.

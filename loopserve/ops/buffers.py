@@ -47,7 +47,7 @@ def declarations(owner: type) -> Iterator[tuple[str, Buffer]]:
     """The buffers that a class declares, by dotted name. A `Buffer` on a tuple of tensors holds for each of them."""
     for name, annotation in owner.__annotations__.items():
         kind, *notes = get_args(annotation) or (annotation,)
-        if kind is torch.Tensor and notes:
+        if notes and isinstance(notes[0], Buffer) and kind is torch.Tensor:
             yield name, notes[0]
         elif hasattr(kind, "_fields"):
             own = [(field, notes[0]) for field in kind._fields] if notes else declarations(kind)

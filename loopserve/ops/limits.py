@@ -10,10 +10,12 @@ RESULT_WORDS = 5 + 2 * MAX_LOGPROBS  # of one logit row in the report
 # attention.
 PROMPT_TILE = 64
 
-# Split-KV decode attention cuts a row into parts by its own length alone, which keeps it batch-invariant.
-MAX_PARTS = 16
+# Split-KV decode attention cuts a row into parts by its own length alone, which keeps it batch-invariant. A part's
+# span is the least power of two that MAX_PARTS allows, so rows of different lengths have the same bounds and can share.
+MAX_PARTS = 32
 MIN_SPAN = 256  # positions in a part
 UPCOMING_PARTS = 8  # parts whose records the QKV GEMM may prefetch into L2
 
+PANEL = 16  # outputs of an int8 matrix that are stored side by side, as one warp's tensor core instruction takes them
 MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
 FIRST_STATE_CUT = 3  # standard deviations at which the noise of `init_state` is truncated

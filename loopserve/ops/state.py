@@ -179,14 +179,22 @@ class TickReport(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """Split-KV decode attention: the work list of the rows' parts, and where their results are combined."""
+    """Split-KV decode attention: the work list of the rows' parts, and where their results are combined.
 
-    row: Annotated[Tensor, Buffer("parts")]
+    Rows that have the same records in a part share one entry of the list, so that their KV is read once.
+    """
+
+    row: Annotated[Tensor, Buffer("parts")]  # one of the rows that have this part
     order: Annotated[Tensor, Buffer("parts")]  # its index within its row
     length: Annotated[Tensor, Buffer("parts")]  # copied from its row, like the next, to save a dependent read
     table_start: Annotated[Tensor, Buffer("parts")]
-    output: Annotated[Tensor, Buffer("parts num_heads head_dim", float32)]
-    weight: Annotated[Tensor, Buffer("parts num_heads", float32)]  # the log2 of the part's softmax mass
+    size: Annotated[Tensor, Buffer("parts")]  # how many rows have it
+    first_member: Annotated[Tensor, Buffer("parts")]  # where they start in `members`, if there are several
+    members: Annotated[Tensor, Buffer("row_parts rows")]  # for each order, the rows sorted by that part's records
+    is_shared: Annotated[Tensor, Buffer("rows row_parts")]
+    shared: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # shared entries listed so far; 0 between ticks
+    output: Annotated[Tensor, Buffer("rows row_parts num_heads head_dim", float32)]
+    weight: Annotated[Tensor, Buffer("rows row_parts num_heads", float32)]  # the log2 of the part's softmax mass
     arrived: Annotated[Tensor, Buffer("rows num_kv_heads", fate=Fate.ZEROED)]  # finished parts; 0 between kernels
     dealt: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # tasks that blocks have taken; 0 between kernels
     upcoming: Annotated[Tensor, Buffer("upcoming")]  # records that the QKV GEMM prefetches into L2, or -1
@@ -223,6 +231,7 @@ class DeviceState:
     window: int  # the largest draft window
 
     pool: Tensor  # the KV of all records, in the format of `layers.kv_cache`
+    pool_scales: Tensor | None  # of an int8 pool
     report: TickReport  # views of the buffer that goes to the host
 
     # The tick's rows.
@@ -266,6 +275,8 @@ class DeviceState:
     normed: Annotated[Tensor, Buffer("rows hidden_size", None)]
     branch: Annotated[Tensor, Buffer("splits rows hidden_size", float32)]  # a branch's output, as split-K partial sums
     query: Annotated[Tensor, Buffer("rows query_size", None)]
+    new_kv: Annotated[Tensor, Buffer("rows new_kv_size", None)]  # K and V on their way to an int8 pool
+    row_index: Annotated[Tensor, Buffer("rows", fate=Fate.ZEROED)]  # and then filled with 0, 1, 2, ...
     attended: Annotated[Tensor, Buffer("rows query_size", None)]
     inner: Annotated[Tensor, Buffer("rows intermediate_size", None)]
     logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]

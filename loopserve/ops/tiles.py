@@ -83,6 +83,11 @@ def for_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: Spli
     return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, tma, persistent, prefetch)
 
 
+def decode_queries(group: int) -> int:
+    """The query heads in a tile of decode attention. A row has `group`, and rows that share KV fill the rest."""
+    return max(16, 1 << (group - 1).bit_length(), min(32, 4 << (group - 1).bit_length()))
+
+
 class AttentionTile(NamedTuple):
     width: int
     stages: int

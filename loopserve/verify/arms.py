@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.verify import evidence
 from loopserve.verify.cases import Case
 from loopserve.verify.evidence import Evidence
@@ -53,6 +54,9 @@ _LOOPS = Need(lambda facts: facts.loops > 1, "the model has one loop")
 _GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model has one loop, or no exit rule")
 _ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
 _SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")
+_LONG_SHARING = Need(
+    lambda facts: facts.shares_prefixes and facts.longest_prompt > MIN_SPAN, "no prefix is long enough to be read once"
+)
 _TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
 _SPECULATION = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
 
@@ -89,6 +93,13 @@ ARMS = (
     Arm("trace", takes=lambda case: case.params.exit_trace, shows=evidence.REPLAYED, needs=_LOOPS),
     Arm("cold-cache", cache="cold", shows=evidence.COLD, needs=_SHARING),
     Arm("warm-cache", cache="warm", shows=evidence.WARM, needs=_SHARING),
+    Arm(
+        "shared-prefix",
+        takes=lambda case: len(case.prompt) > MIN_SPAN,
+        shows=evidence.READ_ONCE,
+        needs=_LONG_SHARING,
+        cache="cold",
+    ),
     Arm("cancellations", cache="cold", cancels=True, shows=evidence.CANCELLED),
     Arm("text-stops", concurrency=16, takes=lambda case: case.params.stop, shows=evidence.TEXT_STOP, needs=_TEXT),
     Arm("token-stops", concurrency=16, takes=lambda case: case.params.stop_token_ids, shows=evidence.TOKEN_STOP),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from loopserve.engine import Engine
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.outputs import CompletionOutput
 from loopserve.verify.load import Observed
 
@@ -54,6 +55,10 @@ COLD = Evidence(
 WARM = Evidence(
     lambda seen: any(output.num_cached_tokens == len(case.prompt) - 1 for case, output in seen.outputs[:1]),
     "the first prompt was not in the prefix cache",
+)
+READ_ONCE = Evidence(
+    lambda seen: seen.most_running > 1 and any(output.num_cached_tokens >= MIN_SPAN for _, output in seen.outputs),
+    "no requests ran together on a long shared prefix",
 )
 PREEMPTED = Evidence(lambda seen: seen.work.preemptions, "nothing was preempted")
 DRAFTED = Evidence(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loopserve.config import DRAFT_ROWS, EngineConfig, Shard
 from loopserve.layers.weights import Allocate
-from loopserve.ops import Ops
+from loopserve.ops import Matrix, Ops
 from loopserve.ops.state import DeviceState
 from loopserve.worker.communicator import Communicator, Link, Links
 from loopserve.worker.memory import BumpAllocator, TorchRegion, measure
@@ -86,7 +86,7 @@ class _TensorParallelOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def project_branch(self, state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+    def project_branch(self, state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
         own = self._own[: state.bucket.rows]
         terms = self._terms.view(-1)[: len(self._terms) * own.numel()]
         self._ops.project_branch(state, x, weight, following)

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from loopserve.config import Capacity, EngineConfig, ModelShape
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
@@ -38,7 +36,7 @@ def widest_window(config: EngineConfig, shape: ModelShape, platform: Platform) -
 
 
 def plan_capacity(
-    config: EngineConfig, kv_cache: KVCache, dtype: torch.dtype, platform: Platform, held: int, reserved: int = 0
+    config: EngineConfig, kv_cache: KVCache, platform: Platform, held: int, reserved: int = 0
 ) -> Capacity:
     """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
     shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
@@ -72,7 +70,7 @@ def plan_capacity(
         return capacity
 
     def left_for_kv(capacity: Capacity) -> int:
-        buffers = measure(lambda allocate: Workspace(allocate, shape, capacity, dtype, record_bytes))
+        buffers = measure(lambda allocate: Workspace(allocate, kv_cache, capacity))
         return platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
 
     for _ in range(MOST_HALVINGS):  # on a small card, the default batch's buffers would crowd out the KV

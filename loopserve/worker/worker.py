@@ -5,6 +5,7 @@ The executor calls the same methods on every rank, inside `Platform.active`. Arg
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from loopserve.config import Capacity, EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import WeightLoader
-from loopserve.layers.weights import Allocate, WeightMap, on_meta
+from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
 from loopserve.worker.communicator import Communicator, Rendezvous
@@ -63,7 +64,7 @@ class Worker:
         model.build(self._whole_model)
         if config.ranks > 1:
             model.narrow(self.shard)
-        self.kv_cache = KVCache(model.shape, self.dtype)
+        self.kv_cache = KVCache(model.shape, self.dtype, int8=config.kv_cache_dtype == "int8")
         self.communicator: Communicator | None = None
         self.staged: dict[str, Tensor] = {}
         self._regions: list[Region] = []
@@ -76,9 +77,10 @@ class Worker:
     def load_weights(self) -> dict[str, Any]:
         """Returns the fields of the `Capacity` that fits beside them."""
         config, platform, model = self.config, self.platform, self.model
-        size = measure(lambda allocate: model.build(WeightMap(allocate, self.dtype)))
+        weight_map = partial(WeightMap, dtype=self.dtype, int8=config.quantization == "int8")
+        size = measure(lambda allocate: model.build(weight_map(allocate)))
         platform.empty_cache()
-        weights = WeightMap(BumpAllocator(self._region(size).data), self.dtype)
+        weights = weight_map(BumpAllocator(self._region(size).data))
         self.spec = model.build(weights)
         self.loader = WeightLoader(self._whole_model.targets, model.aliases, weights.targets, self.shard.tp_rank)
         written: set[str] = set()
@@ -88,20 +90,17 @@ class Worker:
         del tensor
         platform.empty_cache()
         reserved = exchange_bytes(config, model.shape.hidden_size) if self.communicator else 0
-        return vars(plan_capacity(config, self.kv_cache, self.dtype, platform, size, reserved))
+        return vars(plan_capacity(config, self.kv_cache, platform, size, reserved))
 
     def allocate(self, fields: Mapping[str, Any]) -> None:
         """Take the memory for this `Capacity`, and compile the kernels. Only the graphs are then missing."""
         self.capacity = capacity = Capacity(**fields)
-
-        def workspace(allocate: Allocate) -> Workspace:
-            return Workspace(allocate, self.model.shape, capacity, self.dtype, self.kv_cache.record_bytes)
-
+        workspace = partial(Workspace, kv_cache=self.kv_cache, capacity=capacity)
         work = self._region(measure(workspace))
         kv = self._region((capacity.records + 1) * self.kv_cache.record_bytes)
         self.regions = Regions(self._regions[0], kv, work)
-        buffers, pool = workspace(BumpAllocator(work.data)), self.kv_cache.pool(kv.data)
-        self.runner = ModelRunner(self.config, self.platform, self.spec, buffers, pool, self.communicator)
+        buffers = workspace(BumpAllocator(work.data))
+        self.runner = ModelRunner(self.config, self.platform, self.spec, buffers, kv.data, self.communicator)
         self.offloader = Offloader(self.platform, self.regions, self.runner, self.kv_cache.records(kv.data))
         self.runner.compile()
         self.runner.initialise()

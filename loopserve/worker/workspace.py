@@ -7,8 +7,9 @@ from typing import Annotated, Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from loopserve.config import Capacity, ModelShape
+from loopserve.config import Capacity
 from loopserve.errors import ConfigError
+from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
@@ -32,9 +33,10 @@ class Transfers(NamedTuple):
 DECLARED = dict([*declarations(DeviceState), *((f"transfers.{name}", own) for name, own in declarations(Transfers))])
 
 
-def buffer_sizes(shape: ModelShape, capacity: Capacity, record_bytes: int) -> dict[str, int]:
+def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
     """The names that a buffer's shape can use."""
-    mamba = shape.mamba
+    shape, mamba, record_bytes = kv_cache.shape, kv_cache.shape.mamba, kv_cache.record_bytes
+    row_parts = min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN))
     model = "hidden_size intermediate_size vocab_size num_heads num_kv_heads head_dim query_size"
     engine = "slots positions loops rows records_per_row decode_positions"
     return {
@@ -49,7 +51,9 @@ def buffer_sizes(shape: ModelShape, capacity: Capacity, record_bytes: int) -> di
         "stop_width": limits.STOP_WIDTH,
         "bias_width": MAX_LOGIT_BIAS,
         "allowed_width": MAX_ALLOWED_TOKEN_IDS,
-        "parts": capacity.rows * min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN)),
+        "new_kv_size": 2 * shape.key_size * kv_cache.int8,
+        "row_parts": row_parts,
+        "parts": capacity.rows * row_parts,
         "upcoming": limits.UPCOMING_PARTS * limits.MIN_SPAN,
         "run_bounds": capacity.rows + 1,
         "mamba_layers": mamba.layers,
@@ -87,11 +91,9 @@ def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 class Workspace:
-    def __init__(
-        self, allocate: Allocate, shape: ModelShape, capacity: Capacity, dtype: torch.dtype, record_bytes: int
-    ) -> None:
-        self.capacity, self._has_coda = capacity, bool(shape.prelude)
-        sizes = buffer_sizes(shape, capacity, record_bytes)
+    def __init__(self, allocate: Allocate, kv_cache: KVCache, capacity: Capacity) -> None:
+        self.capacity, self._kv_cache = capacity, kv_cache
+        sizes = buffer_sizes(kv_cache, capacity)
         writable = {name: own for name, own in DECLARED.items() if own.host_writes}
         uploaded = sizes | {"slots": 1, "positions": capacity.upload_positions}  # the scheduler keeps within this
         most_words = sum(
@@ -107,13 +109,14 @@ class Workspace:
         padded = dict(zip(writable, self.words.split(lengths), strict=True))
         self.buffers: dict[str, Tensor] = {}
         for name, own in DECLARED.items():
-            size, kind = _shape(own, sizes), own.dtype or dtype
+            size, kind = _shape(own, sizes), own.dtype or kv_cache.dtype
             self.buffers[name] = (
                 padded[name][: prod(size)].view(kind).view(size) if own.host_writes else allocate(size, kind)
             )
         self.transfers: Transfers = self._group(Transfers, "transfers")
 
     def device_state(self, pool: Tensor, processed_logprobs: bool = False, seed: int = 0) -> DeviceState:
+        """`pool` is the KV pool's bytes."""
         declared: dict[str, Any] = {}
         for name in dict.fromkeys(name.partition(".")[0] for name, _ in declarations(DeviceState)):
             annotation = DeviceState.__annotations__[name]
@@ -122,11 +125,12 @@ class Workspace:
         return DeviceState(
             bucket=Bucket(self.capacity.rows, prompts=True),
             copies_kv=self.capacity.copies_kv,
-            has_coda=self._has_coda,
+            has_coda=bool(self._kv_cache.shape.prelude),
             processed_logprobs=processed_logprobs,
             seed=seed,
             window=self.capacity.window,
-            pool=pool,
+            pool=self._kv_cache.pool(pool),
+            pool_scales=self._kv_cache.scales(pool),
             report=view_report(self.transfers.report, self.capacity),
             **declared,
         )
@@ -146,6 +150,7 @@ class Workspace:
             if own.fate is Fate.ZEROED:
                 self.buffers[name].zero_()
         self.buffers["frequencies"].copy_(frequencies)
+        torch.arange(self.capacity.rows, out=self.buffers["row_index"])
 
     def saved_views(self, lengths: Mapping[int, int], prefill_rows: int) -> Iterator[Tensor]:
         """What an offload must save, given the positions that each used slot can reach and the used prefill rows."""

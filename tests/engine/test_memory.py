@@ -37,8 +37,8 @@ def nanbeige_on(monkeypatch, total, **options):
     model = model_from_config(SHAPES["nanbeige-4.2-3b"])
     held = measure(lambda allocate: model.build(WeightMap(allocate, torch.bfloat16)))
     kv_cache, gpu = KVCache(model.shape, torch.bfloat16), card(monkeypatch, total, total - held - GIB // 2)
-    capacity = plan_capacity(EngineConfig(**options), kv_cache, torch.bfloat16, gpu, held)
-    work = measure(lambda allocate: Workspace(allocate, model.shape, capacity, torch.bfloat16, kv_cache.record_bytes))
+    capacity = plan_capacity(EngineConfig(**options), kv_cache, gpu, held)
+    work = measure(lambda allocate: Workspace(allocate, kv_cache, capacity))
     return capacity, held + work + capacity.records * kv_cache.record_bytes
 
 

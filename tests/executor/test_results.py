@@ -26,6 +26,31 @@ def test_each_family_shards(make_group, make_llm, model):
         assert_same(output, wanted)
 
 
+def test_biases_are_added_once_among_ranks(make_group, make_llm, tiny_llama):
+    options = {"load_format": "dummy", "hf_overrides": {"attention_bias": True, "mlp_bias": True}}
+    (output,) = make_group(TP2_PP2, tiny_llama, **options).generate(PROMPT, endless(5))
+    assert_same(output, make_llm(tiny_llama, **options).generate(PROMPT, endless(5))[0])
+
+
+def test_int8_has_one_result_on_several_ranks_and_through_an_update(make_group, make_llm):
+    """A pipeline equals one device. Tensor ranks scale their own slices, so their result is their own."""
+    formats, prompts, params = (
+        {"kv_cache_dtype": "int8", "quantization": "int8"},
+        [PROMPT, "1+2=", PROMPT[:9]],
+        endless(6),
+    )
+    with make_group(PP2, **formats) as llm:
+        for pair in zip(llm.generate(prompts, params), make_llm(**formats).generate(prompts, params), strict=True):
+            assert_same(*pair)
+    llm = make_group(TP2_PP2, **formats)
+    alone = [llm.generate(prompt, params)[0] for prompt in prompts]
+    llm.engine.suspend("recompute", weights="discard")
+    llm.engine.update_weights(DEMO)
+    llm.engine.resume()
+    for pair in zip(llm.generate(prompts, params), alone, strict=True):
+        assert_same(*pair)
+
+
 @pytest.mark.parametrize(("layout", "layers"), [((1, 4), [2, 1, 1, 1]), ((4, 1), [5] * 4)], ids=["pp4", "tp4"])
 def test_four_stages_of_uneven_depth_and_four_tensor_ranks(make_group, make_llm, layout, layers):
     changes = {"num_hidden_layers": 5, "layer_types": None, "tie_word_embeddings": True}

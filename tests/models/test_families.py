@@ -19,6 +19,8 @@ CASES = {
     "llama 3": ("llama", SIZES | {"rope_parameters": LLAMA_3}),
     "qwen2": ("qwen2", SIZES | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", SIZES),
+    "qwen3 with biases": ("qwen3", SIZES | {"attention_bias": True}),
+    "llama with biases": ("llama", SIZES | {"attention_bias": True, "mlp_bias": True}),
     "qwen3 with wide heads": ("qwen3", SIZES | {"head_dim": 32}),
     "granite": ("granitemoehybrid", GRANITE | {"tie_word_embeddings": True}),
     "granite with rope": (
@@ -94,7 +96,7 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
         ("nanbeige", {"enable_hyper_connection": True}, "enable_hyper_connection"),
         ("nanbeige", {"emb_neighbor_num": 4}, "emb_neighbor_num"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
-        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("nanbeige", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
     ],
 )

@@ -82,7 +82,7 @@ def test_dummy_weights_are_seeded_and_need_only_the_config(make_llm, folder):
 def test_a_laptops_memory_leaves_room_for_kv(monkeypatch, name):
     monkeypatch.setattr("loopserve.worker.platform.available_host_memory", lambda: 6 * 2**30)
     capacity = plan_capacity(
-        EngineConfig(), KVCache(model_from_config(SHAPES[name]).shape, torch.float32), torch.float32, Platform(), 0
+        EngineConfig(), KVCache(model_from_config(SHAPES[name]).shape, torch.float32), Platform(), 0
     )
     assert capacity.positions > 1024 and capacity.slots > 16
 

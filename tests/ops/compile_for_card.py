@@ -1,6 +1,6 @@
 """Compiles a tick for a card that is not here, and prints each kernel's shared memory as JSON.
 
-python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE ROWS...
+python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE[,int8] ROWS...
 """
 
 import json
@@ -24,7 +24,7 @@ from loopserve.ops.cuda import build, decode
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
-from loopserve.ops.triton import attention, gemm, mamba, rowwise
+from loopserve.ops.triton import attention, gemm, heads, mamba, rowwise
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers
@@ -55,20 +55,20 @@ def static_shared_bytes(kernel):
     return int(re.search(r"SHARED:(\d+)", usage)[1]) - 1024
 
 
-def compile_ticks(config, capability, dtype, row_counts):
+def compile_ticks(config, capability, dtype, int8, row_counts):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, mamba, gemm, rowwise):
+    for module in (attention, mamba, gemm, heads, rowwise):
         module.gpu_info = lambda _: CARDS[capability]
 
     model = model_from_config(config)
-    spec = model.build(WeightMap(allocate, dtype))
+    spec = model.build(WeightMap(allocate, dtype, int8))
     window = widest_window(EngineConfig(), model.shape, CudaPlatform)
     capacity = Capacity(slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window)
-    workspace, pool = allocate_state(allocate, model.shape, capacity, dtype)
+    workspace, pool = allocate_state(allocate, model.shape, capacity, dtype, int8)
     state, platform = workspace.device_state(pool), Platform()
     platform.ops = kernels
     parts = spec, PinnedBuffers(platform, workspace, 1, "mapped", True), Exchange(None, spec.shard, workspace, state)
@@ -87,4 +87,6 @@ def compile_ticks(config, capability, dtype, row_counts):
 
 if __name__ == "__main__":
     shape, capability, dtype, *row_counts = sys.argv[1:]
-    print(json.dumps(compile_ticks(SHAPES[shape], int(capability), getattr(torch, dtype), list(map(int, row_counts)))))
+    dtype, _, int8 = dtype.partition(",")
+    formats = getattr(torch, dtype), bool(int8)
+    print(json.dumps(compile_ticks(SHAPES[shape], int(capability), *formats, list(map(int, row_counts)))))

@@ -7,6 +7,7 @@ ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.cuda.empty_cache()  # other test processes share the card
 
 
 @pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])

@@ -5,6 +5,7 @@ import torch
 
 from loopserve.ops import QkvWeights, reference
 from loopserve.ops.limits import PROMPT_TILE
+from loopserve.ops.reference.int8 import quantize
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
 from tests.ops.twins import (
@@ -24,12 +25,17 @@ from tests.ops.twins import (
 pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]
 
 REAL = {"num_heads": 16, "num_kv_heads": 16, "head_dim": 128}
+each_format = pytest.mark.parametrize("int8", [False, True], ids=["16 bits", "int8"])
 
 
 def fill_page_tables(state, lengths, first_record=1):
     """Give depth 2 of each slot scattered records, with noise in layer 1. The rest of the pool stays NaN."""
     records = first_record + torch.randperm(len(state.pool) - first_record, device=DEVICE)[: sum(lengths)]
-    state.pool[records, 1] = noise(len(records), *state.pool.shape[2:], dtype=state.pool.dtype)
+    kv = noise(len(records), *state.pool.shape[2:], dtype=state.query.dtype)
+    if state.pool_scales is None:
+        state.pool[records, 1] = kv
+    else:
+        state.pool[records, 1], state.pool_scales[records, 1] = quantize(kv * (0.2 + torch.rand_like(kv[..., :1])))
     for slot, own in enumerate(records.split(lengths)):
         put(state.page_table[slot, 2], own)
 
@@ -60,9 +66,10 @@ def attend(ops, state):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [{}, {"num_heads": 2, "head_dim": 16}], ids=["grouped 24", "single 16"])
-def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
+@each_format
+def test_decode_and_prompt_rows_in_one_batch(dtype, heads, int8):
     lengths = [1, 64, 600, 150, 3]
-    state = junk_state(dtype, slots=5, prefill_rows=100, positions=600, records=900, **heads)
+    state = junk_state(dtype, slots=5, prefill_rows=100, positions=600, records=900, int8=int8, **heads)
     fill_page_tables(state, lengths)
     count = set_rows(state, [(0, 0), (1, 63), (1, -1), (2, 599), (2, 256)], [(3, 70, 150), (4, 0, 3)])
     state.query[:count].normal_()
@@ -84,9 +91,10 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_real_sizes(dtype, heads):
+@each_format
+def test_real_sizes(dtype, heads, int8):
     lengths = [17, 256, 257, 4097, 9000, 1500]
-    state = junk_state(dtype, slots=6, prefill_rows=1100, positions=9000, records=16000, **heads)
+    state = junk_state(dtype, slots=6, prefill_rows=1100, positions=9000, records=16000, int8=int8, **heads)
     fill_page_tables(state, lengths)
     count = set_rows(state, [(slot, length - 1) for slot, length in enumerate(lengths[:5])], [(5, 477, 1500)])
     state.query[:count].normal_()
@@ -95,8 +103,9 @@ def test_real_sizes(dtype, heads):
 
 
 @pytest.mark.gpu
-def test_attention_is_invariant_to_the_batch_and_the_chunk():
-    state = junk_state(torch.bfloat16, slots=2, prefill_rows=1000, positions=1000, records=2000, **REAL)
+@each_format
+def test_attention_is_invariant_to_the_batch_and_the_chunk(int8):
+    state = junk_state(torch.bfloat16, slots=2, prefill_rows=1000, positions=1000, records=2000, int8=int8, **REAL)
     fill_page_tables(state, [1000, 1000])
     queries = noise(1000, 2048, dtype=torch.bfloat16)
 
@@ -124,9 +133,10 @@ def test_attention_is_invariant_to_the_batch_and_the_chunk():
         (32, 3000, {"num_heads": 15, "num_kv_heads": 15, "head_dim": 96}),
     ],
 )
-def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest, heads):
+@each_format
+def test_a_row_has_the_same_bits_whichever_block_takes_it(rows, longest, heads, int8):
     """The cases range from less than one task for each block to dozens, most of which are scheduled dynamically."""
-    state = junk_state(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, **heads)
+    state = junk_state(torch.bfloat16, slots=rows, positions=longest, records=rows * longest, int8=int8, **heads)
     lengths = torch.randint(1, longest, (rows,)).tolist()
     fill_page_tables(state, lengths)
     queries = noise(rows, state.query.shape[1], dtype=torch.bfloat16)
@@ -157,9 +167,10 @@ def test_the_prefetch_list_has_the_records_after_attentions_first_parts(monkeypa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoding", [0, 1])
-def test_attention_reads_no_record_before_the_qkv_gemm_has_written_it(decoding):
+@each_format
+def test_attention_reads_no_record_before_the_qkv_gemm_has_written_it(decoding, int8):
     """With PDL, attention starts while the GEMM runs. Rebuilt rows read many new records, and a decode row one."""
-    state = junk_state(torch.bfloat16, positions=400, records=500, hidden_size=2048, **REAL)
+    state = junk_state(torch.bfloat16, positions=400, records=500, hidden_size=2048, int8=int8, **REAL)
     fill_page_tables(state, [200, 200])
     count = set_rows(state, [(0, position) for position in range(199 if decoding else 150, 200)], [(1, 190, 200)])
     state.counts.decoding.fill_(decoding)
@@ -169,7 +180,7 @@ def test_attention_reads_no_record_before_the_qkv_gemm_has_written_it(decoding):
     kernels.rotary(sized)
     kernels.plan_attention(sized)
     for _ in range(3):
-        state.pool[state.rows.record[:count], 1] = state.query[:count] = torch.nan
+        (state.pool_scales if int8 else state.pool)[state.rows.record[:count], 1] = state.query[:count] = torch.nan
         torch.cuda._sleep(10**7)  # so that both kernels are queued before either starts
         kernels.project_qkv(sized, QkvWeights(weight), 1)
         kernels.attend(sized, None, 1, 0.11)

@@ -10,6 +10,7 @@ from tests.ops.twins import (
     DTYPES,
     MARKS,
     ON_GPU,
+    as_int8,
     compare,
     in_bucket,
     junk_state,
@@ -37,6 +38,7 @@ CASES += [  # sizes that no tile divides
     for rows, bucket in ((3, 4), (130, 192), (600, 768))
 ]
 cases = pytest.mark.parametrize(("dtype", "count", "bucket", "sizes"), CASES)
+each_format = pytest.mark.parametrize("stored", [lambda weight: weight, as_int8], ids=["16 bits", "int8"])
 
 
 def with_rows(dtype, count, bucket, sizes):
@@ -52,29 +54,52 @@ def with_rows(dtype, count, bucket, sizes):
 
 @cases
 @pytest.mark.usefixtures("each_kernel")
-def test_gemms(dtype, count, bucket, sizes):
+@each_format
+def test_gemms(dtype, count, bucket, sizes, stored):
     state = with_rows(dtype, count, bucket, sizes)
     width, inner = state.normed.shape[1], state.inner.shape[1]
     qkv = noise(state.query.shape[1] + state.pool[0, 0].numel(), width, dtype=dtype, scale=0.1)
     gate_up, head = noise(2 * inner, width, dtype=dtype, scale=0.1), noise(state.logits.shape[1], width, dtype=dtype)
     bias, head_norms = noise(len(qkv), dtype=dtype), noise(2, state.pool.shape[-1], dtype=dtype)
     of_q_and_k = bias[: -state.pool[0, 0, 1].numel()]
+    gate_up_bias, (qkv, gate_up, head) = noise(2 * inner, dtype=dtype), map(stored, (qkv, gate_up, head))
     compare(state, lambda ops: ops.rotary(state))
     for extras in ((), (bias,), (of_q_and_k,), (None, head_norms, 1e-6)):
         compare(state, lambda ops, extras=extras: ops.project_qkv(state, QkvWeights(qkv, *extras), 1))
     compare(state, lambda ops: ops.swiglu(state, gate_up))
+    compare(state, lambda ops: ops.swiglu(state, gate_up, gate_up_bias))
     compare(state, lambda ops: ops.linear(state, state.normed, head, state.logits, state.counts.computed))
     assert state.pool[state.rows.record[:count], 1].isfinite().all()
     assert state.logits[:count].isfinite().all()
 
 
 @cases
-def test_norms_and_gate(dtype, count, bucket, sizes):
+@pytest.mark.usefixtures("each_kernel")
+def test_k_and_v_reach_an_int8_pool_within_half_a_step(dtype, count, bucket, sizes):
+    plain, state = with_rows(dtype, count, bucket, sizes), with_rows(dtype, count, bucket, sizes | {"int8": True})
+    state.normed[:], state.rows.position[:], state.rows.record[:] = plain.normed, plain.rows.position, plain.rows.record
+    state.frequencies[:], record = plain.frequencies, plain.rows.record[:count]
+    qkv = noise(state.query.shape[1] + state.pool[0, 0].numel(), state.normed.shape[1], dtype=dtype, scale=0.1)
+    qkv[-state.pool.shape[-1] :] = 0  # the last head of V
+    for extras in ((), (None, noise(2, state.pool.shape[-1], dtype=dtype), 1e-6)):
+        for own in (plain, state):
+            kernels.rotary(own)
+            kernels.project_qkv(own, QkvWeights(qkv, *extras), 1)
+        values, scales = state.pool[record, 1].float(), state.pool_scales[record, 1, ..., None]
+        assert ((values * scales - plain.pool[record, 1]).abs() <= 0.5001 * scales).all()
+        assert torch.equal(values.abs().amax(-1, keepdim=True), 127.0 * (scales > 0))
+        assert same_bits(state.query, plain.query)
+        assert state.pool_scales.isfinite().sum() == scales.numel()
+
+
+@cases
+@each_format
+def test_norms_and_gate(dtype, count, bucket, sizes, stored):
     state = with_rows(dtype, count, bucket, sizes)
     width = state.normed.shape[1]
     first, second, embedding = noise(width, dtype=dtype), noise(width, dtype=dtype), noise(70, width, dtype=dtype)
     gate, bias = noise(1, width), noise(1)
-    down = noise(width, state.inner.shape[1], dtype=dtype, scale=0.03)
+    down = stored(noise(width, state.inner.shape[1], dtype=dtype, scale=0.03))
 
     def end_branch(residual_rule, norm, to_hidden, ops):
         ops.project_branch(state, state.inner, down)
@@ -82,7 +107,7 @@ def test_norms_and_gate(dtype, count, bucket, sizes):
 
     for options in (
         (Residual(), second, False),
-        (Residual(branch_scale=0.3), None, True),
+        (Residual(branch_scale=0.3, bias=first), None, True),
         (Residual(sum_norm=first), None, False),
         (Residual(branch_norm=first), second, True),
     ):
@@ -140,17 +165,19 @@ def test_serial_and_parallel_split_k_add_their_spans_in_order(monkeypatch, dtype
 @pytest.mark.gpu
 @pytest.mark.parametrize("inner", [128, 200, 512])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inner):
+@each_format
+def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inner, stored):
     state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
-    assert same_bits(*split_k_sums(monkeypatch, state, noise(520, inner, dtype=dtype, scale=0.1)))
+    assert same_bits(*split_k_sums(monkeypatch, state, stored(noise(520, inner, dtype=dtype, scale=0.1))))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_gemms_are_batch_invariant(dtype, each_kernel):
+@each_format
+def test_gemms_are_batch_invariant(dtype, each_kernel, stored):
     state = with_rows(dtype, 2304, 2304, REAL)
     qkv, gate_up, down = (
-        noise(*shape, dtype=dtype, scale=0.03) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
+        stored(noise(*shape, dtype=dtype, scale=0.03)) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
     )
     kernels.rotary(state)
     normed = state.normed.clone()

@@ -43,6 +43,8 @@ def test_the_engine_runs_on_interpreted_kernels(make_llm, family, model):
     ("shape", "capability", "dtype", "limit", "rows"),
     [
         ("ouro-1.4b", 90, "bfloat16", 227, "1 128 2304"),
+        ("ouro-1.4b", 90, "bfloat16,int8", 227, "1 2304"),
+        ("ouro-1.4b", 89, "bfloat16,int8", 99, "1 2304"),
         ("ouro-1.4b", 100, "bfloat16", 227, "32"),
         ("ouro-1.4b", 89, "float16", 99, "1 128 2304"),
         ("ouro-1.4b", 80, "float32", 163, "1 128 2304"),
@@ -68,10 +70,11 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
 @pytest.mark.parametrize(("head", "heads", "rows"), [(128, 16, 64), (128, 16, 1), (96, 55, 64)])
-def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows):
+@pytest.mark.parametrize("int8", [False, True])
+def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows, int8):
     """With a cache hint, such a copy compiles without a warning and is an illegal instruction on the card."""
     card = GpuInfo(132, 227 * 1024, True, True)
-    kernel = decode._kernel(torch.bfloat16, head, heads, heads, 98304, 0.1, Bucket(rows, prompts=False), card)
+    kernel = decode._kernel(torch.bfloat16, int8, head, heads, heads, 98304, 32, 0.1, Bucket(rows, prompts=False), card)
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout
     targets = re.findall(r"LDGSTS\.\S* \[(.*?)\]", code)

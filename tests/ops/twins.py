@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from loopserve.config import Capacity, ModelShape
+from loopserve.layers.linear import Linear
+from loopserve.layers.weights import WeightMap
 from loopserve.ops import reference
 from loopserve.ops.state import Bucket, DeviceState
 from loopserve.worker.memory import BumpAllocator, measure
@@ -23,7 +25,17 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # 
 
 
 def junk_state(
-    dtype, *, slots=4, prefill_rows=80, positions=64, records=300, copies_kv=False, processed=False, window=1, **sizes
+    dtype,
+    *,
+    slots=4,
+    prefill_rows=80,
+    positions=64,
+    records=300,
+    copies_kv=False,
+    processed=False,
+    window=1,
+    int8=False,
+    **sizes,
 ):
     """A device state with no rows, and NaN or -1 in everything else."""
     defaults = {"vocab_size": 70, "hidden_size": 40, "intermediate_size": 56, "num_layers": 2, "num_heads": 4}
@@ -39,7 +51,7 @@ def junk_state(
         window=window,
     )
 
-    build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype)
+    build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype, int8=int8)
     workspace, pool = build(BumpAllocator(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
     workspace.initialise(torch.rand(shape.head_dim // 2))
     return workspace.device_state(pool, processed)
@@ -73,7 +85,7 @@ def compare(state, run, ignore=()):
     run(kernels)
     for name, view in named.items():
         scale = float(wanted[name].nan_to_num(0, 0, 0).abs().max()) if view.is_floating_point() else 0
-        tolerance = TOLERANCE[state.pool.dtype] * scale
+        tolerance = TOLERANCE[state.query.dtype] * scale
         torch.testing.assert_close(
             view, wanted[name], rtol=0, atol=tolerance, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
         )
@@ -86,6 +98,17 @@ def put(view, values):
 
 def noise(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def as_int8(weight):
+    weights = WeightMap(partial(junk, device=weight.device), weight.dtype, int8=True)
+    linear = Linear.plain(weights, "weight", *weight.shape)
+    weights.targets["weight"].store(weight)
+    return linear.weight
+
+
+def junk(shape, dtype, device):
+    return torch.full((*shape[:-1], shape[-1] * dtype.itemsize), JUNK, dtype=torch.uint8, device=device).view(dtype)
 
 
 def same_bits(a, b):

@@ -44,7 +44,14 @@ def assert_exact(report):
 
 
 def test_every_arm_passes_with_graphs_and_run_ahead(check):
-    assert_complete(check("simulated", context=96), skipped=set())
+    assert_complete(check("simulated", context=96), skipped={"shared-prefix"})
+
+
+def test_both_int8_formats_pass(check):
+    arms = "concurrency-16", "shared-prefix", "copy-states", "speculation", "chunk-7", "preemption"
+    report = check("simulated", *arms, context=300, options={"kv_cache_dtype": "int8", "quantization": "int8"})
+    assert_passed(report)
+    assert len(report.arms) == len(arms)
 
 
 def test_a_checkpoint_without_a_tokenizer_or_a_threshold_passes(check):
@@ -69,7 +76,7 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
 NO_EXIT_RULE = {"gate", "delayed-gate"}
 NO_SPECULATION = {"speculation", "speculation-copy"}
 ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
-NO_SHARING = {"cold-cache", "warm-cache", "n-samples"}
+NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix"}
 SKIPPED = {"huginn": NO_SPECULATION, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
 other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 
@@ -95,17 +102,19 @@ def test_every_family_is_exact_on_a_gpu(family, model):
 
 
 @pytest.mark.gpu
-def test_the_demo_is_exact_on_a_gpu():
-    report = verify(EngineConfig(model="demo", device="cuda", dtype="bfloat16"))
+@pytest.mark.parametrize("formats", [{}, {"kv_cache_dtype": "int8"}, {"quantization": "int8"}], ids=str)
+def test_the_demo_is_exact_on_a_gpu(formats):
+    report = verify(EngineConfig(model="demo", device="cuda", dtype="bfloat16", **formats))
     assert_complete(report, skipped=set())
     assert_exact(report)
 
 
 @pytest.mark.gpu
 @pytest.mark.whole_gpu
-def test_ouros_shape_is_exact_on_a_gpu(tmp_path):
+@pytest.mark.parametrize("formats", [{}, {"kv_cache_dtype": "int8", "quantization": "int8"}], ids=["16 bits", "int8"])
+def test_ouros_shape_is_exact_on_a_gpu(tmp_path, formats):
     (tmp_path / "config.json").write_text(json.dumps(OURO_1_4B))
     write_numbering_tokenizer(tmp_path, OURO_1_4B["vocab_size"])
-    report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16"))
+    report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16", **formats))
     assert_complete(report, skipped=set())
     assert_exact(report)

@@ -36,9 +36,10 @@ def _text(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def source(name: str, constants: Constants) -> str:
+def source(constants: Constants, *names: str) -> str:
+    """The files are joined, after common.cuh."""
     definitions = "".join(f"#define {key} {value}\n" for key, value in constants.items())
-    return definitions + _text("common.cuh") + f'#line 1 "{name}.cu"\n' + _text(f"{name}.cu")
+    return definitions + "".join(f'#line 1 "{name}"\n{_text(name)}' for name in ("common.cuh", *names))
 
 
 def binary(text: str) -> bytes:

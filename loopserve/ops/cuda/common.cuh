@@ -47,6 +47,7 @@ struct Ring {
   int stage = 0, phase = 0;
 
   INLINE Ring(u32 barriers) : barriers(barriers) {}
+  INLINE Ring(u32 barriers, u32 used) : barriers(barriers), stage(used % SIZE), phase(used / SIZE % 2) {}
   INLINE u32 full() const { return barriers + 16 * stage; }
   INLINE u32 empty() const { return full() + 8; }
   INLINE void wait_until_full() const { wait(full(), phase); }
@@ -75,6 +76,38 @@ INLINE float widen(u16 half) {
   float value;
   asm("cvt.f32." FLOAT " %0, %1;" : "=f"(value) : "h"(half));
   return value;
+}
+
+// Bytes 0 and 2 of a word, as signed numbers over WIDENED, in two 16-bit floats. Each byte becomes the low bits of a
+// float, which one exact multiply-add then moves. The conversion instructions run at a quarter of this rate.
+constexpr float WIDENED = 64;
+INLINE u32 widen_even(u32 bytes) {
+  constexpr bool BRAIN = FLOAT[0] == 'b';
+  constexpr u32 BITS = BRAIN ? 0x00800080 : 0x4C804C80;  // (byte + 128) * 2^-133, or 16 + (byte + 128) / 64
+  constexpr u32 GAIN = BRAIN ? 0x7F007F00 : 0x3C003C00, OFFSET = BRAIN ? 0xC000C000 : 0xCC80CC80;
+  asm("{ lop3.b32 %0, %0, 0x00FF00FF, %1, 0x6A; fma.rn." FLOAT "x2 %0, %0, %2, %3; }"
+      : "+r"(bytes)
+      : "r"(BITS), "r"(GAIN), "r"(OFFSET));
+  return bytes;
+}
+
+INLINE u32 widen_odd(u32 bytes) { return widen_even(bytes >> 8); }
+
+// Four matrices of 8 by 8 words of 16 bits. Each lane names a row, and gets two words of each matrix.
+template <bool TRANSPOSED>
+INLINE uint4 load_matrices(u32 address) {
+  uint4 a;
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+                 : "r"(address)
+                 : "memory");
+  return a;
 }
 
 INLINE float power_of_two(float x) {

@@ -1,151 +1,20 @@
-// Split-KV decode attention. A task is one part of one row, for all the query heads of one KV head.
+// Split-KV decode attention. A task is one part and one KV head, for all the rows that share that part: its members.
+// Each of their query heads is a column of the MMAs, and a column's sums do not depend on its neighbours.
 //
-// A task's positions go round-robin, in tiles of 16, to four pipelines (`pipe`). Each has a producer warp that loads K
-// and V into shared memory, from task to task without a pause, and a consumer warp that keeps its online softmax. One
-// more warp merges the four in a fixed order, so the result is batch-invariant. A tenth warp schedules the tasks.
-
-struct Operands {
-  const int *count, *decoding;
-  const int *row, *order, *length, *table_start;  // by part
-  const int* page_table;
-  const u16 *layer, *query;
-  u16* out;
-  float *outputs, *weights;
-  int* arrived;
-  u32* dealt;
-};
-
-constexpr int PIPES = 4, TILE = 16, ROUND = PIPES * TILE, GROUP = HEADS / KV_HEADS;
-constexpr int QUEUED = 2, STATIC_TASKS = 4, MANY_TASKS = 8;  // tasks for each block
-constexpr int PIECES = HEAD / 4;  // of 16 bytes, in a position's K and V
-constexpr int PITCH = (PIECES + 7) / 8 * 128;
-constexpr int PIPE_BYTES = STAGES * TILE * PITCH;
-constexpr int RESULT = HEAD + 4;  // a pipeline's sums for one query head, its highest score and its softmax mass
-constexpr int RESULTS = PIPES * PIPE_BYTES, TASKS = RESULTS + PIPES * GROUP * RESULT * 4;
-constexpr int BARRIERS = TASKS + QUEUED * 32, CONSUMERS = 2 * PIPES + 1;
+// A part's positions go round-robin, in tiles of 16, to four streams. Each stream has an online softmax of its own, and
+// the four are blended in a fixed order, so the result is batch-invariant. Four pipelines (`pipe`) bring the tiles. Each
+// has a producer warp that loads K and V into shared memory, from task to task without a pause.
+//
+// A consumer warp has eight columns. If a task has no more, each of the four takes one stream, and a ninth warp blends
+// them. In a wide task each takes its own columns through all the streams, and blends them itself, to the same bits.
+// The ninth warp also merges the parts of a row, and a tenth schedules the tasks.
 
 #define LOWEST __int_as_float(0xff800000)
 
-// Where a piece lies in its tile. The swizzle spreads a column over the banks. Padding would too, but copies that
-// straddle lines of shared memory cost 6% of the read rate.
-INLINE int place_of(int position, int piece) { return position * PITCH + 16 * (piece ^ position % 8); }
+constexpr int SLICES = HEAD / 16;
 
-struct alignas(16) Task {
-  int part, head, row, order, length, table_start;
-
-  INLINE int span() const { return max(cdiv(length, MAX_PARTS * 128) * 128, MIN_SPAN); }
-  INLINE int begin() const { return order * span(); }
-  INLINE int end() const { return min(length, begin() + span()); }
-};
-
-INLINE Task task_at(const Operands& operands, int index, int total) {
-  const int part = index / KV_HEADS, head = index % KV_HEADS;
-  if (index >= total) return Task{};
-  return Task{part, head, operands.row[part], operands.order[part], operands.length[part], operands.table_start[part]};
-}
-
-// A warp's view of this block's queue of tasks. A task of length 0 ends it.
-struct Tasks {
-  Ring<QUEUED> ring;
-
-  INLINE Task& place() const { return reinterpret_cast<Task*>(shared_memory + TASKS)[ring.stage]; }
-  INLINE Task next() {
-    ring.wait_until_full();
-    const Task task = place();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(ring.empty());
-    ring.advance();
-    return task;
-  }
-};
-
-// A block's first four tasks are assigned statically, and a lane reads each. Later ones go to whichever block asks
-// first, because multiprocessors get unequal shares of a full memory bus. If there are any, each block asks once in
-// vain, and the last request resets the counter. Scheduling the rows' short last parts at the end is no faster.
-INLINE void schedule(const Operands& operands, Tasks tasks, int total, int blocks) {
-  const int lane = threadIdx.x % 32, static_total = STATIC_TASKS * blocks;
-  Task own = task_at(operands, lane < STATIC_TASKS ? blockIdx.x + lane * blocks : total, total);
-  for (int nth = 0;; nth = min(nth + 1, STATIC_TASKS), tasks.ring.advance()) {
-    if (lane == nth) {
-      tasks.ring.wait_until_empty();
-      if (nth == STATIC_TASKS && total > static_total) {
-        wait_for_previous();
-        own = task_at(operands, static_total + atomicInc(operands.dealt, total - static_total + blocks - 1), total);
-      }
-      tasks.place() = own;
-      arrive(tasks.ring.full());
-    }
-    if (__shfl_sync(WARP, own.length, nth) == 0) return;
-  }
-}
-
-// The first pipeline has the most tiles, so the warps rotate through the pipelines from one task to the next.
-INLINE int pipe_of(int warp, int nth) { return (warp + nth) % PIPES; }
-
-// A pipeline's records for four rounds from `start`. Each half of a warp has one tile of `x` and one of `y`.
-INLINE int2 records_from(const Operands& operands, const Task& task, int start, int pipe) {
-  const int position = start + threadIdx.x % 32 / TILE * ROUND + pipe * TILE + threadIdx.x % TILE, end = task.end();
-  const int* table = operands.page_table + task.table_start;
-  return make_int2(position < end ? table[position] : 0, position + 2 * ROUND < end ? table[position + 2 * ROUND] : 0);
-}
-
-// Returns `value` in a form that the compiler cannot keep in a uniform register. Given an address in one and a cache
-// hint, NVRTC 13.0 compiles `cp.async` into an illegal instruction.
-INLINE u32 per_lane(u32 value) { return __shfl_sync(WARP, value + threadIdx.x, threadIdx.x) - threadIdx.x; }
-
-// Reading KV with TMA, or through this kernel's own L2 prefetches, is 5 to 30% slower from 64 rows up. A 256-byte L2
-// fetch hint is no faster.
-INLINE void copy_or_zero(u32 target, const u16* source, bool copies) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
-               "r"(copies ? 16 : 0), "l"(EVICT_FIRST)
-               : "memory");
-}
-
-INLINE void load_kv(const Operands& operands, int warp, Tasks tasks, Ring<STAGES> ring) {
-  const int lane = threadIdx.x % 32, decoding = *operands.decoding;
-  Task task = tasks.next();
-  int nth = 0, start = task.begin(), issued = 0;
-  int2 records = records_from(operands, task, start, pipe_of(warp, 0));
-  while (task.length > 0) {
-    const int end = task.end(), first = start + pipe_of(warp, nth) * TILE;
-    // This tick writes a decode row's own position and none before it. A rebuilt row's positions may all be new.
-    const int first_new = task.row < decoding ? task.length - 1 : 0;
-    const u16* keys = operands.layer + task.head * HEAD;
-    const int2 own = records;
-    if ((start += 4 * ROUND) >= end) task = tasks.next(), ++nth, start = task.begin();
-    records = records_from(operands, task, start, pipe_of(warp, nth));
-    ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
-      const int remaining = end - first - round * ROUND;
-      if (first + round * ROUND + TILE > first_new) wait_for_previous();
-      ring.pace(issued++, 1);
-      ring.wait_until_empty();
-      const u32 tile = per_lane(shared_start() + warp * PIPE_BYTES + ring.stage * TILE * PITCH);
-      UNROLL for (int base = 0; base < TILE * PIECES; base += 32) {
-        const int position = PIECES == 32 ? base / 32 : (base + lane) / PIECES, piece = (base + lane) % PIECES;
-        const u32 record = __shfl_sync(WARP, round < 2 ? own.x : own.y, round % 2 * TILE + position);
-        const u16* source = keys + 8 * piece + (piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * HEAD) + u64(record) * RECORD;
-        copy_or_zero(tile + place_of(position, piece), source, position < remaining);
-      }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
-    }
-  }
-  asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-// sums[16, 8] += a[16, 16] @ b[16, 8], where `a` is in shared memory, and each lane names one of its half rows.
-template <bool TRANSPOSED>
-INLINE void multiply(float (&sums)[4], u32 address, uint2 b) {
-  uint4 a;
-  if (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
-                 : "r"(address)
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
-                 : "r"(address)
-                 : "memory");
+// sums[16, 8] += a[16, 16] @ b[16, 8]
+INLINE void multiply(float (&sums)[4], uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." FLOAT "." FLOAT
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
       " {%0, %1, %2, %3};"
@@ -159,73 +28,146 @@ INLINE u32 transposed(u32 pairs) {
 }
 
 // Nothing is read after the last task, because all blocks would then queue for the same line of L2.
-INLINE void read_query(const Operands& operands, const Task& task, uint2 (&query)[HEAD / 16]) {
-  const int member = threadIdx.x % 32 / 4;
-  const u32* pairs =
-      reinterpret_cast<const u32*>(operands.query + (task.row * HEADS + task.head * GROUP + member) * HEAD);
-  UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) {
-    const u32* pair = pairs + 8 * slice + threadIdx.x % 4;
-    query[slice] =
-        member < GROUP && task.length > 0 ? make_uint2(__ldcg(pair), __ldcg(pair + 4)) : make_uint2(0, 0);
+INLINE void read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
+  const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
+  const bool wanted = column < task.members() * GROUP && task.length > 0;
+  const u16* own = operands.query + (task.row_of(operands, column / GROUP) * HEADS + task.head * GROUP + column % GROUP) * HEAD;
+  UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+    const u32* pair = reinterpret_cast<const u32*>(own + 16 * slice) + threadIdx.x % 4;
+    query[slice] = !wanted ? make_uint2(0, 0)
+                   : INT8  ? __ldcg(reinterpret_cast<const uint2*>(own + 16 * slice) + threadIdx.x % 4)
+                           : make_uint2(__ldcg(pair), __ldcg(pair + 4));
   }
 }
 
-// In the MMAs, positions and channels are the rows and the query heads the eight columns. A lane has two columns.
-INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<STAGES> ring, Ring<1> results) {
-  constexpr int COLUMNS = GROUP > 1 ? 2 : 1;
-  const int lane = threadIdx.x % 32;
-  Task task = tasks.next();
-  uint2 query[HEAD / 16];
-  wait_for_previous();
-  if (PROMPTS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
-  read_query(operands, task, query);
-  for (int nth = 0; task.length > 0; ++nth, results.advance()) {
-    const int pipe = pipe_of(warp, nth), end = task.end(), first = task.begin() + pipe * TILE;
-    uint2 next_query[HEAD / 16];
-    task = tasks.next();
-    read_query(operands, task, next_query);
-    float sums[HEAD / 16][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
-    ROLLED for (int start = first; start < end; start += ROUND, ring.advance()) {
-      const u32 tile = shared_start() + warp * PIPE_BYTES + ring.stage * TILE * PITCH;
-      ring.wait_until_full();
-      float scores[2][4] = {}, weights[4] = {};
-      UNROLL for (int slice = 0; slice < HEAD / 16; ++slice)
-          multiply<false>(scores[slice % 2], tile + place_of(lane % 16, 2 * slice + lane / 16), query[slice]);
-      UNROLL for (int column = 0; column < COLUMNS; ++column) {
-        const auto score = [&](int half) {
-          const int at = column + 2 * half;
-          return start + lane / 4 + 8 * half < end ? (scores[0][at] + scores[1][at]) * SCALE : LOWEST;
-        };
-        float highest = fmaxf(top[column], fmaxf(score(0), score(1)));
-        UNROLL for (int step = 4; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, step));
-        const float decay = power_of_two(top[column] - highest);
-        weights[column] = power_of_two(score(0) - highest), weights[column + 2] = power_of_two(score(1) - highest);
-        mass[column] = fmaf(mass[column], decay, weights[column] + weights[column + 2]), top[column] = highest;
-        UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) sums[slice][column] *= decay,
-            sums[slice][column + 2] *= decay;
-      }
-      const uint2 shares =
-          make_uint2(transposed(pack(weights[0], weights[1])), transposed(pack(weights[2], weights[3])));
-      const int position = lane % 8 + lane / 16 * 8, piece = PIECES / 2 + lane / 8 % 2;
-      UNROLL for (int slice = 0; slice < HEAD / 16; ++slice)
-          multiply<true>(sums[slice], tile + place_of(position, piece + 2 * slice), shares);
-      __syncwarp();
-      if (lane == 0) arrive(ring.empty());
+// Widening gives a lane's four channels as the even two and the odd two, so its query must be in that order too.
+INLINE uint2 in_order_of_keys(uint2 query) {
+  return INT8 ? make_uint2(__byte_perm(query.x, query.y, 0x5410), __byte_perm(query.x, query.y, 0x7632)) : query;
+}
+
+// How the sums of one more stream join those of the streams before it.
+struct Blend {
+  float top, old_share, new_share;
+
+  INLINE Blend(float old_top, float new_top)
+      : top(fmaxf(old_top, new_top)), old_share(power_of_two(old_top - top)), new_share(power_of_two(new_top - top)) {}
+  INLINE float operator()(float before, float added) const { return fmaf(added, new_share, before * old_share); }
+};
+
+INLINE float* result_at(int place) { return reinterpret_cast<float*>(shared_memory + RESULTS) + place * RESULT; }
+
+// A warp's online softmax. In the MMAs, positions and channels are the rows. A lane has two of the eight columns.
+struct Stream {
+  static constexpr int COLUMNS = WARP_COLUMNS > 1 ? 2 : 1;
+  float sums[SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
+
+  // Add a tile, of which the first `remaining` positions count.
+  INLINE void add(u32 tile, int remaining, int head, const uint2 (&query)[SLICES]) {
+    const int lane = threadIdx.x % 32;
+    float scores[2][4] = {}, weights[4] = {};
+    float2 scales[2];  // of K and V, at this lane's two positions
+    UNROLL for (int half = 0; half < 2; ++half) {
+      scales[half] = make_float2(SCALE, 1);
+      if (!INT8) continue;
+      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                   : "=f"(scales[half].x), "=f"(scales[half].y)
+                   : "r"(tile + TILE * PITCH + 16 * (lane / 4 + 8 * half) + head % 2 * 8)
+                   : "memory");
+      scales[half].x *= WIDENED * SCALE, scales[half].y *= WIDENED;
     }
-    results.wait_until_empty();
+    UNROLL for (int slice = 0; slice < SLICES; slice += INT8 ? 2 : 1) {
+      const uint4 k = load_matrices<false>(tile + place_of(lane % 16, (INT8 ? slice : 2 * slice) + lane / 16));
+      if (!INT8) multiply(scores[slice % 2], k, query[slice]);
+      UNROLL for (int next = 0; INT8 && next < 2 && slice + next < SLICES; ++next) {
+        const u32 upper = next ? k.z : k.x, lower = next ? k.w : k.y;
+        const uint4 wide = make_uint4(widen_even(upper), widen_even(lower), widen_odd(upper), widen_odd(lower));
+        multiply(scores[next], wide, query[slice + next]);
+      }
+    }
+    UNROLL for (int column = 0; column < COLUMNS; ++column) {
+      const auto score = [&](int half) {
+        const int at = column + 2 * half;
+        return lane / 4 + 8 * half < remaining ? (scores[0][at] + scores[1][at]) * scales[half].x : LOWEST;
+      };
+      float highest = fmaxf(top[column], fmaxf(score(0), score(1)));
+      UNROLL for (int step = 4; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, step));
+      const float decay = power_of_two(top[column] - highest);
+      const float upper = power_of_two(score(0) - highest), lower = power_of_two(score(1) - highest);
+      mass[column] = fmaf(mass[column], decay, upper + lower), top[column] = highest;
+      weights[column] = upper * scales[0].y, weights[column + 2] = lower * scales[1].y;
+      UNROLL for (int slice = 0; slice < SLICES; ++slice) sums[slice][column] *= decay, sums[slice][column + 2] *= decay;
+    }
+    const uint2 shares = make_uint2(transposed(pack(weights[0], weights[1])), transposed(pack(weights[2], weights[3])));
+    UNROLL for (int slice = 0; slice < SLICES; slice += INT8 ? 2 : 1) {
+      const int position = INT8 ? lane % 16 : lane % 8 + lane / 16 * 8;
+      const int piece = INT8 ? min(slice + lane / 16, SLICES - 1) : 2 * slice + lane / 8 % 2;
+      const uint4 v = load_matrices<true>(tile + place_of(position, PIECES / 2 + piece));
+      if (!INT8) multiply(sums[slice], v, shares);
+      UNROLL for (int next = 0; INT8 && next < 2 && slice + next < SLICES; ++next) {
+        const u32 early = next ? v.z : v.x, late = next ? v.w : v.y;
+        const uint4 wide = make_uint4(widen_even(early), widen_odd(early), widen_even(late), widen_odd(late));
+        multiply(sums[slice + next], wide, shares);
+      }
+    }
+  }
+
+  // Put the first `columns` into shared memory from place `first` on, or blend them with what is there.
+  template <bool BLENDS>
+  INLINE void hand_over(int first, int columns) {
+    const int lane = threadIdx.x % 32;
     UNROLL for (int column = 0; column < COLUMNS; ++column) {
       UNROLL for (int step = 4; step < 32; step *= 2) mass[column] += __shfl_xor_sync(WARP, mass[column], step);
-      const int member = lane % 4 * 2 + column;
-      float* result = reinterpret_cast<float*>(shared_memory + RESULTS) + (member * PIPES + pipe) * RESULT;
-      if (member < GROUP) {
-        UNROLL for (int slice = 0; slice < HEAD / 16; ++slice)
-            result[16 * slice + lane / 4] = sums[slice][column],
-                                       result[16 * slice + lane / 4 + 8] = sums[slice][column + 2];
-        if (lane < 4) result[HEAD] = top[column], result[HEAD + 1] = mass[column];
-      }
+      const int own = lane % 4 * 2 + column;
+      const bool wanted = own < columns;
+      float* result = result_at(first + own);
+      const Blend blend(BLENDS && wanted ? result[HEAD] : 0, top[column]);
+      const auto put = [&](float& place, float value) { place = BLENDS ? blend(place, value) : value; };
+      if (BLENDS) __syncwarp();
+      if (!wanted) continue;
+      UNROLL for (int slice = 0; slice < SLICES; ++slice) UNROLL for (int half = 0; half < 2; ++half)
+          put(result[16 * slice + (INT8 ? lane / 4 * 2 + half : lane / 4 + 8 * half)], sums[slice][column + 2 * half]);
+      if (lane < 4) put(result[HEAD + 1], mass[column]), result[HEAD] = BLENDS ? blend.top : top[column];
     }
+  }
+};
+
+INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> results) {
+  const int lane = threadIdx.x % 32;
+  Task task = tasks.next();
+  uint2 query[SLICES], next_query[SLICES];
+  wait_for_previous();
+  if (PROMPTS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
+  read_query(operands, task, warp, next_query);
+  u32 brought = 0;  // by pipeline `lane % PIPES`, in the tasks so far
+  for (int nth = 0; task.length > 0; ++nth, results.advance()) {
+    const bool wide = task.wide();
+    const int begin = task.begin, end = task.end(), head = task.head;
+    const int columns = min(8, task.members() * GROUP - (wide ? 8 * warp : 0));
+    UNROLL for (int slice = 0; slice < SLICES; ++slice) query[slice] = in_order_of_keys(next_query[slice]);
+    task = tasks.next();
+    read_query(operands, task, warp, next_query);
+    // A barrier has only two phases, so no warp may wait on another's pipeline before that one has caught up.
+    if (wide) asm volatile("bar.sync 1, %0;" ::"n"(32 * PIPES) : "memory");
+    int taken = 0, index = wide ? 0 : stream_of(warp, nth);
+    do {
+      Stream stream;
+      ROLLED for (int start = begin + index * TILE; start < end; start += ROUND, ++taken) {
+        const int pipe = wide ? taken % PIPES : warp;
+        const Ring<STAGES> ring(pipe_barriers(pipe), __shfl_sync(WARP, brought, pipe) + (wide ? taken / PIPES : taken));
+        ring.wait_until_full();
+        if (columns > 0) stream.add(shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES, end - start, head, query);
+        __syncwarp();
+        if (lane < (wide ? 1 : PIPES)) arrive(ring.empty());
+      }
+      results.wait_until_empty();
+      if (wide && index > 0)
+        stream.hand_over<true>(WARP_COLUMNS * warp, columns);
+      else
+        stream.hand_over<false>(WARP_COLUMNS * (wide ? warp : index), columns);
+      __syncwarp();
+    } while (wide && ++index < PIPES);
     arrive(results.full());
-    UNROLL for (int slice = 0; slice < HEAD / 16; ++slice) query[slice] = next_query[slice];
+    brought += cdiv(end - begin - stream_of(lane, nth) * TILE, ROUND);
   }
 }
 
@@ -256,79 +198,108 @@ INLINE void discard(const float* output) {
       asm volatile("discard.global.L2 [%0], 128;" ::"l"(output + line) : "memory");
 }
 
-// Each lane has four channels. Whichever part of a row ends last merges all of them, in the order of the parts.
+// One column of a task. Each lane has four channels.
+struct Result {
+  Mean mean;
+  float top;
+
+  INLINE Result(int place, int channel) : top(result_at(place)[HEAD]) {
+    mean.sum = *reinterpret_cast<const float4*>(result_at(place) + channel), mean.mass = result_at(place)[HEAD + 1];
+  }
+  INLINE void add(const Result& next) {
+    const Blend blend(top, next.top);
+    const float4 before = mean.sum, added = next.mean.sum;
+    mean.sum = make_float4(blend(before.x, added.x), blend(before.y, added.y), blend(before.z, added.z), blend(before.w, added.w));
+    mean.mass = blend(mean.mass, next.mean.mass), top = blend.top;
+  }
+};
+
+// Merge one query head of a row, in the order of the parts.
+INLINE void merge_parts(const Operands& operands, int row, int head, int parts, int channel) {
+  constexpr int BATCH = 11;  // parts whose loads are in flight together
+  const int lane = threadIdx.x % 32;
+  const u64 first = u64(row) * ROW_PARTS * HEADS + head;
+  const float weight = lane < parts ? __ldcg(operands.weights + first + lane * HEADS) : LOWEST;
+  Mean mean;
+  ROLLED for (int base = 0; base < parts; base += BATCH) {
+    float4 outputs[BATCH];
+    const float* output = operands.outputs + (first + base * HEADS) * HEAD + channel;
+    UNROLL for (int part = 0; part < BATCH; ++part) outputs[part] =
+        base + part < parts ? __ldcg(reinterpret_cast<const float4*>(output + part * HEADS * HEAD)) : make_float4(0, 0, 0, 0);
+    float top = weight;
+    UNROLL for (int step = 1; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, step));
+    const float share = power_of_two(weight - top);
+    UNROLL for (int part = 0; part < BATCH; ++part)
+        mean.add(outputs[part], __shfl_sync(WARP, share, base + part), base + part < parts);
+  }
+  mean.store(operands.out + (row * HEADS + head) * HEAD + channel);
+  __syncwarp();
+  if (lane < parts) discard(operands.outputs + (first + lane * HEADS) * HEAD);
+}
+
+// Whichever part of a row ends last merges all of them. Each lane keeps track of one member.
 INLINE void merge(const Operands& operands, Tasks tasks, Ring<1> results) {
   const int lane = threadIdx.x % 32, channel = min(4 * lane, HEAD - 4);
   Task task = tasks.next();
   wait_for_previous();
   for (; task.length > 0; task = tasks.next(), results.advance()) {
-    const int parts = cdiv(task.length, task.span());
-    u16* out = operands.out + (task.row * HEADS + task.head * GROUP) * HEAD + channel;
+    const int own_row = task.row_of(operands, lane), shift = __ffs(task.span) - 1;
+    const int parts = ((task.members() > 1 ? operands.position[own_row] : task.length - 1) >> shift) + 1;
+    const bool whole = task.length <= task.span;
     results.wait_until_full();
-    UNROLL for (int member = 0; member < GROUP; ++member) {
-      const float* result = reinterpret_cast<float*>(shared_memory + RESULTS) + member * PIPES * RESULT;
-      float top = LOWEST;
-      Mean mean;
-      UNROLL for (int pipe = 0; pipe < PIPES; ++pipe) top = fmaxf(top, result[pipe * RESULT + HEAD]);
-      UNROLL for (int pipe = 0; pipe < PIPES; ++pipe, result += RESULT) mean.add(
-          *reinterpret_cast<const float4*>(result + channel), power_of_two(result[HEAD] - top), result[HEAD + 1]);
-      if (parts == 1) {
-        mean.store(out + member * HEAD);
-      } else {
-        const u64 own = u64(task.part) * HEADS + task.head * GROUP + member;
-        *reinterpret_cast<float4*>(operands.outputs + own * HEAD + channel) = mean.value();
-        if (lane == 0) operands.weights[own] = top + __log2f(mean.mass);
+    ROLLED for (int member = 0; member < task.members(); ++member) {
+      const int row = __shfl_sync(WARP, own_row, member);
+      UNROLL for (int nth = 0; nth < GROUP; ++nth) {
+        const int column = member * GROUP + nth, head = task.head * GROUP + nth;
+        Result result(column, channel);
+        if (!task.wide())
+          UNROLL for (int stream = 1; stream < PIPES; ++stream) result.add(Result(WARP_COLUMNS * stream + column, channel));
+        if (whole) {
+          result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel);
+        } else {
+          const u64 own = (u64(row) * ROW_PARTS + (task.begin >> shift)) * HEADS + head;
+          *reinterpret_cast<float4*>(operands.outputs + own * HEAD + channel) = result.mean.value();
+          if (lane == 0) operands.weights[own] = result.top + __log2f(result.mean.mass);
+        }
       }
     }
     arrive(results.empty());
-    if (parts == 1) continue;
+    if (whole) continue;
 
-    int *arrived = operands.arrived + task.row * KV_HEADS + task.head, before;
+    int *arrived = operands.arrived + own_row * KV_HEADS + task.head, before = -1;
     __syncwarp();
-    if (lane == 0)
+    if (lane < task.members())
       asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrived), "r"(parts - 1) : "memory");
     __syncwarp();
-    if (__shfl_sync(WARP, before, 0) != parts - 1) continue;
-    ROLLED for (int member = 0; member < GROUP; ++member) {
-      const u64 first = u64(task.part - task.order) * HEADS + task.head * GROUP + member;
-      const float weight = lane < parts ? __ldcg(operands.weights + first + lane * HEADS) : LOWEST;
-      float4 outputs[MAX_PARTS];
-      UNROLL for (int part = 0; part < MAX_PARTS; ++part) {
-        const float* output = operands.outputs + (first + part * HEADS) * HEAD + channel;
-        outputs[part] = part < parts ? __ldcg(reinterpret_cast<const float4*>(output)) : make_float4(0, 0, 0, 0);
-      }
-      float top = weight;
-      Mean mean;
-      UNROLL for (int step = 1; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, step));
-      const float share = power_of_two(weight - top);
-      UNROLL for (int part = 0; part < MAX_PARTS; ++part) mean.add(outputs[part], __shfl_sync(WARP, share, part), 1);
-      mean.store(out + member * HEAD);
-      __syncwarp();
-      if (lane < parts) discard(operands.outputs + (first + lane * HEADS) * HEAD);
+    for (u32 ended = __ballot_sync(WARP, before == parts - 1); ended; ended &= ended - 1) {
+      const int row = __shfl_sync(WARP, own_row, __ffs(ended) - 1), count = __shfl_sync(WARP, parts, __ffs(ended) - 1);
+      ROLLED for (int nth = 0; nth < GROUP; ++nth) merge_parts(operands, row, task.head * GROUP + nth, count, channel);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (CONSUMERS + 1), 2)
-    decode(const __grid_constant__ Operands operands) {
+extern "C" __global__ void __launch_bounds__(3 * 128, 2) decode(const __grid_constant__ Operands operands) {
   if (!PROMPTS) let_next_start();
   // Blocks past the first MIN_BLOCKS leave their room to the next kernel, unless there are many tasks.
   const int total = *operands.count * KV_HEADS, blocks = total > MANY_TASKS * gridDim.x ? gridDim.x : MIN_BLOCKS;
   if (blockIdx.x >= blocks) return;
   const int warp = warp_index(), own = warp % PIPES;
-  const Ring<STAGES> ring(shared_start() + BARRIERS + own * Ring<STAGES>::BARRIER_BYTES);
-  const Ring<1> results(shared_start() + BARRIERS + PIPES * Ring<STAGES>::BARRIER_BYTES);
+  const Ring<1> results(pipe_barriers(PIPES));
   const Tasks tasks{results.barriers + results.BARRIER_BYTES};
   tasks.ring.init(threadIdx.x, 1, CONSUMERS);
-  if (warp < PIPES) ring.init(threadIdx.x % 32, 32, 1);
+  if (warp < PIPES) Ring<STAGES>(pipe_barriers(own)).init(threadIdx.x % 32, 32, PIPES);
   results.init(threadIdx.x, 32 * PIPES, 32);
   __syncthreads();
-  if (warp < PIPES)
-    attend(operands, own, tasks, ring, results);
-  else if (warp < 2 * PIPES)
-    load_kv(operands, own, tasks, ring);
-  else if (warp < CONSUMERS)
-    merge(operands, tasks, results);
-  else
-    schedule(operands, tasks, total, blocks);
+  // A thread starts with 80 registers. They move by whole warpgroups, which is what the last two warps are there for.
+  if (warp < PIPES) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 120;");
+    attend(operands, own, tasks, results);
+  } else if (warp < 2 * PIPES) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    load_kv(operands, own, tasks);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+    if (own == 0) merge(operands, tasks, results);
+    if (own == 1) schedule(operands, tasks, total, blocks);
+  }
 }

@@ -12,33 +12,55 @@ from loopserve.ops.state import Bucket, DeviceState
 from loopserve.ops.tiles import GpuInfo
 
 # The registers that a thread of prompt attention may use beside one block of this kernel. A quarter of a multiprocessor
-# has 512 for each lane, of which three of this kernel's warps take 96 each.
-SPARE_REGISTERS = 224
+# has 512 for each lane, of which three of this kernel's warps take 240.
+SPARE_REGISTERS = 248
 
+_COLUMNS = 32  # query heads that attend to a part together, from one row or from several that share it
 _MAX_STAGES = 8
-_THREADS = 320
-_OTHER_BYTES = 256  # of shared memory, for the queue of tasks and the barriers outside the ring
+_THREADS = 384
+_MAX_HALF_SMEM = 113 * 1024  # the most that fits a multiprocessor twice
+_OTHER_BYTES = 128  # of shared memory, for the queue of tasks and the barriers outside the ring
+
+
+def most_members(rows: int, group: int) -> int:
+    """How many rows can share one task, if each has `group` query heads for a KV head."""
+    return min(rows, _COLUMNS // group)
 
 
 @cache
 def _kernel(
-    dtype: torch.dtype, head: int, heads: int, kv_heads: int, record: int, scale: float, bucket: Bucket, gpu: GpuInfo
+    dtype: torch.dtype,
+    int8: bool,
+    head: int,
+    heads: int,
+    kv_heads: int,
+    record_bytes: int,
+    row_parts: int,
+    scale: float,
+    bucket: Bucket,
+    gpu: GpuInfo,
 ) -> Kernel:
     # Half of each multiprocessor is left for a GEMM or for prompt attention, if either can use it.
     rows, prompts = bucket
     min_blocks = gpu.multiprocessors * (1 if rows <= FEW_ROWS or prompts else 2)
     max_blocks = 2 * gpu.multiprocessors
     blocks = max_blocks if rows * kv_heads > max_blocks and not prompts else min_blocks
-    results, stage = 16 * heads // kv_heads * (head + 4), 64 * (4 * head + -4 * head % 128) + 64
-    stages = min((HALF_SMEM - results - _OTHER_BYTES) // stage, _MAX_STAGES)
+    members = most_members(rows, heads // kv_heads)
+    position = (2 if int8 else 4) * head
+    stage = 64 * (position + -position % 128 + (16 if int8 else 0)) + 64
+    fixed = 16 * min(8, members * heads // kv_heads) * (head + 4) + _OTHER_BYTES
+    stages = min((_MAX_HALF_SMEM - fixed) // stage, _MAX_STAGES)
     if min_blocks > gpu.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
-        stages = max(2, 2 * stages // 3)
+        stages = max(2, -(-2 * stages // 3))
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
+        "INT8": int(int8),
         "HEAD": head,
         "HEADS": heads,
         "KV_HEADS": kv_heads,
-        "RECORD": record,
+        "RECORD_BYTES": record_bytes,
+        "ROW_PARTS": row_parts,
+        "MEMBERS": members,
         "SCALE": f"float({scale * math.log2(math.e)!r})",
         "MAX_PARTS": limits.MAX_PARTS,
         "MIN_SPAN": limits.MIN_SPAN,
@@ -46,28 +68,23 @@ def _kernel(
         "MIN_BLOCKS": min_blocks,
         "PROMPTS": int(prompts),
     }
-    return Kernel(
-        "decode", build.source("decode", constants), blocks, _THREADS, OVER_HALF_SMEM if prompts else HALF_SMEM
-    )
+    shared = OVER_HALF_SMEM if prompts else max(HALF_SMEM, fixed + stages * stage)
+    source = build.source(constants, "decode_tasks.cuh", "decode.cu")
+    return Kernel("decode", source, blocks, _THREADS, shared)
 
 
 def supports(state: DeviceState) -> bool:
     kv_heads, head = state.pool.shape[3:]
     fits = head % 16 == 0 and head <= 128 and state.query.shape[1] <= 8 * kv_heads * head
-    return state.pool.dtype in build.FLOATS and fits
+    return state.query.dtype in build.FLOATS and fits
 
 
 def run(state: DeviceState, layer: int, scale: float, gpu: GpuInfo) -> None:
     pool, parts, (kv_heads, head) = state.pool, state.parts, state.pool.shape[3:]
-    kernel = _kernel(pool.dtype, head, state.query.shape[1] // head, kv_heads, pool.stride(0), scale, state.bucket, gpu)
-    lists = (
-        state.counts.parts,
-        state.counts.decoding,
-        parts.row,
-        parts.order,
-        parts.length,
-        parts.table_start,
-        state.page_table,
-    )
+    sizes = head, state.query.shape[1] // head, kv_heads, pool.stride(0) * pool.element_size(), len(parts.members)
+    kernel = _kernel(state.query.dtype, state.pool_scales is not None, *sizes, scale, state.bucket, gpu)
+    counts = state.counts.parts, state.counts.decoding
+    listed = parts.row, parts.order, parts.length, parts.table_start, parts.size, parts.first_member
+    tables = parts.members, state.rows.position, state.page_table
     split_kv = parts.output, parts.weight, parts.arrived, parts.dealt
-    launch(kernel, [*lists, pool[0, layer], state.query, state.attended, *split_kv])
+    launch(kernel, [*counts, *listed, *tables, pool[0, layer], state.query, state.attended, *split_kv])

@@ -1,6 +1,6 @@
-"""Launches gemm.cu, with tile shapes chosen from timings on an H100. The tile shape changes no result."""
+"""Launches gemm.cuh, with tile shapes chosen from timings on an H100. The tile shape changes no result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple, Self
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from loopserve.ops import Int8Matrix, Matrix
 from loopserve.ops.cuda import build
-from loopserve.ops.cuda.launch import ATOM, FEW_ROWS, FULL_SMEM, HALF_SMEM, Kernel, launch
+from loopserve.ops.cuda.launch import ATOM, FEW_ROWS, FULL_SMEM, HALF_SMEM, Kernel, Tiled, launch
+from loopserve.ops.limits import PANEL
+from loopserve.ops.state import DeviceState
 from loopserve.ops.tiles import GpuInfo, SplitK
 
 _BARRIER_BYTES = 1024
@@ -20,6 +23,10 @@ _WEIGHT_PIECE = 8192
 # The bytes that each block prefetches into L2 for a later kernel. About a quarter of the listed records are gaps.
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
+
+
+def _stored(matrix: Matrix) -> Tensor:
+    return matrix.panels if isinstance(matrix, Int8Matrix) else matrix
 
 
 class Upcoming(NamedTuple):
@@ -32,9 +39,14 @@ class Upcoming(NamedTuple):
     indices: Tensor | None = None
 
     @classmethod
-    def weights(cls, matrix: Tensor) -> Self:
-        size = _WEIGHT_PIECE // matrix.element_size()
-        return cls(matrix.view(-1)[: matrix.numel() // size * size].view(-1, size))
+    def weights(cls, matrix: Matrix) -> Self:
+        data = _stored(matrix).view(-1).view(torch.uint8)
+        return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE))
+
+    @classmethod
+    def records(cls, state: DeviceState, layer: int) -> Self:
+        own = state.pool[:, layer]
+        return cls(own.as_strided((len(own), state.pool.stride(1)), (own.stride(0), 1)), state.parts.upcoming)
 
     def constants(self, blocks: int) -> dict[str, int]:
         size, stride = (count * self.pieces.element_size() for count in (self.pieces.shape[1], self.pieces.stride(0)))
@@ -46,38 +58,48 @@ class Upcoming(NamedTuple):
 
 
 class CudaTile(NamedTuple):
-    groups: int
-    """Warpgroups, each of which multiplies 64 rows."""
+    rows: int
     columns: int
-    cluster: int
+    groups: int
+    """Warpgroups, each of which multiplies 64 rows, or with int8 weights 64 columns."""
+    cluster: int = 1
 
     def x_rows(self, rows: int) -> int:
-        return min(64 * self.groups, rows + -rows % (8 * self.cluster))
+        return min(self.rows, rows + -rows % (8 * self.cluster))
 
 
-def _tile(rows: int, n: int, split: SplitK, gpu: GpuInfo) -> CudaTile:
+def _shapes(rows: int, split: SplitK) -> Iterator[CudaTile]:
+    # Sharing x within a cluster is 3 to 10% slower up to 128 rows. For prompts, other tiles gain 1% at best.
+    for groups in [cdiv(rows, 64)] if rows <= 192 and split.serial == 1 else [1, 2, 3]:
+        widest = 128 if groups == 3 or rows <= 128 else 256  # that fits the registers
+        if split.serial > 1:  # which needs two accumulators
+            widest = 88 if groups == 3 else 176
+        for columns, cluster in product(range(8, widest + 1, 8), (1, 2) if rows > 512 else (1,)):
+            yield CudaTile(64 * groups, columns, groups, cluster)
+
+
+def _int8_shapes(rows: int, split: SplitK) -> Iterator[CudaTile]:
+    heights = [rows + -rows % 8] if rows <= 128 else range(64, 161 if split.serial > 1 else 257, 8)
+    for height, columns in product(heights, range(PANEL, 129, PANEL)):
+        yield CudaTile(height, columns, cdiv(columns, 64))
+
+
+def _tile(rows: int, n: int, int8: bool, split: SplitK, gpu: GpuInfo) -> CudaTile:
     def microseconds(tile: CudaTile) -> float:
         """The estimated time for 2,048 columns of K. A wave of blocks is bound by L2 traffic or by the tensor cores."""
-        count = cdiv(rows, 64 * tile.groups) * split.parallel * cdiv(n, tile.columns * tile.cluster)
-        traffic, work = tile.x_rows(rows) / tile.cluster + tile.columns, tile.groups * tile.columns
+        count = cdiv(rows, tile.rows) * split.parallel * cdiv(n, tile.columns * tile.cluster)
+        traffic = tile.x_rows(rows) / tile.cluster + tile.columns / (2 if int8 else 1)
+        work = tile.groups * (tile.rows if int8 else tile.columns)
         waves: int = cdiv(count, gpu.multiprocessors // tile.cluster)
         return waves * max(traffic / 15, work / 25 + 4) * (1.05 if tile.cluster > 1 else 1)
 
-    def widest(groups: int) -> int:
-        """The most columns that fit the registers. Serial split-K needs two accumulators."""
-        if split.serial > 1:
-            return 88 if groups == 3 else 176
-        return 128 if groups == 3 or rows <= 128 else 256
-
-    # Sharing x within a cluster is 3 to 10% slower up to 128 rows. For prompts, other tiles gain 1% at best.
-    heights = [cdiv(rows, 64)] if rows <= 192 and split.serial == 1 else [1, 2, 3]
-    shapes = product(heights, range(8, 257, 8), (1, 2) if rows > 512 else (1,))
-    return min((CudaTile(*shape) for shape in shapes if shape[1] <= widest(shape[0])), key=microseconds)
+    return min((_int8_shapes if int8 else _shapes)(rows, split), key=microseconds)
 
 
-def _pipeline(rows: int, tile: CudaTile, shared: int) -> dict[str, int]:
+def _pipeline(rows: int, tile: CudaTile, int8: bool, shared: int) -> dict[str, int]:
     """Few rows wait on memory, so the weights get most stages. With many rows, the WGMMAs of two steps overlap."""
-    x_atom, w_atom, room = 2 * ATOM * tile.x_rows(rows), 2 * ATOM * tile.columns, shared - _BARRIER_BYTES
+    x_atom, w_atom = 2 * ATOM * tile.x_rows(rows), (1 if int8 else 2) * ATOM * tile.columns
+    room = shared - _BARRIER_BYTES
     if rows > 128:
         stages = min(8, room // (x_atom + w_atom))
         return {"ATOMS": 1, "X_STAGES": stages, "W_STAGES": stages, "PACE": stages, "OVERLAP": 1}
@@ -89,66 +111,74 @@ def _pipeline(rows: int, tile: CudaTile, shared: int) -> dict[str, int]:
     return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped)}
 
 
-def _wgmma(columns: int) -> str:
+def _wgmma(columns: int, from_registers: bool) -> str:
     """The inline PTX is generated, because it must name every register of the accumulator."""
     count = columns // 2
     sums = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    a, transposes, inputs = f"%{count + 2}", "0, 0", '"l"(a)'
+    if from_registers:
+        a = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}"
+        transposes, inputs = "0", ", ".join(f'"r"(a.{word})' for word in "xyzw")
     return (
-        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; '
+        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 1}, 0; '
         f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." FLOAT "." FLOAT '
-        f'" {{{sums}}}, %{count}, %{count + 1}, adds, 1, 1, 0, 0; }}" : {outputs} : "l"(a), "l"(b), "r"(int(keeps)))'
+        f'" {{{sums}}}, {a}, %{count}, adds, 1, 1, {transposes}; }}" : {outputs} : "l"(b), "r"(int(keeps)), {inputs})'
     )
 
 
 @cache
 def _kernel(
-    rows: int, n: int, k: int, dtype: torch.dtype, split: SplitK, gpu: GpuInfo, **epilogue: int
+    rows: int, n: int, k: int, dtype: torch.dtype, int8: bool, split: SplitK, gpu: GpuInfo, **epilogue: int
 ) -> tuple[Kernel, CudaTile]:
-    tile, shared = _tile(rows, n, split, gpu), HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
-    pipeline, sums = _pipeline(rows, tile, shared), tile.columns // 2 * min(split.serial, 2)
-    threads = 384 if tile.groups == 2 and sums > 100 else 128 * tile.groups + 64
-    step = ATOM * pipeline["ATOMS"]
+    tile, shared = _tile(rows, n, int8, split, gpu), HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
+    pipeline, width = _pipeline(rows, tile, int8, shared), tile.rows if int8 else tile.columns
+    registers = width // 2 * min(split.serial, 2) + (32 if int8 else 0)  # for the sums and the widened weights
+    threads = 384 if tile.groups == 2 and registers > 100 else 128 * tile.groups + 64
+    step = ATOM * (2 if int8 else pipeline["ATOMS"])
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
-        "MULTIPLY(sums, a, b, keeps)": _wgmma(tile.columns),
+        "INT8": int(int8),
+        "MULTIPLY(sums, a, b, keeps)": _wgmma(width, from_registers=int8),
         "EPILOGUE": "SWIGLU" if epilogue.pop("SWIGLU") else "QKV" if epilogue["RECORD"] else "PLAIN",
         "N": n,
         "SPAN": cdiv(split.span(k), step) * step,
         "PARALLEL": split.parallel,
         "SERIAL": split.serial,
         "THREADS": threads,
-        "BLOCKS": 1 if shared == FULL_SMEM else 3,  # bounds the registers, so that a norm fits beside two GEMMs
+        # This bounds the registers, so that a norm fits beside two GEMMs.
+        "BLOCKS": 1 if shared == FULL_SMEM else 3 if tile.groups == 1 else 2,
         "GROUPS": tile.groups,
+        "BM": tile.rows,
         "BN": tile.columns,
         "X_ROWS": tile.x_rows(rows),
         "CLUSTER": tile.cluster,
-        "READ_ONCE": int(rows <= 64 * tile.groups),
+        "READ_ONCE": int(rows <= tile.rows),
         **pipeline,
         **epilogue,
     }
+    source = build.source(constants, "gemm.cuh", "gemm_int8.cu" if int8 else "gemm.cu")
     blocks = gpu.multiprocessors // tile.cluster * tile.cluster
-    return Kernel("gemm", build.source("gemm", constants), blocks, threads, shared, tile.cluster), tile
+    return Kernel("gemm", source, blocks, threads, shared, tile.cluster), tile
 
 
-def supports(weight: Tensor, out: Tensor, epilogue: Mapping[str, int]) -> bool:
+def supports(x: Tensor, n: int, out: Tensor, epilogue: Mapping[str, int]) -> bool:
     """Rows are read, and 16-bit results are written, in whole slices of eight columns."""
-    n, k = weight.shape
     sliced = n % 8 == 0 and (epilogue["SWIGLU"] or epilogue["OUT"] % 8 == 0)
-    return weight.dtype in build.FLOATS and k % 8 == 0 and bool(out.dtype == torch.float32 or sliced)
+    return x.dtype in build.FLOATS and x.shape[1] % 8 == 0 and bool(out.dtype == torch.float32 or sliced)
 
 
 def run(
     x: Tensor,
-    weight: Tensor,
-    operands: Sequence[Tensor | int],
+    weight: Matrix,
+    operands: Sequence[Tensor | int | None],
     split: SplitK,
     gpu: GpuInfo,
     epilogue: Mapping[str, int],
     upcoming: Upcoming | None,
 ) -> None:
-    upcoming = upcoming or Upcoming(weight[:0])
+    upcoming, (n, k), int8 = upcoming or Upcoming(x[:0]), weight.shape, isinstance(weight, Int8Matrix)
     prefetch = upcoming.constants(gpu.multiprocessors)
-    kernel, tile = _kernel(len(x), *weight.shape, weight.dtype, split, gpu, **epilogue, **prefetch)
-    tiled = (x, tile.x_rows(len(x)) // tile.cluster), (weight, tile.columns)
-    launch(kernel, [*operands, *upcoming.operands()], tiled)
+    kernel, tile = _kernel(len(x), n, k, x.dtype, int8, split, gpu, **epilogue, **prefetch)
+    weights = Tiled(_stored(weight), tile.columns // (PANEL if int8 else 1))
+    launch(kernel, [*operands, *upcoming.operands()], (Tiled(x, tile.x_rows(len(x)) // tile.cluster), weights))

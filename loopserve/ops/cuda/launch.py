@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,14 @@ class Kernel:
     cluster: int = 1
 
 
+class Tiled(NamedTuple):
+    """A matrix that a kernel loads by TMA, `box_rows` rows and ATOM columns of K at a time."""
+
+    matrix: Tensor
+    """[row, K] in 16 bits, which arrives swizzled, or an `Int8Matrix`'s panels, which arrive as they are."""
+    box_rows: int
+
+
 @cache
 def _loaded(name: str, source: str, shared_bytes: int, device: torch.device) -> Any:
     function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, build.binary(source)), name.encode())
@@ -43,34 +51,40 @@ def _loaded(name: str, source: str, shared_bytes: int, device: torch.device) -> 
 
 
 @lru_cache(16384)
-def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
-    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+def _tensor_map(address: int, box_rows: int, rows: int, columns: int, panel: int = 0) -> bytes:
+    wide, narrow, kind, swizzle = (
+        driver.cuuint64_t,
+        driver.cuuint32_t,
+        driver.CUtensorMapDataType,
+        driver.CUtensorMapSwizzle,
+    )
+    size, elements = (4, panel // 4) if panel else (2, 1)  # a box may be 256 elements wide, so panels go as words
     described = call(
         driver.cuTensorMapEncodeTiled,
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        kind.CU_TENSOR_MAP_DATA_TYPE_UINT32 if panel else kind.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         2,
         address,
-        [wide(columns), wide(rows)],
-        [wide(2 * columns)],
-        [narrow(ATOM), narrow(box_rows)],
+        [wide(elements * columns), wide(rows)],
+        [wide(size * elements * columns)],
+        [narrow(elements * ATOM), narrow(box_rows)],
         [narrow(1), narrow(1)],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        swizzle.CU_TENSOR_MAP_SWIZZLE_NONE if panel else swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(described.getPtr(), 128)
 
 
-def launch(kernel: Kernel, operands: Sequence[Tensor | int], tiled: Sequence[tuple[Tensor, int]] = ()) -> None:
-    """The kernel gets a TMA tensor map for each (matrix, rows in a tile) of `tiled`, then `operands` as one struct."""
+def launch(kernel: Kernel, operands: Sequence[Tensor | int | None], tiled: Sequence[Tiled] = ()) -> None:
+    """The kernel gets a TMA tensor map for each of `tiled`, then `operands` as one struct."""
     if (compiler := build.ahead.get(None)) is not None:
         compiler.build(kernel.source)
         return
     assert isinstance(operands[0], Tensor)
     device = operands[0].device
-    maps = [_tensor_map(matrix.data_ptr(), *matrix.shape, box_rows) for matrix, box_rows in tiled]
-    words = [each.data_ptr() if isinstance(each, Tensor) else each for each in operands]
+    maps = [_tensor_map(matrix.data_ptr(), box_rows, *matrix.shape) for matrix, box_rows in tiled]
+    words = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in operands]
     arguments: list[Any] = [*map(ctypes.create_string_buffer, maps), (ctypes.c_uint64 * len(words))(*words)]
     addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
 

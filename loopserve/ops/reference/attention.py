@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.ops.reference.int8 import working
 from loopserve.ops.state import DeviceState
 
 
@@ -44,8 +45,10 @@ def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float)
     kv_heads, head_dim = pool.shape[2:]
     for rows, records, visible in plan:
         sequences, queries = rows.shape
-        keys, values = pool.index_select(0, records.view(-1)).unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
-        query = state.query[rows]
+        query, kv = working(state, state.query[rows]), pool.index_select(0, records.view(-1))
+        if state.pool_scales is not None:
+            kv = kv * working(state, state.pool_scales[records.view(-1), layer, ..., None])
+        keys, values = kv.unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
         if queries == 1:  # the query heads of one KV head are passed as its queries, so that K and V are read once
             out = functional.scaled_dot_product_attention(
                 query.view(sequences, kv_heads, -1, head_dim), keys, values, visible, scale=scale
@@ -54,4 +57,4 @@ def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float)
             out = functional.scaled_dot_product_attention(
                 query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
             ).transpose(1, 2)
-        state.attended[rows] = out.reshape(sequences, queries, -1)
+        state.attended[rows] = out.reshape(sequences, queries, -1).to(state.attended.dtype)

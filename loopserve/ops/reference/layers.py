@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.ops import QkvWeights, Residual
+from loopserve.ops import Int8Matrix, Matrix, QkvWeights, Residual
+from loopserve.ops.limits import PANEL
+from loopserve.ops.reference.int8 import quantize, widen_rows, working
 from loopserve.ops.state import DeviceState
 
 _LARGE = 2**17  # elements of a weight
+_SLICE = 2**18  # elements that are widened at a time, so that they stay in the cache
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return x if weight is None else functional.rms_norm(x, weight.shape, weight.float(), eps)
+    return x if weight is None else functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
@@ -31,8 +34,21 @@ def _onednn(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def _gemm(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`. For large float32 weights on a CPU, other forms are up to five times as fast on AMD."""
+def _gemm(state: DeviceState, x: Tensor, weight: Matrix) -> Tensor:
+    """`x @ weight.T`."""
+    x, (outputs, inputs) = working(state, x), weight.shape
+    if isinstance(weight, Tensor) and weight.dtype == x.dtype:
+        return _plain_gemm(x, weight)
+    x, step = x.to(torch.promote_types(x.dtype, torch.float32)), PANEL * max(1, _SLICE // (PANEL * inputs))
+    slices = (
+        widen_rows(weight, at, at + step, x.dtype) if isinstance(weight, Int8Matrix) else weight[at : at + step].to(x)
+        for at in range(0, outputs, step)
+    )
+    return torch.cat([functional.linear(x, rows) for rows in slices], 1)
+
+
+def _plain_gemm(x: Tensor, weight: Tensor) -> Tensor:
+    """For large float32 weights on a CPU, other forms than `linear` are up to five times as fast on AMD."""
     if not (weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE and len(x)):
         return functional.linear(x, weight)
     if len(x) == 1:  # a batch of slices runs on all threads, which a single GEMV does not
@@ -47,7 +63,7 @@ def _gemm(x: Tensor, weight: Tensor) -> Tensor:
 
 def rotary(state: DeviceState) -> None:
     count = int(state.counts.computed)
-    angle = state.rows.position[:count, None].float() * state.frequencies
+    angle = working(state, state.rows.position[:count, None].float() * state.frequencies)
     state.cos_sin[:count, 0], state.cos_sin[:count, 1] = angle.cos(), angle.sin()
 
 
@@ -64,7 +80,7 @@ def embed(
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     count, (weight, bias, head_norms, eps) = int(state.counts.computed), projection
     kv_heads, head_dim = state.pool.shape[3:]
-    stacked = _gemm(state.normed[:count], weight).float().contiguous()
+    stacked = working(state, _gemm(state, state.normed[:count], weight).float()).contiguous()
     if bias is not None:
         stacked[:, : len(bias)] += bias
     heads = stacked.unflatten(1, (-1, head_dim))
@@ -77,21 +93,27 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     pairs *= torch.complex(*state.cos_sin[:count, None].unbind(2))
     state.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
     keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-    state.pool[state.rows.record[:count], layer] = keys_values.to(state.pool.dtype)
+    record, keys_values = state.rows.record[:count], keys_values.to(state.query.dtype)
+    if state.pool_scales is None:
+        state.pool[record, layer] = keys_values
+    else:
+        state.pool[record, layer], state.pool_scales[record, layer] = quantize(keys_values)
 
 
-def linear(state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+def linear(state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
     rows = int(count)
-    out[:rows] = _gemm(x[:rows], weight)
+    out[:rows] = _gemm(state, x[:rows], weight)
 
 
-def swiglu(state: DeviceState, weight: Tensor) -> None:
+def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
     count = int(state.counts.computed)
-    both = _gemm(state.normed[:count], weight)
+    both = _gemm(state, state.normed[:count], weight)
+    if bias is not None:
+        both += bias
     torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=state.inner[:count])
 
 
-def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+def project_branch(state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
     linear(state, x, weight, state.branch[0], state.counts.computed)
 
 
@@ -109,8 +131,10 @@ def import_branch(state: DeviceState, terms: Tensor) -> None:
 
 def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
     count = int(state.counts.computed)
-    residual = state.residual[:count]
-    residual.add_(_rms(state.branch[0, :count], rule.branch_norm, eps), alpha=rule.branch_scale)
+    residual, branch = state.residual[:count], state.branch[0, :count]
+    residual += _scaled(
+        _rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, eps), rule.branch_scale
+    )
     if rule.sum_norm is not None:
         residual[:] = _rms(residual, rule.sum_norm, eps)
     if to_hidden:

@@ -190,4 +190,6 @@ def copy_skipped(state: DeviceState) -> None:
     skipped = (loop > rows.depth[row, None]) & (loop < state.slots.max_loops[rows.slot[row], None])
     index, at = skipped.nonzero(as_tuple=True)
     row = row[index]
-    state.pool[state.page_table[rows.slot[row], at, rows.position[row]]] = state.pool[rows.record[row]]
+    for view in (state.pool, state.pool_scales):
+        if view is not None:
+            view[state.page_table[rows.slot[row], at, rows.position[row]]] = view[rows.record[row]]

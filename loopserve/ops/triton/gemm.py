@@ -11,20 +11,21 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from loopserve.ops import QkvWeights, tiles
+from loopserve.ops import Int8Matrix, Matrix, QkvWeights, limits, tiles
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import DeviceState
+from loopserve.ops.triton.heads import NewKV, norm_heads, quantize_kv
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
-from loopserve.ops.triton.rowwise import norm_heads
+
+PANEL = tl.constexpr(limits.PANEL)
 
 
 class QkvOperands(NamedTuple):
-    """What the QKV epilogue needs: its bias, cos and sin, and where K and V go."""
+    """What the QKV epilogue needs: cos and sin, and where K and V go."""
 
-    bias: Tensor  # for the first BIASED columns
     cos_sin: Tensor
     record: Tensor
-    layer: Tensor  # pool[0, layer]
+    layer: Tensor  # of record 0
 
 
 @triton.jit
@@ -39,15 +40,12 @@ def _store_qkv(
     OUT: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
-    BIASED: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
     n = first + tl.arange(0, BN)[None, :]
     record = tl.load(qkv.record + m, m < rows, 0).to(tl.int64)[:, None]
-    if BIASED > 0:
-        acc += tl.load(qkv.bias + n, n < BIASED, 0.0).to(tl.float32)
     if HEAD > 0:
         pair = first // 2 + tl.arange(0, BN // 2)
         rope = qkv.cos_sin + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
@@ -73,17 +71,16 @@ def _epilogue(
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
-    BIASED: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
     if BM * BN > 8192:  # a large tile is stored in two halves, to stay within the registers
         left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
-        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
-        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
+        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD)
     elif qkv is not None:
-        _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD, BIASED)
+        _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD)
     elif SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         n = first // 2 + tl.arange(0, BN // 2)[None, :]
@@ -97,6 +94,7 @@ def _epilogue(
 def _span_sum(
     x: Pointer,
     weight: Pointer,
+    scales: Pointer,
     top: Value,
     first: Value,
     rows: Value,
@@ -119,8 +117,17 @@ def _span_sum(
             k = begin + step + tl.arange(0, BK)
             whole = (k < K) | EVEN
             a = tl.load(x + m * K + k[None, :], (m < rows) & whole[None, :], 0.0)
-            b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
+            if scales is None:
+                b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
+            else:
+                panel = n // PANEL * PANEL
+                at = panel * K + k[:, None] * PANEL + n % PANEL
+                b = tl.load(weight + at, (panel < N) & whole[:, None], 0).to(a.dtype)
         acc = tl.dot(a, b, acc, input_precision="ieee")
+    if scales is not None:
+        column = first + tl.arange(0, BN)[None, :]
+        # A plain multiply could be fused with the addition of the next span, which parallel spans cannot do.
+        acc = tl.fma(acc, tl.load(scales + column, column < N, 0.0), 0.0)
     return acc
 
 
@@ -129,6 +136,8 @@ def _gemm_kernel(
     x: Pointer,
     weight: Pointer,
     plain_weight: Pointer,
+    scales: Pointer,
+    bias: Pointer,
     out: Pointer,
     count: Pointer,
     qkv: QkvOperands,
@@ -163,46 +172,57 @@ def _gemm_kernel(
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * PARALLEL, tl.num_programs(0), flatten=FLATTEN):
         top, split, first = tile % tiles_m * BM, tile // tiles_m % PARALLEL, tile // tiles_m // PARALLEL * BN
         if SERIAL == 1:
-            acc = _span_sum(x, weight, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+            acc = _span_sum(x, weight, scales, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         else:
             acc = tl.zeros((BM, BN), tl.float32)
             for begin in range(0, SERIAL * SPAN, SPAN):
-                acc += _span_sum(x, weight, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+                acc += _span_sum(x, weight, scales, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
-        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, BIASED)
+        if bias is not None:
+            n = first + tl.arange(0, BN)[None, :]
+            acc += tl.load(bias + n, n < BIASED, 0.0).to(tl.float32)
+        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
 
 
 def _gemm(
     state: DeviceState,
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     out: Tensor,
     count: Tensor,
     *,
+    bias: Tensor | None = None,
     qkv: QkvOperands | None = None,
     split: tiles.SplitK = tiles.NO_SPLIT,
     upcoming: cuda_gemm.Upcoming | None = None,
     **epilogue: Any,
 ) -> None:
-    (n, k), gpu = weight.shape, gpu_info(x.device)
-    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": 0, "OUT": out.shape[1]} | epilogue
-    if gpu.runs_cuda and cuda_gemm.supports(weight, out, epilogue):
-        x, extras = x[: state.bucket.rows], qkv or (0,) * len(QkvOperands._fields)
+    """`bias` may be for only the first columns."""
+    (n, k), gpu, biased = weight.shape, gpu_info(x.device), 0 if bias is None else len(bias)
+    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": biased, "OUT": out.shape[1]} | epilogue
+    values, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Matrix) else (weight, None)
+    if gpu.runs_cuda and cuda_gemm.supports(x, n, out, epilogue):
+        extras = scales, bias, *(qkv or (None,) * len(QkvOperands._fields))
+        x = x[: state.bucket.rows]
         cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, epilogue, upcoming)
         return
     tile = tiles.for_gemm(state.bucket.rows, n, k, x.element_size(), gpu, split)
-    operands = [x, weight]
+    if scales is not None:
+        tile = tile._replace(tma=False, persistent=False, prefetch=0)
+    operands = [x, values]
     if tile.tma:
         operands = [
             TensorDescriptor.from_tensor(x[: state.bucket.rows], [tile.m, tile.k]),
-            TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
+            TensorDescriptor.from_tensor(values, [tile.n, tile.k]),
         ]
     programs = triton.cdiv(state.bucket.rows, tile.m) * triton.cdiv(n, tile.n) * split.parallel
     launch(
         _gemm_kernel,
         (min(programs, gpu.multiprocessors) if tile.persistent else programs,),
         *operands,
-        weight,
+        values,
+        scales,
+        bias,
         out,
         count,
         qkv,
@@ -225,30 +245,40 @@ def _gemm(
     )
 
 
-def linear(state: DeviceState, x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
+def linear(state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
     _gemm(state, x, weight, out, count)
 
 
-def swiglu(state: DeviceState, weight: Tensor) -> None:
-    _gemm(state, state.normed, weight, state.inner, state.counts.computed, SWIGLU=True)
+def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
+    _gemm(state, state.normed, weight, state.inner, state.counts.computed, bias=bias, SWIGLU=True)
 
 
-def project_branch(state: DeviceState, x: Tensor, weight: Tensor, following: Tensor | None = None) -> None:
+def project_branch(state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
     # The output stays in float32. For prompts, bfloat16 saves only about 1% of a layer, and changes the bits.
-    split = tiles.for_branch(state.bucket.rows, len(weight), gpu_info(x.device))
+    split = tiles.for_branch(state.bucket.rows, weight.shape[0], gpu_info(x.device))
     upcoming = None if following is None else cuda_gemm.Upcoming.weights(following)
     _gemm(state, x, weight, state.branch[0], state.counts.computed, split=split, upcoming=upcoming)
 
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     weight, bias, head_norms, eps = projection
-    qkv = QkvOperands(weight if bias is None else bias, state.cos_sin, state.rows.record, state.pool[0, layer])
-    epilogue: dict[str, Any] = {
-        "HEAD": state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE to `norm_heads`
-        "RECORD": state.pool.stride(0),
-        "BIASED": 0 if bias is None else len(bias),
-    }
-    upcoming = cuda_gemm.Upcoming(state.pool[:, layer].flatten(1), state.parts.upcoming)
-    _gemm(state, state.normed, weight, state.query, state.counts.computed, qkv=qkv, upcoming=upcoming, **epilogue)
+    if state.pool_scales is None:
+        new = NewKV(state.rows.record, state.pool[:, layer].flatten(1))
+    else:  # a tile seldom holds a whole head, so another kernel finds the scales
+        new = NewKV(state.row_index, state.new_kv)
+    _gemm(
+        state,
+        state.normed,
+        weight,
+        state.query,
+        state.counts.computed,
+        bias=bias,
+        qkv=QkvOperands(state.cos_sin, *new),
+        upcoming=cuda_gemm.Upcoming.records(state, layer),
+        HEAD=state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE to `norm_heads`
+        RECORD=new.records.stride(0),
+    )
     if head_norms is not None:
-        norm_heads(state, head_norms, eps, layer)
+        norm_heads(state, new, head_norms, eps)
+    if state.pool_scales is not None:
+        quantize_kv(state, state.pool[0, layer], state.pool_scales[0, layer])

@@ -111,6 +111,7 @@ def _add_norm(
     count: Pointer,
     residual: Pointer,
     branch: Pointer,
+    bias: Pointer,
     branch_norm: Pointer,
     sum_norm: Pointer,
     norm: Pointer,
@@ -143,6 +144,8 @@ def _add_norm(
         added = tl.load(branch + row * WIDTH + at, inside, 0.0)
         for split in tl.static_range(1, PARTIALS):
             added += tl.load(branch + split * split_stride + row * WIDTH + at, inside, 0.0)
+        if bias is not None:
+            added += tl.load(bias + at, inside, 0.0).to(tl.float32)
         if branch_norm is not None:
             added = _rms(added, branch_weight, eps, WIDTH)
         x = tl.fma(added, scale, x)
@@ -164,6 +167,7 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         state.counts.computed,
         state.residual,
         state.branch,
+        rule.bias,
         rule.branch_norm,
         rule.sum_norm,
         norm,
@@ -238,62 +242,3 @@ def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale
     # This kernel does not call `let_next_start`, because starting the head's GEMM beside it gains nothing.
     operands = state.report, state.rows.hidden_row, state.hidden, norm, state.normed, eps, float(scale)
     launch(_gather_logit_rows, (state.bucket.rows,), *operands, PITCH=state.hidden.shape[1], **row_shape(state))
-
-
-@triton.jit
-def _norm_heads(
-    count: Pointer,
-    query: Pointer,
-    record: Pointer,
-    layer: Pointer,
-    cos_sin: Pointer,
-    norms: Pointer,
-    eps: Value,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    RECORD: tl.constexpr,
-    BH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    let_next_start(PDL)
-    row, head = tl.program_id(0), tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
-    channel, pair = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK // 2)[None, :]
-    inside, wanted = (head < HEADS + KV_HEADS) & (channel < HEAD), row < tl.load(count)
-    wait_for_previous(PDL)
-    if wanted:
-        keys = layer + tl.load(record + row).to(tl.int64) * RECORD - HEADS * HEAD
-        at = tl.where(head < HEADS, query + row * HEADS * HEAD + head * HEAD, keys + head * HEAD) + channel
-        x = tl.load(at, inside, 0.0).to(tl.float32)
-        weight = tl.load(norms + tl.where(head < HEADS, 0, HEAD) + channel, inside, 0.0).to(tl.float32)
-        x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps) * weight
-        rope = cos_sin + row * HEAD + pair
-        cos, sin = tl.load(rope, pair < HEAD // 2, 0.0), tl.load(rope + HEAD // 2, pair < HEAD // 2, 0.0)
-        even, odd = tl.split(tl.reshape(x, (BH, BLOCK // 2, 2)))
-        tl.debug_barrier()
-        tl.store(at, tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (BH, BLOCK)), inside)
-
-
-def norm_heads(state: DeviceState, norms: Tensor, eps: float, layer: int) -> None:
-    """Apply the per-head norms and RoPE to Q and K in place, after the QKV GEMM has stored them."""
-    kv_heads, head_dim = state.pool.shape[3:]
-    heads = state.query.shape[1] // head_dim
-    launch(
-        _norm_heads,
-        (state.bucket.rows, triton.cdiv(heads + kv_heads, 8)),
-        state.counts.computed,
-        state.query,
-        state.rows.record,
-        state.pool[0, layer],
-        state.cos_sin,
-        norms,
-        eps,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        HEAD=head_dim,
-        RECORD=state.pool.stride(0),
-        BH=8,
-        BLOCK=triton.next_power_of_2(head_dim),
-        PDL=gpu_info(norms.device).hopper,
-    )

@@ -1,0 +1,156 @@
+// Decode attention's tasks, and the warps that schedule them and load their KV. decode.cu describes the whole.
+
+struct Operands {
+  const int *count, *decoding;
+  const int *row, *order, *length, *table_start, *size, *first_member;  // by part
+  const int *members, *position, *page_table;
+  const char* layer;
+  const u16* query;
+  u16* out;
+  float *outputs, *weights;
+  int* arrived;
+  u32* dealt;
+};
+
+constexpr int PIPES = 4, TILE = 16, ROUND = PIPES * TILE, GROUP = HEADS / KV_HEADS;
+constexpr int QUEUED = 2, STATIC_TASKS = 4, MANY_TASKS = 8;  // tasks for each block
+constexpr int PIECES = HEAD / (INT8 ? 8 : 4);                // of 16 bytes, in a position's K and V
+constexpr int PITCH = (PIECES + 7) / 8 * 128;
+constexpr int TILE_BYTES = TILE * (PITCH + (INT8 ? 16 : 0));  // a piece with the scales follows for each position
+constexpr int PIPE_BYTES = STAGES * TILE_BYTES;
+constexpr int WARP_COLUMNS = MEMBERS * GROUP < 8 ? MEMBERS * GROUP : 8;
+constexpr int RESULT = HEAD + 4;  // a warp's sums for one column, their highest score and their softmax mass
+constexpr int RESULTS = PIPES * PIPE_BYTES, TASKS = RESULTS + PIPES * WARP_COLUMNS * RESULT * 4;
+constexpr int BARRIERS = TASKS + QUEUED * 32, CONSUMERS = 2 * PIPES + 1;
+
+// Where a piece lies in its tile. The swizzle spreads a column over the banks. Padding would too, but copies that
+// straddle lines of shared memory cost 6% of the read rate.
+INLINE int place_of(int position, int piece) { return position * PITCH + 16 * (piece ^ position % 8); }
+
+INLINE u32 pipe_barriers(int pipe) { return shared_start() + BARRIERS + pipe * Ring<STAGES>::BARRIER_BYTES; }
+
+// The row and the length are those of the first member.
+struct alignas(16) Task {
+  int head, row, length, table_start, begin, span, size, first_member;
+
+  INLINE int end() const { return min(length, begin + span); }
+  INLINE int members() const { return MEMBERS > 1 ? size : 1; }
+  INLINE bool wide() const { return MEMBERS * GROUP > 8 && size * GROUP > 8; }
+  INLINE int row_of(const Operands& operands, int member) const {
+    return members() > 1 && member < size ? operands.members[first_member + member] : row;
+  }
+};
+
+INLINE Task task_at(const Operands& operands, int index, int total) {
+  if (index >= total) return Task{};
+  const int part = index / KV_HEADS, length = operands.length[part];
+  const int span = 1 << 32 - __clz((length - 1) / MAX_PARTS | MIN_SPAN - 1);
+  return Task{index % KV_HEADS, operands.row[part], length, operands.table_start[part], operands.order[part] * span,
+              span, operands.size[part], operands.first_member[part]};
+}
+
+// A warp's view of this block's queue of tasks. A task of length 0 ends it.
+struct Tasks {
+  Ring<QUEUED> ring;
+
+  INLINE Task& place() const { return reinterpret_cast<Task*>(shared_memory + TASKS)[ring.stage]; }
+  INLINE Task next() {
+    ring.wait_until_full();
+    const Task task = place();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(ring.empty());
+    ring.advance();
+    return task;
+  }
+};
+
+// A block's first four tasks are assigned statically, and a lane reads each. Later ones go to whichever block asks
+// first, because multiprocessors get unequal shares of a full memory bus. If there are any, each block asks once in
+// vain, and the last request resets the counter. Scheduling the rows' short last parts at the end is no faster.
+INLINE void schedule(const Operands& operands, Tasks tasks, int total, int blocks) {
+  const int lane = threadIdx.x % 32, static_total = STATIC_TASKS * blocks;
+  Task own = task_at(operands, lane < STATIC_TASKS ? blockIdx.x + lane * blocks : total, total);
+  for (int nth = 0;; nth = min(nth + 1, STATIC_TASKS), tasks.ring.advance()) {
+    if (lane == nth) {
+      tasks.ring.wait_until_empty();
+      if (nth == STATIC_TASKS && total > static_total) {
+        wait_for_previous();
+        own = task_at(operands, static_total + atomicInc(operands.dealt, total - static_total + blocks - 1), total);
+      }
+      tasks.place() = own;
+      arrive(tasks.ring.full());
+    }
+    if (__shfl_sync(WARP, own.length, nth) == 0) return;
+  }
+}
+
+// The first stream has the most tiles, so the pipelines rotate through the streams from one task to the next.
+INLINE int stream_of(int pipe, int nth) { return (pipe + nth) % PIPES; }
+
+// A pipeline's records for four rounds from `start`. Each half of a warp has one tile of `x` and one of `y`.
+INLINE int2 records_from(const Operands& operands, const Task& task, int start, int pipe, int nth) {
+  const auto record = [&](int round) {
+    int position = start + round * ROUND + stream_of(pipe, nth) * TILE;
+    if (task.wide()) {  // one whole stream follows another, and their tiles go round-robin to the pipelines
+      const int rounds = task.span / ROUND, tile = (start - task.begin) / TILE + round * PIPES + pipe;
+      position = task.begin + (tile & rounds - 1) * ROUND + (tile >> __ffs(rounds) - 1) * TILE;
+    }
+    position += threadIdx.x % TILE;
+    return position < task.end() ? operands.page_table[task.table_start + position] : 0;
+  };
+  return make_int2(record(threadIdx.x % 32 / TILE), record(threadIdx.x % 32 / TILE + 2));
+}
+
+// Returns `value` in a form that the compiler cannot keep in a uniform register. Given an address in one and a cache
+// hint, NVRTC 13.0 compiles `cp.async` into an illegal instruction.
+INLINE u32 per_lane(u32 value) { return __shfl_sync(WARP, value + threadIdx.x, threadIdx.x) - threadIdx.x; }
+
+// Reading KV with TMA, or through this kernel's own L2 prefetches, is 5 to 30% slower from 64 rows up. A 256-byte L2
+// fetch hint is no faster.
+INLINE void copy_or_zero(u32 target, const char* source, bool copies) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+               "r"(copies ? 16 : 0), "l"(EVICT_FIRST)
+               : "memory");
+}
+
+// A wide task is a whole part that is all old or all new, so the order of its tiles matters only to `records_from`.
+INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
+  const int lane = threadIdx.x % 32, decoding = *operands.decoding;
+  Ring<STAGES> ring(pipe_barriers(pipe));
+  Task task = tasks.next();
+  int nth = 0, start = task.begin, issued = 0;
+  int2 records = records_from(operands, task, start, pipe, 0);
+  while (task.length > 0) {
+    const int end = task.end(), first = start + stream_of(pipe, nth) * TILE;
+    // This tick writes a decode row's own position and none before it. A rebuilt row's positions may all be new.
+    const int first_new = task.row < decoding ? task.length - 1 : 0;
+    const char* keys = operands.layer + task.head * 2 * HEAD;
+    const char* scales = operands.layer + 2 * KV_HEADS * HEAD + task.head / 2 * 16;  // of two heads
+    const int2 own = records;
+    if ((start += 4 * ROUND) >= end) task = tasks.next(), ++nth, start = task.begin;
+    records = records_from(operands, task, start, pipe, nth);
+    ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
+      const int remaining = end - first - round * ROUND;
+      if (first + round * ROUND + TILE > first_new) wait_for_previous();
+      ring.pace(issued++, INT8 ? 2 : 1);
+      ring.wait_until_empty();
+      const u32 tile = per_lane(shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES);
+      const auto record_start = [&](int position) {
+        return u64(u32(__shfl_sync(WARP, round < 2 ? own.x : own.y, round % 2 * TILE + position))) * RECORD_BYTES;
+      };
+      constexpr int LANES = PIECES > 16 ? 32 : PIECES > 8 ? 16 : 8;  // for a position
+      UNROLL for (int base = 0; base < TILE; base += 32 / LANES) {
+        const int position = base + lane / LANES, piece = lane % LANES;
+        const int to_values = INT8 || piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * 2 * HEAD;
+        const char* source = keys + 16 * piece + to_values + record_start(position);
+        if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, position < remaining);
+      }
+      if (INT8) {
+        const char* source = scales + record_start(lane % TILE);
+        if (lane < TILE) copy_or_zero(tile + TILE * PITCH + 16 * lane, source, lane < remaining);
+      }
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
