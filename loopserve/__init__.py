@@ -12,7 +12,7 @@ from loopserve.errors import (
     LoopserveError,
 )
 from loopserve.inputs import TextPrompt, TokensPrompt
-from loopserve.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
+from loopserve.outputs import CompletionOutput, EngineStats, Logprob, LoopOutput, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.vllm_arguments import missing_name
 
@@ -34,6 +34,7 @@ __all__ = [
     "EngineStats",
     "InvalidRequestError",
     "Logprob",
+    "LoopOutput",
     "LoopserveError",
     "ReplicatedLLM",
     "RequestOutput",

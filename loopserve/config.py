@@ -100,6 +100,9 @@ class EngineConfig:
     kv_cache_dtype: str = setting(
         "auto", "auto stores KV in the model's dtype, and int8 in 8 bits.", "NAME", check=_kv_cache_dtype
     )
+    loop_limit: int | None = setting(
+        None, "Lets requests ask for up to this many loops, more than the model was trained for.", "N", low=1, high=256
+    )
     max_num_seqs: int = setting(256, "Samples that run at once.", "N", low=1, high=16384)
     max_model_len: int | None = setting(None, "Tokens in a prompt and its answer together.", "N", low=2)
     max_num_batched_tokens: int = setting(
@@ -167,6 +170,7 @@ class EngineOptions(TypedDict, total=False):
     dtype: "str | torch.dtype"
     quantization: str | None
     kv_cache_dtype: str
+    loop_limit: int | None
     max_num_seqs: int
     max_model_len: int | None
     max_num_batched_tokens: int
@@ -303,6 +307,8 @@ class Capacity:
     """The baseline `kv_layout="copy"`, in which a token takes a record for every loop when it starts."""
     window: int = 1
     """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
+    kept_logits: int = 0
+    """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
 
     @property
     def decode_positions(self) -> int:

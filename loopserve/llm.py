@@ -1,9 +1,10 @@
-"""`LLM`: generate and chat."""
+"""`LLM`: generate, score and chat."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import cycle
 from numbers import Integral
 from typing import Any, Self, Unpack
 
@@ -21,6 +22,7 @@ from loopserve.params import SamplingParams
 from loopserve.vllm_arguments import NO_LORA
 
 Message = Mapping[str, Any]
+Completion = str | Sequence[int]
 
 
 class LLM:
@@ -57,6 +59,24 @@ class LLM:
             raise InvalidRequestError(f"there are {len(batch)} prompts and {len(params)} sets of sampling settings")
         with closing(self.engine.generate(batch, params)) as results:
             return list(track(results, "Generating", len(batch), console=Console(stderr=True)) if use_tqdm else results)
+
+    def score(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        completions: Completion | Iterable[Completion],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = False,
+    ) -> list[RequestOutput]:
+        """Like `generate`, with each completion's tokens in place of the sampler's. One prompt may have many.
+
+        The completions run under the exit rule, or at the depths of `exit_trace`. Nothing stops one before its end.
+        """
+        batch, given = _as_batch(prompts), _as_batch(completions)
+        if len(batch) not in (1, len(given)):
+            raise InvalidRequestError(f"there are {len(batch)} prompts and {len(given)} completions")
+        pairs = [_with_completion(prompt, completion) for prompt, completion in zip(cycle(batch), given)]
+        return self.generate(pairs, sampling_params, use_tqdm=use_tqdm)
 
     def chat(
         self,
@@ -127,6 +147,12 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _with_completion(prompt: Prompt, completion: object) -> Prompt:
+    if isinstance(prompt, Mapping):
+        return {**prompt, "completion": completion}
+    return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "completion": completion}
 
 
 def _token_prompts(token_ids: object, texts: object) -> list[Prompt]:

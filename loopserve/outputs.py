@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -14,6 +17,27 @@ class Logprob:
     rank: int
     """1 for the most likely token."""
     decoded_token: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoopOutput:
+    """What the model made of one token after one loop."""
+
+    logprobs: dict[int, Logprob] | None
+    """The token that was drawn in the end, and the likeliest ones. Always raw. None without `loop_logprobs`."""
+    exit_signal: float | None
+    """What the exit rule compares with the threshold. None without a rule, and for KL after the first loop."""
+    hidden_state: "Tensor | None"
+    """In float32, on the CPU. None without `loop_hidden_states`."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LoopOutput) or (self.logprobs, self.exit_signal) != (
+            other.logprobs,
+            other.exit_signal,
+        ):
+            return False
+        own, theirs = self.hidden_state, other.hidden_state
+        return own is theirs if own is None or theirs is None else own.equal(theirs)
 
 
 class WeightSpan(TypedDict):
@@ -41,6 +65,7 @@ class SampleData:
     versions: list[int] = field(default_factory=list)
     logprobs: Sequence[dict[int, Logprob]] | None = None
     pieces: list[str] = field(default_factory=list)
+    loop_outputs: Sequence[list[LoopOutput]] | None = None
 
     def end(self) -> Cursor:
         return Cursor(len(self.token_ids), len(self.pieces))
@@ -89,6 +114,11 @@ class CompletionOutput:
         """For each position, the sampled token and the most likely ones. None unless the request asked."""
         return None if self.data.logprobs is None else list(self.data.logprobs[: self.until.tokens])
 
+    @cached_property
+    def loop_outputs(self) -> list[list[LoopOutput]] | None:
+        """For each token, an entry for each loop behind it. None unless the request asked."""
+        return None if self.data.loop_outputs is None else list(self.data.loop_outputs[: self.until.tokens])
+
     @property
     def cumulative_logprob(self) -> float:
         return sum(self.token_logprobs)
@@ -116,6 +146,7 @@ class CompletionOutput:
 
     def _fields(self) -> dict[str, object]:
         names = "index text token_ids exit_depths token_logprobs logprobs finish_reason stop_reason"
+        names += "" if self.data.loop_outputs is None else " loop_outputs"
         return {name: getattr(self, name) for name in names.split()}
 
     def __eq__(self, other: object) -> bool:

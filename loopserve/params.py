@@ -17,6 +17,8 @@ MAX_STOP_TOKEN_IDS = 128
 MAX_LOGIT_BIAS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_TEMPERATURE = 1e6
+EXIT_RULES = ("gate", "state_change", "entropy", "confidence", "kl")
+_UNBOUNDED_RULES = ("state_change", "entropy", "kl")  # their signals may pass 1
 
 _check = Checker(InvalidRequestError)
 
@@ -99,12 +101,19 @@ class SamplingParams:
     prompt_logprobs: int | None = setting(
         None, "The same for the prompt's tokens.", "N", low=0, high=MAX_LOGPROBS, on_device=True
     )
+    loop_logprobs: int | None = setting(
+        None, "The same after every loop, with the exit signal.", "N", low=0, high=MAX_LOGPROBS, on_device=True
+    )
+    loop_hidden_states: bool = setting(False, "Report the hidden state after every loop.", on_device=True)
+    exit_rule: str | None = setting(
+        None, "gate, state_change, entropy, confidence or kl. Default: the model's.", "NAME", choices=EXIT_RULES
+    )
     exit_threshold: float | None = setting(
         None,
-        "When tokens leave the loop. Ouro: lower is sooner, 1 is off. Huginn: higher, 0. Default: the model's.",
+        "When tokens leave the loop. gate and confidence: lower is sooner. The others: higher. Default: the model's.",
         "P",
         low=0,
-        high=1,
+        high=1e6,
         on_device=True,
     )
     min_loops: int = setting(1, "Fewest loops for a token.", "N", low=1)
@@ -118,6 +127,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         check_settings(self, _check)
         self.stop, self.stop_token_ids = self.stop or [], self.stop_token_ids or []
+        if self.exit_threshold is not None and self.exit_rule not in _UNBOUNDED_RULES:
+            _check.number("exit_threshold", self.exit_threshold, 0, 1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_loops is not None and self.min_loops > self.max_loops:

@@ -1,6 +1,7 @@
 """What the scheduler tells a worker to do in one tick, and the codes that both use. Plain data: no tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,13 +16,25 @@ NO_RECORDS: Ints = np.empty(0, np.int32)
 # A row's task: what is done with its hidden state after the tick's loop.
 NOTHING = 0
 SAMPLE = 1
-SCORE = 2  # report the log-probability of the next prompt token
+SCORE = 2  # report the log-probability of the next token, which is known
 DRAFT = 3  # draw a draft token, although the row has loops left to run
+READ = 4  # only compute its logits, for an exit rule or for per-loop outputs
 
 # A decode row's outcome. A positive outcome means that the row gave a final token, and is the loop after which its
 # draft first equalled that token.
 CONTINUES = 0
 REJECTED = -1  # it ran on a wrong draft, or had no position to run
+
+
+class ExitRule(IntEnum):
+    """Which signal decides when a token exits. Those from ENTROPY on read the logits after every loop."""
+
+    NONE = 0
+    GATE = 1  # 1 - prod(1 - sigmoid(gate)) over its loops reaches the threshold, which must be below 1
+    STATE_CHANGE = 2  # the relative change of the hidden state is below the threshold
+    ENTROPY = 3  # is below it
+    CONFIDENCE = 4  # the highest probability reaches it
+    KL = 5  # from the previous loop's distribution to this one's is below it
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,9 +52,33 @@ class SequenceGroup:
     stop_tokens: frozenset[int]
     trace: Ints
     """The loops to run at each position after the prompt, in place of the exit rule."""
+    exit_rule: ExitRule = ExitRule.NONE
+    forced: Ints = field(default_factory=lambda: NO_RECORDS)
+    """When scoring, the tokens that take the place of the sampler's."""
+    is_replay: bool = False
+    """Whether it is scored in prefill rows, many positions at a time. That needs a `trace` for all of them."""
     cache_salt: str | None = None
     under_way: bool = False
     """Set when a sample is first admitted, and cleared by a suspend that drops all KV."""
+
+    @property
+    def reports_loops(self) -> bool:
+        return self.params.loop_logprobs is not None or self.params.loop_hidden_states
+
+    @property
+    def kept_logits(self) -> int:
+        """The rows of logits that a sample keeps. A token's rank after each loop is known only once it is drawn."""
+        if self.params.loop_logprobs is not None:
+            return self.max_loops - self.prelude
+        return int(self.exit_rule == ExitRule.KL and not self.is_replay)
+
+    @property
+    def ends_prompt_alone(self) -> bool:
+        """Whether the prompt's last position starts after the others have ended, and is shared with nobody.
+
+        Reading it out runs a coda after each loop, and a coda attends to the finished codas of all earlier positions.
+        """
+        return bool(self.prelude) and self.reports_loops
 
 
 class NewSequence(NamedTuple):
@@ -54,6 +91,8 @@ class NewSequence(NamedTuple):
     """The prompt, and after a preemption the output so far."""
     page_table: Ints
     """[position, loop] -> record, for the positions that prefill computes or the prefix cache holds."""
+    kept_rows: Ints = NO_RECORDS
+    """Its rows of the kept logits."""
 
 
 class PrefillRows(NamedTuple):
@@ -67,8 +106,19 @@ class PrefillRows(NamedTuple):
     ticks: Ints  # how long it stays in the batch: `loops`, unless it must wait for a coda
     task: Ints  # for its last tick
     prompt: Ints  # 1 for a prompt row, and 0 for a rebuilt one
-    depth: Ints
+    depth: Ints  # negative while it waits to start
     hidden_row: Ints  # where its hidden state stays from tick to tick
+    reports_from: Ints  # the first loop after which it gives per-loop outputs, or 0 if it gives none
+
+    @property
+    def reads(self) -> NDArray[np.bool_]:
+        """Which rows give per-loop outputs in this tick."""
+        return (self.reports_from > 0) & (self.depth + 1 >= self.reports_from)
+
+    @property
+    def tasks(self) -> Ints:
+        """For this tick."""
+        return np.where(self.depth + 1 == self.ticks, self.task, READ * self.reads).astype(np.int32)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,6 +135,8 @@ class Plan:
     """The size of the draft windows in this tick. The device rejects any positions beyond it."""
     overlaps: int = 0
     """In a pipeline: how many of the ticks just before it share no slot with it, and so may still be running."""
+    reports_loops: bool = False
+    """Whether any row may give per-loop outputs."""
 
     @property
     def rows(self) -> int:

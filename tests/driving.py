@@ -4,6 +4,7 @@ import time
 from threading import Event
 
 import pytest
+import torch
 
 
 def finish(engine):
@@ -48,6 +49,11 @@ def assert_same(output, reference, device="cpu"):
         assert (sample.text, sample.finish_reason) == (wanted.text, wanted.finish_reason)
         assert sample.token_logprobs == pytest.approx(wanted.token_logprobs, rel=0, abs=tolerance)
         assert_same_logprobs(sample.logprobs, wanted.logprobs, tolerance)
+        for loops in zip(sample.loop_outputs or (), wanted.loop_outputs or (), strict=True):
+            for own, other in zip(*loops, strict=True):
+                assert_same_logprobs(*([each.logprobs] for each in (own, other)), tolerance)
+                assert own.exit_signal == other.exit_signal or abs(own.exit_signal - other.exit_signal) <= tolerance
+                torch.testing.assert_close(own.hidden_state, other.hidden_state, rtol=0, atol=tolerance)
 
 
 def assert_same_logprobs(found, wanted, tolerance):

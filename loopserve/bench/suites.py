@@ -34,6 +34,7 @@ from loopserve.worker.platform import choose_platform
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
     "sampling": throughput.sampling,
+    "readout": throughput.readout,
     "idle": idle.idle,
     "speculation": speculation.speculation,
     "families": throughput.families,
@@ -72,7 +73,7 @@ _TIMES_VLLM_BEST: dict[object, float] = {("fewshot", 256, "full depth"): 1.4, ("
 
 def suite_names(asked: Sequence[str]) -> list[str]:
     """Expands "all", which leaves out the suites that are slow, start a process, run a baseline or need an Ouro."""
-    left_out = ("speculation", "http", "start", "stand-in", "transformers", *SLOW_SUITES)
+    left_out = ("speculation", "readout", "http", "start", "stand-in", "transformers", *SLOW_SUITES)
     everything = [name for name in SUITES if name not in left_out]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
@@ -139,7 +140,8 @@ def _with_target(suite: str, row: Row) -> Row:
     match suite:
         case "throughput":
             share = _SHARES_OF_FLOOR.get((row["workload"], row["concurrency"]))
-            return _insert(row, "share_of_floor", "share_at_least", share)
+            rate = 11000.0 if row["workload"] == "fewshot" else None
+            return _insert(_insert(row, "share_of_floor", "share_at_least", share), "tokens_per_s", "at_least", rate)
         case "sharing":
             return _insert(row, "speed_up", "at_least", 1.15 if row["enable_prefix_caching"] == "True" else None)
         case "int8":
@@ -155,6 +157,9 @@ def _with_target(suite: str, row: Row) -> Row:
         case "speculation":
             alone = (row["share_arranged"], row["concurrency"]) == (0.85, 1)
             return _insert(row, "speed_up", "at_least", 1.5 if alone else 0.97)
+        case "readout":
+            has_target = row["concurrency"] == 32 and row["asked"] in ("loop_logprobs=5", "entropy")
+            return _insert(row, "share_of_rate", "share_at_least", 0.85 if has_target else None)
         case "idle":
             return _insert(row, "share_idle", "share_at_most", 0.02)
         case "start":

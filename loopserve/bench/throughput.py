@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from loopserve.bench.floor import floor_seconds
 from loopserve.bench.setup import Row, Setup, random_model, shape_of
 from loopserve.bench.workloads import Workload
 from loopserve.engine import Engine
+
+_READOUTS: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "loop_logprobs=5": {"loop_logprobs": 5},
+    "entropy": {"exit_rule": "entropy"},
+    "kl": {"exit_rule": "kl"},
+    "loop_hidden_states": {"loop_hidden_states": True},
+}
 
 
 def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
@@ -54,6 +63,24 @@ def sampling(setup: Setup) -> Iterator[Row]:
             "sampled_tokens_per_s": sampled,
             "share_added_to_time": greedy / sampled - 1,
         }
+
+
+def readout(setup: Setup) -> Iterator[Row]:
+    """Per-loop outputs and exit rules that read logits, against neither, in interleaved runs at the same depths."""
+    for workload in setup.short:
+        engine = setup.engine()
+        plain = workload.requests(shape_of(engine))
+        rates: dict[str, list[float]] = {name: [] for name in _READOUTS}
+        for name in list(_READOUTS) * setup.repeats:
+            requests = [(prompt, replace(own, **_READOUTS[name])) for prompt, own in plain]
+            rates[name].append(timing.run(engine, requests, workload.concurrency).rate)
+        for name, own in rates.items():
+            yield {
+                "concurrency": workload.concurrency,
+                "asked": name,
+                "tokens_per_s": median(own),
+                "share_of_rate": median(own) / median(rates["nothing"]),
+            }
 
 
 def families(setup: Setup) -> Iterator[Row]:

@@ -283,7 +283,9 @@ def _load(executor: Executor) -> ModelInfo:
     sizes = model.shape, worker.capacity, worker.kv_cache.record_bytes
     runs_ahead, exit_rule = worker.runner.queue_size > 1, worker.spec.exit_rule.name.lower()
     return ModelInfo(
-        *sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule, defaults, worker.tokenizer_folder
+        *(*sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule, defaults, worker.tokenizer_folder),
+        exit_rules=tuple(rule.name.lower() for rule in worker.spec.exit_rules),
+        raw_logprobs=not worker.runner.state.processed_logprobs,
     )
 
 

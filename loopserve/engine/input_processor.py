@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from loopserve.checks import Checker
+from loopserve.engine import loop_settings
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import Request
 from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
-from loopserve.plan import Ints, SequenceGroup
+from loopserve.plan import NO_RECORDS, SequenceGroup
 from loopserve.text import Tokenizer
 
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
@@ -45,7 +46,11 @@ class InputProcessor:
         salt = fields.get("cache_salt")
         if salt is not None and not isinstance(salt, str):
             raise _check.refuse("cache_salt", "a string", salt)
-        max_loops, prelude = self._max_loops(params), self._model.shape.prelude
+        forced = NO_RECORDS
+        if "completion" in fields:
+            forced = np.array(self._completion(fields["completion"], text, tokens), np.int32)
+            params.max_tokens, params.min_tokens = len(forced), min(params.min_tokens, len(forced))
+        max_loops, prelude = loop_settings.max_loops(params, self._model.shape), self._model.shape.prelude
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         self._resolve(params)
         stop_tokens = self._stop_tokens(params, chat="messages" in fields)
@@ -60,9 +65,14 @@ class InputProcessor:
             max_loops=max_loops + prelude,
             prelude=prelude,
             stop_tokens=stop_tokens,
-            trace=_trace(params, max_loops)[: max_tokens - 1] + prelude,
+            trace=loop_settings.trace(params, max_loops)[: max_tokens - 1] + prelude,
+            exit_rule=loop_settings.resolve_exit_rule(params, self._model),
+            forced=forced,
             cache_salt=salt,
         )
+        loop_settings.check_output_size(group, self._model.shape)
+        if len(forced) and self._model.raw_logprobs:
+            loop_settings.replay_if_depths_are_known(group)
         return Request(request_id, text, tokens, group, self._tokenizer)
 
     def _resolve(self, params: SamplingParams) -> None:
@@ -72,9 +82,8 @@ class InputProcessor:
         self._token_ids("allowed_token_ids", list(params.allowed_token_ids or ()))
         params.logprobs = params.logprobs and min(params.logprobs, vocab)
         params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
+        params.loop_logprobs = params.loop_logprobs and min(params.loop_logprobs, vocab)
         params.top_k = params.top_k if 0 < params.top_k < vocab else 0
-        if params.exit_threshold is None:
-            params.exit_threshold = self._model.exit_threshold
         if params.seed is None:  # drawn once, so that a replica which redoes the request gives the same result
             params.seed = secrets.randbits(64)
 
@@ -107,6 +116,23 @@ class InputProcessor:
             raise self._too_long(f"{len(tokens)} tokens")
         return text, self._token_ids("the prompt", tokens)
 
+    def _completion(self, given: object, text: str | None, prompt: list[int]) -> list[int]:
+        if isinstance(given, str):
+            tokenizer = self._needs_tokenizer("a text completion")
+            self._check_length(tokenizer, given)
+            # Alone, a text may get a leading space or other tokens than it has after the prompt.
+            before = text if isinstance(text, str) else tokenizer.decode(prompt[-16:], skip_special_tokens=False)
+            start, both = (tokenizer.encode(each, add_special_tokens=False) for each in (before, before + given))
+            joins = both[: len(start)] == start
+            tokens = both[len(start) :] if joins else tokenizer.encode(given, add_special_tokens=False)
+        else:
+            tokens = _check.items("the completion", given)
+        if not tokens:
+            raise InvalidRequestError("the completion is empty")
+        if len(prompt) + len(tokens) > self._context:
+            raise self._too_long(f"{len(prompt) + len(tokens)} tokens with its completion")
+        return self._token_ids("the completion", tokens)
+
     def _check_length(self, tokenizer: Tokenizer, text: str) -> None:
         if self._is_far_too_long(text, tokenizer):
             raise self._too_long(f"{len(text)} characters")
@@ -129,18 +155,6 @@ class InputProcessor:
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= highest:
             return tokens
         return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
-
-    def _max_loops(self, params: SamplingParams) -> int:
-        shape = self._model.shape
-        if (params.max_loops or 0) > shape.loop_limit:
-            raise InvalidRequestError(
-                f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most)"
-            )
-        if params.max_loops is None and params.min_loops > shape.num_loops:
-            raise InvalidRequestError(
-                f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops})"
-            )
-        return params.max_loops or shape.num_loops
 
     def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
         """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
@@ -171,17 +185,10 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
     if not isinstance(prompt, Mapping):
         raise _check.refuse("a prompt", "a string, a list of token ids or a mapping", prompt)
     for kind, others in _PROMPT_KEYS.items():
-        if kind in prompt and prompt.keys() <= {kind, "cache_salt", *others}:
+        if kind in prompt and prompt.keys() <= {kind, "cache_salt", "completion", *others}:
             return prompt
     raise _check.refuse(
-        "a prompt's keys", "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt'", list(prompt)
+        "a prompt's keys",
+        "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt' or 'completion'",
+        list(prompt),
     )
-
-
-def _trace(params: SamplingParams, max_loops: int) -> Ints:
-    depths = list(params.exit_trace or ())[1:]  # the first token comes from the last position of the prompt
-    for index, depth in enumerate(depths, 1):
-        if not params.min_loops <= depth <= max_loops:
-            wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"
-            raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
-    return np.array(depths, np.int32)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import cast
 
-import numpy as np
-
 from loopserve.engine.logprobs import RawLogprobs, build_logprobs
+from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.engine.request import Sample
-from loopserve.plan import CONTINUES, SCORE
+from loopserve.plan import CONTINUES, READ
 from loopserve.scheduler.sequence import ScheduledTick
 from loopserve.text import Tokenizer
 from loopserve.worker.pinned import TickResults
@@ -22,25 +21,38 @@ def process_outputs(
     """Yields a sample for each token that it gets. The caller removes a finished one before asking for the next."""
     count, decoding = int(results.logit_rows), len(tick.decode_slots)
     columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
-    # A row that gave no final token has drawn a draft, which stays on the device.
-    drafts = set(np.flatnonzero(results.outcomes[:decoding] <= CONTINUES).tolist()) if tick.width > 1 else ()
+    for entry in results.loop_entries():
+        if (running := tick.owner(int(entry[1]))) is not None:
+            running.loop_entries.append(entry)
+    # The other rows have drawn a draft, which stays on the device, or have only been read out.
+    has_token = (results.outcomes[:decoding] > CONTINUES).tolist()
+    has_token += (tick.prefill.tasks != READ).tolist() if len(tick.prefill.slot) else ()
     for index, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
-        if row in drafts or (running := tick.owner(row)) is None:
+        if not has_token[row] or (running := tick.owner(row)) is None:
             continue
         sample = cast(Sample, running.sequence)
-        params = sample.group.params
+        group, prefill_row = sample.group, row - decoding
         if math.isnan(logprob):
             sample.finish("error", NOT_FINITE)
-        elif row >= decoding and tick.prefill.task[row - decoding] == SCORE:
-            position = int(tick.prefill.position[row - decoding]) + 1
-            raw = _raw_logprobs(results, index, params.prompt_logprobs or 0)
-            sample.request.prompt_logprobs[position] = build_logprobs(raw, tokenizer)
+            yield sample
             continue
+        if row < decoding:
+            place, loops = sample.generated, int(results.loops_run[index])
         else:
-            top = None if params.logprobs is None else _raw_logprobs(results, index, params.logprobs)
-            loops = int(results.loops_run[index]) if row < decoding else sample.group.max_loops
-            sample.append(token, loops - sample.group.prelude, logprob, version, top)
-        yield sample
+            place = int(tick.prefill.position[prefill_row]) + 1 - len(group.prompt)
+            loops = int(tick.prefill.loops[prefill_row])
+        if place < 0:
+            raw = _raw_logprobs(results, index, group.params.prompt_logprobs or 0)
+            sample.request.prompt_logprobs[len(group.prompt) + place] = build_logprobs(raw, tokenizer)
+            continue
+        top = None if group.params.logprobs is None else _raw_logprobs(results, index, group.params.logprobs)
+        if sample.data.loop_outputs is not None:
+            cast(LazyLoopOutputs, sample.data.loop_outputs).append(token, running.loop_entries)
+            running.loop_entries = []
+        running.scores[place] = token, loops - group.prelude, logprob, version, top
+        while (result := running.scores.pop(sample.generated, None)) is not None:
+            sample.append(*result)
+            yield sample
 
 
 def _raw_logprobs(results: TickResults, index: int, count: int) -> RawLogprobs:

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`."""
+"""Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`.
+
+With a `completion`, as text or token ids, the request scores that.
+"""
 NamedTensors: TypeAlias = "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
 
 
@@ -34,10 +37,13 @@ class ModelInfo:
     runs_ahead: bool
     """Whether the device has more ticks queued while the host reads one."""
     exit_rule: str = "none"
-    """What `exit_threshold` acts on: "gate", "state_change" or "none"."""
+    """The family's own: "gate", "state_change" or "none"."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The settings that `generation_config="auto"` has taken from the checkpoint."""
     tokenizer_folder: Path | None = None
+    exit_rules: tuple[str, ...] = ()
+    """Those that a request may choose."""
+    raw_logprobs: bool = True
 
 
 class EngineProtocol(Protocol):

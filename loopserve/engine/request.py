@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from loopserve.engine.logprobs import LazyLogprobs, RawLogprobs
+from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
 from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
@@ -44,14 +45,15 @@ class Sample(Sequence):
         data.versions.append(version)
         if top is not None:
             cast(LazyLogprobs, data.logprobs).append(top)
-        params = self.group.params
-        if token in self.group.stop_tokens:
+        params, is_forced_on = self.group.params, len(data.token_ids) < len(self.group.forced)
+        if token in self.group.stop_tokens and not is_forced_on:
             if params.include_stop_str_in_output and self.stream is not None:
                 data.pieces.append(self.stream.finish() + self.stream.push(token, may_stop=False))
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
             return
         if self.stream is not None:
-            data.pieces.append(self.stream.push(token, may_stop=len(data.token_ids) > params.min_tokens))
+            may_stop = len(data.token_ids) > params.min_tokens and not is_forced_on
+            data.pieces.append(self.stream.push(token, may_stop=may_stop))
             if self.stream.stop_reason is not None:
                 self.finish("stop")
                 return
@@ -90,7 +92,10 @@ class Request:
             Sample(
                 group,
                 noise_key(params.seed or 0, index),
-                SampleData(logprobs=None if params.logprobs is None else LazyLogprobs(tokenizer)),
+                SampleData(
+                    logprobs=None if params.logprobs is None else LazyLogprobs(tokenizer),
+                    loop_outputs=LazyLoopOutputs(params, tokenizer) if group.reports_loops else None,
+                ),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 owner=weakref.ref(self),
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,

@@ -90,4 +90,5 @@ class SuspendManager:
                 for sequence, running in scheduler.running.items()
             ],
             prefill_rows=int(scheduler.prefill.rows.hidden_row.max(initial=-1)) + 1,
+            kept_logits=int(scheduler.kept_logits.used_ids().max(initial=0)),
         )

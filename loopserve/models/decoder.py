@@ -26,7 +26,7 @@ from loopserve.layers.weights import BIAS, Noise, WeightMap, gate_up_rows, on_me
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.ops import Residual
-from loopserve.ops.state import ExitRule
+from loopserve.plan import ExitRule
 
 
 class Decoder(Model):

@@ -27,7 +27,7 @@ from loopserve.layers.weights import BIAS, WeightMap
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec, OuterStages
 from loopserve.ops import Residual
-from loopserve.ops.state import ExitRule
+from loopserve.plan import ExitRule
 
 LOOP_LIMIT = 64
 FIRST_STATE_SPREAD = (2 / 5) ** 0.5

@@ -1,6 +1,6 @@
 """A family's stages, loops and exit rule, and the one forward pass that runs them for every family and every rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,7 +10,8 @@ from loopserve.layers.attention import Attention
 from loopserve.layers.block import Metadata, Stack
 from loopserve.layers.linear import Linear
 from loopserve.ops import Ops, Residual
-from loopserve.ops.state import DeviceState, ExitRule, Stage
+from loopserve.ops.state import DeviceState, Stage
+from loopserve.plan import ExitRule
 
 
 class Gate(NamedTuple):
@@ -55,6 +56,7 @@ class LoopSpec:
     head: Linear
     logit_scale: float = 1.0
     exit_rule: ExitRule = ExitRule.NONE
+    """The family's own."""
     gate: Gate | None = None
 
     @property
@@ -64,6 +66,13 @@ class LoopSpec:
     @property
     def outer_linears(self) -> list[Linear]:
         return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
+
+    @property
+    def exit_rules(self) -> list[ExitRule]:
+        """Those that a request may choose."""
+        if self.shape.loop_limit == 1:
+            return []
+        return [rule for rule in ExitRule if rule > ExitRule.GATE or (rule == ExitRule.GATE and self.gate is not None)]
 
     def key_peak(self) -> float:
         """The largest `Attention.key_peak`."""
@@ -105,20 +114,25 @@ class LoopSpec:
             self.core.run(ops, state, metadata)
 
     def end_loop(self, ops: Ops, state: DeviceState) -> None:
-        """Afterwards each row's state is in `hidden`, and what the exit rule reads is in `gate`."""
+        """Afterwards each row's state is in `hidden`, and what exit rules read is in `gate` and `change`."""
         if not self.shard.runs_whole_tick:  # the residual has come back from the last stage
             self._norm_residual(ops, state, self._loop_norm, to_hidden=True)
-        if self.gate is not None:
-            ops.exit_gate(state, *self.gate)
+        if self.gate is not None or state.loop_input.numel():
+            ops.exit_signals(state, *(self.gate or (None, None)))
 
     def compute_logits(self, ops: Ops, state: DeviceState) -> None:
-        eps, norm = self.core.eps, None if self.norms_each_loop else self.norm
+        eps, norm, final = self.core.eps, None if self.norms_each_loop else self.norm, state
         if self.outer is not None:
             coda, ending, norm = self.outer.coda, ops.select_stage(state, Stage.CODA), None
             metadata = coda.build_metadata(ops, ending)
             ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.norm)
+            # A row that is read out goes on looping, so the coda leaves its state alone.
+            ending = replace(
+                ending, hidden=state.coda_output, rows=ending.rows._replace(hidden_row=ending.rows.tick_row)
+            )
             coda.run(ops, ending, metadata, self.norm, to_hidden=True)
-        ops.gather_logit_rows(state, norm, eps, self.logit_scale)
+            final = replace(state, hidden=state.coda_output, rows=state.rows._replace(hidden_row=state.row_index))
+        ops.gather_logit_rows(final, norm, eps, self.logit_scale)
         ops.linear(state, state.normed, self.head.weight, state.logits, state.report.logit_rows)
 
     @property

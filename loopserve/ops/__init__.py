@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
-from loopserve.ops.state import DeviceState, ExitRule, Stage
+from loopserve.ops.state import DeviceState, Stage
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Ops(Protocol):
         """Apply the message `ring[turn]`, which is `n, n addresses, n values`, to `words`."""
 
     def send_report(self, report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None:
-        """Copy the report's `header` words and its logit rows' results to `ring[turn]`, then advance `turn`."""
+        """Copy the report's `header` words and all its entries to `ring[turn]`, then advance `turn`."""
 
     def prepare_rows(self, state: DeviceState) -> None:
         """Fill in the decode rows from their slots, enter their new records in the page table, and find each row's."""
@@ -96,7 +96,7 @@ class Ops(Protocol):
     ) -> None:
         """Start `residual` from the scaled embedding at depth 0 and from `hidden` after that, and fill `normed`.
 
-        `state_norm` is applied to `residual` first.
+        `state_norm` is applied to `residual` first. In a looped model without a coda, `loop_input` gets a copy.
         """
 
     def project_qkv(self, state: DeviceState, projection: QkvWeights, layer: int) -> None:
@@ -145,15 +145,15 @@ class Ops(Protocol):
         """Copy `hidden` to `adapter_input`, and clear `residual`."""
 
     def store_state(self, state: DeviceState) -> None:
-        """Make `residual` the state in `hidden`. `gate` gets the size of the change, relative to the new state's."""
+        """Make `residual` the state in `hidden`. `change` gets the size of the change, relative to the new state's."""
 
-    def exit_gate(self, state: DeviceState, weight: Tensor, bias: Tensor) -> None:
-        """Fill `gate` from `hidden`, in float32."""
+    def exit_signals(self, state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:
+        """From `hidden`, in float32: fill `gate` if there is a `weight`, and `change` if there is a `loop_input`."""
 
-    def decide_exits(self, state: DeviceState, rule: ExitRule) -> None:
+    def decide_exits(self, state: DeviceState) -> None:
         """Decide which decode rows exit, send the others one loop deeper, and list the rows that need logits.
 
-        In a tick with drafts, every decode row needs logits.
+        With drafts, every decode row needs logits. So does a row that is read out, which `read_logits` decides.
 
         A coda costs about as much as a loop, so rows that have exited wait and it runs on several at once. It runs
         when their waiting adds up to a tick of all decode rows, or when a prefill row needs it anyway.
@@ -162,6 +162,12 @@ class Ops(Protocol):
     def gather_logit_rows(self, state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
         """Put the hidden state of each row that needs logits, normed and scaled, into `normed`, for the head."""
 
+    def read_logits(self, state: DeviceState) -> None:
+        """For the rows that are read out: fill `signal`, keep logits that are needed later, and decide exits."""
+
+    def report_loops(self, state: DeviceState) -> None:
+        """After sampling, add an entry to the report for each row that gives per-loop outputs, in any order."""
+
     def apply_penalties(self, state: DeviceState) -> None:
         """Fill `penalised_logits` for each row that is about to draw a token and has a bias, a penalty or a mask.
 
@@ -169,7 +175,10 @@ class Ops(Protocol):
         """
 
     def sample(self, state: DeviceState) -> None:
-        """Draw or score each logit row's token, into the report. Raw log-probabilities are those of `logits`."""
+        """Draw or score each logit row's token, into the report. Raw log-probabilities are those of `logits`.
+
+        A forced token takes the place of the drawn one.
+        """
 
     def accept_tokens(self, state: DeviceState) -> None:
         """Verify each draft window from its first position on, and reject the rest at the first draft that changed.

@@ -6,6 +6,11 @@ SCRATCH_RECORD = 0  # takes the K and V of rows that have nothing to compute
 STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's
 RESULT_WORDS = 5 + 2 * MAX_LOGPROBS  # of one logit row in the report
 
+# An entry with per-loop outputs in the report: its size, its row and the exit signal; the likeliest tokens, and their
+# log-probabilities; the hidden state; and in a token's last entry, its log-probability and rank after each loop.
+LOOP_HEADER = 3
+KEPT_EXTRA = 16  # columns after a row of kept logits. The first has the log of their mass, and the rest align the rows.
+
 # The query rows of one prompt attention program. 128 is no faster, and takes too many registers to run beside decode
 # attention.
 PROMPT_TILE = 64

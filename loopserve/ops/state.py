@@ -22,22 +22,15 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, float32, int32
 
 from loopserve.ops.buffers import Buffer, Fate, slot_buffer
 from loopserve.params import SamplingParams
-from loopserve.plan import NewSequence, SequenceGroup
+from loopserve.plan import ExitRule, NewSequence, SequenceGroup
 from loopserve.settings import declared
 
 MAX_INVERSE_TEMPERATURE = 1e20  # keeps the scaled logits finite
-
-
-class ExitRule(IntEnum):
-    """When a token may exit the loop, given `DeviceState.gate`."""
-
-    NONE = 0
-    GATE = 1  # 1 - prod(1 - sigmoid(gate)) over its loops reaches the threshold, which must be below 1
-    STATE_CHANGE = 2  # gate, which then holds the relative change of the hidden state, is below the threshold
 
 
 class Stage(IntEnum):
@@ -66,13 +59,24 @@ def _bias(group: SequenceGroup) -> dict[int, float]:
     return dict(group.params.logit_bias or {})
 
 
+def _history(new: NewSequence) -> Any:
+    if len(new.group.forced):
+        return np.concatenate([new.group.prompt, new.group.forced])
+    return new.tokens if _has_penalties(new.group.params) else ()
+
+
+def _kept_rows(new: NewSequence) -> Any:
+    """The ids count from 1. A single row serves every loop in turn."""
+    return np.resize(new.kept_rows - 1, new.group.max_loops) if len(new.kept_rows) else ()
+
+
 def _as_given(name: str) -> Callable[[NewSequence], Any]:
     return lambda new: -1 if (value := getattr(new.group.params, name)) is None else value
 
 
 _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     # The positions in the draft window. It is 0 until the prompt has given a token, and after the last token.
-    "window_length": (int32, lambda new: len(new.tokens) > len(new.group.prompt)),
+    "window_length": (int32, lambda new: len(new.tokens) > len(new.group.prompt) and not new.group.is_replay),
     "position": (int32, lambda new: len(new.tokens) - 1),  # the first of the window
     "prompt_length": (int32, lambda new: len(new.group.prompt)),
     "last_position": (int32, lambda new: len(new.group.prompt) + new.group.max_tokens - 1),  # of the last token
@@ -81,6 +85,10 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "max_loops": (int32, lambda new: new.group.max_loops),
     "exit_delay": (int32, lambda new: min(new.group.params.exit_delay, new.group.max_loops)),
     "trace_end": (int32, lambda new: len(new.group.prompt) + len(new.group.trace)),  # of the replayed positions
+    "forced_end": (int32, lambda new: len(new.group.prompt) + len(new.group.forced)),  # of the tokens in `history`
+    "exit_rule": (int32, lambda new: new.group.exit_rule),
+    # Whether it needs logits after every loop. Such a slot gives no drafts.
+    "reads": (int32, lambda new: new.group.reports_loops or new.group.exit_rule >= ExitRule.ENTROPY),
     "inverse_temperature": (float32, lambda new: _inverse_temperature(new.group.params)),
     "min_p_cutoff": (float32, lambda new: _min_p_cutoff(new.group.params)),
     "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
@@ -149,7 +157,8 @@ class Rows(NamedTuple):
     hidden_row: Tensor  # its row of `hidden`
     exited: Tensor  # whether it exited in an earlier tick, and now only waits
     last: Tensor  # whether this is the position's last loop
-    ends: Tensor  # whether the position is complete after this tick, its coda included
+    ends: Tensor  # whether the position is complete after this tick or is read out, either of which takes a coda
+    reads: Tensor  # whether its logits go to an exit rule or into per-loop outputs
     task: Tensor  # a code from loopserve.plan
     target: Tensor  # the token to score
     record: Tensor  # where its K and V go
@@ -166,9 +175,11 @@ class TickReport(NamedTuple):
     """What a tick tells the host. From `row` on, there is one entry for each logit row, RESULT_WORDS apart."""
 
     logit_rows: Tensor  # how many rows went through the head
+    loop_words: Tensor  # of the entries with per-loop outputs, which follow the last logit row's in `body`
     loops: Tensor  # by decode row: the loop it ran, from 1; minus its last loop if it only waited; 0 if it was empty
     used: Tensor  # by decode row: how many of its new records it took
     outcomes: Tensor  # by decode row: a code from loopserve.plan
+    body: Tensor  # all the words from here on
     row: Tensor
     token: Tensor
     rank: Tensor
@@ -252,24 +263,27 @@ class DeviceState:
     allowed_tokens: Annotated[
         Tensor, slot_buffer("slots allowed_width", int32, lambda new: new.group.params.allowed_token_ids or ())
     ]
-    history: Annotated[
-        Tensor,
-        slot_buffer("slots positions", int32, lambda new: new.tokens if _has_penalties(new.group.params) else ()),
-    ]
-    """The token at each position. Only penalties read it, so other requests do not upload their prompts."""
+    history: Annotated[Tensor, slot_buffer("slots positions", int32, _history)]
+    """The token at each position. Only penalties and scoring read it, so other requests do not upload their prompts."""
     trace: Annotated[
         Tensor, slot_buffer("slots positions", int32, lambda new: new.group.trace, lambda new: len(new.group.prompt))
     ]
     page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
     hidden: Annotated[Tensor, Buffer("hidden_rows carried_size", float32, Fate.SAVED)]
     """The state between loops: a row for each decode position, a scratch row, and one for each prefill row."""
+    kept_rows: Annotated[Tensor, slot_buffer("slots loops", int32, _kept_rows)]  # of `kept_logits`, by loop
+    kept_logits: Annotated[Tensor, Buffer("kept_logits kept_size", float32, Fate.SAVED)]  # less their highest
     mamba: MambaBuffers
 
     # Activations.
     parts: Parts
     frequencies: Annotated[Tensor, Buffer("rope_pairs", float32, Fate.ZEROED)]  # and then filled from the model
     cos_sin: Annotated[Tensor, Buffer("rows 2 rope_pairs", float32)]
-    gate: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # what the exit rule reads
+    gate: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # the gate's logit
+    change: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # of the hidden state, relative to the new one
+    signal: Annotated[Tensor, Buffer("rows", float32)]  # the exit signal of a row that is read out, or NaN
+    loop_input: Annotated[Tensor, Buffer("hidden_rows loop_input_size", float32)]  # the state before this loop
+    coda_output: Annotated[Tensor, Buffer("rows coda_size", float32)]
     adapter_input: Annotated[Tensor, Buffer("rows adapter_size", None)]  # the state, then the prelude's output
     residual: Annotated[Tensor, Buffer("rows hidden_size", float32)]
     normed: Annotated[Tensor, Buffer("rows hidden_size", None)]

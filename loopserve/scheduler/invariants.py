@@ -24,6 +24,9 @@ def check_accounts(scheduler: Scheduler) -> None:
     require(active <= set(slots), "a free slot has rows")
     require(kv.allocations.keys() == set(slots), "the slots that hold records are not those that run")
 
+    kept = np.concatenate([scheduler.kept_logits.free_ids(), *(running.kept_rows for running in sequences)])
+    require(np.array_equal(np.sort(kept) - 1, range(scheduler.capacity.kept_logits)), "kept logits are lost or shared")
+
     references = Counter(node for allocation in kv.allocations.values() for node in allocation.prefix.path())
     nodes = _nodes(kv.prefix_cache) | references.keys()
     require(all(node.ref_count == references[node] for node in nodes), "a prefix has a wrong reference count")

@@ -53,7 +53,8 @@ class KVCacheManager:
         shared = [node.records for node in prefix.path()][::-1]
         page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
-        if self._caching and (node := cache.insert(prefix, scope, group.prompt[hit:], page_table[hit:length].copy())):
+        new = slice(hit, length - group.ends_prompt_alone if self._caching else hit)
+        if new.stop > hit and (node := cache.insert(prefix, scope, group.prompt[new], page_table[new].copy())):
             prefix, private = node, private[node.records.size :]
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit

@@ -1,4 +1,4 @@
-"""Chunked prefill, of prompts and of preempted outputs whose KV is rebuilt.
+"""Chunked prefill, of prompts, of preempted outputs whose KV is rebuilt, and of completions scored at given depths.
 
 The host knows such a position's token and loops, so it schedules that row itself, for one loop in every tick.
 Positions start in order, and a tick writes all its K and V before any attention reads them. So whatever a row attends
@@ -33,21 +33,25 @@ class PrefillQueue:
 
     def add_chunk(self, running: RunningSequence) -> None:
         """Queue the sequence's next positions, up to the token budget."""
-        sequence, begin = running.sequence, running.queued
+        sequence, group, begin = running.sequence, running.sequence.group, running.queued
         running.queued = end = min(len(running.loops), begin + self.room)
         block = np.zeros((len(self._rows), end - begin), np.int32)
-        rows, length = PrefillRows(*block), len(sequence.group.prompt)
+        rows, length = PrefillRows(*block), len(group.prompt)
         rows.slot[:], rows.position[:] = running.slot, np.arange(begin, end)
         rows.token[:], rows.loops[:] = running.tokens[begin:end], running.loops[begin:end]
-        rows.ticks[:] = sequence.group.max_loops if sequence.group.prelude else rows.loops
+        rows.ticks[:] = group.max_loops if group.prelude else rows.loops
         rows.hidden_row[:] = np.flatnonzero(np.bincount(self.rows.hidden_row, minlength=self._budget) == 0)[
             : end - begin
         ]
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = rows.position < length
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
-        if not sequence.generated and end == length:
-            rows.task[-1:] = SAMPLE
+        if group.is_replay:
+            rows.task[rows.position >= length - 1] = NOTHING
+            rows.task[rows.position >= length - 1 + sequence.generated] = SCORE
+        elif not sequence.generated and end == length:
+            rows.task[-1:], rows.reports_from[-1:] = SAMPLE, group.reports_loops * (1 + group.prelude)
+            rows.depth[-1:] = -group.max_loops * group.ends_prompt_alone
         self._rows = np.concatenate([self._rows, block], axis=1)
 
     def next_rows(self) -> PrefillRows:

@@ -14,6 +14,7 @@ from loopserve.config import Capacity
 from loopserve.plan import CONTINUES, Ints, NewSequence
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
+from loopserve.scheduler.records import RecordPool
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick, Sequence
 from loopserve.scheduler.speculation import Costs, Speculation
 
@@ -25,6 +26,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, caching: bool, costs: Costs | None = None) -> None:
         self.capacity = capacity
         self.kv = KVCacheManager(capacity, caching)
+        self.kept_logits = RecordPool(capacity.kept_logits)
         self.prefill = PrefillQueue(capacity.prefill_rows)
         self.speculation = Speculation(capacity, costs)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -36,6 +38,7 @@ class Scheduler:
         self.is_decoding = np.zeros(capacity.slots, np.bool_)
         self._lengths = np.zeros(capacity.slots, np.int64)
         self._prefilling: list[RunningSequence] = []
+        self._reporting = 0  # running sequences that give per-loop outputs
         self.preemptions = self.decode_ticks = self.decoded_tokens = 0
         self.rows_by_loop = np.zeros(capacity.loops + 1, np.int64)
         """The rows that have run each loop, drafts aside. Entry 0 counts those that ran none."""
@@ -87,6 +90,7 @@ class Scheduler:
             new_records=new_records,
             prefill=prefill,
             width=width,
+            reports_loops=self._reporting > 0,
             holds_records=np.ones(len(slots), np.bool_),
             by_slot=self.by_slot.copy(),
         )
@@ -97,7 +101,7 @@ class Scheduler:
         """Take in the oldest tick's results: by decode row, the records it used, the loop it ran and its outcome."""
         tick = self.in_flight.popleft()
         depth = tick.prefill.depth
-        ran = np.concatenate([loops[: tick.decode_seqs].clip(0), depth[depth < tick.prefill.loops] + 1])
+        ran = np.concatenate([loops[: tick.decode_seqs].clip(0), depth[depth < tick.prefill.loops].clip(-1) + 1])
         self.rows_by_loop += np.bincount(ran, minlength=len(self.rows_by_loop))
 
         rows = np.flatnonzero(tick.holds_records).reshape(tick.width, -1)  # [place in the window, slot]
@@ -140,8 +144,9 @@ class Scheduler:
         upload, headroom = self.capacity.upload_positions, None
         while self.waiting and self.free_slots and self.prefill.room:
             sequence = next(iter(self.waiting))
-            upload -= len(sequence.group.prompt) + max(sequence.generated, len(sequence.group.trace))
-            if upload < 0 or not (admit_new or sequence.group.under_way):
+            group = sequence.group
+            upload -= len(group.prompt) + max(sequence.generated, len(group.trace), len(group.forced))
+            if upload < 0 or not (admit_new or group.under_way) or group.kept_logits > self.kept_logits.num_free:
                 break
             if headroom is None:
                 headroom = sum(map(self._headroom, self.running))
@@ -158,13 +163,15 @@ class Scheduler:
         slot, loops = self.free_slots[-1], sequence.loops_by_position()
         if (allocation := self.kv.allocate(slot, sequence, loops, headroom)) is None:
             return None
-        running = RunningSequence(sequence, slot, sequence.tokens_by_position(), loops, allocation.cached_tokens)
+        tokens, kept_rows = sequence.tokens_by_position(), self.kept_logits.allocate(sequence.group.kept_logits)
+        running = RunningSequence(sequence, slot, tokens, loops, allocation.cached_tokens, kept_rows)
+        self._reporting += sequence.group.reports_loops
         del self.waiting[sequence], self.free_slots[-1]
         self.running[sequence] = self.by_slot[slot] = running
         self._lengths[slot], sequence.group.under_way = len(loops), True
         self._prefilling.append(running)
         self.prefill.add_chunk(running)
-        return NewSequence(slot, sequence.group, sequence.noise_key, running.tokens, allocation.page_table)
+        return NewSequence(slot, sequence.group, sequence.noise_key, tokens, allocation.page_table, kept_rows)
 
     def _start_decoding(self) -> None:
         """A sequence whose last prefill rows have been scheduled decodes from the next tick on."""
@@ -191,6 +198,8 @@ class Scheduler:
             tick.holds_records[own] = False
             tick.by_slot[slot] = None  # or the queued tick would keep a finished sample's outputs alive
         self.kv.free(slot, computed)
+        self.kept_logits.free(running.kept_rows)
+        self._reporting -= running.sequence.group.reports_loops
         insort(self.free_slots, slot, key=neg)
         del self.running[running.sequence]
         self.by_slot[slot], self.is_decoding[slot], running.ended = None, False, True

@@ -1,6 +1,7 @@
 """A sample as the scheduler sees it: waiting, running in a slot, and in a tick that is queued on the device."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +35,13 @@ class Sequence:
         """The loops of each position whose token and exit are known. The last token has no KV yet."""
         # A token's exit depth is that of the position before it, so the first token's belongs to the prompt.
         prompt = np.full(len(self.group.prompt), self.group.max_loops, np.int32)
+        if self.group.is_replay:
+            return np.concatenate([prompt, self.group.trace])
         return np.concatenate([prompt, np.array(self.data.exit_depths[1:], np.int32) + self.group.prelude])
 
     def tokens_by_position(self) -> Ints:
-        return np.concatenate([self.group.prompt, np.array(self.data.token_ids, np.int32)])
+        known = self.group.forced if self.group.is_replay else np.array(self.data.token_ids, np.int32)
+        return np.concatenate([self.group.prompt, known])
 
 
 @dataclass(eq=False)
@@ -51,6 +55,11 @@ class RunningSequence:
     """The tokens and their loops as of its admission, which is what prefill has to compute."""
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
+    kept_rows: Ints
+    loop_entries: list[Ints] = field(default_factory=list)
+    """The per-loop outputs of the token that it is working on."""
+    scores: dict[int, Any] = field(default_factory=dict)
+    """By index, the tokens that wait for an earlier one. In a replay, a position with few loops ends sooner."""
     ended: bool = False
     """Set when it leaves its slot, for the tick whose results are being read."""
 

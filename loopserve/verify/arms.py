@@ -83,7 +83,7 @@ def _speculating(name: str, concurrency: int, options: Mapping[str, Any], **more
 
 
 def _gated(case: Case, delay: int) -> bool:
-    return case.params.exit_trace is None and case.params.exit_delay == delay
+    return case.params.exit_trace is None and case.params.exit_delay == delay and not case.looks_inside
 
 
 ARMS = (
@@ -113,6 +113,7 @@ ARMS = (
         shows=evidence.SCORED,
         cache="warm",
     ),
+    Arm("inside-loops", concurrency=16, takes=lambda case: case.looks_inside, shows=evidence.READ_OUT, cache="cold"),
     Arm("route-mapped", {"command_route": "mapped"}),
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),

@@ -70,6 +70,16 @@ class Case:
     prompt: list[int]
     params: SamplingParams
     built_in: bool
+    completion: list[int] | None = None
+    """Tokens to score, in place of generating."""
+
+    def request(self, salt: str | None = None) -> dict[str, Any]:
+        scored = {} if self.completion is None else {"completion": self.completion}
+        return {"prompt_token_ids": self.prompt, "cache_salt": salt, **scored}
+
+    @property
+    def looks_inside(self) -> bool:
+        return bool(self.completion or self.params.exit_rule or self.params.loop_logprobs is not None)
 
     @property
     def positions(self) -> int:
@@ -108,6 +118,23 @@ def stopping_cases(finished: Sequence[tuple[Case, RequestOutput]]) -> list[Case]
         tokens = output.outputs[0].token_ids
         made.append(_variant(case, "a stop token", stop_token_ids=[tokens[len(tokens) // 2]]))
     return made
+
+
+def scoring_cases(case: Case, output: RequestOutput) -> list[Case]:
+    """Variants that score a case's own output, under its exit rule and at its depths. They must give that output."""
+    tokens, depths = output.outputs[0].token_ids, output.outputs[0].exit_depths
+    variants = _variant(case, "its output scored"), _variant(case, "its output replayed", exit_trace=depths)
+    return [replace(variant, completion=tokens) for variant in variants]
+
+
+def reading_case(case: Case, rule: str | None, signals: Sequence[float] = ()) -> Case:
+    """A variant with per-loop outputs. Given the `signals` of all its loops, its threshold lies among them."""
+    if rule is None:
+        return _variant(case, "per-loop outputs", loop_logprobs=2, loop_hidden_states=True)
+    middle = sorted(set(signals))[len(set(signals)) // 2 - 1 :][:2]
+    threshold = sum(middle) / len(middle) if middle else None
+    settings = {"exit_rule": rule, "exit_threshold": threshold, "exit_trace": None}
+    return _variant(case, f"the rule {rule}", loop_logprobs=None if middle else 0, **settings)
 
 
 def _variant(case: Case, what: str, **changes: Any) -> Case:

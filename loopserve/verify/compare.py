@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
+from loopserve.outputs import CompletionOutput, Logprob, LoopOutput, RequestOutput
 from loopserve.verify.reference import Reference
 
 CPU_TOLERANCE = 1e-3
@@ -21,7 +21,10 @@ class Differences:
     tokens: int = 0
     exits: int = 0
     logprobs: int = 0
-    """Differing log-probabilities of sampled tokens, alternatives and prompts, up to where a sample diverges."""
+    """Differing log-probabilities of sampled tokens, alternatives and prompts, and per-loop outputs.
+
+    They are counted up to where a sample diverges.
+    """
     endings: int = 0
     """Samples with the same tokens and another text or reason for stopping."""
     ties: int = 0
@@ -62,6 +65,15 @@ class Differences:
         for own, other in zip(sample.token_logprobs[:end], wanted.token_logprobs[:end], strict=True):
             self.logprobs += self._beyond(abs(own - other))
         self._tops((sample.logprobs or [])[:end], (wanted.logprobs or [])[:end])
+        for loops in zip((sample.loop_outputs or [])[:end], (wanted.loop_outputs or [])[:end], strict=True):
+            for pair in zip(*loops, strict=True):
+                self._loop(*pair)
+
+    def _loop(self, found: LoopOutput, wanted: LoopOutput) -> None:
+        self._tops([found.logprobs], [wanted.logprobs])
+        self.logprobs += self._beyond(abs((found.exit_signal or 0) - (wanted.exit_signal or 0)))
+        if found.hidden_state is not None and wanted.hidden_state is not None:
+            self.logprobs += self._beyond(float((found.hidden_state - wanted.hidden_state).abs().max()))
 
     def _tops(self, found: Sequence[Top], wanted: Sequence[Top]) -> None:
         for own, other in zip_longest(found, wanted):

@@ -75,6 +75,7 @@ TOKEN_STOP = Evidence(
     lambda seen: any(isinstance(sample.stop_reason, int) for sample in _samples(seen)), "no stop token was drawn"
 )
 SHARED_PROMPT = Evidence(lambda seen: seen.work.prefix_hit_tokens, "no samples shared their prompt")
+READ_OUT = Evidence(lambda seen: any(sample.loop_outputs for sample in _samples(seen)), "no per-loop outputs came back")
 SCORED = Evidence(
     lambda seen: any(output.prompt_logprobs and output.outputs[0].logprobs for _, output in seen.outputs),
     "no prompt scores came back",

@@ -114,7 +114,7 @@ class ClosedLoop:
 
     def _submit(self, label: str, item: Submission) -> None:
         case = item.cancelled or item.case
-        self._engine.add_request(label, {"prompt_token_ids": case.prompt, "cache_salt": item.salt}, case.params)
+        self._engine.add_request(label, case.request(item.salt), case.params)
         self._active[label] = item, self._step
 
     def _cancel_due(self) -> None:

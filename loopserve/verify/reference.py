@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopserve.engine import Engine
-from loopserve.ops.state import DeviceState, ExitRule
+from loopserve.ops.state import DeviceState
 from loopserve.outputs import RequestOutput
-from loopserve.plan import SAMPLE
+from loopserve.plan import SAMPLE, ExitRule
 from loopserve.verify.cases import Case
 
 OPTIONS: dict[str, Any] = {
@@ -32,7 +32,7 @@ class NearTies:
         rows, report, first = state.rows, state.report, len(case.prompt) - 1
         with engine.worker.platform.active():
             if state.counts.decoding and case.params.exit_trace is None:
-                judged = self._judged_value(engine.worker.spec.exit_rule, state)
+                judged = self._judged_value(ExitRule(int(state.slots.exit_rule[0])), state)
                 if judged is not None and abs(judged - threshold) <= tolerance:
                     self.exits.add((sample, int(rows.position[0]) - first))
 
@@ -51,8 +51,10 @@ class NearTies:
         loop = int(state.rows.depth[0]) - state.has_coda
         if rule == ExitRule.NONE or loop < 0:
             return None
+        if state.rows.reads[0]:
+            return float(state.signal[0])
         if rule == ExitRule.STATE_CHANGE:
-            return float(state.gate[0])
+            return float(state.change[0])
         self._survival = (self._survival if loop else 1.0) * (1 - float(state.gate[0].sigmoid()))
         return 1 - self._survival
 
@@ -65,7 +67,7 @@ class Reference:
 
 def run_alone(engine: Engine, case: Case, tolerance: float) -> Reference:
     near_ties, sample = NearTies(), 0
-    engine.add_request("alone", case.prompt, case.params)
+    engine.add_request("alone", case.request(), case.params)
     while True:
         new_outputs = engine.step()
         if tolerance:

@@ -23,7 +23,7 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
     before, state = engine.stats(), engine.worker.runner.state
     for index, case in enumerate(cases):
         params = replace(case.params, n=1)
-        engine.add_request(str(index), {"prompt_token_ids": case.prompt, "cache_salt": f"states {index}"}, params)
+        engine.add_request(str(index), case.request(f"states {index}"), params)
     found: dict[tuple[int, int, int], Tensor] = {}
     owners: dict[int, int] = {}  # kept after a sample ends, because its last tick is read after that
     while engine.has_unfinished_requests():
@@ -33,9 +33,7 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
             count, rows = int(state.counts.computed), state.rows
             ran = ((rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)).nonzero()[:, 0]
             states = state.hidden[rows.hidden_row[ran]]
-            if state.has_coda:  # the coda overwrites the state, in a tick that depends on the other rows
-                states[rows.last[ran] != 0] = 0
-            values = torch.cat([states, state.gate[ran, None]], 1).cpu()
+            values = torch.cat([states, (state.change if state.has_coda else state.gate)[ran, None]], 1).cpu()
             places = torch.stack([rows.slot[ran], rows.position[ran], rows.depth[ran]], 1).tolist()
         found |= {(owners[slot], at, depth): row for (slot, at, depth), row in zip(places, values, strict=True)}
     return States(found, Work.between(before, engine.stats()).rows_per_depth)

@@ -16,11 +16,21 @@ from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
-from loopserve.ops.state import ExitRule
+from loopserve.plan import ExitRule
 from loopserve.text import Tokenizer
 from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
-from loopserve.verify.cases import SHORT, Case, built_in_prompts, draw_noise, draw_sums, stopping_cases, varied_params
+from loopserve.verify.cases import (
+    SHORT,
+    Case,
+    built_in_prompts,
+    draw_noise,
+    draw_sums,
+    reading_case,
+    scoring_cases,
+    stopping_cases,
+    varied_params,
+)
 from loopserve.verify.compare import CPU_TOLERANCE
 from loopserve.verify.reference import Reference, run_alone
 from loopserve.verify.report import Report
@@ -146,15 +156,20 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
         for sample in alone.output.outputs:
             if sample.finish_reason == "error":  # every arm would fail in the same way, and so seem to match
                 raise CheckpointError(f"{case.name}: {sample.stop_reason}")
-    stopping = stopping_cases([(case, alone.output) for case, alone in found.items()])
-    return found | {case: run_alone(engine, case, tolerance) for case in stopping}
+    variants = [*stopping_cases([(case, alone.output) for case, alone in found.items()]), reading_case(cases[1], None)]
+    for case, rule in zip(cases, engine.info.exit_rules[-4:], strict=False):  # the gate is in the other cases
+        outputs = run_alone(engine, reading_case(case, rule), 0).output.outputs[0].loop_outputs or ()
+        signals = [each.exit_signal for loops in outputs for each in loops if each.exit_signal is not None]
+        variants.append(reading_case(case, rule, signals))
+    scored = {variant: found[case] for case in cases[:2] for variant in scoring_cases(case, found[case].output)}
+    return found | scored | {case: run_alone(engine, case, tolerance) for case in variants}
 
 
 def _gate_depths(references: dict[Case, Reference]) -> Counter[int]:
     return Counter(
         depth
         for case, alone in references.items()
-        if case.params.exit_trace is None and not case.params.exit_delay
+        if case.params.exit_trace is None and not case.params.exit_delay and not case.looks_inside
         for sample in alone.output.outputs
         for depth in sample.exit_depths[1:]
     )

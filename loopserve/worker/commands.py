@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from loopserve.ops.limits import PROMPT_TILE
-from loopserve.plan import NOTHING, Ints, NewSequence, Plan, PrefillRows
+from loopserve.plan import Ints, NewSequence, Plan, PrefillRows
 from loopserve.worker.workspace import DECLARED, Workspace
 
 _COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs"
@@ -71,17 +71,19 @@ class CommandEncoder:
 
     def _prefill(self, prefill: PrefillRows, first_row: int) -> tuple[int, int]:
         """Returns the number of rebuilt rows and of prompt tiles."""
-        ends = prefill.depth + 1 == prefill.ticks
+        reads = prefill.reads
+        ends = (prefill.depth + 1 == prefill.ticks) | reads
         fields = {
             "slot": prefill.slot,
             "position": prefill.position,
-            "depth": prefill.depth,
+            "depth": prefill.depth.clip(0),
             "token": prefill.token,
             "hidden_row": self._capacity.decode_positions + 1 + prefill.hidden_row,  # after the scratch row
-            "exited": (prefill.depth >= prefill.loops).astype(np.int32),
+            "exited": ((prefill.depth < 0) | (prefill.depth >= prefill.loops)).astype(np.int32),
             "last": (prefill.depth + 1 == prefill.loops).astype(np.int32),
             "ends": ends.astype(np.int32),
-            "task": np.where(ends, prefill.task, NOTHING),
+            "reads": reads.astype(np.int32),
+            "task": prefill.tasks,
             "target": prefill.target,
         }
         for name, values in fields.items():

@@ -46,10 +46,12 @@ def finish_tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Excha
     """Rank 0's end of the tick, from the gate to the report."""
     exchange.take_back(state)
     spec.end_loop(ops, state)
-    ops.decide_exits(state, spec.exit_rule)
+    ops.decide_exits(state)
     spec.compute_logits(ops, state)
+    ops.read_logits(state)
     ops.apply_penalties(state)
     ops.sample(state)
+    ops.report_loops(state)
     ops.accept_tokens(state)
     if state.copies_kv and spec.shard.runs_whole_tick:
         ops.copy_skipped(state)
@@ -178,5 +180,5 @@ class ModelRunner:
         if self._stages > 1:
             self.run((_FINISH, bucket))
         logit_rows = len(plan.decode_slots) + int(np.count_nonzero(plan.prefill.task)) if plan else 0
-        results = self._pinned.after_tick(logit_rows)
+        results = self._pinned.after_tick(logit_rows, plan is not None and plan.reports_loops)
         self._queue.append((self._platform.fence(), results))

@@ -31,6 +31,7 @@ class InUse(TypedDict):
     lengths: list[tuple[int, int]]
     """Each slot in use, with the positions that it can reach."""
     prefill_rows: int
+    kept_logits: int
 
 
 class HostBuffer:
@@ -144,7 +145,7 @@ class Offloader:
 
     def save_kv(self, in_use: InUse) -> None:
         self.host_kv.rewind()
-        for view in self._runner.workspace.saved_views(dict(in_use["lengths"]), in_use["prefill_rows"]):
+        for view in self._saved_views(in_use):
             self.host_kv.write(view)
         for ids, staged in self._batches(in_use["records"]):
             self.host_kv.write(torch.index_select(self._records, 0, ids, out=staged))
@@ -152,7 +153,7 @@ class Offloader:
     def restore_kv(self, in_use: InUse) -> None:
         """Records go back under their own ids, so the page tables and the scheduler stay as they are."""
         self.host_kv.rewind()
-        for view in self._runner.workspace.saved_views(dict(in_use["lengths"]), in_use["prefill_rows"]):
+        for view in self._saved_views(in_use):
             self.host_kv.read(view)
         for ids, staged in self._batches(in_use["records"]):
             self.host_kv.read(staged)
@@ -161,6 +162,11 @@ class Offloader:
     def close(self) -> None:
         self.host_weights.free()
         self.host_kv.free()
+
+    def _saved_views(self, in_use: InUse) -> Iterator[Tensor]:
+        return self._runner.workspace.saved_views(
+            dict(in_use["lengths"]), in_use["prefill_rows"], in_use["kept_logits"]
+        )
 
     def _leaving(self, mode: str, weights: str) -> list[Region]:
         regions, leaving = self._regions, []

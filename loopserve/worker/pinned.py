@@ -4,6 +4,7 @@ The tick's own kernels read and write them. The baseline `command_route="copy"` 
 instead, and is confined to this file.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,11 @@ class TickResults(NamedTuple):
     """A `TickReport` on the host. It is valid until the next launch."""
 
     logit_rows: Ints
+    loop_words: Ints
     loops: Ints
     used: Ints
     outcomes: Ints
+    body: Ints
     row: Ints
     token: Ints
     rank: Ints
@@ -30,6 +33,14 @@ class TickResults(NamedTuple):
     logprob: NDArray[Any]
     top_tokens: Ints
     top_logprobs: NDArray[Any]
+
+    def loop_entries(self) -> Iterator[Ints]:
+        """Copies of the entries with per-loop outputs."""
+        at = int(self.logit_rows) * RESULT_WORDS
+        end = at + int(self.loop_words)
+        while at < end:
+            yield (entry := self.body[at : at + self.body[at]].copy())
+            at += len(entry)
 
 
 assert TickResults._fields == TickReport._fields
@@ -76,10 +87,10 @@ class PinnedBuffers:
         if self._mapped:
             self._ops.send_report(self._device.report, self._header, self._reports, self._device.report_turn)
 
-    def after_tick(self, most_logit_rows: int) -> TickResults:
+    def after_tick(self, most_logit_rows: int, reports_loops: bool) -> TickResults:
         """Returns where the tick's report will be."""
         if not self._mapped:
-            words = self._header + most_logit_rows * RESULT_WORDS
+            words = None if reports_loops else self._header + most_logit_rows * RESULT_WORDS
             self._reports[self._report_turn, :words].copy_(self._device.report[:words], non_blocking=True)
         results = self._results[self._report_turn]
         self._report_turn = (self._report_turn + 1) % len(self._results)

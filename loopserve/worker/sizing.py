@@ -12,6 +12,7 @@ from loopserve.worker.workspace import Workspace
 MAX_RECORDS = 2**31 - 2
 MAX_WINDOW = 4
 MOST_HALVINGS = 3
+KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
 
 def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
@@ -52,6 +53,7 @@ def plan_capacity(
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
         window=widest_window(config, shape, platform),
+        kept_logits=min(slots * shape.loop_limit, max(shape.loop_limit, KEPT_LOGITS_BYTES // (4 * shape.vocab_size))),
     )
 
     def within(budget: int) -> Capacity:

@@ -5,6 +5,7 @@ The executor calls the same methods on every rank, inside `Platform.active`. Arg
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
-from loopserve.config import Capacity, EngineConfig
+from loopserve.config import Capacity, EngineConfig, ModelShape
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import WeightLoader
@@ -54,6 +55,7 @@ class Worker:
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config)
         self.model = model = model_from_config(self.hf_config)
+        model.shape = _with_loop_limit(model.shape, config.loop_limit)
         self.dtype = _dtype(config, self.hf_config, platform.device)
         if (config.max_model_len or 0) > model.shape.max_positions:
             raise ConfigError(
@@ -142,6 +144,16 @@ class Worker:
     def _region(self, size: int) -> Region:
         self._regions.append(self.platform.region(size))
         return self._regions[-1]
+
+
+def _with_loop_limit(shape: ModelShape, limit: int | None) -> ModelShape:
+    if limit is None:
+        return shape
+    if limit < shape.num_loops:
+        raise ConfigError(f"loop_limit ({limit}) is below the model's {shape.num_loops} loops: use max_loops for fewer")
+    if limit > 1 == shape.loop_limit:
+        raise ConfigError(f"loop_limit ({limit}) needs a looped model, and this one runs its layers once")
+    return replace(shape, extra_loops=limit - shape.num_loops)
 
 
 def _dtype(config: EngineConfig, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:

@@ -37,14 +37,18 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
     """The names that a buffer's shape can use."""
     shape, mamba, record_bytes = kv_cache.shape, kv_cache.shape.mamba, kv_cache.record_bytes
     row_parts = min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN))
+    loop_entry = limits.LOOP_HEADER + 2 * MAX_LOGPROBS + shape.hidden_size + 2 * capacity.loops
     model = "hidden_size intermediate_size vocab_size num_heads num_kv_heads head_dim query_size"
-    engine = "slots positions loops rows records_per_row decode_positions"
+    engine = "slots positions loops rows records_per_row decode_positions kept_logits"
     return {
         **{name: getattr(shape, name) for name in model.split()},
         **{name: getattr(capacity, name) for name in engine.split()},
         "hidden_rows": capacity.decode_positions + 1 + capacity.prefill_rows,
         "penalised_rows": capacity.slots + capacity.draft_rows,
         "carried_size": shape.hidden_size * (1 + shape.prelude),
+        "loop_input_size": shape.hidden_size * (shape.loop_limit > 1 and not shape.prelude),
+        "coda_size": shape.hidden_size * shape.prelude,
+        "kept_size": shape.vocab_size + limits.KEPT_EXTRA,
         "adapter_size": 2 * shape.hidden_size * shape.prelude,
         "rope_pairs": shape.head_dim // 2,
         "splits": limits.MAX_SPLITS,
@@ -64,7 +68,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "taps": mamba.taps,
         "conv_size": mamba.convolved_size,
         "projected_size": mamba.projected_size,
-        "report_words": report_header(capacity) + capacity.rows * limits.RESULT_WORDS,
+        "report_words": report_header(capacity) + capacity.rows * limits.RESULT_WORDS + capacity.slots * loop_entry,
         "staged_records": max(1, min(STAGING_BYTES // record_bytes, STAGING_RECORDS)),
         "record_words": record_bytes // 4,
     }
@@ -72,18 +76,18 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
 
 def report_header(capacity: Capacity) -> int:
     """The words of a report before the results of its logit rows."""
-    return 1 + 3 * capacity.decode_rows
+    return 2 + 3 * capacity.decode_rows
 
 
 def view_report(words: Tensor, capacity: Capacity) -> TickReport:
-    loops, used, outcomes = words[1 : report_header(capacity)].view(3, -1)
-    results = words[report_header(capacity) :].view(-1, limits.RESULT_WORDS)
+    header, body = words[: report_header(capacity)], words[report_header(capacity) :]
+    loops, used, outcomes = header[2:].view(3, -1)
+    results = body[: capacity.rows * limits.RESULT_WORDS].view(-1, limits.RESULT_WORDS)
     floats = results.view(torch.float32)
     row, token, rank, loops_run = results.T[:4]
     top_tokens, top_logprobs = results[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
-    return TickReport(
-        words[0], loops, used, outcomes, row, token, rank, loops_run, floats[:, 4], top_tokens, top_logprobs
-    )
+    by_logit_row = row, token, rank, loops_run, floats[:, 4], top_tokens, top_logprobs
+    return TickReport(header[0], header[1], loops, used, outcomes, body, *by_logit_row)
 
 
 def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -152,15 +156,16 @@ class Workspace:
         self.buffers["frequencies"].copy_(frequencies)
         torch.arange(self.capacity.rows, out=self.buffers["row_index"])
 
-    def saved_views(self, lengths: Mapping[int, int], prefill_rows: int) -> Iterator[Tensor]:
-        """What an offload must save, given the positions that each used slot can reach and the used prefill rows."""
+    def saved_views(self, lengths: Mapping[int, int], prefill_rows: int, kept_logits: int) -> Iterator[Tensor]:
+        """What an offload must save, given the positions that each used slot can reach and the used rows."""
 
         def in_use(name: str, **extents: Any) -> Tensor:
             return self.buffers[name][tuple(extents.get(dim, slice(None)) for dim in DECLARED[name].dims.split())]
 
         for name, own in DECLARED.items():
             if own.fate is Fate.SAVED and lengths:
-                yield in_use(name, hidden_rows=slice(self.capacity.decode_positions + 1 + prefill_rows))
+                hidden_rows = self.capacity.decode_positions + 1 + prefill_rows
+                yield in_use(name, hidden_rows=slice(hidden_rows), kept_logits=slice(kept_logits))
             elif own.fate is Fate.SAVED_BY_SLOT and self.buffers[name].numel():
                 yield from (in_use(name, slots=slot, positions=slice(length)) for slot, length in lengths.items())
 

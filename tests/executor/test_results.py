@@ -7,6 +7,7 @@ from safetensors import safe_open
 
 from tests.checkpoints import DEMO, MODELS
 from tests.driving import assert_same, finish
+from tests.engine.test_inside_loops import mixed_requests
 from tests.executor.ranks import LAYOUTS, PP2, PROMPT, TP2_PP2, assert_matches_fixture, endless, on_all, on_ranks
 
 
@@ -128,3 +129,11 @@ def test_a_pipeline_has_a_batch_in_every_stage(make_group):
     for _ in range(10):
         engine.step()
     assert seen == [[3]] * 10
+
+
+def test_ranks_give_per_loop_outputs_rules_and_scores(make_group, make_llm):
+    single = make_llm()
+    prompts, params = zip(*mixed_requests(single, "ouro"), strict=True)
+    prompts, params = [*prompts, PROMPT], [*params, endless(6, exit_rule="state_change", exit_threshold=0.6)]
+    for pair in zip(make_group(TP2_PP2).generate(prompts, params), single.generate(prompts, params), strict=True):
+        assert_same(*pair)

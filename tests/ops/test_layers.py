@@ -112,7 +112,10 @@ def test_norms_and_gate(dtype, count, bucket, sizes, stored):
         (Residual(branch_norm=first), second, True),
     ):
         compare(state, partial(end_branch, *options), ignore=["branch"])
-    compare(state, lambda ops: ops.exit_gate(state, gate, bias))
+    state.loop_input.normal_()
+    compare(state, lambda ops: ops.exit_signals(state, None, None))
+    assert (state.change[:count] > 0).all()
+    compare(state, lambda ops: ops.exit_signals(state, gate, bias))
 
     put(state.report.row, torch.arange(0, count, 2))
     state.report.logit_rows.fill_((count + 1) // 2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.plan import DRAFT, SAMPLE, SCORE
+from loopserve.plan import DRAFT, READ, SAMPLE, SCORE
 from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_state, kernels, put
 
 pytestmark = MARKS
@@ -13,6 +13,8 @@ NEUTRAL = {
     "has_penalties": 0,
     "allowed_count": 0,
     "min_tokens": 0,
+    "forced_end": 0,
+    "prompt_length": 2**20,
     "inverse_temperature": 1.0,
     "min_p_cutoff": -math.inf,
     "top_k": 0,
@@ -63,6 +65,18 @@ def test_matches_its_twin(vocab, processed):
         state.slots.inverse_temperature[3] = 4
     compare(state, lambda ops: ops.sample(state))
     assert state.report.logprob[: len(SETTINGS) + 1].isfinite().all()
+
+
+@pytest.mark.parametrize("processed", [False, True], ids=["raw", "processed"])
+def test_a_forced_token_replaces_the_draw_even_if_a_filter_drops_it(processed):
+    forced = [{"inverse_temperature": 0.0}, {"top_k": 3}, {"top_k": 3}, {}]
+    state = with_logit_rows([*(own | {"forced_end": 9} for own in forced), {}], 131, processed)
+    tokens = state.logits[:4].argsort(descending=True)[range(4), [1, 2, 3, 100]]
+    state.history[range(4), range(1, 5)], state.rows.task[4] = tokens.int(), READ
+    compare(state, lambda ops: ops.sample(state))
+    assert state.report.token[:5].tolist() == [*tokens.tolist(), -1]
+    assert state.report.rank[:4].tolist() == [2, 3, 4, 101]
+    assert state.report.logprob[:4].isfinite().tolist() == [not processed, True, not processed, True]
 
 
 @pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernel"])

@@ -3,14 +3,13 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
-from loopserve.ops.state import ExitRule
-from loopserve.plan import CONTINUES, DRAFT, REJECTED, SAMPLE
+from loopserve.plan import CONTINUES, DRAFT, REJECTED, SAMPLE, ExitRule
 from tests.ops.twins import DEVICE, MARKS, compare, junk_state, kernels, put
 
 pytestmark = MARKS
 
 
-def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1):
+def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1, rule=ExitRule.GATE, **sizes):
     """Slots at mixed depths, some of them stopped, and prefill rows in one more slot."""
     decoding = decode_seqs * width
     state = junk_state(
@@ -22,6 +21,7 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1):
         copies_kv=copies_kv,
         num_layers=1,
         outer_layers=int(coda),
+        **sizes,
     )
     slots, windows, rows, count = state.slots, state.windows, state.rows, decode_seqs + 1
     decode_positions = count * window
@@ -49,6 +49,12 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1):
         (rows.slot, torch.randperm(count)[:decode_seqs].repeat(width)),
     ):
         put(view, values)
+    slots.exit_rule[:], slots.reads[:], rows.reads[:], slots.forced_end[:] = (
+        rule,
+        0,
+        0,
+        torch.arange(count + 1) % 14,
+    )
     records = torch.randperm(len(state.pool) - 1, device=DEVICE).int() + 1
     state.new_records[:decoding] = records[: 4 * decoding].view(decoding, 4)[:, : state.new_records.shape[1]]
     running, place = rows.slot[:decoding], torch.arange(decoding, device=DEVICE) // decode_seqs
@@ -82,7 +88,7 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1):
     ("rule", "coda"), [(ExitRule.GATE, False), (ExitRule.NONE, False), (ExitRule.STATE_CHANGE, True)]
 )
 def test_bookkeeping(decoding, copies_kv, rule, coda):
-    state = random_tick(decoding, 9, copies_kv, coda)
+    state = random_tick(decoding, 9, copies_kv, coda, rule=rule)
     compare(state, lambda ops: ops.prepare_rows(state))
     stopped = state.slots.window_length[state.rows.slot[:decoding]] == 0
     idle = (stopped | (state.rows.exited[:decoding] != 0)).tolist()
@@ -90,7 +96,8 @@ def test_bookkeeping(decoding, copies_kv, rule, coda):
     assert (state.rows.hidden_row[:decoding] == len(state.page_table)).tolist() == idle
 
     state.gate[: decoding + 9].normal_()
-    compare(state, lambda ops: ops.decide_exits(state, rule))
+    state.change[: decoding + 9].uniform_()
+    compare(state, lambda ops: ops.decide_exits(state))
     put(state.report.token, torch.randint(8, (int(state.report.logit_rows),)))
     compare(state, lambda ops: ops.accept_tokens(state))
     if copies_kv:
@@ -105,7 +112,7 @@ def test_draft_windows(decode_seqs, width, window, copies_kv):
     empty = state.report.outcomes[:decoding] == REJECTED
     assert len(state.rows.penalised_row[:decoding].unique()) == decoding
     state.gate[: decoding + 9].normal_()
-    compare(state, lambda ops: ops.decide_exits(state, ExitRule.GATE))
+    compare(state, lambda ops: ops.decide_exits(state))
     assert (state.rows.task[:decoding] == DRAFT).any() == (width > 1)
 
     with_logits = state.report.row[: int(state.report.logit_rows)].clamp(max=decoding - 1)
@@ -125,11 +132,11 @@ def test_draft_windows(decode_seqs, width, window, copies_kv):
 
 @pytest.mark.parametrize(("waited", "prefill_ends", "due"), [(0, 0, False), (30, 0, True), (0, 1, True)])
 def test_exited_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, prefill_ends, due):
-    state = random_tick(30, 9, False, coda=True)
+    state = random_tick(30, 9, False, coda=True, rule=ExitRule.STATE_CHANGE)
     state.counts.waited.fill_(waited)
-    state.rows.ends[33], state.gate[:] = prefill_ends, 9
+    state.rows.ends[33], state.change[:] = prefill_ends, 9
     kernels.prepare_rows(state)
-    compare(state, lambda ops: ops.decide_exits(state, ExitRule.STATE_CHANGE))
+    compare(state, lambda ops: ops.decide_exits(state))
     exited = state.rows.last[:30] | state.rows.exited[:30]
     assert exited.any()
     assert state.rows.ends[:30].tolist() == (exited * due).tolist()
@@ -144,7 +151,8 @@ def test_messages(count):
     commands, addresses, values = host(3, 9001), torch.randperm(5000)[:count], torch.randint(2**31, (count,))
     put(commands[2], torch.cat([torch.tensor([count]), addresses, values]))
     report = torch.randint(2**31, (9 + 200 * RESULT_WORDS,), dtype=torch.int32, device=DEVICE)
-    report[0] = logit_rows = min(count, 150)
+    logit_rows, loop_words = min(count, 150), count % 7
+    report[0], report[1], size = logit_rows, loop_words, 9 + logit_rows * RESULT_WORDS + loop_words
     for ops in (reference, kernels):
         words = torch.full((5000,), -1, dtype=torch.int32, device=DEVICE)
         reports, turn = host(3, len(report)), torch.tensor([2], dtype=torch.int32, device=DEVICE)
@@ -153,8 +161,4 @@ def test_messages(count):
         assert int(turn) == 0
         assert words[addresses].tolist() == values.tolist()
         assert (words != -1).sum() == count
-        assert (
-            reports[reports != -1].tolist()
-            == reports[2, : 9 + logit_rows * RESULT_WORDS].tolist()
-            == report[: 9 + logit_rows * RESULT_WORDS].tolist()
-        )
+        assert reports[reports != -1].tolist() == reports[2, :size].tolist() == report[:size].tolist()

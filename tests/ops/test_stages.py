@@ -51,7 +51,7 @@ def test_the_state_that_is_carried_from_loop_to_loop(dtype, width):
     state.residual[:9].normal_()
     compare(state, lambda ops: ops.store_state(state))
     assert state.adapter_input[:9].isfinite().all()
-    assert (state.gate > 0).sum() == 9
+    assert (state.change > 0).sum() == 9
 
 
 def test_the_gate_reads_the_state_and_not_the_preludes_output():
@@ -60,6 +60,6 @@ def test_the_gate_reads_the_state_and_not_the_preludes_output():
     put(state.rows.hidden_row, torch.randperm(12)[:9])
     state.hidden[:, :40].normal_()
     weight, bias = torch.randn(1, 40, device=DEVICE), torch.randn(1, device=DEVICE)
-    compare(state, lambda ops: ops.exit_gate(state, weight, bias))
+    compare(state, lambda ops: ops.exit_signals(state, weight, bias))
     wanted = (state.hidden[state.rows.hidden_row[:9], :40] * weight).sum(1) + bias
     torch.testing.assert_close(state.gate[:9], wanted, rtol=1e-4, atol=1e-4)

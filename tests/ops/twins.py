@@ -49,6 +49,7 @@ def junk_state(
         records=records,
         copies_kv=copies_kv,
         window=window,
+        kept_logits=4 * min(slots, 16),
     )
 
     build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype, int8=int8)
@@ -70,7 +71,7 @@ def buffers(state):
             named[field.name] = value
         elif isinstance(value, tuple) and field.name not in ("bucket", "parts"):
             named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
-    del named["counts.parts"]
+    del named["counts.parts"], named["report.body"]  # the other views of the report cover it
     return {name: view for name, view in named.items() if view.numel()}
 
 

@@ -99,4 +99,4 @@ def test_near_ties_follow_huginns_own_rule(make_llm, checkpoints):
         return run_alone(engine, Case("case", [5, 6], params, True), CPU_TOLERANCE).near_ties.exits
 
     assert tied_exits(0) == set()
-    assert tied_exits(float(engine.worker.runner.state.gate[0])) == {(0, 1)}
+    assert tied_exits(float(engine.worker.runner.state.change[0])) == {(0, 1)}

@@ -3,10 +3,11 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from loopserve.ops.reference.attention import attend, plan_attention
+from loopserve.ops.reference.exits import decide_exits
 from loopserve.ops.reference.layers import (
     add_norm,
     embed,
-    exit_gate,
+    exit_signals,
     export_branch,
     gather_logit_rows,
     import_branch,
@@ -18,12 +19,12 @@ from loopserve.ops.reference.layers import (
 )
 from loopserve.ops.reference.mamba import plan_mamba, run_mamba
 from loopserve.ops.reference.penalties import apply_penalties
+from loopserve.ops.reference.readout import read_logits, report_loops
 from loopserve.ops.reference.sampler import sample
 from loopserve.ops.reference.slots import (
     accept_tokens,
     apply_commands,
     copy_skipped,
-    decide_exits,
     prepare_rows,
     send_report,
 )
@@ -39,7 +40,7 @@ __all__ = [
     "copy_skipped",
     "decide_exits",
     "embed",
-    "exit_gate",
+    "exit_signals",
     "export_branch",
     "gather_logit_rows",
     "import_branch",
@@ -51,6 +52,8 @@ __all__ = [
     "prepare_rows",
     "project_branch",
     "project_qkv",
+    "read_logits",
+    "report_loops",
     "rotary",
     "run_mamba",
     "sample",

@@ -75,6 +75,8 @@ def embed(
     x = torch.where(rows.depth[:count, None] == 0, embedded, _loop_states(state)[rows.hidden_row[:count]])
     state.residual[:count] = x = _rms(x, state_norm, eps)
     state.normed[:count] = _rms(x, norm, eps)
+    if state.loop_input.numel():
+        state.loop_input[rows.hidden_row[:count]] = x
 
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
@@ -143,9 +145,13 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         state.normed[:count] = _rms(residual, norm, eps)
 
 
-def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
+def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:
     count = int(state.counts.computed)
-    state.gate[:count] = (_loop_states(state)[state.rows.hidden_row[:count]] * weight.float()).sum(1) + bias.float()
+    x = _loop_states(state)[hidden_row := state.rows.hidden_row[:count]]
+    if weight is not None and bias is not None:
+        state.gate[:count] = (x * weight.float()).sum(1) + bias.float()
+    if state.loop_input.numel():
+        state.change[:count] = (x - state.loop_input[hidden_row]).norm(dim=1) / x.norm(dim=1)
 
 
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:

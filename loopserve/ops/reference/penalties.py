@@ -3,13 +3,14 @@
 import torch
 
 from loopserve.ops.state import DeviceState
-from loopserve.plan import SCORE
+from loopserve.plan import DRAFT, SAMPLE
 
 
 def apply_penalties(state: DeviceState) -> None:
     rows, slots = state.rows, state.slots
     tick_rows = state.report.row[: int(state.report.logit_rows)]
-    wanted = (rows.task[tick_rows] != SCORE) & (slots.has_penalties[rows.slot[tick_rows]] != 0)
+    draws = (rows.task[tick_rows] == SAMPLE) | (rows.task[tick_rows] == DRAFT)
+    wanted = draws & (slots.has_penalties[rows.slot[tick_rows]] != 0)
     for logit_row in wanted.nonzero()[:, 0].tolist():
         slot, position = int(rows.slot[tick_rows[logit_row]]), int(rows.position[tick_rows[logit_row]])
         history, biases = state.history[slot, : position + 1], int(slots.bias_count[slot])

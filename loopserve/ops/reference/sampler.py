@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loopserve.ops.state import DeviceState
-from loopserve.plan import DRAFT, SCORE
+from loopserve.plan import DRAFT, READ, SCORE
 
 _BLOCK = 64  # logit rows at a time, which bounds the temporaries
 
@@ -44,7 +44,7 @@ def _filtered(state: DeviceState, slot: Tensor, logits: Tensor) -> Tensor:
     return torch.where(logits >= cutoff, logits * inverse_temperature, -torch.inf)
 
 
-def _sample_block(state: DeviceState, block: slice) -> None:
+def _sample_block(state: DeviceState, block: Tensor) -> None:
     rows, slots, report = state.rows, state.slots, state.report
     row = report.row[block]
     slot, scored = rows.slot[row], rows.task[row] == SCORE
@@ -71,14 +71,18 @@ def _sample_block(state: DeviceState, block: slice) -> None:
         token[drawn] = (kept + noise).argmax(1)
         if state.processed_logprobs:
             reported[drawn] = kept
+    following = rows.position[row] + 1
+    forced = following < slots.forced_end[slot]
+    token[forced] = state.history[slot[forced], following[forced]].long()
     token = torch.where(scored, rows.target[row], token).masked_fill(not_finite, 0)[:, None]
 
-    report.token[block] = token[:, 0]
+    report.token[block] = token[:, 0].int()
     full = ((rows.task[row] != DRAFT) | not_finite).nonzero()[:, 0]  # a draft needs only its token
-    logit_rows, slot, scored, not_finite = block.start + full, slot[full], scored[full], not_finite[full]
+    in_prompt = scored & (following < slots.prompt_length[slot])
+    logit_rows, slot, in_prompt, not_finite = block[full], slot[full], in_prompt[full], not_finite[full]
     token, ranked, logprobs = token[full], ranked[full], reported[full].log_softmax(1)
     report.logprob[logit_rows] = logprobs.gather(1, token)[:, 0].masked_fill(not_finite, torch.nan)
-    wanted = max(torch.where(scored, slots.prompt_logprobs[slot], slots.logprobs[slot]).tolist(), default=-1)
+    wanted = max(torch.where(in_prompt, slots.prompt_logprobs[slot], slots.logprobs[slot]).tolist(), default=-1)
     if wanted >= 0:
         report.rank[logit_rows] = (ranked > ranked.gather(1, token)).sum(1).int() + 1
         best = ranked.topk(wanted).indices.sort().values  # among equals, the lower token comes first
@@ -88,6 +92,6 @@ def _sample_block(state: DeviceState, block: slice) -> None:
 
 
 def sample(state: DeviceState) -> None:
-    logit_rows = int(state.report.logit_rows)
-    for start in range(0, logit_rows, _BLOCK):
-        _sample_block(state, slice(start, min(start + _BLOCK, logit_rows)))
+    logit_rows = (state.rows.task[state.report.row[: int(state.report.logit_rows)]] != READ).nonzero()[:, 0]
+    for start in range(0, len(logit_rows), _BLOCK):
+        _sample_block(state, logit_rows[start : start + _BLOCK])

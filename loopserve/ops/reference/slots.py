@@ -1,11 +1,11 @@
-"""The bookkeeping of a tick: messages, rows, exits and slots."""
+"""The bookkeeping of a tick: messages, rows and slots."""
 
 import torch
 from torch import Tensor
 
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
-from loopserve.ops.state import FRESH_POSITION, DeviceState, ExitRule
-from loopserve.plan import CONTINUES, DRAFT, NOTHING, REJECTED, SAMPLE
+from loopserve.ops.state import FRESH_POSITION, DeviceState
+from loopserve.plan import CONTINUES, READ, REJECTED, SAMPLE
 
 
 def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
@@ -16,16 +16,16 @@ def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:
 
 
 def send_report(report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None:
-    size = header + int(report[0]) * RESULT_WORDS
+    size = header + int(report[0]) * RESULT_WORDS + int(report[1])
     ring[int(turn), :size] = report[:size]
     turn.add_(1).remainder_(len(ring))
 
 
-def _hidden_row(state: DeviceState, slot: Tensor, position: Tensor) -> Tensor:
+def hidden_row_of(state: DeviceState, slot: Tensor, position: Tensor) -> Tensor:
     return slot * state.window + position % state.window
 
 
-def _window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
+def window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
     """Each decode row's slot, and its place in that slot's draft window."""
     decoding = int(state.counts.decoding)
     place = torch.arange(decoding, dtype=torch.int32, device=state.page_table.device) // max(
@@ -39,10 +39,10 @@ def prepare_rows(state: DeviceState) -> None:
     decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
     slot_count, loops, positions = page_table.shape
 
-    slot, place = _window_of(state)
+    slot, place = window_of(state)
     slots.window_length[slot] = slots.window_length[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
     present, position = place < slots.window_length[slot], slots.position[slot] + place
-    hidden_row = _hidden_row(state, slot, position)
+    hidden_row = hidden_row_of(state, slot, position)
     rows.depth[:decoding] = depth = windows.depth[hidden_row] * present
     rows.token[:decoding] = windows.token[hidden_row] * present
     rows.exited[:decoding] = exited = windows.exited[hidden_row] * present
@@ -75,80 +75,12 @@ def prepare_rows(state: DeviceState) -> None:
     state.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)
 
 
-def decide_exits(state: DeviceState, rule: ExitRule) -> None:
-    rows, report, decoding, scheduled = (
-        state.rows,
-        state.report,
-        int(state.counts.decoding),
-        int(state.counts.scheduled),
-    )
-    row, exited = (rows.position[:decoding] >= 0).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
-    slot, place = (each[exited] for each in _window_of(state))
-    rows.position[exited] = position = state.slots.position[slot] + place
-    rows.hidden_row[exited] = _hidden_row(state, slot, position)
-    running = rows.position[:decoding] >= 0
-    rows.last[:decoding] = 0
-    rows.last[row] = _apply_exit_rule(state, row, rule).int()
-
-    ends = rows.last[:decoding] | rows.exited[:decoding]
-    if state.has_coda:
-        waited = state.counts.waited + ends.sum()
-        due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any()
-        state.counts.waited.copy_(waited * ~due)
-        ends *= due
-    rows.ends[:decoding] = ends
-    rows.task[:decoding] = torch.where(
-        ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING)
-    )
-    with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
-    report.row[: len(with_logits)], report.loops_run[: len(with_logits)] = (
-        with_logits,
-        rows.depth[with_logits] + 1 - rows.exited[with_logits],
-    )
-    rows.logit_row[with_logits] = torch.arange(len(with_logits), dtype=torch.int32, device=with_logits.device)
-    report.logit_rows.fill_(len(with_logits))
-
-
-def _apply_exit_rule(state: DeviceState, row: Tensor, rule: ExitRule) -> Tensor:
-    """Returns which of these rows exit after the loop that they have just run, and updates their windows."""
-    rows, slots, windows, gate, hidden_row = (
-        state.rows,
-        state.slots,
-        state.windows,
-        state.gate[row],
-        state.rows.hidden_row[row],
-    )
-    slot, position, loops = rows.slot[row], rows.position[row], rows.depth[row] + 1
-    since_rule, threshold, rule_applies = (
-        windows.since_rule[hidden_row],
-        slots.exit_threshold[slot],
-        loops > state.has_coda,
-    )
-    if rule == ExitRule.GATE:
-        windows.survival[hidden_row] = survival = windows.survival[hidden_row] * torch.where(
-            rule_applies, 1 - torch.sigmoid(gate), 1
-        )
-        holds = (1 - survival >= threshold) & (threshold < 1)
-    else:
-        holds = (gate < threshold) & (rule == ExitRule.STATE_CHANGE)
-    since_rule = since_rule + ((since_rule > 0) | (holds & rule_applies))
-    by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
-    exits = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
-    exits |= loops >= slots.max_loops[slot]
-    windows.since_rule[hidden_row], windows.depth[hidden_row], windows.exited[hidden_row] = (
-        since_rule,
-        loops,
-        exits.int(),
-    )
-    return exits
-
-
 def accept_tokens(state: DeviceState) -> None:
     rows, slots, windows, report = state.rows, state.slots, state.windows, state.report
     decoding, decode_seqs = int(state.counts.decoding), int(state.counts.decode_seqs)
     row = report.row[: int(report.logit_rows)]
-    row = row[(row < decode_seqs) | ((row >= decoding) & (rows.task[row] == SAMPLE))]  # each window's first row
-    final = torch.ones_like(row, dtype=torch.bool)
+    row = row[torch.where(row < decoding, (row < decode_seqs) & (rows.task[row] != READ), rows.task[row] == SAMPLE)]
+    final = torch.ones_like(row, dtype=torch.bool)  # of each window's first row
     count = torch.where(row < decoding, slots.window_length[rows.slot[row]], 1)  # of the positions from this one on
     while len(row):
         slot, position, logit_row = rows.slot[row], rows.position[row] + 1, rows.logit_row[row]
@@ -162,7 +94,7 @@ def accept_tokens(state: DeviceState) -> None:
         report.outcomes[row[own & final]] = windows.drafted_at[hidden_row][final[own]]
         slots.position[slot[final]] = position[final]
 
-        accepted = (count > 1) & (windows.token[_hidden_row(state, slot, position)] == token)
+        accepted = (count > 1) & (windows.token[hidden_row_of(state, slot, position)] == token)
         for behind in range(1, state.window):
             report.outcomes[row[~accepted & (behind < count)] + behind * decode_seqs] = REJECTED
         _start_position(state, slot[~accepted], position[~accepted], token[~accepted])
@@ -173,11 +105,12 @@ def _start_position(state: DeviceState, slot: Tensor, position: Tensor, token: T
     """Start this position as the last of its draft window, unless the sample ends or the window is full."""
     slots, place = state.slots, position - state.slots.position[slot]
     listed = torch.arange(state.stops.shape[1], device=slot.device) < slots.stop_count[slot, None]
-    stops = ((state.stops[slot] == token[:, None]) & listed).any(1) | (position >= slots.last_position[slot])
+    stops = ((state.stops[slot] == token[:, None]) & listed).any(1) & (position >= slots.forced_end[slot])
+    stops |= position >= slots.last_position[slot]
     starts = ~stops & ((place == 0) | (place * state.counts.decode_seqs < state.counts.decoding))
     slots.window_length[slot] = place + starts
     slot, position, token = slot[starts], position[starts], token[starts]
-    hidden_row = _hidden_row(state, slot, position)
+    hidden_row = hidden_row_of(state, slot, position)
     state.windows.token[hidden_row] = state.history[slot, position] = token
     for name, value in FRESH_POSITION.items():
         getattr(state.windows, name)[hidden_row] = value

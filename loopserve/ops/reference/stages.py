@@ -52,5 +52,5 @@ def load_state(state: DeviceState) -> None:
 def store_state(state: DeviceState) -> None:
     count = int(state.counts.computed)
     x, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
-    state.gate[state.rows.tick_row[:count]] = (x - state.hidden[hidden_row, :width]).norm(dim=1) / x.norm(dim=1)
+    state.change[state.rows.tick_row[:count]] = (x - state.hidden[hidden_row, :width]).norm(dim=1) / x.norm(dim=1)
     state.hidden[hidden_row, :width] = x

@@ -3,13 +3,15 @@
 from loopserve.ops.triton.attention import attend, plan_attention
 from loopserve.ops.triton.branch_sums import export_branch, import_branch
 from loopserve.ops.triton.drafts import accept_tokens
+from loopserve.ops.triton.exits import decide_exits
 from loopserve.ops.triton.gemm import linear, project_branch, project_qkv, swiglu
 from loopserve.ops.triton.launch import compiling
 from loopserve.ops.triton.mamba import plan_mamba, run_mamba
 from loopserve.ops.triton.penalties import apply_penalties
-from loopserve.ops.triton.rowwise import add_norm, embed, exit_gate, gather_logit_rows, rotary
+from loopserve.ops.triton.readout import read_logits, report_loops
+from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary
 from loopserve.ops.triton.sampler import sample
-from loopserve.ops.triton.slots import copy_skipped, decide_exits, prepare_rows
+from loopserve.ops.triton.slots import copy_skipped, prepare_rows
 from loopserve.ops.triton.stages import init_state, load_state, select_stage, store_state
 from loopserve.ops.triton.transfer import apply_commands, send_report
 
@@ -23,7 +25,7 @@ __all__ = [
     "copy_skipped",
     "decide_exits",
     "embed",
-    "exit_gate",
+    "exit_signals",
     "export_branch",
     "gather_logit_rows",
     "import_branch",
@@ -35,6 +37,8 @@ __all__ = [
     "prepare_rows",
     "project_branch",
     "project_qkv",
+    "read_logits",
+    "report_loops",
     "rotary",
     "run_mamba",
     "sample",

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.slots import REJECTED, RESULT_WORDS, SAMPLE, STOP_WIDTH
+from loopserve.ops.triton.slots import READ, REJECTED, RESULT_WORDS, SAMPLE, STOP_WIDTH
 
 
 @triton.jit
@@ -45,7 +45,8 @@ def _accept_tokens(
     decoding, decode_seqs = tl.load(counts.decoding), tl.load(counts.decode_seqs)
     has_logits = tl.program_id(0) < tl.load(report.logit_rows)
     row = tl.load(report.row + tl.program_id(0) * RESULT_WORDS, has_logits, 0)
-    if has_logits & ((row < decode_seqs) | ((row >= decoding) & (tl.load(rows.task + row) == SAMPLE))):
+    task = tl.load(rows.task + row, has_logits, READ)
+    if ((row < decode_seqs) & (task != READ)) | ((row >= decoding) & (task == SAMPLE)):
         slot, position, is_decode = tl.load(rows.slot + row), tl.load(rows.position + row), row < decoding
         remaining, first = tl.where(is_decode, tl.load(slots.window_length + slot), 1), position
         token, accepted = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
@@ -62,7 +63,8 @@ def _accept_tokens(
 
         entry = tl.arange(0, STOP_WIDTH)
         stop = tl.load(stops + slot * STOP_WIDTH + entry, entry < tl.load(slots.stop_count + slot), -1)
-        continues = (tl.sum((stop == token).to(tl.int32)) == 0) & (position < tl.load(slots.last_position + slot))
+        goes_on = (tl.sum((stop == token).to(tl.int32)) == 0) | (position < tl.load(slots.forced_end + slot))
+        continues = goes_on & (position < tl.load(slots.last_position + slot))
         starts = continues & ((position == first) | ((position - first) * decode_seqs < decoding))
         tl.debug_barrier()
         tl.store(slots.window_length + slot, position - first + starts.to(tl.int32))

@@ -6,7 +6,7 @@ import triton.language as tl
 from loopserve import params
 from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.slots import RESULT_WORDS, SCORE, STOP_WIDTH
+from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SAMPLE, STOP_WIDTH
 
 BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
 ALLOWED_WIDTH = tl.constexpr(params.MAX_ALLOWED_TOKEN_IDS)
@@ -58,7 +58,8 @@ def _apply_penalties(
     has_logits = logit_row < tl.load(report.logit_rows)
     row = tl.load(report.row + logit_row * RESULT_WORDS, has_logits, 0)
     slot = tl.load(rows.slot + row, has_logits, 0)
-    if has_logits & (tl.load(rows.task + row) != SCORE) & (tl.load(slots.has_penalties + slot) != 0):
+    task = tl.load(rows.task + row)
+    if has_logits & ((task == SAMPLE) | (task == DRAFT)) & (tl.load(slots.has_penalties + slot) != 0):
         logits = all_logits + logit_row.to(tl.int64) * VOCAB
         penalised = all_penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
         tallies = penalised.to(tl.pointer_type(tl.int32))  # the row holds the counts until it is overwritten

@@ -1,4 +1,4 @@
-"""Kernels with one program per row: norms, RoPE's cos and sin, and the exit gate. No shape depends on the batch."""
+"""Kernels with one program per row: norms, RoPE's cos and sin, and exit signals. No shape depends on the batch."""
 
 import triton
 import triton.language as tl
@@ -14,6 +14,10 @@ def row_shape(state: DeviceState) -> dict[str, int]:
     width = state.residual.shape[1]
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, min(block // 256, 16))}
+
+
+def _loop_input(state: DeviceState) -> Tensor | None:
+    return state.loop_input if state.loop_input.numel() else None
 
 
 @triton.jit
@@ -65,6 +69,7 @@ def _embed(
     norm: Pointer,
     residual: Pointer,
     normed: Pointer,
+    loop_input: Pointer,
     scale: Value,
     eps: Value,
     PITCH: tl.constexpr,
@@ -81,6 +86,8 @@ def _embed(
         x = _normed(tl.where(fresh, embedded.to(tl.float32) * scale, carried), state_norm, eps, WIDTH)
         tl.store(residual + row * WIDTH + at, x, inside)
         tl.store(normed + row * WIDTH + at, _normed(x, norm, eps, WIDTH), inside)
+        if loop_input is not None:
+            tl.store(loop_input + tl.load(rows.hidden_row + row) * WIDTH + at, x, inside)
 
 
 def embed(
@@ -97,6 +104,7 @@ def embed(
         norm,
         state.residual,
         state.normed,
+        _loop_input(state),
         float(scale),
         eps,
         PITCH=state.hidden.shape[1],
@@ -184,13 +192,15 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
 
 
 @triton.jit
-def _exit_gate(
+def _exit_signals(
     count: Pointer,
     hidden_row: Pointer,
     hidden: Pointer,
     weight: Pointer,
     bias: Pointer,
     gate: Pointer,
+    loop_input: Pointer,
+    changes: Pointer,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -198,13 +208,17 @@ def _exit_gate(
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
         x = tl.load(hidden + tl.load(hidden_row + row) * PITCH + at, at < WIDTH, 0.0)
-        logit = tl.sum(x * tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32))
-        tl.store(gate + row, logit + tl.load(bias).to(tl.float32))
+        if loop_input is not None:
+            change = x - tl.load(loop_input + tl.load(hidden_row + row) * WIDTH + at, at < WIDTH, 0.0)
+            tl.store(changes + row, tl.sqrt(tl.sum(change * change) / tl.sum(x * x)))
+        if weight is not None:
+            logit = tl.sum(x * tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32))
+            tl.store(gate + row, logit + tl.load(bias).to(tl.float32))
 
 
-def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
+def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:
     launch(
-        _exit_gate,
+        _exit_signals,
         (state.bucket.rows,),
         state.counts.computed,
         state.rows.hidden_row,
@@ -212,6 +226,8 @@ def exit_gate(state: DeviceState, weight: Tensor, bias: Tensor) -> None:
         weight,
         bias,
         state.gate,
+        _loop_input(state),
+        state.change,
         PITCH=state.hidden.shape[1],
         **row_shape(state),
     )

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SCORE
+from loopserve.ops.triton.slots import DRAFT, READ, RESULT_WORDS, SCORE
 
 LOWEST = tl.constexpr(-float("inf"))
 
@@ -33,17 +33,17 @@ def _gumbel(bits: Value) -> Value:
 
 
 @triton.jit
-def _block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+def load_block(logits: Pointer, start: Value, high: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     token = start + tl.arange(0, BLOCK)
     return token, tl.load(logits + token, token < VOCAB, LOWEST) - high
 
 
 @triton.jit
-def _max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr, HAS_MASK: tl.constexpr = False) -> Value:
+def max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr, HAS_MASK: tl.constexpr = False) -> Value:
     """The highest logit, and the lowest, which is -inf if any is not finite. With `HAS_MASK`, those are left out."""
     high, low = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), -LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        token, logit = _block(logits, start, 0.0, VOCAB, BLOCK)
+        token, logit = load_block(logits, start, 0.0, VOCAB, BLOCK)
         logit = tl.where(tl.abs(logit) < -LOWEST, logit, LOWEST)
         counts = logit > LOWEST if HAS_MASK else token < VOCAB
         high, low = tl.maximum(high, logit), tl.minimum(low, tl.where(counts, logit, -LOWEST))
@@ -51,7 +51,7 @@ def _max_and_min(logits: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr, HAS_
 
 
 @triton.jit
-def _mass_from(
+def mass_from(
     logits: Pointer,
     high: Value,
     pivot: Value,
@@ -67,7 +67,7 @@ def _mass_from(
     mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     below = tl.full((BLOCK,), LOWEST, tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        _, logit = _block(logits, start, high, VOCAB, BLOCK)
+        _, logit = load_block(logits, start, high, VOCAB, BLOCK)
         kept = logit > pivot if STRICT else logit >= pivot
         mass += tl.where(kept, tl.exp(tl.maximum(logit, pivot) * inverse_temperature), 0.0)
         above, below = tl.minimum(above, tl.where(kept, logit, 0.0)), tl.maximum(below, tl.where(kept, LOWEST, logit))
@@ -89,7 +89,7 @@ def _raise_cutoff(
     while cutoff < ceiling:
         pivot = 0.5 * cutoff + 0.5 * ceiling
         pivot = tl.where(pivot > cutoff, pivot, ceiling)
-        mass, above, below = _mass_from(logits, high, pivot, inverse_temperature, VOCAB, BLOCK)
+        mass, above, below = mass_from(logits, high, pivot, inverse_temperature, VOCAB, BLOCK)
         cutoff, ceiling = tl.where(mass >= needed, above, cutoff), tl.where(mass >= needed, ceiling, below)
     return cutoff
 
@@ -101,16 +101,24 @@ def _first_best(value: Value, token: Value, VOCAB: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _next_best(
+def next_best(
     logits: Pointer, high: Value, last: Value, last_token: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> Value:
     """The entry after (`last`, `last_token`) in the order of falling logits and then rising tokens."""
     best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
-        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        token, logit = load_block(logits, start, high, VOCAB, BLOCK)
         better = ((logit < last) | ((logit == last) & (token > last_token))) & (logit > best)
         best, best_token = tl.where(better, logit, best), tl.where(better, token, best_token)
     return _first_best(best, best_token, VOCAB)
+
+
+@triton.jit
+def rank_of(logits: Pointer, high: Value, own: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    higher = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        higher += (load_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
+    return tl.sum(higher) + 1
 
 
 @triton.jit
@@ -128,7 +136,7 @@ def _draw(
     key_low, key_high = tl.load(slots.key_low + slot), tl.load(slots.key_high + slot)
     best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
-        token, logit = _block(logits, start, high, VOCAB, BLOCK)
+        token, logit = load_block(logits, start, high, VOCAB, BLOCK)
         score = logit * inverse_temperature + _gumbel(hashed(key_low, key_high, position, token))
         better = (logit >= cutoff) & (score > best)
         best, best_token = tl.where(better, score, best), tl.where(better, token, best_token)
@@ -154,7 +162,7 @@ def _choose(
     """
     inverse_temperature = tl.load(slots.inverse_temperature + slot)
     if inverse_temperature == 0:
-        token = _next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
+        token = next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
     else:
         cutoff = tl.maximum(cutoff, tl.load(slots.min_p_cutoff + slot))
         top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
@@ -162,7 +170,7 @@ def _choose(
             cutoff = _raise_cutoff(logits, high, cutoff, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
         needed = top_p
         if top_p < 1:
-            needed *= _mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0]
+            needed *= mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0]
             if FINDS_CUTOFF:
                 cutoff = _raise_cutoff(logits, high, cutoff, inverse_temperature, needed, VOCAB, BLOCK)
         token, drawing = tl.zeros((), tl.int32), tl.full((), True, tl.int1)
@@ -170,7 +178,7 @@ def _choose(
             token = _draw(logits, high, cutoff, inverse_temperature, slots, slot, position, VOCAB, BLOCK)
             drawing = (top_p < 1) & (not FINDS_CUTOFF)
             if drawing:
-                mass, above, _ = _mass_from(
+                mass, above, _ = mass_from(
                     logits, high, tl.load(logits + token) - high, inverse_temperature, VOCAB, BLOCK, True
                 )
                 drawing, cutoff = mass >= needed, above
@@ -184,61 +192,66 @@ def _report(
     cutoff: Value,
     inverse_temperature: Value,
     token: Value,
+    chosen: Value,
     wanted: Value,
     report: TickReport,
     at: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Report log-probabilities under this cutoff and inverse temperature. With the latter at 0, `token` is certain."""
+    """Report log-probabilities under this cutoff and inverse temperature. With the latter at 0, `chosen` is certain."""
     log_mass = tl.where(
-        inverse_temperature == 0, 0.0, tl.log(_mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
+        inverse_temperature == 0, 0.0, tl.log(mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
     )
     own = tl.load(logits + token) - high
-    tl.store(report.logprob + at, own * inverse_temperature - log_mass)
+    is_kept = tl.where(inverse_temperature == 0, token == chosen, own >= cutoff)  # a forced token may not be
+    tl.store(report.logprob + at, tl.where(is_kept, own * inverse_temperature - log_mass, LOWEST))
     if wanted >= 0:
-        higher = tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, VOCAB, BLOCK):
-            higher += (_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
-        tl.store(report.rank + at, tl.sum(higher) + 1)
+        tl.store(report.rank + at, rank_of(logits, high, own, VOCAB, BLOCK))
         last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
         for place in range(wanted):
-            last, last_token = _next_best(logits, high, last, last_token, VOCAB, BLOCK)
-            possible = tl.where(inverse_temperature == 0, (last_token == token) & (last > LOWEST), last >= cutoff)
+            last, last_token = next_best(logits, high, last, last_token, VOCAB, BLOCK)
+            possible = tl.where(inverse_temperature == 0, (last_token == chosen) & (last > LOWEST), last >= cutoff)
             tl.store(report.top_tokens + at + place, last_token)
             tl.store(
                 report.top_logprobs + at + place, tl.where(possible, last * inverse_temperature - log_mass, LOWEST)
             )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _sample(
     all_logits: Pointer,
     penalised: Pointer,
     rows: Rows,
     slots: Slots,
     report: TickReport,
+    history: Pointer,
+    positions: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     PROCESSED: tl.constexpr,
 ) -> None:
     logit_row = tl.program_id(0)
-    if logit_row < tl.load(report.logit_rows):
-        logits, at = all_logits + logit_row.to(tl.int64) * VOCAB, logit_row * RESULT_WORDS
-        row = tl.load(report.row + at)
-        slot = tl.load(rows.slot + row)
-        high, low = _max_and_min(logits, VOCAB, BLOCK)
+    has_logits, at = logit_row < tl.load(report.logit_rows), logit_row * RESULT_WORDS
+    row = tl.load(report.row + at, has_logits, 0)
+    if tl.load(rows.task + row, has_logits, READ) != READ:
+        logits = all_logits + logit_row.to(tl.int64) * VOCAB
+        slot, position = tl.load(rows.slot + row), tl.load(rows.position + row)
+        high, low = max_and_min(logits, VOCAB, BLOCK)
         cutoff, inverse_temperature = low - high, tl.full((), 1.0, tl.float32)
         if cutoff > LOWEST:
             if tl.load(rows.task + row) == SCORE:
-                token, wanted = tl.load(rows.target + row), tl.load(slots.prompt_logprobs + slot)
+                in_prompt, token = position + 1 < tl.load(slots.prompt_length + slot), tl.load(rows.target + row)
+                wanted = tl.where(in_prompt, tl.load(slots.prompt_logprobs + slot), tl.load(slots.logprobs + slot))
+                chosen = token
             else:
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.has_penalties + slot) != 0:
                     drawn = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-                    top, bottom = _max_and_min(drawn, VOCAB, BLOCK, True)
-                position = tl.load(rows.position + row)
-                token, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
+                    top, bottom = max_and_min(drawn, VOCAB, BLOCK, True)
+                is_forced = position + 1 < tl.load(slots.forced_end + slot)
+                chosen, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
+                token = tl.load(history + slot * positions + position + 1, is_forced, chosen)
                 wanted = tl.load(slots.logprobs + slot)
                 if PROCESSED:
                     logits, high, cutoff, inverse_temperature = (
@@ -249,15 +262,20 @@ def _sample(
                     )
             tl.store(report.token + at, token)
             if tl.load(rows.task + row) != DRAFT:
-                _report(logits, high, cutoff, inverse_temperature, token, wanted, report, at, VOCAB, BLOCK)
+                _report(logits, high, cutoff, inverse_temperature, token, chosen, wanted, report, at, VOCAB, BLOCK)
         else:
             tl.store(report.token + at, 0)
             tl.store(report.logprob + at, float("nan"))
 
 
-def sample(state: DeviceState) -> None:
+def vocab_shape(state: DeviceState) -> dict[str, int]:
+    """Kernels that share it sum a row of logits in the same order."""
     vocab = state.logits.shape[1]
     block = min(8192, triton.next_power_of_2(vocab))
+    return {"VOCAB": vocab, "BLOCK": block, "num_warps": max(1, block // 512)}
+
+
+def sample(state: DeviceState) -> None:
     launch(
         _sample,
         (state.bucket.rows,),
@@ -266,8 +284,8 @@ def sample(state: DeviceState) -> None:
         state.rows,
         state.slots,
         state.report,
-        VOCAB=vocab,
-        BLOCK=block,
+        state.history,
+        state.history.shape[1],
         PROCESSED=state.processed_logprobs,
-        num_warps=max(1, block // 512),
+        **vocab_shape(state),
     )

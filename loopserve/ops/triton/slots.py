@@ -1,24 +1,23 @@
-"""The bookkeeping of a tick: rows, exits and slots."""
+"""The bookkeeping of a tick: rows and slots."""
 
 import triton
 import triton.language as tl
 
 from loopserve import plan
 from loopserve.ops import limits
-from loopserve.ops.state import Counts, DeviceState, ExitRule, Rows, Slots, TickReport, Windows
+from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 
 NOTHING = tl.constexpr(plan.NOTHING)
 SAMPLE = tl.constexpr(plan.SAMPLE)
 SCORE = tl.constexpr(plan.SCORE)
 DRAFT = tl.constexpr(plan.DRAFT)
+READ = tl.constexpr(plan.READ)
 CONTINUES = tl.constexpr(plan.CONTINUES)
 REJECTED = tl.constexpr(plan.REJECTED)
 RESULT_WORDS = tl.constexpr(limits.RESULT_WORDS)
 SCRATCH_RECORD = tl.constexpr(limits.SCRATCH_RECORD)
 STOP_WIDTH = tl.constexpr(limits.STOP_WIDTH)
-GATE = tl.constexpr(int(ExitRule.GATE))
-STATE_CHANGE = tl.constexpr(int(ExitRule.STATE_CHANGE))
 BLOCK = tl.constexpr(256)
 
 
@@ -103,124 +102,6 @@ def prepare_rows(state: DeviceState) -> None:
         state.page_table,
         *state.page_table.shape,
         COPIES=state.copies_kv,
-        WINDOW=state.window,
-        num_warps=8,
-        num_stages=1,
-    )
-
-
-@triton.jit
-def _apply_exit_rule(
-    rows: Rows,
-    slots: Slots,
-    windows: Windows,
-    row: Value,
-    position: Value,
-    looping: Value,
-    gate: Pointer,
-    trace: Pointer,
-    positions: Value,
-    RULE: tl.constexpr,
-    PRELUDE: tl.constexpr,
-) -> Value:
-    """Returns which of the `looping` rows exit after the loop that they have just run, and updates their windows."""
-    slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
-    hidden_row = tl.load(rows.hidden_row + row, looping, 0)
-    since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.exit_threshold + slot)
-    rule_applies = looping & (loops > PRELUDE)
-    if RULE == GATE:
-        survival = tl.load(windows.survival + hidden_row) * (1 - tl.sigmoid(tl.load(gate + row, rule_applies, 0.0)))
-        tl.store(windows.survival + hidden_row, survival, rule_applies)
-        since_rule += ((since_rule > 0) | (rule_applies & (1 - survival >= threshold) & (threshold < 1))).to(tl.int32)
-    elif RULE == STATE_CHANGE:
-        since_rule += ((since_rule > 0) | (rule_applies & (tl.load(gate + row, rule_applies, 0.0) < threshold))).to(
-            tl.int32
-        )
-    else:
-        since_rule += (since_rule > 0).to(tl.int32)
-    by_rule = (since_rule > tl.load(slots.exit_delay + slot)) & (loops >= tl.load(slots.min_loops + slot))
-    traced = looping & (position < tl.load(slots.trace_end + slot))
-    exits = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
-    exits = (looping & (exits | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
-    tl.store(windows.since_rule + hidden_row, since_rule, looping)
-    tl.store(windows.depth + hidden_row, loops, looping)
-    tl.store(windows.exited + hidden_row, exits, looping)
-    return exits
-
-
-@triton.jit(do_not_specialize=["positions"])
-def _decide_exits(
-    counts: Counts,
-    rows: Rows,
-    slots: Slots,
-    windows: Windows,
-    report: TickReport,
-    gate: Pointer,
-    trace: Pointer,
-    positions: Value,
-    RULE: tl.constexpr,
-    CODA: tl.constexpr,
-    WINDOW: tl.constexpr,
-) -> None:
-    decoding, scheduled, waited = tl.load(counts.decoding), tl.load(counts.scheduled), tl.load(counts.waited)
-    decode_seqs, running, prefill_ends, logit_rows = tl.maximum(tl.load(counts.decode_seqs), 1), 0, 0, 0
-    for start in range(0, scheduled, BLOCK):
-        row = start + tl.arange(0, BLOCK)
-        position, exited = (
-            tl.load(rows.position + row, row < decoding, -1),
-            tl.load(rows.exited + row, row < decoding, 0),
-        )
-        exits = _apply_exit_rule(rows, slots, windows, row, position, position >= 0, gate, trace, positions, RULE, CODA)
-        tl.store(rows.last + row, exits, row < decoding)
-        if CODA:
-            waited += tl.sum(exits | exited)
-            running += tl.sum(((position >= 0) | (exited != 0)).to(tl.int32))
-            prefill_ends += tl.sum(tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
-    due = (waited >= running) | (prefill_ends > 0)
-    tl.debug_barrier()
-    if CODA:
-        tl.store(counts.waited, tl.where(due, 0, waited))
-    for start in range(0, scheduled, BLOCK):
-        row = start + tl.arange(0, BLOCK)
-        exited = tl.load(rows.exited + row, row < scheduled, 0)
-        ends = (row < decoding) & due & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
-        task = tl.load(rows.task + row, (row >= decoding) & (row < scheduled), NOTHING)
-        if WINDOW > 1:
-            task = tl.where(
-                (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0), DRAFT, task
-            )
-        task = tl.where(ends, SAMPLE, task)
-        waiting = (row < decoding) & (exited != 0)
-        slot = tl.load(rows.slot + row, waiting, 0)
-        position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
-        tl.store(rows.position + row, position, waiting)
-        tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, waiting)
-        tl.store(rows.ends + row, ends.to(tl.int32), row < decoding)
-        tl.store(rows.task + row, task, row < decoding)
-        has_logits = task != NOTHING
-        logit_row = logit_rows + tl.cumsum(has_logits.to(tl.int32), 0) - 1
-        at = logit_row * RESULT_WORDS
-        tl.store(rows.logit_row + row, logit_row, has_logits)
-        tl.store(report.row + at, row, has_logits)
-        tl.store(report.loops_run + at, tl.load(rows.depth + row, has_logits, 0) + 1 - exited, has_logits)
-        logit_rows += tl.sum(has_logits.to(tl.int32))
-    tl.store(report.logit_rows, logit_rows)
-
-
-def decide_exits(state: DeviceState, rule: ExitRule) -> None:
-    launch(
-        _decide_exits,
-        (1,),
-        state.counts,
-        state.rows,
-        state.slots,
-        state.windows,
-        state.report,
-        state.gate,
-        state.trace,
-        state.trace.shape[1],
-        RULE=int(rule),
-        CODA=int(state.has_coda),
         WINDOW=state.window,
         num_warps=8,
         num_stages=1,

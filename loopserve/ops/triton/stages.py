@@ -148,7 +148,7 @@ def _store_state(
     rows: Rows,
     residual: Pointer,
     hidden: Pointer,
-    gate: Pointer,
+    changes: Pointer,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -157,10 +157,10 @@ def _store_state(
         target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
         new = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
         change = new - tl.load(target, at < WIDTH, 0.0)
-        tl.store(gate + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
+        tl.store(changes + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
         tl.store(target, new, at < WIDTH)
 
 
 def store_state(state: DeviceState) -> None:
-    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.gate
+    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.change
     launch(_store_state, (state.bucket.rows,), *operands, **row_shape(state))

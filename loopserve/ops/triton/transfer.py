@@ -35,7 +35,7 @@ def _send_report(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.load(turn)
-    size = header + tl.load(report) * WORDS
+    size = header + tl.load(report) * WORDS + tl.load(report + 1)
     for start in range(0, size, BLOCK):
         at = start + tl.arange(0, BLOCK)
         tl.store(ring + index * stride + at, tl.load(report + at, at < size), at < size)

@@ -1,0 +1,68 @@
+"""Checks and resolves what a request says about loops: how many, the exit rule, a trace and per-loop outputs."""
+
+import numpy as np
+
+from loopserve.checks import Checker
+from loopserve.config import ModelShape
+from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
+from loopserve.engine.protocol import ModelInfo
+from loopserve.errors import InvalidRequestError
+from loopserve.params import SamplingParams
+from loopserve.plan import ExitRule, Ints, SequenceGroup
+
+_check = Checker(InvalidRequestError)
+
+
+def max_loops(params: SamplingParams, shape: ModelShape) -> int:
+    more = ". The engine's option loop_limit (--loop-limit) allows more" if shape.loop_limit > 1 else ""
+    if (params.max_loops or 0) > shape.loop_limit:
+        raise InvalidRequestError(
+            f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most){more}"
+        )
+    if params.max_loops is None and params.min_loops > shape.num_loops:
+        hint = ". Raise max_loops too" if params.min_loops <= shape.loop_limit else more
+        raise InvalidRequestError(
+            f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops}){hint}"
+        )
+    return params.max_loops or shape.num_loops
+
+
+def trace(params: SamplingParams, max_loops: int) -> Ints:
+    depths = list(params.exit_trace or ())[1:]  # the first token comes from the last position of the prompt
+    for index, depth in enumerate(depths, 1):
+        if not params.min_loops <= depth <= max_loops:
+            wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"
+            raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
+    return np.array(depths, np.int32)
+
+
+def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
+    """The checkpoint's threshold is only for its own rule. Another rule without a threshold lets no token leave."""
+    name = params.exit_rule or model.exit_rule
+    if params.exit_rule is not None and name not in model.exit_rules:
+        reason = f"has no gate. It can use {', '.join(model.exit_rules)}" if model.exit_rules else "has one loop"
+        raise InvalidRequestError(f"exit_rule {name!r} is not possible, because this model {reason}")
+    if params.exit_threshold is None and name == model.exit_rule:
+        params.exit_threshold = model.exit_threshold
+    return ExitRule[name.upper()]
+
+
+def check_output_size(group: SequenceGroup, shape: ModelShape) -> None:
+    params, loops = group.params, group.max_loops - group.prelude
+    size = params.n * group.max_tokens * loops * bytes_for_each_loop(params, shape.hidden_size)
+    if group.reports_loops and size > MAX_BYTES:
+        raise InvalidRequestError(
+            f"per-loop outputs for {params.n} x {group.max_tokens} tokens of {loops} loops could take "
+            f"{size / 2**30:.1f} GiB, and a request may take {MAX_BYTES // 2**30}: lower max_tokens, n or max_loops"
+        )
+
+
+def replay_if_depths_are_known(group: SequenceGroup) -> None:
+    """Per-loop outputs need the slot's kept logits, so they are scored a position at a time."""
+    params, missing = group.params, len(group.forced) - 1 - len(group.trace)
+    threshold, rule = params.exit_threshold, group.exit_rule
+    off = {ExitRule.GATE: 1.0, ExitRule.CONFIDENCE: None}.get(rule, 0.0)
+    never_exits = rule == ExitRule.NONE or threshold is None or threshold == off
+    if not group.reports_loops and (not missing or never_exits or params.min_loops + group.prelude == group.max_loops):
+        group.trace = np.concatenate([group.trace, np.full(missing, group.max_loops, np.int32)])
+        group.is_replay = True

@@ -1,0 +1,66 @@
+"""The exit rules, and the list of the rows that need logits."""
+
+import torch
+from torch import Tensor
+
+from loopserve.ops.reference.slots import hidden_row_of, window_of
+from loopserve.ops.state import DeviceState
+from loopserve.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
+
+
+def decide_exits(state: DeviceState) -> None:
+    rows, report = state.rows, state.report
+    decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
+    looping = rows.position[:decoding] >= 0
+    reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0) & (rows.depth[:decoding] >= state.has_coda)
+    row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
+    slot, place = (each[exited] for each in window_of(state))
+    rows.position[exited] = position = state.slots.position[slot] + place
+    rows.hidden_row[exited] = hidden_row_of(state, slot, position)
+    running = rows.position[:decoding] >= 0
+    rows.reads[:decoding], rows.last[:decoding] = reads, 0
+    apply_exit_rule(state, row, state_signal(state, row))
+
+    ends = rows.last[:decoding] | rows.exited[:decoding]
+    if state.has_coda:
+        waited = state.counts.waited + ends.sum()
+        due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any() | reads.any()
+        state.counts.waited.copy_(waited * ~due)
+        ends *= due
+    rows.ends[:decoding] = ends | reads
+    task = torch.where(ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING))
+    rows.task[:decoding] = torch.where(reads, READ, task)
+    with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
+    report.row[: len(with_logits)] = with_logits
+    report.loops_run[: len(with_logits)] = rows.depth[with_logits] + 1 - rows.exited[with_logits]
+    rows.logit_row[with_logits] = torch.arange(len(with_logits), dtype=torch.int32, device=with_logits.device)
+    report.logit_rows.fill_(len(with_logits))
+    report.loop_words.zero_()
+
+
+def state_signal(state: DeviceState, row: Tensor) -> Tensor:
+    """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
+    rows, survival = state.rows, state.windows.survival
+    rule = state.slots.exit_rule[rows.slot[row]] * (rows.depth[row] >= state.has_coda)
+    own, by_gate = hidden_row_of(state, rows.slot[row], rows.position[row]), rule == ExitRule.GATE
+    survival[own] *= torch.where(by_gate, 1 - torch.sigmoid(state.gate[row]), 1)
+    return torch.where(
+        by_gate, 1 - survival[own], torch.where(rule == ExitRule.STATE_CHANGE, state.change[row], torch.nan)
+    )
+
+
+def apply_exit_rule(state: DeviceState, row: Tensor, signal: Tensor) -> Tensor:
+    """Returns which of these decode rows exit after the loop that they have just run, and updates their windows."""
+    rows, slots, windows = state.rows, state.slots, state.windows
+    slot, position, loops, hidden_row = rows.slot[row], rows.position[row], rows.depth[row] + 1, rows.hidden_row[row]
+    rule, threshold, since_rule = slots.exit_rule[slot], slots.exit_threshold[slot], windows.since_rule[hidden_row]
+    rising = (rule == ExitRule.GATE) | (rule == ExitRule.CONFIDENCE)
+    is_on = (threshold >= 0) & ((threshold < 1) | (rule != ExitRule.GATE))
+    holds = is_on & torch.where(rising, signal >= threshold, signal < threshold)
+    since_rule = since_rule + ((since_rule > 0) | holds)
+    by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
+    exits = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
+    exits |= loops >= slots.max_loops[slot]
+    windows.since_rule[hidden_row], windows.depth[hidden_row] = since_rule, loops
+    windows.exited[hidden_row] = rows.last[row] = exits.int()
+    return exits
