@@ -97,11 +97,18 @@ def make_app(service: Service) -> FastAPI:
 
 
 def _add_page(app: FastAPI) -> None:
-    html = files("loopserve.server").joinpath("page.html").read_text(encoding="utf-8")
+    def read(name: str) -> str:
+        return files("loopserve.server").joinpath("page", name).read_text(encoding="utf-8")
+
+    # It is served as one file, so that no other path has to be open without the key.
+    html = read("index.html")
+    html = re.sub(r'<link rel="stylesheet" href="(.+?)">', lambda link: f"<style>{read(link[1])}</style>", html)
+    html = re.sub(r'<script src="(.+?)">', lambda script: f"<script>{read(script[1])}", html)
     # Only the page's own script and style can run, whatever a model writes.
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        policy.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    for tag in ("script", "style"):
+        digests = (hashlib.sha256(source.encode()) for source in re.findall(f"<{tag}>(.*?)</{tag}>", html, re.DOTALL))
+        policy.append(f"{tag}-src" + "".join(f" 'sha256-{base64.b64encode(own.digest()).decode()}'" for own in digests))
     headers = {"content-security-policy": "; ".join(policy), "x-content-type-options": "nosniff"}
 
     @app.get("/", include_in_schema=False)

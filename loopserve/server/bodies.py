@@ -24,6 +24,8 @@ class Body(BaseModel):
     """Fields that are accepted and ignored, because they never change the answer."""
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Fields that are not supported, with the values at which they do nothing."""
+    hints: ClassVar[Mapping[str, str]] = {}
+    """What the refusal of one of those adds."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,7 +42,8 @@ class Body(BaseModel):
                 raise ApiError(400, f"the field {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
             elif value not in cls.neutral[name]:
                 allowed = " or ".join(encode(each).decode() for each in cls.neutral[name])
-                raise ApiError(400, f"{name} is not supported, except as {allowed}", name, "unsupported_value")
+                message = f"{name} is not supported, except as {allowed}{cls.hints.get(name, '')}"
+                raise ApiError(400, message, name, "unsupported_value")
         return kept
 
     @classmethod

@@ -12,7 +12,7 @@ from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.server.logprobs import LogprobFormatter
 from loopserve.server.responses import ApiError, Json
-from loopserve.server.schemas import GenerationBody
+from loopserve.server.schemas import GenerationBody, one_or_many
 from loopserve.text import Tokenizer
 
 _START = Cursor()
@@ -65,6 +65,16 @@ class Call(ABC):
         self._prompts_counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
+    def _with_completions(self, prompts: list[Json]) -> list[Prompt]:
+        """Give each prompt the completion to force, if the body has any."""
+        if self.body.completion is None:
+            return [*prompts]
+        completions = one_or_many("completion", self.body.completion)
+        if len(completions) != len(prompts):
+            counts = f"{len(completions)} for {len(prompts)}"
+            raise ApiError(400, f"completion needs one entry for each prompt, and has {counts}", "completion")
+        return [prompt | {"completion": own} for prompt, own in zip(prompts, completions, strict=True)]
+
     def resolve(self, prompt: Prompt) -> Prompt:
         """One of `prompts`, as the engine is to get it. This may be slow."""
         return prompt
@@ -75,17 +85,26 @@ class Call(ABC):
         shown = new_tokens + prompt * self.echoes
         tokens = prompt + n * (shown + prompt * self.body.return_token_ids)
         scored = 0 if self.body.prompt_logprobs is None else n * prompt * (self.body.prompt_logprobs + 1)
+        if (loop_top := self.params.loop_logprobs) is not None:
+            scored += n * new_tokens * (request.group.max_loops - request.group.prelude) * (loop_top + 1)
         return Size(tokens, scored + (0 if top is None else n * shown * (top + 1)))
+
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether new tokens come with log-probabilities, which are slow to format."""
+        return self.params.logprobs is not None or self.params.loop_logprobs is not None
 
     def expected_tokens(self, request: Request) -> int:
         """A chat without `max_tokens` may fill the context, but reserving that much would turn ordinary load away."""
-        is_open_ended = self.params.max_tokens is None and not self.params.ignore_eos
+        is_open_ended = request.group.params.max_tokens is None and not self.params.ignore_eos
         return min(request.group.max_tokens, _USUAL_ANSWER) if is_open_ended else request.group.max_tokens
 
     def drop_input(self) -> None:
         """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
         self.prompts = []
-        self.body = self.body.model_copy(update=dict.fromkeys([self.prompt_field, "chat_template_kwargs"]))
+        self.body = self.body.model_copy(
+            update=dict.fromkeys([self.prompt_field, "completion", "chat_template_kwargs"])
+        )
 
     def choices(self, unread: Mapping[int, RequestOutput]) -> Iterator[Json]:
         """What each choice has gained since the last time, given the latest output of some prompts."""
@@ -135,6 +154,8 @@ class Call(ABC):
             "finish_reason": reason,
             "exit_depths": data.exit_depths[tokens],
         }
+        if data.loop_outputs is not None:
+            choice["loop_outputs"] = self.formatter.loops(data, tokens)
         if self.body.return_token_ids:
             choice["token_ids"] = data.token_ids[tokens]
             if since is _START and not self._has_openings:

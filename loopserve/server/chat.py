@@ -64,17 +64,16 @@ class ChatCall(Call):
         variables = body.chat_template_kwargs or {}
         if (effort := body.reasoning_effort) is not None:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
-        self.prompts = [
-            {
-                "messages": body.messages,
-                "add_generation_prompt": body.add_generation_prompt,
-                "chat_template_kwargs": variables,
-                "continue_final_message": body.continue_final_message,
-                "add_special_tokens": body.add_special_tokens,
-                "allow_control_tokens": body.allow_control_tokens,
-                "cache_salt": body.cache_salt,
-            }
-        ]
+        prompt = {
+            "messages": body.messages,
+            "add_generation_prompt": body.add_generation_prompt,
+            "chat_template_kwargs": variables,
+            "continue_final_message": body.continue_final_message,
+            "add_special_tokens": body.add_special_tokens,
+            "allow_control_tokens": body.allow_control_tokens,
+            "cache_salt": body.cache_salt,
+        }
+        self.prompts = self._with_completions([prompt])
         self.params = body.sampling(
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -92,6 +91,8 @@ class ChatCall(Call):
                 "finish_reason": None,
                 "exit_depths": [],
             }
+            if self.params.loop_logprobs is not None:
+                choice["loop_outputs"] = []
             if self.body.return_token_ids:
                 choice |= {"token_ids": [], "prompt_token_ids": output.prompt_token_ids}
             yield choice
@@ -105,6 +106,9 @@ class ChatCall(Call):
             message["reasoning_content"] = reasoning or None
         # The SDK's stream helper joins the lists of a delta, but keeps a choice's own from its first chunk only.
         message |= {name: choice[name] for name in ("exit_depths", "token_ids") if name in choice}
+        if "loop_outputs" in choice:  # it joins only lists of plain values, or of objects that have an index
+            loops = enumerate(self.formatter.loops(sample.data, tokens), tokens.start)
+            message["loop_outputs"] = ({"index": at, "loops": own} for at, own in loops)
         choice["delta" if self.body.stream else "message"] = message
         if (scores := sample.data.logprobs) is not None:
             ids = sample.data.token_ids[tokens]

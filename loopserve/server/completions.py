@@ -10,7 +10,7 @@ from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.server.calls import Call
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json
-from loopserve.server.schemas import CompletionBody
+from loopserve.server.schemas import CompletionBody, one_or_many
 from loopserve.server.settings import MAX_TRACE_ENTRIES
 from loopserve.text import Tokenizer
 
@@ -22,10 +22,11 @@ class CompletionCall(Call):
 
     def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
-        self.prompts = [
+        prompts = [
             {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": body.cache_salt}
-            for prompt in body.prompts()
+            for prompt in one_or_many("prompt", body.prompt)
         ]
+        self.prompts = self._with_completions(prompts)
         if body.best_of not in (None, body.n):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
         if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
@@ -33,7 +34,7 @@ class CompletionCall(Call):
         self._adds_special_tokens = body.add_special_tokens
         self.echoes = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
-        self.shows_output = not (body.echo and body.max_tokens == 0)
+        self.shows_output = not (body.echo and body.max_tokens == 0 and body.completion is None)
         scores_echo = body.echo and body.logprobs is not None
         if scores_echo and body.prompt_logprobs not in (None, body.logprobs):
             raise ApiError(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")

@@ -1,9 +1,10 @@
-"""Log-probabilities in OpenAI's two forms."""
+"""Log-probabilities in OpenAI's two forms, and after each loop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from loopserve.outputs import Logprob
+from loopserve.outputs import Logprob, LoopOutput, SampleData
 from loopserve.server.responses import Json
 from loopserve.text import TextStream, Tokenizer
 
@@ -50,6 +51,28 @@ class LogprobFormatter:
                 | {"top_logprobs": [self._entry(*pair) for pair in _best_first(each)[:count]]}
                 for token, each in zip(tokens, scores, strict=True)
             )
+        }
+
+    def loops(self, data: SampleData, tokens: slice) -> Iterator[list[Json]]:
+        """For each token, an entry for each of its loops. They are built as the encoder draws them, and not kept."""
+        for at in range(tokens.start, tokens.stop):
+            for outputs in (data.loop_outputs or ())[at : at + 1]:
+                yield [self._loop(data.token_ids[at], output) for output in outputs]
+
+    def _loop(self, token: int, output: LoopOutput) -> Json:
+        """The drawn token comes first, even where that loop ruled it out."""
+        scores, signal = output.logprobs or {}, output.exit_signal
+        return {
+            "exit_signal": signal if signal is not None and math.isfinite(signal) else None,
+            "logprobs": [
+                {
+                    "token_id": each,
+                    "token": self._whole_name(each),
+                    "logprob": _logprob_of(each, scores),
+                    "rank": scores[each].rank if each in scores else None,
+                }
+                for each in dict.fromkeys([token, *scores])
+            ],
         }
 
     def _name(self, token: int) -> str:

@@ -28,6 +28,8 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "loop_limit": engine.loop_limit,
         "exit_threshold": engine.info.exit_threshold,
         "exit_rule": engine.info.exit_rule,
+        "exit_rules": list(engine.info.exit_rules),
+        "max_logprobs_per_call": service.logprobs.call_limit,
         "has_chat_template": _can_chat(engine.tokenizer),
     }
 

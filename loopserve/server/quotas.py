@@ -15,6 +15,11 @@ class Quota:
     limit: int
     used: int = 0
 
+    @property
+    def call_limit(self) -> int:
+        """One call may have half, so that it cannot shut out all others."""
+        return self.limit // 2
+
 
 class Reservation:
     """One call's share of some quotas. Leaving the `with` block gives back what is left."""

@@ -121,7 +121,7 @@ class Reply(Response):
     async def _whole(self, stream: OutputStream) -> None:
         outputs, _ = await stream.read()
         check_samples(outputs.values())  # while the status can still say so
-        parts, is_light = self._answer(outputs), self._is_small and self._call.params.logprobs is None
+        parts, is_light = self._answer(outputs), self._is_small and not self._call.scores_tokens
         data, is_all = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
         length = [(b"content-length", b"%d" % len(data))] if is_all else []
         await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS + length})
@@ -138,12 +138,14 @@ class Reply(Response):
         yield b'],"usage":%b}' % encode(call.usage())
 
     async def _stream(self, stream: OutputStream) -> None:
-        call, scores = self._call, self._call.params.logprobs is not None
+        call = self._call
+        # With per-loop outputs, a token is as much work as one for each of its loops.
+        loops = 1 if call.params.loop_logprobs is None else call.params.max_loops or self._service.engine.num_loops
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
             while True:
                 unread, is_last = await stream.read()
-                is_heavy = scores and (call.echoes or call.backlog(unread) > FEW_SCORED_TOKENS)
+                is_heavy = call.scores_tokens and (call.echoes or call.backlog(unread) * loops > FEW_SCORED_TOKENS)
                 data = await self._write_batches(self._events(unread), is_light=not is_heavy)
                 if is_last:
                     break

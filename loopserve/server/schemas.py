@@ -49,7 +49,7 @@ _HTTP_FORMS: dict[str, Any] = {
     "exit_trace": (Annotated[list[int], Field(fail_fast=True)] | None, None),
 }
 """Settings whose type or limit over HTTP is not the one in `SamplingParams`."""
-_LEFT_TO_ROUTES = ("max_tokens", "logprobs")
+_LEFT_OUT = ("max_tokens", "logprobs", "loop_hidden_states")  # each route has its own form of the first two
 
 if TYPE_CHECKING:
 
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
 else:
     _fields = {item.name: (item.type, item.default) for item in fields(SamplingParams)} | _HTTP_FORMS
     SamplingBody = create_model(
-        "SamplingBody", __base__=Body, **{name: own for name, own in _fields.items() if name not in _LEFT_TO_ROUTES}
+        "SamplingBody", __base__=Body, **{name: own for name, own in _fields.items() if name not in _LEFT_OUT}
     )
 
 
@@ -80,10 +80,13 @@ class GenerationBody(SamplingBody):
         "length_penalty": (1,),
         "bad_words": ([],),
         "priority": (0,),
+        "loop_hidden_states": (False,),
     }
+    hints: ClassVar = {"loop_hidden_states": ": hidden states are for Python only"}
 
     model: str | None = None
     request_id: SkipValidation[str | None] = None
+    completion: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
@@ -106,16 +109,6 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     add_special_tokens: bool = True
     best_of: int | None = None
-
-    def prompts(self) -> list[Any]:
-        given: Any = self.prompt
-        batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-        if len(batch) > MAX_PROMPTS:
-            raise ApiError(400, f"prompt has {len(batch)} entries, and the limit is {MAX_PROMPTS}", "prompt")
-        if not all(isinstance(prompt, str | list) for prompt in batch):
-            raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either", "prompt")
-        check_characters("prompt", max(len(prompt) if isinstance(prompt, str) else 0 for prompt in batch))
-        return batch
 
 
 class ChatBody(GenerationBody):
@@ -144,6 +137,17 @@ class ChatBody(GenerationBody):
     allow_control_tokens: bool = False
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+
+def one_or_many(field: str, given: object) -> list[Any]:
+    """The prompts or the completions in a field, each as text or as token ids."""
+    batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(batch) > MAX_PROMPTS:
+        raise ApiError(400, f"{field} has {len(batch)} entries, and the limit is {MAX_PROMPTS}", field)
+    if not all(isinstance(entry, str | list) for entry in batch):
+        raise ApiError(400, f"{field} must be a string, a list of token ids, or a list of either", field)
+    check_characters(field, max(len(entry) if isinstance(entry, str) else 0 for entry in batch))
+    return batch
 
 
 def check_characters(field: str, count: int) -> None:

@@ -48,12 +48,11 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     def check_size(self, size: Size) -> None:
-        """One call may have half of a quota, so that it cannot shut out all others."""
         for field, amount, quota in (("logprobs", size.logprobs, self.logprobs), ("n", size.tokens, self.tokens)):
-            if amount > (limit := quota.limit // 2):
+            if amount > (limit := quota.call_limit):
                 message = (
                     f"the call may need {amount} {quota.unit} or more, and the limit for one call is {limit}: "
-                    "lower n, max_tokens or logprobs, or send fewer or shorter prompts"
+                    "lower n, max_tokens, logprobs or loop_logprobs, or send fewer or shorter prompts"
                 )
                 raise ApiError(400, message, field, "reply_too_large")
 

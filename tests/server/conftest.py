@@ -1,6 +1,8 @@
 """Real servers on loopback. They run in this process, so that tests can look at their engines."""
 
 import json
+import os
+import shutil
 import warnings
 from importlib.util import find_spec
 
@@ -61,3 +63,32 @@ def byte_model(tmp_path_factory):
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>", "chat_template": TEMPLATE}))
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.server.harness import PATIENCE
+
+    webdriver = pytest.importorskip("selenium.webdriver")
+    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (binary and driver):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    for argument in ("--headless", "--disable-dev-shm-usage", "--disable-background-networking", "--no-proxy-server"):
+        options.add_argument(argument)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        started.set_script_timeout(PATIENCE)
+        yield started
+
+
+@pytest.fixture
+def phone(browser):
+    """A small phone's screen, half of it taken by the keyboard."""
+    size = {"width": 320, "height": 330, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    yield browser
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

@@ -3,8 +3,6 @@
 import asyncio
 import http.server
 import json
-import os
-import shutil
 import threading
 
 import pytest
@@ -15,7 +13,7 @@ from loopserve import AsyncLLM
 from loopserve.server import create_app
 from loopserve.server.settings import bind, url_of
 from tests.families import write_family
-from tests.server.harness import PATIENCE, SUM, WORKING, Brake, ask, until
+from tests.server.harness import SUM, WORKING, Brake, ask, until
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -27,32 +25,6 @@ RUN_ENDS = """const check = () => document.getElementById("run").textContent ===
     ? arguments[0]() : setTimeout(check, 20); check()"""
 CARD = {"id": "m", "num_loops": 4, "exit_threshold": 1.0, "exit_rule": "gate", "has_chat_template": True}
 STREAM = "text/event-stream"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    for argument in ("--headless", "--disable-dev-shm-usage", "--disable-background-networking", "--no-proxy-server"):
-        options.add_argument(argument)
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
-        started.set_script_timeout(PATIENCE)
-        yield started
-
-
-@pytest.fixture
-def phone(browser):
-    """A small phone's screen, half of it taken by the keyboard."""
-    size = {"width": 320, "height": 330, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-    yield browser
-    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
 class Proxy(http.server.ThreadingHTTPServer):
@@ -110,6 +82,9 @@ class Page:
 
     def __getitem__(self, name):
         return self.browser.find_element("id", name)
+
+    def find(self, selector):
+        return self.browser.find_element("css selector", selector)
 
     def fill(self, **values):
         for name, value in values.items():

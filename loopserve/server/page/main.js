@@ -1,104 +1,15 @@
-<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>loopserve</title>
-<link rel="icon" href="data:,">
-<style>
-  :root { color-scheme: light dark; --line: #8886; --accent: #2457c5; --touch: 2.75rem; }
-  * { box-sizing: border-box; }
-  [hidden] { display: none !important; }
-  body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 0 auto; padding: 1rem; }
-  header { display: flex; flex-wrap: wrap; align-items: baseline; gap: 0 1rem; margin-bottom: .7rem; }
-  h1 { font-size: 1.5rem; margin: 0; }
-  p { margin: 0; }
-  p, #model { overflow-wrap: anywhere; }
-  .quiet { opacity: .75; font-size: .9rem; }
-  .row { display: flex; align-items: center; gap: .8rem; margin: .6rem 0; }
-  #form { display: grid; grid-template-columns: minmax(0, 1fr); gap: 1rem 2rem; }
-  @media (min-width: 48rem) { #form { grid-template-columns: minmax(0, 1fr) 17rem; } }
-  label { display: flex; align-items: center; gap: .6rem; min-height: var(--touch); white-space: nowrap; }
-  #settings p { margin-bottom: .6rem; }
-  textarea, #output { width: 100%; padding: .7rem; border: 1px solid var(--line); border-radius: 6px;
-    font: 1.05rem/1.7 ui-monospace, monospace; }
-  textarea { display: block; resize: vertical; }
-  input, button { font: inherit; accent-color: var(--accent); min-height: var(--touch); min-width: 0; }
-  input[type=checkbox] { width: 1.5rem; margin: 0; }
-  #key, #threshold { flex: 1; width: 100%; }
-  #length { width: 6rem; }
-  #key, #length { padding: 0 .5rem; }
-  label:has(#threshold) { display: grid; grid-template-columns: 1fr auto; gap: 0; }
-  #threshold { grid-area: 2 / 1 / 3 / 3; margin: 0; }  /* a line of its own, since it has a hundred steps */
-  output { font-variant-numeric: tabular-nums; }
-  button { flex: none; min-width: 6rem; padding: 0 1rem; border: 0; border-radius: 6px; color: white;
-    background: var(--accent); cursor: pointer; }
-  #output { height: min(17rem, 40vh); overflow-y: auto; white-space: pre-wrap; overflow-wrap: anywhere; }
-  #output span, #legend span { color: #111; padding: .15rem 0; }
-  #output span:empty { padding-left: .2rem; }
-  #output.numbered span::after { content: "\2060" attr(data-loops); font-size: .65em; vertical-align: sub;
-    padding-right: .3em; }  /* the word joiner keeps a number on its token's line */
-  #reasoning:not(:empty) { margin-bottom: .6rem; padding-left: .7rem; border-left: 3px solid var(--line);
-    font-size: .9rem; }
-  #reasoning:not(:empty)::before { content: "Reasoning"; display: block; }
-  #reasoning::before, #ending { font: italic .9rem/1.7 system-ui, sans-serif; }
-  #legend { flex-wrap: wrap; gap: .3rem; }
-  #legend span { padding: 0 .5rem; border-radius: 4px; }
-  #result { scroll-margin: .5rem; }
-  #error, #ending { color: light-dark(#b3261e, #ffb4ab); }
-  #notice { font-weight: 600; }
-  #error:not(:empty), #notice:not(:empty) { margin-bottom: .6rem; }
-</style>
-</head>
-<body>
-<header><h1>loopserve</h1><span id="model" class="quiet"></span></header>
-<form class="row" id="key-row" hidden>
-  <label>API key <input id="key" type="password" autocomplete="off"></label><button id="use-key">Use key</button>
-</form>
-<form id="form" autocomplete="off">
-  <div>
-    <textarea id="prompt" rows="2" aria-label="Prompt" placeholder="Prompt" required></textarea>
-    <div id="result">
-      <div class="row">
-        <button id="run">Run</button>
-        <p id="summary" class="quiet" role="status">Ctrl+Enter also runs it.</p>
-      </div>
-      <p id="error" role="alert"></p>
-      <p id="notice" role="status"></p>
-      <div id="output" role="log" aria-label="Answer" tabindex="0"><div id="reasoning"></div><div id="answer"></div><div id="ending"></div></div>
-    </div>
-    <div class="row" id="legend"></div>
-    <p id="legend-help" class="quiet"></p>
-  </div>
-  <div id="settings">
-    <label>Exit threshold
-      <input id="threshold" type="range" min="0" max="1" step="0.01" value="0.5" aria-describedby="threshold-help">
-      <output id="shown">auto</output>
-    </label>
-    <p id="threshold-help" class="quiet">Sets when a token leaves the loop.</p>
-    <label>Max tokens <input id="length" type="number" min="1" value="256" required aria-describedby="length-help"></label>
-    <p id="length-help" class="quiet">The answer is cut off at this length.</p>
-    <label><input id="chat" type="checkbox" aria-describedby="chat-help"> Chat</label>
-    <p id="chat-help" class="quiet"></p>
-    <label><input id="numbered" type="checkbox"> Show loops as numbers</label>
-  </div>
-</form>
-<script>
 "use strict";
 const $ = id => document.getElementById(id);
 const LEGEND_STEPS = 8;
-const THRESHOLD_HELP = {
-  gate: "Lower lets tokens leave the loop sooner, which is faster. At 1 they run every loop.",
-  state_change: "Higher lets tokens leave the loop sooner, which is faster. At 0 they run every loop.",
-  none: "This model has no early exit, so there is nothing to set.",
-};
+const LIKELIEST = 3;  // tokens to show for each loop
+const MOST_LOGPROBS = 2 ** 20;  // that the page holds, however many the server allows
 const WRONG_KEY = "The API key is wrong.";
 const STRANGE_REPLY = "The reply is not loopserve's. A proxy or a login page may be in the way.";
 const NOT_A_SUM = "The demo cannot do this one, so its answer means nothing. Try a sum such as 96 + 149 - 30.";
 const TYPED_SUM = /^\s*(?:what\s*(?:is|['\u2019]s)\s*)?(\d+(?:\s*[-+]\s*\d+){1,5})[\s=?]*$/i;
 const BROKEN_OFF = "The connection ended before the answer did.";
 
-let model = null, running = null;
+let model = null, running = null, answer = null;
 const edited = new Set();  // the controls that the user has changed since the last run
 
 // An error whose message is written for the user.
@@ -172,11 +83,12 @@ async function loadModel(signal) {
 }
 
 function showControls() {
-  const rule = model.num_loops > 1 ? model.exit_rule : "none";
-  if (!edited.has("threshold")) $("threshold").value = model.exit_threshold;
-  $("threshold").disabled = rule === "none";
-  $("threshold-help").textContent = THRESHOLD_HELP[rule];
-  showThreshold();
+  const names = model.num_loops > 1 ? [...new Set([model.exit_rule, ...model.exit_rules ?? []])] : ["none"];
+  const before = $("rule").value, keepsRule = edited.has("rule") && names.includes(before);
+  $("rule").replaceChildren(...names.map(name => new Option(RULES[name].name, name)));
+  if (keepsRule) $("rule").value = before;
+  $("rule").disabled = names.length === 1;
+  showRule(edited.has("threshold") && (!before || before === $("rule").value));
   if (!edited.has("chat") || !model.has_chat_template) $("chat").checked = model.has_chat_template && !isDemo();
   $("chat").disabled = !model.has_chat_template;
   $("chat-help").textContent = model.has_chat_template
@@ -184,13 +96,42 @@ function showControls() {
     : "This model has no chat template, so it continues the text.";
 }
 
+function showRule(keepsThreshold) {
+  const rule = RULES[$("rule").value], slider = $("threshold"), isOwn = $("rule").value === model.exit_rule;
+  Object.assign(slider, { max: rule.max, step: rule.step, disabled: !rule.signal });
+  if (!keepsThreshold) slider.value = isOwn ? model.exit_threshold : rule.start;
+  $("rule-help").textContent = rule.signal ? `Its signal is ${rule.signal}.` : "";
+  const never = "off" in rule ? ` At ${rule.off} they run every loop.` : "";
+  $("threshold-help").textContent = rule.signal
+    ? `${rule.rising ? "Lower" : "Higher"} lets tokens leave the loop sooner, which is faster.${never}`
+    : `This model has no early exit${$("rule").disabled ? ", so there is nothing to set" : " of its own. Choose a rule"}.`;
+  showThreshold();
+}
+
 function showThreshold() {
-  $("shown").textContent = $("threshold").valueAsNumber.toFixed(2);
+  const isSet = !$("threshold").disabled, digits = $("threshold").step.length - "0.".length;
+  $("shown").textContent = isSet ? $("threshold").valueAsNumber.toFixed(digits) : "off";
+}
+
+// The run's rule and threshold, and how many likeliest tokens fit the budget. Below 0, not even the drawn one does.
+function exitSettings(maxTokens) {
+  const name = $("rule").value, rule = RULES[name], slid = $("threshold").valueAsNumber, maxLoops = model.num_loops;
+  // The slider rounds the model's default, so at that position the exact one is used.
+  const isDefault = name === model.exit_rule && Math.abs(slid - model.exit_threshold) < rule.step / 2;
+  const budget = Math.min(model.max_logprobs_per_call ?? 0, MOST_LOGPROBS);
+  const forEachToken = budget / Math.min(maxTokens, model.max_model_len ?? Infinity) - 1;  // one is the answer's own
+  const top = Math.min(LIKELIEST, Math.floor(forEachToken / maxLoops) - 1);
+  return { name, rule, threshold: isDefault ? model.exit_threshold : slid, maxLoops, top };
+}
+
+// Loop numbers from the first to the last, few enough for a legend or an axis.
+function spreadLoops(loops) {
+  const steps = Math.min(loops, LEGEND_STEPS), gap = (loops - 1) / Math.max(steps - 1, 1);
+  return Array.from({ length: steps }, (_, step) => 1 + Math.round(step * gap));
 }
 
 function showLegend() {
-  const loops = model.num_loops, steps = Math.min(loops, LEGEND_STEPS), gap = (loops - 1) / Math.max(steps - 1, 1);
-  const depths = Array.from({ length: steps }, (_, step) => 1 + Math.round(step * gap));
+  const loops = model.num_loops, depths = spreadLoops(loops);
   $("legend").replaceChildren("Loops behind each token:", ...depths.map(depth => swatch(depth, depth)));
   $("legend-help").textContent = loops === 1
     ? "This model does not loop, so all tokens have one colour."
@@ -221,21 +162,26 @@ class Answer {
   text = "";
   finishReason = null;
   decoder = new TextDecoder();
+  choosable = [];  // for each token, its element and its per-loop outputs
+  chosen = null;
 
   constructor(isChat, maxTokens) {
     this.isChat = isChat;
     this.maxTokens = maxTokens;
+    this.exit = exitSettings(maxTokens);
     this.part = isChat ? "undecided" : "answer";
   }
 
   add(choice) {
-    const box = $("output"), follows = box.scrollHeight - box.scrollTop - box.clientHeight < 24;
+    const box = $("output"), follows = this.chosen === null && box.scrollHeight - box.scrollTop - box.clientHeight < 24;
     const texts = this.isChat ? this.chatTexts(choice) : this.completionTexts(choice);
     if (choice.finish_reason === "stop" && (this.isChat || !texts.at(-1))) texts.pop();
     if (choice.delta?.reasoning_content) this.openReasoning();
-    texts.forEach((text, index) => this.addToken(text, choice.exit_depths[index]));
+    texts.forEach((text, index) => this.addToken(text, choice.exit_depths[index], choice.loop_outputs?.[index]));
     this.finishReason = choice.finish_reason;
     $("summary").textContent = this.summary();
+    if (this.tokens && !$("choose-help").textContent) $("choose-help").textContent = this.help();
+    if (this.chosen !== null) this.showButtons();
     if (follows) box.scrollTop = box.scrollHeight;
   }
 
@@ -251,12 +197,14 @@ class Answer {
     return starts.map((start, index) => characters.slice(start, starts[index + 1]).join(""));
   }
 
-  addToken(text, depth) {
+  addToken(text, depth, loops) {
+    const span = swatch(text, depth);
+    if (loops) span.dataset.index = this.choosable.push({ span, loops }) - 1;
     this.tokens += 1;
     this.loops += depth;
     this.text += text;
     if (this.part === "undecided" && /^\s*<\/?think>/.test(this.text)) this.openReasoning();
-    $(this.part === "reasoning" ? "reasoning" : "answer").append(swatch(text, depth));
+    $(this.part === "reasoning" ? "reasoning" : "answer").append(span);
     if (this.part === "reasoning" && this.text.includes("</think>")) this.part = "answer";
   }
 
@@ -265,6 +213,34 @@ class Answer {
     if (this.part !== "undecided") return;
     this.part = "reasoning";
     $("reasoning").append(...$("answer").children);
+  }
+
+  help() {
+    return this.exit.top < 0
+      ? "To see what each loop predicted, lower Max tokens. At this length it is more than one answer may hold."
+      : "Choose a token, by clicking or with the arrow keys, to see what each loop predicted.";
+  }
+
+  // Null closes the view.
+  choose(index) {
+    if (index !== null && !this.choosable[index]) return;
+    const opens = this.chosen === null;
+    this.choosable[this.chosen]?.span.classList.remove("chosen");
+    this.chosen = index;
+    if (index === null) return $("loop-place").replaceChildren();
+    const { span, loops } = this.choosable[index], box = $("output");
+    span.classList.add("chosen");
+    showLoops(index, loops, this.exit);
+    this.showButtons();
+    // Only the answer's box scrolls, so that the buttons stay under the finger.
+    const inner = span.getBoundingClientRect(), outer = box.getBoundingClientRect();
+    box.scrollTop += Math.min(inner.top - outer.top - 8, 0) || Math.max(inner.bottom - outer.bottom + 8, 0);
+    if (opens && $("loops").getBoundingClientRect().bottom > innerHeight) $("result").scrollIntoView();
+  }
+
+  showButtons() {
+    $("previous").ariaDisabled = this.chosen === 0;
+    $("next").ariaDisabled = this.chosen === this.choosable.length - 1;
   }
 
   summary() {
@@ -289,17 +265,18 @@ class Answer {
 async function generate(signal) {
   await loadModel(signal);
   edited.clear();
-  const chat = $("chat").checked, prompt = $("prompt").value, answer = new Answer(chat, $("length").valueAsNumber);
+  const chat = $("chat").checked, prompt = $("prompt").value;
+  answer = new Answer(chat, $("length").valueAsNumber);
   if (isDemo() && !suitsDemo(prompt)) $("notice").textContent = NOT_A_SUM;
-  // The slider rounds the model's default, so at that position the server is left to use the exact one.
-  const threshold = $("threshold").valueAsNumber, isDefault = Math.abs(threshold - model.exit_threshold) < 0.005;
+  const { name, rule, threshold, top } = answer.exit;
   const response = await ask(chat ? "v1/chat/completions" : "v1/completions", {
     ...(chat ? { messages: [{ role: "user", content: prompt }], logprobs: true } : { prompt, logprobs: 0 }),
     model: model.id,
     stream: true,
     temperature: 0,
     max_tokens: answer.maxTokens,
-    exit_threshold: isDefault || $("threshold").disabled ? null : threshold,
+    ...(rule.signal && { exit_rule: name, exit_threshold: threshold }),
+    loop_logprobs: top < 0 ? null : top,
   }, signal);
   for await (const choice of choices(response)) answer.add(choice);
   if (!answer.finishReason) throw new Problem(BROKEN_OFF);
@@ -311,7 +288,7 @@ function showEnding(ending) {
   $("summary").textContent = [hasCount && $("summary").textContent, ending].filter(Boolean).join(", ");
   if (!ending) return;
   $("ending").textContent = `[${ending}]`;
-  $("output").scrollTop = $("output").scrollHeight;
+  if (!$("loops")) $("output").scrollTop = $("output").scrollHeight;
 }
 
 function showError(error) {
@@ -322,7 +299,8 @@ function showError(error) {
 
 async function run() {
   running = new AbortController();
-  for (const id of ["reasoning", "answer", "ending", "error", "notice"]) $(id).replaceChildren();
+  answer = null;
+  for (const id of ["reasoning", "answer", "ending", "error", "notice", "choose-help", "loop-place"]) $(id).replaceChildren();
   $("summary").textContent = "Waiting for the first token…";
   $("run").textContent = "Stop";
   $("result").scrollIntoView({ block: "nearest" });
@@ -340,6 +318,22 @@ async function run() {
     running = null;
     $("run").textContent = "Run";
   }
+}
+
+function closeLoops() {
+  answer.choose(null);
+  $("output").focus();
+}
+
+function chooseByKey(event) {
+  if (!answer?.choosable.length || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (event.key === "Escape") return closeLoops();
+  const { chosen, choosable } = answer, last = choosable.length - 1;
+  const moves = { ArrowRight: (chosen ?? -1) + 1, ArrowLeft: (chosen ?? last + 1) - 1 };
+  if (event.target === $("output")) Object.assign(moves, { Home: 0, End: last, Enter: chosen ?? 0 });
+  if (!(event.key in moves)) return;
+  event.preventDefault();
+  answer.choose(moves[event.key]);
 }
 
 $("form").addEventListener("submit", event => {
@@ -364,9 +358,21 @@ $("prompt").addEventListener("keydown", event => {
   $("form").requestSubmit();
 });
 $("settings").addEventListener("input", event => edited.add(event.target.id));
+$("rule").addEventListener("change", () => {
+  edited.add("rule").add("threshold");
+  showRule(false);
+});
+$("output").addEventListener("click", event => {
+  const { index } = event.target.dataset;
+  if (index && getSelection().isCollapsed) answer.choose(Number(index));  // a drag selects text to copy
+});
+$("loop-place").addEventListener("click", event => {
+  const step = { previous: -1, next: 1 }[event.target.id];
+  if (step) answer.choose(answer.chosen + step);
+  if (event.target.id === "close") closeLoops();
+});
+$("output").addEventListener("keydown", chooseByKey);
+$("loop-place").addEventListener("keydown", chooseByKey);
 $("threshold").addEventListener("input", showThreshold);
 $("numbered").addEventListener("input", () => $("output").classList.toggle("numbered", $("numbered").checked));
 loadModel().catch(showError);
-</script>
-</body>
-</html>
