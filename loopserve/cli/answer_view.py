@@ -20,8 +20,14 @@ _COLOURS = ("green", "cyan", "yellow", "magenta")
 
 class AnswerView:
     def __init__(
-        self, terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, request: RequestOutput
+        self,
+        terminal: Terminal,
+        engine: "EngineProtocol",
+        params: SamplingParams,
+        request: RequestOutput,
+        is_scored: bool = False,
     ) -> None:
+        self._is_scored = is_scored
         self._terminal, self._params, self._num_loops = terminal, params, engine.num_loops
         # The engine's text may cover several tokens, or lag while a stop string could begin. Decoding the tokens
         # again without stop strings tells which token each character came from.
@@ -53,6 +59,8 @@ class AnswerView:
         terminal.end_line()
         if sample.finish_reason == "error":
             terminal.line(f"(failed: {sample.stop_reason})", "dim")
+        elif self._is_scored:
+            terminal.line(f"(scored {count(self._tokens, 'token')}: logprob {sample.cumulative_logprob:z.3f})", "dim")
         elif sample.finish_reason == "length":
             limit = "--max-tokens" if self._tokens == self._params.max_tokens else "the end of the context"
             terminal.line(f"(cut off by {limit} after {count(self._tokens, 'token')})", "dim")

@@ -12,11 +12,14 @@ import typer
 from loopserve.cli.answer_view import AnswerView
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import check_settings, run_prompts, user_turn
+from loopserve.cli.loop_view import LoopView, parse_positions
 from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
 from loopserve.cli.stream import introduce
 from loopserve.cli.tally import Tally
-from loopserve.cli.terminal import Terminal, complain
+from loopserve.cli.terminal import InputError, Terminal, complain
+from loopserve.cli.token_chooser import can_choose, choose_tokens
 from loopserve.errors import InvalidRequestError
+from loopserve.outputs import CompletionOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 Messages = list[dict[str, str]]
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves."
+_TOKEN_KEYS = "/token shows the last answer's tokens loop by loop, and /token N one of them."
 
 
 @with_flags(omit={"n", "prompt_logprobs"}, temperature=0.0)
@@ -44,17 +48,24 @@ def chat(
         # A missing template or an over-long system message would refuse every turn.
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
         sampling.note_unused()
+        sampling.note_missing_threshold(llm.engine.info.exit_rule)
         _converse(llm.engine, params, opening, allow_control_tokens)
 
 
 def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Messages, allow_control_tokens: bool) -> None:
     terminal = Terminal()
     introduce(terminal, engine)
+    if params.loop_logprobs is not None:
+        terminal.line(_TOKEN_KEYS, "dim")
     history: Messages = []
+    sample = None
     for line in _user_lines(terminal):
         if line == "/clear":
-            history = []
+            history, sample = [], None
             terminal.line("(the conversation is forgotten)", "dim")
+            continue
+        if line.split()[0] == "/token":
+            _show_tokens(terminal, engine, params, sample, line.split()[1:])
             continue
         prompt = {"messages": [*opening, *history, user_turn(line)], "allow_control_tokens": allow_control_tokens}
         try:
@@ -62,8 +73,29 @@ def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Message
         except InvalidRequestError as error:
             complain(f"{error}. This turn is left out{'; /clear forgets the earlier ones' if history else ''}")
             continue
-        if reply := _answer(terminal, engine, params, prompt):
-            history += [user_turn(line), {"role": "assistant", "content": reply}]
+        sample = _answer(terminal, engine, params, prompt)
+        if sample is not None and sample.text:
+            history += [user_turn(line), {"role": "assistant", "content": sample.text}]
+
+
+def _show_tokens(
+    terminal: Terminal,
+    engine: "EngineProtocol",
+    params: SamplingParams,
+    sample: CompletionOutput | None,
+    words: list[str],
+) -> None:
+    if params.loop_logprobs is None:
+        complain("/token needs a chat that was started with --loop-logprobs N")
+    elif sample is None:
+        complain("/token needs an answer: write a turn first")
+    elif not words and can_choose(terminal):
+        choose_tokens(terminal, [LoopView(engine, params, sample)])
+    else:
+        try:
+            LoopView(engine, params, sample).show(terminal, parse_positions(words or ["all"]))
+        except InputError as error:
+            complain(str(error))
 
 
 def _user_lines(terminal: Terminal) -> Iterator[str]:
@@ -91,7 +123,9 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
             yield line
 
 
-def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, prompt: "Prompt") -> str:
+def _answer(
+    terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, prompt: "Prompt"
+) -> CompletionOutput | None:
     """Streams one reply, and returns as much of it as was shown."""
     tally, view, sample = Tally(engine, params), None, None
     with deferred_interrupt() as interrupt, closing(run_prompts(engine, [prompt], params, interrupt)) as new_outputs:
@@ -105,4 +139,4 @@ def _answer(terminal: Terminal, engine: "EngineProtocol", params: SamplingParams
     terminal.line(f"({'stopped; ' if interrupt else ''}{tally.brief()})", "dim")
     if interrupt.received == signal.SIGTERM:
         raise typer.Exit(INTERRUPTED)
-    return "" if sample is None else sample.text
+    return sample

@@ -72,6 +72,11 @@ class Task:
     params: SamplingParams
     openai: OpenAIRow | None = None
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether the answer's tokens are given, and not drawn."""
+        return isinstance(self.prompt, dict) and "completion" in self.prompt
+
 
 @dataclass(frozen=True)
 class Job:
@@ -124,6 +129,11 @@ class Job:
             task = Task(index, entry, self._as_chat(entry.prompt), params)
         else:
             raise InputError("the prompt is empty")
+        if task.params.loop_hidden_states:
+            raise InputError("loop_hidden_states is for Python only: results have no place for hidden states")
+        if entry.completion is not None and not task.is_scored:
+            fields = {"prompt": task.prompt} if isinstance(task.prompt, str) else task.prompt
+            task = replace(task, prompt={**fields, "completion": entry.completion})
         if task.openai and "messages" in task.prompt and not task.openai.is_chat:
             raise InputError("--chat and --system do not apply to a request for /v1/completions")
         is_chat = isinstance(task.prompt, dict) and "messages" in task.prompt

@@ -29,6 +29,8 @@ def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
         "--chat": job.chat or job.system is not None,
         "--system": job.system,
     }
+    if any(row.completion is not None for row in job.entries):
+        identity["the completions"] = _digest(json.dumps([row.completion]).encode() for row in job.entries)
     if job.allow_control_tokens:
         identity["--allow-control-tokens"] = True
     for given, default in ((config, EngineConfig()), (job.params, SamplingParams())):

@@ -25,6 +25,8 @@ class OpenAIRow:
     def __init__(self, body: Mapping[str, Any], flags: SamplingParams, engine: "EngineProtocol | None") -> None:
         if body.get("max_tokens") is None and body.get("max_completion_tokens") is None:
             body = {**body, "max_tokens": flags.max_tokens}  # other fields are checked against it
+        if body.get("exit_rule") is None:
+            body = {**body, "exit_rule": flags.exit_rule}  # and so is the threshold's range
         self._body, self._engine, self.is_chat = body, engine, "messages" in body
         call = self._new_call()
         given = {_ALSO_SETS.get(name, name) for name, value in body.items() if value is not None}

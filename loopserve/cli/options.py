@@ -103,9 +103,15 @@ class SamplingFlags(FlagGroup):
         "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=_REPEATS),
         "exit_trace": FlagSyntax(str, _trace),
     }
+    without_flag: ClassVar[Collection[str]] = ("loop_hidden_states",)
 
     def params(self) -> SamplingParams:
         return SamplingParams(**self.arguments())
+
+    def note_missing_threshold(self, own_rule: str) -> None:
+        """The checkpoint's threshold is only for its family's own rule."""
+        if (rule := self.given.get("exit_rule", own_rule)) != own_rule and "exit_threshold" not in self.given:
+            note(f"--exit-rule {rule} has no default threshold. Without --exit-threshold, no token leaves early.")
 
     def note_unused(self) -> None:
         """Greedy decoding draws nothing, so it has no use for the flags that shape a draw."""

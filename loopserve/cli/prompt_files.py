@@ -165,6 +165,9 @@ def _check_names(names: Sequence[str], name: str, columns: Columns) -> None:
     for wanted in columns.keep:
         if wanted != "*" and fold(wanted) not in folded:
             raise InputError(f"--keep-column: {name} has no column named {wanted!r}, only {reprlib.repr(names)}")
+    if columns.completion is not None and fold(columns.completion) not in folded:
+        wanted = columns.completion
+        raise InputError(f"--completion-column: {name} has no column named {wanted!r}, only {reprlib.repr(names)}")
     if unused := unused_settings(names, columns):
         note(
             f"{name}: not used as a setting: {', '.join(map(repr, unused))}. "

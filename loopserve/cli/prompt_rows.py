@@ -41,6 +41,8 @@ class PromptEntry:
     """Why the row cannot run."""
     passed_over: Mapping[str, str] = field(default_factory=dict)
     """The fields that have a name of ours but hold something else, each with the reason."""
+    completion: str | list[int] | None = None
+    """The answer to score, instead of generating one."""
 
     @property
     def prompt(self) -> str | dict[str, list[Any]]:
@@ -64,6 +66,7 @@ class Columns:
     prompt: str | None = None
     keep: Sequence[str] = ()
     chat: bool = False
+    completion: str | None = None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -88,6 +91,8 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
     entry, row = PromptEntry(origin), _Fields(cells, from_table)
     try:
         entry = replace(entry, carried=_carried(row, columns))
+        if columns.completion is not None:
+            entry = replace(entry, completion=_completion(row, columns.completion))
         if columns.prompt is None and _has_plain_prompt(row):
             reasons = {name: _why_data(name, row, columns) for name in (*_PROMPT_FIELDS[1:], *_SETTINGS_FIELDS)}
             entry = replace(entry, passed_over={name: why for name, why in reasons.items() if why})
@@ -195,6 +200,13 @@ def _carried(row: _Fields, columns: Columns) -> dict[str, Any]:
             carried[name] = value
     # Python writes a missing number as NaN, which other readers of JSON refuse.
     return json.loads(json.dumps(carried), parse_constant=lambda _: None) if carried else carried
+
+
+def _completion(row: _Fields, name: str) -> Any:
+    value = row.get(fold(name))
+    if not (value and (isinstance(value, str) or _is_ids(value))):
+        raise InputError(f"{name!r} must hold a completion, as text or token ids, got {reprlib.repr(value)}")
+    return value
 
 
 def _with_prompt(entry: PromptEntry, row: _Fields, columns: Columns) -> PromptEntry:

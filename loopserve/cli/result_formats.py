@@ -10,7 +10,7 @@ from typing import Protocol
 from loopserve.cli.job import Task
 from loopserve.cli.openai_batch import failed_line
 from loopserve.cli.prompt_rows import PromptEntry
-from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
+from loopserve.outputs import CompletionOutput, Logprob, LoopOutput, RequestOutput
 
 # JSON allows these raw, but terminals obey some of them and `str.splitlines` breaks at others.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
@@ -19,6 +19,7 @@ _RESULT_FIELDS = {
     *("prompt_index", "sample_index", "prompt", "messages", "prompt_token_ids", "text", "token_ids", "exit_depths"),
     *("finish_reason", "error", "token_logprobs", "logprobs", "prompt_logprobs"),
 }
+_LOOP_FIELDS = {*_RESULT_FIELDS, "loop_outputs"}  # a kept column of this name is left alone unless it is in the way
 _OPENAI_FIELDS = {"id", "response", "error"}
 
 
@@ -39,7 +40,8 @@ class JsonLines:
 
     def lines(self, task: Task, output: RequestOutput) -> list[str]:
         if task.openai is None:
-            return [_json(_record(task, output, sample)) + "\n" for sample in _finished(output)]
+            taken = _RESULT_FIELDS if task.params.loop_logprobs is None else _LOOP_FIELDS
+            return [_json(_record(task, output, sample, taken)) + "\n" for sample in _finished(output)]
         if len(_finished(output)) < len(output.outputs):
             return []
         return [_openai_line(task.openai.result_line(task.index, output), task.entry)]
@@ -56,10 +58,12 @@ class Csv:
     def __init__(self, tasks: Sequence[Task]) -> None:
         scores = any(task.params.logprobs is not None for task in tasks)
         prompt_scores = any(task.params.prompt_logprobs is not None for task in tasks)
+        loops = any(task.params.loop_logprobs is not None for task in tasks)
+        self._taken = _LOOP_FIELDS if loops else _RESULT_FIELDS
         wanted = {
             "prompt_index": True,
             "sample_index": any(task.params.n > 1 for task in tasks),
-            **{name: True for task in tasks for name in _carried(task.entry)},
+            **{name: True for task in tasks for name in _carried(task.entry, self._taken)},
             "prompt": True,
             "messages": any(task.entry.messages is not None for task in tasks),
             "prompt_token_ids": prompt_scores or any(task.entry.token_ids is not None for task in tasks),
@@ -67,12 +71,13 @@ class Csv:
             "token_logprobs": scores,
             "logprobs": scores,
             "prompt_logprobs": prompt_scores,
+            **({"loop_outputs": True} if loops else {}),
         }
         self._columns = [name for name, is_wanted in wanted.items() if is_wanted]
         self.header = "\ufeff" + _csv_row(self._columns)  # without the mark, Excel assumes the local code page
 
     def lines(self, task: Task, output: RequestOutput) -> list[str]:
-        records = (_record(task, output, sample) for sample in _finished(output))
+        records = (_record(task, output, sample, self._taken) for sample in _finished(output))
         return [_csv_row(map(record.get, self._columns)) for record in records]
 
     def skipped(self, index: int, entry: PromptEntry) -> list[str]:
@@ -105,7 +110,7 @@ def _cell(value: object) -> str:
     return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
 
 
-def _carried(entry: PromptEntry, taken: set[str] = _RESULT_FIELDS) -> dict[str, object]:
+def _carried(entry: PromptEntry, taken: set[str]) -> dict[str, object]:
     """The fields that come through from the input. One that is named like a result's field gets a prefix."""
     carried = {}
     for name, value in entry.carried.items():
@@ -116,12 +121,12 @@ def _carried(entry: PromptEntry, taken: set[str] = _RESULT_FIELDS) -> dict[str, 
     return carried
 
 
-def _record(task: Task, output: RequestOutput, sample: CompletionOutput) -> dict[str, object]:
+def _record(task: Task, output: RequestOutput, sample: CompletionOutput, taken: set[str]) -> dict[str, object]:
     entry = task.entry
     record: dict[str, object] = {"prompt_index": task.index}
     if len(output.outputs) > 1:
         record["sample_index"] = sample.index
-    record |= _carried(entry)
+    record |= _carried(entry, taken)
     record["prompt"] = entry.text
     if entry.messages is not None:
         record["messages"] = entry.messages
@@ -140,7 +145,14 @@ def _record(task: Task, output: RequestOutput, sample: CompletionOutput) -> dict
         record["logprobs"] = [_candidates(position) for position in sample.logprobs]
     if output.prompt_logprobs is not None:
         record["prompt_logprobs"] = [None if at is None else _candidates(at) for at in output.prompt_logprobs]
+    if (loops := sample.data.loop_outputs) is not None:
+        record["loop_outputs"] = [list(map(_loop, token)) for token in loops[: sample.until.tokens]]
     return record
+
+
+def _loop(output: LoopOutput) -> dict[str, object]:
+    signal = None if output.exit_signal is None else _finite(output.exit_signal)
+    return {"exit_signal": signal, "logprobs": _candidates(output.logprobs or {})}
 
 
 def _candidates(position: dict[int, Logprob]) -> list[dict[str, object]]:

@@ -9,10 +9,10 @@ import typer
 from loopserve.cli.answer_view import AnswerView, show_legend, show_scores
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import Job, Task
+from loopserve.cli.loop_view import LoopView
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal
-from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.outputs import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -26,8 +26,11 @@ def introduce(terminal: Terminal, engine: "EngineProtocol") -> None:
     show_legend(terminal, engine.num_loops)
 
 
-def stream_answers(engine: "EngineProtocol", job: Job, tasks: Sequence[Task]) -> None:
-    terminal = Terminal()
+def stream_answers(
+    engine: "EngineProtocol", job: Job, tasks: Sequence[Task], positions: Sequence[int] | None = None
+) -> list[LoopView]:
+    """`positions` are the tokens whose loops are shown, or None for all. Returns the answers' loops if it is empty."""
+    terminal, views = Terminal(), list[LoopView]()
     introduce(terminal, engine)
     tally = Tally(engine, job.params)
     with deferred_interrupt() as interrupt, closing(job.run(engine, tasks, interrupt)) as new_outputs:
@@ -37,7 +40,13 @@ def stream_answers(engine: "EngineProtocol", job: Job, tasks: Sequence[Task]) ->
                 break
             terminal.line()
             terminal.line(f"> {task.entry.label}", "bold")
-            _show_request(terminal, engine, task.params, outputs, index)
+            for sample in _show_request(terminal, engine, task, outputs, index):
+                if task.params.loop_logprobs is None or interrupt:
+                    continue
+                view = LoopView(engine, task.params, sample)
+                view.show(terminal, positions)
+                if positions is not None and not positions:
+                    views.append(view)
             outputs.forget(index)
     terminal.line()
     for line in tally.lines():
@@ -45,6 +54,7 @@ def stream_answers(engine: "EngineProtocol", job: Job, tasks: Sequence[Task]) ->
     if interrupt:
         raise typer.Exit(INTERRUPTED)
     tally.raise_errors()
+    return views
 
 
 class _LatestOutputs:
@@ -69,15 +79,16 @@ class _LatestOutputs:
 
 
 def _show_request(
-    terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, outputs: _LatestOutputs, index: int
-) -> None:
-    output = None
+    terminal: Terminal, engine: "EngineProtocol", task: Task, outputs: _LatestOutputs, index: int
+) -> Iterator[CompletionOutput]:
+    """Yields each sample once it has been shown."""
+    output, params = None, task.params
     for number in range(params.n):
         if params.n > 1:
             terminal.line(f"sample {number + 1} of {params.n}", "dim")
         view = None
         for output in outputs.follow(index):
-            view = view or AnswerView(terminal, engine, params, output)
+            view = view or AnswerView(terminal, engine, params, output, task.is_scored)
             view.update(output.outputs[number])
             if output.outputs[number].finish_reason is not None:
                 break
@@ -86,6 +97,7 @@ def _show_request(
         view.close(output.outputs[number])
         if output.outputs[number].finish_reason is None:
             return
+        yield output.outputs[number]
     if output is not None and output.prompt_logprobs is not None:
         top = params.prompt_logprobs or 0
         show_scores(terminal, "prompt token", output.prompt_token_ids, output.prompt_logprobs, top)

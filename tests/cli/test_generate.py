@@ -128,7 +128,8 @@ def test_biases_and_penalties_change_the_answer(run):
 
 
 def test_every_sampling_setting_is_a_flag():
-    assert set(SamplingFlags.parameters({})) == {item.name for item in fields(SamplingParams)}
+    python_only = {"loop_hidden_states"}
+    assert set(SamplingFlags.parameters({})) == {item.name for item in fields(SamplingParams)} - python_only
 
 
 def test_only_the_flags_that_were_set_reach_the_engine():
