@@ -83,6 +83,12 @@ def for_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: Spli
     return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, tma, persistent, prefetch)
 
 
+def for_int8_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: SplitK) -> Tile:
+    """Triton sums widened weights in another order with WGMMA than without, so a card that has it always uses it."""
+    tile = for_gemm(max(rows, 64) if gpu.hopper else rows, n, k, itemsize, gpu, split)
+    return tile._replace(tma=False, persistent=False, prefetch=0)
+
+
 def decode_queries(group: int) -> int:
     """The query heads in a tile of decode attention. A row has `group`, and rows that share KV fill the rest."""
     return max(16, 1 << (group - 1).bit_length(), min(32, 4 << (group - 1).bit_length()))

@@ -108,7 +108,8 @@ def _pipeline(rows: int, tile: CudaTile, int8: bool, shared: int) -> dict[str, i
     w_atoms = (room - x_atoms * x_atom) // w_atom
     atoms = 1 if cramped or w_atoms < 4 else 2
     depths = {"X_STAGES": x_atoms // atoms, "W_STAGES": min(w_atoms // atoms, _MAX_STAGES), "ATOMS": atoms}
-    return depths | {"PACE": max(1, round(_EARLY_BYTES / (atoms * w_atom))), "OVERLAP": int(cramped)}
+    pace = max(1, round(_EARLY_BYTES / (atoms * w_atom)))
+    return depths | {"PACE": min(pace, 2) if int8 and rows <= 16 else pace, "OVERLAP": int(cramped)}
 
 
 def _wgmma(columns: int, from_registers: bool) -> str:

@@ -206,9 +206,8 @@ def _gemm(
         x = x[: state.bucket.rows]
         cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, epilogue, upcoming)
         return
-    tile = tiles.for_gemm(state.bucket.rows, n, k, x.element_size(), gpu, split)
-    if scales is not None:
-        tile = tile._replace(tma=False, persistent=False, prefetch=0)
+    choose = tiles.for_gemm if scales is None else tiles.for_int8_gemm
+    tile = choose(state.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, values]
     if tile.tma:
         operands = [
