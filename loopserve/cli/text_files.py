@@ -1,5 +1,6 @@
 """Turns a file into lines, whichever program saved it."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -8,7 +9,6 @@ from loopserve.cli.terminal import InputError, note
 
 STANDARD_STREAM = Path("-")
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 # Western text has an accent here and there. Cyrillic, Greek or CJK code pages give whole words of high bytes.
@@ -36,14 +36,10 @@ def read_lines(path: Path) -> list[str]:
 
 
 def _decode(data: bytes, name: str) -> str:
-    import chardet  # only the commands that read a file need it
-
-    sample = data + data[:64]  # chardet forgives a broken character at the very end, so the data must not end there
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1, no_match_encoding="utf-8")
-    encoding = found["encoding"] or "utf-8"
+    encoding: str = json.detect_encoding(data)  # UTF-8, 16 or 32, with or without a byte-order mark
     # Nearly any bytes are valid Windows-1252, so damaged UTF-8 and other scripts would run as garbled prompts.
-    if encoding == "Windows-1252" and not _is_western(data):
-        encoding = "utf-8"
+    if encoding == "utf-8" and _is_western(data):
+        encoding = "Windows-1252"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
