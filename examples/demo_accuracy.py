@@ -2,33 +2,20 @@
 
 import argparse
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from sums import Grade, draw_sums, grade, print_grades, print_row
 
 from loopserve import LLM
+from loopserve.evaluation.plot import draw
 
 
-def plot(gated: Mapping[float, Grade], fixed: Sequence[Grade], count: int, path: Path) -> None:
-    from matplotlib.figure import Figure  # the table needs no matplotlib
-
-    figure = Figure(figsize=(6.4, 3.4), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for label, grades, style, color in (
-        ("The same loops for every token", fixed, "s--", "gray"),
-        ("The gate decides, at this threshold", list(gated.values()), "o-", "tab:blue"),
-    ):
-        percents = [100 * each.accuracy for each in grades]
-        axes.plot([each.mean_loops for each in grades], percents, style, color=color, label=label)
-    for threshold, (accuracy, loops) in gated.items():
-        axes.text(loops, 100 * accuracy + 4, str(threshold), ha="center", color="tab:blue")
-    axes.set(xlabel="Mean loops per token", ylabel="Whole working right (%)", ylim=(-5, 115), xticks=[1, 2, 3, 4])
-    axes.set_title(f"Accuracy on {count:,} sums", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.3)
-    axes.legend(loc="center left", frameon=False, reverse=True)
-    figure.savefig(path)
+def point(result: Grade, max_loops: int, threshold: float, num_loops: int) -> dict[str, object]:
+    """As `loopserve eval --output` would write it."""
+    setting = {"exit_rule": "gate", "exit_threshold": threshold, "max_loops": max_loops, "early_exit": threshold < 1}
+    score = {"metric": "accuracy", "value": result.accuracy, "interval": None, **result._asdict()}
+    return {**setting, **score, "full_depth": (threshold, max_loops) == (1, num_loops)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,10 +29,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     sums = draw_sums(args.sums, random.Random(f"accuracy {args.seed}"))
     with LLM(args.model, device=args.device, kv_cache_memory_bytes=2**28) as llm:
-        gated = print_grades(llm, sums)
-        fixed = [print_row(f"max_loops={cap}", grade(llm, sums, 1.0, cap)) for cap in range(1, llm.engine.num_loops)]
+        loops = llm.engine.num_loops
+        points = [point(result, loops, threshold, loops) for threshold, result in print_grades(llm, sums).items()]
+        for cap in range(1, loops):
+            points.append(point(print_row(f"max_loops={cap}", grade(llm, sums, 1.0, cap)), cap, 1.0, loops))
     if args.plot:
-        plot(gated, [*fixed, gated[1.0]], args.sums, args.plot)
+        draw(points, f"{Path(args.model).name} on {args.sums:,} sums").savefig(args.plot)
 
 
 if __name__ == "__main__":

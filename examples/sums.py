@@ -1,13 +1,12 @@
 """The demo model's task: work through a sum from the left, as in `96+149-30=` -> `245-30=215`."""
 
-import itertools
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from loopserve import LLM, CompletionOutput, SamplingParams
+from loopserve.evaluation.sums import MAX_ANSWER_TOKENS, draw_working
 
-MAX_ANSWER_TOKENS = 72  # the longest working has 64 characters, and EOS follows
 THRESHOLDS = (0.2, 0.5, 0.8, 1.0)
 
 
@@ -26,14 +25,7 @@ class Grade(NamedTuple):
 
 
 def draw_sum(rng: random.Random, max_numbers: int = 6) -> Sum:
-    """Two or more numbers below 1000, whose running total is never negative."""
-    terms: list[int] = []
-    for digits in rng.choices((1, 2, 3), weights=(1, 2, 3), k=rng.randint(2, max_numbers)):
-        number = rng.randrange(10**digits)
-        terms.append(-number if number <= sum(terms) and rng.random() < 0.6 else number)
-    signed = [f"{term:+}" for term in terms]
-    first, *rest = (f"{total}{''.join(signed[done:])}" for done, total in enumerate(itertools.accumulate(terms), 1))
-    return Sum(f"{first}=", "=".join(rest))
+    return Sum(*draw_working(rng, max_numbers))
 
 
 def draw_sums(count: int, rng: random.Random) -> list[Sum]:

@@ -10,6 +10,7 @@ import typer
 import loopserve
 from loopserve.cli.bench import bench
 from loopserve.cli.chat import chat
+from loopserve.cli.eval import evaluate
 from loopserve.cli.generate import generate
 from loopserve.cli.serve import ServeCommand, serve
 from loopserve.cli.terminal import complain
@@ -30,6 +31,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command(cls=ServeCommand)(serve)
+app.command("eval")(evaluate)
 app.command()(bench)
 app.command()(verify)
 

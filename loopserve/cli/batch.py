@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import Job, Task
@@ -17,7 +17,7 @@ from loopserve.cli.prompt_rows import PromptEntry
 from loopserve.cli.result_file import ResultWriter, is_standard_output, open_results
 from loopserve.cli.result_formats import Csv, JsonLines, ResultFormat
 from loopserve.cli.tally import Tally
-from loopserve.cli.terminal import Terminal, count
+from loopserve.cli.terminal import Terminal, count, visible
 from loopserve.cli.text_files import STANDARD_STREAM
 from loopserve.outputs import RequestOutput
 
@@ -43,7 +43,7 @@ def run_batch(
     form: ResultFormat = Csv(tasks) if is_csv(path) else JsonLines()
     # Results that are printed to the same terminal would garble a progress bar.
     draw_bar = terminal.console.is_interactive and not (is_standard_output(path) and Terminal().console.is_terminal)
-    with _frozen_heap(), deferred_interrupt() as interrupt:
+    with frozen_heap(), deferred_interrupt() as interrupt:
         if journal is not None:
             journal.start()
         with open_results(path, form.header, interrupt) as results:
@@ -62,7 +62,7 @@ def run_batch(
             try:
                 with (
                     suppress(KeyboardInterrupt),  # a second Ctrl-C cuts a step short, and finished results are kept
-                    _progress(terminal, len(todo), draw_bar) as advance,
+                    progress(terminal, len(todo), draw_bar) as advance,
                     closing(job.run(engine, todo, interrupt)) as new_outputs,
                 ):
                     for at, output in new_outputs:
@@ -97,7 +97,7 @@ def _keep(index: int, lines: list[str], output: RequestOutput, results: ResultWr
 
 
 @contextmanager
-def _frozen_heap() -> Iterator[None]:
+def frozen_heap() -> Iterator[None]:
     """Hides existing objects from the garbage collector, since a pass over PyTorch's would leave the GPU idle."""
     gc.freeze()
     try:
@@ -107,12 +107,15 @@ def _frozen_heap() -> Iterator[None]:
 
 
 @contextmanager
-def _progress(terminal: Terminal, total: int, draw_bar: bool) -> Iterator[Callable[[], None]]:
+def progress(terminal: Terminal, total: int, draw_bar: bool, title: str = "") -> Iterator[Callable[[], None]]:
     """Gives the function to call for each finished prompt. A log gets a line now and then instead of a bar."""
     if draw_bar:
-        columns = (BarColumn(), MofNCompleteColumn(), "prompts,", TimeRemainingColumn(), "left")
-        with Progress(*columns, console=terminal.console, redirect_stdout=False, refresh_per_second=4) as bar:
-            task = bar.add_task("", total=total)
+        text = TextColumn("{task.description}", markup=False)
+        columns = (text, BarColumn(), MofNCompleteColumn(), "prompts,", TimeRemainingColumn(), "left")
+        with Progress(
+            *columns, console=terminal.console, redirect_stdout=False, refresh_per_second=4, transient=bool(title)
+        ) as bar:
+            task = bar.add_task(visible(title), total=total)
             yield lambda: bar.advance(task)
         return
     done, logged = 0, time.monotonic()
@@ -122,6 +125,6 @@ def _progress(terminal: Terminal, total: int, draw_bar: bool) -> Iterator[Callab
         done += 1
         if time.monotonic() - logged >= _LOG_EVERY_SECONDS:
             logged = time.monotonic()
-            terminal.line(f"{done:,}/{total:,} prompts")
+            terminal.line(f"{title + ': ' if title else ''}{done:,}/{total:,} prompts")
 
     yield advance

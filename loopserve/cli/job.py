@@ -95,9 +95,10 @@ class Job:
         if not self.skip_bad_rows:
             refuse_bad_rows(list(self._tasks(None)[1].values()))
 
-    def check(self, engine: "EngineProtocol") -> tuple[list[Task], dict[int, PromptEntry]]:
-        """The rows to run, and by index those to skip."""
-        check_settings(engine, self.params)
+    def check(self, engine: "EngineProtocol | None") -> tuple[list[Task], dict[int, PromptEntry]]:
+        """The rows to run, and by index those to skip. Without an engine, nothing is checked against the model."""
+        if engine is not None:
+            check_settings(engine, self.params)
         tasks, bad = self._tasks(engine)
         if not self.skip_bad_rows:
             refuse_bad_rows(list(bad.values()))

@@ -111,14 +111,17 @@ class Journal:
     def add(self, row: FinishedRow) -> None:
         self._write(json.dumps(row).encode() + b"\n")
 
-    def finish(self) -> None:
-        """Overwrites the state in place, which takes no space on the disk."""
+    def finish(self, summary: FinishedRow | None = None) -> None:
+        """Overwrites the state in place, which takes no space on the disk. `summary` is then the only row."""
         with writing(self._output), self._output.open("ab") as results:
             os.fsync(results.fileno())
         with writing(self._path):
             self._file.seek(0)
             self._write(_finished_state(self._output.stat().st_size))
             self._file.truncate(self._rows_start)
+            if summary is not None:
+                self._file.seek(self._rows_start)
+                self.add(summary)
 
     def close(self) -> None:
         """A run that was refused leaves no empty journal."""

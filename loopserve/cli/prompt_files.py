@@ -44,6 +44,11 @@ def read_entries(path: Path, columns: Columns, form: str = "auto") -> list[Promp
         entries = list(_table_entries(_unfenced(lines), name, columns, names))
     elif columns.prompt is not None:
         raise InputError("--prompt-column needs a table or JSON Lines, not text lines")
+    elif columns.answer is not None:
+        raise InputError(
+            f"{name} is read as lines of text, which have no answers. It needs to be JSON Lines, or a table under a "
+            f"header such as: prompt,{columns.answer}"
+        )
     else:
         entries = [PromptEntry(origin, line.strip(" \t")) for origin, line in _filled(lines, name)]
     if not entries:
@@ -64,6 +69,7 @@ def _detect(lines: Sequence[str], columns: Columns, named_text: bool) -> str:
         return "jsonl"
     # "Messages" is an ordinary word. It heads a column only if there are lists to fill it.
     sources = columns.sources if any(map(_LIST_IN_CELL.search, lines)) else columns.sources[:1]
+    sources = (*sources, *columns.usual)
     if columns.prompt is not None or starts_as_table(lines, sources):
         return "csv"
     if sure_of_text:
@@ -168,6 +174,10 @@ def _check_names(names: Sequence[str], name: str, columns: Columns) -> None:
     if columns.completion is not None and fold(columns.completion) not in folded:
         wanted = columns.completion
         raise InputError(f"--completion-column: {name} has no column named {wanted!r}, only {reprlib.repr(names)}")
+    if columns.answer is not None and names and fold(columns.answer) not in folded:
+        raise InputError(
+            f"{name} has no column named {columns.answer!r}, only {reprlib.repr(names)}. Name it with --answer-column"
+        )
     if unused := unused_settings(names, columns):
         note(
             f"{name}: not used as a setting: {', '.join(map(repr, unused))}. "

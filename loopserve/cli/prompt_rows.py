@@ -43,6 +43,8 @@ class PromptEntry:
     """The fields that have a name of ours but hold something else, each with the reason."""
     completion: str | list[int] | None = None
     """The answer to score, instead of generating one."""
+    answer: Any = None
+    """The expected answer, as it was read."""
 
     @property
     def prompt(self) -> str | dict[str, list[Any]]:
@@ -67,11 +69,14 @@ class Columns:
     keep: Sequence[str] = ()
     chat: bool = False
     completion: str | None = None
+    answer: str | None = None
+    usual: Sequence[str] = ()
+    """Further columns to take the prompt from, if none is named and a row has none of ours."""
 
     @property
     def sources(self) -> tuple[str, ...]:
         """The columns that may hold the prompt."""
-        return _PROMPT_FIELDS if self.prompt is None else (fold(self.prompt),)
+        return (*_PROMPT_FIELDS, *self.usual) if self.prompt is None else (fold(self.prompt),)
 
 
 def fold(name: str) -> str:
@@ -89,8 +94,13 @@ def refuse_bad_rows(bad: Sequence[PromptEntry]) -> None:
 def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool = False) -> PromptEntry:
     """A bad row gives an entry with an `error`. In a table, lists and objects are JSON within a cell."""
     entry, row = PromptEntry(origin), _Fields(cells, from_table)
+    if columns.usual and columns.prompt is None:
+        source = next((name for name in columns.sources if row.has(name)), None)
+        columns = replace(columns, prompt=source if source in columns.usual else None, usual=())
     try:
         entry = replace(entry, carried=_carried(row, columns))
+        if columns.answer is not None:
+            entry = replace(entry, answer=row.get(fold(columns.answer)))
         if columns.completion is not None:
             entry = replace(entry, completion=_completion(row, columns.completion))
         if columns.prompt is None and _has_plain_prompt(row):
@@ -137,6 +147,9 @@ class _Fields:
         """The values of all fields of this name, where they are not empty."""
         values = self._values.get(name, ())
         return [value for value in values if (value.strip() if self.from_table else value is not None)]
+
+    def has(self, name: str) -> bool:
+        return name in self._values
 
     def is_repeated(self, name: str) -> bool:
         return len(self._values.get(name, ())) > 1

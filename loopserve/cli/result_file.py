@@ -24,7 +24,7 @@ def is_standard_output(path: Path) -> bool:
     return path == STANDARD_STREAM or _DESCRIPTORS.get(path.as_posix()) == 1
 
 
-def check_output(path: Path, source: Path | None) -> None:
+def check_output(path: Path, source: Path | None, flag: str = "--output") -> None:
     """Refuses a path that cannot take the results. Leaves the file as it is, or absent."""
     if path == STANDARD_STREAM:
         return
@@ -36,7 +36,7 @@ def check_output(path: Path, source: Path | None) -> None:
             return
         status = path.stat()
         if source is not None and stat.S_ISREG(status.st_mode) and os.path.samestat(status, _status(source)):
-            raise InputError(f"--output {path} is the input file. Choose another name")
+            raise InputError(f"{flag} {path} is the input file. Choose another name")
         # Opening and closing a named pipe would send its reader an end of file, and a socket has no name to open.
         if stat.S_ISFIFO(status.st_mode):
             if not (path.as_posix() in _DESCRIPTORS or os.access(path, os.W_OK)):

@@ -63,7 +63,7 @@ class Csv:
         wanted = {
             "prompt_index": True,
             "sample_index": any(task.params.n > 1 for task in tasks),
-            **{name: True for task in tasks for name in _carried(task.entry, self._taken)},
+            **{name: True for task in tasks for name in carried_fields(task.entry, self._taken)},
             "prompt": True,
             "messages": any(task.entry.messages is not None for task in tasks),
             "prompt_token_ids": prompt_scores or any(task.entry.token_ids is not None for task in tasks),
@@ -84,6 +84,17 @@ class Csv:
         return []
 
 
+class Records:
+    """Any records, as JSON Lines, or as CSV if there are `columns`."""
+
+    def __init__(self, columns: Sequence[str] | None) -> None:
+        self._columns = columns
+        self.header = "" if columns is None else "\ufeff" + _csv_row(columns)
+
+    def line(self, record: dict[str, object]) -> str:
+        return _json(record) + "\n" if self._columns is None else _csv_row(map(record.get, self._columns))
+
+
 def _finished(output: RequestOutput) -> list[CompletionOutput]:
     return [sample for sample in output.outputs if sample.finish_reason not in (None, "abort")]
 
@@ -94,7 +105,7 @@ def _json(value: object) -> str:
 
 
 def _openai_line(line: dict[str, object], entry: PromptEntry) -> str:
-    return _json({"id": line["id"], "custom_id": None} | _carried(entry, _OPENAI_FIELDS) | line) + "\n"
+    return _json({"id": line["id"], "custom_id": None} | carried_fields(entry, _OPENAI_FIELDS) | line) + "\n"
 
 
 def _csv_row(values: Iterable[object]) -> str:
@@ -110,7 +121,7 @@ def _cell(value: object) -> str:
     return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
 
 
-def _carried(entry: PromptEntry, taken: set[str]) -> dict[str, object]:
+def carried_fields(entry: PromptEntry, taken: set[str]) -> dict[str, object]:
     """The fields that come through from the input. One that is named like a result's field gets a prefix."""
     carried = {}
     for name, value in entry.carried.items():
@@ -126,7 +137,7 @@ def _record(task: Task, output: RequestOutput, sample: CompletionOutput, taken: 
     record: dict[str, object] = {"prompt_index": task.index}
     if len(output.outputs) > 1:
         record["sample_index"] = sample.index
-    record |= _carried(entry, taken)
+    record |= carried_fields(entry, taken)
     record["prompt"] = entry.text
     if entry.messages is not None:
         record["messages"] = entry.messages

@@ -1,0 +1,160 @@
+"""Runs a sweep into its table, its results files and its plot."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+from rich.filesize import decimal
+
+from loopserve.cli.batch import frozen_heap, is_csv
+from loopserve.cli.eval_runner import JournalledRunner
+from loopserve.cli.interrupts import INTERRUPTED, Interrupt, deferred_interrupt
+from loopserve.cli.journal import FinishedRow, Journal
+from loopserve.cli.result_file import check_output, is_standard_output, open_results, writing
+from loopserve.cli.result_formats import Records
+from loopserve.cli.terminal import InputError, Terminal, count, note
+from loopserve.errors import LoopserveError
+from loopserve.evaluation.plot import check_plot, draw, is_share
+from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.sweep import sweep
+from loopserve.evaluation.workloads import Record, Workload
+
+if TYPE_CHECKING:
+    from loopserve.engine.protocol import EngineProtocol
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a sweep's results go."""
+
+    output: Path | None
+    samples: Path | None
+    plot: Path | None
+    title: str
+
+    def check(self, source: Path | None) -> None:
+        seen: dict[object, str] = {}
+        if self.plot is not None:
+            check_plot(self.plot)
+        for flag, path in (("--output", self.output), ("--samples", self.samples), ("--plot", self.plot)):
+            if path is not None:
+                check_output(path, source, flag)
+                place = "-" if is_standard_output(path) else path.resolve()
+                if seen.setdefault(place, flag) != flag and not path.is_char_device():
+                    raise InputError(f"{seen[place]} and {flag} are both {path}. Choose another name")
+
+    def run(
+        self,
+        engine: "EngineProtocol",
+        workloads: Sequence[Workload],
+        settings: Sequence[Setting],
+        journal: Journal | None,
+    ) -> None:
+        done: dict[int, Record] = {}
+        total = len(workloads) * len(settings)
+        with frozen_heap(), deferred_interrupt() as interrupt:
+            if journal is not None:
+                journal.start()
+            runner = JournalledRunner(engine, journal, interrupt)
+            with ExitStack() as stack, suppress(KeyboardInterrupt):
+                output, samples = (_RecordFile(path, stack, interrupt) for path in (self.output, self.samples))
+                for number, workload in enumerate(workloads):
+                    for place, summary, records in sweep(engine, workload, settings, runner):
+                        samples.add(len(done), records)
+                        done[number * len(settings) + place] = summary
+                        output.add(number * len(settings) + place, [summary])
+                        name = " ".join(filter(None, (summary.get("task"), summary["setting"])))
+                        note(f"[{len(done)}/{total}] {name}: {_value(summary, summary['value'])}")
+            summaries = [done[place] for place in sorted(done)]
+            if journal is not None and len(done) == total:
+                journal.finish(FinishedRow(0, [json.dumps(summary) for summary in summaries], []))
+        if len(done) < total:
+            self._show(summaries)
+            hint = "Give --output to make a run resumable" if journal is None else "To go on, add --resume"
+            note(f"Interrupted after {len(done)} of {count(total, 'setting')}. {hint}")
+            raise typer.Exit(INTERRUPTED)
+        self._conclude(summaries)
+        if failed := sum(summary["errors"] for summary in summaries):
+            raise LoopserveError(f"{count(failed, 'answer')} failed. The first: {runner.first_error}")
+
+    def repeat(self, journal: Journal) -> None:
+        """Shows a complete run again, from the summaries that its journal has kept."""
+        if self.samples is not None and not self.samples.is_file():
+            raise InputError(f"the run is complete, so --resume cannot write {self.samples}. Leave it out to run again")
+        note(f"{self.output or self.samples} is complete: there is nothing to resume")
+        if summaries := [json.loads(line) for row in journal.rows() for line in row.lines]:
+            self._conclude(summaries)
+
+    def _conclude(self, summaries: Sequence[Record]) -> None:
+        self._show(summaries)
+        if any(summary["early_exit"] and not summary["decided_tokens"] for summary in summaries):
+            note("An answer's first token comes from its prompt, which runs every loop. No exit rule can change those.")
+        if self.plot is not None:
+            with writing(self.plot):
+                draw(summaries, self.title).savefig(self.plot)
+        if paths := [str(path) for path in (self.output, self.samples, self.plot) if path and path.is_file()]:
+            note(f"Results are in {', '.join(paths)}")
+
+    def _show(self, summaries: Sequence[Record]) -> None:
+        terminal = Terminal(stderr=any(path and is_standard_output(path) for path in (self.output, self.samples)))
+        for task in dict.fromkeys(summary.get("task") for summary in summaries):
+            header, *rows = _table([summary for summary in summaries if summary.get("task") == task])
+            if task is not None:
+                terminal.line(f"\n{task}", "bold")
+            terminal.line(header, "bold")
+            for row in rows:
+                terminal.line(row)
+
+
+class _RecordFile:
+    """Replaces its file. The first records decide the columns of a CSV file."""
+
+    def __init__(self, path: Path | None, stack: ExitStack, interrupt: Interrupt) -> None:
+        self._writer = None if path is None else stack.enter_context(open_results(path, "", interrupt))
+        self._is_csv = path is not None and is_csv(path)
+        self._form: Records | None = None
+
+    def add(self, place: int, records: Sequence[Record]) -> None:
+        if self._writer is None:
+            return
+        if self._form is None:
+            self._form = Records(list({name: None for each in records for name in each}) if self._is_csv else None)
+            self._writer.write(self._form.header)
+        self._writer.add(place, [self._form.line(record) for record in records])
+
+
+def _table(summaries: Sequence[Record]) -> list[str]:
+    rows = list(map(_cells, summaries))
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines]
+
+
+def _cells(summary: Record) -> dict[str, str]:
+    metric, speed, interval = summary["metric"], summary["tokens_per_second"], summary["interval"]
+    cells = {
+        "Setting": summary["setting"],
+        metric.capitalize() if metric in ("accuracy", "perplexity") else metric: _value(summary, summary["value"]),
+        "95% interval": "-".join(_value(summary, bound) for bound in interval).replace("%-", "-") if interval else "-",
+    }
+    if summary["accuracy"] is not None and not is_share(summary):
+        cells["Top-1"] = f"{summary['accuracy']:.1%}"
+    cells |= {
+        "Mean loops": f"{summary['mean_loops']:.2f}",
+        "KV/token": decimal(round(summary["kv_bytes_per_token"])),
+        "Tokens/s": "-" if speed is None else f"{speed:,.0f}",
+    }
+    if summary["changed"] is not None:
+        moves = f" (+{summary['became_right']:,} -{summary['became_wrong']:,})" if summary["changed"] else ""
+        cells |= {"Changed": f"{summary['changed']:,}{moves}", "Cut off": f"{summary['truncated']:,}"}
+    return cells
+
+
+def _value(summary: Record, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if is_share(summary) else f"{value:,.3f}" if abs(value) < 1e6 else f"{value:.3e}"

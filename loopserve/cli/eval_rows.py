@@ -1,0 +1,192 @@
+"""Turns the rows of a batch file into a workload: questions with their answers, or texts to predict."""
+
+import hashlib
+import json
+import math
+import re
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from loopserve.checks import Checker
+from loopserve.cli.job import Job, Task
+from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
+from loopserve.cli.result_formats import carried_fields
+from loopserve.cli.terminal import InputError, note
+from loopserve.errors import InvalidRequestError
+from loopserve.evaluation.answers import MODES, Matcher, looks_numeric
+from loopserve.evaluation.samples import Query, scoring_query
+from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.sums import evaluation_sums
+from loopserve.evaluation.workloads import Question, Questions, Record, Text, Texts, Workload
+
+if TYPE_CHECKING:
+    from loopserve.engine.protocol import EngineProtocol
+    from loopserve.llm import LLM
+
+DEMO_SUMS = 200
+_MOST_DEMO_SUMS = 100_000
+_SWEPT = ("exit_rule", "exit_threshold", "min_loops", "max_loops", "exit_trace")
+_RECORD_FIELDS = {
+    *("setting", "exit_rule", "exit_threshold", "max_loops", "prompt_index", "sample_index", "prompt", "messages"),
+    *("answer", "text", "extracted", "correct", "changed", "mean_loops", "finish_reason", "error", "token_ids"),
+    *("exit_depths", "tokens", "logprob", "perplexity", "likeliest_tokens"),
+}
+_Item = TypeVar("_Item")
+
+
+class RowSource:
+    """`column` names the answers, and is None for the perplexity of whole texts. Checks what needs no model."""
+
+    def __init__(self, job: Job, column: str | None, match: str, pattern: str | None, perplexity: bool) -> None:
+        if column is None and job.chat:
+            raise InputError("--perplexity with --chat or --system needs --answer-column")
+        self._matcher = _choose_matcher("exact" if perplexity else match, pattern, job.entries)
+        self._job = replace(job, entries=_check_answers(job.entries, column, self._matcher)) if column else job
+        self._column, self._pattern, self._perplexity = column, pattern, perplexity
+        self._job.check_rows()
+
+    def identity(self) -> dict[str, Any]:
+        answers = json.dumps([entry.answer for entry in self._job.entries]).encode()
+        return {
+            "the answers": hashlib.sha256(answers).hexdigest(),
+            "--match": self._matcher.mode,
+            "--pattern": self._pattern,
+            "--perplexity": self._perplexity,
+        }
+
+    def workloads(self, llm: "LLM", deepest: Setting) -> Sequence[Workload]:
+        """Checks each row at the setting that needs the most memory."""
+        job = replace(self._job, params=replace(self._job.params, max_loops=deepest.max_loops))
+        if self._perplexity or self._column is None:
+            return [_texts(llm.engine, job, deepest, self._column is not None)]
+        return [_questions(llm.engine, job, deepest, self._column, self._matcher)]
+
+
+def demo_entries(count: int) -> list[PromptEntry]:
+    Checker(InputError).integer("--limit", count, 1, _MOST_DEMO_SUMS)
+    sums = enumerate(evaluation_sums(count), 1)
+    return [PromptEntry(f"sum {number}", prompt, answer=answer) for number, (prompt, answer) in sums]
+
+
+def _choose_matcher(mode: str, pattern: str | None, entries: Sequence[PromptEntry]) -> Matcher:
+    """`auto` compares by number if all the answers are numbers."""
+    mode = Checker(InputError).choice("--match", mode.lower(), MODES)
+    if pattern is not None:
+        if mode not in ("auto", "pattern"):
+            raise InputError(f"--pattern cannot go with --match {mode}")
+        if not pattern:
+            raise InputError("--pattern is empty")
+        try:
+            return Matcher("pattern", re.compile(pattern))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InputError(f"--pattern is not a regular expression: {error}") from error
+    if mode == "pattern":
+        raise InputError("--match pattern needs --pattern")
+    if mode != "auto":
+        return Matcher(mode)
+    answers = [(entry, answer) for entry in entries if entry.error is None for answer in _answers(entry) or ()]
+    others = [(entry, answer) for entry, answer in answers if not looks_numeric(answer)]
+    if others and 2 * len(others) <= len(answers):
+        entry, answer = others[0]
+        note(
+            f"{entry.origin}: {reprlib.repr(answer)} is not a number, so all answers are compared exactly. See --match."
+        )
+    return Matcher("exact" if others else "number")
+
+
+def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher) -> list[PromptEntry]:
+    """Marks the rows without a usable answer as bad."""
+    checked = []
+    for entry in entries:
+        try:
+            if entry.error is None:
+                _expected(entry, column, matcher)
+        except (InputError, InvalidRequestError) as error:
+            entry = replace(entry, error=str(error))
+        checked.append(entry)
+    return checked
+
+
+def _questions(engine: "EngineProtocol", job: Job, deepest: Setting, column: str, matcher: Matcher) -> Questions:
+    def question(task: Task) -> Question:
+        engine.check_request(task.prompt, deepest.apply(task.params))
+        return Question(Query(task.prompt, task.params), _expected(task.entry, column, matcher), _record(task))
+
+    return Questions(_each_row(job, engine, question), matcher)
+
+
+def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: bool) -> Texts:
+    """A text that is longer than the context is scored in windows, each from the last token of the one before."""
+
+    def encode(text: str) -> list[int]:
+        if engine.tokenizer is None:
+            raise InputError("the model has no tokenizer, so it can only score prompt_token_ids")
+        return engine.tokenizer.encode(text)
+
+    def text(task: Task) -> Text:
+        parts: list[tuple[Any, str | list[int]]]
+        if answers_only:
+            answer, *others = _answers(task.entry) or [""]
+            if others:
+                raise InputError("--perplexity takes one answer for each row")
+            parts = [(task.prompt, answer)]
+        elif task.entry.messages is not None:
+            raise InputError("the perplexity of a chat needs --answer-column")
+        else:
+            ids, step = task.entry.token_ids or encode(task.entry.text or ""), engine.max_model_len - 1
+            parts = [({"prompt_token_ids": [ids[at]]}, ids[at + 1 :][:step]) for at in range(0, len(ids) - 1, step)]
+        if not parts:
+            raise InputError("there is no token to predict: a text needs at least two")
+        windows = [scoring_query(prompt, completion, task.params) for prompt, completion in parts]
+        for prompt, params in windows:
+            engine.check_request(prompt, deepest.apply(params))
+        return Text(windows, _record(task))
+
+    return Texts(_each_row(job, None, text))  # a whole text may be longer than a prompt can be
+
+
+def _each_row(job: Job, engine: "EngineProtocol | None", convert: Callable[[Task], _Item]) -> list[_Item]:
+    (tasks, bad), items = replace(job, skip_bad_rows=True).check(engine), []
+    for task in tasks:
+        try:
+            if own := [name for name in _SWEPT if getattr(task.params, name) != getattr(job.params, name)]:
+                raise InputError(f"the sweep sets the loops, so a row cannot have its own {own[0]}")
+            items.append(convert(task))
+        except (InputError, InvalidRequestError) as error:
+            bad[task.index] = replace(task.entry, error=str(error))
+    skipped = [bad[index] for index in sorted(bad)]
+    if not job.skip_bad_rows:
+        refuse_bad_rows(skipped)
+    for entry in skipped:
+        note(f"Skipped {entry.origin}: {entry.error}")
+    if not items:
+        raise InputError("every row is bad, so there is nothing to run")
+    return items
+
+
+def _answers(entry: PromptEntry) -> list[str] | None:
+    """A JSON list holds alternatives. None if there is an object among them."""
+    values = entry.answer if isinstance(entry.answer, list) else [entry.answer]
+    if any(isinstance(value, dict | list) for value in values):
+        return None
+    given = (value for value in values if value is not None and not (isinstance(value, float) and math.isnan(value)))
+    spelt = (value if isinstance(value, str) else json.dumps(value) for value in given)
+    return [answer for answer in spelt if answer.strip()]
+
+
+def _expected(entry: PromptEntry, column: str, matcher: Matcher) -> list[str]:
+    if (answers := _answers(entry)) is None:
+        raise InputError(f"{column} must be text, a number or a list of those, got {reprlib.repr(entry.answer)}")
+    if not answers:
+        raise InputError(f"{column} is missing or empty")
+    return [matcher.expected(answer) for answer in answers]
+
+
+def _record(task: Task) -> Record:
+    entry = task.entry
+    record = {"prompt_index": task.index, **carried_fields(entry, _RECORD_FIELDS), "prompt": entry.text}
+    if entry.messages is not None:
+        record["messages"] = entry.messages
+    return record if entry.answer is None else record | {"answer": entry.answer}

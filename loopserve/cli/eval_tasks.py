@@ -1,0 +1,60 @@
+"""What `eval --tasks` runs. lm-eval is imported only once the flags have passed their checks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loopserve.checks import Checker
+from loopserve.cli.job import Job
+from loopserve.cli.terminal import InputError
+from loopserve.evaluation.plot import check_plot
+from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.workloads import Workload
+
+if TYPE_CHECKING:
+    from loopserve.evaluation.tasks import LoadedTask
+    from loopserve.llm import LLM
+
+
+@dataclass
+class TaskSource:
+    job: Job
+    sampling: Mapping[str, Any]
+    """The sampling flags that were typed."""
+    names: Sequence[str]
+    include_paths: Sequence[Path]
+    num_fewshot: int | None
+    limit: int | None
+    metric: str | None
+    _loaded: "list[LoadedTask]" = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.names = [name.strip() for text in self.names for name in text.split(",") if name.strip()]
+        if not self.names:
+            raise InputError("--tasks names no task")
+        if self.num_fewshot is not None:
+            Checker(InputError).integer("--num-fewshot", self.num_fewshot, 0)
+        if find_spec("lm_eval") is None:
+            raise InputError("--tasks needs lm-eval, which is in the extra `eval`: pip install -e '.[eval]'")
+
+    def identity(self) -> dict[str, Any]:
+        return {"--tasks": self.names, "--num-fewshot": self.num_fewshot, "--metric": self.metric}
+
+    def load(self, plot: Path | None) -> None:
+        """Fetches the data, so that a wrong name does not wait for the model."""
+        from loopserve.evaluation.tasks import load_tasks
+
+        self._loaded = load_tasks(self.names, self.include_paths, self.num_fewshot, self.metric)
+        if plot is not None:
+            check_plot(plot, len(self._loaded))
+
+    def workloads(self, llm: "LLM", deepest: Setting) -> Sequence[Workload]:
+        from loopserve.evaluation.tasks import TaskWorkload
+
+        options = self.sampling, self.limit, self.job.chat, self.job.system, self.metric
+        workloads = [TaskWorkload(task, llm, *options) for task in self._loaded]
+        for workload in workloads:
+            workload.check(deepest)
+        return workloads

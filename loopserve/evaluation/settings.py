@@ -1,0 +1,81 @@
+"""The settings of a sweep: exit rules, their thresholds, and fixed depths."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from loopserve.errors import InvalidRequestError
+from loopserve.params import SamplingParams
+
+if TYPE_CHECKING:
+    from loopserve.engine.protocol import ModelInfo
+
+DEFAULT_THRESHOLDS = {
+    "gate": (0.2, 0.5, 0.8),
+    "state_change": (0.3, 0.1, 0.03),
+    "entropy": (1.0, 0.3, 0.03),
+    "confidence": (0.5, 0.9, 0.99),
+    "kl": (0.1, 0.01, 0.001),
+}
+_NO_EXIT = {"gate": 1.0, "state_change": 0.0, "entropy": 0.0, "kl": 0.0}  # the threshold at which no token leaves
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Without a rule, every token runs `max_loops` loops."""
+
+    max_loops: int
+    exit_rule: str | None = None
+    exit_threshold: float | None = None
+
+    def apply(self, params: SamplingParams) -> SamplingParams:
+        min_loops = params.min_loops if self.exit_rule else self.max_loops
+        return replace(
+            params,
+            min_loops=min_loops,
+            max_loops=self.max_loops,
+            exit_rule=self.exit_rule,
+            exit_threshold=self.exit_threshold,
+        )
+
+    def label(self, num_loops: int) -> str:
+        loops = f"{self.max_loops} loop{'' if self.max_loops == 1 else 's'}"
+        if self.exit_rule is None:
+            return "full depth" if self.max_loops == num_loops else loops
+        return f"{self.exit_rule} {self.exit_threshold:g}" + ("" if self.max_loops == num_loops else f", max {loops}")
+
+    def fields(self, info: "ModelInfo") -> dict[str, object]:
+        """Values for `SamplingParams` that repeat this setting. A fixed depth is the model's own rule, turned off."""
+        rule = self.exit_rule or (info.exit_rule if info.exit_rule in _NO_EXIT else None)
+        threshold = self.exit_threshold if self.exit_rule else _NO_EXIT.get(info.exit_rule)
+        return {"exit_rule": rule, "exit_threshold": threshold, "max_loops": self.max_loops}
+
+
+def plan_sweep(
+    info: "ModelInfo", rules: Mapping[str, Sequence[float]], thresholds: Sequence[float], depths: Sequence[int]
+) -> list[Setting]:
+    """Every rule at every threshold and depth, then full depth unless that is among them.
+
+    `rules` has each rule's own thresholds, which may be none. Depths without a rule or threshold are fixed depths.
+    With nothing given, the sweep has three fixed depths and three thresholds of the model's own rule.
+    """
+    full, own = info.shape.num_loops, info.exit_rule
+    settings = []
+    if not (rules or thresholds or depths):
+        settings = [Setting(depth) for quarter in (1, 2, 3) if (depth := full * quarter // 4)]
+        rules = {own: ()} if own in DEFAULT_THRESHOLDS else {}
+    elif not (rules or thresholds):
+        settings = [Setting(depth) for depth in depths]
+    elif not rules and own in DEFAULT_THRESHOLDS:
+        rules = {own: ()}
+    elif not rules and set(thresholds) == {1}:  # which means "off" in every other command
+        settings = [Setting(depth) for depth in depths]
+    elif not rules:
+        hint = f"Choose one with --exit-rule: {', '.join(info.exit_rules)}" if info.exit_rules else "It has one loop"
+        raise InvalidRequestError(f"the model has no exit rule of its own for --exit-threshold to act on. {hint}")
+    for rule, own_thresholds in rules.items():
+        for depth in depths or [full]:
+            for threshold in own_thresholds or thresholds or DEFAULT_THRESHOLDS[rule]:
+                is_off = threshold == _NO_EXIT.get(rule) and rule in info.exit_rules
+                settings.append(Setting(depth) if is_off else Setting(depth, rule, threshold))
+    return list(dict.fromkeys([*settings, Setting(full)]))

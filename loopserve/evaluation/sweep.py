@@ -1,0 +1,109 @@
+"""Grades a workload under each setting, and compares each with full depth."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from loopserve.evaluation.samples import Query, Sample, mean_loops
+from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.workloads import Grade, Record, Workload
+
+if TYPE_CHECKING:
+    from loopserve.engine.protocol import EngineProtocol
+
+
+class Measured(NamedTuple):
+    samples: list[list[Sample]]
+    tokens: int
+    seconds: float
+    """The time that `tokens` took."""
+
+
+class Runner(Protocol):
+    def __call__(self, queries: Sequence[Query], title: str) -> Measured: ...
+
+
+class Result(NamedTuple):
+    place: int
+    """Of its setting in the sweep."""
+    summary: Record
+    records: list[Record]
+
+
+def sweep(
+    engine: "EngineProtocol", workload: Workload, settings: Sequence[Setting], runner: Runner
+) -> Iterator[Result]:
+    """Full depth comes first, wherever it stands in `settings`."""
+    full = Setting(engine.num_loops)
+    reference: list[tuple[Any, Any]] = []
+    for setting in sorted(settings, key=lambda setting: setting != full):
+        grade, runs = _grade(engine, workload, setting, runner)
+        answers = [(record["extracted"], record["correct"]) for record in grade.records if "correct" in record]
+        reference = answers if setting == full else reference
+        named = {"task": workload.task} if workload.task else {}
+        named |= {"setting": setting.label(engine.num_loops)}
+        head = named | setting.fields(engine.info)
+        scores = {
+            "full_depth": setting == full,
+            "early_exit": setting.exit_rule is not None,
+            "accuracy": grade.accuracy,
+            "metric": grade.metric,
+            "value": grade.value,
+            "interval": grade.interval and list(grade.interval),
+            "samples": len(grade.records),
+        }
+        summary = head | scores | _costs(engine, setting, runs) | _changes(answers, reference) | dict(grade.extra)
+        records = [head | record for record in grade.records]
+        for record, answer, before in zip(records, answers, reference, strict=False):
+            record["changed"] = answer != before
+        yield Result(settings.index(setting), _finite(summary), _finite(records))
+
+
+def _grade(
+    engine: "EngineProtocol", workload: Workload, setting: Setting, runner: Runner
+) -> tuple[Grade, list[Measured]]:
+    title, runs = " ".join(filter(None, (workload.task, setting.label(engine.num_loops)))), []
+
+    def run(queries: Sequence[Query]) -> list[list[Sample]]:
+        runs.append(runner(queries, title))
+        return runs[-1].samples
+
+    return workload.grade(setting, run), runs
+
+
+def _costs(engine: "EngineProtocol", setting: Setting, runs: Sequence[Measured]) -> Record:
+    samples = [sample for run in runs for own in run.samples for sample in own]
+    loops = mean_loops(samples) or float(setting.max_loops)  # an answer of one token has only its prompt's depth
+    prelude, seconds = engine.info.shape.prelude, sum(run.seconds for run in runs)
+    records = (setting.max_loops if engine.config.kv_layout == "copy" else loops) + prelude
+    return {
+        "mean_loops": loops,
+        "kv_bytes_per_token": records * engine.info.record_bytes,
+        "kv_saved": 1 - records / (engine.num_loops + prelude),
+        "tokens": sum(len(sample.token_ids) for sample in samples),
+        "decided_tokens": sum(len(sample.exit_depths[1:]) for sample in samples),
+        "seconds": seconds,
+        "tokens_per_second": sum(run.tokens for run in runs) / seconds if seconds else None,
+        "truncated": sum(sample.finish_reason == "length" and sample.likeliest is None for sample in samples),
+        "errors": sum(sample.error is not None for sample in samples),
+    }
+
+
+def _changes(answers: Sequence[tuple[Any, Any]], reference: Sequence[tuple[Any, Any]]) -> Record:
+    if not answers:
+        return dict.fromkeys(("changed", "became_right", "became_wrong"))
+    pairs = list(zip(answers, reference, strict=True))
+    return {
+        "changed": sum(now != before for now, before in pairs),
+        "became_right": sum(now[1] is True and before[1] is False for now, before in pairs),
+        "became_wrong": sum(now[1] is False and before[1] is True for now, before in pairs),
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

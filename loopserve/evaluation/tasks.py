@@ -1,0 +1,220 @@
+"""lm-eval's tasks as workloads of a sweep. lm-eval builds the prompts and computes the metrics."""
+
+import difflib
+import json
+import math
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lm_eval.evaluator import evaluate
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import handle_non_serializable
+
+from loopserve.errors import ConfigError, LoopserveError
+from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
+from loopserve.evaluation.lm_eval_model import LoopserveLM
+from loopserve.evaluation.samples import Query, Run, Sample
+from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.workloads import Grade, Record
+from loopserve.llm import LLM
+from loopserve.params import SamplingParams
+
+_ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "acc_mutual_info", "math_verify")
+_SEED, _OTHER_SEED = 0, 1234  # lm-eval's defaults, so that the few-shot examples are those of its own command
+
+
+class _Checked(LoopserveError):
+    """Ends a trial run."""
+
+
+@dataclass(frozen=True)
+class LoadedTask:
+    """A task, or a group that has a score of its own."""
+
+    name: str
+    parts: Mapping[str, Any]
+    """What `TaskManager.load` gives."""
+
+
+def load_tasks(
+    names: Sequence[str], include_paths: Sequence[Path], num_fewshot: int | None, metric: str | None
+) -> list[LoadedTask]:
+    """Reads or downloads their data. A name may be a pattern such as `arc_*`, or the path of a task's file."""
+    for path in include_paths:
+        if not path.is_dir():
+            raise ConfigError(f"--include-path {path} is not a folder")
+    with _blaming("reading --include-path"):
+        manager = TaskManager(include_path=[str(path) for path in include_paths])
+    found: dict[str, LoadedTask] = {}
+    for name in [match for pattern in names for match in _matches(manager, pattern)]:
+        random.seed(_SEED)
+        np.random.seed(_OTHER_SEED)
+        with _blaming(f"loading {name}"):
+            parts = manager.load([name])
+            if name in parts["groups"] and parts["groups"][name].aggregate_metric_list:
+                found[name] = LoadedTask(name, parts)
+            else:
+                found |= {own: LoadedTask(own, manager.load([task])) for own, task in parts["tasks"].items()}
+        for own, task in parts["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise ConfigError(f"{own} runs code that the model writes. Run it in a sandbox with `simple_evaluate`")
+            filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
+            if metric is not None and not set(metric.split(",", 1)) <= {*task.aggregation(), *filters}:
+                raise ConfigError(
+                    f"{own} has no metric {metric!r}. Its metrics are {', '.join(task.aggregation())}, "
+                    f"and its filters {', '.join(filters)}"
+                )
+            default = task.get_config("num_fewshot")
+            if default == 0 and num_fewshot:
+                raise ConfigError(f"{own} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {num_fewshot}")
+            task.set_config(key="num_fewshot", value=(default or 0) if num_fewshot is None else num_fewshot)
+    return list(found.values())
+
+
+@dataclass(frozen=True)
+class TaskWorkload:
+    loaded: LoadedTask
+    llm: LLM
+    settings: Mapping[str, Any]
+    """The sampling settings that replace the task's own."""
+    limit: int | None = None
+    chat: bool = False
+    system: str | None = None
+    metric: str | None = None
+
+    @property
+    def task(self) -> str:
+        return self.loaded.name
+
+    def describe(self) -> str:
+        return self.task
+
+    def check(self, setting: Setting) -> None:
+        """Checks the first document's requests, so that a broken task fails before any result is replaced."""
+
+        def stop(queries: Sequence[Query]) -> list[list[Sample]]:
+            for query in queries:
+                self.llm.engine.check_request(*query)
+            raise _Checked
+
+        with suppress(_Checked):
+            replace(self, limit=1).grade(setting, stop)
+
+    def grade(self, setting: Setting, run: Run) -> Grade:
+        params = setting.apply(SamplingParams(**self.settings))
+        loops = {name: getattr(params, name) for name in ("exit_rule", "exit_threshold", "min_loops", "max_loops")}
+        model = LoopserveLM(self.llm, run=run, **{**self.settings, **loops})
+        random.seed(_SEED)
+        np.random.seed(_OTHER_SEED)
+        for task in self.loaded.parts["tasks"].values():
+            task.set_fewshot_seed(_OTHER_SEED)
+        with _blaming(f"running {self.task}"):
+            results = evaluate(
+                model,
+                task_dict=self.loaded.parts,
+                limit=self.limit,
+                bootstrap_iters=0,
+                system_instruction=self.system,
+                apply_chat_template=self.chat,
+                fewshot_as_multiturn=self.chat,
+            )
+        metrics = {
+            key: float(value)
+            for key, value in results["results"][self.task].items()
+            if "," in key and "_stderr," not in key and isinstance(value, int | float | np.number)
+        }
+        key = self._choose(list(metrics))
+        name, _, filter_name = key.partition(",")
+        records = [
+            _record(task, self.loaded.parts["tasks"][task].OUTPUT_TYPE, sample, name)
+            for task, samples in results["samples"].items()
+            for sample in samples
+            if sample["filter"] == filter_name and name in sample
+        ]
+        value, scores = metrics[key], [record["score"] for record in records]
+        is_accuracy = name in _ACCURACIES or (name.endswith("_acc") and 0 <= value <= 1)
+        label = name if filter_name == "none" else key
+        return Grade(
+            label, value, _interval(value, scores), value if is_accuracy else None, records, {"metrics": metrics}
+        )
+
+    def _choose(self, keys: Sequence[str]) -> str:
+        """lm-eval's keys are `metric,filter`."""
+        for wanted in _ACCURACIES if self.metric is None else [self.metric]:
+            if key := next((key for key in keys if wanted in (key, *key.split(",", 1))), None):
+                return key
+        if self.metric is not None or not keys:
+            raise ConfigError(
+                f"{self.task} has no metric {self.metric or 'that is a number'}. It has: {'  '.join(keys)}"
+            )
+        return keys[0]
+
+
+def _matches(manager: TaskManager, pattern: str) -> list[str]:
+    if pattern.endswith((".yaml", ".yml")) and Path(pattern).is_file():
+        return [pattern]
+    matches: list[str] = manager.match_tasks([pattern])
+    if not matches:
+        near = difflib.get_close_matches(pattern[:80], manager.all_tasks)
+        hint = f"Did you mean {', '.join(near)}?" if near else "For a task of your own, give --include-path."
+        raise ConfigError(f"lm-eval has no task named {pattern!r}. {hint}")
+    return matches
+
+
+@contextmanager
+def _blaming(doing: str) -> Iterator[None]:
+    """A task is its author's code and data, which may fail in any way, and may print."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except LoopserveError:
+        raise
+    except Exception as error:
+        raise LoopserveError(f"lm-eval failed while {doing}: {type(error).__name__}: {error}") from error
+
+
+def _record(task: str, kind: str, sample: Mapping[str, Any], metric: str) -> Record:
+    responses, score = sample["filtered_resps"], sample[metric]
+    record = {
+        "subtask": task,
+        "prompt_index": sample["doc_id"],
+        "prompt": sample["arguments"][0][0],
+        "answer": sample["target"],
+        "responses": sample["resps"],
+        "score": score,
+    }
+    if kind != "loglikelihood_rolling":
+        if kind == "generate_until":
+            extracted = responses[0] if len(responses) == 1 else responses
+        elif kind == "multiple_choice":
+            lengths = [max(len(arguments[1].removeprefix(" ")), 1) for arguments in sample["arguments"]]
+            scale = lengths if metric == "acc_norm" else 1
+            extracted = np.argmax(np.array([logprob for logprob, _ in responses]) / scale)
+        else:
+            extracted = [is_greedy for _, is_greedy in responses]
+        record |= {"extracted": extracted, "correct": bool(score) if _is_binary(score) else None}
+    plain: Record = json.loads(json.dumps(record, default=_plain))
+    return plain
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else handle_non_serializable(value)
+
+
+def _is_binary(score: object) -> bool:
+    return isinstance(score, int | float | np.number | np.bool_) and score in (0, 1)
+
+
+def _interval(value: float, scores: Sequence[Any]) -> Interval | None:
+    """Only a metric that is the mean of its documents' scores gets one."""
+    if not scores or not all(isinstance(score, int | float) for score in scores):
+        return None
+    if not math.isclose(sum(scores) / len(scores), value, abs_tol=1e-9):
+        return None
+    return (wilson_interval if all(map(_is_binary, scores)) else normal_interval)(scores, [1] * len(scores))

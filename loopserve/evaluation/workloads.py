@@ -1,0 +1,135 @@
+"""The things that a sweep grades: questions with answers, and texts to predict."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from loopserve.evaluation.answers import Matcher
+from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
+from loopserve.evaluation.samples import Query, Run, Sample, mean_loops
+from loopserve.evaluation.settings import Setting
+from loopserve.params import SamplingParams
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A workload's result under one setting."""
+
+    metric: str
+    value: float
+    interval: Interval | None
+    accuracy: float | None
+    records: list[Record]
+    """One for each sample. Those that can be right or wrong have `extracted` and `correct`."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Workload(Protocol):
+    @property
+    def task(self) -> str | None:
+        """Its name in lm-eval."""
+
+    def describe(self) -> str: ...
+
+    def grade(self, setting: Setting, run: Run) -> Grade: ...
+
+
+class Question(NamedTuple):
+    query: Query
+    expected: Sequence[str]
+    """Any of these is right. They are in the form that `Matcher.expected` gives."""
+    record: Record
+    """What identifies it in the results."""
+
+
+@dataclass(frozen=True)
+class Questions:
+    questions: Sequence[Question]
+    matcher: Matcher
+    task: None = None
+
+    def describe(self) -> str:
+        how = {"exact": "exactly", "number": "by last number", "pattern": "by the pattern"}[self.matcher.mode]
+        return f"{len(self.questions):,} prompt{'' if len(self.questions) == 1 else 's'}, with answers compared {how}"
+
+    def grade(self, setting: Setting, run: Run) -> Grade:
+        queries = [
+            Query(prompt, setting.apply(_seeded(params, at)))
+            for at, ((prompt, params), _, _) in enumerate(self.questions)
+        ]
+        graded = [
+            [self._record(question, index, sample) for index, sample in enumerate(samples)]
+            for question, samples in zip(self.questions, run(queries), strict=True)
+        ]
+        right, totals = [sum(record["correct"] for record in own) for own in graded], list(map(len, graded))
+        accuracy, records = sum(right) / sum(totals), [record for own in graded for record in own]
+        extra: Record = {"correct": sum(right), "no_answer": sum(not record["extracted"] for record in records)}
+        if max(totals) > 1:
+            extra["pass_at_n"] = sum(map(bool, right)) / len(right)
+        return Grade("accuracy", accuracy, wilson_interval(right, totals), accuracy, records, extra)
+
+    def _record(self, question: Question, index: int, sample: Sample) -> Record:
+        extracted = self.matcher.extract(sample.text)
+        return question.record | {
+            "sample_index": index,
+            "text": sample.text,
+            "extracted": extracted,
+            "correct": extracted in question.expected and sample.error is None,
+            "mean_loops": mean_loops([sample]),
+            "finish_reason": sample.finish_reason,
+            "error": sample.error,
+            "token_ids": sample.token_ids,
+            "exit_depths": sample.exit_depths,
+        }
+
+
+class Text(NamedTuple):
+    windows: Sequence[Query]
+    """Scoring queries that together predict the text."""
+    record: Record
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Perplexity for each token. Accuracy is the share of tokens that were the model's first choice."""
+
+    texts: Sequence[Text]
+    task: None = None
+
+    def describe(self) -> str:
+        return f"{len(self.texts):,} text{'' if len(self.texts) == 1 else 's'}"
+
+    def grade(self, setting: Setting, run: Run) -> Grade:
+        queries = [Query(prompt, setting.apply(params)) for text in self.texts for prompt, params in text.windows]
+        results, records = iter(run(queries)), []
+        for text in self.texts:
+            samples = [next(results)[0] for _ in text.windows]
+            tokens, logprob = sum(len(each.token_ids) for each in samples), sum(each.logprob for each in samples)
+            error = next((each.error for each in samples if each.error), None)
+            own: Record = {
+                "tokens": tokens,
+                "logprob": math.nan if error else logprob,
+                "perplexity": math.nan if error else _exp(-logprob / tokens),
+                "likeliest_tokens": sum(each.likeliest or 0 for each in samples),
+                "mean_loops": mean_loops(samples),
+                "error": error,
+                "exit_depths": [depth for each in samples for depth in each.exit_depths],
+            }
+            records.append(text.record | own)
+        losses, totals = [-record["logprob"] for record in records], [max(record["tokens"], 1) for record in records]
+        perplexity, bounds = _exp(sum(losses) / sum(totals)), normal_interval(losses, totals)
+        interval = None if bounds is None else (max(1.0, _exp(bounds[0])), _exp(bounds[1]))
+        accuracy = sum(record["likeliest_tokens"] for record in records) / sum(totals)
+        return Grade("perplexity", perplexity, interval, accuracy, records, {"perplexity": perplexity})
+
+
+def _seeded(params: SamplingParams, index: int) -> SamplingParams:
+    """Every setting draws from the same noise, so that a changed answer is the loops' doing."""
+    return params if params.seed is not None else replace(params, seed=index)
+
+
+def _exp(value: float) -> float:
+    return math.inf if value > 700 else math.exp(value)

@@ -1,0 +1,1 @@
+from tests.cli.conftest import plain_terminal, run  # noqa: F401
