@@ -57,6 +57,8 @@ class SequenceGroup:
     """When scoring, the tokens that take the place of the sampler's."""
     is_replay: bool = False
     """Whether it is scored in prefill rows, many positions at a time. That needs a `trace` for all of them."""
+    is_constrained: bool = False
+    """Whether each token is drawn under a mask from the host."""
     cache_salt: str | None = None
     under_way: bool = False
     """Set when a sample is first admitted, and cleared by a suspend that drops all KV."""

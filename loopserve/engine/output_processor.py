@@ -47,6 +47,7 @@ def process_outputs(
             continue
         top = None if group.params.logprobs is None else _raw_logprobs(results, index, group.params.logprobs)
         if sample.data.loop_outputs is not None:
+            del running.loop_entries[loops - group.prelude - 1 : -1]  # a row that waited for its mask reports again
             cast(LazyLoopOutputs, sample.data.loop_outputs).append(token, running.loop_entries)
             running.loop_entries = []
         running.scores[place] = token, loops - group.prelude, logprob, version, top

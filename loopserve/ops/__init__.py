@@ -155,6 +155,8 @@ class Ops(Protocol):
 
         With drafts, every decode row needs logits. So does a row that is read out, which `read_logits` decides.
 
+        A constrained row that has exited waits until its mask has come.
+
         A coda costs about as much as a loop, so rows that have exited wait and it runs on several at once. It runs
         when their waiting adds up to a tick of all decode rows, or when a prefill row needs it anyway.
         """
@@ -166,18 +168,21 @@ class Ops(Protocol):
         """For the rows that are read out: fill `signal`, keep logits that are needed later, and decide exits."""
 
     def report_loops(self, state: DeviceState) -> None:
-        """After sampling, add an entry to the report for each row that gives per-loop outputs, in any order."""
+        """After sampling, add an entry to the report for each row that gives per-loop outputs, in any order.
+
+        A row that has waited for its mask gives its last loop's entry again, now with the token.
+        """
 
     def apply_penalties(self, state: DeviceState) -> None:
         """Fill `penalised_logits` for each row that is about to draw a token and has a bias, a penalty or a mask.
 
-        Tokens that are not allowed get -inf, as do stop tokens before `min_tokens`.
+        Tokens that are not allowed, by `allowed_tokens` or by `masks`, get -inf. So do stop tokens before `min_tokens`.
         """
 
     def sample(self, state: DeviceState) -> None:
         """Draw or score each logit row's token, into the report. Raw log-probabilities are those of `logits`.
 
-        A forced token takes the place of the drawn one.
+        A forced token takes the place of the drawn one. If no token is allowed, one is drawn from `logits`.
         """
 
     def accept_tokens(self, state: DeviceState) -> None:

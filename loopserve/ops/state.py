@@ -13,7 +13,8 @@ final token. Each later one runs on a draft token, which is what the position be
 is at least one loop behind that position. The decode rows are the first positions of all slots, then the second
 positions in the same order, and so on.
 
-A row that has exited may wait, without being computed, until the coda next runs or the positions before it have ended.
+A row that has exited may wait, without being computed, until the coda next runs, its mask has come or the positions
+before it have ended.
 """
 
 import math
@@ -62,7 +63,7 @@ def _bias(group: SequenceGroup) -> dict[int, float]:
 def _history(new: NewSequence) -> Any:
     if len(new.group.forced):
         return np.concatenate([new.group.prompt, new.group.forced])
-    return new.tokens if _has_penalties(new.group.params) else ()
+    return new.tokens if _has_penalties(new.group.params) or new.group.is_constrained else ()
 
 
 def _kept_rows(new: NewSequence) -> Any:
@@ -92,7 +93,8 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "inverse_temperature": (float32, lambda new: _inverse_temperature(new.group.params)),
     "min_p_cutoff": (float32, lambda new: _min_p_cutoff(new.group.params)),
     "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
-    "has_penalties": (int32, lambda new: _has_penalties(new.group.params)),
+    "has_penalties": (int32, lambda new: _has_penalties(new.group.params) or new.group.is_constrained),
+    "is_constrained": (int32, lambda new: new.group.is_constrained),  # such a slot gives no drafts either
     "bias_count": (int32, lambda new: len(new.group.params.logit_bias or ())),
     "allowed_count": (int32, lambda new: len(new.group.params.allowed_token_ids or ())),  # 0 allows all tokens
     "key_low": (int32, lambda new: (new.noise_key + 2**31) % 2**32 - 2**31),  # the halves of the key, as signed words
@@ -163,6 +165,7 @@ class Rows(NamedTuple):
     target: Tensor  # the token to score
     record: Tensor  # where its K and V go
     table_start: Tensor  # the offset of page_table[slot, depth]
+    can_draw: Tensor  # of a decode row: whether it needs no mask, or has it
     logit_row: Tensor  # its row of `logits`, if it has a task
     penalised_row: Tensor  # its row of `penalised_logits`
     stage_row: Tensor  # in the tick's list: the row's index in the stage's list
@@ -187,6 +190,13 @@ class TickReport(NamedTuple):
     logprob: Tensor  # NaN if a logit was not finite
     top_tokens: Tensor
     top_logprobs: Tensor
+
+
+class Masks(NamedTuple):
+    """The tokens that each constrained slot may draw next. It is host memory, which the host writes while ticks run."""
+
+    position: Tensor  # [slot]: of the row that the mask is for, or -1. It is written after the words.
+    words: Tensor  # [slot, word]: a bit for each token, the lowest first
 
 
 class Parts(NamedTuple):
@@ -243,6 +253,7 @@ class DeviceState:
 
     pool: Tensor  # the KV of all records, in the format of `layers.kv_cache`
     pool_scales: Tensor | None  # of an int8 pool
+    masks: Masks
     report: TickReport  # views of the buffer that goes to the host
 
     # The tick's rows.
@@ -271,6 +282,7 @@ class DeviceState:
     page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
     hidden: Annotated[Tensor, Buffer("hidden_rows carried_size", float32, Fate.SAVED)]
     """The state between loops: a row for each decode position, a scratch row, and one for each prefill row."""
+    signal: Annotated[Tensor, Buffer("slots", float32, Fate.SAVED)]  # the exit signal of its latest readout, or NaN
     kept_rows: Annotated[Tensor, slot_buffer("slots loops", int32, _kept_rows)]  # of `kept_logits`, by loop
     kept_logits: Annotated[Tensor, Buffer("kept_logits kept_size", float32, Fate.SAVED)]  # less their highest
     mamba: MambaBuffers
@@ -281,7 +293,6 @@ class DeviceState:
     cos_sin: Annotated[Tensor, Buffer("rows 2 rope_pairs", float32)]
     gate: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # the gate's logit
     change: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # of the hidden state, relative to the new one
-    signal: Annotated[Tensor, Buffer("rows", float32)]  # the exit signal of a row that is read out, or NaN
     loop_input: Annotated[Tensor, Buffer("hidden_rows loop_input_size", float32)]  # the state before this loop
     coda_output: Annotated[Tensor, Buffer("rows coda_size", float32)]
     adapter_input: Annotated[Tensor, Buffer("rows adapter_size", None)]  # the state, then the prelude's output
@@ -294,4 +305,5 @@ class DeviceState:
     attended: Annotated[Tensor, Buffer("rows query_size", None)]
     inner: Annotated[Tensor, Buffer("rows intermediate_size", None)]
     logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]
+    mask_copies: Annotated[Tensor, Buffer("penalised_rows mask_words")]  # so that a mask crosses the bus once
     penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]

@@ -18,7 +18,7 @@ from loopserve.worker.commands import CommandEncoder
 from loopserve.worker.communicator import Communicator
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.graphs import Buckets, Graphs
-from loopserve.worker.pinned import PinnedBuffers, TickResults
+from loopserve.worker.pinned import PinnedBuffers, TickResults, TokenMasks
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace
 
@@ -73,7 +73,8 @@ class ModelRunner:
         self._platform, self._spec, self._communicator, self.workspace = platform, spec, communicator, workspace
         self._stages = spec.shard.pp_size
         self.queue_size = platform.run_ahead + self._stages - 1 if config.async_scheduling else 1
-        self.state = workspace.device_state(pool, config.logprobs_mode.startswith("processed"), config.seed)
+        self.masks, processed = TokenMasks(platform, workspace), config.logprobs_mode.startswith("processed")
+        self.state = workspace.device_state(pool, self.masks.tensors, processed, config.seed)
         self.buckets = Buckets(workspace.capacity)
         self.graphs = Graphs(platform, platform.has_graphs and not config.enforce_eager)
         self._encoder = CommandEncoder(workspace)

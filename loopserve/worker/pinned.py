@@ -1,4 +1,4 @@
-"""Pinned host buffers for commands and reports: one pair for each queued tick, used in turn.
+"""Pinned host buffers for commands and reports: one pair for each queued tick, used in turn. And the token masks.
 
 The tick's own kernels read and write them. The baseline `command_route="copy"` copies them before and after the tick
 instead, and is confined to this file.
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from loopserve.ops.limits import RESULT_WORDS
-from loopserve.ops.state import TickReport
+from loopserve.ops.state import Masks, TickReport
 from loopserve.plan import Ints
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace, report_header, view_report
@@ -44,6 +44,26 @@ class TickResults(NamedTuple):
 
 
 assert TickResults._fields == TickReport._fields
+
+
+class TokenMasks:
+    """Ticks read these where they lie. As commands they would wait behind the ticks that are already queued.
+
+    A queued tick of a slot's previous owner may meet the new owner's mask, or half of it. What it draws is discarded.
+    """
+
+    def __init__(self, platform: Platform, workspace: Workspace) -> None:
+        slots, words = workspace.capacity.slots, workspace.buffers["mask_copies"].shape[1]
+        self.tensors = Masks(*(platform.host_buffer(shape, torch.int32) for shape in ((slots,), (slots, words))))
+        self._position, self._words = self.tensors.position.fill_(-1).numpy(), self.tensors.words.numpy()
+
+    def publish(self, slot: int, position: int, words: Ints) -> None:
+        """The mask for the token that the row at `position` draws. The slot's token before that must have come back."""
+        self._words[slot] = words
+        self._position[slot] = position
+
+    def withdraw(self, slot: int) -> None:
+        self._position[slot] = -1
 
 
 class PinnedBuffers:

@@ -13,7 +13,7 @@ from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
-from loopserve.ops.state import Bucket, DeviceState, TickReport
+from loopserve.ops.state import Bucket, DeviceState, Masks, TickReport
 from loopserve.params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
@@ -48,6 +48,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "carried_size": shape.hidden_size * (1 + shape.prelude),
         "loop_input_size": shape.hidden_size * (shape.loop_limit > 1 and not shape.prelude),
         "coda_size": shape.hidden_size * shape.prelude,
+        "mask_words": -(-shape.vocab_size // 32),
         "kept_size": shape.vocab_size + limits.KEPT_EXTRA,
         "adapter_size": 2 * shape.hidden_size * shape.prelude,
         "rope_pairs": shape.head_dim // 2,
@@ -119,7 +120,7 @@ class Workspace:
             )
         self.transfers: Transfers = self._group(Transfers, "transfers")
 
-    def device_state(self, pool: Tensor, processed_logprobs: bool = False, seed: int = 0) -> DeviceState:
+    def device_state(self, pool: Tensor, masks: Masks, processed_logprobs: bool = False, seed: int = 0) -> DeviceState:
         """`pool` is the KV pool's bytes."""
         declared: dict[str, Any] = {}
         for name in dict.fromkeys(name.partition(".")[0] for name, _ in declarations(DeviceState)):
@@ -135,6 +136,7 @@ class Workspace:
             window=self.capacity.window,
             pool=self._kv_cache.pool(pool),
             pool_scales=self._kv_cache.scales(pool),
+            masks=masks,
             report=view_report(self.transfers.report, self.capacity),
             **declared,
         )

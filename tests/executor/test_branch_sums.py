@@ -10,7 +10,7 @@ from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference, tiles
 from loopserve.ops.state import Bucket
 from loopserve.ops.triton import branch_sums
-from tests.ops.allocation import allocate_state
+from tests.ops.allocation import allocate_state, masks_for
 from tests.ops.twins import DEVICE, ON_GPU, kernels
 
 WIDTH, COUNT, CARD = 1100, 3, tiles.GpuInfo(132, 227 * 1024, False)
@@ -31,7 +31,7 @@ def test_partial_sums_and_ranks_are_added_in_order(monkeypatch, ops, rows):
     )
     capacity = Capacity(slots=1, positions=8, loops=1, prefill_rows=200, records=1, copies_kv=False)
     workspace, pool = allocate_state(junk, shape, capacity, torch.float32)
-    state = workspace.device_state(pool)
+    state = workspace.device_state(pool, masks_for(workspace))
     state = replace(state, bucket=Bucket(rows, prompts=False))
     state.counts.computed.fill_(COUNT)
     partials = state.branch[: 1 if ops is reference else tiles.for_branch(rows, WIDTH, CARD).parallel]

@@ -1,7 +1,14 @@
 import torch
 
 from loopserve.layers.kv_cache import KVCache
+from loopserve.ops.state import Masks
 from loopserve.worker.workspace import Workspace
+
+
+def masks_for(workspace):
+    pinned = workspace.words.is_cuda
+    shapes = (workspace.capacity.slots,), (workspace.capacity.slots, workspace.buffers["mask_copies"].shape[1])
+    return Masks(*(torch.full(shape, -1, dtype=torch.int32, pin_memory=pinned) for shape in shapes))
 
 
 def allocate_state(allocate, shape, capacity, dtype, int8=False):

@@ -30,7 +30,7 @@ from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers
 from loopserve.worker.platform import CudaPlatform, Platform
 from loopserve.worker.sizing import widest_window
-from tests.ops.allocation import allocate_state
+from tests.ops.allocation import allocate_state, masks_for
 
 CARDS = {
     80: GpuInfo(108, 163 * 1024, False),
@@ -69,7 +69,7 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
     window = widest_window(EngineConfig(), model.shape, CudaPlatform)
     capacity = Capacity(slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window)
     workspace, pool = allocate_state(allocate, model.shape, capacity, dtype, int8)
-    state, platform = workspace.device_state(pool), Platform()
+    state, platform = workspace.device_state(pool, masks_for(workspace)), Platform()
     platform.ops = kernels
     parts = spec, PinnedBuffers(platform, workspace, 1, "mapped", True), Exchange(None, spec.shard, workspace, state)
     compiled = []

@@ -14,6 +14,7 @@ NEUTRAL = {
     "allowed_count": 0,
     "min_tokens": 0,
     "forced_end": 0,
+    "is_constrained": 0,
     "prompt_length": 2**20,
     "inverse_temperature": 1.0,
     "min_p_cutoff": -math.inf,
@@ -77,6 +78,23 @@ def test_a_forced_token_replaces_the_draw_even_if_a_filter_drops_it(processed):
     assert state.report.token[:5].tolist() == [*tokens.tolist(), -1]
     assert state.report.rank[:4].tolist() == [2, 3, 4, 101]
     assert state.report.logprob[:4].isfinite().tolist() == [not processed, True, not processed, True]
+
+
+@pytest.mark.parametrize("vocab", [131, 9001, pytest.param(151936, marks=pytest.mark.gpu)])
+def test_only_tokens_in_the_hosts_mask_are_drawn_unless_it_is_empty(vocab):
+    plain = {"has_penalties": 1, "is_constrained": 1, "top_p": 0.9}
+    state = with_logit_rows([plain, plain, plain, plain | {"is_constrained": 0}], vocab)
+    slots = state.slots
+    slots.repetition_penalty[:], slots.presence_penalty[:], slots.frequency_penalty[:], slots.bias_count[:] = 1, 0, 0, 0
+    state.history[:], slots.prompt_length[:], state.masks.words[:] = 0, 1, 0
+    state.masks.words[0, 0], state.masks.words[0, -1], state.masks.words[1] = -(2**31) + 2, 1, 0x10001
+    compare(state, lambda ops: ops.apply_penalties(state))
+    allowed = [row.isfinite().nonzero()[:, 0].tolist() for row in state.penalised_logits[:4]]
+    assert allowed == [[1, 31, (vocab - 1) // 32 * 32], [*range(0, vocab, 16)], [], [*range(vocab)]]
+    compare(state, lambda ops: ops.sample(state))
+    assert all(
+        token in (own or range(vocab)) for token, own in zip(state.report.token[:4].tolist(), allowed, strict=True)
+    )
 
 
 @pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernel"])

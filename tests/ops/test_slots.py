@@ -55,6 +55,7 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1, r
         0,
         torch.arange(count + 1) % 14,
     )
+    slots.is_constrained[:] = 0
     records = torch.randperm(len(state.pool) - 1, device=DEVICE).int() + 1
     state.new_records[:decoding] = records[: 4 * decoding].view(decoding, 4)[:, : state.new_records.shape[1]]
     running, place = rows.slot[:decoding], torch.arange(decoding, device=DEVICE) // decode_seqs
@@ -141,6 +142,21 @@ def test_exited_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, pre
     assert exited.any()
     assert state.rows.ends[:30].tolist() == (exited * due).tolist()
     assert int(state.counts.waited) == int(exited.sum()) * (not due)
+
+
+@pytest.mark.parametrize(("coda", "width", "window"), [(False, 1, 1), (False, 2, 4), (True, 1, 1)])
+def test_a_constrained_row_waits_for_the_mask_of_its_own_position(coda, width, window):
+    state, index = random_tick(60, 9, False, coda, width, window), torch.arange(62)
+    put(state.slots.is_constrained, index % 4 > 0)
+    state.slots.window_length[state.slots.is_constrained != 0] = 1
+    state.masks.position[:] = state.slots.position.cpu() - (index % 4 == 2).int()
+    state.masks.position[index % 4 == 3], state.rows.ends[60 * width] = -1, 1
+    kernels.prepare_rows(state)
+    compare(state, lambda ops: ops.decide_exits(state))
+    kind, task = state.rows.slot[:60] % 4, state.rows.task[:60]
+    exited = (state.rows.last[:60] | state.rows.exited[:60]) != 0
+    assert {1, 2, 3} <= set(kind[exited].tolist())
+    assert torch.equal(task[kind > 0], SAMPLE * (exited & (kind == 1))[kind > 0].int())
 
 
 @pytest.mark.parametrize("count", [0, 5, 4500])

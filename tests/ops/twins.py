@@ -13,7 +13,7 @@ from loopserve.ops import reference
 from loopserve.ops.state import Bucket, DeviceState
 from loopserve.worker.memory import BumpAllocator, measure
 from tests.doubles import JUNK
-from tests.ops.allocation import allocate_state
+from tests.ops.allocation import allocate_state, masks_for
 
 kernels = pytest.importorskip("loopserve.ops.triton")
 
@@ -55,7 +55,7 @@ def junk_state(
     build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype, int8=int8)
     workspace, pool = build(BumpAllocator(torch.full((measure(build),), JUNK, dtype=torch.uint8, device=DEVICE)))
     workspace.initialise(torch.rand(shape.head_dim // 2))
-    return workspace.device_state(pool, processed)
+    return workspace.device_state(pool, masks_for(workspace), processed)
 
 
 def in_bucket(state, rows):
@@ -63,15 +63,15 @@ def in_bucket(state, rows):
 
 
 def buffers(state):
-    """Every buffer by name, except the split-KV work list, which only the kernels use."""
+    """Every buffer by name, except the host's masks and the scratch that only the kernels use."""
     named = {}
     for field in fields(DeviceState):
         value = getattr(state, field.name)
         if isinstance(value, torch.Tensor):
             named[field.name] = value
-        elif isinstance(value, tuple) and field.name not in ("bucket", "parts"):
+        elif isinstance(value, tuple) and field.name not in ("bucket", "parts", "masks"):
             named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
-    del named["counts.parts"], named["report.body"]  # the other views of the report cover it
+    del named["counts.parts"], named["mask_copies"], named["report.body"]  # the report's other views cover its body
     return {name: view for name, view in named.items() if view.numel()}
 
 

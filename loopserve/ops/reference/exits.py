@@ -21,14 +21,19 @@ def decide_exits(state: DeviceState) -> None:
     rows.reads[:decoding], rows.last[:decoding] = reads, 0
     apply_exit_rule(state, row, state_signal(state, row))
 
-    ends = rows.last[:decoding] | rows.exited[:decoding]
+    slot = rows.slot[:decoding]
+    is_free = state.slots.is_constrained[slot] == 0
+    has_mask = state.masks.position.to(slot.device)[slot] == state.slots.position[slot]
+    rows.can_draw[:decoding] = is_free | has_mask
+    ends = (rows.last[:decoding] | rows.exited[:decoding]) * rows.can_draw[:decoding]
     if state.has_coda:
         waited = state.counts.waited + ends.sum()
         due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any() | reads.any()
         state.counts.waited.copy_(waited * ~due)
         ends *= due
     rows.ends[:decoding] = ends | reads
-    task = torch.where(ends != 0, SAMPLE, torch.where(running & (decoding > state.counts.decode_seqs), DRAFT, NOTHING))
+    drafts = running & is_free & (decoding > state.counts.decode_seqs)
+    task = torch.where(ends != 0, SAMPLE, torch.where(drafts, DRAFT, NOTHING))
     rows.task[:decoding] = torch.where(reads, READ, task)
     with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
     report.row[: len(with_logits)] = with_logits

@@ -9,13 +9,13 @@ from loopserve.ops.state import DeviceState
 from loopserve.plan import READ, SAMPLE, ExitRule
 
 
-def _read_rows(state: DeviceState) -> Tensor:
+def _logit_rows(state: DeviceState, chosen: Tensor) -> Tensor:
     row = state.report.row[: int(state.report.logit_rows)]
-    return row[state.rows.reads[row] != 0]
+    return row[chosen[row] != 0]
 
 
 def read_logits(state: DeviceState) -> None:
-    if not len(row := _read_rows(state)):
+    if not len(row := _logit_rows(state, state.rows.reads)):
         return
     rows, slot, vocab = state.rows, state.rows.slot[row], state.logits.shape[1]
     rule, loop, signal = state.slots.exit_rule[slot], rows.depth[row] - int(state.has_coda), state_signal(state, row)
@@ -32,15 +32,16 @@ def read_logits(state: DeviceState) -> None:
     signal[compares] = (before.exp() * (before - logprobs[compares])).sum(1).clamp(min=0)
     state.kept_logits[state.kept_rows[slot[keeps], loop[keeps]], : vocab + 1] = torch.cat([logits, log_mass], 1)[keeps]
 
-    state.signal[row], decodes = signal, row < state.counts.decoding
-    rows.task[row[decodes][apply_exit_rule(state, row[decodes], signal[decodes])]] = SAMPLE
+    state.signal[slot], decodes = signal, row < state.counts.decoding
+    exited = row[decodes][apply_exit_rule(state, row[decodes], signal[decodes])]
+    rows.task[exited[rows.can_draw[exited] != 0]] = SAMPLE
 
 
 def report_loops(state: DeviceState) -> None:
     rows, slots, report, vocab = state.rows, state.slots, state.report, state.logits.shape[1]
-    for row in _read_rows(state).tolist():
-        slot, loops = int(rows.slot[row]), int(rows.depth[row]) + 1 - state.has_coda
-        wanted, parts = int(slots.loop_logprobs[slot]), [state.signal[row, None]]
+    for row in _logit_rows(state, rows.reads | rows.exited * (rows.task == SAMPLE)).tolist():
+        slot, loops = int(rows.slot[row]), int(report.loops_run[rows.logit_row[row]]) - state.has_coda
+        wanted, parts = int(slots.loop_logprobs[slot]), [state.signal[slot, None]]
         if wanted >= 0:
             kept = state.kept_logits[state.kept_rows[slot, :loops]]
             logits, log_mass = kept[:, :vocab], kept[:, vocab]

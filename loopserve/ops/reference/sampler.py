@@ -55,6 +55,8 @@ def _sample_block(state: DeviceState, block: Tensor) -> None:
         if has_penalties.any()
         else raw
     )
+    if has_penalties.any():
+        logits = torch.where(logits.amax(1, keepdim=True) > -torch.inf, logits, raw)
     high, token = logits.max(1)
     logits = logits - high[:, None]
     logits[not_finite] = 0

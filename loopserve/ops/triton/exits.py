@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
+from loopserve.ops.state import Counts, DeviceState, Masks, Rows, Slots, TickReport, Windows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import BLOCK, DRAFT, NOTHING, READ, RESULT_WORDS, SAMPLE
 from loopserve.plan import ExitRule
@@ -69,6 +69,7 @@ def _decide_exits(
     slots: Slots,
     windows: Windows,
     report: TickReport,
+    masks: Masks,
     gate: Pointer,
     change: Pointer,
     trace: Pointer,
@@ -91,8 +92,13 @@ def _decide_exits(
         exits = apply_exit_rule(rows, slots, windows, row, looping, signal, trace, positions)
         tl.store(rows.last + row, exits, row < decoding)
         tl.store(rows.reads + row, reads, row < decoding)
+        slot = tl.load(rows.slot + row, row < decoding, 0)
+        is_constrained = tl.load(slots.is_constrained + slot, row < decoding, 0) != 0
+        masked_at = tl.load(masks.position + slot, is_constrained, -1, volatile=True)
+        can_draw = (~is_constrained | (masked_at == tl.load(slots.position + slot))).to(tl.int32)
+        tl.store(rows.can_draw + row, can_draw, row < decoding)
         if CODA:
-            waited += tl.sum(exits | exited)
+            waited += tl.sum((exits | exited) & can_draw)
             running += tl.sum(((position >= 0) | (exited != 0)).to(tl.int32))
             codas += tl.sum(reads | tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
     due = (waited >= running) | (codas > 0)
@@ -102,16 +108,16 @@ def _decide_exits(
     for start in range(0, scheduled, BLOCK):
         row = start + tl.arange(0, BLOCK)
         exited = tl.load(rows.exited + row, row < scheduled, 0)
-        ends = (row < decoding) & due & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
+        can_end = due & (tl.load(rows.can_draw + row, row < decoding, 0) != 0)
+        ends = can_end & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
+        slot = tl.load(rows.slot + row, row < decoding, 0)
         task = tl.load(rows.task + row, (row >= decoding) & (row < scheduled), NOTHING)
         if WINDOW > 1:
-            task = tl.where(
-                (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0), DRAFT, task
-            )
+            drafts = (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0)
+            task = tl.where(drafts & (tl.load(slots.is_constrained + slot) == 0), DRAFT, task)
         reads = tl.load(rows.reads + row, row < decoding, 0) != 0
         task = tl.where(reads, READ, tl.where(ends, SAMPLE, task))
         waiting = (row < decoding) & (exited != 0)
-        slot = tl.load(rows.slot + row, waiting, 0)
         position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
         tl.store(rows.position + row, position, waiting)
         tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, waiting)
@@ -137,6 +143,7 @@ def decide_exits(state: DeviceState) -> None:
         state.slots,
         state.windows,
         state.report,
+        state.masks,
         state.gate,
         state.change,
         state.trace,

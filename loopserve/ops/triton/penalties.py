@@ -38,6 +38,18 @@ def _keep_only(logits: Pointer, tokens: Pointer, count: Value, VOCAB: tl.constex
     tl.store(allowed, kept, entry < count)
 
 
+@triton.jit
+def _apply_mask(logits: Pointer, mask: Pointer, copy: Pointer, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    for start in range(0, tl.cdiv(VOCAB, 32), BLOCK):
+        word = start + tl.arange(0, BLOCK)
+        tl.store(copy + word, tl.load(mask + word, word * 32 < VOCAB, volatile=True), word * 32 < VOCAB)
+    tl.debug_barrier()
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        bits = tl.load(copy + token // 32, token < VOCAB, -1, cache_modifier=".cg")
+        tl.store(logits + token, MASKED, (bits >> token % 32) & 1 == 0)
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _apply_penalties(
     all_logits: Pointer,
@@ -50,6 +62,8 @@ def _apply_penalties(
     bias_values: Pointer,
     allowed_tokens: Pointer,
     stops: Pointer,
+    masks: Pointer,
+    mask_copies: Pointer,
     positions: Value,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -98,6 +112,9 @@ def _apply_penalties(
             is_stop = place < tl.load(slots.stop_count + slot)
             tl.debug_barrier()
             tl.store(penalised + tl.load(stops + slot * STOP_WIDTH + place, is_stop, 0), MASKED, is_stop)
+        if tl.load(slots.is_constrained + slot) != 0:
+            words, copy = tl.cdiv(VOCAB, 32), tl.load(rows.penalised_row + row)
+            _apply_mask(penalised, masks + slot * words, mask_copies + copy * words, VOCAB, BLOCK)
 
 
 def apply_penalties(state: DeviceState) -> None:
@@ -116,6 +133,8 @@ def apply_penalties(state: DeviceState) -> None:
         state.bias_values,
         state.allowed_tokens,
         state.stops,
+        state.masks.words,
+        state.mask_copies,
         state.history.shape[1],
         VOCAB=vocab,
         BLOCK=block,

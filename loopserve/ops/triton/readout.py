@@ -72,11 +72,11 @@ def _read_logits(
             total = tl.sum(terms)  # the KL divergence if there is an old distribution, and else the entropy
             signal = tl.where(compares | (rule == ENTROPY), tl.where(total < 0, 0.0, total), signal)
             signal = tl.where(rule == CONFIDENCE, 1 / mass, signal)
-        tl.store(signals + row, signal)
+        tl.store(signals + slot, signal)
         decodes = row < tl.load(counts.decoding)
         exits = apply_exit_rule(rows, slots, windows, row, decodes, signal, trace, positions)
         tl.store(rows.last + row, exits, decodes)
-        tl.store(rows.task + row, SAMPLE, exits != 0)
+        tl.store(rows.task + row, SAMPLE, (exits & tl.load(rows.can_draw + row, decodes, 0)) != 0)
 
 
 def read_logits(state: DeviceState) -> None:
@@ -104,8 +104,9 @@ def _report_loops(
 ) -> None:
     logit_row, logit_rows = tl.program_id(0), tl.load(report.logit_rows)
     row = tl.load(report.row + logit_row * RESULT_WORDS, logit_row < logit_rows, 0)
-    if tl.load(rows.reads + row, logit_row < logit_rows, 0) != 0:
-        slot, loops_run = tl.load(rows.slot + row), tl.load(rows.depth + row) + 1 - PRELUDE
+    has_waited = (tl.load(rows.exited + row) != 0) & (tl.load(rows.task + row) == SAMPLE)
+    if (logit_row < logit_rows) & ((tl.load(rows.reads + row) != 0) | has_waited):
+        slot, loops_run = tl.load(rows.slot + row), tl.load(report.loops_run + logit_row * RESULT_WORDS) - PRELUDE
         wanted, width = tl.load(slots.loop_logprobs + slot), tl.load(slots.loop_hidden_states + slot) * WIDTH
         if (wanted >= 0) | (width > 0):
             count, scored = (
@@ -116,7 +117,7 @@ def _report_loops(
             entry = report.body + logit_rows * RESULT_WORDS + tl.atomic_add(report.loop_words, size)
             tl.store(entry, size)
             tl.store(entry + 1, row)
-            tl.store(entry + 2, _bits(tl.load(signals + row)))
+            tl.store(entry + 2, _bits(tl.load(signals + slot)))
 
             entry += LOOP_HEADER
             kept = _kept(kept_logits, kept_rows + slot * loops + loops_run - 1, count > 0, VOCAB)

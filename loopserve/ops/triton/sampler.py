@@ -247,8 +247,10 @@ def _sample(
             else:
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.has_penalties + slot) != 0:
-                    drawn = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-                    top, bottom = max_and_min(drawn, VOCAB, BLOCK, True)
+                    own = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+                    own_top, own_bottom = max_and_min(own, VOCAB, BLOCK, True)
+                    if own_top > LOWEST:  # with nothing to draw from, top-p's search would never end
+                        drawn, top, bottom = own, own_top, own_bottom
                 is_forced = position + 1 < tl.load(slots.forced_end + slot)
                 chosen, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 token = tl.load(history + slot * positions + position + 1, is_forced, chosen)
