@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from loopserve import vllm_arguments
+from loopserve import structured, vllm_arguments
 from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError, UnknownSettingError
 from loopserve.settings import check_settings, setting
@@ -86,6 +86,9 @@ class SamplingParams:
         None, "Added to a token's logit, before the penalties.", "ID=X", check=_logit_bias
     )
     allowed_token_ids: Sequence[int] | None = setting(None, "Draw only these tokens.", "ID", check=_allowed_token_ids)
+    structured_outputs: Mapping[str, Any] | None = setting(
+        None, "Constrains the answer: json, json_object, regex, choice or grammar.", check=structured.checked
+    )
     seed: int | None = setting(None, "Makes sampling repeatable.", "N", low=-(2**63), high=2**64 - 1)
     max_tokens: int | None = setting(256, "Longest answer.", "N", low=1)
     """None generates for as long as the context allows."""

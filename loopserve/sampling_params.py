@@ -1,5 +1,8 @@
 """The module from which scripts for vLLM import `SamplingParams`."""
 
 from loopserve.params import SamplingParams
+from loopserve.structured import StructuredOutputsParams
 
-__all__ = ["SamplingParams"]
+GuidedDecodingParams = StructuredOutputsParams
+
+__all__ = ["GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"]

@@ -56,7 +56,7 @@ ENGINE: Table = {
 
 SAMPLING: Table = {
     **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
-    **dict.fromkeys(("guided_decoding", "structured_outputs", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("guided_decoding", "truncate_prompt_tokens"), ()),
     "bad_words": ([],),
     "best_of": (),
     "extra_args": ({},),
@@ -68,6 +68,9 @@ SAMPLING: Table = {
 
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
 """Arguments that also change nothing when they equal another."""
+
+_RENAMED = {"guided_decoding": "structured_outputs"}
+"""Older names, which may take the place of the new."""
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager", "seed"), (None,)),
@@ -105,6 +108,9 @@ def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[
 
         @functools.wraps(build)
         def __init__(self: object, **given: Any) -> None:
+            for name in given.keys() & _RENAMED.keys() & table.keys():
+                if given.get(_RENAMED[name]) is None:
+                    given[_RENAMED[name]] = given.pop(name)
             for name in given.keys() - defaults.keys():
                 if name not in table:
                     close = difflib.get_close_matches(name, [*defaults, *table], 1)

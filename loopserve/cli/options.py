@@ -103,7 +103,7 @@ class SamplingFlags(FlagGroup):
         "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=_REPEATS),
         "exit_trace": FlagSyntax(str, _trace),
     }
-    without_flag: ClassVar[Collection[str]] = ("loop_hidden_states",)
+    without_flag: ClassVar[Collection[str]] = ("loop_hidden_states", "structured_outputs")
 
     def params(self) -> SamplingParams:
         return SamplingParams(**self.arguments())

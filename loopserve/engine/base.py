@@ -54,7 +54,7 @@ class BaseEngine(EngineProtocol):
         self.lock = threading.RLock()
         self.callers: set[int] = set()
         """The threads that hold the lock or wait for it."""
-        self._input_processor = InputProcessor(info, config.max_model_len)
+        self.input_processor = InputProcessor(info, config.max_model_len)
         self._requests: dict[str, Request] = {}  # until `step` has returned their last output
         self._updated: dict[Request, None] = {}
         self._abandoned: list[Request] = []  # to be cancelled in the next turn, whichever thread takes that
@@ -83,7 +83,7 @@ class BaseEngine(EngineProtocol):
             self._cancel_abandoned()
 
     def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        return self._input_processor.process(request_id, prompt, params)
+        return self.input_processor.process(request_id, prompt, params)
 
     @takes_turns
     def submit(self, request: Request) -> None:

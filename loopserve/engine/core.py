@@ -11,6 +11,7 @@ from loopserve.checkpoint import eos_token_ids, locate, read_config
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
+from loopserve.engine.constraints import ConstraintManager
 from loopserve.engine.generation_config import sampling_defaults
 from loopserve.engine.log import ThroughputLog, log_start, warn_of_key_peak
 from loopserve.engine.output_processor import process_outputs
@@ -41,6 +42,7 @@ class Engine(BaseEngine):
         self._platform = worker.platform
         super().__init__(config, _load(self.executor))
         self.scheduler = _make_scheduler(config, worker)
+        self.constraints = ConstraintManager(worker, self.scheduler)
         self.suspend_manager = SuspendManager(self.executor, self.scheduler)
         self.updater = WeightUpdater(self.executor, on_change=self.scheduler.weights_changed)
         self._auditor = Auditor(worker, self.scheduler)
@@ -70,12 +72,24 @@ class Engine(BaseEngine):
                 if tick is None:
                     break
                 with trace("launch"):
+                    self.constraints.admit(tick)
                     executor.launch(tick)
             if before_wait is not None:
                 before_wait()
+            if self.constraints.pending:
+                self._publish_masks()
             if scheduler.in_flight:
                 self._collect()
+            if self.constraints.pending:
+                with trace("masks"):
+                    self.constraints.compute()
+                    self._publish_masks()
         self._throughput.after_step(self.stats)
+
+    def _publish_masks(self) -> None:
+        for failed in self.constraints.publish():
+            self.scheduler.remove(failed)
+            self._note_update(failed.request)
 
     def _collect(self) -> None:
         with self._platform.trace("wait"):
@@ -85,6 +99,8 @@ class Engine(BaseEngine):
             for sample in process_outputs(tick, results, self.updater.version, self.tokenizer):
                 if sample.finish_reason is not None:
                     self.scheduler.remove(sample)
+                elif sample.matcher is not None:
+                    self.constraints.add(sample)
                 self._note_update(sample.request)
                 self._throughput.tokens += 1
 
@@ -195,6 +211,7 @@ class Engine(BaseEngine):
         failed, self._out_of_service = self._out_of_service is not None, "the engine is closed"
         self._requests, self._updated = {}, {}
         with self._transition("close"):
+            self.constraints.close()
             self.executor.close()
             self.suspend_manager.suspension = None
             if not failed:

@@ -11,11 +11,12 @@ import numpy as np
 from loopserve.checks import Checker
 from loopserve.engine import loop_settings
 from loopserve.engine.protocol import ModelInfo, Prompt
-from loopserve.engine.request import Request
+from loopserve.engine.request import ConstrainedGroup, Request
 from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
 from loopserve.plan import NO_RECORDS, SequenceGroup
 from loopserve.text import Tokenizer
+from loopserve.text.grammar import GrammarCompiler, Thinking, thinking_after
 
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
@@ -33,6 +34,7 @@ class InputProcessor:
     def __init__(self, model: ModelInfo, max_model_len: int | None) -> None:
         self._model, self._capacity, self._eos, self._tokenizer = model, model.capacity, model.eos, model.tokenizer
         self._context = max_model_len or model.shape.max_positions
+        self._compiler = self._tokenizer and GrammarCompiler(self._tokenizer, model.shape.vocab_size, self._ends(True))
 
     def process(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         if not isinstance(request_id, str):
@@ -73,7 +75,26 @@ class InputProcessor:
         loop_settings.check_output_size(group, self._model.shape)
         if len(forced) and self._model.raw_logprobs:
             loop_settings.replay_if_depths_are_known(group)
-        return Request(request_id, text, tokens, group, self._tokenizer)
+        if params.structured_outputs is not None:
+            group = ConstrainedGroup(**vars(group) | {"is_constrained": True}, thinking=self._thinking(fields, tokens))
+        return self.build(request_id, text, tokens, group)
+
+    def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
+        """The request for a group that has been checked, here or in another process. This compiles its grammar."""
+        grammar = None
+        if isinstance(group, ConstrainedGroup) and self._compiler and group.params.structured_outputs:
+            grammar = self._compiler.compile(group.params.structured_outputs, group.thinking)
+        return Request(request_id, text, tokens, group, self._tokenizer, grammar)
+
+    def _thinking(self, fields: Mapping[str, Any], tokens: list[int]) -> Thinking:
+        tokenizer = self._needs_tokenizer("structured_outputs")
+        if "completion" in fields:
+            raise InvalidRequestError("structured_outputs cannot apply to scoring, where the tokens are given")
+        template = fields.get("chat_template")
+        may_think = tokenizer.knows_thinking if template is None else "think>" in template
+        may_think &= (fields.get("chat_template_kwargs") or {}).get("enable_thinking") is not False
+        starts_reply = "messages" in fields and not fields.get("continue_final_message")
+        return thinking_after(tokenizer, tokens, starts_reply, may_think)
 
     def _resolve(self, params: SamplingParams) -> None:
         """Fit the request's copy of its settings to the model, so that the device can read them as they are."""
@@ -171,10 +192,13 @@ class InputProcessor:
         if params.stop:
             self._needs_tokenizer("stop")
         tokens = frozenset(self._token_ids("stop_token_ids", list(params.stop_token_ids or ())))
-        if params.ignore_eos:
-            return tokens
+        if params.structured_outputs is not None:  # a complete answer allows only these
+            return tokens | self._ends(chat=True)
+        return tokens if params.ignore_eos else tokens | self._ends(chat)
+
+    def _ends(self, chat: bool) -> frozenset[int]:
         ends = self._eos | self._tokenizer.end_of_turn_ids if chat and self._tokenizer else self._eos
-        return tokens | {token for token in ends if token < self._model.shape.vocab_size}
+        return frozenset(token for token in ends if token < self._model.shape.vocab_size)
 
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:

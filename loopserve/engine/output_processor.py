@@ -13,6 +13,7 @@ from loopserve.text import Tokenizer
 from loopserve.worker.pinned import TickResults
 
 NOT_FINITE = "the model's logits are not finite: its weights hold NaN or infinity, or overflow this dtype"
+NO_TOKEN_LEFT = "structured_outputs allows no token here that allowed_token_ids and min_tokens also allow"
 
 
 def process_outputs(
@@ -44,6 +45,10 @@ def process_outputs(
         if place < 0:
             raw = _raw_logprobs(results, index, group.params.prompt_logprobs or 0)
             sample.request.prompt_logprobs[len(group.prompt) + place] = build_logprobs(raw, tokenizer)
+            continue
+        if sample.matcher is not None and not sample.matcher.allows(token):
+            sample.finish("error", NO_TOKEN_LEFT)
+            yield sample
             continue
         top = None if group.params.logprobs is None else _raw_logprobs(results, index, group.params.logprobs)
         if sample.data.loop_outputs is not None:

@@ -12,6 +12,7 @@ from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, R
 from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
+from loopserve.text.grammar import Grammar, Matcher, Thinking
 
 POOL_IS_FULL = "the KV pool holds no longer sample: raise kv_cache_memory_bytes, or set max_tokens"
 
@@ -24,10 +25,19 @@ def noise_key(seed: int, index: int) -> int:
 
 
 @dataclass(eq=False, kw_only=True)
+class ConstrainedGroup(SequenceGroup):
+    """With all that a replica needs to compile the request's grammar."""
+
+    is_constrained: bool = True
+    thinking: Thinking
+
+
+@dataclass(eq=False, kw_only=True)
 class Sample(Sequence):
     owner: "weakref.ref[Request]" = field(repr=False)
     """Weak, so that a finished request is freed at once, and not by a full garbage collection that stalls the GPU."""
     stream: TextStream | None
+    matcher: Matcher | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     reported: Cursor = field(default_factory=Cursor)
@@ -69,7 +79,7 @@ class Sample(Sequence):
             if self.stream.stop_reason is not None and reason not in ("abort", "error"):
                 reason, detail = "stop", self.stream.stop_reason
                 self.data.pieces[-1] += detail if self.group.params.include_stop_str_in_output else ""
-        self.finish_reason, self.stop_reason = reason, detail
+        self.finish_reason, self.stop_reason, self.matcher = reason, detail, None
         self.request.unfinished -= 1
 
 
@@ -77,7 +87,13 @@ class Request:
     """A prompt and its `n` samples."""
 
     def __init__(
-        self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup, tokenizer: Tokenizer | None
+        self,
+        request_id: str,
+        text: str | None,
+        tokens: list[int],
+        group: SequenceGroup,
+        tokenizer: Tokenizer | None,
+        grammar: Grammar | None = None,
     ) -> None:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
@@ -99,6 +115,7 @@ class Request:
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 owner=weakref.ref(self),
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
+                matcher=None if grammar is None else Matcher(grammar),
             )
             for index in range(params.n)
         ]

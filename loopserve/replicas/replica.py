@@ -45,8 +45,8 @@ class Replica:
         for serial in order.aborts:
             self._forget(serial)
         for serial, (group, wanted) in order.groups.items():
-            self._requests[serial] = request = Request(
-                str(serial), None, group.prompt.tolist(), group, engine.tokenizer
+            self._requests[serial] = request = engine.input_processor.build(
+                str(serial), None, group.prompt.tolist(), group
             )
             self._unsent[serial] = wanted
             engine.submit(request)

@@ -104,6 +104,24 @@ class Tokenizer:
         """One token as it reads inside a text, special or not. Part of a character shows as U+FFFD."""
         return self.token_bytes(token_id).decode(errors="replace")
 
+    def token_id(self, text: str) -> int | None:
+        """The token that the vocabulary spells this way."""
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
+    @property
+    def vocab_size(self) -> int:
+        return int(max(self._backend.get_vocab().values(), default=-1)) + 1
+
+    @property
+    def knows_thinking(self) -> bool:
+        """Whether the chat template writes or reads `<think>` tags."""
+        return any(map(self._template.spells, _ALWAYS_SHOWN))
+
+    def to_json(self) -> str:
+        """As in tokenizer.json."""
+        return str(self._backend.to_str())
+
     def token_bytes(self, token_id: int) -> bytes:
         return self._all_pieces[token_id]
 

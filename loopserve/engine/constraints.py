@@ -1,0 +1,127 @@
+"""Keeps each constrained sample's token mask on its way to the device.
+
+Threads compute the masks, and only the engine's thread publishes them. A row waits on the device until its mask is
+there, so timing changes no result.
+"""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import cast
+
+from loopserve.engine.request import Sample
+from loopserve.scheduler.scheduler import Scheduler
+from loopserve.scheduler.sequence import ScheduledTick
+from loopserve.text.grammar import Matcher
+from loopserve.worker.worker import Worker
+
+WAIT_SECONDS = 0.001  # for a tick's masks, while the device works on the ticks that are queued
+IDLE_SECONDS = 0.02  # for any mask, when no row can go on without one
+SLOW_SECONDS = 0.003  # a grammar whose masks take this long on average goes to the slow lane
+_FAST_THREADS, _SLOW_THREADS = 16, 2  # a thread starts only if all others are busy
+
+
+class _Lane:
+    """A queue of samples that have a new token. One job drains it, since a future for each would cost too much."""
+
+    def __init__(self, threads: int, done: deque[Sample], progress: threading.Event) -> None:
+        self.queue: deque[Sample] = deque()
+        self._pool = ThreadPoolExecutor(threads, "loopserve grammar")
+        self._threads, self._done, self._progress = threads, done, progress
+        self._jobs: list[Future[None]] = []
+
+    def start(self) -> Future[None] | None:
+        """Start another job if samples wait. So they do not wait for a job that is stuck in one grammar."""
+        if not self.queue:
+            return None
+        self._jobs = [job for job in self._jobs if not job.done()]
+        if len(self._jobs) >= self._threads:
+            return None
+        self._jobs.append(self._pool.submit(self._drain))
+        return self._jobs[-1]
+
+    def close(self) -> None:
+        self.queue.clear()
+        self._pool.shutdown()
+
+    def _drain(self) -> None:
+        with suppress(IndexError):  # the queue is empty
+            while True:
+                sample = self.queue.popleft()
+                if (matcher := sample.matcher) is not None:  # a sample that has finished has none
+                    _advance(matcher, sample.data.token_ids[-1])
+                self._done.append(sample)
+                if not self._progress.is_set():
+                    self._progress.set()
+
+
+def _advance(matcher: Matcher, token: int) -> None:
+    start, grammar = time.perf_counter(), matcher.grammar
+    try:
+        matcher.advance(token)
+    except BaseException as error:  # a panic in Rust is no Exception
+        matcher.error = repr(error)
+    grammar.seconds_per_token += (time.perf_counter() - start - grammar.seconds_per_token) / 8
+
+
+class ConstraintManager:
+    def __init__(self, worker: Worker, scheduler: Scheduler) -> None:
+        self._worker, self._scheduler = worker, scheduler
+        self._words = -(-worker.model.shape.vocab_size // 32)
+        self.pending: set[Sample] = set()
+        """The samples whose next mask has not been taken from the threads."""
+        self._done: deque[Sample] = deque()
+        self._progress = threading.Event()
+        self._fast = _Lane(_FAST_THREADS, self._done, self._progress)
+        self._slow = _Lane(_SLOW_THREADS, self._done, self._progress)
+
+    def admit(self, tick: ScheduledTick) -> None:
+        """Before the tick is launched, since a slot still has the mask of its previous owner."""
+        for new in tick.admitted:
+            if new.group.is_constrained and (running := tick.by_slot[new.slot]) is not None:
+                if running.sequence in self.pending:
+                    self._worker.runner.masks.withdraw(new.slot)
+                else:
+                    self._publish(new.slot, cast(Sample, running.sequence))
+
+    def add(self, sample: Sample) -> None:
+        """It has a new token, and goes on."""
+        self.pending.add(sample)
+        is_slow = cast(Matcher, sample.matcher).grammar.seconds_per_token > SLOW_SECONDS
+        (self._slow if is_slow else self._fast).queue.append(sample)
+
+    def compute(self) -> None:
+        """Set the threads to work, and give them a moment."""
+        self._progress.clear()
+        self._slow.start()
+        if (job := self._fast.start()) is not None:
+            wait([job], WAIT_SECONDS)
+        if not self._done and self.pending.issuperset(self._scheduler.running):
+            self._progress.wait(IDLE_SECONDS)
+
+    def publish(self) -> list[Sample]:
+        """Hand over the masks that are ready. Returns the samples whose matcher has failed, which it has finished."""
+        failed, slots = [], self._scheduler.running
+        for _ in range(len(self._done)):
+            sample = self._done.popleft()
+            self.pending.remove(sample)
+            if sample.finish_reason is not None:
+                continue
+            if (error := cast(Matcher, sample.matcher).error) is not None:
+                sample.finish("error", f"the constraint of structured_outputs has failed: {error}")
+                failed.append(sample)
+            elif (running := slots.get(sample)) is not None:
+                self._publish(running.slot, sample)
+        return failed
+
+    def close(self) -> None:
+        self._fast.close()
+        self._slow.close()
+        self._done.clear()
+        self.pending.clear()
+
+    def _publish(self, slot: int, sample: Sample) -> None:
+        position = len(sample.group.prompt) - 1 + sample.generated
+        self._worker.runner.masks.publish(slot, position, cast(Matcher, sample.matcher).words(self._words))

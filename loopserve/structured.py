@@ -1,0 +1,85 @@
+"""The forms that `SamplingParams.structured_outputs` may take, and their check. The engine compiles the result."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from loopserve.checks import Checker
+from loopserve.errors import InvalidRequestError
+
+MAX_CONSTRAINT_CHARS = 2**19
+KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_WHITESPACE = ("whitespace_pattern", "disable_any_whitespace")
+_NO_EFFECT = ("backend", "disable_fallback")  # there is one backend, and no fallback
+
+_check = Checker(InvalidRequestError)
+
+
+class StructuredOutputsParams(TypedDict, total=False):
+    """Exactly one of the first five."""
+
+    json: Any
+    """A JSON Schema: a mapping, its text, or a pydantic model class."""
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    whitespace_pattern: str | None
+    disable_any_whitespace: bool
+
+
+def checked(value: object) -> dict[str, Any]:
+    """A copy in plain JSON types, with only the keys that are set."""
+    if not isinstance(value, Mapping):
+        raise _check.refuse("structured_outputs", f"a mapping with one of the keys {', '.join(KINDS)}", value)
+    given = {key: own for key, own in value.items() if own is not None and own is not False and key not in _NO_EFFECT}
+    if unknown := [key for key in given if key not in (*KINDS, *_WHITESPACE)]:
+        raise _check.refuse("each key of structured_outputs", f"one of {', '.join(KINDS + _WHITESPACE)}", unknown[0])
+    if len(kinds := [key for key in KINDS if key in given]) != 1:
+        raise InvalidRequestError(
+            f"structured_outputs needs exactly one of {', '.join(KINDS)}; got {' and '.join(kinds) or 'none'}"
+        )
+    if len(given) > (2 if kinds[0].startswith("json") else 1):
+        raise InvalidRequestError(f"structured_outputs takes one of {' and '.join(_WHITESPACE)}, and only for JSON")
+    return {key: _CHECKS.get(key, _text)(f"structured_outputs.{key}", own) for key, own in given.items()}
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _check.refuse(name, "a string", value)
+    if len(value) > MAX_CONSTRAINT_CHARS:
+        raise InvalidRequestError(f"{name} has {len(value)} characters, and the limit is {MAX_CONSTRAINT_CHARS}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} is not valid Unicode: it has a lone surrogate") from None
+    return value
+
+
+def _choices(name: str, value: object) -> list[str]:
+    choices = _check.items(name, value, MAX_CONSTRAINT_CHARS)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise _check.refuse(name, "a list of at least one string", value)
+    _text(name, "".join(choices))
+    return choices
+
+
+def _schema(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        schema = json.loads(_text(name, value).removeprefix("\ufeff")) if isinstance(value, str) else value
+        if not isinstance(schema, Mapping):
+            raise _check.refuse(name, "a JSON Schema: an object, its text or a pydantic model class", value)
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        copy: dict[str, Any] = json.loads(_text(name, text))
+    except InvalidRequestError:
+        raise
+    except RecursionError:
+        raise InvalidRequestError(f"{name} is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
+    return copy
+
+
+_CHECKS = {"json": _schema, "choice": _choices, "json_object": _check.flag, "disable_any_whitespace": _check.flag}
