@@ -73,7 +73,7 @@ def evaluate(
     resume: Annotated[bool, _option("--resume", help="Go on with an unfinished run.")] = False,
     match: Annotated[
         str | None,
-        _option(metavar="NAME", help="exact, number or pattern. Default: number if all answers are numbers."),
+        _option(metavar="NAME", help="exact, number or pattern. Default: number if most answers are numbers."),
     ] = None,
     pattern: Annotated[
         str | None, _option(metavar="REGEX", help="The answer is this pattern's last match, or the group in it.")

@@ -149,7 +149,8 @@ def _cells(summary: Record) -> dict[str, str]:
         "Tokens/s": "-" if speed is None else f"{speed:,.0f}",
     }
     if summary["changed"] is not None:
-        moves = f" (+{summary['became_right']:,} -{summary['became_wrong']:,})" if summary["changed"] else ""
+        gained, lost = summary["became_right"], summary["became_wrong"]
+        moves = f" (+{gained:,} -{lost:,})" if gained or lost else ""
         cells |= {"Changed": f"{summary['changed']:,}{moves}", "Cut off": f"{summary['truncated']:,}"}
     return cells
 

@@ -13,7 +13,7 @@ from loopserve.checks import Checker
 from loopserve.cli.job import Job, Task
 from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
 from loopserve.cli.result_formats import carried_fields
-from loopserve.cli.terminal import InputError, note
+from loopserve.cli.terminal import InputError, count, note
 from loopserve.errors import InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher, looks_numeric
 from loopserve.evaluation.samples import Query, scoring_query
@@ -33,6 +33,8 @@ _RECORD_FIELDS = {
     *("answer", "text", "extracted", "correct", "changed", "mean_loops", "finish_reason", "error", "token_ids"),
     *("exit_depths", "tokens", "logprob", "perplexity", "likeliest_tokens"),
 }
+_MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_NO_VALUE = re.compile(r"nan|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # what pandas and spreadsheets write for one
 _Item = TypeVar("_Item")
 
 
@@ -64,14 +66,14 @@ class RowSource:
         return [_questions(llm.engine, job, deepest, self._column, self._matcher)]
 
 
-def demo_entries(count: int) -> list[PromptEntry]:
-    Checker(InputError).integer("--limit", count, 1, _MOST_DEMO_SUMS)
-    sums = enumerate(evaluation_sums(count), 1)
+def demo_entries(limit: int) -> list[PromptEntry]:
+    Checker(InputError).integer("--limit", limit, 1, _MOST_DEMO_SUMS)
+    sums = enumerate(evaluation_sums(limit), 1)
     return [PromptEntry(f"sum {number}", prompt, answer=answer) for number, (prompt, answer) in sums]
 
 
 def _choose_matcher(mode: str, pattern: str | None, entries: Sequence[PromptEntry]) -> Matcher:
-    """`auto` compares by number if all the answers are numbers."""
+    """Where most answers are text, `auto` compares the numbers among them exactly too."""
     mode = Checker(InputError).choice("--match", mode.lower(), MODES)
     if pattern is not None:
         if mode not in ("auto", "pattern"):
@@ -88,12 +90,16 @@ def _choose_matcher(mode: str, pattern: str | None, entries: Sequence[PromptEntr
         return Matcher(mode)
     answers = [(entry, answer) for entry in entries if entry.error is None for answer in _answers(entry) or ()]
     others = [(entry, answer) for entry, answer in answers if not looks_numeric(answer)]
-    if others and 2 * len(others) <= len(answers):
-        entry, answer = others[0]
-        note(
-            f"{entry.origin}: {reprlib.repr(answer)} is not a number, so all answers are compared exactly. See --match."
-        )
-    return Matcher("exact" if others else "number")
+    if 2 * len(others) > len(answers):
+        return Matcher("exact")
+    if others:
+        (entry, answer), more = others[0], f", like {count(len(others) - 1, 'other')}" if others[1:] else ""
+        note(f"{entry.origin}: {reprlib.repr(answer)} is not a number, so it is compared exactly{more}. See --match.")
+    pointed = [(entry, answer) for entry, answer in answers if re.fullmatch(r"-?\d+\.\d+", answer)]
+    if pointed and all(_MAYBE_GROUPED.fullmatch(answer) for _, answer in pointed):
+        entry, answer = pointed[0]
+        note(f"{entry.origin}: {answer} is read with a decimal point. If that marks thousands, take it out.")
+    return Matcher("auto")
 
 
 def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher) -> list[PromptEntry]:
@@ -112,9 +118,9 @@ def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher
 def _questions(engine: "EngineProtocol", job: Job, deepest: Setting, column: str, matcher: Matcher) -> Questions:
     def question(task: Task) -> Question:
         engine.check_request(task.prompt, deepest.apply(task.params))
-        return Question(Query(task.prompt, task.params), _expected(task.entry, column, matcher), _record(task))
+        return Question(Query(task.prompt, task.params), *_expected(task.entry, column, matcher), _record(task))
 
-    return Questions(_each_row(job, engine, question), matcher)
+    return Questions(_each_row(job, engine, question))
 
 
 def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: bool) -> Texts:
@@ -176,12 +182,15 @@ def _answers(entry: PromptEntry) -> list[str] | None:
     return [answer for answer in spelt if answer.strip()]
 
 
-def _expected(entry: PromptEntry, column: str, matcher: Matcher) -> list[str]:
+def _expected(entry: PromptEntry, column: str, matcher: Matcher) -> tuple[Matcher, list[str]]:
     if (answers := _answers(entry)) is None:
         raise InputError(f"{column} must be text, a number or a list of those, got {reprlib.repr(entry.answer)}")
     if not answers:
         raise InputError(f"{column} is missing or empty")
-    return [matcher.expected(answer) for answer in answers]
+    if matcher.mode == "auto" and _NO_VALUE.fullmatch(answers[0]):
+        raise InputError(f"{column} is {answers[0]!r}, which stands for a missing number")
+    own = matcher.resolve(answers)
+    return own, [own.expected(answer) for answer in answers]
 
 
 def _record(task: Task) -> Record:

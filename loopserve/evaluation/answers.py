@@ -3,6 +3,7 @@
 import re
 import reprlib
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
 
@@ -26,11 +27,13 @@ _EXACT = Context(prec=1000)
 
 def last_number(text: str) -> str | None:
     """The number of the first line such as `#### 12`, or else the last one. Equal numbers get equal text."""
+    text = _ascii_digits(text)
     found = _MARKED.search(text) or next(reversed(list(_NUMBER.finditer(text))), None)
     return None if found is None else _plain(found)
 
 
 def looks_numeric(answer: str) -> bool:
+    answer = _ascii_digits(answer)
     return bool(_whole_number(answer) or _MARKED.search(answer) or _UNCLEAR_NUMBER.fullmatch(answer.strip()))
 
 
@@ -40,6 +43,12 @@ class Matcher:
 
     mode: str
     pattern: re.Pattern[str] | None = None
+
+    def resolve(self, answers: Sequence[str]) -> "Matcher":
+        """The matcher for one question. `auto` compares by number if its answers are numbers."""
+        if self.mode != "auto":
+            return self
+        return Matcher("number" if all(map(looks_numeric, answers)) else "exact")
 
     def extract(self, text: str) -> str | None:
         """None if the text holds no answer."""
@@ -70,9 +79,14 @@ class Matcher:
 
 
 def _whole_number(text: str) -> str | None:
-    text = text.strip()
+    text = _ascii_digits(text.strip())
     found = _ONLY_NUMBER.fullmatch(text.replace(" ", "") if _GROUPED_BY_SPACES.fullmatch(text) else text)
     return None if found is None else _plain(found)
+
+
+def _ascii_digits(text: str) -> str:
+    """Digits of other scripts, and the full-width point and minus."""
+    return re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text).translate({0xFF0E: ".", 0xFF0D: "-"})
 
 
 def _plain(found: re.Match[str]) -> str:

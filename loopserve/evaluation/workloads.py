@@ -39,6 +39,7 @@ class Workload(Protocol):
 
 class Question(NamedTuple):
     query: Query
+    matcher: Matcher
     expected: Sequence[str]
     """Any of these is right. They are in the form that `Matcher.expected` gives."""
     record: Record
@@ -48,17 +49,17 @@ class Question(NamedTuple):
 @dataclass(frozen=True)
 class Questions:
     questions: Sequence[Question]
-    matcher: Matcher
     task: None = None
 
     def describe(self) -> str:
-        how = {"exact": "exactly", "number": "by last number", "pattern": "by the pattern"}[self.matcher.mode]
+        words = {"exact": "exactly", "number": "by last number", "pattern": "by the pattern"}
+        how = " or ".join(sorted({words[question.matcher.mode] for question in self.questions}))
         return f"{len(self.questions):,} prompt{'' if len(self.questions) == 1 else 's'}, with answers compared {how}"
 
     def grade(self, setting: Setting, run: Run) -> Grade:
         queries = [
             Query(prompt, setting.apply(_seeded(params, at)))
-            for at, ((prompt, params), _, _) in enumerate(self.questions)
+            for at, ((prompt, params), *_) in enumerate(self.questions)
         ]
         graded = [
             [self._record(question, index, sample) for index, sample in enumerate(samples)]
@@ -72,7 +73,7 @@ class Questions:
         return Grade("accuracy", accuracy, wilson_interval(right, totals), accuracy, records, extra)
 
     def _record(self, question: Question, index: int, sample: Sample) -> Record:
-        extracted = self.matcher.extract(sample.text)
+        extracted = question.matcher.extract(sample.text)
         return question.record | {
             "sample_index": index,
             "text": sample.text,

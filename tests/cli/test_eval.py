@@ -105,7 +105,19 @@ def test_without_arguments_it_sweeps_the_demo_and_can_plot_it(run, tmp_path, mon
     monkeypatch.setattr(
         "loopserve.cli.eval_report.draw", lambda *given: figures.append(plot.draw(*given)) or figures[0]
     )
-    result = run("eval", "--limit", 2, "--max-num-seqs", 2, "--plot", tmp_path / "plot.png", "--output", "-")
+    result = run(
+        "eval",
+        "--limit",
+        2,
+        "--kv-cache-memory-bytes",
+        "8MB",
+        "--max-num-seqs",
+        2,
+        "--plot",
+        tmp_path / "plot.png",
+        "--output",
+        "-",
+    )
     found = [json.loads(line) for line in result.out.splitlines()]
     assert [line["setting"] for line in found] == [
         *("1 loop", "2 loops", "3 loops", "gate 0.2", "gate 0.5", "gate 0.8", "full depth")
@@ -161,12 +173,19 @@ def test_every_batch_format_can_hold_answers(evaluate, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("flags", "right"),
-    [((), 1), (("--match", "exact"), 1), (("--match", "number"), 2), (("--pattern", r"^(\d+)-"), 0), (("--chat",), 1)],
+    [((), 2), (("--match", "exact"), 1), (("--match", "number"), 2), (("--pattern", r"^(\d+)-"), 0), (("--chat",), 2)],
 )
 def test_the_way_to_compare_can_be_chosen(evaluate, sums, flags, right):
     sums.write_text("sum,gold\n96+149-30=,215\n1+2+3=,3+3=6\n")
     (line,) = evaluate("--prompt-column", "sum", "--answer-column", "Gold", "--max-loops", 4, *flags)[1]
     assert line["correct"] == right
+
+
+def test_a_doubtful_answer_gets_a_note_and_leaves_the_others_as_they_are(evaluate, sums):
+    sums.write_text("prompt;answer\n1+2+3=;6\n731+708=;1.439\n1+1=;two\n")
+    result, (line,) = evaluate("--max-loops", 4)
+    assert line["correct"] == 1
+    assert "line 3: 1.439 is read with a decimal point" in result.err and "line 4: 'two' is not a number" in result.err
 
 
 def test_several_samples_are_repeatable_and_csv_keeps_text_as_text(evaluate, sums, tmp_path):
@@ -187,6 +206,7 @@ def test_several_samples_are_repeatable_and_csv_keeps_text_as_text(evaluate, sum
         ("prompt,gold\n1+1=,2\n", (), "no column named 'answer'"),
         ("prompt,answer\n1+1=,2\n1+2=,\n", (), "line 3: answer is missing or empty"),
         ("prompt;answer\n1+1=;2,5\n", (), "line 2: the answer '2,5' is not a number"),
+        ("prompt,answer\n1+1=,2\n1+2=,#DIV/0!\n", (), "line 3: answer is '#DIV/0!'"),
         ("prompt,answer,Answer\n1+1=,2,3\n", (), "more than one field is named 'answer'"),
         ("1+1=\n", ("--input-format", "text"), "have no answers"),
         ('prompt,answer,sampling_params\n1+1=,2,"{""max_loops"": 2}"\n', (), "line 2: the sweep sets the loops"),
@@ -253,18 +273,19 @@ SWEEP = (
     "--max-tokens",
     3,
 )
-KILL_AFTER_SEVEN = """
+KILL_AFTER_TWO = """
 import os, signal, sys
 from loopserve.cli import journal, main
 
 add, count = journal.Journal.add, iter(range(1, 99))
-journal.Journal.add = lambda *given: (add(*given), next(count) == 7 and os.kill(os.getpid(), signal.SIGKILL))
+journal.Journal.add = lambda *given: (add(*given), next(count) == 2 and os.kill(os.getpid(), signal.SIGKILL))
 main(sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
-def test_a_resumed_run_does_only_the_rest_and_ends_like_an_unbroken_one(evaluate, sums, tmp_path, monkeypatch, how):
+def test_after_ctrl_c_and_kill_9_a_run_does_only_the_rest_and_ends_like_an_unbroken_one(
+    evaluate, sums, tmp_path, monkeypatch
+):
     output, samples = tmp_path / "out.jsonl", tmp_path / "samples.jsonl"
     evaluate(*SWEEP)
     whole, rows, add = (untimed(output), samples.read_bytes()), [], eval_runner.Journal.add
@@ -272,18 +293,15 @@ def test_a_resumed_run_does_only_the_rest_and_ends_like_an_unbroken_one(evaluate
     def counted(journal, row):
         add(journal, row)
         rows.append(row.row)
-        if how == "Ctrl-C" and len(rows) == 7:
+        if len(rows) == 7:
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(eval_runner.Journal, "add", counted)
-    if how == "Ctrl-C":
-        result, found = evaluate(*SWEEP, status=130)
-        assert "full depth" in result.out and "add --resume" in result.err and len(found) == 1
-    else:
-        flags = ["eval", "--device", "cpu", "-i", sums, "-o", output, *SWEEP]
-        killed = subprocess.run([sys.executable, "-c", KILL_AFTER_SEVEN, *map(str, flags)], capture_output=True)
-        assert killed.returncode == -signal.SIGKILL, killed.stderr
-        rows += range(7)
+    result, found = evaluate(*SWEEP, status=130)
+    assert "full depth" in result.out and "add --resume" in result.err and len(found) == 1
+    flags = ["eval", "--device", "cpu", "-i", sums, "-o", output, "--kv-cache-memory-bytes", "8MB", *SWEEP, "--resume"]
+    killed = subprocess.run([sys.executable, "-c", KILL_AFTER_TWO, *map(str, flags)], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
 
     for flags, cause in (("--exit-threshold", 0.8), "--exit-threshold"), (("--match", "exact"), "--match"):
         assert f"{cause} changed" in evaluate(*SWEEP, "--resume", *flags, status=1)[0].err
@@ -291,7 +309,7 @@ def test_a_resumed_run_does_only_the_rest_and_ends_like_an_unbroken_one(evaluate
     assert "the answers changed" in evaluate(*SWEEP, "--resume", "--input", other, status=1)[0].err
 
     resumed, _ = evaluate(*SWEEP, "--resume")
-    assert rows[:-1] == list(range(15))
+    assert rows[:-1] == [*range(7), *range(9, 15)]
     assert (untimed(output), samples.read_bytes()) == whole
 
     monkeypatch.setattr(Engine, "__init__", None)

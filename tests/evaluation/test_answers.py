@@ -30,6 +30,7 @@ from loopserve.evaluation.settings import Setting, plan_sweep
         ("18.00 dollars", "18"),
         ("-0.0", "0"),
         ("007", "7"),
+        ("\uff14\uff16\uff0e\uff15 m\u00b2", "46.5"),
         ("1.5e3", "1500"),
         ("123456789012345678901234567890123", "123456789012345678901234567890123"),
         ("3 + 9\n#### 12\n\nQuestion: 5 pears\n#### 6", "12"),

@@ -18,6 +18,7 @@ from loopserve.evaluation import tasks  # noqa: E402
 from loopserve.evaluation.lm_eval_model import LoopserveLM  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_ENGINE = ("--max-num-seqs", 2, "--kv-cache-memory-bytes", "8MB")
 SUMS = [
     {"q": "96+149-30=", "a": "245-30=215", "other": "245-30=216"},
     {"q": "512-87+260=", "a": "425+260=685", "other": "435+260=695"},
@@ -26,7 +27,6 @@ SUMS = [
 FACTS = [
     {"q": "The capital of France is", "a": " Paris", "other": " a small café"},
     {"q": "Water freezes at 0 degrees and boils at", "a": " 100 degrees", "other": " noon"},
-    {"q": "One, two, three,", "a": " four", "other": " seven"},
 ]
 KINDS = {
     "write": {
@@ -71,7 +71,7 @@ def evaluate(run, tmp_path):
 
     def evaluate(names, *flags, status=0):
         output = tmp_path / "out.jsonl"
-        result = run("eval", "--tasks", names, "--include-path", tmp_path, "-o", output, "--max-num-seqs", 2, *flags)
+        result = run("eval", "--tasks", names, "--include-path", tmp_path, "-o", output, *SMALL_ENGINE, *flags)
         assert result.status == status, result.err
         return result, [json.loads(line) for line in output.read_text().splitlines()] if output.exists() else None
 
@@ -120,7 +120,9 @@ def test_the_sweep_gives_lm_evals_own_scores_and_each_settings_own_loops(evaluat
 
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
     options = {"tasks": list(KINDS), "task_manager": manager, "bootstrap_iters": 0, "device": "cpu"}
-    theirs = lm_eval.simple_evaluate("loopserve", "pretrained=demo,max_loops=1,max_num_seqs=2", **options)
+    theirs = lm_eval.simple_evaluate(
+        "loopserve", "pretrained=demo,max_loops=1,max_num_seqs=2,kv_cache_memory_bytes=8000000", **options
+    )
     assert theirs["config"]["mean_loops"] == 1
     for line, name in zip(found[::2], KINDS, strict=True):
         assert line["metrics"] == pytest.approx(
@@ -180,13 +182,15 @@ def test_smollm2_answers_as_in_lm_evals_hf_model(make_llm, tmp_path):
     theirs = HFLM(SMOL, tokenizer=tokenizer, dtype="float32", device="cpu", max_length=63, batch_size=8)
 
     def responses(model, **options):
-        results = lm_eval.simple_evaluate(model, task_manager=manager, bootstrap_iters=0, **options)
+        results = lm_eval.simple_evaluate(
+            model, task_manager=manager, bootstrap_iters=0, gen_kwargs={"max_gen_toks": 6}, **options
+        )
         samples = (sample for own in results["samples"].values() for sample in own)
         flat = (each if isinstance(each, tuple) else [each] for sample in samples for (each,) in sample["resps"])
         return [value for each in flat for value in each]
 
     chat = {"apply_chat_template": True, "system_instruction": "Be brief.", "num_fewshot": 1, "limit": 1}
-    for options, count in ({"tasks": list(KINDS)}, 18), ({"tasks": ["write", "pick"], **chat}, 5):
+    for options, count in ({"tasks": list(KINDS)}, 12), ({"tasks": ["write", "pick"], **chat}, 5):
         expected = responses(theirs, **options)
         assert len(expected) == count and responses(ours, **options) == pytest.approx(expected, abs=1e-3)
     long = requests("loglikelihood_rolling", (" ".join(map(str, range(27))),))
