@@ -53,15 +53,17 @@ def _softmax_over(
         written = (position < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
         score = tl.dot(query, tl.trans(tl.load(keys + at, written, 0).to(query.dtype)), input_precision="ieee")
         if scales is not None:
-            own_scales = scales + record * (RECORD // 4) + 2 * kv_head
-            score *= tl.load(own_scales, position < end, 0.0)[None, :]
+            # Loaded one by one, they would take the layout of the scores, in which 32 threads copy each of them.
+            pairs = scales + record[:, None] * (RECORD // 4) + 2 * kv_head + tl.arange(0, 2)[None, :]
+            key_scale, value_scale = tl.split(tl.load(pairs, (position < end)[:, None], 0.0))
+            score *= key_scale[None, :]
         score = tl.where(position[None, :] < limit, score * (1.4426950408889634 * SCALE), -float("inf"))
         new_max = tl.maximum(row_max, tl.max(score, 1))
         weight, decay = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
         total = total * decay + tl.sum(weight, 1)
         value = tl.load(values + at, written, 0).to(query.dtype)
         if scales is not None:  # the factor keeps small weights within float16's range
-            weight *= 64 * tl.load(own_scales + 1, position < end, 0.0)[None, :]
+            weight *= (64 * value_scale)[None, :]
         acc = tl.dot(weight.to(value.dtype), value, acc * decay[:, None], input_precision="ieee")
         row_max = new_max
     if scales is not None:
