@@ -27,6 +27,13 @@ DTYPES = {
     "auto": "auto",
 }
 
+TOOL_CALL_PARSERS = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), "hermes"),
+    **dict.fromkeys(("qwen3_xml", "qwen3_coder"), "qwen3_xml"),
+    **dict.fromkeys(("llama3_json", "llama4_json", "llama3"), "llama3_json"),
+}
+"""vLLM's and SGLang's names for the three formats of a tool call."""
+
 DRAFT_ROWS = 128  # with more rows in a tick, a draft costs about as much as it can save
 
 _check = Checker(ConfigError)
@@ -137,6 +144,12 @@ class EngineConfig:
     chat_template: str | os.PathLike[str] | None = setting(
         None, "A Jinja template, or its file, in place of the checkpoint's.", "FILE", check=_chat_template
     )
+    tool_call_parser: str | None = setting(
+        None,
+        "How the model writes tool calls: hermes, qwen3_xml or llama3_json. Default: as its chat template does.",
+        "NAME",
+        choices=tuple(TOOL_CALL_PARSERS),
+    )
     generation_config: str = setting(
         "vllm",
         "auto takes default sampling settings from the checkpoint; vllm does not.",
@@ -188,6 +201,7 @@ class EngineOptions(TypedDict, total=False):
     pipeline_parallel_size: int
     rank_timeout: float
     chat_template: str | os.PathLike[str] | None
+    tool_call_parser: str | None
     generation_config: str
 
 

@@ -92,15 +92,16 @@ class LLM:
         lora_request: None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_content_format: str = "auto",
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the checkpoint's chat template.
 
         Control tokens typed in a user's or a tool's message stay text, unless `allow_control_tokens` is set.
+        The three arguments for tools are OpenAI's, and each sample has its `tool_calls`.
         """
         check = Checker(InvalidRequestError)
         check.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
-        if tools is not None and isinstance(chat_template_kwargs, Mapping | None):
-            chat_template_kwargs = {**(chat_template_kwargs or {}), "tools": check.items("tools", tools)}
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -108,6 +109,9 @@ class LLM:
             "chat_template": chat_template,
             "continue_final_message": continue_final_message,
             "allow_control_tokens": allow_control_tokens,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
         }
         prompts = [{"messages": conversation, **options} for conversation in (messages if many else [messages])]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)

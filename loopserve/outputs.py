@@ -1,9 +1,9 @@
 """What the engine gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +38,40 @@ class LoopOutput:
             return False
         own, theirs = self.hidden_state, other.hidden_state
         return own is theirs if own is None or theirs is None else own.equal(theirs)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object that is valid under the tool's schema."""
+
+
+class ToolCallDelta(NamedTuple):
+    """More of the arguments of the reply's call with this number. A call's first delta has its id and name."""
+
+    number: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+    ends: bool = False
+
+
+class ReplyDelta(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[ToolCallDelta]
+
+
+class ReplyParser(Protocol):
+    """Reads one sample's text, piece by piece."""
+
+    calls: list[ToolCall]
+    """Those that are whole."""
+    in_call: bool
+
+    def feed(self, text: str, last: bool) -> ReplyDelta: ...
 
 
 class WeightSpan(TypedDict):
@@ -85,7 +119,10 @@ class CompletionOutput:
         since: Cursor,
         finish_reason: FinishReason | None,
         stop_reason: int | str | None,
+        new_parser: Callable[[int], ReplyParser] | None = None,
     ) -> None:
+        self.new_parser = new_parser
+        """Takes the sample's index. None unless the sample may call tools."""
         self.index = index
         self.finish_reason = finish_reason
         self.stop_reason = stop_reason
@@ -95,6 +132,15 @@ class CompletionOutput:
     @cached_property
     def text(self) -> str:
         return "".join(self.data.pieces[: self.until.pieces])
+
+    @cached_property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls in `text` that are whole. One that `max_tokens` or a stop string has cut is left out."""
+        if self.new_parser is None:
+            return []
+        parser = self.new_parser(self.index)
+        parser.feed(self.text, self.finish_reason is not None)
+        return parser.calls
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -147,6 +193,7 @@ class CompletionOutput:
     def _fields(self) -> dict[str, object]:
         names = "index text token_ids exit_depths token_logprobs logprobs finish_reason stop_reason"
         names += "" if self.data.loop_outputs is None else " loop_outputs"
+        names += "" if self.new_parser is None else " tool_calls"
         return {name: getattr(self, name) for name in names.split()}
 
     def __eq__(self, other: object) -> bool:

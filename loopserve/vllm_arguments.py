@@ -24,6 +24,7 @@ ENGINE_SWITCHES: Table = dict.fromkeys(
         "disable_log_requests",
         "disable_log_stats",
         "disable_uvicorn_access_log",
+        "enable_auto_tool_choice",  # it is on wherever the format of a call is known
         "enable_chunked_prefill",
         "enable_log_requests",
         "enable_prompt_tokens_details",
@@ -31,7 +32,7 @@ ENGINE_SWITCHES: Table = dict.fromkeys(
         "enable_sleep_mode",
         "use_tqdm_on_load",
     )
-) | dict.fromkeys(("enable_auto_tool_choice", "enable_expert_parallel", "enable_lora", "skip_tokenizer_init"), (False,))
+) | dict.fromkeys(("enable_expert_parallel", "enable_lora", "skip_tokenizer_init"), (False,))
 
 ENGINE: Table = {
     **ENGINE_SWITCHES,
@@ -51,7 +52,6 @@ ENGINE: Table = {
     "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf", "slow"),
-    "tool_call_parser": (),
 }
 
 SAMPLING: Table = {

@@ -284,7 +284,8 @@ def _load(executor: Executor) -> ModelInfo:
     with worker.platform.active():
         try:
             template = cast(str | None, worker.config.chat_template)  # the config has read a file already
-            tokenizer = Tokenizer.load(worker.tokenizer_folder, model.assistant_role, template)
+            parser = worker.config.tool_call_parser
+            tokenizer = Tokenizer.load(worker.tokenizer_folder, model.assistant_role, template, parser)
             defaults = sampling_defaults(worker.folder, worker.config.generation_config)
             eos = model.stop_tokens.union(
                 eos_token_ids(worker.folder, worker.hf_config), tokenizer.eos_token_ids if tokenizer else ()

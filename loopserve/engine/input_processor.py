@@ -1,15 +1,16 @@
 """Checks a prompt and its settings against the model and the pool, before any work starts."""
 
+import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from loopserve.checks import Checker
-from loopserve.engine import loop_settings
+from loopserve.engine import loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
 from loopserve.errors import InvalidRequestError
@@ -17,17 +18,20 @@ from loopserve.params import SamplingParams
 from loopserve.plan import NO_RECORDS, SequenceGroup
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler, Thinking, thinking_after
+from loopserve.text.tools import ToolUse
 
+_TOOL_KEYS = {"tools", "tool_choice", "parallel_tool_calls"}
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
     "prompt_token_ids": {"prompt"},  # the text is then only a label
     "messages": {
         *("add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"),
-        *("add_special_tokens", "allow_control_tokens"),
+        *("add_special_tokens", "allow_control_tokens", *_TOOL_KEYS),
     },
 }
 
 _check = Checker(InvalidRequestError)
+_log = logging.getLogger("loopserve.engine")
 
 
 class InputProcessor:
@@ -44,6 +48,48 @@ class InputProcessor:
         # A copy is checked again, in case a field was assigned.
         params = SamplingParams(**self._model.sampling_defaults) if params is None else replace(params)
         fields = _fields(prompt)
+        tools, choice = fields.get("tools"), fields.get("tool_choice")
+        if tools is None and choice is None:
+            return self._process(request_id, fields, params)
+        tools = None if tools is None else _check.items("tools", tools)
+        parallel = _check.flag("parallel_tool_calls", fields.get("parallel_tool_calls", True))
+        try:
+            use = self._needs_tokenizer("tools").tool_use(tools, choice, parallel, fields.get("chat_template"))
+            return self._process_with_tools(request_id, {**fields, "tools": use or tools}, replace(params), use)
+        except InvalidRequestError as error:
+            if choice is not None:
+                raise
+            # Without a choice, whatever a template takes as `tools` is accepted, as it is in vLLM.
+            request = self._process(request_id, {**fields, "tools": tools}, params)
+            _warn_once(f"The tools only go to the chat template, and no calls are read: {error}")
+            return request
+
+    def _process_with_tools(
+        self, request_id: str, fields: Mapping[str, Any], params: SamplingParams, use: ToolUse | None
+    ) -> Request:
+        if use is None or use.choice is None or "completion" in fields:
+            return self._process(request_id, fields, params)
+        own = params.structured_outputs
+        if own is not None and use.may_call and self._compiler:
+            self._compiler.compile(own)  # a fault in it is not the tools'
+        tool_calls.constrain(params, use, self._needs_tokenizer("tools"))
+        text, tokens, group = self._check_all(fields, params)
+        try:
+            request = self.build(request_id, text, tokens, group)
+        except InvalidRequestError as error:
+            if not (use.may_call and self._compiler):
+                raise
+            raise tool_calls.blame(use, own, self._compiler, error) from None
+        if use.may_call:
+            request.reply_form = tool_calls.reply_form(use, text or "", group, answers_in_json=own is not None)
+        return request
+
+    def _process(self, request_id: str, fields: Mapping[str, Any], params: SamplingParams) -> Request:
+        return self.build(request_id, *self._check_all(fields, params))
+
+    def _check_all(
+        self, fields: Mapping[str, Any], params: SamplingParams
+    ) -> tuple[str | None, list[int], SequenceGroup]:
         text, tokens = self._tokenise(fields)
         salt = fields.get("cache_salt")
         if salt is not None and not isinstance(salt, str):
@@ -77,7 +123,7 @@ class InputProcessor:
             loop_settings.replay_if_depths_are_known(group)
         if params.structured_outputs is not None:
             group = ConstrainedGroup(**vars(group) | {"is_constrained": True}, thinking=self._thinking(fields, tokens))
-        return self.build(request_id, text, tokens, group)
+        return text, tokens, group
 
     def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
         """The request for a group that has been checked, here or in another process. This compiles its grammar."""
@@ -123,7 +169,8 @@ class InputProcessor:
         else:
             tokenizer = self._needs_tokenizer("a text prompt")
             if "messages" in fields:
-                options = {name: fields[name] for name in _PROMPT_KEYS["messages"] if name in fields}
+                options = {name: fields[name] for name in _PROMPT_KEYS["messages"] - _TOOL_KEYS if name in fields}
+                options["tools"] = fields.get("tools")
                 check = partial(self._check_length, tokenizer)
                 text, tokens = tokenizer.encode_chat(fields["messages"], check_text=check, **options)
             elif isinstance(text, str):
@@ -199,6 +246,11 @@ class InputProcessor:
     def _ends(self, chat: bool) -> frozenset[int]:
         ends = self._eos | self._tokenizer.end_of_turn_ids if chat and self._tokenizer else self._eos
         return frozenset(token for token in ends if token < self._model.shape.vocab_size)
+
+
+@lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:

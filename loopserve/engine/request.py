@@ -13,6 +13,7 @@ from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
 from loopserve.text.grammar import Grammar, Matcher, Thinking
+from loopserve.text.tool_parser import ReplyForm
 
 POOL_IS_FULL = "the KV pool holds no longer sample: raise kv_cache_memory_bytes, or set max_tokens"
 
@@ -97,6 +98,8 @@ class Request:
     ) -> None:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
+        self.reply_form: ReplyForm | None = None
+        """Set if the samples may call tools."""
         self.serial = 0
         """Its number among the requests that were sent to replicas. Unlike its id, that is never used again."""
         self.prompt_logprobs: dict[int, dict[int, Logprob]] = {}
@@ -125,7 +128,9 @@ class Request:
         outputs = []
         for index, sample in enumerate(self.samples):
             outputs.append(
-                CompletionOutput(index, sample.data, sample.reported, sample.finish_reason, sample.stop_reason)
+                CompletionOutput(
+                    index, sample.data, sample.reported, sample.finish_reason, sample.stop_reason, self.reply_form
+                )
             )
             sample.reported = sample.data.end()
         first = self.samples[0]

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -11,14 +11,17 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loopserve.checks import Checker
+from loopserve.config import TOOL_CALL_PARSERS
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.inputs import ROLES
 from loopserve.jsonfile import read_text
+from loopserve.text import tool_prompts
+from loopserve.text.tool_formats import ToolSupport, tool_support
 
 _MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
@@ -37,8 +40,9 @@ class ChatTemplate:
         named_tokens: Mapping[str, str],
         assistant_role: str,
         source: str | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
-        self._assistant_role = assistant_role
+        self._assistant_role, self._tool_call_parser = assistant_role, tool_call_parser
         self._sources = _read_sources(folder, config) if source is None else {"default": source}
         self._defaults = {"tools": None, "documents": None, **named_tokens}
 
@@ -50,34 +54,70 @@ class ChatTemplate:
         source: str | None = None,
         continue_final_message: bool = False,
         masks: Mapping[int, int] | None = None,
+        tools: Sequence[Any] | None = None,
+        may_call: bool = False,
     ) -> str:
-        """`source` replaces the checkpoint's template. `masks` translates the text of users and tools."""
+        """`source` replaces the checkpoint's template. `masks` translates the text of users and tools.
+
+        With `may_call`, the model is told of the tools even if the template does not read them.
+        """
         plain = _plain_messages(messages, self._assistant_role)
+        extra = {} if extra is None else extra
+        if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+            raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
+        source = self._source(source, has_tools=bool(tools or extra.get("tools")))
+        uses_tools = may_call or tool_prompts.has_calls(plain)
+        support = self.tool_support(source) if uses_tools or tools is not None else None
+        if support is not None and (support.has_format or not support.shows_calls):
+            plain = [tool_prompts.with_parsed_arguments(message) for message in plain]
         if masks:
-            trusted = ("system", "developer", self._assistant_role)
-            plain = [message if message["role"] in trusted else _masked_message(message, masks) for message in plain]
-        if source is not None and not isinstance(source, str):
-            raise _check.refuse("chat_template", "a string", source)
-        if _check.flag("continue_final_message", continue_final_message):
-            if add_generation_prompt:
-                raise InvalidRequestError("continue_final_message needs add_generation_prompt to be false")
-            plain[-1]["content"] += _CUT_HERE
-            text, found, _ = self.render(plain, False, extra, source).rpartition(_CUT_HERE)
-            if not found:
-                raise InvalidRequestError("continue_final_message needs a chat template that shows the last message")
-            return text
+            plain = [self._masked(message, masks) for message in plain]
+            tools = tools and _masked_message({"role": "tool", "tools": tools}, masks)["tools"]
+        if support is not None and uses_tools:
+            plain = tool_prompts.with_history_as_text(plain, support)
+        if support is not None and tools is not None:
+            extra = {**extra, "tools": tools, support.variable or "tools": tools}
+            if may_call and support.variable is None:
+                plain = tool_prompts.with_tools_as_text(plain, tools, support)
+        if not _check.flag("continue_final_message", continue_final_message):
+            return self._run(source, plain, add_generation_prompt, extra)
+        if add_generation_prompt:
+            raise InvalidRequestError("continue_final_message needs add_generation_prompt to be false")
+        plain[-1]["content"] += _CUT_HERE
+        text, found, _ = self._run(source, plain, False, extra).rpartition(_CUT_HERE)
+        if not found:
+            raise InvalidRequestError("continue_final_message needs a chat template that shows the last message")
+        return text
+
+    def tool_support(self, source: str | None = None) -> ToolSupport:
+        return _tool_support(self._source(source, has_tools=True), self._tool_call_parser)
+
+    def _source(self, given: object, has_tools: bool) -> str:
+        if not isinstance(given, str | None):
+            raise _check.refuse("chat_template", "a string", given)
+        source = given or (has_tools and self._sources.get("tool_use")) or self._sources.get("default")
+        if not source:
+            raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
+        return source
+
+    def _masked(self, message: dict[str, Any], masks: Mapping[int, int]) -> dict[str, Any]:
+        """An assistant's calls count as typed text, since their arguments often repeat a user's."""
+        if message["role"] not in ("system", "developer", self._assistant_role):
+            return _masked_message(message, masks)
+        if not message.get("tool_calls"):
+            return message
+        calls = _masked_message({"role": "tool", "tool_calls": message["tool_calls"]}, masks)["tool_calls"]
+        return message | {"tool_calls": calls}
+
+    def _run(
+        self, source: str, plain: list[dict[str, Any]], add_generation_prompt: bool, extra: Mapping[str, Any]
+    ) -> str:
         fixed = {
             "messages": plain,
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
         }
-        extra = {} if extra is None else extra
-        if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
-            raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
         if taken := fixed.keys() & extra.keys():
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}")
-        source = source or (extra.get("tools") and self._sources.get("tool_use")) or self._sources.get("default")
-        if not source:
-            raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
         for message in plain:
             # OpenAI's newer name for the system role. A template that does not know it may drop the message.
             if message["role"] == "developer" and not _DEVELOPER_ROLE.search(source):
@@ -168,6 +208,15 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source, globals=functions)
 
 
+@lru_cache(maxsize=16)
+def _tool_support(source: str, parser: str | None) -> ToolSupport:
+    try:
+        names = frozenset(node.name for node in _compile(source).environment.parse(source).find_all(Name))
+    except jinja2.TemplateSyntaxError as error:
+        raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
+    return tool_support(source, names, parser and TOOL_CALL_PARSERS[parser])
+
+
 def _plain_messages(messages: object, assistant_role: str) -> list[dict[str, Any]]:
     """Copies of the messages, each with one string as its content and the template's name for the assistant.
 
@@ -190,7 +239,12 @@ def _plain_message(name: str, message: object, assistant_role: str) -> dict[str,
         content = "\n".join(_part_text(f"{name}.content[{index}]", part) for index, part in enumerate(content))
     elif not isinstance(content, str):
         raise _check.refuse(f"{name}.content", "a string or a list of text parts", content)
-    return {**message, "role": assistant_role if role == "assistant" else role, "content": content}
+    plain = {**message, "role": assistant_role if role == "assistant" else role, "content": content}
+    # Clients send an earlier turn's reasoning under either name, and templates read either.
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    if role == "assistant" and isinstance(thought, str):
+        plain |= {name: message.get(name) or thought for name in ("reasoning", "reasoning_content")}
+    return plain
 
 
 def _masked_message(message: Mapping[str, Any], masks: Mapping[int, int]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from loopserve.text.control_tokens import ControlTokens
 from loopserve.text.pieces import Pieces, max_token_chars
 from loopserve.text.stream import StopStrings, TextStream
 from loopserve.text.tokenizer_files import read_tokenizer
+from loopserve.text.tools import ToolUse, check_tools
 
 _ALWAYS_SHOWN = ("<think>", "</think>")
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -56,12 +57,18 @@ class Tokenizer:
         self.max_token_chars = max_token_chars(backend)
 
     @classmethod
-    def load(cls, folder: Path, assistant_role: str = "assistant", chat_template: str | None = None) -> Self | None:
+    def load(
+        cls,
+        folder: Path,
+        assistant_role: str = "assistant",
+        chat_template: str | None = None,
+        tool_call_parser: str | None = None,
+    ) -> Self | None:
         """The tokenizer of a checkpoint, or None if it has no vocabulary that can be read."""
         if (found := read_tokenizer(folder)) is None:
             return None
         backend, config, named = found
-        return cls(backend, ChatTemplate(folder, config, named, assistant_role, chat_template), named)
+        return cls(backend, ChatTemplate(folder, config, named, assistant_role, chat_template, tool_call_parser), named)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Every control token in the text counts as one. For messages, use `encode_chat`."""
@@ -136,6 +143,12 @@ class Tokenizer:
         """The prompt for a chat. A message's content is a string, or a list of text parts that newlines join."""
         return self._template.render(messages, add_generation_prompt, chat_template_kwargs, chat_template)
 
+    def tool_use(
+        self, tools: object, tool_choice: object, parallel_tool_calls: object, chat_template: str | None = None
+    ) -> ToolUse | None:
+        """Check a chat's tools, in OpenAI's form, against the template. None if there are none."""
+        return check_tools(tools, tool_choice, parallel_tool_calls, self._template.tool_support(chat_template))
+
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -147,15 +160,18 @@ class Tokenizer:
         add_special_tokens: bool = False,
         allow_control_tokens: bool = False,
         check_text: Callable[[str], None] | None = None,
+        tools: ToolUse | Sequence[Any] | None = None,
     ) -> tuple[str, list[int]]:
         """The prompt for a chat, and its ids. Control tokens that a user or a tool typed stay text unless allowed.
 
-        `check_text` sees the prompt before it is encoded, and can refuse one that is too long.
+        `check_text` sees the prompt before it is encoded, and can refuse one that is too long. A plain list of
+        `tools` only goes to the template.
         """
         add_special_tokens = _check.flag("add_special_tokens", add_special_tokens)
         allow_control_tokens = _check.flag("allow_control_tokens", allow_control_tokens)
         options = add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
-        render = partial(self._template.render, messages, *options)
+        described, may_call = (tools.described, tools.may_call) if isinstance(tools, ToolUse) else (tools, False)
+        render = partial(self._template.render, messages, *options, tools=described, may_call=may_call)
         text = render()
         if check_text is not None:
             check_text(text)

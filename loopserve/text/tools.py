@@ -1,0 +1,131 @@
+"""Checks a chat's `tools`, `tool_choice` and `parallel_tool_calls`."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from loopserve.checks import Checker
+from loopserve.errors import InvalidRequestError
+from loopserve.text.tool_formats import ToolFormat, ToolSupport
+
+MAX_TOOLS = 128
+MAX_TOOLS_CHARACTERS = 2**18
+
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "additionalProperties")
+_CHOICES = "'none', 'auto', 'required' or {'type': 'function', 'function': {'name': ...}}"
+
+_check = Checker(InvalidRequestError)
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    described: list[Any]
+    """The tools, as the chat template gets them."""
+    format: ToolFormat
+    choice: Literal["none", "auto", "required"] | None = None
+    """None only hands the tools to the template: calls are neither constrained nor read."""
+    schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """By name, the arguments of each tool that may be called."""
+    allows_many: bool = True
+
+    @property
+    def may_call(self) -> bool:
+        return self.choice in ("auto", "required")
+
+
+def check_tools(tools: object, choice: object, parallel: object, support: ToolSupport) -> ToolUse | None:
+    """None if there are no tools. A `choice` of None is "auto"."""
+    many = _check.flag("parallel_tool_calls", parallel) and support.takes_many_calls
+    described = [] if tools is None else _check.items("tools", tools, MAX_TOOLS)
+    if not described:
+        if choice not in (None, "none", "auto"):
+            raise _check.refuse("tool_choice", "'none' or 'auto' when there are no tools", choice)
+        return None
+    described = _as_plain_json(described)
+    schemas: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(described):
+        name, schema = _function(f"tools[{index}]", tool)
+        if schemas.setdefault(name, schema) is not schema:
+            raise InvalidRequestError(f"tools has more than one tool named {name!r}")
+    use = _chosen(ToolUse(described, support.format, "auto", schemas, many), "auto" if choice is None else choice)
+    if use.choice == "auto" and not support.has_format:
+        reason = "knows no tools" if support.variable is None else "writes tool calls in an unknown format"
+        raise InvalidRequestError(
+            f"tool_choice 'auto' needs a model that was trained to call tools, and this chat template {reason}. "
+            "Set tool_choice to 'required' or name a function, or start with a chat template or a tool call parser "
+            "that fits the model"
+        )
+    return use if support.has_format or use.may_call else replace(use, choice=None)
+
+
+def _as_plain_json(tools: list[Any]) -> list[Any]:
+    """A copy, which later changes to the caller's objects cannot reach."""
+    try:
+        text = json.dumps(tools, ensure_ascii=False, allow_nan=False, default=_as_dict)
+        if len(text) > MAX_TOOLS_CHARACTERS:
+            raise InvalidRequestError(
+                f"tools has {len(text)} characters of JSON, and the limit is {MAX_TOOLS_CHARACTERS}"
+            )
+        return list(json.loads(text.encode()))
+    except InvalidRequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"tools must be plain JSON: {error}") from None
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _function(where: str, tool: object) -> tuple[str, dict[str, Any]]:
+    if not (isinstance(tool, dict) and tool.get("type", "function") == "function"):
+        raise _check.refuse(where, "a tool of the type 'function'", tool)
+    if not isinstance(function := tool.get("function"), dict):
+        raise _check.refuse(f"{where}.function", "an object with a name", function)
+    name, schema = function.get("name"), function.get("parameters")
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise _check.refuse(f"the name of {where}", "1 to 128 letters, digits and characters of _.:/-", name)
+    if not isinstance(function.get("description"), str | None):
+        raise _check.refuse(f"the description of {where}", "a string", function["description"])
+    if not isinstance(schema, dict | None) or (schema or {}).get("type", "object") != "object":
+        raise _check.refuse(f"the parameters of {where}", "a JSON Schema of the type 'object'", schema)
+    return name, _closed({**(schema or {}), "type": "object"})
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function takes no arguments beyond those that it lists, unless its schema says so."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if any(keyword in schema for keyword in _COMBINERS) or not isinstance(properties, dict):
+        return schema
+    if not isinstance(required, list) or not all(isinstance(key, str) and key in properties for key in required):
+        return schema
+    return {**schema, "additionalProperties": False}
+
+
+def _chosen(use: ToolUse, choice: object) -> ToolUse:
+    match choice:
+        case "none" | "auto" | "required":
+            return replace(use, choice=choice)
+        case {"type": "function"}:
+            return replace(use, choice="required", schemas=_named(use, [choice]), allows_many=False)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as own}}:
+            return replace(use, choice=mode, schemas=_named(use, own))
+    raise _check.refuse("tool_choice", _CHOICES, choice)
+
+
+def _named(use: ToolUse, entries: Any) -> dict[str, dict[str, Any]]:
+    schemas = {}
+    for entry in entries:
+        match entry:
+            case {"function": {"name": str(name)}} if name in use.schemas:
+                schemas[name] = use.schemas[name]
+            case {"function": {"name": name}}:
+                raise _check.refuse("the name in tool_choice", "that of one of the tools", name)
+            case _:
+                raise _check.refuse("tool_choice", _CHOICES, entry)
+    return schemas
