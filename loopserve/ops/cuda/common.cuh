@@ -93,6 +93,12 @@ INLINE u32 widen_even(u32 bytes) {
 
 INLINE u32 widen_odd(u32 bytes) { return widen_even(bytes >> 8); }
 
+// An MMA's first operand, from two matrices of bytes that were loaded transposed. Its rows come in another order: row i
+// has the bytes' column 2i, and row i + 8 has column 2i + 1.
+INLINE uint4 widen_transposed(u32 early, u32 late) {
+  return make_uint4(widen_even(early), widen_odd(early), widen_even(late), widen_odd(late));
+}
+
 // Four matrices of 8 by 8 words of 16 bits. Each lane names a row, and gets two words of each matrix.
 template <bool TRANSPOSED>
 INLINE uint4 load_matrices(u32 address) {

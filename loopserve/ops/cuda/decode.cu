@@ -2,8 +2,8 @@
 // Each of their query heads is a column of the MMAs, and a column's sums do not depend on its neighbours.
 //
 // A part's positions go round-robin, in tiles of 16, to four streams. Each stream has an online softmax of its own, and
-// the four are blended in a fixed order, so the result is batch-invariant. Four pipelines (`pipe`) bring the tiles. Each
-// has a producer warp that loads K and V into shared memory, from task to task without a pause.
+// the four are blended in a fixed order, so the result is batch-invariant. Four pipelines (`pipe`) bring the tiles.
+// Each has a producer warp that loads K and V into shared memory, from task to task without a pause.
 //
 // A consumer warp has eight columns. If a task has no more, each of the four takes one stream, and a ninth warp blends
 // them. In a wide task each takes its own columns through all the streams, and blends them itself, to the same bits.
@@ -31,7 +31,8 @@ INLINE u32 transposed(u32 pairs) {
 INLINE void read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
   const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
   const bool wanted = column < task.members() * GROUP && task.length > 0;
-  const u16* own = operands.query + (task.row_of(operands, column / GROUP) * HEADS + task.head * GROUP + column % GROUP) * HEAD;
+  const int row = task.row_of(operands, column / GROUP);
+  const u16* own = operands.query + (row * HEADS + task.head * GROUP + column % GROUP) * HEAD;
   UNROLL for (int slice = 0; slice < SLICES; ++slice) {
     const u32* pair = reinterpret_cast<const u32*>(own + 16 * slice) + threadIdx.x % 4;
     query[slice] = !wanted ? make_uint2(0, 0)
@@ -95,7 +96,8 @@ struct Stream {
       const float upper = power_of_two(score(0) - highest), lower = power_of_two(score(1) - highest);
       mass[column] = fmaf(mass[column], decay, upper + lower), top[column] = highest;
       weights[column] = upper * scales[0].y, weights[column + 2] = lower * scales[1].y;
-      UNROLL for (int slice = 0; slice < SLICES; ++slice) sums[slice][column] *= decay, sums[slice][column + 2] *= decay;
+      UNROLL for (int slice = 0; slice < SLICES; ++slice)
+          sums[slice][column] *= decay, sums[slice][column + 2] *= decay;
     }
     const uint2 shares = make_uint2(transposed(pack(weights[0], weights[1])), transposed(pack(weights[2], weights[3])));
     UNROLL for (int slice = 0; slice < SLICES; slice += INT8 ? 2 : 1) {
@@ -104,9 +106,7 @@ struct Stream {
       const uint4 v = load_matrices<true>(tile + place_of(position, PIECES / 2 + piece));
       if (!INT8) multiply(sums[slice], v, shares);
       UNROLL for (int next = 0; INT8 && next < 2 && slice + next < SLICES; ++next) {
-        const u32 early = next ? v.z : v.x, late = next ? v.w : v.y;
-        const uint4 wide = make_uint4(widen_even(early), widen_odd(early), widen_even(late), widen_odd(late));
-        multiply(sums[slice + next], wide, shares);
+        multiply(sums[slice + next], next ? widen_transposed(v.z, v.w) : widen_transposed(v.x, v.y), shares);
       }
     }
   }
@@ -154,8 +154,9 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
       ROLLED for (int start = begin + index * TILE; start < end; start += ROUND, ++taken) {
         const int pipe = wide ? taken % PIPES : warp;
         const Ring<STAGES> ring(pipe_barriers(pipe), __shfl_sync(WARP, brought, pipe) + (wide ? taken / PIPES : taken));
+        const u32 tile = shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES;
         ring.wait_until_full();
-        if (columns > 0) stream.add(shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES, end - start, head, query);
+        if (columns > 0) stream.add(tile, end - start, head, query);
         __syncwarp();
         if (lane < (wide ? 1 : PIPES)) arrive(ring.empty());
       }
@@ -209,7 +210,8 @@ struct Result {
   INLINE void add(const Result& next) {
     const Blend blend(top, next.top);
     const float4 before = mean.sum, added = next.mean.sum;
-    mean.sum = make_float4(blend(before.x, added.x), blend(before.y, added.y), blend(before.z, added.z), blend(before.w, added.w));
+    mean.sum = make_float4(blend(before.x, added.x), blend(before.y, added.y),
+                           blend(before.z, added.z), blend(before.w, added.w));
     mean.mass = blend(mean.mass, next.mean.mass), top = blend.top;
   }
 };
@@ -225,7 +227,8 @@ INLINE void merge_parts(const Operands& operands, int row, int head, int parts, 
     float4 outputs[BATCH];
     const float* output = operands.outputs + (first + base * HEADS) * HEAD + channel;
     UNROLL for (int part = 0; part < BATCH; ++part) outputs[part] =
-        base + part < parts ? __ldcg(reinterpret_cast<const float4*>(output + part * HEADS * HEAD)) : make_float4(0, 0, 0, 0);
+        base + part < parts ? __ldcg(reinterpret_cast<const float4*>(output + part * HEADS * HEAD))
+                            : make_float4(0, 0, 0, 0);
     float top = weight;
     UNROLL for (int step = 1; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, step));
     const float share = power_of_two(weight - top);
@@ -253,7 +256,8 @@ INLINE void merge(const Operands& operands, Tasks tasks, Ring<1> results) {
         const int column = member * GROUP + nth, head = task.head * GROUP + nth;
         Result result(column, channel);
         if (!task.wide())
-          UNROLL for (int stream = 1; stream < PIPES; ++stream) result.add(Result(WARP_COLUMNS * stream + column, channel));
+          UNROLL for (int stream = 1; stream < PIPES; ++stream)
+              result.add(Result(WARP_COLUMNS * stream + column, channel));
         if (whole) {
           result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel);
         } else {

@@ -12,8 +12,8 @@ constexpr bool EARLY = BM <= 16;
 INLINE void widen_atom(uint4 (&weights)[4], u32 address) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const uint4 bytes = load_matrices<true>(address + half * PANEL_BYTES / 2);
-    weights[2 * half] = make_uint4(widen_even(bytes.x), widen_odd(bytes.x), widen_even(bytes.y), widen_odd(bytes.y));
-    weights[2 * half + 1] = make_uint4(widen_even(bytes.z), widen_odd(bytes.z), widen_even(bytes.w), widen_odd(bytes.w));
+    weights[2 * half] = widen_transposed(bytes.x, bytes.y);
+    weights[2 * half + 1] = widen_transposed(bytes.z, bytes.w);
   }
 }
 
@@ -41,7 +41,8 @@ INLINE void sum_span(float (&sums)[SUMS], float2 scale, int panel, Ring<X_STAGES
         asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
       }
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-      UNROLL for (int part = 0; part < 4; ++part) MULTIPLY(sums, weights[turn][part], b + 2 * part, follows || part > 0);
+      UNROLL for (int part = 0; part < 4; ++part)
+          MULTIPLY(sums, weights[turn][part], b + 2 * part, follows || part > 0);
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       if (atom == 0 && follows) release(x_empty);
