@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
     from loopserve.server.calls import Call
 
-_ALSO_SETS = {"max_completion_tokens": "max_tokens", "echo": "prompt_logprobs"}
+_ALSO_SETS = {"max_completion_tokens": "max_tokens", "echo": "prompt_logprobs", "response_format": "structured_outputs"}
 
 
 class OpenAIRow:
@@ -43,7 +43,7 @@ class OpenAIRow:
         call.params = self.params
         choices, usage = list(call.choices({0: output})), call.usage()
         usage.pop("prompt_tokens_details", None)
-        body = call.head | {"id": f"{call.id_prefix}-{index}", "created": 0, "choices": choices, "usage": usage}
+        body = call.head | {"id": f"{call.id_prefix}{index}", "created": 0, "choices": choices, "usage": usage}
         response = {"status_code": 200, "request_id": f"req_{index}", "body": body}
         return {"id": f"batch_req_{index}", "response": response, "error": None}
 

@@ -1,4 +1,4 @@
-"""The base of the two generation routes, which turns a body into prompts and outputs into choices."""
+"""The base of the generation routes, which turns a body into prompts and outputs into choices."""
 
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.server.logprobs import LogprobFormatter
-from loopserve.server.responses import ApiError, Json
+from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.schemas import GenerationBody, one_or_many
 from loopserve.text import Tokenizer
 
@@ -46,7 +46,7 @@ class Call(ABC):
 
     prompts: list[Prompt]
     params: SamplingParams
-    echoes = False
+    echoes = has_tools = False
     _has_openings = False
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
@@ -99,12 +99,38 @@ class Call(ABC):
         is_open_ended = request.group.params.max_tokens is None and not self.params.ignore_eos
         return min(request.group.max_tokens, _USUAL_ANSWER) if is_open_ended else request.group.max_tokens
 
+    @property
+    def is_constrained(self) -> bool:
+        return self.has_tools or self.params.structured_outputs is not None
+
     def drop_input(self) -> None:
         """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
         self.prompts = []
         self.body = self.body.model_copy(
-            update=dict.fromkeys([self.prompt_field, "completion", "chat_template_kwargs"])
+            update=dict.fromkeys([self.prompt_field, "completion", "chat_template_kwargs", "tools"])
         )
+
+    def answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
+        """The parts of an answer that is not streamed."""
+        yield encode(self.head)[:-1] + b',"choices":['
+        for number, choice in enumerate(self.choices(dict(sorted(outputs.items())))):
+            yield (b"," if number else b"") + encode(choice)
+        yield b'],"usage":%b}' % encode(self.usage())
+
+    def events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:
+        for choice in self.choices(unread):
+            chunk = {**self.head, "choices": [choice]}
+            if self.body.stream_options.continuous_usage_stats:
+                chunk["usage"] = self.usage()
+            yield event(chunk)
+
+    def last_events(self, error: ApiError | None) -> bytes:
+        done = b"data: [DONE]\n\n"
+        if error is not None:
+            return event(error.body()) + done
+        if self.body.stream_options.include_usage:
+            return event(self.head | {"choices": [], "usage": self.usage()}) + done
+        return done
 
     def choices(self, unread: Mapping[int, RequestOutput]) -> Iterator[Json]:
         """What each choice has gained since the last time, given the latest output of some prompts."""

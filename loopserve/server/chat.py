@@ -1,56 +1,58 @@
-"""Answers /v1/chat/completions, with a reply's `<think>` text separated from its content."""
+"""Answers /v1/chat/completions, with a reply's `<think>` text and tool calls separated from its content."""
 
 from collections.abc import Iterator
-from enum import Enum, auto
+from typing import Any
 
 from loopserve.engine.logprobs import read_once
-from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.outputs import CompletionOutput, ReplyDelta, ReplyParser, RequestOutput, ToolCallDelta
 from loopserve.server.calls import Call
 from loopserve.server.responses import ApiError, Json
-from loopserve.server.schemas import ChatBody, check_characters, count_characters
+from loopserve.server.schemas import ChatBody, ConversationBody, check_characters, count_characters
 from loopserve.text import Tokenizer
-
-OPEN, CLOSE = "<think>", "</think>"
-
-
-class _Part(Enum):
-    UNDECIDED = auto()
-    REASONING = auto()
-    ANSWER = auto()
+from loopserve.text.reasoning import ReasoningSplitter
 
 
-class ReasoningSplitter:
-    """Reasoning opens at the start of the reply, or at the end of the prompt. Tags anywhere else are plain text."""
+class ConversationCall(Call):
+    """What chat completions and responses share: the prompt, and the reading of a reply."""
 
-    def __init__(self, prompt: str) -> None:
-        self._part = _Part.REASONING if prompt.rstrip().endswith(OPEN) else _Part.UNDECIDED
-        self._held = ""
+    def __init__(self, body: ConversationBody, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, model, tokenizer)
+        self._readers: dict[int, ReplyParser | ReasoningSplitter] = {}
 
-    def split(self, text: str, last: bool) -> tuple[str, str]:
-        """Return the reasoning and the answer that are now certain. Text that may yet become a tag is held back."""
-        if self._part is _Part.ANSWER:
-            return "", text
-        text, self._held = self._held + text, ""
-        if self._part is _Part.UNDECIDED:
-            start = text.lstrip()
-            if start.startswith(OPEN):
-                self._part, text = _Part.REASONING, start.removeprefix(OPEN)
-            elif OPEN.startswith(start) and not last:
-                self._held = text
-                return "", ""
-            else:
-                self._part = _Part.ANSWER
-                return "", text
-        reasoning, closed, answer = text.partition(CLOSE)
-        if closed:
-            self._part = _Part.ANSWER
-        elif not last and (tag := text.rfind("<")) >= 0 and CLOSE.startswith(text[tag:]):
-            reasoning, self._held = text[:tag], text[tag:]
-        return reasoning, answer
+    def _set_prompt(
+        self, body: ConversationBody, messages: object, tools: object, choice: object, effort: str | None, **more: Any
+    ) -> None:
+        """The messages, the tools and the choice among them have the form of a chat completion's."""
+        check_characters(self.prompt_field, count_characters([messages, body.chat_template_kwargs]))
+        variables = body.chat_template_kwargs or {}
+        if effort is not None:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+        prompt = {
+            "messages": messages,
+            "chat_template_kwargs": variables,
+            "allow_control_tokens": body.allow_control_tokens,
+            "cache_salt": body.cache_salt,
+            **more,
+        }
+        if tools or choice not in ("none", "auto"):
+            prompt |= {"tools": tools, "tool_choice": choice, "parallel_tool_calls": body.parallel_tool_calls}
+            self.has_tools = True
+        self.prompts = self._with_completions([prompt])
+
+    def _read_reply(self, output: RequestOutput, sample: CompletionOutput, text: str) -> tuple[ReplyDelta, bool]:
+        """What the sample's new text adds, and whether the reply so far has calls and all of them are whole."""
+        if (reader := self._readers.get(sample.index)) is None:
+            new = sample.new_parser
+            reader = self._readers[sample.index] = new(sample.index) if new else ReasoningSplitter(output.prompt or "")
+        if is_last := sample.finish_reason is not None:
+            del self._readers[sample.index]
+        if isinstance(reader, ReasoningSplitter):
+            return ReplyDelta(*reader.split(text, is_last), []), False
+        return reader.feed(text, is_last), bool(reader.calls) and not reader.in_call
 
 
-class ChatCall(Call):
-    id_prefix = "chatcmpl"
+class ChatCall(ConversationCall):
+    id_prefix = "chatcmpl-"
     prompt_field = "messages"
     objects = ("chat.completion", "chat.completion.chunk")
 
@@ -60,25 +62,16 @@ class ChatCall(Call):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_completion_tokens and body.max_tokens not in (None, body.max_completion_tokens):
             raise ApiError(400, "max_tokens and max_completion_tokens differ: give only one", "max_tokens")
-        check_characters("messages", count_characters([body.messages, body.chat_template_kwargs]))
-        variables = body.chat_template_kwargs or {}
-        if (effort := body.reasoning_effort) is not None:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
-        prompt = {
-            "messages": body.messages,
-            "add_generation_prompt": body.add_generation_prompt,
-            "chat_template_kwargs": variables,
-            "continue_final_message": body.continue_final_message,
-            "add_special_tokens": body.add_special_tokens,
-            "allow_control_tokens": body.allow_control_tokens,
-            "cache_salt": body.cache_salt,
-        }
-        self.prompts = self._with_completions([prompt])
+        self._set_prompt(
+            *(body, body.messages, body.tools, body.tool_choice, body.reasoning_effort),
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            add_special_tokens=body.add_special_tokens,
+        )
         self.params = body.sampling(
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._splitters: dict[int, ReasoningSplitter] = {}
         self._has_openings = body.stream
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
@@ -98,18 +91,28 @@ class ChatCall(Call):
             yield choice
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        message: Json = {} if self.body.stream else {"role": "assistant"}
-        if tokens.start == 0:
-            self._splitters[sample.index] = ReasoningSplitter(output.prompt or "")
-        reasoning, message["content"] = self._splitters[sample.index].split(text, sample.finish_reason is not None)
-        if reasoning or not self.body.stream:
-            message["reasoning_content"] = reasoning or None
+        is_streamed = self.body.stream
+        (reasoning, content, calls), has_whole_calls = self._read_reply(output, sample, text)
+        message: Json = {"content": content} if is_streamed else {"role": "assistant", "content": content}
+        if reasoning or not is_streamed:
+            message["reasoning_content"] = message["reasoning"] = reasoning or None
+        if calls:
+            message |= {"content": content or None, "tool_calls": [_tool_call(call, is_streamed) for call in calls]}
+        if has_whole_calls and sample.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
         # The SDK's stream helper joins the lists of a delta, but keeps a choice's own from its first chunk only.
         message |= {name: choice[name] for name in ("exit_depths", "token_ids") if name in choice}
         if "loop_outputs" in choice:  # it joins only lists of plain values, or of objects that have an index
             loops = enumerate(self.formatter.loops(sample.data, tokens), tokens.start)
             message["loop_outputs"] = ({"index": at, "loops": own} for at, own in loops)
-        choice["delta" if self.body.stream else "message"] = message
+        choice["delta" if is_streamed else "message"] = message
         if (scores := sample.data.logprobs) is not None:
             ids = sample.data.token_ids[tokens]
             choice["logprobs"] = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)
+
+
+def _tool_call(call: ToolCallDelta, is_streamed: bool) -> Json:
+    entry: Json = {"index": call.number} if is_streamed else {}
+    if call.id is None:
+        return entry | {"function": {"arguments": call.arguments}}
+    return entry | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

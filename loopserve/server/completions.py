@@ -16,7 +16,7 @@ from loopserve.text import Tokenizer
 
 
 class CompletionCall(Call):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     prompt_field = "prompt"
     objects = ("text_completion", "text_completion")
 

@@ -14,6 +14,7 @@ from loopserve.server.responses import ApiError
 from loopserve.server.settings import LARGE_BODY_BYTES, MAX_OPEN_BODY_BYTES
 
 SMALL_BODY_BYTES = 4096  # up to here, handing the work to a thread would cost more than doing it
+COMPILER_THREADS = 8
 
 T = TypeVar("T")
 
@@ -37,6 +38,11 @@ class Intake:
         self._turn = asyncio.Lock()
         # Always the same thread, because the allocator keeps freed memory for the thread that used it.
         self._executor = ThreadPoolExecutor(1, "loopserve-large-bodies")
+        self._compilers = ThreadPoolExecutor(COMPILER_THREADS, "loopserve-grammars")
+
+    async def compile(self, received: Received, work: Callable[[], T]) -> T:
+        """For work that compiles a grammar. It has threads of its own, so that slow grammars hold up no other call."""
+        return await asyncio.get_running_loop().run_in_executor(received.executor or self._compilers, work)
 
     @asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[Received]:

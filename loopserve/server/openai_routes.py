@@ -10,7 +10,9 @@ from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
 from loopserve.server.completions import CompletionCall
 from loopserve.server.reply import Reply
-from loopserve.server.responses import json_response, naming_fields
+from loopserve.server.responses import ApiError, json_response, naming_fields
+from loopserve.server.responses_api import ResponsesCall
+from loopserve.server.responses_input import ResponsesBody
 from loopserve.server.schemas import ChatBody, CompletionBody, GenerationBody
 from loopserve.server.service import Service
 from loopserve.text import Tokenizer
@@ -38,7 +40,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         service.check_model(body.model)
         defaults = engine.info.sampling_defaults
         body = body.model_copy(update={name: defaults[name] for name in defaults.keys() - body.model_fields_set})
-        with naming_fields(vars(body), kind.prompt_field):
+        with naming_fields(vars(body), kind.prompt_field, body.constraint_field):
             return kind(body, service.model, engine.tokenizer)
 
     @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
@@ -48,6 +50,14 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions", openapi_extra=ChatBody.openapi())
     async def chat_completions() -> Response:
         return Reply(partial(parse, ChatBody, ChatCall), service)
+
+    @app.post("/v1/responses", openapi_extra=ResponsesBody.openapi())
+    async def responses() -> Response:
+        return Reply(partial(parse, ResponsesBody, ResponsesCall), service)
+
+    @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+    async def stored_response() -> Response:
+        raise ApiError(404, "the server stores no responses, and has only POST /v1/responses")
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from fastapi import Request as HttpRequest
@@ -18,7 +18,7 @@ from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call, Size, check_samples
 from loopserve.server.headers import REQUEST_ID, usable_id
 from loopserve.server.quotas import Reservation
-from loopserve.server.responses import ApiError, encode, event, naming_fields
+from loopserve.server.responses import ApiError, naming_fields
 from loopserve.server.service import Service
 from loopserve.server.settings import STALL_SECONDS
 
@@ -89,12 +89,15 @@ class Reply(Response):
             call = self._call = await received.run(partial(self._parse, received.data))
             if usable_id(call.body.request_id) and not usable_id(request.headers.get("x-request-id")):
                 request.scope[REQUEST_ID] = call.body.request_id
-            call.head["id"] = f"{call.id_prefix}-{request.scope[REQUEST_ID]}"
+            call.head["id"] = f"{call.id_prefix}{request.scope[REQUEST_ID]}"
             samples = len(call.prompts) * call.params.n
             if samples > (limit := service.samples.limit):
                 raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
             self._reservation.take(service.samples, samples)
-            requests, size = await received.run(self._prepare, is_light=samples <= FEW_SAMPLES)
+            if call.is_constrained:
+                requests, size = await service.intake.compile(received, self._prepare)
+            else:
+                requests, size = await received.run(self._prepare, is_light=samples <= FEW_SAMPLES)
         self._reservation.take(service.tokens, size.tokens)
         self._reservation.take(service.logprobs, size.logprobs)
         self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or call.params.prompt_logprobs is None)
@@ -104,7 +107,7 @@ class Reply(Response):
         """Returns the requests, and the room to reserve for them."""
         call, service, requests = self._call, self._service, []
         name, largest, expected = secrets.token_hex(16), Size(), Size()  # a client's id need not be unique
-        with naming_fields(vars(call.body), call.prompt_field):
+        with naming_fields(vars(call.body), call.prompt_field, call.body.constraint_field):
             for index, prompt in enumerate(call.prompts):
                 try:
                     request = service.engine.prepare_request(f"{name}-{index}", call.resolve(prompt), call.params)
@@ -121,7 +124,7 @@ class Reply(Response):
     async def _whole(self, stream: OutputStream) -> None:
         outputs, _ = await stream.read()
         check_samples(outputs.values())  # while the status can still say so
-        parts, is_light = self._answer(outputs), self._is_small and not self._call.scores_tokens
+        parts, is_light = self._call.answer(outputs), self._is_small and not self._call.scores_tokens
         data, is_all = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
         length = [(b"content-length", b"%d" % len(data))] if is_all else []
         await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS + length})
@@ -129,13 +132,6 @@ class Reply(Response):
             await self._write(data)
             data = await self._write_batches(parts, is_light=False)
         await self._send({"type": "http.response.body", "body": data})
-
-    def _answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
-        call = self._call
-        yield encode(call.head)[:-1] + b',"choices":['
-        for number, choice in enumerate(call.choices(dict(sorted(outputs.items())))):
-            yield (b"," if number else b"") + encode(choice)
-        yield b'],"usage":%b}' % encode(call.usage())
 
     async def _stream(self, stream: OutputStream) -> None:
         call = self._call
@@ -146,26 +142,17 @@ class Reply(Response):
             while True:
                 unread, is_last = await stream.read()
                 is_heavy = call.scores_tokens and (call.echoes or call.backlog(unread) * loops > FEW_SCORED_TOKENS)
-                data = await self._write_batches(self._events(unread), is_light=not is_heavy)
+                data = await self._write_batches(call.events(unread), is_light=not is_heavy)
                 if is_last:
                     break
                 if data:
                     await self._write(data)
-            if call.body.stream_options.include_usage:
-                data += event(call.head | {"choices": [], "usage": call.usage()})
+            data += call.last_events(None)
         except ApiError as error:
-            data = event(error.body())
+            data = call.last_events(error)
         except EngineDeadError as error:
-            data = event(ApiError(503, str(error)).body())
-        await self._send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
-
-    def _events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:
-        call = self._call
-        for choice in call.choices(unread):
-            chunk = {**call.head, "choices": [choice]}
-            if call.body.stream_options.continuous_usage_stats:
-                chunk["usage"] = call.usage()
-            yield event(chunk)
+            data = call.last_events(ApiError(503, str(error)))
+        await self._send({"type": "http.response.body", "body": data})
 
     async def _write_batches(self, parts: Iterator[bytes], is_light: bool) -> bytes:
         """Write all but the last batch, and return that. The rest is not formatted once the client has left."""

@@ -15,6 +15,7 @@ from loopserve.errors import DeviceMemoryError, EngineDeadError, EngineStateErro
 Json: TypeAlias = dict[str, Any]
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
+_GRAMMAR_FAULT = re.compile(r"the (JSON schema|regex|choice|grammar) ")
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -56,13 +57,19 @@ def invalid_field(location: Sequence[int | str], message: str) -> ApiError:
 
 
 @contextmanager
-def naming_fields(fields: Collection[str], otherwise: str) -> Iterator[None]:
-    """Turn an `InvalidRequestError` into a 400 whose `param` is the first of `fields` that its message mentions."""
+def naming_fields(fields: Collection[str], otherwise: str, constraint: str = "structured_outputs") -> Iterator[None]:
+    """Turn an `InvalidRequestError` into a 400 whose `param` is the first of `fields` that its message mentions.
+
+    `constraint` is the field from which the engine's `structured_outputs` came.
+    """
     try:
         yield
     except InvalidRequestError as error:
-        param = next((word for word in re.findall(r"\w+", str(error)) if word in fields), otherwise)
-        raise ApiError(400, str(error), param) from None
+        message = f"{constraint}: {error}" if _GRAMMAR_FAULT.match(str(error)) else str(error)
+        if constraint != "structured_outputs":
+            message = re.sub(r"structured_outputs(\.json\b)?", constraint, message)
+        param = next((word for word in re.findall(r"\w+", message) if word in fields), otherwise)
+        raise ApiError(400, message, param) from None
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -4,6 +4,7 @@ Ranges are left to `SamplingParams` and the engine, as are the fields marked `Sk
 list's length before its entries, and say more clearly than pydantic's what a union should have been.
 """
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
@@ -15,6 +16,7 @@ from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
+from loopserve.text.tools import MAX_TOOLS
 
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
 
@@ -26,11 +28,16 @@ class TextPart(TypedDict):
 
 class Message(TypedDict):
     role: str
-    content: str | list[TextPart]
+    content: str | list[TextPart] | None
     name: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
 
 
 Messages = Annotated[list[SkipValidation[Message]], Field(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[SkipValidation[dict[str, Any]]], Field(max_length=MAX_TOOLS)]
+ToolChoice = Annotated[Literal["none", "auto", "required"] | dict[str, Any], SkipValidation]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Body):
@@ -58,6 +65,7 @@ if TYPE_CHECKING:
         exit_trace: list[int] | None
         include_stop_str_in_output: bool
         prompt_logprobs: int | None
+        structured_outputs: Mapping[str, Any] | None
 
 else:
     _fields = {item.name: (item.type, item.default) for item in fields(SamplingParams)} | _HTTP_FORMS
@@ -67,7 +75,7 @@ else:
 
 
 class GenerationBody(SamplingBody):
-    """The fields that both routes take: those of `SamplingParams`, and the ones below."""
+    """The fields that all routes take: those of `SamplingParams`, and the ones below."""
 
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier"}
@@ -75,7 +83,6 @@ class GenerationBody(SamplingBody):
         | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
     )
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "response_format": ({"type": "text"},),
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "bad_words": ([],),
@@ -92,12 +99,27 @@ class GenerationBody(SamplingBody):
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: dict[str, Any] | None = None
+
+    @property
+    def constraint_field(self) -> str:
+        """The field from which `structured_outputs` comes."""
+        return "response_format" if self.structured_outputs is None else "structured_outputs"
+
+    def constraints(self) -> list[Any]:
+        """The `structured_outputs` that each of the fields for one asks for, or None."""
+        given = self.response_format
+        return [self.structured_outputs, format_constraint("response_format", given, (given or {}).get("json_schema"))]
 
     def sampling(self, **resolved: Any) -> SamplingParams:
         """`resolved` holds the settings that each route names or defaults in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
         given.update(logit_bias=_by_token_id(given["logit_bias"]), stop=None if given["stop"] == "" else given["stop"])
-        return SamplingParams(**given | resolved)
+        constraint, *others = [own for own in self.constraints() if own is not None] or [None]
+        if others:
+            message = "give only one of response_format, text.format and structured_outputs"
+            raise ApiError(400, message, self.constraint_field)
+        return SamplingParams(**given | {"structured_outputs": constraint} | resolved)
 
 
 class CompletionBody(GenerationBody):
@@ -111,12 +133,20 @@ class CompletionBody(GenerationBody):
     best_of: int | None = None
 
 
-class ChatBody(GenerationBody):
-    ignored = GenerationBody.ignored | {"parallel_tool_calls"}
+class ConversationBody(GenerationBody):
+    """The fields of both chat completions and responses. Each of those has its own form of a tool."""
+
+    tools: Tools = Field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    allow_control_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ChatBody(ConversationBody):
+    hints: ClassVar = {**GenerationBody.hints, "functions": ": use tools", "function_call": ": use tool_choice"}
     neutral: ClassVar = {
         **GenerationBody.neutral,
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -134,9 +164,25 @@ class ChatBody(GenerationBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    allow_control_tokens: bool = False
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+
+
+def format_constraint(field: str, given: Mapping[str, Any] | None, definition: object) -> dict[str, Any] | None:
+    """One of OpenAI's formats, as `structured_outputs`. `definition` is the part of it that would have the schema."""
+    match "text" if given is None else given.get("type"), definition:
+        case "text", _:
+            return None
+        case "json_object", _:
+            return {"json_object": True}
+        case "json_schema", {"schema": dict(schema)}:
+            return {"json": schema}
+        case "json_schema", _:
+            where = "response_format.json_schema" if field == "response_format" else "text.format"
+            raise ApiError(400, f"{where} needs a JSON Schema as its schema, and is {reprlib.repr(definition)}", field)
+        case kind, _:
+            message = f"the format's type must be text, json_object or json_schema, got {reprlib.repr(kind)}"
+            raise ApiError(400, f"{field}: {message}", field, "unsupported_value")
+    return None
 
 
 def one_or_many(field: str, given: object) -> list[Any]:

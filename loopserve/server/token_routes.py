@@ -1,8 +1,8 @@
 """The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
@@ -10,15 +10,13 @@ from pydantic import Field
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, json_response, naming_fields
-from loopserve.server.schemas import Messages, check_characters
+from loopserve.server.schemas import Messages, ToolChoice, Tools, check_characters
 from loopserve.server.service import Service
 from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE
 from loopserve.text import Tokenizer
 
 
 class TokenizeBody(Body):
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"tools": ([],)}
-
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
@@ -27,6 +25,8 @@ class TokenizeBody(Body):
     continue_final_message: bool = False
     allow_control_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice = "auto"
     return_token_strs: bool = False
 
 
@@ -80,8 +80,10 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
 def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
+    if body.tools and body.messages is None:
+        raise ApiError(400, "tools need messages", "tools")
     field, text = "prompt" if body.messages is None else "messages", body.prompt or ""
-    with naming_fields((field, "chat_template_kwargs"), field):
+    with naming_fields((field, "chat_template_kwargs", "tools", "tool_choice"), field):
         if body.messages is not None:
             _, tokens = tokenizer.encode_chat(
                 body.messages,
@@ -91,6 +93,7 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
                 add_special_tokens=bool(body.add_special_tokens),
                 allow_control_tokens=body.allow_control_tokens,
                 check_text=lambda rendered: check_characters(field, len(rendered)),
+                tools=tokenizer.tool_use(body.tools, body.tool_choice, True) if body.tools else None,
             )
         else:
             check_characters(field, len(text))

@@ -142,7 +142,7 @@ def _moved(schema: Any, pointer: str) -> Any:
         return [_moved(item, pointer) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {}
+    moved: dict[str, Any] = {}
     for key, value in schema.items():
         if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
             moved[key] = f"#{pointer}{value[1:]}"

@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from loopserve.server.chat import ReasoningSplitter
+from loopserve.text.reasoning import ReasoningSplitter
 from tests.server.harness import WORKING
 
 

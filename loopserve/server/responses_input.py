@@ -1,0 +1,131 @@
+"""The body of /v1/responses, and its items and tools in the form that a chat has."""
+
+import reprlib
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, SkipValidation
+
+from loopserve.server.bodies import Body
+from loopserve.server.responses import ApiError, Json
+from loopserve.server.schemas import ConversationBody, Effort, format_constraint
+from loopserve.server.settings import MAX_MESSAGES
+
+_STATELESS = "the server keeps no state, so send the whole conversation in input"
+_NOT_HERE = ("completion", "prompt_logprobs", "loop_logprobs", "return_token_ids", "return_tokens_as_token_ids")
+
+
+class TextOptions(Body):
+    neutral: ClassVar = {"verbosity": ("medium",)}
+
+    format: dict[str, Any] | None = None
+
+
+class ReasoningOptions(Body):
+    ignored = frozenset({"summary", "generate_summary"})  # the reply has the reasoning itself
+
+    effort: Effort | None = None
+
+
+class ResponsesBody(ConversationBody):
+    neutral: ClassVar = {
+        **ConversationBody.neutral,
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), (None,)),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+        "context_management": ([],),
+    }
+    hints: ClassVar = {
+        **ConversationBody.hints,
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "background"), f": {_STATELESS}"),
+    }
+
+    input: SkipValidation[str | list[dict[str, Any]]]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list, fail_fast=True)
+
+    @property
+    def constraint_field(self) -> str:
+        return "text" if self.text.format else super().constraint_field
+
+    def constraints(self) -> list[Any]:
+        return [*super().constraints(), format_constraint("text", self.text.format, self.text.format)]
+
+    def refuse_chat_fields(self) -> None:
+        """A response has no place for several samples, or for numbers about each token."""
+        given = [name for name in _NOT_HERE if getattr(self, name) is not None and getattr(self, name) is not False]
+        for name in given + ["n"] * (self.n != 1):
+            raise ApiError(400, f"{name} is not supported here: use /v1/chat/completions", name, "unsupported_value")
+
+
+def as_messages(body: ResponsesBody) -> list[Json]:
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if not isinstance(items, list) or not 0 < len(items) <= MAX_MESSAGES:
+        raise ApiError(400, f"input must be a string, or a list of 1 to {MAX_MESSAGES} items", "input")
+    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    for index, item in enumerate(items):
+        _add_item(messages, item, f"input[{index}]")
+    return messages
+
+
+def _add_item(messages: list[Json], item: Any, where: str) -> None:
+    """The reasoning, the text and the calls of one turn are several items, and one message."""
+    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    match item:
+        case {"type": "function_call", "call_id": str(id_), "name": str(name), "arguments": str(arguments)}:
+            if last is None:
+                messages.append(last := {"role": "assistant", "content": ""})
+            call = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            last.setdefault("tool_calls", []).append(call)
+        case {"type": "function_call_output", "call_id": str(id_), "output": output}:
+            messages.append({"role": "tool", "tool_call_id": id_, "content": _text(output, f"{where}.output")})
+        case {"type": "reasoning"}:
+            if thought := _text(item.get("content") or item.get("summary") or "", f"{where}.content"):
+                messages.append({"role": "assistant", "content": None, "reasoning_content": thought})
+        case {"role": str(role), "content": content} if item.get("type") in (None, "message"):
+            text = _text(content, f"{where}.content")
+            if role == "assistant" and last is not None and last["content"] is None and "tool_calls" not in last:
+                last["content"] = text
+            else:
+                messages.append({"role": role, "content": text})
+        case {"type": "item_reference"}:
+            raise ApiError(400, f"{where} refers to a stored item, but {_STATELESS}", "input", "unsupported_value")
+        case _:
+            kinds = (
+                "a message with role and content, a function_call with call_id, name and arguments, "
+                "a function_call_output with call_id and output, or reasoning"
+            )
+            raise ApiError(400, f"{where} must be {kinds}, got {reprlib.repr(item)}", "input")
+
+
+def _text(content: object, where: str) -> str:
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case (
+                str(text)
+                | {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}
+                | {"type": "refusal", "refusal": str(text)}
+            ):
+                texts.append(text)
+            case _:
+                raise ApiError(400, f"{where} must be text, or parts of text, got {reprlib.repr(part)}", "input")
+    return "\n".join(texts)
+
+
+def as_chat_tool(tool: object) -> object:
+    """What is not a function is left for the engine to refuse."""
+    if not isinstance(tool, dict) or tool.get("type") != "function" or "function" in tool:
+        return tool
+    kept = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    return {"type": "function", "function": kept}
+
+
+def as_chat_choice(choice: object) -> object:
+    match choice:
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(as_chat_tool, tools)]}}
+    return as_chat_tool(choice)
