@@ -24,12 +24,13 @@ class PipelinePrefillQueue(PrefillQueue):
         super().__init__(budget)
         self._share = -(-budget // stages)
         self._phases = np.zeros(budget, np.int32)  # by hidden row
+        self._is_read = np.zeros(budget, np.bool_)  # whether its latest loop gives per-loop outputs
         self.phase = 0
         """The turn, modulo the stages."""
 
     @property
     def room(self) -> int:
-        return min(super().room, self._share - int(np.count_nonzero(self._due())))
+        return min(int(np.count_nonzero(self._free_hidden_rows())), self._share - int(np.count_nonzero(self._due())))
 
     def add_chunk(self, running: RunningSequence) -> None:
         before = len(self)
@@ -41,7 +42,14 @@ class PipelinePrefillQueue(PrefillQueue):
         resting, self._rows = self._rows[:, ~due], self._rows[:, due]
         rows = super().next_rows()
         self._rows = np.concatenate([resting, self._rows], axis=1)
+        self._is_read[self._phases == self.phase] = False
+        self._is_read[rows.hidden_row[rows.reads]] = True
         return rows
+
+    def _free_hidden_rows(self) -> NDArray[np.bool_]:
+        """A tick's end compares a row's state with the one it began with, which a new row would overwrite at once."""
+        free: NDArray[np.bool_] = super()._free_hidden_rows() & ~(self._is_read & (self._phases != self.phase))
+        return free
 
     def _due(self) -> NDArray[np.bool_]:
         due: NDArray[np.bool_] = self._phases[self.rows.hidden_row] == self.phase

@@ -40,9 +40,7 @@ class PrefillQueue:
         rows.slot[:], rows.position[:] = running.slot, np.arange(begin, end)
         rows.token[:], rows.loops[:] = running.tokens[begin:end], running.loops[begin:end]
         rows.ticks[:] = group.max_loops if group.prelude else rows.loops
-        rows.hidden_row[:] = np.flatnonzero(np.bincount(self.rows.hidden_row, minlength=self._budget) == 0)[
-            : end - begin
-        ]
+        rows.hidden_row[:] = np.flatnonzero(self._free_hidden_rows())[: end - begin]
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = rows.position < length
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
@@ -74,3 +72,6 @@ class PrefillQueue:
 
     def drop(self, slot: int) -> None:
         self._rows = self._rows[:, self.rows.slot != slot]
+
+    def _free_hidden_rows(self) -> NDArray[np.bool_]:
+        return np.bincount(self.rows.hidden_row, minlength=self._budget) == 0

@@ -137,3 +137,12 @@ def test_ranks_give_per_loop_outputs_rules_and_scores(make_group, make_llm):
     prompts, params = [*prompts, PROMPT], [*params, endless(6, exit_rule="state_change", exit_threshold=0.6)]
     for pair in zip(make_group(TP2_PP2).generate(prompts, params), single.generate(prompts, params), strict=True):
         assert_same(*pair)
+
+
+def test_a_new_prompt_leaves_the_exit_signal_of_one_that_is_still_in_the_pipeline(make_group, make_llm):
+    prompts, options = ["123+456+78=", "1+2=", "12+7-3=", "7"], {"max_num_batched_tokens": 7}
+    piped, single = make_group(PP2, **options), make_llm(**options)
+    for loops in (1, 2):
+        params = endless(2, loop_logprobs=0, exit_rule="state_change", max_loops=loops)
+        for pair in zip(piped.generate(prompts, params), single.generate(prompts, params), strict=True):
+            assert_same(*pair)
