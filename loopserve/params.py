@@ -18,7 +18,7 @@ MAX_LOGIT_BIAS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_TEMPERATURE = 1e6
 EXIT_RULES = ("gate", "state_change", "entropy", "confidence", "kl")
-_UNBOUNDED_RULES = ("state_change", "entropy", "kl")  # their signals may pass 1
+_BOUNDED_RULES = (None, "gate", "confidence")  # a threshold above 1 needs one of the others, by name
 
 _check = Checker(InvalidRequestError)
 
@@ -128,10 +128,10 @@ class SamplingParams:
     """Another sample's `exit_depths`. Entry 0 is ignored, and past the end the gate decides."""
 
     def __post_init__(self) -> None:
+        if self.exit_threshold is not None and self.exit_rule in _BOUNDED_RULES:
+            _check.number("exit_threshold", self.exit_threshold, 0, 1)
         check_settings(self, _check)
         self.stop, self.stop_token_ids = self.stop or [], self.stop_token_ids or []
-        if self.exit_threshold is not None and self.exit_rule not in _UNBOUNDED_RULES:
-            _check.number("exit_threshold", self.exit_threshold, 0, 1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_loops is not None and self.min_loops > self.max_loops:

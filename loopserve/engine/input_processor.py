@@ -122,7 +122,8 @@ class InputProcessor:
         if len(forced) and self._model.raw_logprobs:
             loop_settings.replay_if_depths_are_known(group)
         if params.structured_outputs is not None:
-            group = ConstrainedGroup(**vars(group) | {"is_constrained": True}, thinking=self._thinking(fields, tokens))
+            group.is_constrained = True
+            group = ConstrainedGroup(**vars(group), thinking=self._thinking(fields, tokens))
         return text, tokens, group
 
     def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
@@ -190,9 +191,11 @@ class InputProcessor:
             self._check_length(tokenizer, given)
             # Alone, a text may get a leading space or other tokens than it has after the prompt.
             before = text if isinstance(text, str) else tokenizer.decode(prompt[-16:], skip_special_tokens=False)
-            start, both = (tokenizer.encode(each, add_special_tokens=False) for each in (before, before + given))
-            joins = both[: len(start)] == start
-            tokens = both[len(start) :] if joins else tokenizer.encode(given, add_special_tokens=False)
+            for lead in (before, "\n", ""):  # the first whose last token does not merge with the completion
+                start, both = (tokenizer.encode(each, add_special_tokens=False) for each in (lead, lead + given))
+                if both[: len(start)] == start:
+                    break
+            tokens = both[len(start) :]
         else:
             tokens = _check.items("the completion", given)
         if not tokens:

@@ -1,6 +1,7 @@
 """Per-loop outputs, exit rules and scoring: their limits, and one result through everything else the engine does."""
 
 import pickle
+import shutil
 from dataclasses import replace
 from itertools import cycle
 
@@ -12,6 +13,7 @@ from tests.driving import assert_same, finish
 from tests.engine.test_int8 import on
 from tests.engine.test_one_result import ALONE
 from tests.families import MIXED_EXITS
+from tests.text import samples
 
 PROMPT = "how many loops?!"
 ASKING = {"loop_logprobs": 2, "loop_hidden_states": True}
@@ -114,6 +116,17 @@ def test_a_completion_is_tokenised_after_its_prompt_and_is_scored_to_its_end(mak
     assert chat.token_ids == [52] and chat.cumulative_logprob > -0.1
 
 
+@pytest.mark.parametrize("kind", samples.KINDS)
+def test_a_completion_that_starts_inside_a_token_gains_no_space(make_llm, tiny_llama, tmp_path, kind):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "tokenizer_config.json").unlink(missing_ok=True)
+    tokenizer = samples.load(folder, samples.KINDS[kind]())
+    llm = make_llm(folder, load_format="dummy", hf_overrides={"vocab_size": 320})
+    for prompt, completion in (("c ", "ab"), ("c a", "b c"), ("c", " ab")):
+        (output,) = llm.score(prompt, completion)
+        assert tokenizer.decode([*output.prompt_token_ids, *output.outputs[0].token_ids]) == prompt + completion
+
+
 def test_samples_wait_for_kept_logits_and_an_abort_frees_them(make_llm, monkeypatch):
     monkeypatch.setattr(sizing, "KEPT_LOGITS_BYTES", 9 * 4 * 264)
     engine = make_llm().engine
@@ -168,6 +181,8 @@ def test_thresholds_and_loop_limits_are_checked(make_llm, tiny_llama):
     for rule in (None, "gate", "confidence", "patience"):
         with pytest.raises(InvalidRequestError, match="exit_rule" if rule == "patience" else "exit_threshold"):
             SamplingParams(exit_rule=rule, exit_threshold=1.5)
+    with pytest.raises(InvalidRequestError, match="from 0 to 1, got -1"):
+        SamplingParams(exit_threshold=-1)
     for model, limit, message in (("demo", 3, "below the model's 4 loops"), (tiny_llama, 2, "needs a looped model")):
         with pytest.raises(ConfigError, match=message):
             make_llm(model, loop_limit=limit)
