@@ -329,3 +329,10 @@ def test_bad_flags_get_one_message(capsys, arguments, cause):
     code, printed = bench(capsys, *arguments)
     assert code == 1
     assert cause in printed.err
+
+
+def test_readout_leaves_out_the_rules_that_a_model_cannot_have(tiny_llama):
+    options = {"model": tiny_llama, "device": "cpu", "max_num_seqs": 2, "max_model_len": 32}
+    with prepared(options, "cpu", [], [], 1) as (setup, _):
+        asked = [row["asked"] for row in measure("readout", setup)]
+    assert asked == ["nothing", "loop_logprobs=5", "loop_hidden_states"]

@@ -131,7 +131,7 @@ def _against_checkpoint(setup: Setup) -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
     engine = setup.engine()
-    folder = locate(engine.config.model, revision=engine.config.revision)
+    folder = locate(engine.config.model, revision=engine.config.revision, download_dir=engine.config.download_dir)
     other: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=engine.dtype, use_safetensors=True)
     other.to(engine.device)
 

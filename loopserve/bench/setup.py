@@ -67,9 +67,8 @@ class Setup:
     def outline(self) -> Model:
         """The model without its weights."""
         config = EngineConfig(**self.options)
-        return model_from_config(
-            read_config(locate(config.model, revision=config.revision, weights=False), config.hf_overrides)
-        )
+        folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
+        return model_from_config(read_config(folder, config.hf_overrides))
 
     def blueprint(self) -> Worker:
         """A worker that has read the checkpoint's config and has taken no memory."""

@@ -70,8 +70,10 @@ def readout(setup: Setup) -> Iterator[Row]:
     for workload in setup.short:
         engine = setup.engine()
         plain = workload.requests(shape_of(engine))
-        rates: dict[str, list[float]] = {name: [] for name in _READOUTS}
-        for name in list(_READOUTS) * setup.repeats:
+        possible = (None, *engine.info.exit_rules)
+        names = [name for name, own in _READOUTS.items() if own.get("exit_rule") in possible]
+        rates: dict[str, list[float]] = {name: [] for name in names}
+        for name in names * setup.repeats:
             requests = [(prompt, replace(own, **_READOUTS[name])) for prompt, own in plain]
             rates[name].append(timing.run(engine, requests, workload.concurrency).rate)
         for name, own in rates.items():

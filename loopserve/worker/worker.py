@@ -48,6 +48,7 @@ class Worker:
             revision=config.revision,
             weights=not dummy,
             accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
+            download_dir=config.download_dir,
         )
         self.folder, self.tokenizer_folder = base_folder(folder), tokenizer_folder(folder)
         self.hf_config = read_config(self.folder, config.hf_overrides)

@@ -4,6 +4,8 @@ import threading
 import pytest
 from huggingface_hub import constants
 
+from loopserve.bench.floor import Ceilings
+from loopserve.bench.suites import prepared
 from loopserve.checkpoint import locate, read_config
 from loopserve.checkpoint.location import has_own_adapter
 from loopserve.errors import CheckpointError
@@ -205,9 +207,12 @@ def test_an_unusable_repository_costs_no_large_download(hub, files, message):
     assert set(hub.downloads) <= {*SMALL, INDEX}
 
 
-def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path, make_llm):
+def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path, make_llm, monkeypatch):
+    monkeypatch.setattr("loopserve.bench.suites.measure_ceilings", lambda *_: Ceilings(1e10, 1e11))
     hub.publish({path.name: path.read_bytes() for path in locate("demo").iterdir() if path.is_file()})
     assert make_llm(REPO, download_dir="own").engine.config.model == REPO
+    with prepared({"model": REPO, "download_dir": "own", "device": "cpu"}, "cpu", [], [], 1) as (setup, _):
+        assert setup.outline().shape == setup.blueprint().model.shape
     assert list((tmp_path / "own").rglob("model.safetensors")) and not list(tmp_path.glob("cache/models*"))
     take_down(hub)
     assert locate(REPO, download_dir=tmp_path / "own").is_relative_to(tmp_path / "own")
