@@ -8,6 +8,7 @@ from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 
 MAX_CONSTRAINT_CHARS = 2**19
+MAX_PROPERTIES = 4096  # of one object. The time to compile them grows with the square
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE = ("whitespace_pattern", "disable_any_whitespace")
 _NO_EFFECT = ("backend", "disable_fallback")  # there is one backend, and no fallback
@@ -72,7 +73,7 @@ def _schema(name: str, value: Any) -> dict[str, Any]:
         if not isinstance(schema, Mapping):
             raise _check.refuse(name, "a JSON Schema: an object, its text or a pydantic model class", value)
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        copy: dict[str, Any] = json.loads(_text(name, text))
+        copy: dict[str, Any] = json.loads(_text(name, text), object_hook=_within_limit)
     except InvalidRequestError:
         raise
     except RecursionError:
@@ -80,6 +81,12 @@ def _schema(name: str, value: Any) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
     return copy
+
+
+def _within_limit(part: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(properties := part.get("properties"), dict):
+        _check.items("an object's list of properties in structured_outputs.json", properties.keys(), MAX_PROPERTIES)
+    return part
 
 
 _CHECKS = {"json": _schema, "choice": _choices, "json_object": _check.flag, "disable_any_whitespace": _check.flag}

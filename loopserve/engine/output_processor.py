@@ -10,6 +10,7 @@ from loopserve.engine.request import Sample
 from loopserve.plan import CONTINUES, READ
 from loopserve.scheduler.sequence import ScheduledTick
 from loopserve.text import Tokenizer
+from loopserve.text.grammar import Matcher
 from loopserve.worker.pinned import TickResults
 
 NOT_FINITE = "the model's logits are not finite: its weights hold NaN or infinity, or overflow this dtype"
@@ -46,7 +47,7 @@ def process_outputs(
             raw = _raw_logprobs(results, index, group.params.prompt_logprobs or 0)
             sample.request.prompt_logprobs[len(group.prompt) + place] = build_logprobs(raw, tokenizer)
             continue
-        if sample.matcher is not None and not sample.matcher.allows(token):
+        if sample.matcher is not None and not _was_allowed(sample, sample.matcher, token):
             sample.finish("error", NO_TOKEN_LEFT)
             yield sample
             continue
@@ -59,6 +60,14 @@ def process_outputs(
         while (result := running.scores.pop(sample.generated, None)) is not None:
             sample.append(*result)
             yield sample
+
+
+def _was_allowed(sample: Sample, matcher: Matcher, token: int) -> bool:
+    """If the mask and the other settings together leave no token, the device draws one that breaks any of them."""
+    params = sample.group.params
+    if sample.generated < params.min_tokens and token in sample.group.stop_tokens:
+        return False
+    return matcher.allows(token) and (params.allowed_token_ids is None or token in params.allowed_token_ids)
 
 
 def _raw_logprobs(results: TickResults, index: int, count: int) -> RawLogprobs:

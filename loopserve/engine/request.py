@@ -29,7 +29,6 @@ def noise_key(seed: int, index: int) -> int:
 class ConstrainedGroup(SequenceGroup):
     """With all that a replica needs to compile the request's grammar."""
 
-    is_constrained: bool = True
     thinking: Thinking
 
 

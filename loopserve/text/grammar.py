@@ -1,8 +1,10 @@
 """Compiles constraints with llguidance, and follows a sample's tokens through one. A model may think before it."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -22,6 +24,10 @@ JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Between two of JSON's tokens. Without a bound, a model may write blanks until `max_tokens`."""
 _CACHED_GRAMMARS = 32
 _LONGEST_MESSAGE = 600
+_STACK_BYTES = 2**29  # of address space. llguidance recurses along chains of rules, and an overflow ends the process
+_GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+
+_stack_size_lock = threading.Lock()
 
 
 class Thinking(Enum):
@@ -39,6 +45,8 @@ class Grammar:
     answer: "LLMatcher"
     thought: "LLMatcher | None"
     thinking: Thinking
+    textual_ends: list[int]
+    """The end tokens that are not special, which llguidance would also allow as text."""
     first_mask: bytes = b""
     seconds_per_token: float = 0.0
     """A moving average, kept by whoever runs its matchers."""
@@ -89,6 +97,11 @@ class Matcher:
             self.mask = (
                 np.frombuffer(self.mask, np.uint8) | np.frombuffer(other.compute_bitmask(), np.uint8)
             ).tobytes()
+        if self.grammar.textual_ends and not any(matcher.is_accepting() for matcher in self._live):
+            mask = bytearray(self.mask)
+            for token in self.grammar.textual_ends:
+                mask[token >> 3] &= ~(1 << (token & 7))
+            self.mask = bytes(mask)
         for matcher in self._live:
             if matcher.is_error():
                 self.error = _cause(matcher.get_error())
@@ -101,22 +114,34 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._cached = lru_cache(_CACHED_GRAMMARS)(self._compile_on_deep_stack)
 
     def compile(self, constraint: Mapping[str, Any], thinking: Thinking = Thinking.NO) -> Grammar:
         """`constraint` is a checked `structured_outputs`."""
+        if not self._end_tokens:
+            raise InvalidRequestError("structured_outputs needs an EOS token, and the checkpoint names none")
         return self._cached(json.dumps(constraint), thinking)
+
+    def _compile_on_deep_stack(self, key: str, thinking: Thinking) -> Grammar:
+        with ThreadPoolExecutor(1, "loopserve grammar") as pool:
+            with _stack_size_lock:  # the size is a setting of the whole process
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = pool.submit(self._compile, key, thinking)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
 
     def _compile(self, key: str, thinking: Thinking) -> Grammar:
         constraint = json.loads(key)
         kind = next((kind for kind in ("regex", "choice", "grammar") if kind in constraint), "JSON schema")
-        self._load_vocabulary()
+        ends = [token for token in self._end_tokens if not self._load_vocabulary().is_special_token(token)]
         try:
             answer = self._matcher(_source(constraint))
             thought = None if thinking is Thinking.NO else self._matcher(_lark(self._thought(thinking)))
         except ValueError as error:
             raise InvalidRequestError(f"the {kind} is invalid or not supported: {_cause(str(error))}") from None
-        grammar = Grammar(answer, thought, thinking)
+        grammar = Grammar(answer, thought, thinking, ends)
         first = Matcher(grammar)
         first.start()
         first.compute_mask()
@@ -150,8 +175,6 @@ class GrammarCompiler:
 
         with self._lock:
             if self._vocabulary is None:
-                if not self._end_tokens:
-                    raise InvalidRequestError("structured_outputs needs an EOS token, and the checkpoint names none")
                 size = max(self._vocab_size, self._tokenizer.vocab_size)
                 try:
                     self._vocabulary = LLTokenizer(self._tokenizer.to_json(), size, sorted(self._end_tokens))
@@ -179,18 +202,18 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, 
 
 def _source(constraint: Mapping[str, Any]) -> str:
     from llguidance import LLMatcher
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if "regex" in constraint:
         return LLMatcher.grammar_from_regex(constraint["regex"])
     if "choice" in constraint:
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint["choice"])
-        return _lark(f"start: CHOICE\nCHOICE: {choices}")
+        return _lark("start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, constraint["choice"])))
     if "grammar" in constraint:
+        text = constraint["grammar"].removeprefix("\ufeff")
         try:
-            return _lark(any_to_lark(constraint["grammar"]))
-        except Exception as error:
-            raise ValueError(f"it has no Lark rule 'start:', and is not GBNF either: {error}") from None
+            return _lark(gbnf_to_lark(text) if _GBNF.search(text) else text)
+        except Exception as error:  # the converter raises no particular type
+            raise ValueError(str(error)) from None
     options: Any = {"lenient": False, "coerce_one_of": False}
     if constraint.get("disable_any_whitespace"):
         options |= {"whitespace_flexible": False, "whitespace_pattern": None}

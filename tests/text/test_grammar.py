@@ -1,0 +1,167 @@
+"""What a compiled constraint allows, token by token, and what is refused on arrival."""
+
+import json
+import re
+from random import Random
+
+import pytest
+import tokenizers
+
+from loopserve import InvalidRequestError, SamplingParams
+from loopserve.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
+from loopserve.text import Tokenizer
+from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
+
+END, VOCAB = 0, 400
+TAGS = ["<think>", "</think>", "<tool_call>"]
+
+
+def make_tokenizer(folder, tags):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<|end|>"], initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([">{", ">!", "think", "yes", "true"], trainer)
+    backend.add_tokens(tags)
+    backend.save(str(folder / "tokenizer.json"))
+    return Tokenizer.load(folder)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return make_tokenizer(tmp_path_factory.mktemp("tags"), TAGS)
+
+
+def start(tokenizer, constraint, thinking=Thinking.NO, end=END):
+    checked = SamplingParams(structured_outputs=constraint).structured_outputs
+    return Matcher(GrammarCompiler(tokenizer, VOCAB, frozenset([end])).compile(checked, thinking))
+
+
+def accepts(tokenizer, constraint, text, thinking=Thinking.NO):
+    """`text` may be a list of pieces, which are encoded one by one."""
+    matcher = start(tokenizer, constraint, thinking)
+    for token in [token for piece in ([text] if isinstance(text, str) else text) for token in tokenizer.encode(piece)]:
+        if not matcher.allows(token):
+            return False
+        matcher.advance(token)
+        assert matcher.error is None
+    return matcher.allows(END)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "good", "bad"),
+    [
+        ({"regex": r"\d+/\d"}, "12/3", "12/"),
+        ({"choice": ["", 'a"\\\x7f\n😀', "yes"]}, 'a"\\\x7f\n😀', "ye"),
+        ({"choice": ["", "yes"]}, "", "yesyes"),
+        ({"json_object": True}, '{"a": [1, true]}', "[1]"),
+        ({"json": {}}, "[1]", "[1,]"),
+        ({"json": '\ufeff{"type": "array"}\r\n'}, "[" + " " * 32 + "]", "[" + " " * 33 + "]"),
+        ({"json": {"type": "array"}, "disable_any_whitespace": True}, "[1,2]", "[1, 2]"),
+        ({"json": {"type": "array"}, "whitespace_pattern": " "}, "[1, 2]", "[1,\n2]"),
+        ({"grammar": 'x: "a"+\r\n?start: x <tool_call>\r\n'}, "aa<tool_call>", "aa"),
+        ({"grammar": '# GBNF\nroot ::= "a" [0-9]+'}, "a12", "a"),
+    ],
+)
+def test_each_kind_accepts_its_own_language(tokenizer, constraint, good, bad):
+    assert accepts(tokenizer, constraint, good) and not accepts(tokenizer, constraint, bad)
+
+
+@pytest.mark.parametrize("tags", [TAGS, []], ids=["tokens", "spelt"])
+def test_a_thought_is_free_and_the_constraint_starts_after_it(tmp_path, tags):
+    tokenizer, digits = make_tokenizer(tmp_path, tags), {"regex": "[0-9]+"}
+    texts = "12", "a {</think>12", "<think>a {</think>12", "<think>a", "<think>a</think>", "<think></think>a</think>1"
+    found = {thinking: [accepts(tokenizer, digits, text, thinking) for text in texts] for thinking in Thinking}
+    assert found == {
+        Thinking.NO: [True, False, False, False, False, False],
+        Thinking.IS_OPEN: [False, True, not tags, False, False, False],  # a thought has no special tokens
+        Thinking.MAY_OPEN: [True, False, True, False, False, False],
+    }
+    assert accepts(tokenizer, digits, ["a</", "think", ">", "1"], Thinking.IS_OPEN)
+    assert not accepts(
+        tokenizer, digits, ["a</", "think", ">!", "1"], Thinking.IS_OPEN
+    )  # one token spans the tag's end
+
+
+def test_special_tokens_of_a_grammar_follow_a_thought(tokenizer):
+    call = {"grammar": 'start: /[^<]*/ <tool_call> %json {"type": "boolean"}'}
+    assert accepts(tokenizer, call, "<think>a<b</think>so<tool_call>true", Thinking.MAY_OPEN)
+    assert not accepts(tokenizer, call, "<think>a</think>so<tool_call>yes", Thinking.MAY_OPEN)
+
+
+def test_an_end_token_that_is_also_text_cannot_cut_an_answer_short(tokenizer):
+    end, other = tokenizer.encode("ab")
+    matcher = start(tokenizer, {"regex": "[a-z]"}, end=end)
+    assert matcher.allows(other) and not matcher.allows(end)
+    matcher.advance(other)
+    assert matcher.allows(end)
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(tokenizer):
+    rules = "".join(f'r{index}: "a" r{index + 1} | "b"\n' for index in range(20000))
+    assert accepts(tokenizer, {"grammar": f'start: r0\n{rules}r20000: "c"'}, "aab")
+
+
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        ("a+", "must be a mapping"),
+        ({}, "got none"),
+        ({"regex": "a", "choice": ["a"]}, "got regex and choice"),
+        ({"structural_tag": "{}"}, "structural_tag"),
+        ({"regex": "a", "whitespace_pattern": " "}, "only for JSON"),
+        ({"regex": 1}, "must be a string"),
+        ({"regex": "\ud800"}, "lone surrogate"),
+        ({"regex": "a" * (MAX_CONSTRAINT_CHARS + 1)}, f"the limit is {MAX_CONSTRAINT_CHARS}"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"choice": []}, "at least one string"),
+        ({"choice": "ab"}, "must be a list"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "the grammar is invalid"),
+        ({"grammar": 'start: %json {"x-guidance": {"lenient": true}, "not": {}}'}, '"not"'),
+        ({"json_object": "yes"}, "true or false"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": "[" * 10**5}, "nested too deeply"),
+        ({"json": {"const": float("nan")}}, "not valid JSON"),
+        ({"json": [1]}, "must be a JSON Schema"),
+        ({"json": {"title": "a" * MAX_CONSTRAINT_CHARS}}, "the limit is"),
+        ({"json": {"properties": dict.fromkeys(map(str, range(MAX_PROPERTIES + 1)), True)}}, "the limit is 4096"),
+        ({"json": {"type": "word"}}, "Invalid type: word"),
+        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json": {"x-guidance": {"lenient": True}, "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#"}}, "no token"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_constraint_is_refused_with_its_cause(tokenizer, constraint, cause):
+    with pytest.raises(InvalidRequestError, match=re.escape(cause)):
+        start(tokenizer, constraint)
+
+
+def test_a_reference_to_another_document_is_not_fetched(tokenizer, tmp_path):
+    (other := tmp_path / "other.json").write_text('{"type": "integer"}')
+    with pytest.raises(InvalidRequestError, match="does not fetch"):
+        start(tokenizer, {"json": {"$ref": other.as_uri()}})
+
+
+def test_vllms_forms_give_the_same_settings():
+    wanted = SamplingParams(structured_outputs={"choice": ["a"]})
+    assert SamplingParams(structured_outputs=StructuredOutputsParams(choice=("a",), regex=None)) == wanted
+    assert SamplingParams(guided_decoding=GuidedDecodingParams(choice=["a"], backend="xgrammar")) == wanted
+    assert SamplingParams(structured_outputs={"choice": ["a"]}, guided_decoding=None) == wanted
+    assert SamplingParams(structured_outputs=None, guided_decoding=None) == SamplingParams()
+
+
+def test_random_walks_through_a_pydantic_models_masks_parse(tokenizer):
+    pydantic, random = pytest.importorskip("pydantic"), Random(0)
+    point = pydantic.create_model("Point", __config__={"extra": "forbid"}, x=(int, pydantic.Field(ge=-5, le=99)))
+    texts = set()
+    for _ in range(10):
+        matcher, tokens = start(tokenizer, {"json": point}), []
+        while (token := random.choice([token for token in range(VOCAB) if matcher.allows(token)])) != END:
+            matcher.advance(token)
+            tokens.append(token)
+        texts.add(json.dumps(point.model_validate_json(tokenizer.decode(tokens)).x))
+    assert len(texts) > 5
