@@ -32,6 +32,8 @@ class FlagGroup:
     """The dataclass whose settings become flags."""
     syntax: ClassVar[Mapping[str, FlagSyntax]] = {}
     without_flag: ClassVar[Collection[str]] = ()
+    extra: ClassVar[Mapping[str, tuple[Any, str | None, str]]] = {}
+    """The type, metavar and help of flags that are no settings. The group's `arguments` must turn them into some."""
     ignored: ClassVar[Collection[str]] = ()
     """Hidden flags whose values `target` checks and drops. Those that take no value are also in the next."""
     ignored_switches: ClassVar[Collection[str]] = ()
@@ -59,6 +61,9 @@ class FlagGroup:
             text = setting.help + syntax.hint + shown
             option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
             found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))
+        for name, (kind, metavar, text) in cls.extra.items():
+            option = typer.Option(f"--{name.replace('_', '-')}", help=text, metavar=metavar, show_default=False)
+            found[name] = _parameter(name, Annotated[kind | None, option], None)
         for name in cls.ignored:
             flag, kind = name.replace("_", "-"), bool if name in cls.ignored_switches else str
             option = typer.Option(f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", hidden=True)

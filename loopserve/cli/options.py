@@ -1,14 +1,17 @@
 """The engine flags and the sampling flags. They come from the fields of `EngineConfig` and `SamplingParams`."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from decimal import Decimal
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loopserve import vllm_arguments
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, with_flags
 from loopserve.cli.terminal import InputError, note
+from loopserve.cli.text_files import read_lines
 from loopserve.config import EngineConfig
 from loopserve.params import SamplingParams
 
@@ -67,6 +70,11 @@ def _trace(text: str) -> list[int]:
         raise InputError(f"--exit-trace must be a list of loop counts such as 4,2,3, got {text!r}") from None
 
 
+def _file_or_text(given: str, sign: str) -> str:
+    """Without the `sign` that every such text has, it is taken for a file's name, so that a missing file is named."""
+    return given if sign in given and not os.path.exists(given) else "\n".join(read_lines(Path(given)))
+
+
 class EngineFlags(FlagGroup):
     target = EngineConfig
     syntax: ClassVar = {
@@ -102,8 +110,26 @@ class SamplingFlags(FlagGroup):
         "stop_token_ids": FlagSyntax(list[int], names=("--stop-token-id",), hint=_REPEATS),
         "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=_REPEATS),
         "exit_trace": FlagSyntax(str, _trace),
+        "json_schema": FlagSyntax(parse=lambda given: _file_or_text(given, "{")),
+        "grammar": FlagSyntax(parse=lambda given: _file_or_text(given, ":")),
     }
     without_flag: ClassVar[Collection[str]] = ("loop_hidden_states", "structured_outputs")
+    extra: ClassVar = {
+        "json_schema": (str, "SCHEMA", "Answer in JSON that fits this schema: a file, or its text."),
+        "json_object": (bool, None, "Answer with any JSON object."),
+        "regex": (str, "REGEX", "The whole answer matches this regular expression."),
+        "choice": (list[str], "TEXT", "Answer with one of these texts." + _REPEATS),
+        "grammar": (str, "GRAMMAR", "The answer follows this Lark or GBNF grammar: a file, or its text."),
+    }
+
+    def arguments(self) -> dict[str, Any]:
+        arguments = super().arguments()
+        constraint = {name: arguments.pop(name) for name in self.extra if name in arguments}
+        if len(constraint) > 1:
+            raise InputError(" and ".join(f"--{name.replace('_', '-')}" for name in constraint) + " exclude each other")
+        for name, value in constraint.items():
+            arguments["structured_outputs"] = {name.removesuffix("_schema"): value}
+        return arguments
 
     def params(self) -> SamplingParams:
         return SamplingParams(**self.arguments())
