@@ -15,6 +15,7 @@ from loopserve.bench import (
     baseline,
     beside_vllm,
     comparisons,
+    constraints,
     host,
     idle,
     serving,
@@ -35,6 +36,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "throughput": throughput.throughput,
     "sampling": throughput.sampling,
     "readout": throughput.readout,
+    "constraints": constraints.constraints,
     "idle": idle.idle,
     "speculation": speculation.speculation,
     "families": throughput.families,
@@ -73,7 +75,7 @@ _TIMES_VLLM_BEST: dict[object, float] = {("fewshot", 256, "full depth"): 1.4, ("
 
 def suite_names(asked: Sequence[str]) -> list[str]:
     """Expands "all", which leaves out the suites that are slow, start a process, run a baseline or need an Ouro."""
-    left_out = ("speculation", "readout", "http", "start", "stand-in", "transformers", *SLOW_SUITES)
+    left_out = ("speculation", "readout", "constraints", "http", "start", "stand-in", "transformers", *SLOW_SUITES)
     everything = [name for name in SUITES if name not in left_out]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
@@ -160,6 +162,9 @@ def _with_target(suite: str, row: Row) -> Row:
         case "readout":
             has_target = row["concurrency"] == 32 and row["asked"] in ("loop_logprobs=5", "entropy")
             return _insert(row, "share_of_rate", "share_at_least", 0.85 if has_target else None)
+        case "constraints":
+            has_target = row["concurrency"] in serving.CONCURRENCIES and row["schema"] == "orders"
+            return _insert(row, "share_of_rate", "share_at_least", 0.90 if has_target else None)
         case "idle":
             return _insert(row, "share_idle", "share_at_most", 0.02)
         case "start":

@@ -24,7 +24,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, all of those, speculation, http, start, int8, vllm, stand-in or transformers. "
+            "suspend, all of those, speculation, constraints, http, start, int8, vllm, stand-in or transformers. "
             "Can be repeated.",
             metavar="NAME",
         ),

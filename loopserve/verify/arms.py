@@ -20,6 +20,7 @@ class Facts(NamedTuple):
     has_exit_rule: bool
     shares_prefixes: bool
     has_text: bool
+    has_constraints: bool
     longest_prompt: int
     can_speculate: bool
 
@@ -58,6 +59,7 @@ _LONG_SHARING = Need(
     lambda facts: facts.shares_prefixes and facts.longest_prompt > MIN_SPAN, "no prefix is long enough to be read once"
 )
 _TEXT = Need(lambda facts: facts.has_text, "the outputs have no text, or there is no tokenizer")
+_CONSTRAINTS = Need(lambda facts: facts.has_constraints, "there is no tokenizer for constraints, or no EOS token")
 _SPECULATION = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
 
 _COPY = {"kv_layout": "copy"}
@@ -114,6 +116,13 @@ ARMS = (
         cache="warm",
     ),
     Arm("inside-loops", concurrency=16, takes=lambda case: case.looks_inside, shows=evidence.READ_OUT, cache="cold"),
+    Arm(
+        "constraints",
+        concurrency=8,
+        takes=lambda case: case.params.structured_outputs,
+        shows=evidence.CONSTRAINED,
+        needs=_CONSTRAINTS,
+    ),
     Arm("route-mapped", {"command_route": "mapped"}),
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),

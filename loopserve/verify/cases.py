@@ -36,6 +36,7 @@ _EXTRAS: dict[int, dict[str, Any]] = {
     8: {"n": 2, "logprobs": 0},
     9: {"logprobs": 5, "prompt_logprobs": 3},
 }
+CONSTRAINT_STEP = "[0-9]{1,3}[a-f]"
 _ROUND = 3 * len(_SAMPLERS)
 
 
@@ -118,6 +119,12 @@ def stopping_cases(finished: Sequence[tuple[Case, RequestOutput]]) -> list[Case]
         tokens = output.outputs[0].token_ids
         made.append(_variant(case, "a stop token", stop_token_ids=[tokens[len(tokens) // 2]]))
     return made
+
+
+def constrained_cases(cases: Sequence[Case]) -> list[Case]:
+    """Variants under a regex whose mask changes with nearly every token, and which is too long to end in time."""
+    regex = f"({CONSTRAINT_STEP}){{{1000 * (cases[0].params.max_tokens or 1)}}}"
+    return [_variant(case, "a regex", structured_outputs={"regex": regex}) for case in (cases[0], cases[4])]
 
 
 def scoring_cases(case: Case, output: RequestOutput) -> list[Case]:

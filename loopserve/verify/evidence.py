@@ -1,11 +1,13 @@
 """Signs that an arm did what its name says. Without them, finding no difference would prove nothing."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from loopserve.engine import Engine
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.outputs import CompletionOutput
+from loopserve.verify.cases import CONSTRAINT_STEP
 from loopserve.verify.load import Observed
 
 
@@ -76,6 +78,10 @@ TOKEN_STOP = Evidence(
 )
 SHARED_PROMPT = Evidence(lambda seen: seen.work.prefix_hit_tokens, "no samples shared their prompt")
 READ_OUT = Evidence(lambda seen: any(sample.loop_outputs for sample in _samples(seen)), "no per-loop outputs came back")
+CONSTRAINED = Evidence(
+    lambda seen: all(re.fullmatch(f"({CONSTRAINT_STEP})+[0-9]{{0,3}}", sample.text) for sample in _samples(seen)),
+    "an output did not follow its regex",
+)
 SCORED = Evidence(
     lambda seen: any(output.prompt_logprobs and output.outputs[0].logprobs for _, output in seen.outputs),
     "no prompt scores came back",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -24,6 +24,7 @@ from loopserve.verify.cases import (
     SHORT,
     Case,
     built_in_prompts,
+    constrained_cases,
     draw_noise,
     draw_sums,
     reading_case,
@@ -104,6 +105,7 @@ def prepare(
         has_exit_rule=engine.worker.spec.exit_rule != ExitRule.NONE,
         shares_prefixes=shape.shares_prefixes,
         has_text=any(case.params.stop for case in references),
+        has_constraints=any(case.params.structured_outputs for case in references),
         longest_prompt=max(len(case.prompt) for case in cases),
         can_speculate=obstacle_to_speculation(config, shape) is None,
     )
@@ -161,6 +163,10 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
         outputs = run_alone(engine, reading_case(case, rule), 0).output.outputs[0].loop_outputs or ()
         signals = [each.exit_signal for loops in outputs for each in loops if each.exit_signal is not None]
         variants.append(reading_case(case, rule, signals))
+    with suppress(InvalidRequestError):  # the checkpoint has no tokenizer that llguidance can use
+        for case in constrained_cases(cases):
+            engine.check_request(case.prompt, case.params)
+            variants.append(case)
     scored = {variant: found[case] for case in cases[:2] for variant in scoring_cases(case, found[case].output)}
     return found | scored | {case: run_alone(engine, case, tolerance) for case in variants}
 

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from loopserve.bench.constraints import write_tokenizer
 from loopserve.bench.shapes import OURO_1_4B
 from loopserve.config import EngineConfig
 from loopserve.ops.limits import MIN_SPAN
@@ -12,7 +13,7 @@ from loopserve.verify import Settings, table, verify
 from loopserve.verify.arms import ARMS
 from loopserve.verify.cases import built_in_prompts, draw_noise
 from loopserve.verify.suite import MIN_TOKENS
-from tests.checkpoints import OURO_RANDOM, write_numbering_tokenizer
+from tests.checkpoints import OURO_RANDOM
 from tests.families import FAMILIES, MIXED_EXITS
 
 
@@ -55,11 +56,11 @@ def test_both_int8_formats_pass(check):
 
 
 def test_a_checkpoint_without_a_tokenizer_or_a_threshold_passes(check):
-    arms = "gate", "delayed-gate", "text-stops", "token-stops", "eager"
+    arms = "gate", "delayed-gate", "text-stops", "token-stops", "eager", "constraints"
     report = check("cpu", *arms, model=OURO_RANDOM, options={"load_format": "dummy"})
     assert_passed(report)
     assert report.exit_threshold == 0.5
-    assert report.skipped.keys() == {"text-stops", "eager"}
+    assert report.skipped.keys() == {"text-stops", "eager", "constraints"}
 
 
 def test_the_built_in_prompts_reach_past_the_splits_of_decode_attention():
@@ -84,7 +85,7 @@ other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 @other_families
 def test_every_family_passes(check, family, model):
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
-    arms |= {"copy-states", "preemption", "copy-preemption", "speculation"}
+    arms |= {"copy-states", "preemption", "copy-preemption", "speculation", "constraints"}
     short = {"hf_overrides": {"max_position_embeddings": 40, "block_size": 40}}
     report = check("simulated", *arms, model=model, options=short, exit_threshold=MIXED_EXITS.get(family))
     assert_passed(report)
@@ -114,7 +115,7 @@ def test_the_demo_is_exact_on_a_gpu(formats):
 @pytest.mark.parametrize("formats", [{}, {"kv_cache_dtype": "int8", "quantization": "int8"}], ids=["16 bits", "int8"])
 def test_ouros_shape_is_exact_on_a_gpu(tmp_path, formats):
     (tmp_path / "config.json").write_text(json.dumps(OURO_1_4B))
-    write_numbering_tokenizer(tmp_path, OURO_1_4B["vocab_size"])
+    write_tokenizer(tmp_path, OURO_1_4B["vocab_size"])
     report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16", **formats))
     assert_complete(report, skipped=set())
     assert_exact(report)
