@@ -56,20 +56,20 @@ ENGINE: Table = {
 
 SAMPLING: Table = {
     **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
-    **dict.fromkeys(("guided_decoding", "truncate_prompt_tokens"), ()),
     "bad_words": ([],),
     "best_of": (),
     "extra_args": ({},),
     "flat_logprobs": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
 """Arguments that also change nothing when they equal another."""
 
-_RENAMED = {"guided_decoding": "structured_outputs"}
+RENAMED = {"guided_decoding": "structured_outputs"}
 """Older names, which may take the place of the new."""
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
@@ -108,9 +108,11 @@ def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[
 
         @functools.wraps(build)
         def __init__(self: object, **given: Any) -> None:
-            for name in given.keys() & _RENAMED.keys() & table.keys():
-                if given.get(_RENAMED[name]) is None:
-                    given[_RENAMED[name]] = given.pop(name)
+            for old, new in RENAMED.items():
+                if new in defaults and (value := given.pop(old, None)) is not None:
+                    if given.get(new) is not None:
+                        raise error(f"{old} is the older name of {new}: give only one")
+                    given[new] = value
             for name in given.keys() - defaults.keys():
                 if name not in table:
                     close = difflib.get_close_matches(name, [*defaults, *table], 1)

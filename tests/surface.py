@@ -75,7 +75,10 @@ def python_surface():
     for kind in (loopserve.TextPrompt, loopserve.TokensPrompt):
         found[f"{kind.__name__} keys"] = list(kind.__annotations__)
     # One of vLLM's arguments may leave its table, if it becomes a field.
-    for kind, table in ((EngineConfig, vllm_arguments.ENGINE), (SamplingParams, vllm_arguments.SAMPLING)):
+    for kind, table in (
+        (EngineConfig, vllm_arguments.ENGINE),
+        (SamplingParams, vllm_arguments.SAMPLING | vllm_arguments.RENAMED),
+    ):
         found[f"{kind.__name__} keywords"] = sorted({*table, *(item.name for item in dataclasses.fields(kind))})
     found["sampling defaults"] = [f"{name} = {value!r}" for name, value in dataclasses.asdict(SamplingParams()).items()]
     with LLM(device="cpu", kv_cache_memory_bytes=2**20) as llm:

@@ -152,6 +152,8 @@ def test_vllms_forms_give_the_same_settings():
     assert SamplingParams(guided_decoding=GuidedDecodingParams(choice=["a"], backend="xgrammar")) == wanted
     assert SamplingParams(structured_outputs={"choice": ["a"]}, guided_decoding=None) == wanted
     assert SamplingParams(structured_outputs=None, guided_decoding=None) == SamplingParams()
+    with pytest.raises(InvalidRequestError, match="give only one"):
+        SamplingParams(structured_outputs={"regex": "a"}, guided_decoding={"regex": "b"})
 
 
 def test_random_walks_through_a_pydantic_models_masks_parse(tokenizer):
