@@ -21,7 +21,7 @@ from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.inputs import ROLES
 from loopserve.jsonfile import read_text
 from loopserve.text import tool_prompts
-from loopserve.text.tool_formats import ToolSupport, tool_support
+from loopserve.text.tool_support import ToolSupport, probe
 
 _MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
@@ -68,7 +68,7 @@ class ChatTemplate:
         source = self._source(source, has_tools=bool(tools or extra.get("tools")))
         uses_tools = may_call or tool_prompts.has_calls(plain)
         support = self.tool_support(source) if uses_tools or tools is not None else None
-        if support is not None and (support.has_format or not support.shows_calls):
+        if support is not None and support.takes_mappings:
             plain = [tool_prompts.with_parsed_arguments(message) for message in plain]
         if masks:
             plain = [self._masked(message, masks) for message in plain]
@@ -90,7 +90,8 @@ class ChatTemplate:
         return text
 
     def tool_support(self, source: str | None = None) -> ToolSupport:
-        return _tool_support(self._source(source, has_tools=True), self._tool_call_parser)
+        source = self._source(source, has_tools=True)
+        return _tool_support(source, self._tool_call_parser, self._assistant_role, tuple(self._defaults.items()))
 
     def _source(self, given: object, has_tools: bool) -> str:
         if not isinstance(given, str | None):
@@ -209,12 +210,25 @@ def _compile(source: str) -> jinja2.Template:
 
 
 @lru_cache(maxsize=16)
-def _tool_support(source: str, parser: str | None) -> ToolSupport:
+def _tool_support(
+    source: str, parser: str | None, assistant_role: str, defaults: tuple[tuple[str, object], ...]
+) -> ToolSupport:
     try:
-        names = frozenset(node.name for node in _compile(source).environment.parse(source).find_all(Name))
+        template = _compile(source)
     except jinja2.TemplateSyntaxError as error:
         raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
-    return tool_support(source, names, parser and TOOL_CALL_PARSERS[parser])
+    except Exception as error:
+        raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
+
+    def render(variables: dict[str, Any]) -> str | None:
+        messages = _plain_messages(variables["messages"], assistant_role)
+        try:
+            return template.render(dict(defaults) | variables | {"messages": messages})
+        except Exception:  # a template is a program, and can fail in any way
+            return None
+
+    names = {node.name for node in template.environment.parse(source).find_all(Name)}
+    return probe(source, names, render, parser and TOOL_CALL_PARSERS[parser])
 
 
 def _plain_messages(messages: object, assistant_role: str) -> list[dict[str, Any]]:

@@ -1,8 +1,7 @@
-"""The ways in which models write a tool call, and what a chat template knows of tools."""
+"""The ways in which models write a tool call."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -74,36 +73,3 @@ class Xml(ToolFormat):
 
 
 FORMATS: Mapping[str, ToolFormat] = {"hermes": TaggedJson(), "qwen3_xml": Xml(), "llama3_json": LlamaJson()}
-
-
-@dataclass(frozen=True)
-class ToolSupport:
-    """What a chat template does with tools."""
-
-    variable: str | None
-    """The one from which it reads their descriptions."""
-    shows_calls: bool
-    shows_results: bool
-    has_format: bool
-    """False if nothing says how the model writes a call. `format` is then tagged JSON."""
-    format: ToolFormat
-    takes_many_calls: bool
-
-
-def tool_support(source: str, variables: frozenset[str], parser: str | None) -> ToolSupport:
-    """`variables` are the names that the template's source reads. `parser` overrides the format that it shows."""
-    variable = next((name for name in ("tools", "xml_tools") if name in variables), None)
-    if parser is None and variable is not None:
-        if OPEN in source:
-            parser = "qwen3_xml" if "<function=" in source and "<parameter=" in source else "hermes"
-        elif '"parameters": ' in source.replace("\\", "") and "[TOOL_CALLS]" not in source:
-            parser = "llama3_json" if "ipython" in source or PYTHON_TAG in source or "tool_calls" in source else None
-    shows_calls = "tool_calls" in source
-    return ToolSupport(
-        variable,
-        shows_calls,
-        shows_results=shows_calls or "'tool'" in source or '"tool"' in source,
-        has_format=parser is not None,
-        format=FORMATS[parser or "hermes"],
-        takes_many_calls="single tool-call" not in source,  # Llama 3 refuses a history with more
-    )

@@ -115,15 +115,15 @@ class _Writer:
         return f"{self._json(schema)} {_literal(PARAMETER_END)}"
 
     def _bare_string(self, string: BareString) -> str:
-        end = _literal(PARAMETER_END)
         if string.choices is not None:
             body = _either(string.choices)
-        elif string.shortest or string.longest is not None:
-            longest = "" if string.longest is None else string.longest
-            body = f"(/(?s:.{{{string.shortest},{longest}}})/ & ~(ANY {end} ANY))"
         else:
-            return self._rule(f"ANY {end}", options="[lazy]")
-        return self._rule(f'({body} | "null") {end}' if string.nullable else f"{body} {end}", "VALUE")
+            body = "ANY" if string.longest is None else f"/(?s:.{{0,{string.longest - string.shortest}}})/"
+            if string.shortest:
+                # The closing tag must not start too early. To exclude it from all of a long text costs too much.
+                body = rf"(/(?s:.{{{string.shortest}}})/ & ~/(?s:.*\n(<.*)?)/) {body}"
+        null = ' | "null"' * string.nullable
+        return self._rule(f"({body}{null}) {_literal(PARAMETER_END)}", options="[lazy]")
 
 
 def _literal(text: str) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from loopserve.text.tool_formats import ToolSupport, as_json
+from loopserve.text.tool_formats import as_json
+from loopserve.text.tool_support import ToolSupport
 
 Message: TypeAlias = dict[str, Any]
 

@@ -10,6 +10,7 @@ from loopserve.text.tool_formats import PARAMETER_END
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", "$id"}
+_HIGHEST_MINIMUM = 64  # of a bare string's length, beyond which its lexer is too slow
 _LONGEST_CHAIN = 16  # of references and unions
 
 
@@ -94,4 +95,6 @@ def _bare_string(schema: Any, root: dict[str, Any], depth: int = 0) -> BareStrin
     if kind is None or not (own.keys() <= {"minLength", "maxLength"} and are_counts):
         return None
     shortest, longest = own.get("minLength", 0), own.get("maxLength")
-    return BareString(None, shortest, longest, takes_null) if longest is None or shortest <= longest else None
+    if shortest > (_HIGHEST_MINIMUM if longest is None else min(longest, _HIGHEST_MINIMUM)):
+        return None
+    return BareString(None, shortest, longest, takes_null)

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
-from loopserve.text.tool_formats import ToolFormat, ToolSupport
+from loopserve.text.tool_formats import ToolFormat
+from loopserve.text.tool_support import ToolSupport
 
 MAX_TOOLS = 128
 MAX_TOOLS_CHARACTERS = 2**18

@@ -14,6 +14,7 @@ import random
 import schemathesis
 
 GOOD = {"/v1/completions": {"prompt": "1+2="}, "/v1/chat/completions": {"messages": [{"role": "user", "content": "1"}]}}
+GOOD["/v1/responses"] = {"input": "1"}
 
 @schemathesis.hook
 def map_body(context, body):

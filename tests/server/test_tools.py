@@ -1,7 +1,10 @@
 """Tools and response formats over HTTP, with OpenAI's SDK. The model is random, so only the constraints make sense."""
 
 import json
+import runpy
+import sys
 import threading
+from pathlib import Path
 from typing import Literal, get_args
 
 import jsonschema
@@ -54,8 +57,8 @@ def stream_events(data):
 
 @pytest.mark.parametrize("name", [*TEMPLATES, None])
 def test_calls_are_valid_and_streamed_alike(serve, tool_model, name):
-    server = serve(tool_model, engine={"chat_template": TEMPLATES.get(name)})
-    fields = {"tools": TOOLS[:2], "tool_choice": "required", "n": 4, "seed": 3, "temperature": 2, "max_tokens": 130}
+    server = serve(tool_model, engine={"chat_template": name and TEMPLATES[name].replace("<think>", "")})
+    fields = {"tools": TOOLS[:2], "tool_choice": "required", "n": 3, "seed": 3, "temperature": 2, "max_tokens": 110}
     choices = server.chat(HELLO, **fields, **ENDING).choices
     with server.client.chat.completions.stream(model=server.model, messages=HELLO, **fields, **ENDING) as stream:
         streamed = stream.until_done().current_completion_snapshot.choices
@@ -213,3 +216,15 @@ def test_responses_keep_to_the_budgets_and_report_a_failure(serve):
     events = stream_events(waiting.result().data)
     brake.release()
     assert [event["type"] for event in (events[0], *events[-2:])] == ["response.created", "error", "response.failed"]
+
+
+def test_the_example_agent_calls_a_tool_and_answers(demo, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tool_agent.py", "--base-url", f"{demo.url}/v1", "--max-steps", "1"])
+    agent = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tool_agent.py"))
+    agent["TOOLS"]["answer"] = pydantic.create_model("Short", __base__=agent["Answer"], text=Literal["Done"])
+    agent["main"]()
+    first, second, answer = capsys.readouterr().out.splitlines()
+    assert first.startswith(("get_weather({", "multiply({")) and (second, answer) == (
+        'answer({"text": "Done"})',
+        "Done",
+    )

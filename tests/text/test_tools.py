@@ -129,6 +129,15 @@ def test_in_xml_the_schema_gives_the_type(with_tags):
     assert not replies.allows(FORMATS["qwen3_xml"].write("f", {"i": "many"}))
 
 
+def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
+    limits = {"short": (3, 4), "long": (64, 5000), "longer": (65, 70)}
+    properties = {key: {"type": "string", "minLength": low, "maxLength": high} for key, (low, high) in limits.items()}
+    replies, write = Replies(with_tags, "qwen3_xml", [tool("f", properties=properties)]), FORMATS["qwen3_xml"].write
+    assert [replies.allows(write("f", {"short": "é" * size})) for size in range(2, 6)] == [False, True, True, False]
+    assert replies.allows(write("f", {"long": "a\nb" * 30, "longer": json.dumps("a" * 65)}))
+    assert not replies.allows(write("f", {"long": "a\n</parameter>" + "a" * 70}))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_choice_allows_what_it_should(tokenizer, name):
     form = FORMATS[name]
@@ -168,6 +177,15 @@ def test_the_format_comes_from_the_template_or_the_option(with_tags, tmp_path):
         with_tags.tool_use(TOOLS, "auto", True, "Use no tools. " + NO_TOOLS)
     with pytest.raises(InvalidRequestError, match="unknown format"):
         with_tags.tool_use(TOOLS, "auto", True, "{{ tools }}[TOOL_CALLS]")
+    other = TEMPLATES["qwen3_xml"].replace("<parameter=", "<arg_key>")
+    with pytest.raises(InvalidRequestError, match="unknown format"):
+        with_tags.tool_use(TOOLS, "auto", True, other)
+    only_described = '{{ xml_tools }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>' + NO_TOOLS
+    use = with_tags.tool_use(TOOLS, "auto", True, only_described)
+    text, _ = with_tags.encode_chat([{"role": "user", "content": "Hi"}], chat_template=only_described, tools=use)
+    assert use.format is FORMATS["hermes"] and use.allows_many and text.count("plan.trip") == 1
+    one = "{% for m in messages if (m.tool_calls or []) | length > 1 %}{{ raise_exception('One') }}{% endfor %}"
+    assert not with_tags.tool_use(TOOLS, "auto", True, one + TEMPLATES["llama3_json"]).allows_many
     overridden = Tokenizer.load(write_tool_model(tmp_path), "assistant", TEMPLATES["hermes"], "qwen3_coder")
     assert overridden.tool_use(TOOLS, "auto", True).format is FORMATS["qwen3_xml"]
 
