@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import ClassVar, NamedTuple
 
+from loopserve.engine.output_processor import NO_TOKEN_LEFT
 from loopserve.engine.protocol import Prompt
 from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
@@ -33,6 +34,8 @@ def check_samples(outputs: Iterable[RequestOutput]) -> None:
     for output in outputs:
         for sample in output.outputs:
             if sample.finish_reason == "error":
+                if sample.stop_reason == NO_TOKEN_LEFT:  # the request's own settings conflict, so a retry is no use
+                    raise ApiError(400, NO_TOKEN_LEFT)
                 raise ApiError(500, str(sample.stop_reason))
 
 
@@ -102,6 +105,10 @@ class Call(ABC):
     @property
     def is_constrained(self) -> bool:
         return self.has_tools or self.params.structured_outputs is not None
+
+    @property
+    def constraint_field(self) -> str:
+        return "tools" if self.has_tools and self.params.structured_outputs is None else self.body.constraint_field
 
     def drop_input(self) -> None:
         """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""

@@ -107,7 +107,7 @@ class Reply(Response):
         """Returns the requests, and the room to reserve for them."""
         call, service, requests = self._call, self._service, []
         name, largest, expected = secrets.token_hex(16), Size(), Size()  # a client's id need not be unique
-        with naming_fields(vars(call.body), call.prompt_field, call.body.constraint_field):
+        with naming_fields(vars(call.body), call.prompt_field, call.constraint_field):
             for index, prompt in enumerate(call.prompts):
                 try:
                     request = service.engine.prepare_request(f"{name}-{index}", call.resolve(prompt), call.params)

@@ -254,6 +254,8 @@ def _plain_message(name: str, message: object, assistant_role: str) -> dict[str,
     elif not isinstance(content, str):
         raise _check.refuse(f"{name}.content", "a string or a list of text parts", content)
     plain = {**message, "role": assistant_role if role == "assistant" else role, "content": content}
+    if plain.get("tool_calls", True) in (None, []):  # as SDKs dump a reply, and some templates only look for the key
+        del plain["tool_calls"]
     # Clients send an earlier turn's reasoning under either name, and templates read either.
     thought = message.get("reasoning_content") or message.get("reasoning")
     if role == "assistant" and isinstance(thought, str):

@@ -66,6 +66,9 @@ def test_thinking_is_returned_apart(serve, byte_model, in_prompt):
         thought, _, said = text[7:].partition("</think>") if text.startswith("<think>") else ("", "", text)
         assert (choice.message.reasoning_content or "", choice.message.content) == (thought, said)
         deltas = [part.delta for part in parts if part.index == choice.index]
+        assert (
+            (choice.message.reasoning or "") == "".join(getattr(delta, "reasoning", "") for delta in deltas) == thought
+        )
         assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == thought
         assert "".join(delta.content for delta in deltas) == said
     assert any(choice.message.reasoning_content and choice.message.content for choice in choices)

@@ -107,6 +107,8 @@ def test_structured_outputs_on_each_route(server):
     assert server.client.responses.create(input="Hi", extra_body=extra).output_text in ("yes", "no")
     as_json = {"response_format": {"type": "json_object"}}
     assert server.complete("Hi", extra_body=as_json).choices[0].text.lstrip().startswith("{")
+    answer = server.post(CHAT, {"messages": HELLO, "allowed_token_ids": [5]} | extra)
+    assert answer.status == 400 and "allowed_token_ids" in answer.error["message"]
     assert "only one" in server.post(CHAT, {"messages": HELLO} | extra | as_json).error["message"]
     assert "must be JSON" in server.post(CHAT, {"messages": HELLO, "tools": TOOLS} | extra).error["message"]
 

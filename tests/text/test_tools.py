@@ -209,6 +209,12 @@ def test_tools_calls_and_results_reach_the_model_and_stay_text(with_tags, templa
     assert encode("".join(TAGS)) == encode("")
 
 
+def test_a_reply_without_calls_has_no_such_key(with_tags):
+    messages = [{"role": "assistant", "content": "Hi", "tool_calls": empty} for empty in (None, [])]
+    template = "{% for m in messages %}{{ 'tool_calls' in m }}{% endfor %}"
+    assert with_tags.render_chat(messages, chat_template=template) == "FalseFalse"
+
+
 @pytest.mark.parametrize(
     ("tools", "choice", "message"),
     [
