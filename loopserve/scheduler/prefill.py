@@ -74,4 +74,4 @@ class PrefillQueue:
         self._rows = self._rows[:, self.rows.slot != slot]
 
     def _free_hidden_rows(self) -> NDArray[np.bool_]:
-        return np.bincount(self.rows.hidden_row, minlength=self._budget) == 0
+        return ~np.bincount(self.rows.hidden_row, minlength=self._budget).astype(np.bool_)
