@@ -4,7 +4,6 @@ import json
 import random
 import re
 
-import jsonschema
 import numpy as np
 import pytest
 
@@ -16,6 +15,8 @@ from loopserve.text.tool_grammar import tool_grammar
 from loopserve.text.tool_parser import ReplyForm
 from loopserve.text.tools import MAX_TOOLS, MAX_TOOLS_CHARACTERS
 from tests.tool_samples import NO_TOOLS, SCHEMAS, SHORT, TAGS, TEMPLATES, TOOLS, tool, write_tool_model
+
+jsonschema = pytest.importorskip("jsonschema")
 
 END = 256
 ANSWER = {"type": "object", "properties": {"name": SHORT}, "required": ["name"], "additionalProperties": False}
