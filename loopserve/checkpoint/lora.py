@@ -1,7 +1,7 @@
 """A PEFT LoRA adapter, merged into the tensors of its base as they are read."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,33 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
             "Merge the adapter with PEFT, or have PEFT convert it to plain LoRA."
         )
     return config
+
+
+def with_lora(
+    weight: "Tensor", a: "Tensor", b: "Tensor", scale: float, magnitude: "Tensor | None", *, embedding: bool
+) -> "Tensor":
+    """`weight + scale * b @ a`, and with DoRA's `magnitude`, each output's weights scaled to that length.
+
+    The result has at least float32, so that it is rounded once to the model's dtype. The product is taken in float64,
+    which neither autocast nor TF32 touches, so a trainer and a weight update get the same bits.
+    """
+    weight, a, b = _widened(weight), a.double(), b.double() * scale
+    merged = weight + (a.T @ b.T if embedding else b @ a).to(weight)
+    if magnitude is None:
+        return merged
+    # As in PEFT, the norm gets no gradient.
+    norm = merged.detach().double().norm(dim=0 if embedding else 1, keepdim=True)
+    return merged * (magnitude.view_as(norm) / norm).to(merged)
+
+
+def with_rows(weight: "Tensor", indices: Sequence[int], rows: "Tensor") -> "Tensor":
+    merged = _widened(weight).clone()
+    merged[list(indices)] = rows.to(merged)
+    return merged
+
+
+def _widened(weight: "Tensor") -> "Tensor":
+    return weight if weight.element_size() >= 4 else weight.float()
 
 
 class MergedFiles(TensorFiles):
@@ -120,18 +147,12 @@ class MergedFiles(TensorFiles):
         self._scale(weight)
 
     def _merge(self, name: str, weight: "Tensor", parts: Mapping[str, "Tensor"]) -> "Tensor":
-        """In float32, so that the sum is rounded once, when it is stored in the model's dtype."""
         if not parts:
             return weight
-        merged = weight.float().clone()
         if "tokens" in parts:
-            merged[self._trained_rows(name)] = parts["tokens"].float()
-            return merged
-        prefix, by_output = ("", merged) if "A" in parts else ("embedding_", merged.T)
-        by_output += parts[prefix + "B"].float() @ parts[prefix + "A"].float() * self._scale(name)
-        if "magnitude_vector" in parts:  # DoRA
-            by_output *= (parts["magnitude_vector"].float() / by_output.norm(dim=1))[:, None]
-        return merged
+            return with_rows(weight, self._trained_rows(name), parts["tokens"])
+        a, b = (parts["A"], parts["B"]) if "A" in parts else (parts["embedding_A"], parts["embedding_B"])
+        return with_lora(weight, a, b, self._scale(name), parts.get("magnitude_vector"), embedding="A" not in parts)
 
     def _rank(self, weight: str) -> int:
         return check.integer(f"r in {ADAPTER_CONFIG}", self._setting("r", "rank_pattern", weight), 1)
