@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from loopserve.checkpoint import TensorFiles, base_folder, tokenizer_folder
+from loopserve.checkpoint.adapters import merged_weights
 from loopserve.jsonfile import read_text
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
@@ -43,8 +44,8 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
 
 
 def write_checkpoint(folder: Path, module: nn.Module, config: Mapping[str, Any], texts: Mapping[str, str]) -> None:
-    tensors = {name: weight.detach().cpu().contiguous() for name, weight in module.named_parameters()}
-    dtype = str(next(module.parameters()).dtype).removeprefix("torch.")
+    tensors = {name: weight.detach().cpu().contiguous() for name, weight in merged_weights(module)}
+    dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
     settings = json.dumps({**config, "dtype": dtype, "torch_dtype": dtype}, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

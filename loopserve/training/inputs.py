@@ -1,6 +1,7 @@
-"""Checks what a trainer passes in, and pads rollouts into tensors."""
+"""Checks what a trainer passes in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,19 +16,31 @@ from loopserve.params import MAX_TEMPERATURE
 _check = Checker(InvalidRequestError)
 
 
-class Padded(NamedTuple):
-    """A batch of rollouts, padded on the right, where causal attention hides the padding."""
+class Sample(NamedTuple):
+    tokens: list[int]
+    depths: list[int]
+    """For each token, the exit depth that it was generated with, or 0 if it was given."""
+    prompt_length: int
+    """The generated tokens from here on are scored."""
 
-    tokens: Tensor  # [sample, position]
-    depths: Tensor  # the loops that each position ran
-    predicts: Tensor  # the positions that a completion token was sampled from
-    targets: Tensor  # [sample, completion token]
-    mask: Tensor  # the targets that are not padding
+    @property
+    def max_loops(self) -> int:
+        return next(filter(None, self.depths), 1)  # a sample that was aborted early has no tokens
+
+    @property
+    def loops(self) -> list[int]:
+        """Of each position but the last. A token's depth is that of the position before it."""
+        most = self.max_loops
+        return [depth or most for depth in self.depths[1:]]
+
+    @property
+    def is_scored(self) -> list[bool]:
+        return [False] * self.prompt_length + [depth > 0 for depth in self.depths[self.prompt_length :]]
 
 
-def pad_rollouts(
-    shape: ModelShape, prompt_ids: object, completion_ids: object, exit_depths: object, device: torch.device
-) -> Padded:
+def read_rollouts(
+    shape: ModelShape, prompt_ids: object, completion_ids: object, exit_depths: object, least_depth: int = 0
+) -> list[Sample]:
     prompts = _check.items("prompt_ids", prompt_ids)
     completions, exits = _check.items("completion_ids", completion_ids), _check.items("exit_depths", exit_depths)
     if not len(prompts) == len(completions) == len(exits):
@@ -35,46 +48,61 @@ def pad_rollouts(
             "prompt_ids, completion_ids and exit_depths need one entry per sample, "
             f"and have {len(prompts)}, {len(completions)} and {len(exits)}"
         )
-    if not prompts:
+    samples = []
+    for index, prompt in enumerate(prompts):
+        tokens, depths = _prompt(shape, f"prompt_ids[{index}]", prompt)
+        completion = _integers(f"completion_ids[{index}]", completions[index], 0, shape.vocab_size - 1)
+        own = _integers(f"exit_depths[{index}]", exits[index], least_depth, shape.loop_limit)
+        if len(own) != len(completion):
+            raise InvalidRequestError(
+                f"sample {index} has {len(completion)} completion tokens and {len(own)} exit depths"
+            )
+        samples.append(Sample(tokens + completion, depths + own, len(tokens)))
+    return _checked(shape, samples)
+
+
+def read_episodes(shape: ModelShape, episodes: object) -> list[Sample]:
+    samples = []
+    for index, episode in enumerate(_check.items("the episodes", episodes)):
+        if not isinstance(episode, Mapping):
+            wanted = "a result of output.continuation(), unless completion_ids and exit_depths are given"
+            raise _check.refuse(f"episode {index}", wanted, episode)
+        tokens, depths = _prompt(shape, f"episode {index}", episode)
+        samples.append(Sample(tokens, depths, next((at for at, depth in enumerate(depths) if depth), len(tokens))))
+    return _checked(shape, samples)
+
+
+def _prompt(shape: ModelShape, name: str, prompt: Any) -> tuple[list[int], list[int]]:
+    given = None
+    if isinstance(prompt, Mapping):
+        name, prompt, given = (
+            f"prompt_token_ids of {name}",
+            *map(prompt.get, ("prompt_token_ids", "prompt_exit_depths")),
+        )
+    if not (tokens := _integers(name, prompt, 0, shape.vocab_size - 1)):
+        raise InvalidRequestError(f"{name} is empty")
+    depths = [0] * len(tokens) if given is None else _integers("prompt_exit_depths", given, 0, shape.loop_limit)
+    if len(depths) != len(tokens) or depths[0]:
+        raise InvalidRequestError(f"prompt_exit_depths needs one entry for each of {name}, and 0 for the first")
+    return tokens, depths
+
+
+def _checked(shape: ModelShape, samples: list[Sample]) -> list[Sample]:
+    if not samples:
         raise InvalidRequestError("there are no samples to score")
-    rows = [
-        _lay_out(shape, index, *sample) for index, sample in enumerate(zip(prompts, completions, exits, strict=True))
-    ]
-    tokens, depths, predicts, targets, mask = (_pad(column, device) for column in zip(*rows, strict=True))
-    return Padded(tokens, depths, predicts.bool(), targets, mask.bool())
-
-
-def _lay_out(shape: ModelShape, index: int, prompt: Any, completion: Any, exits: Any) -> tuple[list[int], ...]:
-    """One row of each field of `Padded`."""
-    prompt = _integers(f"prompt_ids[{index}]", prompt, 0, shape.vocab_size - 1)
-    completion = _integers(f"completion_ids[{index}]", completion, 0, shape.vocab_size - 1)
-    exits = _integers(f"exit_depths[{index}]", exits, 1, shape.num_loops)
-    if not prompt:
-        raise InvalidRequestError(f"prompt_ids[{index}] is empty")
-    if len(exits) != len(completion):
-        raise InvalidRequestError(
-            f"sample {index} has {len(completion)} completion tokens and {len(exits)} exit depths"
-        )
-    _require_room(shape, f"sample {index}", len(prompt) + len(completion))
-    max_loops = exits[0] if exits else 1  # a sample that was aborted early has no tokens
-    if exits and max(exits) > max_loops:
-        raise InvalidRequestError(
-            f"exit_depths[{index}] reaches {max(exits)}, above its first entry ({max_loops}), which is max_loops. "
-            "Pass a sample's whole exit_depths"
-        )
-    scored = [1] * len(completion)
-    # A depth belongs to the position before the token that it is reported with, and the last token never ran.
-    depths = [max_loops] * len(prompt) + exits[1:]
-    return prompt + completion[:-1], depths, _shifted(scored, len(prompt) - 1, len(depths)), completion, scored
-
-
-def _shifted(row: list[int], start: int, length: int) -> list[int]:
-    return [0] * start + row + [0] * (length - start - len(row))
-
-
-def _pad(rows: Sequence[list[int]], device: torch.device) -> Tensor:
-    width = max(map(len, rows))
-    return torch.tensor([_shifted(row, 0, width) for row in rows], dtype=torch.int64, device=device)
+    for index, sample in enumerate(samples):
+        _require_room(shape, f"sample {index}", len(sample.tokens))
+        most, depths = sample.max_loops, sample.depths
+        if max(depths) > most:
+            raise InvalidRequestError(
+                f"exit_depths[{index}] reaches {max(depths)}, above its first entry ({most}), which is max_loops. "
+                "Pass a sample's whole exit_depths"
+            )
+        if any(0 < depth < most and not before for before, depth in pairwise(depths)):
+            raise InvalidRequestError(
+                f"a later turn of sample {index} does not start at depth {most}: an episode keeps one max_loops"
+            )
+    return samples
 
 
 def _integers(name: str, values: object, low: int, high: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -153,6 +153,12 @@ class CudaPlatform(Platform):
 def choose_platform(name: object) -> Platform:
     device = choose_device(name)
     return Platform() if device.type == "cpu" else CudaPlatform(device)
+
+
+def auto_dtype(hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if (hf_config.get("dtype") or hf_config.get("torch_dtype")) == "float16" else torch.bfloat16
 
 
 def why_no_gpu() -> str | None:

@@ -25,7 +25,7 @@ from loopserve.worker.exchange import exchange_bytes
 from loopserve.worker.memory import BumpAllocator, Region, measure
 from loopserve.worker.model_runner import ModelRunner
 from loopserve.worker.offload import Offloader, Regions
-from loopserve.worker.platform import choose_platform, shares_a_gpu
+from loopserve.worker.platform import auto_dtype, choose_platform, shares_a_gpu
 from loopserve.worker.sizing import plan_capacity, widest_window
 from loopserve.worker.workspace import Workspace
 
@@ -57,7 +57,10 @@ class Worker:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config)
         self.model = model = model_from_config(self.hf_config)
         model.shape = _with_loop_limit(model.shape, config.loop_limit)
-        self.dtype = _dtype(config, self.hf_config, platform.device)
+        name = config.dtype_name
+        self.dtype: torch.dtype = (
+            auto_dtype(self.hf_config, platform.device) if name == "auto" else getattr(torch, name)
+        )
         if (config.max_model_len or 0) > model.shape.max_positions:
             raise ConfigError(
                 f"max_model_len ({config.max_model_len}) is above the model's {model.shape.max_positions} positions"
@@ -155,12 +158,3 @@ def _with_loop_limit(shape: ModelShape, limit: int | None) -> ModelShape:
     if limit > 1 == shape.loop_limit:
         raise ConfigError(f"loop_limit ({limit}) needs a looped model, and this one runs its layers once")
     return replace(shape, extra_loops=limit - shape.num_loops)
-
-
-def _dtype(config: EngineConfig, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
-    name = config.dtype_name
-    if name == "auto":
-        stored = hf_config.get("dtype") or hf_config.get("torch_dtype")
-        name = "float32" if device.type == "cpu" else "float16" if stored == "float16" else "bfloat16"
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from loopserve.ops.limits import FIRST_STATE_CUT
 from loopserve.ops.reference.sampler import hashed
@@ -35,12 +36,16 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
     return replace(state, counts=state.stage_counts, rows=chosen)
 
 
+def first_states(seed: int, position: Tensor, width: int, spread: float) -> Tensor:
+    key = torch.full_like(position, seed)
+    uniform = ((hashed(key, ~key, position, width) & 0x7FFFFF) + 0.5) * 2.0**-22 - 1
+    noise: Tensor = torch.erfinv(uniform * math.erf(FIRST_STATE_CUT / 2**0.5)) * 2**0.5 * spread
+    return noise
+
+
 def init_state(state: DeviceState, spread: float) -> None:
     count = int(state.counts.computed)
-    position = state.rows.position[:count]
-    seed = torch.full_like(position, state.seed)
-    uniform = ((hashed(seed, ~seed, position, state.residual.shape[1]) & 0x7FFFFF) + 0.5) * 2.0**-22 - 1
-    noise = torch.erfinv(uniform * math.erf(FIRST_STATE_CUT / 2**0.5)) * 2**0.5 * spread
+    noise = first_states(state.seed, state.rows.position[:count], state.residual.shape[1], spread)
     state.hidden[state.rows.hidden_row[:count]] = torch.cat([noise, state.residual[:count]], 1)
 
 

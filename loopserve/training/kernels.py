@@ -1,0 +1,190 @@
+"""The forward pass on the engine's own operations, which makes its numbers the engine's, bit for bit.
+
+The engine takes one position through its loops before the next starts. Here all positions run a loop before any runs
+the next, so one record for each is enough: a loop overwrites it, and what stays is the KV that it exited with.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopserve.config import Capacity
+from loopserve.layers.kv_cache import KVCache
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.ops import Ops, QkvWeights, limits
+from loopserve.ops.state import MAX_INVERSE_TEMPERATURE, Bucket, DeviceState, Masks, Stage
+from loopserve.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, PrefillRows
+from loopserve.training.blocks import entropies
+from loopserve.training.packing import Packing
+from loopserve.worker.commands import CommandEncoder
+from loopserve.worker.workspace import Workspace
+
+TICK_ROWS = (16, 256, 2048)  # each size has kernels of its own to compile
+
+_compiled: set[object] = set()
+
+
+class _KeepsInputs:
+    """Operations that first copy the residual stream for some attention layers, which their weights identify."""
+
+    def __init__(self, ops: Ops, inputs: Mapping[int, Tensor], places: Tensor) -> None:
+        self._ops, self._inputs, self._places = ops, inputs, places
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def project_qkv(self, state: DeviceState, projection: QkvWeights, layer: int) -> None:
+        if (kept := self._inputs.get(id(projection.weight))) is not None:
+            kept.index_copy_(0, self._places, state.residual[: len(self._places)].to(kept.dtype))
+        self._ops.project_qkv(state, projection, layer)
+
+
+class KernelRunner:
+    """Each sample has a slot, and each tick is made of prefill rows. Nothing here has a gradient."""
+
+    def __init__(self, ops: Ops, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
+        self._ops, self._spec, self._packing, count = ops, spec, packing, len(packing.token)
+        self._head = replace(spec, outer=None)  # the coda has had its own ticks by then
+        self._device = device = spec.embedding.device
+        longest = max(map(len, packing.tables)) + 1
+        capacity = Capacity(
+            slots=len(packing.tables),
+            positions=max(limits.MIN_SPAN, 1 << (longest - 1).bit_length()),
+            loops=2,  # the first, or the prelude, and all the others
+            prefill_rows=next((rows for rows in TICK_ROWS if rows >= count), TICK_ROWS[-1]),
+            records=count * (1 + spec.shape.prelude),
+            copies_kv=False,
+        )
+        kv_cache = KVCache(spec.shape, spec.embedding.dtype)
+        self._workspace = Workspace(
+            lambda size, dtype: torch.empty(size, dtype=dtype, device=device), kv_cache, capacity
+        )
+        self._workspace.words.zero_()
+        self._workspace.initialise(spec.frequencies)
+        self._encoder = CommandEncoder(self._workspace)
+        pool = torch.empty((capacity.records + 1) * kv_cache.record_bytes, dtype=torch.uint8, device=device)
+        unmasked = torch.full((capacity.slots, 1), -1, dtype=torch.int32, device=device)
+        state = self._workspace.device_state(pool, Masks(unmasked[:, 0], unmasked), True, seed)
+        self._state = state = replace(state, bucket=Bucket(capacity.prefill_rows, prompts=True))
+        self._fill_slots(temperatures)
+        self._hidden = state.hidden.new_zeros(count, state.hidden.shape[1])
+        self.gate_logits = state.gate.new_zeros(count)
+        """Each position's, after the last loop that it has run."""
+        self._compile((ops, spec.shape, kv_cache.dtype, device, capacity.prefill_rows, capacity.positions))
+
+    def kv(self, stage: Stage, layer: int) -> Tensor:
+        """Every position's, as later loops will leave it. Autograd is not told of those writes."""
+        first = self._first_record(stage)
+        return self._state.pool[first : first + len(self._hidden), layer].data
+
+    def run(self, stage: Stage, is_first: bool, positions: Ints, inputs: Mapping[int, Tensor]) -> Tensor:
+        """Run a stage once, and return the residual stream. `inputs` get each layer's, by the id of its QKV weight."""
+        state, width = self._state, self._spec.shape.hidden_size
+        residual = state.residual.new_empty(len(positions), width)
+        for places, own, hidden in self._ticks(positions, is_first, is_late=stage == Stage.CODA):
+            ops = cast(Ops, _KeepsInputs(self._ops, inputs, places))
+            if stage == Stage.CODA:
+                self._finish(ops, self._spec)
+                hidden[:, :width] = state.coda_output[: len(own)]
+            else:
+                self._loop(ops)
+                self.gate_logits[own] = state.gate[: len(own)]
+            self._hidden[own], residual[places] = hidden, state.residual[: len(own)]
+        return residual
+
+    def score(self, positions: Ints, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
+        """The log-probabilities of these positions' targets, from the states that they have now."""
+        state = self._state
+        logprobs, entropy = state.gate.new_empty(len(positions)), state.gate.new_empty(len(positions))
+        for places, own, _ in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
+            self._sample()
+            logprobs[places] = state.report.logprob[: len(own)]
+            if with_entropy:
+                inverse_temperatures = state.slots.inverse_temperature[state.rows.slot[: len(own)]]
+                entropy[places] = entropies(state.logits[: len(own)], inverse_temperatures)
+        return logprobs, entropy if with_entropy else None
+
+    def _loop(self, ops: Ops) -> None:
+        core_state, metadata = self._spec.start_loop(ops, self._state)
+        self._spec.run_core(ops, core_state, metadata)
+        self._spec.end_loop(ops, self._state)
+
+    def _finish(self, ops: Ops, spec: LoopSpec) -> None:
+        ops.decide_exits(self._state)
+        spec.compute_logits(ops, self._state)
+
+    def _sample(self) -> None:
+        self._finish(self._ops, self._head)
+        self._ops.sample(self._state)
+
+    def _ticks(
+        self, positions: Ints, is_first: bool, is_late: bool, task: int = NOTHING
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Prepare each tick's rows, which have exited if `is_late`.
+
+        Yields their places in `positions`, the positions themselves, and their rows of the workspace's `hidden`.
+        """
+        packing, workspace, capacity = self._packing, self._workspace, self._workspace.capacity
+        for start in range(0, len(positions), capacity.prefill_rows):
+            chunk = positions[start : start + capacity.prefill_rows]
+            order = np.argsort(packing.is_prompt[chunk], kind="stable")
+            own, same = chunk[order], partial(np.full, len(chunk), dtype=np.int32)
+            rows = PrefillRows(
+                slot=packing.sample[own],
+                position=packing.place[own],
+                token=packing.token[own],
+                target=packing.target[own],
+                loops=same(1 if is_late else 3),
+                ticks=same(2 if is_late else 3),
+                task=same(task),
+                prompt=packing.is_prompt[own],
+                depth=same(0 if is_first else 1),
+                hidden_row=np.arange(len(own), dtype=np.int32),
+                reports_from=same(0),
+            )
+            commands, turn = workspace.transfers.commands, workspace.transfers.command_turn
+            message = np.empty(commands.shape[1], np.int32)
+            plan = Plan(admitted=[], decode_slots=NO_RECORDS, new_records=NO_RECORDS, prefill=rows)
+            length = self._encoder.encode(plan, message)
+            commands[0, :length].copy_(torch.from_numpy(message[:length]), non_blocking=True)
+            places, index = torch.from_numpy(np.stack([start + order, own])).to(self._device, non_blocking=True)
+            hidden = self._state.hidden[capacity.decode_positions + 1 :][: len(own)]
+            torch.index_select(self._hidden, 0, index, out=hidden)
+            self._ops.apply_commands(commands, turn, workspace.words)
+            self._ops.prepare_rows(self._state)
+            yield places, index, hidden
+
+    def _first_record(self, stage: Stage) -> int:
+        return 1 + len(self._packing.token) * (stage == Stage.CORE and self._spec.outer is not None)
+
+    def _fill_slots(self, temperatures: list[float]) -> None:
+        """Each slot samples without filters, and is forced to take its sample's tokens."""
+        state, packing, slots = self._state, self._packing, self._state.slots
+        tables, history = np.zeros((2, *state.history.shape), np.int32)
+        for slot, table in enumerate(packing.tables):
+            tables[slot, : len(table)] = table
+        history[packing.sample, packing.place + 1] = packing.target
+        records = [tables + self._first_record(stage) for stage in (Stage.PRELUDE, Stage.CORE)]
+        state.page_table.copy_(torch.from_numpy(np.stack(records, 1)))
+        state.history.copy_(torch.from_numpy(history))
+        inverses = [min(1 / temperature, MAX_INVERSE_TEMPERATURE) for temperature in temperatures]
+        slots.inverse_temperature.copy_(torch.tensor(inverses, dtype=torch.float32, device="cpu"))
+        slots.forced_end.fill_(history.shape[1])
+        slots.top_p.fill_(1)
+        slots.min_p_cutoff.fill_(-math.inf)
+        slots.logprobs.fill_(-1)
+
+    def _compile(self, key: object) -> None:
+        """Compiling all kernels side by side is several times as fast as each at its first launch."""
+        ticks: list[Callable[[], None]] = [partial(self._loop, self._ops), partial(self._finish, self._ops, self._spec)]
+        with nullcontext(False) if key in _compiled else self._ops.compiling() as only_compiles:
+            for tick in (*ticks, self._sample) if only_compiles else ():
+                tick()
+        _compiled.add(key)

@@ -1,0 +1,228 @@
+"""`TrainableModel`: any trainable family, with the engine's log-probabilities and PyTorch's gradients."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from loopserve.checks import Checker
+from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
+from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models.base import Model
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.training import inputs
+from loopserve.training.base import Scores, Trainable, Unrolled, check_dtype
+from loopserve.training.blocks import BRANCHES
+from loopserve.training.packing import Packing, pack, pack_matrix
+from loopserve.training.parameters import add_parameters, build_spec
+from loopserve.training.passes import ExactPass, Pass
+from loopserve.worker.platform import auto_dtype, choose_platform
+
+Prompts: TypeAlias = Sequence[Sequence[int] | Mapping[str, Any]]
+Rows: TypeAlias = Sequence[Sequence[int]] | None
+Temperatures: TypeAlias = float | Sequence[float]
+
+
+class DetailedScores(NamedTuple):
+    """What was not asked for is None. All are 0 where their mask is false."""
+
+    logprobs: Tensor
+    mask: Tensor
+    entropy: Tensor | None = None
+    """[sample, token]: of the distribution that the token was drawn from, in nats, without a gradient."""
+    loop_logprobs: Tensor | None = None
+    """[sample, token, loop]: the token's log-probability, had it been drawn after that loop."""
+    gate_logits: Tensor | None = None
+    """[sample, token, loop], in a model with a gate. The sigmoid is the chance to exit there, having come so far."""
+    loop_mask: Tensor | None = None
+    """True for the loops that ran."""
+
+
+class TrainableModel(Trainable):
+    def __init__(self, config: Mapping[str, Any], *, engine_dtype: torch.dtype | None = None, seed: int = 0) -> None:
+        """Random weights, from torch's global generator, for the contents of a config.json.
+
+        `engine_dtype` and `seed` are the engine's `dtype` and `seed`, with the same defaults.
+        """
+        super().__init__(config)
+        if engine_dtype is not None:
+            check_dtype("engine_dtype", engine_dtype)
+        self.engine_dtype, self.seed = engine_dtype, Checker(ConfigError).integer("seed", seed, 0, 2**31 - 1)
+        self._embedding, self._head = add_parameters(self, self._family)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str] = "demo",
+        *,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        engine_dtype: torch.dtype | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Load "demo", a folder or a Hub id. `dtype` is that of the parameters."""
+        make = partial(cls, engine_dtype=engine_dtype, seed=seed)
+        return cls._load(make, model, device, dtype, revision, hf_overrides)
+
+    @classmethod
+    def _describe(cls, config: object) -> Model:
+        family = super()._describe(config)
+        spec = family.build(WeightMap(on_meta, torch.float32))
+        stacks = spec.core, *((spec.outer.prelude, spec.outer.coda) if spec.outer else ())
+        if others := {type(block.branch) for stack in stacks for block in stack.blocks} - set(BRANCHES):
+            raise CheckpointError(
+                f"{type(family).__name__} models cannot be trained: "
+                f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"
+            )
+        return family
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.get_submodule(self._embedding)
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """None if the head is the embedding. PEFT leaves this module out of "all-linear"."""
+        return None if self._head is None else self.get_submodule(self._head)
+
+    @overload
+    def forward(
+        self,
+        prompt_ids: Prompts,
+        completion_ids: Rows = None,
+        exit_depths: Rows = None,
+        temperature: Temperatures = 1.0,
+        *,
+        entropy: Literal[False] = False,
+        per_loop: Literal[False] = False,
+    ) -> Scores: ...
+
+    @overload
+    def forward(
+        self,
+        prompt_ids: Prompts,
+        completion_ids: Rows = None,
+        exit_depths: Rows = None,
+        temperature: Temperatures = 1.0,
+        *,
+        entropy: bool = False,
+        per_loop: bool = False,
+    ) -> Scores | DetailedScores: ...
+
+    def forward(
+        self,
+        prompt_ids: Prompts,
+        completion_ids: Rows = None,
+        exit_depths: Rows = None,
+        temperature: Temperatures = 1.0,
+        *,
+        entropy: bool = False,
+        per_loop: bool = False,
+    ) -> Scores | DetailedScores:
+        """The log-probability of each generated token, with every position run to the depth that it had.
+
+        Each list has one entry per sample: its `prompt_token_ids`, `token_ids` and `exit_depths` from the engine.
+        A depth of 0 marks a token that was given. Alone, the first list holds episodes, from `output.continuation()`.
+        """
+        if completion_ids is None and exit_depths is None:
+            samples = inputs.read_episodes(self._shape, prompt_ids)
+        else:
+            samples = inputs.read_rollouts(self._shape, prompt_ids, completion_ids, exit_depths)
+        temperatures, packing = inputs.temperatures(temperature, len(samples)), pack(samples)
+        size = len(samples), max(len(each.tokens) - each.prompt_length for each in samples)
+        dtype = self.engine_dtype or auto_dtype(self._config, self._weight.device)
+        if self.engine_dtype is None and self._weight.dtype == torch.float64:
+            dtype = torch.float64
+        with torch.autocast(self._weight.device.type, enabled=False):
+            flat = self._score(self._spec(dtype), packing, temperatures, entropy, per_loop)
+        places = torch.from_numpy(packing.sample[packing.scored].astype(np.int64) * size[1] + packing.columns)
+
+        def spread(values: Tensor) -> Tensor:
+            padded = values.new_zeros(size[0] * size[1], *values.shape[1:])
+            return padded.index_copy(0, places.to(values.device), values).view(*size, *values.shape[1:])
+
+        scores = DetailedScores._make(None if each is None else spread(each) for each in flat)
+        return scores if entropy or per_loop else Scores(scores.logprobs, scores.mask)
+
+    def unroll(self, tokens: Tensor, exit_threshold: float | Tensor = 1.0) -> Unrolled:
+        """Every loop of every position, in plain PyTorch, for a loss on the gate. `tokens` is [sample, position].
+
+        A position exits where the gate reaches its `exit_threshold`: one number, or a tensor shaped like `tokens`.
+        1 turns the gate off, as in a prompt. Later positions see the KV that it exited with, but its own loops go on.
+        """
+        tokens, loops = inputs.token_matrix(self._shape, tokens, self._weight.device), self._shape.num_loops
+        thresholds, spec = inputs.thresholds(exit_threshold, tokens).flatten(), self._spec(self._weight.dtype)
+        if spec.gate is None and (thresholds != 1).any():
+            raise InvalidRequestError(f"exit_threshold must be 1, since {type(self._family).__name__} has no gate")
+        packing = pack_matrix(tokens.cpu().numpy().astype(np.int32), loops)
+        run = Pass(spec, packing, [1.0] * len(tokens), self.seed)
+        run.start()
+        exited, survival = torch.zeros_like(thresholds, dtype=torch.bool), torch.ones_like(thresholds)
+        states, gates, depths = [], [run.states[:, :0]], torch.zeros_like(tokens).flatten()
+        for done in range(loops):
+            run.loop(run.rows(exited=exited if done and spec.gate else None))
+            states.append(run.states)
+            depths = depths + ~exited
+            if spec.gate is not None:
+                gates.append(run.gate_logits(spec.gate)[:, None])
+                survival = survival * (1 - gates[-1].detach()[:, 0].sigmoid())
+                exited = exited | ((1 - survival >= thresholds) & (thresholds < 1))
+        if spec.outer is not None:
+            run.finish()
+            states = [*(run.read_out(each, np.concatenate(packing.tables)) for each in states[:-1]), run.states]
+        by_position = run.logits(torch.stack(states, 1)), torch.cat(gates, 1), depths
+        return Unrolled(*(each.view(*tokens.shape, *each.shape[1:]) for each in by_position))
+
+    @property
+    def _weight(self) -> Tensor:
+        return next(self.get_input_embeddings().parameters())
+
+    def _spec(self, dtype: torch.dtype) -> LoopSpec:
+        return build_spec(self, self._family, dtype, self._weight.device)
+
+    def _score(
+        self, spec: LoopSpec, packing: Packing, temperatures: list[float], entropy: bool, per_loop: bool
+    ) -> DetailedScores:
+        """With one entry for each of `packing.scored`."""
+        device, scored = spec.embedding.device, packing.scored
+        mask = torch.ones(len(scored), dtype=torch.bool, device=device)
+        if not len(scored):
+            nothing = spec.norm[:0].float()
+            by_loop = (nothing[:, None], nothing[:, None] if spec.gate else None, mask[:, None]) if per_loop else ()
+            return DetailedScores(nothing, mask, nothing.detach() if entropy else None, *by_loop)
+        if spec.embedding.dtype == torch.float64:  # the engine has no such kernels
+            return _run(Pass(spec, packing, temperatures, self.seed), spec, packing, mask, entropy, per_loop)
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            run = ExactPass(choose_platform(device).ops, spec, packing, temperatures, self.seed)
+            return _run(run, spec, packing, mask, entropy, per_loop)
+
+
+def _run(run: Pass, spec: LoopSpec, packing: Packing, mask: Tensor, entropy: bool, per_loop: bool) -> DetailedScores:
+    scored, depths, loops = packing.scored, packing.loops[packing.scored], int(packing.loops.max())
+    index, early, gates = run.rows(scored).index, [], []
+    run.start()
+    for loop in range(1, loops + 1):
+        run.loop(run.rows(np.flatnonzero(packing.loops >= loop).astype(np.int32)))
+        if per_loop and len(going_on := scored[depths > loop]):
+            # A coda attends to the final codas of earlier positions, so it can read these states only at the end.
+            early.append(run.states.index_select(0, run.rows(going_on).index) if spec.outer else run.score(going_on)[0])
+        if per_loop and spec.gate is not None:
+            gates.append(run.gate_logits(spec.gate)[index])
+    run.finish()
+    logprobs, entropies = run.score(scored, entropy)
+    if not per_loop:
+        return DetailedScores(logprobs, mask, entropies)
+
+    ran = torch.from_numpy(depths[:, None] > np.arange(loops)).to(mask.device)
+    columns = [logprobs] * loops
+    for done, values in enumerate(early):
+        if spec.outer is not None:
+            going_on = scored[depths > done + 1]
+            values = run.logprobs_of(run.read_out(values, going_on), going_on)
+        columns[done] = logprobs.masked_scatter(ran[:, done + 1], values)
+    gate_logits = torch.stack(gates, 1) * ran if gates else None
+    return DetailedScores(logprobs, mask, entropies, torch.stack(columns, 1) * ran, gate_logits, ran)

@@ -1,0 +1,81 @@
+"""A family's parameters: as modules under the checkpoint's names, and as the `LoopSpec` that the kernels run."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from loopserve.checkpoint.adapters import merged_weights
+from loopserve.errors import CheckpointError
+from loopserve.layers.loader import some
+from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models.base import Model
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.training.base import INITIAL_STD
+
+
+def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
+    """Matrices sit in `nn.Linear` and `nn.Embedding`, where PEFT looks for them.
+
+    Returns the names of the embedding's module and of the head's, which a tied head does not have.
+    """
+    spec = family.build(weights := WeightMap(on_meta, torch.float32))
+    embedding = head = None
+    for name, target in weights.targets.items():
+        path, _, leaf = name.rpartition(".")
+        if target.view is spec.embedding:
+            # A normed branch would drown a small embedding. A tied one must suit the head.
+            std = INITIAL_STD if spec.head.weight is spec.embedding else 1 / spec.embedding_scale
+            _attach(
+                root, embedding := path, nn.Embedding.from_pretrained(std * torch.randn(target.shape), freeze=False)
+            )
+        elif len(target.shape) == 2 and leaf == "weight":
+            _attach(root, path, linear := nn.Linear(*target.shape[::-1], bias=False))
+            nn.init.normal_(linear.weight, std=INITIAL_STD)
+            head = path if target.view is spec.head.weight else head
+    for name, target in weights.targets.items():
+        path, _, leaf = name.rpartition(".")
+        if getattr(owner := _module(root, path), leaf, None) is None:
+            owner.register_parameter(leaf, nn.Parameter(torch.full(target.shape, float(leaf == "weight"))))
+    assert embedding is not None
+    return embedding, head
+
+
+def _module(root: nn.Module, path: str) -> nn.Module:
+    """Made empty if it is not there. Numbered modules go into a `ModuleList`."""
+    parts, module = path.split(".") if path else [], root
+    for part, following in zip(parts, [*parts[1:], ""], strict=False):
+        if part not in dict(module.named_children()):
+            module.add_module(part, nn.ModuleList() if following.isdigit() else nn.Module())
+        module = module.get_submodule(part)
+    return module
+
+
+def _attach(root: nn.Module, path: str, module: nn.Module) -> None:
+    parent, _, name = path.rpartition(".")
+    _module(root, parent).add_module(name, module)
+
+
+def build_spec(root: nn.Module, family: Model, dtype: torch.dtype, device: torch.device) -> LoopSpec:
+    """Copies today's weights as `update_weights` would write them, but under autograd."""
+
+    def allocate(shape: tuple[int, ...], own: torch.dtype) -> Tensor:
+        buffer = torch.empty(shape, dtype=dtype if dtype == torch.float64 else own, device=device)
+        return buffers.setdefault(buffer.untyped_storage().data_ptr(), buffer)
+
+    buffers: dict[int, Tensor] = {}
+    spec = family.build(weights := WeightMap(allocate, dtype))
+    missing = dict(weights.targets)
+    for name, weight in merged_weights(root):
+        if (target := missing.pop(name, None)) is not None:  # a subclass may have more, such as a value head
+            if weight.shape != target.shape:
+                raise CheckpointError(
+                    f"the parameter {name} has shape {list(weight.shape)}, and the model needs {list(target.shape)}. "
+                    "Weights must be whole, not sharded or resized."
+                )
+            # Autograd refuses writes through a view that is older than the last write to its buffer.
+            view, buffer = target.view, buffers[target.view.untyped_storage().data_ptr()]
+            replace(target, view=buffer.as_strided(view.shape, view.stride(), view.storage_offset())).store(weight)
+    if missing:
+        raise CheckpointError(f"the model has lost the parameters {some(missing)}")
+    return spec
