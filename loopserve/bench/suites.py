@@ -23,6 +23,7 @@ from loopserve.bench import (
     start,
     suspension,
     throughput,
+    training,
 )
 from loopserve.bench.floor import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
@@ -51,10 +52,11 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "stand-in": baseline.stand_in,
     "transformers": baseline.transformers,
     "int8": comparisons.int8,
+    "training": training.training,
     "accuracy": accuracy.accuracy,
     "vllm": beside_vllm.beside_vllm,
 }
-SLOW_SUITES = ("int8", "accuracy", "vllm")
+SLOW_SUITES = ("int8", "training", "accuracy", "vllm")
 
 _check = Checker(ConfigError)
 
@@ -165,6 +167,11 @@ def _with_target(suite: str, row: Row) -> Row:
         case "constraints":
             has_target = row["concurrency"] in serving.CONCURRENCIES and row["schema"] == "orders"
             return _insert(row, "share_of_rate", "share_at_least", 0.90 if has_target else None)
+        case "training":
+            row = _insert(_insert(row, "gib_per_1024_tokens", "at_most", 1.5), "tokens_per_s", "at_least", 7000.0)
+            return _insert(
+                _insert(row, "share_equal", "share_at_least", 1.0), "share_handing_over", "share_at_most", 0.05
+            )
         case "idle":
             return _insert(row, "share_idle", "share_at_most", 0.02)
         case "start":

@@ -78,6 +78,9 @@ class Preset:
     """Long outputs, in a pool that holds `CAPPED_SHARE` of them at full depth."""
     in_flight: Workload
     """The requests that are suspended."""
+    training: Workload
+    longest_trained: int
+    """The tokens of the one long sequence in the second batch of the `training` suite."""
     cycles: int
     queues: tuple[int, int]
     outputs: tuple[int, int]
@@ -111,6 +114,8 @@ PRESETS = {
         compared=[*_SHORT.at(64), *_LONG.at(32)],
         capped=Workload("capped", 64, 384, 64, waves=1),
         in_flight=Workload("short", 128, 128, 64, waves=1),
+        training=Workload("training", 128, 896, 16, waves=1),
+        longest_trained=8192,
         cycles=100,
         queues=(1000, 10000),
         outputs=(200, 2000),
@@ -128,6 +133,8 @@ PRESETS = {
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         capped=Workload("capped", 8, 48, 8, waves=1),
         in_flight=Workload("short", 16, 16, 8, waves=1),
+        training=Workload("training", 8, 8, 4, waves=1),
+        longest_trained=64,
         cycles=5,
         queues=(1000, 10000),
         outputs=(20, 200),

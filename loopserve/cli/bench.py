@@ -24,8 +24,8 @@ def bench(
         list[str] | None,
         typer.Option(
             help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, all of those, speculation, constraints, http, start, int8, vllm, stand-in or transformers. "
-            "Can be repeated.",
+            "suspend, all of those, speculation, readout, constraints, http, start, int8, accuracy, training, vllm, "
+            "stand-in or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,
@@ -123,5 +123,6 @@ def _show(terminal: Terminal, title: str, rows: "list[Row]") -> None:
     for row in rows:
         table.add_row(*(_cell(name, value) for name, value in row.items()))
     terminal.line()
-    terminal.console.width = max(terminal.console.width, 110)  # a narrower table would cut figures short
+    # A narrower table would cut figures short.
+    terminal.console.width = max(terminal.console.width, 110, 10 * len(table.columns))
     terminal.console.print(table)
