@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.errors import InvalidRequestError
+from loopserve.text.json_schema import enforceable
 from loopserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -219,7 +220,8 @@ def _source(constraint: Mapping[str, Any]) -> str:
         options |= {"whitespace_flexible": False, "whitespace_pattern": None}
     else:
         options["whitespace_pattern"] = constraint.get("whitespace_pattern", JSON_WHITESPACE)
-    return LLMatcher.grammar_from_json_schema(json.dumps(constraint.get("json", {"type": "object"})), overrides=options)
+    schema = enforceable(constraint.get("json", {"type": "object"}))
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
 
 
 def _lark(text: str) -> str:

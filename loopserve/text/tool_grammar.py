@@ -2,26 +2,35 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from loopserve.errors import InvalidRequestError
+from loopserve.text.json_schema import NAMED_SCHEMAS, enforceable
 from loopserve.text.tool_formats import OPEN, PARAMETER_END, PYTHON_TAG, LlamaJson, Xml
 from loopserve.text.tool_values import BareString, Parameter, xml_parameters
 from loopserve.text.tools import MAX_TOOLS_CHARACTERS, ToolUse
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _COMMON = ("ANY: /(?s:.*)/", "SOME: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/")
 
 
 def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: dict[str, Any] | None = None) -> str:
     """`tag_ids` has the format's tags that are tokens. `answer` is the schema of a reply that calls no tool."""
-    writer = _Writer(use, tag_ids)
+    schemas = {name: _enforceable(f"tools: in the parameters of {name!r}", own) for name, own in use.schemas.items()}
+    writer, answer = _Writer(replace(use, schemas=schemas), tag_ids), _enforceable("beside tools", answer)
     try:
         start = writer.llama(answer) if isinstance(use.format, LlamaJson) else writer.tagged(answer)
     except RecursionError:
         raise InvalidRequestError("tools are nested too deeply") from None
     return "\n".join([f"start: {start}", *_COMMON, *writer.rules])
+
+
+def _enforceable(where: str, schema: Any) -> Any:
+    try:
+        return enforceable(schema)
+    except ValueError as error:
+        raise InvalidRequestError(f"{where}, the JSON schema is invalid or not supported: {error}") from None
 
 
 class _Writer:
@@ -146,7 +155,7 @@ def _moved(schema: Any, pointer: str) -> Any:
     for key, value in schema.items():
         if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
             moved[key] = f"#{pointer}{value[1:]}"
-        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+        elif key in NAMED_SCHEMAS and isinstance(value, dict):
             moved[key] = {name: _moved(own, pointer) for name, own in value.items()}
         elif key not in ("$id", "$schema"):
             moved[key] = value if key in ("const", "enum") else _moved(value, pointer)

@@ -140,6 +140,15 @@ def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+def test_large_integers_are_held_to_their_schema_or_refused(with_tags, name):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    replies = Replies(with_tags, name, [tool("f", properties={"id": int64})])
+    assert [replies.allows(FORMATS[name].write("f", {"id": own})) for own in (2**62 + 1, 2**63)] == [True, False]
+    with pytest.raises(InvalidRequestError, match=r"'f'.*would be rounded"):
+        Replies(with_tags, name, [tool("f", properties={"id": {"const": 2**62 + 1}})])
+
+
+@pytest.mark.parametrize("name", FORMATS)
 def test_each_choice_allows_what_it_should(tokenizer, name):
     form = FORMATS[name]
     now, weather = form.write("now", {}), form.write("weather", {"city": "Rome"})
