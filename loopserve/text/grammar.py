@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.errors import InvalidRequestError
+from loopserve.text.grammar_trial import STACK_BYTES, lark_source, tried
 from loopserve.text.json_schema import enforceable
 from loopserve.text.tokenizer import Tokenizer
 
@@ -25,7 +26,7 @@ JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Between two of JSON's tokens. Without a bound, a model may write blanks until `max_tokens`."""
 _CACHED_GRAMMARS = 32
 _LONGEST_MESSAGE = 600
-_STACK_BYTES = 2**29  # of address space. llguidance recurses along chains of rules, and an overflow ends the process
+_LONGEST_UNTRIED = 8192  # characters. Below this, llguidance's own limits keep the time short
 _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 _stack_size_lock = threading.Lock()
@@ -126,7 +127,7 @@ class GrammarCompiler:
     def _compile_on_deep_stack(self, key: str, thinking: Thinking) -> Grammar:
         with ThreadPoolExecutor(1, "loopserve grammar") as pool:
             with _stack_size_lock:  # the size is a setting of the whole process
-                usual = threading.stack_size(_STACK_BYTES)
+                usual = threading.stack_size(STACK_BYTES)
                 try:
                     compiled = pool.submit(self._compile, key, thinking)
                 finally:
@@ -138,8 +139,8 @@ class GrammarCompiler:
         kind = next((kind for kind in ("regex", "choice", "grammar") if kind in constraint), "JSON schema")
         ends = [token for token in self._end_tokens if not self._load_vocabulary().is_special_token(token)]
         try:
-            answer = self._matcher(_source(constraint))
-            thought = None if thinking is Thinking.NO else self._matcher(_lark(self._thought(thinking)))
+            answer = self._matcher(_timely_source(constraint))
+            thought = None if thinking is Thinking.NO else self._matcher(lark_source(self._thought(thinking)))
         except ValueError as error:
             raise InvalidRequestError(f"the {kind} is invalid or not supported: {_cause(str(error))}") from None
         grammar = Grammar(answer, thought, thinking, ends)
@@ -201,20 +202,20 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, 
     return Thinking.IS_OPEN if text.rfind(OPEN) > text.rfind(CLOSE) else Thinking.NO
 
 
+def _timely_source(constraint: Mapping[str, Any]) -> str:
+    if _GBNF.search(text := constraint.get("grammar", "").removeprefix("\ufeff")):
+        return tried(text, is_gbnf=True)
+    source = lark_source(text) if "grammar" in constraint else _source(constraint)
+    return source if len(source) <= _LONGEST_UNTRIED else tried(source)
+
+
 def _source(constraint: Mapping[str, Any]) -> str:
     from llguidance import LLMatcher
-    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if "regex" in constraint:
         return LLMatcher.grammar_from_regex(constraint["regex"])
     if "choice" in constraint:
-        return _lark("start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, constraint["choice"])))
-    if "grammar" in constraint:
-        text = constraint["grammar"].removeprefix("\ufeff")
-        try:
-            return _lark(gbnf_to_lark(text) if _GBNF.search(text) else text)
-        except Exception as error:  # the converter raises no particular type
-            raise ValueError(str(error)) from None
+        return lark_source("start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, constraint["choice"])))
     options: Any = {"lenient": False, "coerce_one_of": False}
     if constraint.get("disable_any_whitespace"):
         options |= {"whitespace_flexible": False, "whitespace_pattern": None}
@@ -222,10 +223,6 @@ def _source(constraint: Mapping[str, Any]) -> str:
         options["whitespace_pattern"] = constraint.get("whitespace_pattern", JSON_WHITESPACE)
     schema = enforceable(constraint.get("json", {"type": "object"}))
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
-
-
-def _lark(text: str) -> str:
-    return json.dumps({"grammars": [{"lark_grammar": text}]})
 
 
 def _cause(message: str) -> str:

@@ -10,7 +10,7 @@ import tokenizers
 from loopserve import InvalidRequestError, SamplingParams
 from loopserve.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
-from loopserve.text import Tokenizer
+from loopserve.text import Tokenizer, grammar_trial
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
 
 END, VOCAB = 0, 400
@@ -143,6 +143,21 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(tokenizer):
 )
 def test_a_bad_constraint_is_refused_with_its_cause(tokenizer, constraint, cause):
     with pytest.raises(InvalidRequestError, match=re.escape(cause)):
+        start(tokenizer, constraint)
+
+
+SLOW_SCHEMA = {"patternProperties": {f"^{index}x": {} for index in range(1000)}}
+SLOW_GBNF = "root ::= r0\n" + "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(9000)) + 'r9000 ::= "b"'
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"json": SLOW_SCHEMA}, {"grammar": SLOW_GBNF}, {"grammar": f"start: <tool_call> %json {json.dumps(SLOW_SCHEMA)}"}],
+    ids=["schema", "gbnf", "special token"],
+)
+def test_a_grammar_that_compiles_too_slowly_is_refused(tokenizer, monkeypatch, constraint):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.3)
+    with pytest.raises(InvalidRequestError, match=r"limit of 0\.3 seconds"):
         start(tokenizer, constraint)
 
 
