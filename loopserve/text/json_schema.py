@@ -1,10 +1,19 @@
-"""Finds the parts of a JSON Schema that llguidance accepts but does not enforce exactly."""
+"""JSON Schema's keywords, and the uses of them that llguidance accepts but does not enforce exactly."""
 
 import math
 from typing import Any
 
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 """The keywords whose own keys are names, and no keywords."""
+ASSERTIONS = frozenset(
+    {"type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not"}
+    | {"if", "then", "else", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+    | {"minLength", "maxLength", "pattern", "format", "items", "prefixItems", "additionalItems", "unevaluatedItems"}
+    | {"minItems", "maxItems", "uniqueItems", "contains", "minContains", "maxContains", "properties", "required"}
+    | {"patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
+    | {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
+)
+"""The keywords that limit a value. Any other key is a note."""
 
 _DATA = ("const", "enum", "default", "examples")
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}

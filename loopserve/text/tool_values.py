@@ -6,10 +6,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from loopserve.errors import InvalidRequestError
+from loopserve.text.json_schema import ASSERTIONS
 from loopserve.text.tool_formats import PARAMETER_END
 
-_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", "$id"}
+_ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _HIGHEST_MINIMUM = 64  # of a bare string's length, beyond which its lexer is too slow
 _LONGEST_CHAIN = 16  # of references and unions
 
@@ -38,7 +38,7 @@ def xml_parameters(name: str, root: dict[str, Any]) -> dict[str, Parameter]:
     schema, pointer = root, ""
     if "properties" not in root and "required" not in root and isinstance(target := _target(root, root), dict):
         schema, pointer = {key: root[key] for key in root if key != "$ref"} | target, root["$ref"][1:]
-    if others := {key for key in schema.keys() - _ROOT_KEYWORDS - _NOTES if not key.startswith("x-")}:
+    if others := (schema.keys() & ASSERTIONS) - _ROOT_KEYWORDS:
         raise InvalidRequestError(
             f"tools: the parameters of {name!r} have {min(others)!r} at their top, which calls in XML cannot follow"
         )
@@ -46,6 +46,8 @@ def xml_parameters(name: str, root: dict[str, Any]) -> dict[str, Parameter]:
     is_listed = isinstance(properties, dict) and isinstance(required, list)
     if not (is_listed and all(isinstance(key, str) and key in properties for key in required)):
         raise InvalidRequestError(f"tools: the parameters of {name!r} must list each required key under properties")
+    if any("\n" in key for key in properties):  # the parser could take its tag for another's
+        raise InvalidRequestError(f"tools: a parameter of {name!r} has a line break in its name, which XML cannot hold")
     needed = set(required)
     return {
         key: Parameter(key in needed, own, f"{pointer}/properties/{_escaped(key)}", _bare_string(own, root))
@@ -72,14 +74,14 @@ def _bare_string(schema: Any, root: dict[str, Any], depth: int = 0) -> BareStrin
     """None unless the schema allows only strings and maybe null, under limits that bare text can be held to."""
     if not isinstance(schema, dict) or depth > _LONGEST_CHAIN:
         return None
-    own = {key: value for key, value in schema.items() if key not in _NOTES and not key.startswith("x-")}
+    own = {key: value for key, value in schema.items() if key in ASSERTIONS}
     match own:
         case {"$ref": _} if len(own) == 1:
             return _bare_string(_target(own, root), root, depth + 1)
         case {"allOf": [only]} if len(own) == 1:
             return _bare_string(only, root, depth + 1)
         case {"anyOf": [other, {"type": "null"} as null] | [{"type": "null"} as null, other]} if len(own) == 1:
-            found = _bare_string(other, root, depth + 1) if null.keys() <= {"type", *_NOTES} else None
+            found = _bare_string(other, root, depth + 1) if null.keys() & ASSERTIONS == {"type"} else None
             return found and replace(found, nullable=True)
     kind = own.pop("type", None)
     takes_null = kind in (["string", "null"], ["null", "string"])

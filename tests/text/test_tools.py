@@ -130,6 +130,14 @@ def test_in_xml_the_schema_gives_the_type(with_tags):
     assert not replies.allows(FORMATS["qwen3_xml"].write("f", {"i": "many"}))
 
 
+def test_in_xml_unknown_keys_are_notes_and_a_name_has_one_line(with_tags):
+    noted = tool("f", properties={"s": {"type": "string", "example": "a"}}, strict=True)
+    assert Replies(with_tags, "qwen3_xml", [noted]).allows(FORMATS["qwen3_xml"].write("f", {"s": "bare"}))
+    for schema, cause in (({"minProperties": 1}, "'minProperties' at"), ({"properties": {"a>\n": {}}}, "line break")):
+        with pytest.raises(InvalidRequestError, match=cause):
+            Replies(with_tags, "qwen3_xml", [tool("f", **schema)])
+
+
 def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
     limits = {"short": (3, 4), "long": (64, 5000), "longer": (65, 70)}
     properties = {key: {"type": "string", "minLength": low, "maxLength": high} for key, (low, high) in limits.items()}
