@@ -76,6 +76,8 @@ class ChatTemplate:
         if support is not None and uses_tools:
             plain = tool_prompts.with_history_as_text(plain, support)
         if support is not None and tools is not None:
+            if not support.takes_bare_tools:
+                tools = [tool_prompts.with_all_fields(tool) for tool in tools]
             extra = {**extra, "tools": tools, support.variable or "tools": tools}
             if may_call and support.variable is None:
                 plain = tool_prompts.with_tools_as_text(plain, tools, support)

@@ -22,6 +22,15 @@ def with_parsed_arguments(message: Message) -> Message:
     return message | {"tool_calls": [{**call, "function": _parsed(call["function"])} for call in calls]}
 
 
+def with_all_fields(tool: Any) -> Any:
+    """OpenAI lets a tool leave out its description and its parameters, and some templates read both."""
+    if not (isinstance(tool, Mapping) and isinstance(function := tool.get("function"), Mapping)):
+        return tool
+    if isinstance(schema := function.get("parameters") or {"type": "object"}, Mapping):
+        schema = {**schema, "properties": schema.get("properties", {})}
+    return {**tool, "function": {**function, "description": function.get("description") or "", "parameters": schema}}
+
+
 def with_history_as_text(messages: list[Message], support: ToolSupport) -> list[Message]:
     if not support.shows_calls:
         messages = [_with_calls_as_text(message, support) for message in messages]

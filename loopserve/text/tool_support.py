@@ -10,6 +10,7 @@ _NAME, _VALUE, _RESULT = "probe_name", "ProbeValue", "ProbeResult"
 _ARGUMENTS = {"key": _VALUE}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _SCHEMA}}]
+_BARE_TOOLS = [{"type": "function", "function": {"name": _NAME}}]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class ToolSupport:
     takes_mappings: bool
     """Whether a call's arguments go to it as a mapping, or as a string of JSON."""
     takes_many_calls: bool
+    takes_bare_tools: bool
+    """False if it fails on a tool without a description or parameters."""
     has_format: bool
     """False if nothing says how the model writes a call. `format` is then tagged JSON."""
     format: ToolFormat
@@ -32,7 +35,7 @@ def probe(
     """`render` gives None if the template fails. `variables` are the names that it reads. `parser` names a format."""
     variable = next((name for name in ("tools", "xml_tools") if name in variables), None)
 
-    def chat(arguments: object, count: int = 1) -> str | None:
+    def chat(arguments: object, count: int = 1, tools: object = _TOOLS) -> str | None:
         ids = [f"probecal{number}" for number in range(count)]  # Mistral wants nine letters or digits
         calls = [{"id": id_, "type": "function", "function": {"name": _NAME, "arguments": arguments}} for id_ in ids]
         messages = [
@@ -40,11 +43,13 @@ def probe(
             {"role": "assistant", "content": "", "tool_calls": calls},
             *({"role": "tool", "tool_call_id": id_, "name": _NAME, "content": _RESULT} for id_ in ids),
         ]
-        return render({"messages": messages, "add_generation_prompt": True, variable or "tools": _TOOLS})
+        return render({"messages": messages, "add_generation_prompt": True, variable or "tools": tools})
 
     arguments: object = _ARGUMENTS
-    if (text := chat(arguments)) is None and (text := chat(as_json(_ARGUMENTS))) is not None:
-        arguments = as_json(_ARGUMENTS)
+    text = chat(arguments)
+    # A template that wants a string fails on a mapping, or prints it as Python does.
+    if (text is None or repr(_ARGUMENTS) in text) and (other := chat(as_json(_ARGUMENTS))) is not None:
+        arguments, text = as_json(_ARGUMENTS), other
     shows_calls = _VALUE in text if text is not None else variable is not None and "tool_calls" in source
     names_results = shows_calls or "'tool'" in source or '"tool"' in source
     if parser is None and variable is not None:
@@ -55,6 +60,7 @@ def probe(
         shows_results=shows_calls if text is None else names_results and _RESULT in text,
         takes_mappings=arguments is _ARGUMENTS or not shows_calls,
         takes_many_calls=text is None or not shows_calls or chat(arguments, 2) is not None,
+        takes_bare_tools=text is None or chat(arguments, tools=_BARE_TOOLS) is not None,
         has_format=parser is not None,
         format=FORMATS[parser or "hermes"],
     )

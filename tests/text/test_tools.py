@@ -227,6 +227,17 @@ def test_tools_calls_and_results_reach_the_model_and_stay_text(with_tags, templa
     assert encode("".join(TAGS)) == encode("")
 
 
+def test_a_template_gets_tools_and_arguments_in_the_form_that_it_needs(with_tags):
+    listing = "{% for own in tools %}{{ own.function.description + own.function.parameters.properties | tojson }}"
+    template = listing + "{% endfor %}" + TEMPLATES["hermes"].replace("arguments | tojson", "arguments")
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": '{"utc": true}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    use = with_tags.tool_use([tool("now"), tool("then", type="object")], "auto", True, template)
+    text, _ = with_tags.encode_chat(messages, chat_template=template, tools=use)
+    assert text.startswith("{}{}") and FORMATS["hermes"].write("now", {"utc": True}) in text
+    assert "description" not in with_tags.encode_chat(messages, chat_template=TEMPLATES["hermes"], tools=use)[0]
+
+
 def test_a_reply_without_calls_has_no_such_key(with_tags):
     messages = [{"role": "assistant", "content": "Hi", "tool_calls": empty} for empty in (None, [])]
     template = "{% for m in messages %}{{ 'tool_calls' in m }}{% endfor %}"
