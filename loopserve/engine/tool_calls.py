@@ -23,6 +23,8 @@ def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer) -> Non
     if own is not None and use.choice == "auto":
         if "json" not in own and "json_object" not in own:
             raise InvalidRequestError("with tools and tool_choice 'auto', structured_outputs must be JSON")
+        if spacing := own.keys() - {"json", "json_object"}:
+            raise InvalidRequestError(f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}")
         answer = own.get("json", {"type": "object"})
     tag_ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
     params.structured_outputs = {"grammar": tool_grammar(use, tag_ids, answer)}

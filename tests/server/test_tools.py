@@ -111,6 +111,8 @@ def test_structured_outputs_on_each_route(server):
     assert answer.status == 400 and "allowed_token_ids" in answer.error["message"]
     assert "only one" in server.post(CHAT, {"messages": HELLO} | extra | as_json).error["message"]
     assert "must be JSON" in server.post(CHAT, {"messages": HELLO, "tools": TOOLS} | extra).error["message"]
+    compact = {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}
+    assert "takes no disable_any" in server.post(CHAT, {"messages": HELLO, "tools": TOOLS} | compact).error["message"]
 
 
 def test_what_cannot_work_is_refused_with_its_cause(serve, tool_model):
