@@ -39,12 +39,14 @@ class ConversationCall(Call):
             self.has_tools = True
         self.prompts = self._with_completions([prompt])
 
-    def _read_reply(self, output: RequestOutput, sample: CompletionOutput, text: str) -> tuple[ReplyDelta, bool]:
+    def _read_reply(
+        self, output: RequestOutput, sample: CompletionOutput, text: str, is_last: bool
+    ) -> tuple[ReplyDelta, bool]:
         """What the sample's new text adds, and whether the reply so far has calls and all of them are whole."""
         if (reader := self._readers.get(sample.index)) is None:
             new = sample.new_parser
             reader = self._readers[sample.index] = new(sample.index) if new else ReasoningSplitter(output.prompt or "")
-        if is_last := sample.finish_reason is not None:
+        if is_last:
             del self._readers[sample.index]
         if isinstance(reader, ReasoningSplitter):
             return ReplyDelta(*reader.split(text, is_last), []), False
@@ -92,7 +94,9 @@ class ChatCall(ConversationCall):
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
         is_streamed = self.body.stream
-        (reasoning, content, calls), has_whole_calls = self._read_reply(output, sample, text)
+        (reasoning, content, calls), has_whole_calls = self._read_reply(
+            output, sample, text, bool(sample.finish_reason)
+        )
         message: Json = {"content": content} if is_streamed else {"role": "assistant", "content": content}
         if reasoning or not is_streamed:
             message["reasoning_content"] = message["reasoning"] = reasoning or None

@@ -4,12 +4,13 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, count
 
+from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, RequestOutput, ToolCallDelta
 from loopserve.server.chat import ConversationCall
 from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.responses_input import ResponsesBody, as_chat_choice, as_chat_tool, as_messages
 from loopserve.text import Tokenizer
-from loopserve.text.reasoning import CLOSE
+from loopserve.text.reasoning import CLOSE, ReasoningSplitter
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -25,7 +26,7 @@ class ResponsesCall(ConversationCall):
         body.refuse_chat_fields()
         tools, effort = [*map(as_chat_tool, body.tools)], body.reasoning.effort
         self._set_prompt(body, as_messages(body), tools, as_chat_choice(body.tool_choice), effort)
-        self.params = body.sampling(max_tokens=body.max_output_tokens)
+        self.params = body.sampling(max_tokens=body.max_output_tokens, logprobs=body.logprobs())
         self._items: list[Json] = []
         self._response: Json = {
             "created_at": self.head.pop("created"),
@@ -36,6 +37,7 @@ class ResponsesCall(ConversationCall):
             "parallel_tool_calls": body.parallel_tool_calls,
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
+            "top_logprobs": body.top_logprobs,
             "text": {"format": body.text.format or {"type": "text"}},
             "reasoning": {"effort": effort, "summary": None},
             "truncation": "disabled",
@@ -44,6 +46,9 @@ class ResponsesCall(ConversationCall):
         }
         self._open: Json | None = None  # the last item, until it is done
         self._pieces: list[str] = []  # its text or its arguments
+        self._logprobs: list[Json] = []  # of its tokens, if it is a message
+        self._held: list[Json] = []  # of the tokens whose text is in no item yet
+        self._thought: ReasoningSplitter | None = None
         self._events: list[bytes] = []
         self._numbers, self._has_started = count(), False
 
@@ -68,13 +73,35 @@ class ResponsesCall(ConversationCall):
         return self._take_events()
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        (reasoning, content, calls), _ = self._read_reply(output, sample, text)
-        self._add_text("reasoning", reasoning)
-        self._add_text("message", content)
-        for call in calls:
-            self._add_to_call(call)
+        if (scores := sample.data.logprobs) is not None:
+            ids, pieces = sample.data.token_ids[tokens], sample.data.pieces[tokens.start : sample.until.pieces]
+            entries = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)["content"]
+            count = len(pieces) - bool(sample.finish_reason)  # the last piece is what the end of the text released
+            for entry, piece in zip(entries, pieces[:count], strict=False):
+                self._add_token(output, sample, entry, piece)
+            text = "".join(pieces[count:])
+        self._add_reply(output, sample, text, is_last=sample.finish_reason is not None)
         if sample.finish_reason is not None:
             self._finish(sample)
+
+    def _add_token(self, output: RequestOutput, sample: CompletionOutput, entry: Json, piece: str) -> None:
+        """Only a message has log-probabilities. Reading one token at a time shows which tokens are in it."""
+        thought = self._thought = self._thought or ReasoningSplitter(output.prompt or "")
+        was_thinking, (_, answer) = thought.in_reasoning, thought.split(piece, last=False)
+        if was_thinking or thought.in_reasoning:
+            self._held = [entry] if answer else []
+        else:
+            self._held.append(entry)
+        self._add_reply(output, sample, piece, is_last=False)
+
+    def _add_reply(self, output: RequestOutput, sample: CompletionOutput, text: str, is_last: bool) -> None:
+        (reasoning, content, calls), _ = self._read_reply(output, sample, text, is_last)
+        self._add_text("reasoning", reasoning, [])
+        self._add_text("message", content, self._held)
+        for call in calls:
+            self._add_to_call(call)
+        if content or calls:
+            self._held = []
 
     def _finish(self, sample: CompletionOutput) -> None:
         is_whole = sample.finish_reason == "stop" and (self._open is None or self._open["type"] != "function_call")
@@ -98,18 +125,19 @@ class ResponsesCall(ConversationCall):
         }
         self._response["exit_depths"] = sample.exit_depths
 
-    def _add_text(self, kind: str, text: str) -> None:
+    def _add_text(self, kind: str, text: str, logprobs: list[Json]) -> None:
         if not text:
             return
         if self._open is None or self._open["type"] != kind:
             self._open_text(kind)
         self._pieces.append(text)
-        self._emit_on_item(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **_no_logprobs(kind))
+        self._logprobs += logprobs
+        self._emit_on_item(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **_scores(kind, logprobs))
 
     def _open_text(self, kind: str) -> None:
         own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         self._open_item(kind, own | {"content": []})
-        self._emit_on_item("content_part.added", content_index=0, part=_part(kind, ""))
+        self._emit_on_item("content_part.added", content_index=0, part=_part(kind, "", []))
 
     def _add_to_call(self, call: ToolCallDelta) -> None:
         if call.id is not None:
@@ -122,7 +150,8 @@ class ResponsesCall(ConversationCall):
     def _open_item(self, kind: str, fields: Json) -> None:
         self._close_item("completed")
         name = f"{_ID_PREFIXES[kind]}_{self.head['id'].removeprefix(self.id_prefix)}_{len(self._items)}"
-        self._open, self._pieces = {"id": name, "type": kind, "status": "in_progress", **fields}, []
+        self._open = {"id": name, "type": kind, "status": "in_progress", **fields}
+        self._pieces, self._logprobs = [], []
         self._emit("response.output_item.added", output_index=len(self._items), item=self._open)
         self._items.append(self._open)
 
@@ -131,8 +160,8 @@ class ResponsesCall(ConversationCall):
             return
         kind, text, item["status"] = item["type"], "".join(self._pieces), status
         if kind != "function_call":
-            item["content"] = [_part(kind, text)]
-            self._emit_on_item(f"{_PARTS[kind]}.done", content_index=0, text=text, **_no_logprobs(kind))
+            item["content"] = [_part(kind, text, self._logprobs)]
+            self._emit_on_item(f"{_PARTS[kind]}.done", content_index=0, text=text, **_scores(kind, self._logprobs))
             self._emit_on_item("content_part.done", content_index=0, part=item["content"][0])
         else:
             item["arguments"] = text
@@ -160,12 +189,13 @@ class ResponsesCall(ConversationCall):
         return b"".join(events)
 
 
-def _part(kind: str, text: str) -> Json:
-    return {"type": _PARTS[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind == "message" else {})
+def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
+    own = {"annotations": [], "logprobs": logprobs} if kind == "message" else {}
+    return {"type": _PARTS[kind], "text": text} | own
 
 
-def _no_logprobs(kind: str) -> Json:
-    return {"logprobs": []} if kind == "message" else {}
+def _scores(kind: str, logprobs: list[Json]) -> Json:
+    return {"logprobs": logprobs} if kind == "message" else {}
 
 
 def _reasoning_tokens(sample: CompletionOutput) -> int:

@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
+from loopserve.params import MAX_LOGPROBS
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import ConversationBody, Effort, format_constraint
 from loopserve.server.settings import MAX_MESSAGES
 
 _STATELESS = "the server keeps no state, so send the whole conversation in input"
+_LOGPROBS = "message.output_text.logprobs"
 _NOT_HERE = ("completion", "prompt_logprobs", "loop_logprobs", "return_token_ids", "return_tokens_as_token_ids")
 
 
@@ -32,7 +34,6 @@ class ResponsesBody(ConversationBody):
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), (None,)),
         "background": (False,),
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
         "context_management": ([],),
     }
     hints: ClassVar = {
@@ -45,7 +46,18 @@ class ResponsesBody(ConversationBody):
     max_output_tokens: int | None = Field(None, ge=1)
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list, fail_fast=True)
+    include: list[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = Field(
+        default_factory=list, fail_fast=True
+    )
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def logprobs(self) -> int | None:
+        """As in `SamplingParams`."""
+        if _LOGPROBS in self.include:
+            return self.top_logprobs
+        if self.top_logprobs:
+            raise ApiError(400, f"top_logprobs needs {_LOGPROBS!r} in include", "top_logprobs")
+        return None
 
     @property
     def constraint_field(self) -> str:
@@ -55,7 +67,7 @@ class ResponsesBody(ConversationBody):
         return [*super().constraints(), format_constraint("text", self.text.format, self.text.format)]
 
     def refuse_chat_fields(self) -> None:
-        """A response has no place for several samples, or for numbers about each token."""
+        """A response has no place for several samples, or for these numbers about each token."""
         given = [name for name in _NOT_HERE if getattr(self, name) is not None and getattr(self, name) is not False]
         for name in given + ["n"] * (self.n != 1):
             raise ApiError(400, f"{name} is not supported here: use /v1/chat/completions", name, "unsupported_value")

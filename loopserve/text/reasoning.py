@@ -18,6 +18,10 @@ class ReasoningSplitter:
         self._part = _Part.REASONING if prompt.rstrip().endswith(OPEN) else _Part.UNDECIDED
         self._held = ""
 
+    @property
+    def in_reasoning(self) -> bool:
+        return self._part is _Part.REASONING
+
     def split(self, text: str, last: bool) -> tuple[str, str]:
         """Return the reasoning and the answer that are now certain. Text that may yet become a tag is held back."""
         if self._part is _Part.ANSWER:

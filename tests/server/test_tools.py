@@ -134,7 +134,8 @@ def test_what_cannot_work_is_refused_with_its_cause(serve, tool_model):
         ("input", "x" * 2000, "too long"),
         ("tools", [{"type": "web_search"}], "type 'function'"),
         ("text", {"format": {"type": "json_schema", "name": "n", "schema": {"not": {"type": "null"}}}}, "not"),
-        ("include", ["message.output_text.logprobs"], "include"),
+        ("include", ["file_search_call.results"], "include"),
+        ("top_logprobs", 2, "in include"),
         ("n", 2, "/v1/chat/completions"),
         ("loop_logprobs", 0, "/v1/chat/completions"),
     ):
@@ -164,6 +165,24 @@ def test_a_response_has_reasoning_text_and_calls_and_its_events_build_it(server)
         assert usage["output_tokens"] == len(whole["exit_depths"])
         shapes.update(kinds)
     assert shapes == {"reasoning", "message", "function_call"}
+
+
+@pytest.mark.parametrize("cut", [{}, {"max_output_tokens": 5}], ids=["whole", "cut"])
+def test_a_responses_logprobs_are_those_of_its_messages_tokens(server, cut):
+    common = {"temperature": 0, "top_logprobs": 2, "logit_bias": {"263": 100}}  # </think>
+    common |= {"structured_outputs": {"regex": "aé<b"}, "chat_template_kwargs": {"enable_thinking": True}}
+    body = common | cut | {"input": "Hello", "include": ["message.output_text.logprobs"]}
+    whole = server.control(RESPONSES, body)
+    Response.model_validate(whole)
+    (part,) = whole["output"][-1]["content"]
+    (chat,) = server.control(CHAT, common | {"messages": HELLO, "logprobs": True})["choices"]
+    spelt = [entry["bytes"] for entry in part["logprobs"]]
+    assert spelt == [[byte] for byte in part["text"].encode()] and part["text"] == ("aé<" if cut else "aé<b")
+    for own, other in zip(part["logprobs"], chat["logprobs"]["content"][1:], strict=False):
+        assert own["logprob"] == pytest.approx(other["logprob"], abs=1e-4) and len(own["top_logprobs"]) == 2
+    events = stream_events(server.post(RESPONSES, body | {"stream": True}).data)
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert [entry["bytes"] for event in deltas for entry in event["logprobs"]] == spelt
 
 
 def test_replayed_items_make_the_prompt_of_the_same_chat(serve, tool_model, monkeypatch):
