@@ -10,6 +10,7 @@ from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import ConversationBody, Effort, format_constraint
 from loopserve.server.settings import MAX_MESSAGES
+from loopserve.text.tools import SCHEMA_KEYS
 
 _STATELESS = "the server keeps no state, so send the whole conversation in input"
 _LOGPROBS = "message.output_text.logprobs"
@@ -61,7 +62,7 @@ class ResponsesBody(ConversationBody):
 
     @property
     def constraint_field(self) -> str:
-        return "text" if self.text.format else super().constraint_field
+        return "text" if self.text.format and self.text.format.get("type") != "text" else super().constraint_field
 
     def constraints(self) -> list[Any]:
         return [*super().constraints(), format_constraint("text", self.text.format, self.text.format)]
@@ -132,7 +133,7 @@ def as_chat_tool(tool: object) -> object:
     """What is not a function is left for the engine to refuse."""
     if not isinstance(tool, dict) or tool.get("type") != "function" or "function" in tool:
         return tool
-    kept = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    kept = {key: tool[key] for key in ("name", "description", *SCHEMA_KEYS) if tool.get(key) is not None}
     return {"type": "function", "function": kept}
 
 

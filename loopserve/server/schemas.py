@@ -169,7 +169,10 @@ class ChatBody(ConversationBody):
 
 def format_constraint(field: str, given: Mapping[str, Any] | None, definition: object) -> dict[str, Any] | None:
     """One of OpenAI's formats, as `structured_outputs`. `definition` is the part of it that would have the schema."""
+    has_schema = given is not None and any(given.get(key) is not None for key in ("schema", "json_schema"))
     match "text" if given is None else given.get("type"), definition:
+        case "text" | "json_object" as kind, _ if has_schema:
+            raise ApiError(400, f"{field}: a format with a schema needs the type json_schema, not {kind}", field)
         case "text", _:
             return None
         case "json_object", _:

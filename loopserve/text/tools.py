@@ -13,6 +13,7 @@ from loopserve.text.tool_support import ToolSupport
 
 MAX_TOOLS = 128
 MAX_TOOLS_CHARACTERS = 2**18
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "schema")  # ours, and those of other APIs
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "additionalProperties")
@@ -91,6 +92,9 @@ def _function(where: str, tool: object) -> tuple[str, dict[str, Any]]:
     name, schema = function.get("name"), function.get("parameters")
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise _check.refuse(f"the name of {where}", "1 to 128 letters, digits and characters of _.:/-", name)
+    strays = [key for key in SCHEMA_KEYS if tool.get(key) or function.get(key)]
+    if schema is None and strays:
+        raise InvalidRequestError(f"{where} has {strays[0]!r}, but its schema must be the function's 'parameters'")
     if not isinstance(function.get("description"), str | None):
         raise _check.refuse(f"the description of {where}", "a string", function["description"])
     if not isinstance(schema, dict | None) or (schema or {}).get("type", "object") != "object":

@@ -134,12 +134,16 @@ def test_what_cannot_work_is_refused_with_its_cause(serve, tool_model):
         ("input", "x" * 2000, "too long"),
         ("tools", [{"type": "web_search"}], "type 'function'"),
         ("text", {"format": {"type": "json_schema", "name": "n", "schema": {"not": {"type": "null"}}}}, "not"),
+        ("text", {"format": {"type": "json_object", "schema": {"type": "null"}}}, "needs the type json_schema"),
+        ("response_format", {"type": "text", "json_schema": {"schema": {}}}, "needs the type json_schema"),
+        ("tools", [{"type": "function", "name": "f", "input_schema": {"type": "object"}}], "'input_schema'"),
+        ("structured_outputs", {"regex": "("}, "unclosed group"),
         ("include", ["file_search_call.results"], "include"),
         ("top_logprobs", 2, "in include"),
         ("n", 2, "/v1/chat/completions"),
         ("loop_logprobs", 0, "/v1/chat/completions"),
     ):
-        answer = server.post(RESPONSES, {"input": "Hi", name: value})
+        answer = server.post(RESPONSES, {"input": "Hi", "text": {"format": {"type": "text"}}, name: value})
         assert (answer.status, answer.error["param"]) == (400, name) and cause in answer.error["message"], answer.data
     assert "stores no responses" in server.get(f"{RESPONSES}/resp_1").error["message"]
 

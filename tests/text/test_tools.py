@@ -249,6 +249,7 @@ def test_a_reply_without_calls_has_no_such_key(with_tags):
     [
         ([{"type": "web_search"}], "auto", "type 'function'"),
         ([{"name": "f"}], "auto", "object with a name"),
+        ([tool("f") | {"parameters": {"type": "object"}}], "auto", "must be the function's 'parameters'"),
         ([tool("a b")], "auto", "letters, digits"),
         ([tool("f"), tool("f")], "auto", "more than one"),
         ([tool("f", type="array")], "auto", "type 'object'"),
