@@ -36,7 +36,7 @@ def _copy(schema: Any) -> Any:
         return schema
     _check_least_properties(schema)
     _check_exact([schema.get("const"), schema.get("enum")])
-    copy = {}
+    copy: dict[str, Any] = {}
     for key, value in schema.items():
         if key in NAMED_SCHEMAS and isinstance(value, dict):
             copy[key] = {name: _copy(own) for name, own in value.items()}
