@@ -111,6 +111,8 @@ def test_structured_outputs_on_each_route(server):
     assert answer.status == 400 and "allowed_token_ids" in answer.error["message"]
     assert "only one" in server.post(CHAT, {"messages": HELLO} | extra | as_json).error["message"]
     assert "must be JSON" in server.post(CHAT, {"messages": HELLO, "tools": TOOLS} | extra).error["message"]
+    compact = {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}
+    assert "takes no disable_any" in server.post(CHAT, {"messages": HELLO, "tools": TOOLS} | compact).error["message"]
 
 
 def test_what_cannot_work_is_refused_with_its_cause(serve, tool_model):
@@ -132,11 +134,16 @@ def test_what_cannot_work_is_refused_with_its_cause(serve, tool_model):
         ("input", "x" * 2000, "too long"),
         ("tools", [{"type": "web_search"}], "type 'function'"),
         ("text", {"format": {"type": "json_schema", "name": "n", "schema": {"not": {"type": "null"}}}}, "not"),
-        ("include", ["message.output_text.logprobs"], "include"),
+        ("text", {"format": {"type": "json_object", "schema": {"type": "null"}}}, "needs the type json_schema"),
+        ("response_format", {"type": "text", "json_schema": {"schema": {}}}, "needs the type json_schema"),
+        ("tools", [{"type": "function", "name": "f", "input_schema": {"type": "object"}}], "'input_schema'"),
+        ("structured_outputs", {"regex": "("}, "unclosed group"),
+        ("include", ["file_search_call.results"], "include"),
+        ("top_logprobs", 2, "in include"),
         ("n", 2, "/v1/chat/completions"),
         ("loop_logprobs", 0, "/v1/chat/completions"),
     ):
-        answer = server.post(RESPONSES, {"input": "Hi", name: value})
+        answer = server.post(RESPONSES, {"input": "Hi", "text": {"format": {"type": "text"}}, name: value})
         assert (answer.status, answer.error["param"]) == (400, name) and cause in answer.error["message"], answer.data
     assert "stores no responses" in server.get(f"{RESPONSES}/resp_1").error["message"]
 
@@ -162,6 +169,24 @@ def test_a_response_has_reasoning_text_and_calls_and_its_events_build_it(server)
         assert usage["output_tokens"] == len(whole["exit_depths"])
         shapes.update(kinds)
     assert shapes == {"reasoning", "message", "function_call"}
+
+
+@pytest.mark.parametrize("cut", [{}, {"max_output_tokens": 5}], ids=["whole", "cut"])
+def test_a_responses_logprobs_are_those_of_its_messages_tokens(server, cut):
+    common = {"temperature": 0, "top_logprobs": 2, "logit_bias": {"263": 100}}  # </think>
+    common |= {"structured_outputs": {"regex": "aé<b"}, "chat_template_kwargs": {"enable_thinking": True}}
+    body = common | cut | {"input": "Hello", "include": ["message.output_text.logprobs"]}
+    whole = server.control(RESPONSES, body)
+    Response.model_validate(whole)
+    (part,) = whole["output"][-1]["content"]
+    (chat,) = server.control(CHAT, common | {"messages": HELLO, "logprobs": True})["choices"]
+    spelt = [entry["bytes"] for entry in part["logprobs"]]
+    assert spelt == [[byte] for byte in part["text"].encode()] and part["text"] == ("aé<" if cut else "aé<b")
+    for own, other in zip(part["logprobs"], chat["logprobs"]["content"][1:], strict=False):
+        assert own["logprob"] == pytest.approx(other["logprob"], abs=1e-4) and len(own["top_logprobs"]) == 2
+    events = stream_events(server.post(RESPONSES, body | {"stream": True}).data)
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert [entry["bytes"] for event in deltas for entry in event["logprobs"]] == spelt
 
 
 def test_replayed_items_make_the_prompt_of_the_same_chat(serve, tool_model, monkeypatch):

@@ -10,7 +10,7 @@ import tokenizers
 from loopserve import InvalidRequestError, SamplingParams
 from loopserve.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
-from loopserve.text import Tokenizer
+from loopserve.text import Tokenizer, grammar_trial
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
 
 END, VOCAB = 0, 400
@@ -58,6 +58,10 @@ def accepts(tokenizer, constraint, text, thinking=Thinking.NO):
         ({"choice": ["", "yes"]}, "", "yesyes"),
         ({"json_object": True}, '{"a": [1, true]}', "[1]"),
         ({"json": {}}, "[1]", "[1,]"),
+        ({"json": {"type": "integer", "minimum": 0, "maximum": 2**53 + 3}}, str(2**53), str(2**53 + 4)),
+        ({"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, str(-(2**62) - 1), str(2**63)),
+        ({"json": {"required": ["a"], "minProperties": 2}}, '{"a":1,"b":1}', '{"a":1,"a":1}'),
+        ({"json": {"const": {"minProperties": 2}}}, '{"minProperties":2}', "{}"),
         ({"json": '\ufeff{"type": "array"}\r\n'}, "[" + " " * 32 + "]", "[" + " " * 33 + "]"),
         ({"json": {"type": "array"}, "disable_any_whitespace": True}, "[1,2]", "[1, 2]"),
         ({"json": {"type": "array"}, "whitespace_pattern": " "}, "[1, 2]", "[1,\n2]"),
@@ -132,11 +136,28 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(tokenizer):
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json": {"x-guidance": {"lenient": True}, "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "#"}}, "no token"),
+        ({"json": {"items": {"minProperties": 2}}}, "repeat a key"),
+        ({"json": {"properties": {"enum": {"enum": [{"id": 2**53 + 1}]}}}}, f"write {2**53 + 1} as a string"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_constraint_is_refused_with_its_cause(tokenizer, constraint, cause):
     with pytest.raises(InvalidRequestError, match=re.escape(cause)):
+        start(tokenizer, constraint)
+
+
+SLOW_SCHEMA = {"patternProperties": {f"^{index}x": {} for index in range(1000)}}
+SLOW_GBNF = "root ::= r0\n" + "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(9000)) + 'r9000 ::= "b"'
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"json": SLOW_SCHEMA}, {"grammar": SLOW_GBNF}, {"grammar": f"start: <tool_call> %json {json.dumps(SLOW_SCHEMA)}"}],
+    ids=["schema", "gbnf", "special token"],
+)
+def test_a_grammar_that_compiles_too_slowly_is_refused(tokenizer, monkeypatch, constraint):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.3)
+    with pytest.raises(InvalidRequestError, match=r"limit of 0\.3 seconds"):
         start(tokenizer, constraint)
 
 

@@ -130,6 +130,14 @@ def test_in_xml_the_schema_gives_the_type(with_tags):
     assert not replies.allows(FORMATS["qwen3_xml"].write("f", {"i": "many"}))
 
 
+def test_in_xml_unknown_keys_are_notes_and_a_name_has_one_line(with_tags):
+    noted = tool("f", properties={"s": {"type": "string", "example": "a"}}, strict=True)
+    assert Replies(with_tags, "qwen3_xml", [noted]).allows(FORMATS["qwen3_xml"].write("f", {"s": "bare"}))
+    for schema, cause in (({"minProperties": 1}, "'minProperties' at"), ({"properties": {"a>\n": {}}}, "line break")):
+        with pytest.raises(InvalidRequestError, match=cause):
+            Replies(with_tags, "qwen3_xml", [tool("f", **schema)])
+
+
 def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
     limits = {"short": (3, 4), "long": (64, 5000), "longer": (65, 70)}
     properties = {key: {"type": "string", "minLength": low, "maxLength": high} for key, (low, high) in limits.items()}
@@ -137,6 +145,15 @@ def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
     assert [replies.allows(write("f", {"short": "é" * size})) for size in range(2, 6)] == [False, True, True, False]
     assert replies.allows(write("f", {"long": "a\nb" * 30, "longer": json.dumps("a" * 65)}))
     assert not replies.allows(write("f", {"long": "a\n</parameter>" + "a" * 70}))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_large_integers_are_held_to_their_schema_or_refused(with_tags, name):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    replies = Replies(with_tags, name, [tool("f", properties={"id": int64})])
+    assert [replies.allows(FORMATS[name].write("f", {"id": own})) for own in (2**62 + 1, 2**63)] == [True, False]
+    with pytest.raises(InvalidRequestError, match=r"'f'.*would be rounded"):
+        Replies(with_tags, name, [tool("f", properties={"id": {"const": 2**62 + 1}})])
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -210,6 +227,17 @@ def test_tools_calls_and_results_reach_the_model_and_stay_text(with_tags, templa
     assert encode("".join(TAGS)) == encode("")
 
 
+def test_a_template_gets_tools_and_arguments_in_the_form_that_it_needs(with_tags):
+    listing = "{% for own in tools %}{{ own.function.description + own.function.parameters.properties | tojson }}"
+    template = listing + "{% endfor %}" + TEMPLATES["hermes"].replace("arguments | tojson", "arguments")
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": '{"utc": true}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    use = with_tags.tool_use([tool("now"), tool("then", type="object")], "auto", True, template)
+    text, _ = with_tags.encode_chat(messages, chat_template=template, tools=use)
+    assert text.startswith("{}{}") and FORMATS["hermes"].write("now", {"utc": True}) in text
+    assert "description" not in with_tags.encode_chat(messages, chat_template=TEMPLATES["hermes"], tools=use)[0]
+
+
 def test_a_reply_without_calls_has_no_such_key(with_tags):
     messages = [{"role": "assistant", "content": "Hi", "tool_calls": empty} for empty in (None, [])]
     template = "{% for m in messages %}{{ 'tool_calls' in m }}{% endfor %}"
@@ -221,6 +249,7 @@ def test_a_reply_without_calls_has_no_such_key(with_tags):
     [
         ([{"type": "web_search"}], "auto", "type 'function'"),
         ([{"name": "f"}], "auto", "object with a name"),
+        ([tool("f") | {"parameters": {"type": "object"}}], "auto", "must be the function's 'parameters'"),
         ([tool("a b")], "auto", "letters, digits"),
         ([tool("f"), tool("f")], "auto", "more than one"),
         ([tool("f", type="array")], "auto", "type 'object'"),
