@@ -1,14 +1,15 @@
 """Downloading a checkpoint from the Hugging Face Hub into its usual cache."""
 
-import glob
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, INDEX, file_names, is_adapter, weight_files
@@ -25,7 +26,7 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     INDEX,
 )
-_ESSENTIAL = "config.json", "tokenizer.json", "tokenizer_config.json"
+_ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 """A cached copy must have those of these that its repository has."""
 _OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
@@ -52,14 +53,17 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
         accept(folder)
         return folder
 
-    names = {file.rfilename for file in info.siblings or () if "/" not in file.rfilename}
+    listed = {file.rfilename for file in info.siblings or ()}
+    names = {name for name in listed if "/" not in name}
     if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
     small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
     if is_adapter(names):  # beside a whole model whose weights are still to come, it would pass for an adapter
         small += (ADAPTER_CONFIG,)
+    first = "config.json" if "config.json" in names else ADAPTER_CONFIG
     with _explained(repo, revision):
-        folder = _download(repo, revision, small, cache_dir=cache, tqdm_class=_NoBar)
+        folder = Path(hf_hub_download(repo, first, revision=revision, cache_dir=cache, tqdm_class=_NoBar)).parent
+    _download(repo, folder, listed.intersection(small) - {first}, cache_dir=cache, tqdm_class=_NoBar)
     if ADAPTER_CONFIG in names and not is_adapter(names):
         _log.warning("%s holds a whole model, which is loaded without the adapter beside it.", repo)
     accept(folder)
@@ -74,15 +78,17 @@ def _fetch_weights(repo: str, folder: Path, names: set[str], cache: str | None) 
         raise CheckpointError(f"{repo} on the Hugging Face Hub lacks {min(absent)}, which its {INDEX} names")
     if missing:
         print(f"Downloading the weights of {repo}", file=sys.stderr, flush=True)
-        commit = folder.name  # the branch may have moved since the small files came
-        with _explained(repo, commit):
-            _download(repo, commit, missing, cache_dir=cache)
+        _download(repo, folder, missing, cache_dir=cache)
 
 
 def _cached(repo: str, revision: str | None, weights: bool, cache: str | None) -> Path | None:
     """Other clients fetch only the files that they read, so a copy serves without the optional ones."""
     try:
-        folder = _download(repo, revision, _ESSENTIAL, cache_dir=cache, local_files_only=True)
+        folder = Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=_ESSENTIAL, cache_dir=cache, local_files_only=True
+            )
+        )
         names = file_names(folder)
         needed = [ADAPTER_CONFIG if is_adapter(names) else "config.json"]
         needed += weight_files(folder, names, repo) if weights else ()
@@ -91,9 +97,11 @@ def _cached(repo: str, revision: str | None, weights: bool, cache: str | None) -
     return folder if all((folder / name).exists() for name in needed) else None
 
 
-def _download(repo: str, revision: str | None, names: Iterable[str], **options: Any) -> Path:
-    patterns = [glob.escape(name) for name in names]
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, **options))
+def _download(repo: str, folder: Path, names: Iterable[str], **options: Any) -> None:
+    """Each file by its name, since `snapshot_download` asks for a commit's tree, which not every mirror serves."""
+    commit = folder.name  # the branch may have moved since the first file came
+    with _explained(repo, commit), ThreadPoolExecutor(8) as threads:
+        list(threads.map(partial(hf_hub_download, repo, revision=commit, **options), names))
 
 
 class _NoBar(tqdm):

@@ -216,3 +216,8 @@ def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path, make_llm, monk
     assert list((tmp_path / "own").rglob("model.safetensors")) and not list(tmp_path.glob("cache/models*"))
     take_down(hub)
     assert locate(REPO, download_dir=tmp_path / "own").is_relative_to(tmp_path / "own")
+
+
+def test_a_mirror_that_lists_no_trees_serves(hub):
+    hub.refusal = "/tree/", 404, ""
+    assert {path.name for path in locate(REPO).iterdir()} == {*SMALL, *SINGLE}
