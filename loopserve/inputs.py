@@ -15,4 +15,6 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     """Only a label."""
+    prompt_exit_depths: NotRequired[list[int]]
+    """For each token, its entry of `exit_depths` if the model generated it, and 0 if it was given."""
     cache_salt: NotRequired[str]

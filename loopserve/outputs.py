@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
+from loopserve.checks import Checker
+from loopserve.errors import InvalidRequestError
+from loopserve.inputs import TokensPrompt
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -216,6 +220,26 @@ class RequestOutput:
     """One entry per prompt token, the first of them None. Always raw. None unless the request asked."""
     num_cached_tokens: int = 0
     """Prompt tokens that the first sample took from the prefix cache."""
+    prompt_exit_depths: list[int] | None = None
+    """The prompt's, if it came with any."""
+    cache_salt: str | None = field(default=None, repr=False, compare=False)
+
+    def continuation(self, token_ids: Sequence[int] = (), index: int = 0) -> TokensPrompt:
+        """The prompt of the next turn: this prompt, sample `index` with its depths, and then `token_ids`.
+
+        Without `token_ids` it is the episode so far. An engine that is given that carries the last turn on.
+        """
+        check = Checker(InvalidRequestError)
+        sample = self.outputs[check.integer("index", index, 0, len(self.outputs) - 1)]
+        given = [check.integer("each entry of token_ids", token, 0) for token in check.items("token_ids", token_ids)]
+        depths = self.prompt_exit_depths or [0] * len(self.prompt_token_ids)
+        prompt: TokensPrompt = {
+            "prompt_token_ids": self.prompt_token_ids + sample.token_ids + given,
+            "prompt_exit_depths": depths + sample.exit_depths + [0] * len(given),
+        }
+        if self.cache_salt is not None:
+            prompt["cache_salt"] = self.cache_salt
+        return prompt
 
 
 @dataclass(frozen=True)
@@ -229,6 +253,7 @@ class EngineStats:
     record_bytes: int
     records_total: int
     records_free: int
+    """Those of finished outputs count as free, although a continuation finds them until they are needed."""
     records_cached: int
     """Held by the prefix cache alone, and evicted when needed."""
     records_peak: int

@@ -42,6 +42,10 @@ class SequenceGroup:
     """What the `n` samples of a request share, with every default resolved. Its loop counts include the prelude."""
 
     prompt: Ints
+    prompt_depths: Ints | None = None
+    """The request's `prompt_exit_depths`, which leave the prelude out."""
+    open_turn: int = 0
+    """The generated tokens at the prompt's end. The samples carry that turn on, with its last token as a decode row."""
     params: SamplingParams
     max_tokens: int
     limited_by_pool: bool = False
@@ -49,9 +53,11 @@ class SequenceGroup:
     max_loops: int
     prelude: int = 0
     """1 if the model has a prelude and a coda."""
+    has_slot_state: bool = False
+    """Whether the model carries state from each position to the next, as Mamba layers do."""
     stop_tokens: frozenset[int]
     trace: Ints
-    """The loops to run at each position after the prompt, in place of the exit rule."""
+    """The loops to run at each position that decodes, in place of the exit rule."""
     exit_rule: ExitRule = ExitRule.NONE
     forced: Ints = field(default_factory=lambda: NO_RECORDS)
     """When scoring, the tokens that take the place of the sampler's."""
@@ -80,7 +86,7 @@ class SequenceGroup:
 
         Reading it out runs a coda after each loop, and a coda attends to the finished codas of all earlier positions.
         """
-        return bool(self.prelude) and self.reports_loops
+        return bool(self.prelude) and self.reports_loops and not self.open_turn
 
 
 class NewSequence(NamedTuple):
@@ -98,7 +104,7 @@ class NewSequence(NamedTuple):
 
 
 class PrefillRows(NamedTuple):
-    """One entry for each row. Rows that rebuild a preempted output come before prompt rows."""
+    """One entry for each row. Rows that rebuild generated positions come before prompt rows."""
 
     slot: Ints
     position: Ints

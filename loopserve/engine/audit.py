@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from loopserve.plan import NO_RECORDS, Ints
-from loopserve.scheduler.invariants import check_accounts, require, written_records
+from loopserve.scheduler.invariants import check_accounts, check_prefixes, require, written_records
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.worker.worker import Worker
 
@@ -19,6 +19,7 @@ class Auditor:
     def check(self) -> None:
         """Raises AssertionError. Queued ticks are waited for and left unread, so the schedule does not change."""
         check_accounts(self._scheduler)
+        check_prefixes(self._scheduler)
         if self._worker.regions.kv.resident:
             self._worker.platform.synchronize()
             self._check_tables()

@@ -173,7 +173,7 @@ class Engine(BaseEngine):
             eager_ticks=runner.eager_ticks,
             record_bytes=self.info.record_bytes,
             records_total=kv.pool.total,
-            records_free=kv.pool.num_free,
+            records_free=kv.pool.num_free + kv.prefix_cache.output_records,
             records_cached=kv.prefix_cache.idle_records,
             records_peak=kv.peak_records,
             slots_used=len(scheduler.running),

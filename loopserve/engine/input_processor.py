@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopserve.checks import Checker
-from loopserve.engine import loop_settings, tool_calls
+from loopserve.engine import episodes, loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
 from loopserve.errors import InvalidRequestError
@@ -23,7 +23,7 @@ from loopserve.text.tools import ToolUse
 _TOOL_KEYS = {"tools", "tool_choice", "parallel_tool_calls"}
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
-    "prompt_token_ids": {"prompt"},  # the text is then only a label
+    "prompt_token_ids": {"prompt", "prompt_exit_depths"},  # the text is then only a label
     "messages": {
         *("add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"),
         *("add_special_tokens", "allow_control_tokens", *_TOOL_KEYS),
@@ -99,6 +99,12 @@ class InputProcessor:
             forced = np.array(self._completion(fields["completion"], text, tokens), np.int32)
             params.max_tokens, params.min_tokens = len(forced), min(params.min_tokens, len(forced))
         max_loops, prelude = loop_settings.max_loops(params, self._model.shape), self._model.shape.prelude
+        depths = episodes.checked_depths(fields.get("prompt_exit_depths"), len(tokens), max_loops)
+        if (open_turn := episodes.open_turn(depths)) and params.structured_outputs is not None:
+            raise InvalidRequestError(
+                "structured_outputs cannot carry on a turn, because its grammar would start again in the middle of it. "
+                "End the prompt with a given token, whose entry of prompt_exit_depths is 0"
+            )
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         self._resolve(params)
         stop_tokens = self._stop_tokens(params, chat="messages" in fields)
@@ -107,19 +113,22 @@ class InputProcessor:
             raise InvalidRequestError("min_tokens leaves no token to draw: all of allowed_token_ids are stop tokens")
         group = SequenceGroup(
             prompt=np.array(tokens, np.int32),
+            prompt_depths=depths,
+            open_turn=open_turn,
             params=params,
             max_tokens=max_tokens,
             limited_by_pool=params.max_tokens is None and len(tokens) + max_tokens < self._context,
             max_loops=max_loops + prelude,
             prelude=prelude,
+            has_slot_state=not self._model.shape.shares_prefixes,
             stop_tokens=stop_tokens,
-            trace=loop_settings.trace(params, max_loops)[: max_tokens - 1] + prelude,
+            trace=loop_settings.trace(params, max_loops, max_tokens, open_turn > 0) + prelude,
             exit_rule=loop_settings.resolve_exit_rule(params, self._model),
             forced=forced,
             cache_salt=salt,
         )
         loop_settings.check_output_size(group, self._model.shape)
-        if len(forced) and self._model.raw_logprobs:
+        if len(forced) and self._model.raw_logprobs and not open_turn:
             loop_settings.replay_if_depths_are_known(group)
         if params.structured_outputs is not None:
             group.is_constrained = True
@@ -266,6 +275,8 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
     for kind, others in _PROMPT_KEYS.items():
         if kind in prompt and prompt.keys() <= {kind, "cache_salt", "completion", *others}:
             return prompt
+    if "prompt_exit_depths" in prompt and "prompt_token_ids" not in prompt:
+        raise InvalidRequestError("prompt_exit_depths needs the prompt as token ids, since it has an entry for each")
     raise _check.refuse(
         "a prompt's keys",
         "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt' or 'completion'",

@@ -27,13 +27,14 @@ def max_loops(params: SamplingParams, shape: ModelShape) -> int:
     return params.max_loops or shape.num_loops
 
 
-def trace(params: SamplingParams, max_loops: int) -> Ints:
-    depths = list(params.exit_trace or ())[1:]  # the first token comes from the last position of the prompt
-    for index, depth in enumerate(depths, 1):
+def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn: bool) -> Ints:
+    first = 0 if has_open_turn else 1  # a new turn's first token comes from a prompt position
+    depths = list(params.exit_trace or ())[first:]
+    for index, depth in enumerate(depths, first):
         if not params.min_loops <= depth <= max_loops:
             wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"
             raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
-    return np.array(depths, np.int32)
+    return np.array(depths[: max_tokens - first], np.int32)
 
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`.
 
-With a `completion`, as text or token ids, the request scores that.
+With a `completion`, as text or token ids, the request scores that. Token ids may come with `prompt_exit_depths`.
 """
 NamedTensors: TypeAlias = "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
 

@@ -97,6 +97,7 @@ class Request:
     ) -> None:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
+        self._depths = None if group.prompt_depths is None else group.prompt_depths.tolist()
         self.reply_form: ReplyForm | None = None
         """Set if the samples may call tools."""
         self.serial = 0
@@ -143,4 +144,6 @@ class Request:
             not self.unfinished,
             self._all_scores,
             first.cached_tokens or 0,
+            self._depths,
+            self.group.cache_salt,
         )

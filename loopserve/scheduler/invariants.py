@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 
 from loopserve.plan import NO_RECORDS, Ints
-from loopserve.scheduler.prefix_cache import Node, PrefixCache
+from loopserve.scheduler import episodes
+from loopserve.scheduler.prefix_cache import Node, PrefixCache, distinct
 from loopserve.scheduler.scheduler import Scheduler
 
 
@@ -30,18 +31,45 @@ def check_accounts(scheduler: Scheduler) -> None:
     references = Counter(node for allocation in kv.allocations.values() for node in allocation.prefix.path())
     nodes = _nodes(kv.prefix_cache) | references.keys()
     require(all(node.ref_count == references[node] for node in nodes), "a prefix has a wrong reference count")
-    idle = sum(node.records.size for node in nodes if not node.ref_count)
+    idle = sum(node.size for node in nodes if not node.ref_count and not node.is_output)
     require(idle == kv.prefix_cache.idle_records, "the count of cached records is wrong")
+    outputs = [node for node in nodes if node.is_output]
+    require(sum(node.size for node in outputs) == kv.prefix_cache.output_records, "the count of kept outputs is wrong")
+    require(not any(node.ref_count for node in outputs), "an output that is in use can be evicted")
+    require(all(child.is_output for node in outputs for child in node.children.values()), "a prompt is below an output")
+    cached = distinct(np.concatenate([NO_RECORDS, *(node.records for node in nodes)], axis=None))
+    require(len(cached) == sum(node.size for node in nodes), "a prefix has a wrong size")
 
     drafts = [kv.drafts.of(slot) for slot in slots]
     require(sum(map(len, drafts)) == kv.drafts.count, "the count of draft records is wrong")
-    places = [kv.pool.free_ids(), *(node.records for node in nodes), *drafts]
+    places = [kv.pool.free_ids(), cached, *drafts]
     places += [records for slot in slots for records in (kv.allocations[slot].private, kv.decoded.of(slot))]
     places += [tick.new_records[tick.holds_records] for tick in scheduler.in_flight]
     seen = np.bincount(np.concatenate(places, axis=None), minlength=kv.pool.total + 1)
     require(not seen[0], "the scratch record was handed out")
     wrong = np.flatnonzero(seen[1:] != 1) + 1
     require(not wrong.size, f"records are lost, or in two places: {wrong[:8].tolist()}")
+
+
+def check_prefixes(scheduler: Scheduler) -> None:
+    """Cached records are what their keys say, and each sequence reads those of its own tokens and depths."""
+    kv, tables = scheduler.kv, []
+    for node in _nodes(kv.prefix_cache):
+        loops, width = episodes.loops_in_keys(node.tokens), node.records.shape[1]
+        expected = kv.page_table_for(np.arange(node.records.size, dtype=np.int32), np.where(loops, loops, width), width)
+        aliases = np.diff(node.records) == 0
+        require(np.array_equal(aliases, np.diff(expected) == 0), "a cached position's aliases are not its depth's")
+    for sequence, running in scheduler.running.items():
+        allocation = kv.allocations[running.slot]
+        keys = episodes.cache_keys(running.tokens, sequence.generated_loops()[: allocation.prefix.end])
+        for node in allocation.prefix.path():
+            own = slice(node.start, node.end)
+            require(np.array_equal(node.tokens, keys[own]), f"slot {running.slot} shares another prompt's records")
+            require(np.array_equal(node.records, allocation.page_table[own]), f"slot {running.slot} has left its path")
+        tables.append(allocation.page_table.astype(np.int64))
+    # Decode attention shares a part between rows that have the same record at its end.
+    links = np.unique(np.concatenate([NO_RECORDS, *(own[1:, 0] << 32 | own[:-1, 0] for own in tables)]))
+    require(np.diff(links.astype(np.int64) >> 32).all(), "a record follows two different prefixes")
 
 
 def written_records(scheduler: Scheduler) -> Ints:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loopserve.config import Capacity
-from loopserve.plan import NO_RECORDS, Ints
-from loopserve.scheduler.prefix_cache import Node, PrefixCache
+from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.scheduler import episodes
+from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache
 from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool
 from loopserve.scheduler.sequence import Sequence
 
@@ -20,6 +21,8 @@ class Allocation(NamedTuple):
     private: Ints
     page_table: Ints
     """[position, loop] -> record."""
+    epoch: int
+    """The prefix cache's, at the time."""
 
 
 class KVCacheManager:
@@ -36,13 +39,13 @@ class KVCacheManager:
     @property
     def available(self) -> int:
         """The records that are free or can be evicted."""
-        return self.pool.num_free + self.prefix_cache.idle_records
+        return self.pool.num_free + self.prefix_cache.output_records + self.prefix_cache.idle_records
 
     def allocate(self, slot: int, sequence: Sequence, loops: Ints, headroom: int) -> Allocation | None:
         """Records for positions that run `loops`. None, and no change, if fewer than `headroom` would be left."""
         group, cache = sequence.group, self.prefix_cache
-        scope, length = (group.cache_salt, group.max_loops), len(group.prompt)
-        prefix = cache.acquire(scope, group.prompt[:-1] if self._caching and not sequence.scores_prompt else NO_RECORDS)
+        scope, keys = _scope(group), _prompt_keys(group)
+        prefix = cache.acquire(scope, keys[:-1] if self._caching and not sequence.scores_prompt else NO_RECORDS)
         hit = prefix.end
         needed = int(self._stored(loops[hit:], group.max_loops).sum())
         if needed + headroom > self.available:
@@ -53,14 +56,14 @@ class KVCacheManager:
         shared = [node.records for node in prefix.path()][::-1]
         page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
-        new = slice(hit, length - group.ends_prompt_alone if self._caching else hit)
-        if new.stop > hit and (node := cache.insert(prefix, scope, group.prompt[new], page_table[new].copy())):
-            prefix, private = node, private[node.records.size :]
+        new = slice(hit, len(keys) - group.ends_prompt_alone if self._caching else hit)
+        if new.stop > hit and (node := cache.insert(prefix, scope, keys[new], page_table[new].copy())):
+            prefix, private = node, private[node.size :]
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit
-            self.queried_tokens += length * self._caching
+            self.queried_tokens += len(group.prompt) * self._caching
             self.hit_tokens += hit
-        self.allocations[slot] = Allocation(hit, prefix, private, page_table)
+        self.allocations[slot] = Allocation(hit, prefix, private, page_table, cache.epoch)
         return self.allocations[slot]
 
     def allocate_decode(self, rows: int) -> Ints:
@@ -77,6 +80,32 @@ class KVCacheManager:
 
     def free_unused(self, new_records: Ints) -> None:
         self.pool.free(new_records)
+
+    def keep_output(self, slot: int, sequence: Sequence) -> None:
+        """Before `free`: hand the generated positions to the prefix cache, where a continuation will look for them.
+
+        From now on these records are only reached through the tree. So each still stands for one prefix, although that
+        may be another sample's copy of the prefix that it was computed from.
+        """
+        group, cache, allocation = sequence.group, self.prefix_cache, self.allocations[slot]
+        if not self._caching or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
+            return
+        generated = sequence.generated_loops()
+        if not generated.any():
+            return
+        keys, shared = episodes.cache_keys(sequence.tokens_by_position(), generated), allocation.prefix.end
+        node = cache.acquire(_scope(group), keys, as_prompt=False)
+        # It must start after the first prompt's end, or an ordinary prompt could find some of it.
+        if max(shared, int(np.argmax(generated > 0))) <= node.end < len(keys):
+            loops = np.where(generated > 0, generated, group.max_loops)
+            stored = self._stored(loops, group.max_loops)
+            first, end = int(stored[shared : node.end].sum()), int(stored[shared:].sum())
+            own = np.concatenate([allocation.private, self.decoded.of(slot)])
+            table = self.page_table_for(own[first:end], loops[node.end :], group.max_loops)
+            node = cache.insert_output(node, _scope(group), keys[node.end :], table)
+            self.allocations[slot] = allocation._replace(private=np.concatenate([own[:first], own[end:]]))
+            self.decoded.clear(slot)
+        cache.release(node)
 
     def free(self, slot: int, computed: int | None = None) -> None:
         """`computed` is the first position that will never be written, if the slot's prefill was cut short."""
@@ -98,7 +127,8 @@ class KVCacheManager:
         self.prefix_cache.clear()
 
     def records_to_offload(self, most_cached: int) -> Ints:
-        """The ids of all records in use, after evicting the cached prefixes beyond `most_cached` records."""
+        """The ids of all records in use, after evicting finished outputs, and prompts beyond `most_cached` records."""
+        self.prefix_cache.evict(self.prefix_cache.output_records)
         self.prefix_cache.evict(self.prefix_cache.idle_records - most_cached)
         return self.pool.used_ids()
 
@@ -117,3 +147,13 @@ class KVCacheManager:
         records = self.pool.allocate(count)
         self.peak_records = max(self.peak_records, self.pool.total - self.available)
         return records
+
+
+def _scope(group: SequenceGroup) -> tuple[str | None, int]:
+    return group.cache_salt, group.max_loops
+
+
+def _prompt_keys(group: SequenceGroup) -> Keys:
+    if group.prompt_depths is None:
+        return group.prompt
+    return episodes.cache_keys(group.prompt, episodes.generated_loops(group))

@@ -1,4 +1,4 @@
-"""Chunked prefill, of prompts, of preempted outputs whose KV is rebuilt, and of completions scored at given depths.
+"""Chunked prefill, of prompts, of generated positions whose KV is rebuilt, and of completions scored at given depths.
 
 The host knows such a position's token and loops, so it schedules that row itself, for one loop in every tick.
 Positions start in order, and a tick writes all its K and V before any attention reads them. So whatever a row attends
@@ -34,7 +34,11 @@ class PrefillQueue:
     def add_chunk(self, running: RunningSequence) -> None:
         """Queue the sequence's next positions, up to the token budget."""
         sequence, group, begin = running.sequence, running.sequence.group, running.queued
-        running.queued = end = min(len(running.loops), begin + self.room)
+        end = min(len(running.loops), begin + self.room)
+        if group.has_slot_state:  # a tick takes a slot's prompt rows first, so none may follow a rebuilt row
+            is_prompt = running.is_prompt[begin:end]
+            end = int((begin + 1 + np.flatnonzero(is_prompt[1:] > is_prompt[:-1])).min(initial=end))
+        running.queued = end
         block = np.zeros((len(self._rows), end - begin), np.int32)
         rows, length = PrefillRows(*block), len(group.prompt)
         rows.slot[:], rows.position[:] = running.slot, np.arange(begin, end)
@@ -42,7 +46,7 @@ class PrefillQueue:
         rows.ticks[:] = group.max_loops if group.prelude else rows.loops
         rows.hidden_row[:] = np.flatnonzero(self._free_hidden_rows())[: end - begin]
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
-        rows.prompt[:] = rows.position < length
+        rows.prompt[:] = running.is_prompt[begin:end]
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
         if group.is_replay:
             rows.task[rows.position >= length - 1] = NOTHING

@@ -1,4 +1,8 @@
-"""Prompt records shared between sequences: a radix tree with reference counts, evicted least recently used first."""
+"""Records shared between sequences: a radix tree with reference counts, evicted least recently used first.
+
+It holds prompts, and below them the outputs of finished samples. Most outputs are never continued, so they all go
+before any prompt does. One that a later prompt takes up is a prompt from then on.
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -6,11 +10,21 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loopserve.plan import NO_RECORDS, Ints
 from loopserve.scheduler.records import RecordPool
 
+Keys: TypeAlias = NDArray[np.signedinteger]  # one for each position: its token, marked if the position is generated
 Key: TypeAlias = tuple[Hashable, int]  # a scope and a first token
+
+
+def distinct(table: Ints) -> Ints:
+    """The records of a page table without its aliases, in order."""
+    flat = table.ravel()
+    is_new = np.ones(len(flat), np.bool_)
+    is_new[1:] = flat[1:] != flat[:-1]
+    return flat[is_new]
 
 
 @dataclass(eq=False, repr=False)
@@ -20,11 +34,16 @@ class Node:
     parent: "Node | None"
     key: Key  # its entry in the parent's children
     start: int
-    tokens: Ints
-    records: Ints  # [position, loop]
+    tokens: Keys
+    records: Ints  # [position, loop]. A position that exited early repeats its last record.
     children: "dict[Key, Node]" = field(default_factory=dict)
     ref_count: int = 0
     in_tree: bool = True  # False once nobody new may use it: it is freed with its last reference
+    is_output: bool = False  # whether a finished sample left it, and no prompt has used it. So are all below it.
+    size: int = field(init=False)  # its distinct records
+
+    def __post_init__(self) -> None:
+        self.size = len(distinct(self.records))
 
     @property
     def end(self) -> int:
@@ -52,9 +71,12 @@ class PrefixCache:
         self._pool = pool
         self.root = Node(None, (None, 0), 0, NO_RECORDS, NO_RECORDS)
         self._idle: OrderedDict[Node, None] = OrderedDict()  # oldest first, and children before their parents
-        self.idle_records = 0
+        self._outputs: OrderedDict[Node, None] = OrderedDict()  # the same, for idle nodes that are outputs
+        self.idle_records = self.output_records = 0
+        self.epoch = 0
+        """How often it has been cleared."""
 
-    def acquire(self, scope: Hashable, tokens: Ints) -> Node:
+    def acquire(self, scope: Hashable, tokens: Keys, as_prompt: bool = True) -> Node:
         """Take a reference to the longest cached prefix of `tokens`, which ends at the returned node's `end`."""
         node = self.root
         while node.end < len(tokens) and (child := node.children.get((scope, int(tokens[node.end])))):
@@ -65,13 +87,12 @@ class PrefixCache:
             if node is not child:
                 break
         for held in node.path():
-            if held in self._idle:
-                del self._idle[held]
-                self.idle_records -= held.records.size
+            self._unlist(held)
             held.ref_count += 1
+            held.is_output &= not as_prompt
         return node
 
-    def insert(self, node: Node, scope: Hashable, tokens: Ints, records: Ints) -> Node | None:
+    def insert(self, node: Node, scope: Hashable, tokens: Keys, records: Ints) -> Node | None:
         """Add what follows an acquired node, and take a reference to that too. None if the tree has it already."""
         key = scope, int(tokens[0])
         if key in node.children:
@@ -79,16 +100,26 @@ class PrefixCache:
         node.children[key] = Node(node, key, node.end, tokens, records, ref_count=1)
         return node.children[key]
 
+    def insert_output(self, node: Node, scope: Hashable, tokens: Keys, records: Ints) -> Node:
+        """Like `insert`, for positions that the tree does not have."""
+        output = self.insert(node, scope, tokens, records)
+        assert output is not None
+        output.is_output = True
+        return output
+
     def release(self, node: Node) -> None:
         for held in node.path():
             held.ref_count -= 1
             if held.ref_count:
                 continue
-            if held.in_tree:
-                self._idle[held] = None
-                self.idle_records += held.records.size
+            if not held.in_tree:
+                self._pool.free(distinct(held.records))
+            elif held.is_output:
+                self._outputs[held] = None
+                self.output_records += held.size
             else:
-                self._pool.free(held.records)
+                self._idle[held] = None
+                self.idle_records += held.size
 
     def invalidate(self, node: Node, position: int) -> None:
         """Take an acquired prefix out of the tree from `position` on, because those records will never be written."""
@@ -98,20 +129,30 @@ class PrefixCache:
                 self._detach(held)
 
     def evict(self, count: int) -> None:
-        """Free at least `count` idle records, or all of them. Prompts shrink from their ends."""
+        """Free at least `count` idle records, or all of them.
+
+        Outputs go whole, so that most ticks find free records and evict nothing. Prompts shrink from their ends.
+        """
+        while count > 0 and self._outputs:
+            node = next(iter(self._outputs))
+            count -= node.size
+            self._detach(node)
         while count > 0 and self._idle:
             node = next(iter(self._idle))
             keep = max(0, len(node.tokens) - -(-count // node.records.shape[1]))
-            count -= node.records[keep:].size
             if keep:
-                self._pool.free(node.records[keep:])
-                self.idle_records -= node.records[keep:].size
-                node.tokens, node.records = node.tokens[:keep], node.records[:keep]
+                freed = node.records[keep:] if node.size == node.records.size else distinct(node.records[keep:])
+                self._pool.free(freed)
+                count -= freed.size
+                self.idle_records -= freed.size
+                node.tokens, node.records, node.size = node.tokens[:keep], node.records[:keep], node.size - freed.size
             else:
+                count -= node.size
                 self._detach(node)
 
     def clear(self) -> None:
         """Forget every prefix. Sequences keep the records that they hold."""
+        self.epoch += 1
         for node in list(self.root.children.values()):
             self._detach(node)
 
@@ -120,10 +161,20 @@ class PrefixCache:
             del top.parent.children[top.key]
         for node in top.subtree():
             node.in_tree = False
-            if node in self._idle:
-                del self._idle[node]
-                self.idle_records -= node.records.size
-                self._pool.free(node.records)
+            if self._unlist(node):
+                self._pool.free(distinct(node.records))
+
+    def _unlist(self, node: Node) -> bool:
+        """Take a node off the lists for eviction. Returns whether it was on one."""
+        if node in self._outputs:
+            del self._outputs[node]
+            self.output_records -= node.size
+        elif node in self._idle:
+            del self._idle[node]
+            self.idle_records -= node.size
+        else:
+            return False
+        return True
 
     def _split(self, node: Node, position: int) -> Node:
         """The node that ends at `position`, cut from the front of `node` if need be. `node` keeps the rest."""
@@ -132,12 +183,13 @@ class PrefixCache:
         if cut in (0, len(node.tokens)):
             return node if cut else node.parent
         first = Node(node.parent, node.key, node.start, node.tokens[:cut], node.records[:cut])
-        first.ref_count, first.in_tree = node.ref_count, node.in_tree
+        first.ref_count, first.in_tree, first.is_output = node.ref_count, node.in_tree, node.is_output
         if node.in_tree:
             node.parent.children[node.key] = first
-        if node in self._idle:
-            self._idle[first] = None
+        for listed in (self._idle, self._outputs):
+            if node in listed:
+                listed[first] = None
         node.parent, node.key, node.start = first, (node.key[0], int(node.tokens[cut])), position
-        node.tokens, node.records = node.tokens[cut:], node.records[cut:]
+        node.tokens, node.records, node.size = node.tokens[cut:], node.records[cut:], node.size - first.size
         first.children[node.key] = node
         return first

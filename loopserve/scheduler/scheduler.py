@@ -12,6 +12,7 @@ import numpy as np
 
 from loopserve.config import Capacity
 from loopserve.plan import CONTINUES, Ints, NewSequence
+from loopserve.scheduler import episodes
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
 from loopserve.scheduler.records import RecordPool
@@ -62,6 +63,8 @@ class Scheduler:
             for later in reversed(self._prefilling[self._prefilling.index(running) + 1 :]):
                 if self.kv.shares(running.slot, later.slot, computed):
                     self._requeue(later)
+        else:
+            self.kv.keep_output(running.slot, sequence)
         self._free(running)
 
     def schedule(self, admit_new: bool = True) -> ScheduledTick | None:
@@ -138,11 +141,11 @@ class Scheduler:
 
     def _fill_prefill(self, admit_new: bool) -> list[NewSequence]:
         """Queue prefill chunks, first come first served. A sequence is admitted once all before it are fully queued."""
-        if self._prefilling and self._prefilling[-1].queued < len(self._prefilling[-1].loops):
+        if self._has_chunks_left:
             self.prefill.add_chunk(self._prefilling[-1])
         admitted: list[NewSequence] = []
         upload, headroom = self.capacity.upload_positions, None
-        while self.waiting and self.free_slots and self.prefill.room:
+        while self.waiting and self.free_slots and self.prefill.room and not self._has_chunks_left:
             sequence = next(iter(self.waiting))
             group = sequence.group
             upload -= len(group.prompt) + max(sequence.generated, len(group.trace), len(group.forced))
@@ -156,6 +159,10 @@ class Scheduler:
             admitted.append(new)
         return admitted
 
+    @property
+    def _has_chunks_left(self) -> bool:
+        return bool(self._prefilling) and self._prefilling[-1].queued < len(self._prefilling[-1].loops)
+
     def _headroom(self, sequence: Sequence) -> int:
         return self.capacity.records_per_row + min((sequence.group.max_tokens - sequence.generated) // 2, HEADROOM)
 
@@ -164,22 +171,32 @@ class Scheduler:
         if (allocation := self.kv.allocate(slot, sequence, loops, headroom)) is None:
             return None
         tokens, kept_rows = sequence.tokens_by_position(), self.kept_logits.allocate(sequence.group.kept_logits)
-        running = RunningSequence(sequence, slot, tokens, loops, allocation.cached_tokens, kept_rows)
+        is_prompt = sequence.generated_loops() == 0
+        running = RunningSequence(sequence, slot, tokens, loops, is_prompt, allocation.cached_tokens, kept_rows)
         self._reporting += sequence.group.reports_loops
         del self.waiting[sequence], self.free_slots[-1]
         self.running[sequence] = self.by_slot[slot] = running
         self._lengths[slot], sequence.group.under_way = len(loops), True
         self._prefilling.append(running)
         self.prefill.add_chunk(running)
-        return NewSequence(slot, sequence.group, sequence.noise_key, tokens, allocation.page_table, kept_rows)
+        group = episodes.as_preempted(sequence.group)
+        return NewSequence(slot, group, sequence.noise_key, tokens, allocation.page_table, kept_rows)
 
     def _start_decoding(self) -> None:
         """A sequence whose last prefill rows have been scheduled decodes from the next tick on."""
         if self._prefilling:
             busy = self.prefill.busy_slots(self.capacity.slots)
             for running in self._prefilling:
-                self.is_decoding[running.slot] = not busy[running.slot] and running.queued == len(running.loops)
+                is_done = not busy[running.slot] and running.queued == len(running.loops)
+                self.is_decoding[running.slot] = is_done and not self._is_ahead_of_prefix(running)
             self._prefilling = [running for running in self._prefilling if not self.is_decoding[running.slot]]
+
+    def _is_ahead_of_prefix(self, running: RunningSequence) -> bool:
+        """Without a prompt position of its own, it can end its prefill before the sequence that computes its prefix."""
+        return running.sequence.group.open_turn > 0 and any(
+            self.kv.shares(earlier.slot, running.slot, self.prefill.computed(earlier))
+            for earlier in self._prefilling[: self._prefilling.index(running)]
+        )
 
     def _requeue(self, running: RunningSequence) -> None:
         self._free(running)

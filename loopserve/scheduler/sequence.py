@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from loopserve.outputs import SampleData
 from loopserve.plan import Ints, Plan, SequenceGroup
+from loopserve.scheduler import episodes
 
 
 @dataclass(eq=False)
@@ -33,11 +34,18 @@ class Sequence:
 
     def loops_by_position(self) -> Ints:
         """The loops of each position whose token and exit are known. The last token has no KV yet."""
-        # A token's exit depth is that of the position before it, so the first token's belongs to the prompt.
-        prompt = np.full(len(self.group.prompt), self.group.max_loops, np.int32)
-        if self.group.is_replay:
-            return np.concatenate([prompt, self.group.trace])
-        return np.concatenate([prompt, np.array(self.data.exit_depths[1:], np.int32) + self.group.prelude])
+        loops = self.generated_loops()
+        loops[loops == 0] = self.group.max_loops
+        return loops
+
+    def generated_loops(self) -> Ints:
+        """The same, with 0 for each prompt position."""
+        group, prompt = self.group, episodes.generated_loops(self.group)
+        if group.is_replay:
+            return np.concatenate([prompt, group.trace])
+        # A token's exit depth is that of the position before it, so a turn's first depth belongs to the prompt.
+        depths = self.data.exit_depths[0 if group.open_turn else 1 :]
+        return np.concatenate([prompt, np.array(depths, np.int32) + group.prelude])
 
     def tokens_by_position(self) -> Ints:
         known = self.group.forced if self.group.is_replay else np.array(self.data.token_ids, np.int32)
@@ -52,7 +60,8 @@ class RunningSequence:
     slot: int
     tokens: Ints
     loops: Ints
-    """The tokens and their loops as of its admission, which is what prefill has to compute."""
+    is_prompt: NDArray[np.bool_]
+    """The tokens, their loops and their kind of attention as of its admission, which is what prefill has to compute."""
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
     kept_rows: Ints

@@ -1,7 +1,7 @@
 """A device made of hashes, for running the scheduler without tensors.
 
-A record holds a hash of the state that wrote it, and a state hashes every record that it attends to. So reading any
-wrong record changes the tokens, and `alone` says what they should be.
+A record holds a hash of the state that wrote it, and a state hashes every record that it attends to, and its kind of
+attention. So reading any wrong record changes the tokens, and `alone` says what they should be.
 """
 
 from collections import deque
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopserve.config import Capacity
+from loopserve.engine.episodes import open_turn
 from loopserve.params import SamplingParams
 from loopserve.plan import CONTINUES, NO_RECORDS, REJECTED, SAMPLE, SCORE, SequenceGroup
 from loopserve.scheduler.invariants import check_accounts
@@ -20,9 +21,12 @@ LOOPS = 4
 VOCAB = 50
 
 
-def sequence(prompt, max_tokens=4, max_loops=LOOPS, salt=None, key=0, scores=False):
+def sequence(prompt, max_tokens=4, max_loops=LOOPS, salt=None, key=0, scores=False, depths=None):
+    depths = None if depths is None else np.array(depths, np.int32)
     group = SequenceGroup(
         prompt=np.array(prompt, np.int32),
+        prompt_depths=depths,
+        open_turn=open_turn(depths),
         params=SamplingParams(),
         max_tokens=max_tokens,
         max_loops=max_loops,
@@ -35,6 +39,10 @@ def sequence(prompt, max_tokens=4, max_loops=LOOPS, salt=None, key=0, scores=Fal
 
 def embed(group, token):
     return hash((int(token), group.max_loops, int(group.cache_salt or -2)))
+
+
+def attend(values, as_prompt):
+    return hash((as_prompt, *values))
 
 
 def exits_now(group, state, depth):
@@ -52,13 +60,16 @@ def ends(group, token, count):
 def alone(own):
     """The tokens and exits, from the definition: loop d reads each earlier position at min(d, its last loop)."""
     group, known, stored, tokens, exits = own.group, own.group.prompt.tolist(), [], [], []
+    given = [0] * len(known) if group.prompt_depths is None else group.prompt_depths.tolist()
     while True:
         state, position = embed(group, known[len(stored)]), len(stored)
+        decodes = position >= len(given) or (position == len(given) - 1 and given[-1] > 0)
+        loops_given = position < len(given) - 1 and given[position] and given[position + 1]
         stored.append([])
         for depth in range(group.max_loops):
             stored[-1].append(state)
-            state = hash(tuple(loops[min(depth, len(loops) - 1)] for loops in stored))
-            if position >= len(group.prompt) and exits_now(group, state, depth):
+            state = attend((loops[min(depth, len(loops) - 1)] for loops in stored), not (decodes or loops_given))
+            if exits_now(group, state, depth) if decodes else depth + 1 == loops_given:
                 break
         if position == len(known) - 1:
             tokens.append(draw(own, state))
@@ -76,6 +87,7 @@ class Row:
     state: int
     token: int = -1
     exited: bool = False
+    is_prompt: bool = False
 
 
 @dataclass
@@ -136,7 +148,8 @@ class FakeEngine:
     def _tick(self, plan):
         for running in plan.admitted:
             own, last = plan.by_slot[running.slot].sequence, len(running.tokens) - 1
-            resumed = [Row(running.slot, last, 0, embed(own.group, running.tokens[-1]))] if own.generated else []
+            decodes = len(running.tokens) > len(running.group.prompt)
+            resumed = [Row(running.slot, last, 0, embed(own.group, running.tokens[-1]))] if decodes else []
             self.slots[running.slot] = Slot(own, running.page_table.tolist(), resumed, alone(own)[0])
         windows = [self.slots[slot].window for slot in plan.decode_slots[: plan.decode_seqs].tolist()]
         for window in windows:
@@ -153,14 +166,16 @@ class FakeEngine:
         ]
         assert len(prefill) <= self.scheduler.capacity.prefill_rows
         assert len({row.hidden_row for row in prefill}) == len(prefill)
-        self.prefill_rows = [Row(row.slot, row.position, row.depth, self._start(row)) for row in prefill]
+        self.prefill_rows = [
+            Row(row.slot, row.position, row.depth, self._start(row), is_prompt=bool(row.prompt)) for row in prefill
+        ]
         self.hidden |= {command.hidden_row: row for command, row in zip(prefill, self.prefill_rows, strict=True)}
         rows = [row for row in decoding + self.prefill_rows if row]
         for row in rows:
             self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
         for row in rows:
             page_table = self.slots[row.slot].page_table[: row.position + 1]
-            row.state = hash(tuple(self._read(records[row.depth]) for records in page_table))
+            row.state = attend((self._read(records[row.depth]) for records in page_table), row.is_prompt)
 
         for row in filter(None, decoding):
             row.exited = exits_now(self.slots[row.slot].sequence.group, row.state, row.depth)
