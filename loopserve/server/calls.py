@@ -42,6 +42,7 @@ def check_samples(outputs: Iterable[RequestOutput]) -> None:
 class Call(ABC):
     """One HTTP request. A non-streaming answer is a stream read once at its end, so it equals the joined deltas."""
 
+    id_field: ClassVar[str] = "id"
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]
     objects: ClassVar[tuple[str, str]]
@@ -58,7 +59,7 @@ class Call(ABC):
         self.body, self.tokenizer = body, tokenizer
         self.formatter = LogprobFormatter(tokenizer, body.return_tokens_as_token_ids)
         self.head: Json = {
-            "id": None,  # `Reply` has the request's id
+            self.id_field: None,  # `Reply` has the request's id
             "object": self.objects[body.stream],
             "created": int(time.time()),
             "model": model,
@@ -114,7 +115,9 @@ class Call(ABC):
         """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
         self.prompts = []
         self.body = self.body.model_copy(
-            update=dict.fromkeys([self.prompt_field, "completion", "chat_template_kwargs", "tools"])
+            update=dict.fromkeys(
+                [self.prompt_field, "prompt_exit_depths", "completion", "chat_template_kwargs", "tools"]
+            )
         )
 
     def answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:

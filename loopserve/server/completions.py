@@ -26,7 +26,7 @@ class CompletionCall(Call):
             {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": body.cache_salt}
             for prompt in one_or_many("prompt", body.prompt)
         ]
-        self.prompts = self._with_completions(prompts)
+        self.prompts = self._with_completions(_with_depths(prompts, body.prompt_exit_depths))
         if body.best_of not in (None, body.n):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
         if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
@@ -109,3 +109,13 @@ class CompletionCall(Call):
 
     def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool) -> Offsets:
         return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None)
+
+
+def _with_depths(prompts: list[Json], given: object) -> list[Json]:
+    if given is None:
+        return prompts
+    batch = given if isinstance(given, list) and given and isinstance(given[0], list) else [given]
+    if len(batch) != len(prompts):
+        message = f"prompt_exit_depths needs one list for each prompt, and has {len(batch)} for {len(prompts)}"
+        raise ApiError(400, message, "prompt_exit_depths")
+    return [prompt | {"prompt_exit_depths": own} for prompt, own in zip(prompts, batch, strict=True)]

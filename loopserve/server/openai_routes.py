@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""The routes that generate, and the others under /v1."""
 
 import time
 from functools import partial
@@ -9,6 +9,7 @@ from loopserve.errors import InvalidRequestError
 from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
 from loopserve.server.completions import CompletionCall
+from loopserve.server.generate import GenerateBody, GenerateCall
 from loopserve.server.reply import Reply
 from loopserve.server.responses import ApiError, json_response, naming_fields
 from loopserve.server.responses_api import ResponsesCall
@@ -54,6 +55,10 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/responses", openapi_extra=ResponsesBody.openapi())
     async def responses() -> Response:
         return Reply(partial(parse, ResponsesBody, ResponsesCall), service)
+
+    @app.post("/inference/v1/generate", openapi_extra=GenerateBody.openapi())
+    async def generate() -> Response:
+        return Reply(partial(parse, GenerateBody, GenerateCall), service)
 
     @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def stored_response() -> Response:

@@ -48,6 +48,8 @@ class Arm:
     """Forces draft windows of changing width in nearly every tick, whether or not they save time."""
     compares_states: bool = False
     """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
+    has_episodes: bool = False
+    """Runs the turns of episodes in place of the other cases. A warm cache then holds the first turns' outputs."""
 
 
 _GPU = Need(lambda facts: facts.has_graphs, "it makes no difference on a CPU")
@@ -123,6 +125,8 @@ ARMS = (
         shows=evidence.CONSTRAINED,
         needs=_CONSTRAINTS,
     ),
+    Arm("episodes", concurrency=8, shows=evidence.TURN_REUSED, needs=_SHARING, cache="warm", has_episodes=True),
+    Arm("episodes-rebuilt", {"max_num_batched_tokens": 61}, 4, shows=evidence.TURN_REBUILT, has_episodes=True),
     Arm("route-mapped", {"command_route": "mapped"}),
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),

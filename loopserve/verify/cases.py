@@ -13,6 +13,7 @@ from loopserve.text import Tokenizer
 
 SHORT = 24  # tokens; prompts up to this length are repeated to fill a batch
 SHORT_PROMPTS = 9
+TURN_TOKENS, REPLY_TOKENS = 6, 2  # generated in each turn of an episode, and given between its turns
 
 # Split-KV attention splits at multiples of MIN_SPAN. One output crosses the first, and one starts past the second.
 LONG = (70, MIN_SPAN - 4, 2 * MIN_SPAN + 19)
@@ -73,10 +74,12 @@ class Case:
     built_in: bool
     completion: list[int] | None = None
     """Tokens to score, in place of generating."""
+    depths: list[int] | None = None
+    """The `prompt_exit_depths` of a continuation."""
 
     def request(self, salt: str | None = None) -> dict[str, Any]:
         scored = {} if self.completion is None else {"completion": self.completion}
-        return {"prompt_token_ids": self.prompt, "cache_salt": salt, **scored}
+        return {"prompt_token_ids": self.prompt, "prompt_exit_depths": self.depths, "cache_salt": salt, **scored}
 
     @property
     def looks_inside(self) -> bool:
@@ -132,6 +135,23 @@ def scoring_cases(case: Case, output: RequestOutput) -> list[Case]:
     tokens, depths = output.outputs[0].token_ids, output.outputs[0].exit_depths
     variants = _variant(case, "its output scored"), _variant(case, "its output replayed", exit_trace=depths)
     return [replace(variant, completion=tokens) for variant in variants]
+
+
+def first_turns(cases: Sequence[Case], positions: int) -> list[Case]:
+    """Short variants with room for two more turns. If it fits, one generates the last position of a shared part."""
+    prompts = {cases[1]: TURN_TOKENS, cases[8]: TURN_TOKENS, cases[SHORT_PROMPTS + 1]: MIN_SPAN}
+    turns = [
+        replace(_variant(case, "turns", max_tokens=TURN_TOKENS), prompt=case.prompt[:end])
+        for case, end in prompts.items()
+    ]
+    return [case for case in turns if case.positions + 2 * (REPLY_TOKENS + TURN_TOKENS) <= positions]
+
+
+def next_turn(case: Case, output: RequestOutput, given: int) -> Case:
+    """The turn after this output and `given` more tokens. With none, it carries the output on."""
+    prompt = output.continuation(case.prompt[:given])
+    name = f"{case.name}, {'continued' if given else 'carried on'}"
+    return replace(case, name=name, prompt=prompt["prompt_token_ids"], depths=prompt["prompt_exit_depths"])
 
 
 def reading_case(case: Case, rule: str | None, signals: Sequence[float] = ()) -> Case:

@@ -32,6 +32,11 @@ def _followed_traces(seen: Observed) -> bool:
     )
 
 
+def _reused(seen: Observed) -> list[bool]:
+    """For each continuation, whether the KV of a generated position came from the cache."""
+    return [any(case.depths[: output.num_cached_tokens]) for case, output in seen.outputs if case.depths]
+
+
 def running(count: int) -> Evidence:
     return Evidence(
         lambda seen: seen.most_running >= count, f"{count} samples never ran at once: is the pool too small?"
@@ -62,6 +67,8 @@ READ_ONCE = Evidence(
     lambda seen: seen.most_running > 1 and any(output.num_cached_tokens >= MIN_SPAN for _, output in seen.outputs),
     "no requests ran together on a long shared prefix",
 )
+TURN_REUSED = Evidence(lambda seen: any(_reused(seen)[:1]), "the first continuation did not find its earlier turn's KV")
+TURN_REBUILT = Evidence(lambda seen: set(_reused(seen)) == {False}, "not every earlier turn was rebuilt")
 PREEMPTED = Evidence(lambda seen: seen.work.preemptions, "nothing was preempted")
 DRAFTED = Evidence(
     lambda seen: 0 < seen.work.guesses_accepted < seen.work.guesses_made, "drafts were not both accepted and rejected"

@@ -77,6 +77,12 @@ def warm(engine: Engine, batch: Sequence[Submission]) -> None:
         engine.step()
 
 
+def run_first_turns(engine: Engine, batch: Sequence[Submission]) -> None:
+    """Leave their outputs in the prefix cache."""
+    firsts = [case for case in dict.fromkeys(item.case for item in batch) if case.depths is None]
+    list(engine.generate([case.request() for case in firsts], [case.params for case in firsts]))
+
+
 class ClosedLoop:
     """Keeps `concurrency` requests in the engine: one that ends is replaced at once."""
 

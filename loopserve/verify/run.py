@@ -15,7 +15,7 @@ from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences
 from loopserve.verify.evidence import faults
-from loopserve.verify.load import ClosedLoop, Submission, submissions, warm
+from loopserve.verify.load import ClosedLoop, Submission, run_first_turns, submissions, warm
 from loopserve.verify.report import ArmResult, Report
 from loopserve.verify.states import record_states, state_faults
 from loopserve.verify.suite import MakeEngine, Settings, Suite, prepare
@@ -61,7 +61,7 @@ def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
         positions = len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)
         return positions * (suite.shape.num_loops + suite.shape.prelude) + suite.shape.extra_loops
 
-    cases = list(filter(arm.takes, suite.references))
+    cases = list(filter(arm.takes, suite.turns if arm.has_episodes else suite.references))
     small = max(records(case) for case in suite.references if case.built_in)
     if arm.small_pool:
         cases = [case for case in cases if records(case) <= small]
@@ -87,13 +87,13 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     arm = trial.arm
     engine.reset_prefix_cache()
     if arm.cache == "warm":
-        warm(engine, trial.batch)
+        (run_first_turns if arm.has_episodes else warm)(engine, trial.batch)
     widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
     engine.scheduler.speculation.forced = cycle(widths) if arm.speculates else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:
-        differences.add(case.name, output, suite.references[case])
+        differences.add(case.name, output, (suite.turns if arm.has_episodes else suite.references)[case])
     found = list(faults(engine, seen))
     if arm.shows and not arm.shows.holds(seen):
         found.append(arm.shows.complaint)

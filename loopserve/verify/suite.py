@@ -21,12 +21,15 @@ from loopserve.text import Tokenizer
 from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
 from loopserve.verify.cases import (
+    REPLY_TOKENS,
     SHORT,
     Case,
     built_in_prompts,
     constrained_cases,
     draw_noise,
     draw_sums,
+    first_turns,
+    next_turn,
     reading_case,
     scoring_cases,
     stopping_cases,
@@ -72,6 +75,8 @@ class Suite:
     shape: ModelShape
     record_bytes: int
     references: dict[Case, Reference]
+    turns: dict[Case, Reference]
+    """The same for the turns of episodes, if an arm runs those."""
     states: dict[str, States]
     """The reference engine's hidden states, by the name of the arm that compares them."""
 
@@ -93,6 +98,8 @@ def prepare(
     with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
         tolerance = _tolerance(engine)
         references = _references(engine, cases, tolerance)
+        has_episodes = any(arm.has_episodes for arm in arms)
+        turns = _turns(engine, first_turns(cases, positions) if has_episodes else [], tolerance)
         states = {
             arm.name: record_states(engine, list(filter(arm.takes, references))) for arm in arms if arm.compares_states
         }
@@ -112,8 +119,8 @@ def prepare(
     config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes or max(budget, one_request))
     device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)
     dtype = str(engine.dtype).removeprefix("torch.")
-    report = Report(device, dtype, tolerance, threshold, len(references), _gate_depths(references))
-    return Suite(config, facts, shape, record_bytes, references, states), report
+    report = Report(device, dtype, tolerance, threshold, len(references) + len(turns), _gate_depths(references))
+    return Suite(config, facts, shape, record_bytes, references, turns, states), report
 
 
 def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Settings, threshold: float) -> list[Case]:
@@ -169,6 +176,18 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
             variants.append(case)
     scored = {variant: found[case] for case in cases[:2] for variant in scoring_cases(case, found[case].output)}
     return found | scored | {case: run_alone(engine, case, tolerance) for case in variants}
+
+
+def _turns(engine: Engine, firsts: Sequence[Case], tolerance: float) -> dict[Case, Reference]:
+    """Each first turn, a second, and from that both a third and the second carried on."""
+    found = {}
+    for first in firsts:
+        found[first] = run_alone(engine, first, tolerance)
+        second = next_turn(first, found[first].output, REPLY_TOKENS)
+        found[second] = run_alone(engine, second, tolerance)
+        for case in (next_turn(second, found[second].output, given) for given in (REPLY_TOKENS, 0)):
+            found[case] = run_alone(engine, case, tolerance)
+    return found
 
 
 def _gate_depths(references: dict[Case, Reference]) -> Counter[int]:

@@ -115,7 +115,8 @@ def test_the_same_tokens_at_other_depths_or_as_a_prompt_share_nothing(make_llm):
 def test_an_engines_options_change_no_turn(make_llm, rebuilt, options):
     llm = make_llm(device="simulated", **options)
     llm.engine.scheduler.speculation.forced = cycle((4, 3)) if "speculate" in options else None
-    assert hits(turns := play(llm)) == HITS
+    turns = play(llm)
+    assert hits(turns) == HITS
     assert_same_turns(turns, rebuilt)
     assert_same_turns(play(llm, between=llm.reset_prefix_cache), rebuilt)
     assert llm.engine.stats().guesses_made or "speculate" not in options
@@ -143,7 +144,8 @@ def test_a_suspend_between_turns_or_within_one_changes_nothing(make_llm, rebuilt
             engine.step()
         engine.suspend(mode)
         engine.resume()
-        assert_same(output := finish(engine)["id"], rebuilt[1])
+        output = finish(engine)["id"]
+        assert_same(output, rebuilt[1])
         assert output.num_cached_tokens == reused
 
 

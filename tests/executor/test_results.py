@@ -8,6 +8,7 @@ from safetensors import safe_open
 from tests.checkpoints import DEMO, MODELS
 from tests.driving import assert_same, finish
 from tests.engine.test_inside_loops import mixed_requests
+from tests.episodes import assert_same_turns, play
 from tests.executor.ranks import LAYOUTS, PP2, PROMPT, TP2_PP2, assert_matches_fixture, endless, on_all, on_ranks
 
 
@@ -25,6 +26,16 @@ def test_each_family_shards(make_group, make_llm, model):
     outputs = make_group(TP2_PP2, model).generate(prompts, params)
     for output, wanted in zip(outputs, make_llm(model).generate(prompts, params), strict=True):
         assert_same(output, wanted)
+
+
+def test_an_episode_on_several_ranks_is_that_of_one_device(make_group, make_llm):
+    llm, single = make_group(TP2_PP2), make_llm(enable_prefix_caching=False)
+    turns, wanted = play(llm), play(single)
+    assert [turn.num_cached_tokens for turn in turns] == [0, 10, 20]
+    assert_same_turns(turns, wanted)
+    llm.reset_prefix_cache()
+    carried_on = turns[2].continuation(), endless(2, n=2)
+    assert_same_turns(llm.generate(*carried_on), single.generate(*carried_on))
 
 
 def test_biases_are_added_once_among_ranks(make_group, make_llm, tiny_llama):

@@ -39,6 +39,18 @@ def test_the_engine_runs_on_interpreted_kernels(make_llm, family, model):
         assert_same(output, wanted)
 
 
+@pytest.mark.skipif(ON_GPU, reason="the engine's GPU tests run the kernels for real")
+def test_interpreted_kernels_rebuild_a_turn_between_prompt_rows(make_llm):
+    """The prompt rows have a gap, and the last token starts as a decode row."""
+    card = SimulatedGpu()
+    card.ops = kernels
+    prompt = {"prompt_token_ids": [5, 6, 7, 8, 9, 4], "prompt_exit_depths": [0, 1, 1, 0, 1, 1]}
+    params = SamplingParams(max_tokens=1, temperature=0, max_loops=1, prompt_logprobs=0)
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 5, "enforce_eager": True, "async_scheduling": False}
+    (output,) = make_llm(OURO_RANDOM, card, **options).generate(prompt, params)
+    assert_same(output, make_llm(OURO_RANDOM).generate(prompt, params)[0])
+
+
 @pytest.mark.parametrize(
     ("shape", "capability", "dtype", "limit", "rows"),
     [

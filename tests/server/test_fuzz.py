@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("schemathesis")
 
 # A request waits for as long as the server is on hold, so the control routes have a run of their own.
-PUBLIC = "^/(v1|token|detokenize|health|metrics)"
+PUBLIC = "^/(v1|inference|token|detokenize|health|metrics)"
 # A wholly random body is nearly always refused for one field or another, and never reaches the engine.
 # So two in three get a good prompt, and keep only a few of their other fields.
 HOOKS = """
@@ -15,6 +15,7 @@ import schemathesis
 
 GOOD = {"/v1/completions": {"prompt": "1+2="}, "/v1/chat/completions": {"messages": [{"role": "user", "content": "1"}]}}
 GOOD["/v1/responses"] = {"input": "1"}
+GOOD["/inference/v1/generate"] = {"token_ids": [49, 43, 50, 61]}
 
 @schemathesis.hook
 def map_body(context, body):

@@ -77,7 +77,7 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
 NO_EXIT_RULE = {"gate", "delayed-gate"}
 NO_SPECULATION = {"speculation", "speculation-copy"}
 ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
-NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix"}
+NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episodes"}
 SKIPPED = {"huginn": NO_SPECULATION, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
 other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 
