@@ -7,7 +7,7 @@ import numpy as np
 from loopserve.config import Capacity
 from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.scheduler import episodes
-from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache
+from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache, distinct
 from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool
 from loopserve.scheduler.sequence import Sequence
 
@@ -57,7 +57,9 @@ class KVCacheManager:
         page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
         new = slice(hit, len(keys) - group.ends_prompt_alone if self._caching else hit)
-        if new.stop > hit and (node := cache.insert(prefix, scope, keys[new], page_table[new].copy())):
+        table = page_table[new].copy()
+        aliases = 0 if group.prompt_depths is None else table.size - len(distinct(table))
+        if len(table) and (node := cache.insert(prefix, scope, keys[new], table, aliases)):
             prefix, private = node, private[node.size :]
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit
@@ -91,20 +93,21 @@ class KVCacheManager:
         if not self._caching or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
             return
         generated = sequence.generated_loops()
-        if not generated.any():
+        if not len(at := generated.nonzero()[0]):
             return
         keys, shared = episodes.cache_keys(sequence.tokens_by_position(), generated), allocation.prefix.end
         node = cache.acquire(_scope(group), keys, as_prompt=False)
         # It must start after the first prompt's end, or an ordinary prompt could find some of it.
-        if max(shared, int(np.argmax(generated > 0))) <= node.end < len(keys):
-            loops = np.where(generated > 0, generated, group.max_loops)
-            stored = self._stored(loops, group.max_loops)
-            first, end = int(stored[shared : node.end].sum()), int(stored[shared:].sum())
+        if max(shared, at[0]) <= node.end < len(keys):
+            loops = np.where(generated, generated, group.max_loops)[shared:]
+            ends, cut = self._stored(loops, group.max_loops).cumsum(), node.end - shared
+            first, end = int(ends[cut - 1]) if cut else 0, int(ends[-1])
             own = np.concatenate([allocation.private, self.decoded.of(slot)])
-            table = self.page_table_for(own[first:end], loops[node.end :], group.max_loops)
-            node = cache.insert_output(node, _scope(group), keys[node.end :], table)
-            self.allocations[slot] = allocation._replace(private=np.concatenate([own[:first], own[end:]]))
-            self.decoded.clear(slot)
+            table = self.page_table_for(own[first:end], loops[cut:], group.max_loops)
+            if output := cache.insert(node, _scope(group), keys[node.end :].copy(), table, table.size - end + first):
+                node, output.is_output = output, True
+                self.allocations[slot] = allocation._replace(private=np.concatenate([own[:first], own[end:]]))
+                self.decoded.clear(slot)
         cache.release(node)
 
     def free(self, slot: int, computed: int | None = None) -> None:

@@ -22,9 +22,7 @@ Key: TypeAlias = tuple[Hashable, int]  # a scope and a first token
 def distinct(table: Ints) -> Ints:
     """The records of a page table without its aliases, in order."""
     flat = table.ravel()
-    is_new = np.ones(len(flat), np.bool_)
-    is_new[1:] = flat[1:] != flat[:-1]
-    return flat[is_new]
+    return np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
 
 
 @dataclass(eq=False, repr=False)
@@ -36,14 +34,15 @@ class Node:
     start: int
     tokens: Keys
     records: Ints  # [position, loop]. A position that exited early repeats its last record.
+    size: int  # its distinct records
     children: "dict[Key, Node]" = field(default_factory=dict)
     ref_count: int = 0
     in_tree: bool = True  # False once nobody new may use it: it is freed with its last reference
     is_output: bool = False  # whether a finished sample left it, and no prompt has used it. So are all below it.
-    size: int = field(init=False)  # its distinct records
 
-    def __post_init__(self) -> None:
-        self.size = len(distinct(self.records))
+    def owned(self, first: int = 0) -> Ints:
+        """Its records from its position number `first` on, each once."""
+        return self.records[first:] if self.size == self.records.size else distinct(self.records[first:])
 
     @property
     def end(self) -> int:
@@ -69,7 +68,7 @@ class PrefixCache:
 
     def __init__(self, pool: RecordPool) -> None:
         self._pool = pool
-        self.root = Node(None, (None, 0), 0, NO_RECORDS, NO_RECORDS)
+        self.root = Node(None, (None, 0), 0, NO_RECORDS, NO_RECORDS, 0)
         self._idle: OrderedDict[Node, None] = OrderedDict()  # oldest first, and children before their parents
         self._outputs: OrderedDict[Node, None] = OrderedDict()  # the same, for idle nodes that are outputs
         self.idle_records = self.output_records = 0
@@ -92,20 +91,16 @@ class PrefixCache:
             held.is_output &= not as_prompt
         return node
 
-    def insert(self, node: Node, scope: Hashable, tokens: Keys, records: Ints) -> Node | None:
-        """Add what follows an acquired node, and take a reference to that too. None if the tree has it already."""
+    def insert(self, node: Node, scope: Hashable, tokens: Keys, records: Ints, aliases: int = 0) -> Node | None:
+        """Add what follows an acquired node, and take a reference to that too. None if the tree has it already.
+
+        `aliases` is the number of entries in `records` that repeat the one before.
+        """
         key = scope, int(tokens[0])
         if key in node.children:
             return None
-        node.children[key] = Node(node, key, node.end, tokens, records, ref_count=1)
+        node.children[key] = Node(node, key, node.end, tokens, records, records.size - aliases, ref_count=1)
         return node.children[key]
-
-    def insert_output(self, node: Node, scope: Hashable, tokens: Keys, records: Ints) -> Node:
-        """Like `insert`, for positions that the tree does not have."""
-        output = self.insert(node, scope, tokens, records)
-        assert output is not None
-        output.is_output = True
-        return output
 
     def release(self, node: Node) -> None:
         for held in node.path():
@@ -113,7 +108,7 @@ class PrefixCache:
             if held.ref_count:
                 continue
             if not held.in_tree:
-                self._pool.free(distinct(held.records))
+                self._pool.free(held.owned())
             elif held.is_output:
                 self._outputs[held] = None
                 self.output_records += held.size
@@ -141,7 +136,7 @@ class PrefixCache:
             node = next(iter(self._idle))
             keep = max(0, len(node.tokens) - -(-count // node.records.shape[1]))
             if keep:
-                freed = node.records[keep:] if node.size == node.records.size else distinct(node.records[keep:])
+                freed = node.owned(keep)
                 self._pool.free(freed)
                 count -= freed.size
                 self.idle_records -= freed.size
@@ -162,7 +157,7 @@ class PrefixCache:
         for node in top.subtree():
             node.in_tree = False
             if self._unlist(node):
-                self._pool.free(distinct(node.records))
+                self._pool.free(node.owned())
 
     def _unlist(self, node: Node) -> bool:
         """Take a node off the lists for eviction. Returns whether it was on one."""
@@ -182,7 +177,8 @@ class PrefixCache:
         cut = position - node.start
         if cut in (0, len(node.tokens)):
             return node if cut else node.parent
-        first = Node(node.parent, node.key, node.start, node.tokens[:cut], node.records[:cut])
+        size = node.size - node.owned(cut).size
+        first = Node(node.parent, node.key, node.start, node.tokens[:cut], node.records[:cut], size)
         first.ref_count, first.in_tree, first.is_output = node.ref_count, node.in_tree, node.is_output
         if node.in_tree:
             node.parent.children[node.key] = first

@@ -34,15 +34,16 @@ class Sequence:
 
     def loops_by_position(self) -> Ints:
         """The loops of each position whose token and exit are known. The last token has no KV yet."""
-        loops = self.generated_loops()
-        loops[loops == 0] = self.group.max_loops
-        return loops
+        generated = self.generated_loops()
+        return np.where(generated, generated, self.group.max_loops)
 
     def generated_loops(self) -> Ints:
         """The same, with 0 for each prompt position."""
         group, prompt = self.group, episodes.generated_loops(self.group)
         if group.is_replay:
             return np.concatenate([prompt, group.trace])
+        if not self.generated:
+            return prompt
         # A token's exit depth is that of the position before it, so a turn's first depth belongs to the prompt.
         depths = self.data.exit_depths[0 if group.open_turn else 1 :]
         return np.concatenate([prompt, np.array(depths, np.int32) + group.prelude])
