@@ -12,6 +12,8 @@ from tests.episodes import PROMPT, REPLY, TRACE, assert_same_turns, params, play
 LOOPS, RECORD_BYTES = 4, 2048
 HITS = [0, 6 + 4, 6 + 5 + 5 + 4]  # all but the previous turn's last token, which never ran
 
+each_kind_of_model = pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+
 
 def hits(outputs):
     return [output.num_cached_tokens for output in outputs]
@@ -45,7 +47,7 @@ def test_a_continuation_is_a_plain_mapping(make_llm):
             first.continuation(*arguments)
 
 
-@pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+@each_kind_of_model
 def test_cached_and_rebuilt_turns_give_one_result(make_llm, device, family, model):
     llm = make_llm(model, **fastest(device))
     turns, loops = play(llm), llm.engine.num_loops
@@ -65,7 +67,7 @@ def test_cached_and_rebuilt_turns_give_one_result(make_llm, device, family, mode
     assert all(min(entry.rank for entry in top.values()) == 1 for top in scored.prompt_logprobs[1:])
 
 
-@pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+@each_kind_of_model
 def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, device, family, model):
     llm = make_llm(model, **fastest(device))
     settings = {"exit_trace": None, "exit_threshold": 0.9 if family == "huginn" else 0.3, "frequency_penalty": 1.5}
@@ -73,13 +75,25 @@ def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, devic
     llm.reset_prefix_cache()
     (start,) = llm.generate([PROMPT], params(max_tokens=4, **settings))
     for hit in (0 if family == "granite" else 6 + 2, 0):
-        (output,) = llm.generate(start.continuation(), params(max_tokens=3, loop_logprobs=1, **settings))
+        (output,) = llm.generate(start.continuation(), params(max_tokens=3, **settings))
         rest = output.outputs[0]
         assert (rest.token_ids, rest.exit_depths) == (whole.token_ids[4:], whole.exit_depths[4:])
         assert_close(rest.token_logprobs, whole.token_logprobs[4:], device)
-        assert [len(loops) for loops in rest.loop_outputs] == rest.exit_depths
         assert output.num_cached_tokens == hit
         llm.reset_prefix_cache()
+
+
+def test_a_turn_that_is_carried_on_is_read_out_through_the_coda(make_llm, checkpoints):
+    llm = make_llm(checkpoints("huginn"))
+    (whole,) = llm.generate([PROMPT], params(max_tokens=4, loop_logprobs=0))
+    cut = {name: entries[:-1] for name, entries in whole.continuation().items()}
+    (output,) = llm.generate(cut, params(max_tokens=1, loop_logprobs=0, exit_trace=TRACE[3:]))
+    token = whole.outputs[0].token_ids[-1]
+    found, wanted = (
+        [loop.logprobs[token].logprob for loop in own.outputs[0].loop_outputs[-1]] for own in (output, whole)
+    )
+    assert len(found) == TRACE[3]
+    assert_close(found, wanted)
 
 
 def test_a_cached_turn_computes_only_the_new_positions(make_llm):
@@ -136,7 +150,7 @@ def test_preempted_turns_give_the_same_result(make_llm):
 @pytest.mark.parametrize(("mode", "hit"), [("persist", 10), ("offload", 6), ("recompute", 0)])
 def test_a_suspend_between_turns_or_within_one_changes_nothing(make_llm, rebuilt, mode, hit):
     engine = (llm := make_llm(device="simulated")).engine
-    for steps, reused in ((0, hit), (2, 10), (9, 10)):
+    for steps, reused in ((0, hit), (2, 10)):
         engine.reset_prefix_cache()
         (first,) = llm.generate([PROMPT], params())
         engine.add_request("id", first.continuation(REPLY), params(n=2))

@@ -53,7 +53,7 @@ def run_traffic(seed, copies, window=1):
             aborted.add(victim)
             events["restarted followers"] += len(scheduler.waiting) > waiting
         elif 0.32 <= chance < 0.34:
-            scheduler.kv.prefix_cache.evict(random.randint(1, 40))
+            scheduler.kv.prefix_cache.evict(scheduler.kv.prefix_cache.output_records + random.randint(1, 40))
         elif 0.34 <= chance < 0.35:
             scheduler.kv.prefix_cache.clear()
         elif 0.35 <= chance < 0.355 and not scheduler.in_flight:
