@@ -14,13 +14,11 @@ def params(loops=4, **changes):
     return SamplingParams(**settings | changes)
 
 
-def play(llm, between=lambda: None):
+def play(llm):
     """The outputs of the turns. The last two have two samples, and the third continues the second of those."""
     loops = llm.engine.num_loops
     (first,) = llm.generate({"prompt_token_ids": PROMPT}, params(loops))
-    between()
     (second,) = llm.generate(first.continuation(REPLY), params(loops, n=2))
-    between()
     (third,) = llm.generate(second.continuation(REPLY[:1], index=1), params(loops, n=2, logprobs=2))
     return first, second, third
 

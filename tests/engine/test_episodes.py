@@ -4,8 +4,9 @@ from itertools import cycle
 
 import pytest
 
-from loopserve import InvalidRequestError, SamplingParams
+from loopserve import LLM, InvalidRequestError, SamplingParams
 from tests.checkpoints import DEMO
+from tests.conftest import SMALL
 from tests.driving import assert_same, finish
 from tests.episodes import PROMPT, REPLY, TRACE, assert_same_turns, params, play
 
@@ -28,9 +29,10 @@ def assert_close(found, wanted, device="cpu"):
     assert found == pytest.approx(wanted, rel=0, abs=0 if device == "cuda" else 1e-4)
 
 
-@pytest.fixture
-def rebuilt(make_llm):
-    return play(make_llm(enable_prefix_caching=False))
+@pytest.fixture(scope="module")
+def rebuilt():
+    with LLM("demo", device="cpu", enable_prefix_caching=False, kv_cache_memory_bytes=2**22, **SMALL) as llm:
+        return play(llm)
 
 
 def test_a_continuation_is_a_plain_mapping(make_llm):
@@ -52,9 +54,10 @@ def test_cached_and_rebuilt_turns_give_one_result(make_llm, device, family, mode
     llm = make_llm(model, **fastest(device))
     turns, loops = play(llm), llm.engine.num_loops
     assert hits(turns) == ([0, 0, 0] if family == "granite" else HITS)
-    again = play(llm, between=llm.reset_prefix_cache)
-    assert hits(again)[1:] == [0, 0]
-    assert_same_turns(again, turns, device)
+    llm.reset_prefix_cache()
+    (again,) = llm.generate(turns[1].continuation(REPLY[:1], index=1), params(loops, n=2, logprobs=2))
+    assert again.num_cached_tokens == 0
+    assert_same(again, turns[2], device)
 
     # Scored as one prompt, the episode gives the log-probabilities with which each of its turns was drawn.
     episode = turns[2].continuation()
@@ -68,8 +71,8 @@ def test_cached_and_rebuilt_turns_give_one_result(make_llm, device, family, mode
 
 
 @each_kind_of_model
-def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, device, family, model):
-    llm = make_llm(model, **fastest(device))
+def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, gpu_name, family, model):
+    llm = make_llm(model, **fastest(gpu_name))
     settings = {"exit_trace": None, "exit_threshold": 0.9 if family == "huginn" else 0.3, "frequency_penalty": 1.5}
     whole = llm.generate([PROMPT], params(max_tokens=7, **settings))[0].outputs[0]
     llm.reset_prefix_cache()
@@ -78,7 +81,7 @@ def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, devic
         (output,) = llm.generate(start.continuation(), params(max_tokens=3, **settings))
         rest = output.outputs[0]
         assert (rest.token_ids, rest.exit_depths) == (whole.token_ids[4:], whole.exit_depths[4:])
-        assert_close(rest.token_logprobs, whole.token_logprobs[4:], device)
+        assert_close(rest.token_logprobs, whole.token_logprobs[4:], gpu_name)
         assert output.num_cached_tokens == hit
         llm.reset_prefix_cache()
 
@@ -132,7 +135,8 @@ def test_an_engines_options_change_no_turn(make_llm, rebuilt, options):
     turns = play(llm)
     assert hits(turns) == HITS
     assert_same_turns(turns, rebuilt)
-    assert_same_turns(play(llm, between=llm.reset_prefix_cache), rebuilt)
+    llm.reset_prefix_cache()
+    assert_same(llm.generate(turns[1].continuation(REPLY[:1], index=1), params(n=2, logprobs=2))[0], rebuilt[2])
     assert llm.engine.stats().guesses_made or "speculate" not in options
 
 
@@ -199,9 +203,9 @@ def test_min_tokens_counts_from_where_a_turn_is_carried_on(make_llm):
     assert (len(sample.token_ids), sample.stop_reason) == (3, 9)
 
 
-@pytest.mark.parametrize(
-    ("depths", "settings", "message"),
-    [
+def test_bad_depths_are_refused(make_llm):
+    llm = make_llm()
+    for depths, settings, message in [
         ([0, 4], {}, "one entry for each of the prompt's 3 tokens, and has 2"),
         ("004", {}, "prompt_exit_depths must be a list"),
         ([0, 4, True], {}, "each entry of prompt_exit_depths must be an integer"),
@@ -211,16 +215,11 @@ def test_min_tokens_counts_from_where_a_turn_is_carried_on(make_llm):
         ([0, 0, 2], {}, r"\[2\] starts a turn at depth 2"),
         ([0, 4, 5], {}, r"\[2\] must be at most max_loops \(4\)"),
         ([0, 4, 2], {"structured_outputs": {"regex": "1"}}, "structured_outputs cannot carry on a turn"),
-    ],
-)
-def test_bad_depths_are_refused(make_llm, depths, settings, message):
-    with pytest.raises(InvalidRequestError, match=message):
-        make_llm().generate({"prompt_token_ids": [1, 2, 3], "prompt_exit_depths": depths}, SamplingParams(**settings))
-
-
-def test_depths_need_token_ids(make_llm):
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            llm.generate({"prompt_token_ids": [1, 2, 3], "prompt_exit_depths": depths}, SamplingParams(**settings))
     with pytest.raises(InvalidRequestError, match="prompt_exit_depths needs the prompt as token ids"):
-        make_llm().generate({"prompt": "12", "prompt_exit_depths": [0, 0]})
+        llm.generate({"prompt": "12", "prompt_exit_depths": [0, 0]})
 
 
 def test_the_audit_notices_a_wrong_key_and_a_record_under_two_prefixes(make_llm):

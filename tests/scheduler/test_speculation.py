@@ -15,7 +15,7 @@ OURO = Costs(tick=3.0e9, head=2.0e8, row=1.0e7, position=196_608)  # about Ouro-
 
 @pytest.mark.parametrize(("copies", "window"), [(False, 4), (True, 3)], ids=["alias", "copy"])
 def test_random_traffic_with_drafts(copies, window):
-    events = sum((run_traffic(seed, copies, window) for seed in range(45)), Counter())
+    events = sum((run_traffic(seed, copies, window) for seed in range(54)), Counter())
     assert min(events[name] for name in ("accepted drafts", "rejected drafts", "preemptions", "hits")) > 20, events
 
 
