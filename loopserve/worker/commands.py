@@ -96,7 +96,10 @@ class CommandEncoder:
 
 
 def _prompt_tiles(prefill: PrefillRows, first: int) -> tuple[Ints, Ints]:
-    """Cut the prompt rows, which start at `first`, into runs of one slot at one depth, of at most a tile each."""
+    """Cut the prompt rows, which start at `first`, into runs of one slot at one depth, of at most a tile each.
+
+    A run's positions are consecutive. So it ends where the generated positions of an earlier turn come between.
+    """
     slot, depth, position = prefill.slot[first:], prefill.depth[first:], prefill.position[first:]
     index = np.arange(len(slot), dtype=np.int32)
     opens = np.ones(len(slot), np.bool_)
