@@ -13,14 +13,14 @@ from loopserve.params import SamplingParams
 from loopserve.text import Tokenizer
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with one of `prompt`, `prompt_token_ids` and `messages`, and maybe `cache_salt`.
 
 With a `completion`, as text or token ids, the request scores that.
 """
-NamedTensors: TypeAlias = "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
+NamedTensors: TypeAlias = "nn.Module | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ class EngineProtocol(Protocol):
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite some or all weights, by their checkpoint names. Suspended weights are woken first.
 
+        A PEFT model, or the folder of an adapter, gives its base's weights with the adapter merged in.
         The prefix cache is emptied and drafts are dropped. Requests in flight go on with the KV that they have.
         """
 

@@ -1,19 +1,23 @@
 """Writing new weights into a running engine."""
 
 import itertools
+import logging
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from loopserve.checkpoint import TensorFiles, read_config
+from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config
+from loopserve.checkpoint.adapters import merged_weights
 from loopserve.checkpoint.fp8 import WEIGHT_SCALES, WidenedFiles
-from loopserve.checkpoint.layout import file_names, is_adapter
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter
 from loopserve.checkpoint.location import has_own_adapter
 from loopserve.checks import Checker
+from loopserve.config import EngineConfig
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
@@ -24,28 +28,63 @@ from loopserve.models.loading import open_checkpoint
 from loopserve.models.names import TensorNames
 
 TIED_ROWS = 256
+_PEFT_NAME = re.compile(
+    r"(^|\.)(base_model\.model|base_layer|lora_(embedding_)?[AB]|modules_to_save|original_module)\b"
+)
 
 _check = Checker(CheckpointError)
+_log = logging.getLogger(__name__)
 
 
-def open_weights(source: NamedTensors) -> TensorFiles | Iterable[Any]:
-    """The files of a folder, or else the entries that the caller gave."""
+class ModuleWeights:
+    """A module's weights. Adapters are merged anew on each pass, so that no second copy of the model is held."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @torch.no_grad()
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        yield from merged_weights(self._module)
+
+
+def open_weights(source: NamedTensors, config: EngineConfig, loaded: Path | None = None) -> TensorFiles | Iterable[Any]:
+    """The files of a folder, or else the entries that the caller gave. `loaded` is the engine's folder, if known."""
+    if isinstance(source, nn.Module):
+        return ModuleWeights(source)
     if isinstance(source, str | os.PathLike):
         if not (folder := Path(source)).is_dir():
             raise CheckpointError(f"{source} is not a folder")
         if is_adapter(file_names(folder)):
-            raise CheckpointError(f"{source} holds an adapter without its base, and an update needs whole tensors")
+            base = _base_of(folder, config, loaded)
+            return open_checkpoint(folder, read_config(base, config.hf_overrides), base)[1]
         if has_own_adapter(folder):
             return open_checkpoint(folder, read_config(folder))[1]
         return WidenedFiles(TensorFiles(folder), read_json(folder / "config.json", optional=True))
     if not isinstance(source, Iterable):
-        raise _check.refuse("the weights", "(name, tensor) pairs, a mapping or a folder", source)
+        raise _check.refuse("the weights", "a module, (name, tensor) pairs, a mapping or a folder", source)
     return source.items() if isinstance(source, Mapping) else source
+
+
+def _base_of(adapter: Path, config: EngineConfig, loaded: Path | None) -> Path:
+    """The checkpoint that the engine was loaded from, and not its present weights, which may hold an adapter already.
+
+    The base that the adapter names is not read: it may be a download, or lie outside what a server may open.
+    """
+    folder = loaded or locate(config.model, revision=config.revision, download_dir=config.download_dir)
+    base, named = base_folder(folder), read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if isinstance(named, str) and os.path.isdir(named) and base.resolve() != Path(named).resolve():
+        _log.warning("The adapter %s was trained on %s, and is merged into the engine's own %s.", adapter, named, base)
+    return base
 
 
 def named_tensor(entry: object) -> tuple[str, Tensor]:
     if not isinstance(entry, tuple | list) or len(entry) != 2 or not isinstance(entry[1], Tensor):
         raise _check.refuse("each entry of the weights", "a name and a tensor", entry)
+    if isinstance(entry[0], str) and _PEFT_NAME.search(entry[0]):
+        raise CheckpointError(
+            f"the tensor {entry[0]!r} is part of a PEFT model. Pass the model itself, as in update_weights(model), "
+            "or the folder of its adapter, and the adapter is merged."
+        )
     if entry[1].is_meta:
         raise CheckpointError(f"the tensor {entry[0]!r} is on the meta device, so it has no values")
     if entry[1].layout != torch.strided:
@@ -83,12 +122,15 @@ class WeightUpdater:
             )
 
     def checked(self, source: NamedTensors) -> Update:
-        """A folder or a collection is checked whole, now. Of a stream, only the first tensor is."""
-        entries = open_weights(source)
+        """A folder, a module or a collection is checked whole, now. Of a stream, only the first tensor is."""
+        entries = open_weights(source, self._executor.worker.config, self._executor.worker.folder)
         if isinstance(entries, TensorFiles):
             self._loader.check_files(entries, whole=False, rename=self._names.own)
             if sum(1 for _ in self._each_checked(entries.read())):
                 return Update(self._renamed(entries.read()), self._renamed(entries.read()))
+        elif isinstance(entries, ModuleWeights):
+            if sum(1 for _ in self._each_checked(entries)):
+                return Update(self._renamed(entries), self._renamed(entries))
         elif isinstance(entries, Collection):
             if pairs := list(self._each_checked(entries)):
                 return Update(pairs, pairs)

@@ -24,9 +24,14 @@ from loopserve.models.names import TensorNames
 _log = logging.getLogger(__name__)
 
 
-def open_checkpoint(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, Any], TensorFiles]:
-    """The config to build the model from, and a tensor for each of its weights. `folder` may hold a LoRA adapter."""
-    config, model, base = dict(config), model_from_config(config), base_folder(folder, weights=True)
+def open_checkpoint(
+    folder: Path, config: Mapping[str, Any], base: Path | None = None
+) -> tuple[dict[str, Any], TensorFiles]:
+    """The config to build the model from, and a tensor for each of its weights.
+
+    `folder` may hold a LoRA adapter. It is merged into `base`, or else into the checkpoint that it names.
+    """
+    config, model, base = dict(config), model_from_config(config), base or base_folder(folder, weights=True)
     files: TensorFiles = _OwnNames(WidenedFiles(TensorFiles(base), config), model)
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())

@@ -88,7 +88,7 @@ class ReplicatedEngine(BaseEngine):
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Whatever may fail on some replicas only, or part way, comes before the first write."""
         self._require_idle()
-        tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors)]
+        tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors, self.config)]
         if not tensors:
             raise CheckpointError("the update holds no weights")
         _raise_refusal(self._ask("check_weights", *tensors))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
+from loopserve.config import EngineConfig
 from loopserve.engine.logprobs import Entries
 from loopserve.engine.protocol import NamedTensors
 from loopserve.engine.updates import named_tensor, open_weights
@@ -67,9 +68,9 @@ class SerializedTensor(NamedTuple):
     data: NDArray[np.uint8]
 
 
-def serialize(source: NamedTensors) -> Iterator[SerializedTensor]:
+def serialize(source: NamedTensors, config: EngineConfig) -> Iterator[SerializedTensor]:
     """Each tensor may be a view of the caller's buffer, so copy it before asking for the next."""
-    entries = open_weights(source)
+    entries = open_weights(source, config)
     for name, tensor in map(named_tensor, entries.read() if isinstance(entries, TensorFiles) else entries):
         yield SerializedTensor(name, tensor.dtype, tuple(tensor.shape), _bytes(name, tensor))
 

@@ -84,8 +84,6 @@ def test_an_adapter_beside_a_whole_model_is_merged_into_it(make_llm, tmp_path, w
     adapter = Adapter(tmp_path)
     adapter.add(QUERY)
     llm = make_llm(adapter.base)
-    with pytest.raises(CheckpointError, match="an adapter without its base"):
-        llm.engine.update_weights(adapter.save())
     adapter.folder = adapter.base
     (adapter.base / "model.safetensors").rename(adapter.base / weights)
     adapter.assert_matches(make_llm(adapter.save(base_model_name_or_path="./moved/away")))
