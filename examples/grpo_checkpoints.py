@@ -1,0 +1,85 @@
+"""The checkpoints of grpo.py. Each is a folder that `LLM` loads, and holds only safetensors and text."""
+
+import json
+import os
+import random
+import re
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from loopserve import CheckpointError, ConfigError
+from loopserve.checkpoint import TensorFiles
+from loopserve.jsonfile import read_json
+
+PROGRESS, OPTIMIZER = "progress.json", "optimizer/state.safetensors"
+
+
+@dataclass
+class Progress:
+    flags: dict[str, Any]
+    """Those that a resumed run must repeat."""
+    steps: list[dict[str, float]] = field(default_factory=list)
+    """The mean reward and loops of each step so far."""
+    held_out: list[dict[str, float]] = field(default_factory=list)
+    """The step, accuracy and mean loops of each grading."""
+
+
+def latest(output: Path) -> Path | None:
+    return max(_checkpoints(output), key=lambda path: int(path.name.removeprefix("step-")), default=None)
+
+
+def _checkpoints(output: Path) -> list[Path]:
+    return [path.parent for path in output.glob(f"*/{PROGRESS}") if re.fullmatch(r"step-[0-9]+", path.parent.name)]
+
+
+def save(output: Path, model: Any, optimizer: torch.optim.Optimizer, progress: Progress, rng: random.Random) -> Path:
+    """The new checkpoint gets its name only when it is whole, and only then is the one before it deleted."""
+    partial, folder, older = output / "step-partial", output / f"step-{len(progress.steps)}", _checkpoints(output)
+    shutil.rmtree(partial, ignore_errors=True)
+    (partial / OPTIMIZER).parent.mkdir(parents=True)
+    # PEFT would otherwise ask the Hub whether the vocabulary has changed.
+    model.save_pretrained(partial, **({"save_embedding_layers": False} if hasattr(model, "peft_config") else {}))
+    state = optimizer.state_dict()["state"]
+    save_file({f"{index}.{name}": state[index][name] for index in state for name in state[index]}, partial / OPTIMIZER)
+    (partial / PROGRESS).write_text(json.dumps(asdict(progress) | {"rng": rng.getstate()}), encoding="utf-8")
+    os.rename(partial, folder)
+    for each in older:
+        shutil.rmtree(each)
+    return folder
+
+
+def read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Progress:
+    """Also puts `rng` back where it was. Refuses the checkpoint of another run."""
+    saved = read_json(folder / PROGRESS)
+    try:
+        version, state, gaussian = saved.pop("rng")
+        rng.setstate((version, tuple(state), gaussian))
+        progress = Progress(**saved)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{folder / PROGRESS} is damaged: {error!r}") from error
+    for name, value in flags.items():
+        if (before := progress.flags.get(name)) != value:
+            change = "the file has changed" if name == "data" else f"it was {before}, and is now {value}"
+            raise ConfigError(f"cannot resume {folder} with another --{name.replace('_', '-')}: {change}")
+    return progress
+
+
+def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    weights = dict(TensorFiles(folder).read())
+    if hasattr(model, "peft_config"):
+        from peft import set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, weights)
+    else:
+        for name, weight in model.named_parameters():
+            weight.detach().copy_(weights[name])
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in load_file(folder / OPTIMIZER).items():
+        index, name = key.split(".")
+        state.setdefault(int(index), {})[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

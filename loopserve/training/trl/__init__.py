@@ -1,0 +1,11 @@
+"""loopserve in TRL's GRPO: the engine draws the rollouts, and a looped model is scored at their depths."""
+
+from importlib.util import find_spec
+
+if find_spec("trl") is None:
+    raise ModuleNotFoundError(f"{__name__} needs TRL, which is in the extra 'train': pip install 'loopserve[train]'")
+
+from loopserve.training.trl.rollout import LoopserveRollout
+from loopserve.training.trl.trainer import LoopedGRPOTrainer
+
+__all__ = ["LoopedGRPOTrainer", "LoopserveRollout"]

@@ -1,0 +1,44 @@
+"""A `TrainableModel` with the face of a transformers model, which is what TRL's trainers expect."""
+
+import os
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from loopserve.training import TrainableModel
+
+
+class Policy(PreTrainedModel):  # type: ignore[misc]
+    """Holds the model's own modules under the same names, so checkpoints and adapters need no renaming."""
+
+    config_class = PreTrainedConfig
+
+    def __init__(self, model: TrainableModel, name: str, eos: Collection[int]) -> None:
+        """`name` is the checkpoint that a saved adapter names as its base."""
+        super().__init__(PreTrainedConfig(name_or_path=name))
+        self.generation_config = GenerationConfig(eos_token_id=sorted(eos))
+        # The tables themselves are shared, so the model sees each module that PEFT replaces. It is no child of this.
+        shared = {table: vars(model)[table] for table in ("_modules", "_parameters", "_buffers")}
+        vars(self).update(shared, trainable=model)
+
+    def forward(
+        self, rollouts: list[list[list[int]]], temperature: float, entropy: bool, **_: object
+    ) -> tuple[Tensor, Tensor | None]:
+        """`rollouts` holds the prompts, completions and depths. PEFT adds arguments of transformers, all unset."""
+        with torch.autocast(self.device.type, enabled=False):  # the model computes in the engine's dtype
+            scores = self.trainable(*rollouts, temperature=temperature, entropy=entropy)
+        return scores.logprobs, scores.entropy if entropy else None
+
+    def save_pretrained(self, folder: str | os.PathLike[str], is_main_process: bool = True, **_: object) -> None:
+        if is_main_process:
+            self.trainable.save_pretrained(folder)
+
+    def get_output_embeddings(self) -> Any:
+        return getattr(self, "lm_head", None)
+
+    def prepare_inputs_for_generation(self, *_: object, **__: object) -> NoReturn:
+        """PEFT looks this up for `task_type="CAUSAL_LM"`."""
+        raise NotImplementedError("a TrainableModel does not generate: give its weights to an LLM")
