@@ -1,3 +1,4 @@
+import itertools
 import random
 import re
 
@@ -46,14 +47,13 @@ def test_train_demo_learns_and_saves_a_folder_that_the_engine_grades(example, tm
 def test_grpo_writes_new_weights_into_a_suspended_engine(example, capsys, monkeypatch):
     norms, update = [], Engine.update_weights
 
-    def watched_update(engine, named_tensors):
+    def watched_update(engine, model):
         assert engine.is_suspended
-        tensors = dict(named_tensors)
-        norms.append(tensors["model.norm.weight"].detach().clone())
-        update(engine, tensors)
+        norms.append(model.get_parameter("model.norm.weight").detach().clone())
+        update(engine, model)
 
     monkeypatch.setattr(Engine, "update_weights", watched_update)
     example("grpo").main(["--steps", "2", "--prompts", "8", "--held-out", "4", "--device", "cpu"])
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines] == ["held-out", "step", "step", "held-out"]
-    assert len(norms) == 2 and not torch.equal(*norms)
+    assert len(norms) == 3 and not any(torch.equal(*pair) for pair in itertools.pairwise(norms))

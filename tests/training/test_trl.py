@@ -1,24 +1,60 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from loopserve import ConfigError
+from loopserve.checkpoint.adapters import merged_weights
+from loopserve.training import TrainableModel
+
+trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
+
+from datasets import Dataset  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+
+from loopserve.training.trl import LoopedGRPOTrainer, LoopserveRollout  # noqa: E402
+
 STEPS, GROUP, TEMPERATURE = 3, 4, 0.7
+SUMS = Dataset.from_dict({"prompt": ["968+149=", "7+585-96=", "834-77=", "65+978="]})
+
+
+@pytest.fixture(autouse=True)
+def quiet(monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
 
 
 def odd_share(completion_ids, **_):
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
 
 
-@pytest.mark.parametrize("chat", [False, True], ids=["text", "chat"])
-def test_grpo_trainer_takes_steps_on_loopserves_rollouts(example, make_llm, tiny_llama, tmp_path, monkeypatch, chat):
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    trl = pytest.importorskip("trl")
-    from datasets import Dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def config(folder, **changes):
+    settings = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2 * GROUP,
+        "num_generations": GROUP,
+        "max_completion_length": 8,
+        "temperature": TEMPERATURE,
+        "learning_rate": 3e-3,
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    return trl.GRPOConfig(str(folder), **settings | changes)
 
+
+def lora(wanted):
+    return peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if wanted else None
+
+
+@pytest.mark.parametrize(
+    ("chat", "adapter"), [(False, False), (True, False), (False, True)], ids=["text", "chat", "lora"]
+)
+def test_grpo_trainer_takes_steps_on_loopserves_rollouts(make_llm, tiny_llama, tmp_path, chat, adapter):
     llm = make_llm(tiny_llama, logprobs_mode="processed")
-    rollout = example("trl_rollout").LoopserveRollout(llm)
+    rollout = LoopserveRollout(llm)
     versions, weights = [], []
 
     def checked_rollout(prompts, trainer):
@@ -26,11 +62,11 @@ def test_grpo_trainer_takes_steps_on_loopserves_rollouts(example, make_llm, tiny
         result = rollout(prompts, trainer)
         assert llm.engine.is_suspended
         versions.append(llm.engine.stats().weight_version)
-        weights.append(trainer.model.get_parameter("model.layers.0.self_attn.q_proj.weight").detach().clone())
+        weights.append(dict(merged_weights(trainer.model))["model.layers.0.self_attn.q_proj.weight"].detach().clone())
 
         assert len({tuple(ids) for ids in result["completion_ids"]}) == len(prompts) == 2 * GROUP
         assert {bytes(ids) for ids in result["prompt_ids"]} == {b"1+2=", b"30-4="}
-        for prompt, completion, logprobs in zip(*result.values(), strict=True):
+        for prompt, completion, logprobs, _ in zip(*result.values(), strict=True):
             with torch.no_grad():
                 logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
             wanted = (logits / TEMPERATURE).log_softmax(1)[range(len(completion)), completion]
@@ -44,26 +80,101 @@ def test_grpo_trainer_takes_steps_on_loopserves_rollouts(example, make_llm, tiny
         reward_funcs=odd_share,
         rollout_func=checked_rollout,
         train_dataset=Dataset.from_dict({"prompt": prompts}),
-        args=trl.GRPOConfig(
-            output_dir=str(tmp_path),
-            max_steps=STEPS,
-            per_device_train_batch_size=2 * GROUP,
-            num_generations=GROUP,
-            max_completion_length=8,
-            temperature=TEMPERATURE,
-            learning_rate=1e-2,
-            use_cpu=True,
-            bf16=False,
-            report_to="none",
-            save_strategy="no",
-            disable_tqdm=True,
-        ),
+        args=config(tmp_path),
+        peft_config=lora(adapter),
     ).train()
 
     assert versions == [1, 2, 3]
     assert all((after - before).abs().max() > 1e-3 for before, after in itertools.pairwise(weights))
 
 
-def test_raw_log_probabilities_are_refused(example, make_llm, tiny_llama):
+class Watched(LoopedGRPOTrainer):
+    """Notes for each loss how far the policy, the old policy and the reference are from the engine's numbers."""
+
+    def _get_per_token_logps_and_entropies(self, *arguments, **options):
+        self.scored = super()._get_per_token_logps_and_entropies(*arguments, **options)
+        return self.scored
+
+    def _compute_loss(self, model, inputs):
+        loss = super()._compute_loss(model, inputs)
+        found = self.scored[0].detach(), inputs["old_per_token_logps"], inputs["ref_per_token_logps"]
+        gaps = [(each - inputs["sampling_per_token_logps"]) * inputs["completion_mask"] for each in found]
+        self.seen.append([self.state.global_step, *(float(gap.abs().max()) < 1e-3 for gap in gaps)])
+        self.depths.update(depth for depths in inputs["exit_depths"] for depth in depths)
+        return loss
+
+
+@pytest.mark.parametrize("adapter", [False, True], ids=["whole", "lora"])
+def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_llm, tmp_path, adapter):
+    llm = make_llm(logprobs_mode="processed")
+
+    def trained(**resume):
+        settings = {"per_device_train_batch_size": GROUP, "gradient_accumulation_steps": 2, "num_iterations": 2}
+        settings |= {"max_steps": 4, "beta": 0.1, "temperature": 1.5, "learning_rate": 1e-3, "bf16": True}
+        args = config(tmp_path, save_strategy="steps", save_steps=2, **settings)
+        rollout = LoopserveRollout(llm, max_loops=3)
+        trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS, peft_config=lora(adapter))
+        trainer.seen, trainer.depths = [], set()
+        trainer.train(**resume)
+        return trainer
+
+    trainer = trained()
+    # Each rollout serves two updates of two micro-batches. Only the first rollout is the reference's too.
+    steps = [[0, True, True, True], [1, False, True, True], [2, True, True, False], [3, False, True, False]]
+    assert trainer.seen == [step for step in steps for _ in range(2)]
+    assert {2, 3} <= trainer.depths <= {1, 2, 3}
+
+    weights = dict(merged_weights(trainer.model))
+    torch.testing.assert_close(
+        dict(TrainableModel.from_pretrained(tmp_path / "checkpoint-4").named_parameters()), weights
+    )
+    resumed = trained(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert resumed.seen == trainer.seen[4:]
+    torch.testing.assert_close(dict(merged_weights(resumed.model)), weights)
+
+
+def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path):
+    settings = {"max_completion_length": 2, "mask_truncated_completions": True, "max_steps": 1}
+    args = config(tmp_path, beta=0.1, sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=1, **settings)
+    model, rollout = TrainableModel.from_pretrained("demo"), LoopserveRollout(make_llm(logprobs_mode="processed"))
+    before = model.model.norm.weight.detach().clone()
+    trainer = LoopedGRPOTrainer(model, odd_share, args, rollout_func=rollout, train_dataset=SUMS)
+    trainer.ref_model.model.norm.weight.add_(1)
+    assert trainer.train().training_loss == 0
+    assert torch.equal(model.model.norm.weight, before) and torch.equal(trainer.ref_model.model.norm.weight, before)
+
+
+def test_each_process_step_and_call_has_its_own_seeds(make_llm, tmp_path):
+    class Seeds(LoopserveRollout):
+        def generate(self, prompts, settings, trainer):
+            return [each.seed for each in settings]
+
+    llm, args, model = make_llm(logprobs_mode="processed"), config(tmp_path), TrainableModel.from_pretrained("demo")
+
+    def seeds(rollout, process=0, step=0):
+        accelerator = SimpleNamespace(process_index=process, unwrap_model=lambda model: model)
+        state = SimpleNamespace(global_step=step)
+        return rollout(["1+2="] * 2, SimpleNamespace(args=args, model=model, accelerator=accelerator, state=state))
+
+    rollout = Seeds(llm)
+    drawn = [seeds(rollout), seeds(rollout), seeds(Seeds(llm), process=1), seeds(Seeds(llm, 1)), seeds(rollout, step=1)]
+    assert len({seed for each in drawn for seed in each}) == 10
+    assert seeds(Seeds(llm), step=1) == drawn[-1]  # as after a resume
+
+
+def test_what_cannot_work_is_refused(make_llm, tmp_path):
     with pytest.raises(ValueError, match='logprobs_mode="processed"'):
-        example("trl_rollout").LoopserveRollout(make_llm(tiny_llama))
+        LoopserveRollout(make_llm())
+    llm = make_llm(logprobs_mode="processed")
+    with pytest.raises(ConfigError, match="max_completion_length in GRPOConfig"):
+        LoopserveRollout(llm, max_tokens=4)
+    for changes, cause in (
+        ({"args": config(tmp_path, entropy_coef=0.1)}, "entropy_coef.*no gradient"),
+        ({"tools": [len]}, "tools is not supported"),
+        ({"rollout_func": print}, "a LoopserveRollout"),
+        ({"model": torch.nn.Linear(1, 1)}, "TRL's own GRPOTrainer"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            LoopedGRPOTrainer(
+                **{"model": "demo", "args": config(tmp_path), "rollout_func": LoopserveRollout(llm)} | changes
+            )
