@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from loopserve import LLM, CompletionOutput, ConfigError, LoopserveError
+from loopserve.checkpoint import base_folder, locate
 from loopserve.evaluation.plot import check_plot
 from loopserve.training import TrainableModel
 
@@ -273,6 +274,8 @@ def run(args: argparse.Namespace) -> None:
         if args.plot:
             plot(progress, args.plot)
         return
+    if args.lora_rank and base_folder(folder := locate(args.model, weights=False)) != folder:
+        raise ConfigError(f"{args.model} is an adapter, and cannot be the base of another. To train on, use --resume")
     memory = {"gpu_memory_utilization": args.gpu_memory_utilization}
     options: dict[str, Any] = {"kv_cache_memory_bytes": 2**28} if args.model == "demo" else memory
     with LLM(args.model, device=args.device, **options) as llm:

@@ -60,7 +60,7 @@ def with_lora(
     if magnitude is None:
         return merged
     # As in PEFT, the norm gets no gradient.
-    norm = merged.detach().double().norm(dim=0 if embedding else 1, keepdim=True)
+    norm: Tensor = merged.detach().double().norm(dim=0 if embedding else 1, keepdim=True)
     return merged * (magnitude.view_as(norm) / norm).to(merged)
 
 

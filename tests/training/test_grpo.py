@@ -49,6 +49,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
     with pytest.raises(SystemExit, match="another --seed: it was 0, and is now 1"):
         grpo(*flags, "--output", broken, "--resume", "--seed", 1)
     grpo(*flags, "--output", broken, "--resume")
+    if "--lora-rank" in flags:
+        with pytest.raises(SystemExit, match="cannot be the base of another"):
+            grpo(*flags, "--model", whole / "step-2")
 
     assert [path.name for path in broken.iterdir()] == ["step-2"]
     assert {path.suffix for path in broken.rglob("*.*")} <= {".json", ".safetensors", ".md"}

@@ -16,13 +16,14 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
 
     config_class = PreTrainedConfig
 
-    def __init__(self, model: TrainableModel, name: str, eos: Collection[int]) -> None:
+    def __init__(self, model: TrainableModel, name: str, tokenizer: Any, eos: Collection[int]) -> None:
         """`name` is the checkpoint that a saved adapter names as its base."""
-        super().__init__(PreTrainedConfig(name_or_path=name))
-        self.generation_config = GenerationConfig(eos_token_id=sorted(eos))
+        tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": sorted(eos)}
+        super().__init__(PreTrainedConfig(name_or_path=name, **tokens))
+        self.generation_config = GenerationConfig(**tokens)
         # The tables themselves are shared, so the model sees each module that PEFT replaces. It is no child of this.
-        shared = {table: vars(model)[table] for table in ("_modules", "_parameters", "_buffers")}
-        vars(self).update(shared, trainable=model)
+        shared = {table: getattr(model, table) for table in ("_modules", "_parameters", "_buffers")}
+        self.__dict__.update(shared, trainable=model)
 
     def forward(
         self, rollouts: list[list[list[int]]], temperature: float, entropy: bool, **_: object
@@ -38,6 +39,10 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
 
     def get_output_embeddings(self) -> Any:
         return getattr(self, "lm_head", None)
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return False
 
     def prepare_inputs_for_generation(self, *_: object, **__: object) -> NoReturn:
         """PEFT looks this up for `task_type="CAUSAL_LM"`."""

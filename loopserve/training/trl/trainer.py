@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.nn import functional as F
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.callbacks import SyncRefModelCallback
 
-from loopserve.checkpoint import locate
+from loopserve.checkpoint import base_folder, locate
 from loopserve.checks import Checker
+from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.training import TrainableModel
 from loopserve.training.trl.policy import Policy
@@ -58,9 +60,15 @@ class LoopedGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             if getattr(args, name, None) or options.get(name):
                 raise ConfigError(f"{name} is not supported: {reason}")
         args.gradient_checkpointing = args.activation_checkpointing = False  # the model always recomputes
-        policy = _as_policy(model, rollout_func, args)
         if options.get("processing_class") is None:
             options["processing_class"] = llm.get_tokenizer()
+        policy = _as_policy(model, llm.engine, options["processing_class"], args)
+        if (
+            options.get("peft_config")
+            and os.path.isdir(base := policy.name_or_path)
+            and base_folder(Path(base)) != Path(base)
+        ):
+            raise ConfigError(f"{base} is an adapter, and cannot be the base of another. Save it merged first")
         self._depths: list[list[int]] = []
         """Those of the samples that are being scored. TRL's scoring method has no argument for them."""
 
@@ -119,11 +127,10 @@ class LoopedGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
 
 
-def _as_policy(model: object, rollout: LoopserveRollout, args: Any) -> Policy:
-    engine = rollout.llm.engine
+def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Policy:
     name = model if isinstance(model, str | os.PathLike) else engine.config.model
     if isinstance(model, str | os.PathLike):
-        like_engine = {"engine_dtype": engine.dtype, "hf_overrides": engine.config.hf_overrides}
+        like_engine: dict[str, Any] = {"engine_dtype": engine.dtype, "hf_overrides": engine.config.hf_overrides}
         if model == engine.config.model:
             like_engine["revision"] = engine.config.revision
         model = TrainableModel.from_pretrained(
@@ -136,7 +143,7 @@ def _as_policy(model: object, rollout: LoopserveRollout, args: Any) -> Policy:
         )
     if name == "demo" or os.path.isdir(name):  # PEFT would look for any other name on the Hub
         name = locate(name)
-    return Policy(model, os.fspath(name), engine.info.eos)
+    return Policy(model, os.fspath(name), tokenizer, engine.info.eos)
 
 
 @contextmanager
