@@ -61,6 +61,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
     torch.testing.assert_close(weights(broken / "step-2"), trained, rtol=0, atol=1e-6)
     moved = {name for name in demo if not torch.equal(trained[name], demo[name])}
     assert "model.layers.0.mlp.up_proj.weight" in moved
+    assert ("lm_head.weight" in moved) == ("--lora-rank" not in flags)
     assert ("model.early_exit_gate.weight" in moved) == ("--loop-cost" in flags)
 
 

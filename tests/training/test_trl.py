@@ -133,6 +133,29 @@ def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_
     torch.testing.assert_close(dict(merged_weights(resumed.model)), weights)
 
 
+def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
+    class TwoTurns(LoopserveRollout):
+        def generate(self, prompts, settings, trainer):
+            firsts = self.llm.generate(prompts, settings)
+            seconds = self.llm.generate([each.continuation(list(b"=")) for each in firsts], settings)
+            pairs = [(first.outputs[0], second.outputs[0]) for first, second in zip(firsts, seconds, strict=True)]
+            depths = [[*first.exit_depths, 0, *second.exit_depths] for first, second in pairs]
+            return {
+                "prompt_ids": [each.prompt_token_ids for each in firsts],
+                "completion_ids": [[*first.token_ids, *b"=", *second.token_ids] for first, second in pairs],
+                "logprobs": [[*first.token_logprobs, 0, *second.token_logprobs] for first, second in pairs],
+                "exit_depths": depths,
+                "env_mask": [[int(depth > 0) for depth in each] for each in depths],
+            }
+
+    args = config(tmp_path, max_steps=1, max_completion_length=3, num_iterations=2, beta=0.1)
+    rollout = TwoTurns(make_llm(logprobs_mode="processed"))
+    trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS)
+    trainer.seen, trainer.depths = [], set()
+    trainer.train()
+    assert trainer.seen == [[0, True, True, True]] and {0, 2, 4} <= trainer.depths
+
+
 def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path):
     settings = {"max_completion_length": 2, "mask_truncated_completions": True, "max_steps": 1}
     args = config(tmp_path, beta=0.1, sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=1, **settings)

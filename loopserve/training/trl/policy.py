@@ -37,8 +37,11 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         if is_main_process:
             self.trainable.save_pretrained(folder)
 
+    def get_input_embeddings(self) -> Any:
+        return self.trainable.get_input_embeddings()
+
     def get_output_embeddings(self) -> Any:
-        return getattr(self, "lm_head", None)
+        return self.trainable.get_output_embeddings()
 
     @classmethod
     def can_generate(cls) -> bool:

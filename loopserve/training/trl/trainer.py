@@ -130,12 +130,14 @@ class LoopedGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
 def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Policy:
     name = model if isinstance(model, str | os.PathLike) else engine.config.model
     if isinstance(model, str | os.PathLike):
-        like_engine: dict[str, Any] = {"engine_dtype": engine.dtype, "hf_overrides": engine.config.hf_overrides}
-        if model == engine.config.model:
-            like_engine["revision"] = engine.config.revision
-        model = TrainableModel.from_pretrained(
-            model, device=args.device, **like_engine | (args.model_init_kwargs or {})
-        )
+        config = engine.config
+        options: dict[str, Any] = {
+            "engine_dtype": engine.dtype,
+            "seed": config.seed,
+            "hf_overrides": config.hf_overrides,
+        }
+        options |= {"revision": config.revision if model == config.model else None} | (args.model_init_kwargs or {})
+        model = TrainableModel.from_pretrained(model, device=args.device, **options)
     if not isinstance(model, TrainableModel):
         raise ConfigError(
             f"model must be a TrainableModel or the name of a checkpoint, got a {type(model).__name__}. "
