@@ -115,7 +115,9 @@ def load_model(llm: LLM, args: argparse.Namespace) -> Any:
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(args.seed)
-    config = LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
+    head = model.get_output_embeddings()
+    linear = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each is not head]
+    config = LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules=linear)
     adapted = get_peft_model(model, config)
     config.base_model_name_or_path = args.model
     return adapted

@@ -153,7 +153,7 @@ def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
     trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS)
     trainer.seen, trainer.depths = [], set()
     trainer.train()
-    assert trainer.seen == [[0, True, True, True]] and {0, 2, 4} <= trainer.depths
+    assert trainer.seen == [[0, True, True, True]] and {0, 3, 4} <= trainer.depths
 
 
 def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path):
