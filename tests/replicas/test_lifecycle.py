@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
+from loopserve.config import EngineConfig
 from loopserve.replicas.messages import deserialize, serialize
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish
@@ -153,7 +154,7 @@ def test_a_failed_engine_is_dropped(make_replicated, assert_serves):
     [torch.tensor(2.0), torch.rand(3, 4).bfloat16().T, torch.rand(8)[::8], torch.nn.Parameter(torch.rand(2).double())],
 )
 def test_a_serialized_tensor_keeps_dtype_shape_and_values(tensor):
-    _, copy = deserialize(next(serialize({"name": tensor})))
+    _, copy = deserialize(next(serialize({"name": tensor}, EngineConfig())))
     assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
 
 
