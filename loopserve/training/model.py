@@ -86,7 +86,7 @@ class TrainableModel(Trainable):
         return self.get_submodule(self._embedding)
 
     def get_output_embeddings(self) -> nn.Module | None:
-        """None if the head is the embedding. PEFT leaves this module out of "all-linear"."""
+        """None if the head is the embedding."""
         return None if self._head is None else self.get_submodule(self._head)
 
     @overload

@@ -129,7 +129,9 @@ def test_biases_and_penalties_change_the_answer(run):
 
 def test_every_sampling_setting_is_a_flag():
     python_only = {"loop_hidden_states"}
-    assert set(SamplingFlags.parameters({})) == {item.name for item in fields(SamplingParams)} - python_only
+    constraints = {"json_schema", "json_object", "regex", "choice", "grammar"}  # these make `structured_outputs`
+    names = {item.name for item in fields(SamplingParams)} - python_only - {"structured_outputs"}
+    assert set(SamplingFlags.parameters({})) == names | constraints
 
 
 def test_only_the_flags_that_were_set_reach_the_engine():

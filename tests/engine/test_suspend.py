@@ -183,7 +183,7 @@ def test_host_buffers_are_reused(make_llm):
         engine.suspend("offload")
         engine.resume()
         counts.append(card.host_buffers)
-    assert counts == [2 + 2] * 3
+    assert counts == [2 + 2 + 2] * 3  # for masks, for commands and reports, and for the offloaded KV and weights
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,35 @@ def test_log_probabilities_are_the_engines(make_llm, device, family, model):
     assert (changed.logprobs[0, 0] - wanted[0][0]).abs() > 0
 
 
+@pytest.mark.parametrize("family", ["ouro", "huginn"])
+def test_a_whole_episode_has_the_engines_log_probabilities(make_llm, device, family, model):
+    """The last turn carries on from a cut, without given tokens before it."""
+    options = {"dtype": "auto", "logprobs_mode": "processed", "seed": 3, "enforce_eager": True, "max_num_seqs": 4}
+    llm, prompt, wanted = make_llm(model, device, **options), [49, 43, 50], []
+    for turn, reply in enumerate(([45, 51, 61], [], [])):
+        params = SamplingParams(temperature=0.8, seed=turn, ignore_eos=True, max_tokens=4, exit_trace=[4, 1, 3, 2])
+        (output,) = llm.generate(prompt, params)
+        prompt, wanted = output.continuation(reply), wanted + output.outputs[0].token_logprobs
+    logprobs, mask = TrainableModel.from_pretrained(model, device=device, seed=3)([prompt], temperature=0.8)
+    assert mask.tolist() == [[True] * 4 + [False] * 3 + [True] * 8]
+    assert logprobs[mask].tolist() == pytest.approx(wanted, abs=0 if device == "cuda" else 1e-3, rel=0)
+
+
+def test_lora_is_merged_as_the_engine_merges_it(make_llm, device):
+    peft = pytest.importorskip("peft")
+    options = {"dtype": "auto", "logprobs_mode": "processed", "seed": 3, "enforce_eager": True, "max_num_seqs": 4}
+    llm, config = make_llm("demo", device, **options), peft.LoraConfig(target_modules="all-linear")
+    trained = peft.get_peft_model(TrainableModel.from_pretrained("demo", device=device), config)
+    with torch.no_grad():
+        for weight in trained.parameters():
+            weight.add_(0.02 * torch.randn_like(weight) * weight.requires_grad)
+    llm.engine.update_weights(trained)
+    rollouts, temperatures, wanted = roll_out(llm, "ouro", (9, 4), tokens=5)
+    scores = trained(*rollouts, temperatures)
+    assert_as_the_engine(scores, wanted)
+    assert {name.split(".")[-3] for name in gradients(trained, scores.logprobs.sum())} == {"lora_A", "lora_B"}
+
+
 @pytest.mark.gpu
 def test_raw_log_probabilities_are_those_at_temperature_one(make_llm):
     rollouts, _, wanted = roll_out(make_llm(OURO_RANDOM, "cuda", dtype="auto", enforce_eager=True), "ouro")
