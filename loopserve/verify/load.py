@@ -53,10 +53,16 @@ class Observed:
 
 
 def submissions(
-    cases: Sequence[Case], concurrency: int, random: Random, *, shares: bool, cancels: bool
+    cases: Sequence[Case], concurrency: int, random: Random, *, shares: bool, cancels: bool, grows: bool
 ) -> list[Submission]:
-    """A wave of short requests that fills the batch, then at least as many again, with every case among them."""
+    """A wave of short requests that fills the batch, then at least as many again, with every case among them.
+
+    With `grows`, the wave has only the longest outputs. They end together, so they outgrow what admission left them.
+    """
     fill = [case for case in cases if len(case.prompt) <= SHORT and not case.stops_early] or cases
+    if grows:
+        longest = max(case.params.max_tokens or 0 for case in fill)
+        fill = [case for case in fill if case.params.max_tokens == longest and not case.completion]
     wave = [fill[index % len(fill)] for index in range(concurrency)]
     rest = [*cases, *random.choices(fill, k=max(0, concurrency - len(cases)))]
     random.shuffle(rest)

@@ -66,7 +66,9 @@ def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
     if arm.small_pool:
         cases = [case for case in cases if records(case) <= small]
     random = Random(f"{seed} {arm.name}")
-    batch = submissions(cases, arm.concurrency, random, shares=arm.cache is not None, cancels=arm.cancels)
+    batch = submissions(
+        cases, arm.concurrency, random, shares=arm.cache is not None, cancels=arm.cancels, grows=arm.small_pool
+    )
     ample = sum(sorted(records(item.case) for item in batch)[-arm.concurrency :])
     return _Trial(arm, batch, small if arm.small_pool else ample)
 
