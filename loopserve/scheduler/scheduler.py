@@ -33,7 +33,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, RunningSequence] = {}  # oldest first
         self.in_flight: deque[ScheduledTick] = deque()
-        # The lowest slot is taken first, so that a prompt's samples are neighbours and find its KV in the L2 cache.
+        # The lowest slot is taken first, so a prompt's samples are neighbours and find what they cannot share in L2.
         self.free_slots = list(range(capacity.slots))[::-1]
         self.by_slot: list[RunningSequence | None] = [None] * capacity.slots
         self.is_decoding = np.zeros(capacity.slots, np.bool_)
