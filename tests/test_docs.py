@@ -121,7 +121,6 @@ def test_the_replica_examples_run_in_this_process(sandbox, monkeypatch):
 def test_the_training_examples_run_with_a_tiny_llama_for_trl(sandbox, monkeypatch, tiny_llama):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     pytest.importorskip("trl")
-    monkeypatch.syspath_prepend(ROOT / "examples")
     run_page(TRAINING, {'"HuggingFaceTB/SmolLM2-135M-Instruct"': repr(os.fspath(tiny_llama))})
 
 

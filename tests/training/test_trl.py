@@ -201,3 +201,7 @@ def test_what_cannot_work_is_refused(make_llm, tmp_path):
             LoopedGRPOTrainer(
                 **{"model": "demo", "args": config(tmp_path), "rollout_func": LoopserveRollout(llm)} | changes
             )
+
+
+def test_the_rollout_is_still_where_earlier_scripts_import_it(example):
+    assert example("trl_rollout").LoopserveRollout is LoopserveRollout
