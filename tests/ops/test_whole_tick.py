@@ -29,9 +29,10 @@ def test_the_engine_runs_on_interpreted_kernels(make_llm, family, model):
     card, model = SimulatedGpu(), OURO_RANDOM if family == "ouro" else model
     card.ops = kernels
     prompts = [[5, 6, 7], [5, 6, 9, 4]]
+    loops = 2 if family == "huginn" else None  # it runs three stages in each tick
     params = [
-        SamplingParams(max_tokens=3, exit_threshold=0.3, seed=1, top_k=9, loop_logprobs=1),
-        SamplingParams(max_tokens=2, temperature=0, exit_trace=[4, 1]),
+        SamplingParams(max_tokens=3, exit_threshold=0.3, seed=1, top_k=9, loop_logprobs=1, max_loops=loops),
+        SamplingParams(max_tokens=2, temperature=0, exit_trace=[loops or 4, 1], max_loops=loops),
     ]
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 5, "enforce_eager": True}
     outputs = make_llm(model, card, **options).generate(prompts, params)

@@ -79,10 +79,9 @@ NO_SPECULATION = {"speculation", "speculation-copy"}
 ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
 NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episodes"}
 SKIPPED = {"huginn": NO_SPECULATION, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
-other_families = pytest.mark.parametrize("family", FAMILIES[1:])
 
 
-@other_families
+@pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn"])  # to the engine, a Qwen is a Llama
 def test_every_family_passes(check, family, model):
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
     arms |= {"copy-states", "preemption", "copy-preemption", "speculation", "constraints"}
@@ -93,7 +92,7 @@ def test_every_family_passes(check, family, model):
 
 
 @pytest.mark.gpu
-@other_families
+@pytest.mark.parametrize("family", FAMILIES[1:])
 def test_every_family_is_exact_on_a_gpu(family, model):
     config = EngineConfig(model=model, device="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**30)
     report = verify(config, Settings(exit_threshold=MIXED_EXITS.get(family)))

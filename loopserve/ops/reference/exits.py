@@ -14,12 +14,14 @@ def decide_exits(state: DeviceState) -> None:
     looping = rows.position[:decoding] >= 0
     reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0) & (rows.depth[:decoding] >= state.has_coda)
     row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
-    slot, place = (each[exited] for each in window_of(state))
-    rows.position[exited] = position = state.slots.position[slot] + place
-    rows.hidden_row[exited] = hidden_row_of(state, slot, position)
+    if len(exited):
+        slot, place = (each[exited] for each in window_of(state))
+        rows.position[exited] = position = state.slots.position[slot] + place
+        rows.hidden_row[exited] = hidden_row_of(state, slot, position)
     running = rows.position[:decoding] >= 0
     rows.reads[:decoding], rows.last[:decoding] = reads, 0
-    apply_exit_rule(state, row, state_signal(state, row))
+    if len(row):
+        apply_exit_rule(state, row, state_signal(state, row))
 
     slot = rows.slot[:decoding]
     is_free = state.slots.is_constrained[slot] == 0

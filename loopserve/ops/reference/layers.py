@@ -71,6 +71,8 @@ def embed(
     state: DeviceState, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
 ) -> None:
     count, rows = int(state.counts.computed), state.rows
+    if not count:
+        return
     embedded = _scaled(embedding[rows.token[:count]].float(), scale)
     x = torch.where(rows.depth[:count, None] == 0, embedded, _loop_states(state)[rows.hidden_row[:count]])
     state.residual[:count] = x = _rms(x, state_norm, eps)
@@ -81,6 +83,8 @@ def embed(
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     count, (weight, bias, head_norms, eps) = int(state.counts.computed), projection
+    if not count:
+        return
     kv_heads, head_dim = state.pool.shape[3:]
     stacked = working(state, _gemm(state, state.normed[:count], weight).float()).contiguous()
     if bias is not None:
@@ -103,12 +107,13 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
 
 
 def linear(state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
-    rows = int(count)
-    out[:rows] = _gemm(state, x[:rows], weight)
+    if rows := int(count):
+        out[:rows] = _gemm(state, x[:rows], weight)
 
 
 def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
-    count = int(state.counts.computed)
+    if not (count := int(state.counts.computed)):
+        return
     both = _gemm(state, state.normed[:count], weight)
     if bias is not None:
         both += bias
@@ -132,7 +137,8 @@ def import_branch(state: DeviceState, terms: Tensor) -> None:
 
 
 def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
-    count = int(state.counts.computed)
+    if not (count := int(state.counts.computed)):
+        return
     residual, branch = state.residual[:count], state.branch[0, :count]
     residual += _scaled(
         _rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, eps), rule.branch_scale
@@ -155,7 +161,8 @@ def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None)
 
 
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
-    logit_rows = int(state.report.logit_rows)
+    if not (logit_rows := int(state.report.logit_rows)):
+        return
     state.normed[:logit_rows] = _scaled(
         _rms(_loop_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
     )

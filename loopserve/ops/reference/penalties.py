@@ -7,8 +7,9 @@ from loopserve.plan import DRAFT, SAMPLE
 
 
 def apply_penalties(state: DeviceState) -> None:
-    rows, slots = state.rows, state.slots
-    tick_rows = state.report.row[: int(state.report.logit_rows)]
+    if not (logit_rows := int(state.report.logit_rows)):
+        return
+    rows, slots, tick_rows = state.rows, state.slots, state.report.row[:logit_rows]
     draws = (rows.task[tick_rows] == SAMPLE) | (rows.task[tick_rows] == DRAFT)
     wanted = draws & (slots.has_penalties[rows.slot[tick_rows]] != 0)
     for logit_row in wanted.nonzero()[:, 0].tolist():

@@ -15,7 +15,7 @@ def _logit_rows(state: DeviceState, chosen: Tensor) -> Tensor:
 
 
 def read_logits(state: DeviceState) -> None:
-    if not len(row := _logit_rows(state, state.rows.reads)):
+    if not state.report.logit_rows or not len(row := _logit_rows(state, state.rows.reads)):
         return
     rows, slot, vocab = state.rows, state.rows.slot[row], state.logits.shape[1]
     rule, loop, signal = state.slots.exit_rule[slot], rows.depth[row] - int(state.has_coda), state_signal(state, row)
@@ -38,6 +38,8 @@ def read_logits(state: DeviceState) -> None:
 
 
 def report_loops(state: DeviceState) -> None:
+    if not state.report.logit_rows:
+        return
     rows, slots, report, vocab = state.rows, state.slots, state.report, state.logits.shape[1]
     for row in _logit_rows(state, rows.reads | rows.exited * (rows.task == SAMPLE)).tolist():
         slot, loops = int(rows.slot[row]), int(report.loops_run[rows.logit_row[row]]) - state.has_coda

@@ -94,6 +94,8 @@ def _sample_block(state: DeviceState, block: Tensor) -> None:
 
 
 def sample(state: DeviceState) -> None:
+    if not state.report.logit_rows:
+        return
     logit_rows = (state.rows.task[state.report.row[: int(state.report.logit_rows)]] != READ).nonzero()[:, 0]
     for start in range(0, len(logit_rows), _BLOCK):
         _sample_block(state, logit_rows[start : start + _BLOCK])

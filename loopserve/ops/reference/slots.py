@@ -50,7 +50,8 @@ def prepare_rows(state: DeviceState) -> None:
     rows.position[:decoding] = torch.where(running, position, -1)
     rows.hidden_row[:decoding] = torch.where(running, hidden_row, slot_count * state.window)
     rows.penalised_row[:scheduled] = rows.slot[:scheduled]
-    rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
+    if decoding > state.counts.decode_seqs:
+        rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
 
     loop = torch.arange(loops, device=page_table.device)
     if state.copies_kv:
@@ -76,6 +77,8 @@ def prepare_rows(state: DeviceState) -> None:
 
 
 def accept_tokens(state: DeviceState) -> None:
+    if not state.report.logit_rows:
+        return
     rows, slots, windows, report = state.rows, state.slots, state.windows, state.report
     decoding, decode_seqs = int(state.counts.decoding), int(state.counts.decode_seqs)
     row = report.row[: int(report.logit_rows)]
@@ -95,7 +98,7 @@ def accept_tokens(state: DeviceState) -> None:
         slots.position[slot[final]] = position[final]
 
         accepted = (count > 1) & (windows.token[hidden_row_of(state, slot, position)] == token)
-        for behind in range(1, state.window):
+        for behind in range(1, min(state.window, int(count.max()))):
             report.outcomes[row[~accepted & (behind < count)] + behind * decode_seqs] = REJECTED
         _start_position(state, slot[~accepted], position[~accepted], token[~accepted])
         row, final, count = row[accepted] + decode_seqs, final[accepted], count[accepted] - 1
