@@ -23,8 +23,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from loopserve import LLM, CompletionOutput, ConfigError, LoopserveError
-from loopserve.checkpoint import base_folder, locate
+from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.evaluation.plot import check_plot
+from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
 
 SUMS_LOOPS = 3
@@ -109,7 +110,9 @@ def load_model(llm: LLM, args: argparse.Namespace) -> Any:
     """Float32 weights, which small updates do not round away. LoRA's frozen base needs no more than the engine has."""
     engine = llm.engine
     dtype = engine.dtype if args.lora_rank else torch.float32
-    model = TrainableModel.from_pretrained(args.model, device=engine.device, dtype=dtype, engine_dtype=engine.dtype)
+    model = TrainableModel.from_pretrained(
+        args.model, device=engine.device, dtype=dtype, engine_dtype=engine.dtype, loop_limit=engine.loop_limit
+    )
     if not args.lora_rank:
         return model
     from peft import LoraConfig, get_peft_model
@@ -275,10 +278,13 @@ def run(args: argparse.Namespace) -> None:
         if args.plot:
             plot(progress, args.plot)
         return
-    if args.lora_rank and base_folder(folder := locate(args.model, weights=False)) != folder:
+    base = base_folder(folder := locate(args.model, weights=False))
+    if args.lora_rank and base != folder:
         raise ConfigError(f"{args.model} is an adapter, and cannot be the base of another. To train on, use --resume")
     memory = {"gpu_memory_utilization": args.gpu_memory_utilization}
     options: dict[str, Any] = {"kv_cache_memory_bytes": 2**28} if args.model == "demo" else memory
+    if 1 < model_from_config(read_config(base)).shape.loop_limit < (args.max_loops or 0):
+        options["loop_limit"] = args.max_loops
     with LLM(args.model, device=args.device, **options) as llm:
         if args.loop_cost and llm.engine.info.exit_rule != "gate":
             raise ConfigError(f"--loop-cost trains the exit gate, and {args.model} has none")

@@ -48,6 +48,8 @@ class Trainable(nn.Module):
         self._family = self._describe(config)
         self._config, self._shape = copy.deepcopy(dict(config)), self._family.shape
         self._texts: dict[str, str] = {}
+        self.name_or_path = ""
+        """The checkpoint that was loaded. PEFT writes it into a saved adapter, as its base."""
 
     @classmethod
     def _describe(cls, config: object) -> Model:
@@ -77,6 +79,9 @@ class Trainable(nn.Module):
         loaded.to(dtype).to_empty(device=device)
         files.read_weights(tensors, loaded, loaded._family.aliases)  # noqa: SLF001
         loaded._texts = files.read_text_files(folder)  # noqa: SLF001
+        # A Hub id alone would name another revision's weights, and PEFT would look for "demo" on the Hub.
+        is_hub_id = model != "demo" and isinstance(model, str) and not os.path.lexists(os.path.expanduser(model))
+        loaded.name_or_path = os.fspath(model if is_hub_id and revision is None else folder)
         return loaded
 
     def save_pretrained(

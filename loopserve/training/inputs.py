@@ -11,6 +11,7 @@ from torch import Tensor
 from loopserve.checks import Checker
 from loopserve.config import ModelShape
 from loopserve.errors import InvalidRequestError
+from loopserve.inputs import TokensPrompt
 from loopserve.params import MAX_TEMPERATURE
 
 _check = Checker(InvalidRequestError)
@@ -64,7 +65,7 @@ def read_rollouts(
 def read_episodes(shape: ModelShape, episodes: object) -> list[Sample]:
     samples = []
     for index, episode in enumerate(_check.items("the episodes", episodes)):
-        if not isinstance(episode, Mapping):
+        if not isinstance(episode, Mapping) or episode.get("prompt_exit_depths") is None:
             wanted = "a result of output.continuation(), unless completion_ids and exit_depths are given"
             raise _check.refuse(f"episode {index}", wanted, episode)
         tokens, depths = _prompt(shape, f"episode {index}", episode)
@@ -75,6 +76,8 @@ def read_episodes(shape: ModelShape, episodes: object) -> list[Sample]:
 def _prompt(shape: ModelShape, name: str, prompt: Any) -> tuple[list[int], list[int]]:
     given = None
     if isinstance(prompt, Mapping):
+        if unknown := [key for key in prompt if key not in TokensPrompt.__annotations__]:
+            raise InvalidRequestError(f"{name} has the key {unknown[0]!r}, which output.continuation() does not give")
         name, prompt, given = (
             f"prompt_token_ids of {name}",
             *map(prompt.get, ("prompt_token_ids", "prompt_exit_depths")),
@@ -96,7 +99,7 @@ def _checked(shape: ModelShape, samples: list[Sample]) -> list[Sample]:
         if max(depths) > most:
             raise InvalidRequestError(
                 f"exit_depths[{index}] reaches {max(depths)}, above its first entry ({most}), which is max_loops. "
-                "Pass a sample's whole exit_depths"
+                "Pass a sample's whole exit_depths. If its prompt was a continuation, pass that in prompt_ids"
             )
         if any(0 < depth < most and not before for before, depth in pairwise(depths)):
             raise InvalidRequestError(

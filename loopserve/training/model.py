@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, overload
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from loopserve.checkpoint.config import MAX_LOOPS
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.weights import WeightMap, on_meta
@@ -20,7 +22,7 @@ from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
 from loopserve.training.parameters import add_parameters, build_spec
 from loopserve.training.passes import ExactPass, Pass
-from loopserve.worker.platform import auto_dtype, choose_platform
+from loopserve.worker.platform import auto_dtype, choose_device, choose_platform
 
 Prompts: TypeAlias = Sequence[Sequence[int] | Mapping[str, Any]]
 Rows: TypeAlias = Sequence[Sequence[int]] | None
@@ -43,15 +45,26 @@ class DetailedScores(NamedTuple):
 
 
 class TrainableModel(Trainable):
-    def __init__(self, config: Mapping[str, Any], *, engine_dtype: torch.dtype | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        *,
+        engine_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        loop_limit: int | None = None,
+    ) -> None:
         """Random weights, from torch's global generator, for the contents of a config.json.
 
-        `engine_dtype` and `seed` are the engine's `dtype` and `seed`, with the same defaults.
+        `engine_dtype`, `seed` and `loop_limit` are the engine's `dtype`, `seed` and `loop_limit`, with its defaults.
         """
         super().__init__(config)
         if engine_dtype is not None:
             check_dtype("engine_dtype", engine_dtype)
         self.engine_dtype, self.seed = engine_dtype, Checker(ConfigError).integer("seed", seed, 0, 2**31 - 1)
+        if loop_limit is not None:
+            loops, most = self._shape.num_loops, MAX_LOOPS if self._shape.loop_limit > 1 else 1
+            extra = Checker(ConfigError).integer("this model's loop_limit", loop_limit, loops, most) - loops
+            self._shape = replace(self._shape, extra_loops=extra)
         self._embedding, self._head = add_parameters(self, self._family)
 
     @classmethod
@@ -65,10 +78,11 @@ class TrainableModel(Trainable):
         hf_overrides: Mapping[str, Any] | None = None,
         engine_dtype: torch.dtype | None = None,
         seed: int = 0,
+        loop_limit: int | None = None,
     ) -> Self:
         """Load "demo", a folder or a Hub id. `dtype` is that of the parameters."""
-        make = partial(cls, engine_dtype=engine_dtype, seed=seed)
-        return cls._load(make, model, device, dtype, revision, hf_overrides)
+        make = partial(cls, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
+        return cls._load(make, model, choose_device(device), dtype, revision, hf_overrides)
 
     @classmethod
     def _describe(cls, config: object) -> Model:
@@ -81,6 +95,11 @@ class TrainableModel(Trainable):
                 f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"
             )
         return family
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        if name == "prepare_inputs_for_generation":  # PEFT looks it up for `task_type="CAUSAL_LM"`
+            raise AttributeError(f"a TrainableModel has no {name}: leave task_type out of PEFT's config")
+        return super().__getattr__(name)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.get_submodule(self._embedding)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, ConfigError, SamplingParams
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel, TrainableOuro
 from tests.checkpoint import test_hub
 from tests.checkpoint.fake_hub import REPO
 from tests.checkpoints import DEMO, OURO_RANDOM
@@ -57,6 +57,14 @@ def test_a_hub_id_loads_and_another_family_is_refused_before_its_weights_come(hu
     assert hub.downloads == ["config.json"]
     fetched, local = (TrainableOuro.from_pretrained(model).state_dict() for model in (REPO, OURO_RANDOM))
     torch.testing.assert_close(fetched, local, atol=0, rtol=0)
+
+
+def test_a_models_name_leads_to_the_weights_that_it_loaded(hub):
+    for ref, folder in (("main", OURO_RANDOM), ("old", DEMO)):
+        hub.publish({name: (folder / name).read_bytes() for name in ("config.json", "model.safetensors")}, ref)
+    assert TrainableModel.from_pretrained(REPO).name_or_path == REPO
+    old = TrainableModel.from_pretrained(REPO, revision="old")
+    torch.testing.assert_close(TrainableModel.from_pretrained(old.name_or_path).state_dict(), old.state_dict())
 
 
 def test_saving_over_the_source(tmp_path):

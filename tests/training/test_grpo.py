@@ -65,6 +65,11 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
     assert ("model.early_exit_gate.weight" in moved) == ("--loop-cost" in flags)
 
 
+def test_max_loops_may_be_above_the_models(grpo, tmp_path):
+    grpo("--max-loops", 5, "--loop-cost", 0.1, "--steps", 1, "--output", tmp_path)
+    assert json.loads((tmp_path / "step-1" / "config.json").read_text())["total_ut_steps"] == 4
+
+
 def test_micro_batches_add_up_to_the_whole_gradient(example, make_llm):
     script, gradients = example("grpo"), []
     args = script.parse(["--max-loops", "3", "--held-out", "0", "--loop-cost", "0.1"])

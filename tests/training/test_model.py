@@ -108,6 +108,13 @@ def test_a_whole_episode_has_the_engines_log_probabilities(make_llm, device, fam
     assert logprobs[mask].tolist() == pytest.approx(wanted, abs=0 if device == "cuda" else 1e-3, rel=0)
 
 
+@pytest.mark.parametrize("family", ["ouro", "nanbeige"])
+def test_more_loops_than_trained(make_llm, family, model):
+    params = SamplingParams(seed=0, ignore_eos=True, max_tokens=3, max_loops=6, exit_trace=[6, 5, 1])
+    *rollouts, wanted = columns(make_llm(model, loop_limit=6).generate([[49, 43, 50]], params))
+    assert_scores(TrainableModel.from_pretrained(model, loop_limit=6)(*rollouts), wanted)
+
+
 def test_lora_is_merged_as_the_engine_merges_it(make_llm, device):
     peft = pytest.importorskip("peft")
     options = {"dtype": "auto", "logprobs_mode": "processed", "seed": 3, "enforce_eager": True, "max_num_seqs": 4}
@@ -121,6 +128,17 @@ def test_lora_is_merged_as_the_engine_merges_it(make_llm, device):
     scores = trained(*rollouts, temperatures)
     assert_as_the_engine(scores, wanted)
     assert {name.split(".")[-3] for name in gradients(trained, scores.logprobs.sum())} == {"lora_A", "lora_B"}
+
+
+def test_a_saved_adapter_names_its_base(tmp_path):
+    peft = pytest.importorskip("peft")
+    with pytest.raises(AttributeError, match="leave task_type out"):
+        peft.get_peft_model(TrainableModel(TINY), peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    config = peft.LoraConfig(target_modules="all-linear", exclude_modules=["lm_head"], init_lora_weights=False)
+    trained = peft.get_peft_model(TrainableModel.from_pretrained("demo"), config)
+    trained.save_pretrained(tmp_path)
+    assert not any("lm_head" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
+    torch.testing.assert_close(TrainableModel.from_pretrained(tmp_path)(*RAGGED), trained(*RAGGED))
 
 
 @pytest.mark.gpu
@@ -294,7 +312,10 @@ def test_parameters_are_the_checkpoints_tensors_and_are_saved_so(tmp_path, model
     ("arguments", "message"),
     [
         (([[1, 2]],), "episode 0 must be a result of output.continuation"),
-        (([{"prompt": "1+2="}],), "prompt_token_ids of episode 0 must be a list"),
+        (([{"prompt_token_ids": [1, 2]}],), "episode 0 must be a result of output.continuation"),
+        (([{"prompt": "1+2=", "prompt_exit_depths": [0]}],), "prompt_token_ids of episode 0 must be a list"),
+        (([{"prompt_token_ids": [1, 2], "exit_depths": [0, 3]}], [[2]], [[3]]), "has the key 'exit_depths'"),
+        (([[1, 2]], [[2, 2]], [[2, 3]]), "If its prompt was a continuation, pass that in prompt_ids"),
         (([{"prompt_token_ids": [1, 2], "prompt_exit_depths": [0]}],), "one entry for each"),
         (([{"prompt_token_ids": [1, 2], "prompt_exit_depths": [3, 3]}],), "0 for the first"),
         (([[1]], [[2, 2, 2]], [[3, 0, 2]]), "an episode keeps one max_loops"),
@@ -312,6 +333,11 @@ def test_bad_models_are_refused():
         TrainableModel(CONFIGS["granite"])
     with pytest.raises(ConfigError, match="engine_dtype must be one of"):
         TrainableModel(TINY, engine_dtype="bfloat16")
+    with pytest.raises(ConfigError, match="device must be"):
+        TrainableModel.from_pretrained("demo", device="gpu")
+    for config in (TINY, TINY | {"model_type": "llama"}):
+        with pytest.raises(ConfigError, match="loop_limit must be"):
+            TrainableModel(config, loop_limit=2)
     resized = TrainableModel(TINY)
     resized.lm_head = torch.nn.Linear(4, 9, bias=False)
     with pytest.raises(CheckpointError, match=r"lm_head\.weight has shape \[9, 4\]"):

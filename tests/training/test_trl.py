@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from loopserve import ConfigError
+from loopserve import CheckpointError, ConfigError
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.training import TrainableModel
 
@@ -105,7 +105,8 @@ class Watched(LoopedGRPOTrainer):
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["whole", "lora"])
-def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_llm, tmp_path, adapter):
+def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_llm, monkeypatch, tmp_path, adapter):
+    monkeypatch.setattr(torch, "load", lambda path, *_, **__: pytest.fail(f"{path} was unpickled"))
     llm = make_llm(logprobs_mode="processed")
 
     def trained(**resume):
@@ -131,6 +132,12 @@ def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_
     resumed = trained(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert resumed.seen == trainer.seen[4:]
     torch.testing.assert_close(dict(merged_weights(resumed.model)), weights)
+    assert resumed.lr_scheduler.state_dict() == trainer.lr_scheduler.state_dict()
+
+    for name, cause in (("state/optimizer.safetensors", "is damaged"), ("optimizer.pt", "is a pickle")):
+        (tmp_path / "checkpoint-2" / name).write_bytes(b"other")
+        with pytest.raises(CheckpointError, match=f"{name} {cause}"):
+            resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 
 
 def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
@@ -149,11 +156,11 @@ def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
             }
 
     args = config(tmp_path, max_steps=1, max_completion_length=3, num_iterations=2, beta=0.1)
-    rollout = TwoTurns(make_llm(logprobs_mode="processed"))
+    rollout = TwoTurns(make_llm(logprobs_mode="processed", loop_limit=5), max_loops=5)
     trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS)
     trainer.seen, trainer.depths = [], set()
     trainer.train()
-    assert trainer.seen == [[0, True, True, True]] and {0, 3, 4} <= trainer.depths
+    assert trainer.seen == [[0, True, True, True]] and {0, 3, 4, 5} <= trainer.depths
 
 
 def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path):

@@ -16,10 +16,9 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
 
     config_class = PreTrainedConfig
 
-    def __init__(self, model: TrainableModel, name: str, tokenizer: Any, eos: Collection[int]) -> None:
-        """`name` is the checkpoint that a saved adapter names as its base."""
+    def __init__(self, model: TrainableModel, tokenizer: Any, eos: Collection[int]) -> None:
         tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": sorted(eos)}
-        super().__init__(PreTrainedConfig(name_or_path=name, **tokens))
+        super().__init__(PreTrainedConfig(name_or_path=model.name_or_path, **tokens))
         self.generation_config = GenerationConfig(**tokens)
         # The tables themselves are shared, so the model sees each module that PEFT replaces. It is no child of this.
         shared = {table: getattr(model, table) for table in ("_modules", "_parameters", "_buffers")}

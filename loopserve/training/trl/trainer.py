@@ -13,13 +13,14 @@ from torch.nn import functional as F
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.callbacks import SyncRefModelCallback
 
-from loopserve.checkpoint import base_folder, locate
+from loopserve.checkpoint import base_folder
 from loopserve.checks import Checker
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.training import TrainableModel
 from loopserve.training.trl.policy import Policy
 from loopserve.training.trl.rollout import LoopserveRollout
+from loopserve.training.trl.state import SafetensorsTrainer
 
 _NO_GRADIENT = "the entropy has no gradient"
 _OWN_KERNELS = "the model runs the engine's kernels"
@@ -41,7 +42,7 @@ _REFUSED = {
 _check = Checker(ConfigError)
 
 
-class LoopedGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
+class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
     """Takes `GRPOTrainer`'s arguments. `model` is a `TrainableModel`, or the checkpoint to load one from."""
 
     def __init__(
@@ -128,12 +129,12 @@ class LoopedGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
 
 
 def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Policy:
-    name = model if isinstance(model, str | os.PathLike) else engine.config.model
     if isinstance(model, str | os.PathLike):
         config = engine.config
         options: dict[str, Any] = {
             "engine_dtype": engine.dtype,
             "seed": config.seed,
+            "loop_limit": config.loop_limit,
             "hf_overrides": config.hf_overrides,
         }
         options |= {"revision": config.revision if model == config.model else None} | (args.model_init_kwargs or {})
@@ -143,9 +144,7 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
             f"model must be a TrainableModel or the name of a checkpoint, got a {type(model).__name__}. "
             "For LoRA, pass peft_config. A transformers model goes to TRL's own GRPOTrainer."
         )
-    if name == "demo" or os.path.isdir(name):  # PEFT would look for any other name on the Hub
-        name = locate(name)
-    return Policy(model, os.fspath(name), tokenizer, engine.info.eos)
+    return Policy(model, tokenizer, engine.info.eos)
 
 
 @contextmanager
