@@ -31,6 +31,7 @@ CALLS = {
     "loopserve.engine:Engine": "add_request check_request step abort_request has_unfinished_requests "
     "reset_prefix_cache stats suspend resume update_weights close",
     "loopserve.training:TrainableOuro": "__init__ from_pretrained save_pretrained forward unroll",
+    "loopserve.training:TrainableModel": "__init__ from_pretrained save_pretrained forward unroll",
     "loopserve.verify:Settings": "__init__",
     "loopserve:verify": "verify",
 }

@@ -18,6 +18,9 @@ from tests.ops.allocation import allocate_state, masks_for
 kernels = pytest.importorskip("loopserve.ops.triton")
 
 ON_GPU = torch.cuda.is_available()
+if not ON_GPU:  # a quarter of the interpreter's time goes on conditions that only Triton's debug mode asserts
+    _builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    _builder.options = replace(_builder.options, sanitize_overflow=False)
 DEVICE = "cuda" if ON_GPU else "cpu"
 MARKS = [pytest.mark.gpu] * ON_GPU
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter has no bfloat16

@@ -62,7 +62,8 @@ def _plain_gemm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rotary(state: DeviceState) -> None:
-    count = int(state.counts.computed)
+    if not (count := int(state.counts.computed)):
+        return
     angle = working(state, state.rows.position[:count, None].float() * state.frequencies)
     state.cos_sin[:count, 0], state.cos_sin[:count, 1] = angle.cos(), angle.sin()
 

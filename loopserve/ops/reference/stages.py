@@ -18,7 +18,11 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
     else:
         looping = (rows.position[:count] >= 0) & (rows.exited[:count] == 0)
         due = looping & ((rows.depth[:count] == 0) == (stage == Stage.PRELUDE))
-    row = due.nonzero()[:, 0]
+    row, staged = due.nonzero()[:, 0], replace(state, counts=state.stage_counts, rows=chosen)
+    if not len(row):
+        for name in ("decoding", "prompt_start", "computed", "tiles"):
+            getattr(staged.counts, name).zero_()
+        return staged
     for name in ("position", "depth", "token", "hidden_row", "record", "table_start"):
         getattr(chosen, name)[: len(row)] = getattr(rows, name)[row]
     if stage == Stage.CODA:
@@ -33,7 +37,7 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
     state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
     state.stage_counts.computed.fill_(len(row))
     state.stage_counts.tiles.fill_(len(tile))
-    return replace(state, counts=state.stage_counts, rows=chosen)
+    return staged
 
 
 def first_states(seed: int, position: Tensor, width: int, spread: float) -> Tensor:
@@ -44,7 +48,8 @@ def first_states(seed: int, position: Tensor, width: int, spread: float) -> Tens
 
 
 def init_state(state: DeviceState, spread: float) -> None:
-    count = int(state.counts.computed)
+    if not (count := int(state.counts.computed)):
+        return
     noise = first_states(state.seed, state.rows.position[:count], state.residual.shape[1], spread)
     state.hidden[state.rows.hidden_row[:count]] = torch.cat([noise, state.residual[:count]], 1)
 
@@ -55,7 +60,8 @@ def load_state(state: DeviceState) -> None:
 
 
 def store_state(state: DeviceState) -> None:
-    count = int(state.counts.computed)
+    if not (count := int(state.counts.computed)):
+        return
     x, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
     state.change[state.rows.tick_row[:count]] = (x - state.hidden[hidden_row, :width]).norm(dim=1) / x.norm(dim=1)
     state.hidden[hidden_row, :width] = x
