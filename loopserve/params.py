@@ -18,6 +18,8 @@ MAX_LOGIT_BIAS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_TEMPERATURE = 1e6
 EXIT_RULES = ("gate", "state_change", "entropy", "confidence", "kl")
+NO_EXIT_THRESHOLDS = {"gate": 1.0, "state_change": 0.0, "entropy": 0.0, "kl": 0.0}
+"""The threshold at which no token leaves. `confidence` has none."""
 _BOUNDED_RULES = (None, "gate", "confidence")  # a threshold above 1 needs one of the others, by name
 
 _check = Checker(InvalidRequestError)

@@ -8,7 +8,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 
 from loopserve.cli.terminal import InputError, Terminal, count
 from loopserve.outputs import CompletionOutput, LoopOutput
-from loopserve.params import SamplingParams
+from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -18,7 +18,6 @@ Line = tuple[str, str]
 
 EXIT_STYLE = "bold"
 _RISING = ("gate", "confidence")  # a token leaves once these reach the threshold, and once the others are below it
-_OFF = {"gate": 1, "state_change": 0, "entropy": 0, "kl": 0}  # the thresholds at which no token leaves
 _LEAST_ROOM = 16  # with less beside the figures, the likeliest tokens go below them
 _UNLIMITED = 10**6
 
@@ -41,7 +40,7 @@ class LoopView:
         self._rule, threshold = params.exit_rule or engine.info.exit_rule, params.exit_threshold
         if threshold is None and self._rule == engine.info.exit_rule:
             threshold = engine.info.exit_threshold
-        is_off = self._rule == "none" or threshold == _OFF.get(self._rule)
+        is_off = self._rule == "none" or threshold == NO_EXIT_THRESHOLDS.get(self._rule)
         self._threshold = None if is_off else threshold
 
     def __len__(self) -> int:

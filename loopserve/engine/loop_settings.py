@@ -7,7 +7,7 @@ from loopserve.config import ModelShape
 from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
 from loopserve.engine.protocol import ModelInfo
 from loopserve.errors import InvalidRequestError
-from loopserve.params import SamplingParams
+from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 from loopserve.plan import ExitRule, Ints, SequenceGroup
 
 _check = Checker(InvalidRequestError)
@@ -62,7 +62,7 @@ def replay_if_depths_are_known(group: SequenceGroup) -> None:
     """Per-loop outputs need the slot's kept logits, so they are scored a position at a time."""
     params, missing = group.params, len(group.forced) - 1 - len(group.trace)
     threshold, rule = params.exit_threshold, group.exit_rule
-    off = {ExitRule.GATE: 1.0, ExitRule.CONFIDENCE: None}.get(rule, 0.0)
+    off = NO_EXIT_THRESHOLDS.get(rule.name.lower())
     never_exits = rule == ExitRule.NONE or threshold is None or threshold == off
     if not group.reports_loops and (not missing or never_exits or params.min_loops + group.prelude == group.max_loops):
         group.trace = np.concatenate([group.trace, np.full(missing, group.max_loops, np.int32)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from loopserve.errors import InvalidRequestError
-from loopserve.params import SamplingParams
+from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import ModelInfo
@@ -17,7 +17,6 @@ DEFAULT_THRESHOLDS = {
     "confidence": (0.5, 0.9, 0.99),
     "kl": (0.1, 0.01, 0.001),
 }
-_NO_EXIT = {"gate": 1.0, "state_change": 0.0, "entropy": 0.0, "kl": 0.0}  # the threshold at which no token leaves
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Setting:
 
     def fields(self, info: "ModelInfo") -> dict[str, object]:
         """Values for `SamplingParams` that repeat this setting. A fixed depth is the model's own rule, turned off."""
-        rule = self.exit_rule or (info.exit_rule if info.exit_rule in _NO_EXIT else None)
-        threshold = self.exit_threshold if self.exit_rule else _NO_EXIT.get(info.exit_rule)
+        rule = self.exit_rule or (info.exit_rule if info.exit_rule in NO_EXIT_THRESHOLDS else None)
+        threshold = self.exit_threshold if self.exit_rule else NO_EXIT_THRESHOLDS.get(info.exit_rule)
         return {"exit_rule": rule, "exit_threshold": threshold, "max_loops": self.max_loops}
 
 
@@ -76,6 +75,6 @@ def plan_sweep(
     for rule, own_thresholds in rules.items():
         for depth in depths or [full]:
             for threshold in own_thresholds or thresholds or DEFAULT_THRESHOLDS[rule]:
-                is_off = threshold == _NO_EXIT.get(rule) and rule in info.exit_rules
+                is_off = threshold == NO_EXIT_THRESHOLDS.get(rule) and rule in info.exit_rules
                 settings.append(Setting(depth) if is_off else Setting(depth, rule, threshold))
     return list(dict.fromkeys([*settings, Setting(full)]))

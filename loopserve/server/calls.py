@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import ClassVar, NamedTuple
 
+from loopserve.engine.logprobs import read_once
 from loopserve.engine.output_processor import NO_TOKEN_LEFT
 from loopserve.engine.protocol import Prompt
 from loopserve.engine.request import Request
@@ -204,6 +205,12 @@ class Call(ABC):
             choice["weight_versions"] = sample.weight_versions if self.shows_output else []
         self._fill(choice, output, sample, tokens, text)
         return choice
+
+    def _logprob_entries(self, sample: CompletionOutput, tokens: slice) -> Json:
+        """In a chat completion's form, for a sample that has log-probabilities."""
+        assert sample.data.logprobs is not None
+        scores = read_once(sample.data.logprobs, tokens)
+        return self.formatter.entries(sample.data.token_ids[tokens], scores, self.params.logprobs or 0)
 
     def _prompt_logprobs(self, output: RequestOutput) -> list[Json | None]:
         """In vLLM's format."""

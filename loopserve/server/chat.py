@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, ReplyDelta, ReplyParser, RequestOutput, ToolCallDelta
 from loopserve.server.calls import Call
 from loopserve.server.responses import ApiError, Json
@@ -110,9 +109,8 @@ class ChatCall(ConversationCall):
             loops = enumerate(self.formatter.loops(sample.data, tokens), tokens.start)
             message["loop_outputs"] = ({"index": at, "loops": own} for at, own in loops)
         choice["delta" if is_streamed else "message"] = message
-        if (scores := sample.data.logprobs) is not None:
-            ids = sample.data.token_ids[tokens]
-            choice["logprobs"] = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)
+        if sample.data.logprobs is not None:
+            choice["logprobs"] = self._logprob_entries(sample, tokens)
 
 
 def _tool_call(call: ToolCallDelta, is_streamed: bool) -> Json:

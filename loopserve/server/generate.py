@@ -5,7 +5,6 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
-from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.params import MAX_LOGPROBS
 from loopserve.server.bodies import Body
@@ -88,6 +87,6 @@ class GenerateCall(Call):
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
         choice.pop("prompt_logprobs", None)
-        choice["token_ids"] = ids = sample.data.token_ids[tokens]
-        if (scores := sample.data.logprobs) is not None:
-            choice["logprobs"] = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)
+        choice["token_ids"] = sample.data.token_ids[tokens]
+        if sample.data.logprobs is not None:
+            choice["logprobs"] = self._logprob_entries(sample, tokens)

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, count
 
-from loopserve.engine.logprobs import read_once
 from loopserve.outputs import CompletionOutput, RequestOutput, ToolCallDelta
 from loopserve.server.chat import ConversationCall
 from loopserve.server.responses import ApiError, Json, encode, event
@@ -73,9 +72,9 @@ class ResponsesCall(ConversationCall):
         return self._take_events()
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        if (scores := sample.data.logprobs) is not None:
-            ids, pieces = sample.data.token_ids[tokens], sample.data.pieces[tokens.start : sample.until.pieces]
-            entries = self.formatter.entries(ids, read_once(scores, tokens), self.params.logprobs or 0)["content"]
+        if sample.data.logprobs is not None:
+            pieces = sample.data.pieces[tokens.start : sample.until.pieces]
+            entries = self._logprob_entries(sample, tokens)["content"]
             count = len(pieces) - bool(sample.finish_reason)  # the last piece is what the end of the text released
             for entry, piece in zip(entries, pieces[:count], strict=False):
                 self._add_token(output, sample, entry, piece)

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from loopserve.errors import InvalidRequestError
 from loopserve.text.grammar_trial import STACK_BYTES, lark_source, tried
 from loopserve.text.json_schema import enforceable
+from loopserve.text.reasoning import CLOSE, OPEN
 from loopserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-OPEN, CLOSE = "<think>", "</think>"
 JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Between two of JSON's tokens. Without a bound, a model may write blanks until `max_tokens`."""
 _CACHED_GRAMMARS = 32

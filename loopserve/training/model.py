@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, overload
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -107,30 +107,6 @@ class TrainableModel(Trainable):
     def get_output_embeddings(self) -> nn.Module | None:
         """None if the head is the embedding."""
         return None if self._head is None else self.get_submodule(self._head)
-
-    @overload
-    def forward(
-        self,
-        prompt_ids: Prompts,
-        completion_ids: Rows = None,
-        exit_depths: Rows = None,
-        temperature: Temperatures = 1.0,
-        *,
-        entropy: Literal[False] = False,
-        per_loop: Literal[False] = False,
-    ) -> Scores: ...
-
-    @overload
-    def forward(
-        self,
-        prompt_ids: Prompts,
-        completion_ids: Rows = None,
-        exit_depths: Rows = None,
-        temperature: Temperatures = 1.0,
-        *,
-        entropy: bool = False,
-        per_loop: bool = False,
-    ) -> Scores | DetailedScores: ...
 
     def forward(
         self,

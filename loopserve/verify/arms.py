@@ -86,14 +86,10 @@ def _speculating(name: str, concurrency: int, options: Mapping[str, Any], **more
     return Arm(name, options, concurrency, shows=evidence.DRAFTED, needs=_SPECULATION, speculates=True, **more)
 
 
-def _gated(case: Case, delay: int) -> bool:
-    return case.params.exit_trace is None and case.params.exit_delay == delay and not case.looks_inside
-
-
 ARMS = (
     *(_at("concurrency", count, {}) for count in (1, 4, 16, 32, 64, MOST_SAMPLES)),
-    Arm("gate", takes=lambda case: _gated(case, 0), shows=evidence.MIXED_DEPTHS, needs=_GATE),
-    Arm("delayed-gate", takes=lambda case: _gated(case, 1), shows=evidence.DELAYED, needs=_ROOM_TO_DELAY),
+    Arm("gate", takes=lambda case: case.is_gated(0), shows=evidence.MIXED_DEPTHS, needs=_GATE),
+    Arm("delayed-gate", takes=lambda case: case.is_gated(1), shows=evidence.DELAYED, needs=_ROOM_TO_DELAY),
     Arm("trace", takes=lambda case: case.params.exit_trace, shows=evidence.REPLAYED, needs=_LOOPS),
     Arm("cold-cache", cache="cold", shows=evidence.COLD, needs=_SHARING),
     Arm("warm-cache", cache="warm", shows=evidence.WARM, needs=_SHARING),

@@ -85,6 +85,10 @@ class Case:
     def looks_inside(self) -> bool:
         return bool(self.completion or self.params.exit_rule or self.params.loop_logprobs is not None)
 
+    def is_gated(self, delay: int) -> bool:
+        """Whether the family's own rule decides its exits, with this `exit_delay`."""
+        return self.params.exit_trace is None and self.params.exit_delay == delay and not self.looks_inside
+
     @property
     def positions(self) -> int:
         return len(self.prompt) + (self.params.max_tokens or 0)

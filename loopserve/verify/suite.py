@@ -194,7 +194,7 @@ def _gate_depths(references: dict[Case, Reference]) -> Counter[int]:
     return Counter(
         depth
         for case, alone in references.items()
-        if case.params.exit_trace is None and not case.params.exit_delay and not case.looks_inside
+        if case.is_gated(0)
         for sample in alone.output.outputs
         for depth in sample.exit_depths[1:]
     )

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
@@ -28,8 +27,7 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         self, rollouts: list[list[list[int]]], temperature: float, entropy: bool, **_: object
     ) -> tuple[Tensor, Tensor | None]:
         """`rollouts` holds the prompts, completions and depths. PEFT adds arguments of transformers, all unset."""
-        with torch.autocast(self.device.type, enabled=False):  # the model computes in the engine's dtype
-            scores = self.trainable(*rollouts, temperature=temperature, entropy=entropy)
+        scores = self.trainable(*rollouts, temperature=temperature, entropy=entropy)
         return scores.logprobs, scores.entropy if entropy else None
 
     def save_pretrained(self, folder: str | os.PathLike[str], is_main_process: bool = True, **_: object) -> None:
