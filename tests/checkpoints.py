@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 import loopserve
@@ -24,6 +24,16 @@ def expected(name):
 def prompts_and_params(cases):
     prompts = [{"prompt_token_ids": case["prompt_token_ids"]} for case in cases]
     return prompts, [SamplingParams(**case["params"]) for case in cases]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path)
 
 
 def write_numbering_tokenizer(folder, vocab):

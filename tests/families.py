@@ -75,3 +75,11 @@ def write_family(family, folder, **changes):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(DEMO / name, folder)
     return folder
+
+
+def announce(folder, entry_points):
+    """The metadata of an installed package with these families. `folder` must then be on the import path."""
+    (info := folder / "families-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: families\nVersion: 1\n")
+    lines = [f"{name} = {target}\n" for name, target in entry_points.items()]
+    (info / "entry_points.txt").write_text("".join(["[loopserve.models]\n", *lines]))

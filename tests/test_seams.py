@@ -18,7 +18,6 @@ from loopserve import SamplingParams
 from loopserve.config import EngineConfig, EngineOptions
 from loopserve.engine import Engine
 from loopserve.engine.protocol import EngineProtocol
-from loopserve.errors import CheckpointError
 from loopserve.replicas.engine import ReplicatedEngine
 from tests.driving import assert_same
 
@@ -88,37 +87,6 @@ def test_every_engine_has_the_protocols_calls_with_its_arguments(kind, monkeypat
             assert isinstance(own, property) if isinstance(member, property) else arguments(own) == arguments(member), (
                 name
             )
-
-
-@pytest.fixture
-def plug_in(tmp_path, monkeypatch, tiny_llama):
-    """Installs a package with a family for model_type "mine", and returns a checkpoint of that type."""
-
-    def install(source):
-        (tmp_path / "my_family.py").write_text(source)
-        (info := tmp_path / "my_family-1.dist-info").mkdir()
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-family\nVersion: 1\n")
-        (info / "entry_points.txt").write_text("[loopserve.models]\nmine = my_family:Mine\n")
-        monkeypatch.syspath_prepend(tmp_path)
-        config = shutil.copytree(tiny_llama, tmp_path / "model") / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mine"}))
-        return config.parent
-
-    yield install
-    sys.modules.pop("my_family", None)
-
-
-def test_another_package_adds_a_family(plug_in, make_llm, tiny_llama):
-    llm = make_llm(plug_in("from loopserve.models.llama import Llama\nclass Mine(Llama): ...\n"))
-    assert type(llm.engine.worker.model).__name__ == "Mine"
-    params = SamplingParams(temperature=0, max_tokens=6)
-    assert_same(llm.generate("Hello", params)[0], make_llm(tiny_llama).generate("Hello", params)[0])
-
-
-@pytest.mark.parametrize(("source", "cause"), [("1 / 0", "failed to load: ZeroDivision"), ("Mine = 3", "subclass")])
-def test_a_broken_plug_in_is_named(plug_in, make_llm, source, cause):
-    with pytest.raises(CheckpointError, match=f"my_family:Mine .*{cause}"):
-        make_llm(plug_in(source))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

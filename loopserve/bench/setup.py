@@ -16,12 +16,11 @@ from loopserve.bench import timing
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import SHAPES
 from loopserve.bench.workloads import Preset, Workload
-from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.llm import LLM
-from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.loading import outline
 from loopserve.worker.worker import Worker
 
 Row: TypeAlias = dict[str, str | int | float | None]
@@ -66,9 +65,7 @@ class Setup:
 
     def outline(self) -> Model:
         """The model without its weights."""
-        config = EngineConfig(**self.options)
-        folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
-        return model_from_config(read_config(folder, config.hf_overrides))
+        return outline(EngineConfig(**self.options))
 
     def blueprint(self) -> Worker:
         """A worker that has read the checkpoint's config and has taken no memory."""

@@ -51,11 +51,9 @@ class SweepFlags:
         """Raises the loop limit if a depth needs that. The checkpoint's config tells, before any weight is read."""
         config, deepest = EngineConfig(**engine.arguments()), max(self.depths, default=0)
         if deepest and config.loop_limit is None:
-            from loopserve.checkpoint import base_folder, locate, read_config
-            from loopserve.models import model_from_config
+            from loopserve.models.loading import outline
 
-            folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
-            shape = model_from_config(read_config(base_folder(folder), config.hf_overrides)).shape
+            shape = outline(config).shape
             if 1 < shape.loop_limit < deepest:
                 replace(config, loop_limit=deepest)  # refuses a limit that is too high
                 note(f"The model was trained for {shape.num_loops} loops, so --loop-limit is raised to {deepest}.")

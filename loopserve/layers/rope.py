@@ -98,6 +98,12 @@ class Rope:
             raise CheckpointError("high_freq_factor in config.json must be above low_freq_factor")
         return cls(theta, Llama3Scaling(slower, low, high, context))
 
+    def positions(self, stated: int) -> int:
+        """How many can be served, given the config's number. With YaRN that may be the one from before the scaling."""
+        if isinstance(yarn := self.scaling, YarnScaling):
+            return max(stated, min(int(yarn.context * yarn.factor), 2**24))
+        return self.limit or stated
+
     def frequencies(self, head_dim: int) -> Tensor:
         channels = torch.arange(0, head_dim, 2, device="cpu").float()
         plain = torch.reciprocal(self.theta ** (channels / head_dim))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from loopserve.config import ModelShape, Shard
 from loopserve.errors import ConfigError
+from loopserve.layers.rope import Rope
 from loopserve.layers.weights import WeightMap
 from loopserve.models.loop_spec import LoopSpec
 
@@ -21,6 +22,7 @@ class Model(ABC):
     """The entry of config.json that gives the embedding's rows."""
 
     shape: ModelShape
+    rope: Rope | None = None
     exit_threshold: float = 1.0
     """The checkpoint's default."""
     aliases: Mapping[str, str]

@@ -21,7 +21,7 @@ from loopserve.layers.attention import Attention
 from loopserve.layers.block import Block, Branch, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
-from loopserve.layers.rope import Rope, YarnScaling
+from loopserve.layers.rope import Rope
 from loopserve.layers.weights import BIAS, Noise, WeightMap, gate_up_rows, on_meta, qkv_rows
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
@@ -43,6 +43,7 @@ class Decoder(Model):
     reads_window: ClassVar[bool] = True
     """Whether the family's own code acts on `use_sliding_window`."""
 
+    rope: Rope
     embedding_scale = logit_scale = 1.0
     norms_each_loop = rotates = True
     biased: Collection[str] = ()
@@ -71,31 +72,32 @@ class Decoder(Model):
         )
         self.eps = number(config, "rms_norm_eps", 1e-6)
         self.rope = Rope.read(config, self.shape.max_positions, self.shape.head_dim)
-        self.shape = replace(self.shape, max_positions=self.rope.limit or self.shape.max_positions)
-        if isinstance(yarn := self.rope.scaling, YarnScaling):  # configs keep the length from before the scaling
-            stretched = min(int(yarn.context * yarn.factor), 2**24)
-            self.shape = replace(self.shape, max_positions=max(self.shape.max_positions, stretched))
+        self.shape = replace(self.shape, max_positions=self.rope.positions(self.shape.max_positions))
         self._refuse_window(config)
         self.attention_scale: float = self.shape.head_dim**-0.5
         self.tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
-    def _refuse_window(self, config: Mapping[str, Any]) -> None:
-        """A window is no obstacle if no layer has it, or if it covers all of the model's positions."""
+    def _read_window(self, config: Mapping[str, Any]) -> object:
+        """The window of the layers that `layer_types` names. Without that list, the window that any layer has."""
         switched_on = self.reads_window and flag(config, "use_sliding_window")
         window = config.get("sliding_window", 4096) if switched_on else None
-        if self.layer_types:
-            slides = "sliding_attention" in self.layer_types
-        else:
-            first = config.get("max_window_layers", 28)
-            slides = window is not None and check.integer("max_window_layers in config.json", first) < self.depth
-        if not slides:
+        if window is None or self.layer_types:
+            return window
+        first = check.integer("max_window_layers in config.json", config.get("max_window_layers", 28))
+        return window if first < self.depth else None
+
+    def _refuse_window(self, config: Mapping[str, Any]) -> None:
+        """A window is no obstacle if no layer has it, or if it covers all of the model's positions."""
+        window = self._read_window(config)
+        if not ("sliding_attention" in self.layer_types if self.layer_types else window is not None):
             return
         if window is None:
             raise CheckpointError("the layer type 'sliding_attention' in config.json is not supported")
         if check.integer("sliding_window in config.json", window, 1) < self.shape.max_positions:
+            entry = "use_sliding_window" if self.reads_window else "sliding_window"
             raise CheckpointError(
-                f"use_sliding_window in config.json gives sliding_attention layers a window of {window} positions, "
+                f"{entry} in config.json gives sliding_attention layers a window of {window} positions, "
                 f'which is not supported. hf_overrides={{"max_position_embeddings": {window}}} serves texts that fit.'
             )
 

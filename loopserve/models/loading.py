@@ -2,26 +2,37 @@
 
 import logging
 from collections.abc import Container, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint import TensorFiles, locate, read_config
 from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG
 from loopserve.checkpoint.location import base_folder, has_own_adapter
 from loopserve.checkpoint.lora import MergedFiles
+from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import WeightMap, on_meta
-from loopserve.models import model_from_config
+from loopserve.models import has_variants, model_from_config, try_families
 from loopserve.models.base import Model
-from loopserve.models.decoder import Decoder
 from loopserve.models.names import TensorNames
 
 _log = logging.getLogger(__name__)
+
+
+def outline(config: EngineConfig) -> Model:
+    """The model that an engine would build. Its weights are fetched only if they may decide between families."""
+    find = partial(locate, config.model, revision=config.revision, download_dir=config.download_dir)
+    stated = read_config(find(weights=False), config.hf_overrides)
+    model = model_from_config(stated)
+    if config.load_format == "dummy" or not has_variants(stated["model_type"]):
+        return model
+    return model_from_config(open_checkpoint(find(), stated)[0])
 
 
 def open_checkpoint(
@@ -31,7 +42,13 @@ def open_checkpoint(
 
     `folder` may hold a LoRA adapter. It is merged into `base`, or else into the checkpoint that it names.
     """
-    config, model, base = dict(config), model_from_config(config), base or base_folder(folder, weights=True)
+    return try_families(config, lambda name, family: _open(family, folder, {**config, "model_type": name}, base))
+
+
+def _open(
+    family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
+) -> tuple[dict[str, Any], TensorFiles]:
+    model, base = family(config), base or base_folder(folder, weights=True)
     files: TensorFiles = _OwnNames(WidenedFiles(TensorFiles(base), config), model)
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
@@ -55,8 +72,8 @@ def open_checkpoint(
         if not adapted:
             _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
         config[model.tie_option] = False
-    model = model_from_config(config)
-    if isinstance(model, Decoder) and model.rope.limit is not None:
+    model = family(config)
+    if model.rope is not None and model.rope.limit is not None:
         _log.warning(
             "LongRoPE changes its factors after %d positions, so texts end there. For longer ones, "
             "set short_factor to the values of long_factor in config.json.",

@@ -102,7 +102,7 @@ def _class_name(folder: Path, config: Mapping[str, Any]) -> str:
     stated, family = config.get("tokenizer_class") or model.get("tokenizer_class"), model.get("model_type")
     if family == "qwen2" or (family == "qwen3" and not stated):
         return "Qwen2Tokenizer"
-    if family == "granitemoehybrid" or config.get("auto_map"):
+    if family in ("granitemoehybrid", "mistral") or config.get("auto_map"):
         return "TokenizersBackend"
     return str(stated).removesuffix("Fast")
 

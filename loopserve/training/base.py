@@ -73,9 +73,10 @@ class Trainable(nn.Module):
         folder = locate(
             model, revision=revision, accept=lambda folder: cls._describe(read_config(folder, hf_overrides))
         )
-        config, tensors = open_checkpoint(folder, read_config(folder, hf_overrides))
+        config, tensors = open_checkpoint(folder, stated := read_config(folder, hf_overrides))
         with torch.device("meta"):
             loaded = make(config)
+        loaded._config["model_type"] = stated["model_type"]  # noqa: SLF001  (only loopserve knows a variant's name)
         loaded.to(dtype).to_empty(device=device)
         files.read_weights(tensors, loaded, loaded._family.aliases)  # noqa: SLF001
         loaded._texts = files.read_text_files(folder)  # noqa: SLF001

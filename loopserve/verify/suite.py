@@ -8,14 +8,14 @@ from random import Random
 
 import torch
 
-from loopserve.checkpoint import locate, read_config, tokenizer_folder
+from loopserve.checkpoint import locate, tokenizer_folder
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig, ModelShape
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.kv_cache import KVCache
-from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.loading import outline
 from loopserve.plan import ExitRule
 from loopserve.text import Tokenizer
 from loopserve.verify import reference
@@ -85,7 +85,7 @@ def prepare(
     config: EngineConfig, settings: Settings, arms: Sequence[Arm], make_engine: MakeEngine
 ) -> tuple[Suite, Report]:
     folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
-    model = model_from_config(read_config(folder, config.hf_overrides))
+    model = outline(config)
     threshold = settings.exit_threshold
     if threshold is None:
         threshold = model.exit_threshold if 0 < model.exit_threshold < 1 else FALLBACK_THRESHOLD

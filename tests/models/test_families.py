@@ -17,6 +17,7 @@ LLAMA_3 = {
 }
 CASES = {
     "llama 3": ("llama", SIZES | {"rope_parameters": LLAMA_3}),
+    "mistral": ("mistral", SIZES | {"sliding_window": None, "attention_bias": True}),
     "qwen2": ("qwen2", SIZES | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", SIZES),
     "qwen3 with biases": ("qwen3", SIZES | {"attention_bias": True}),

@@ -4,15 +4,15 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from loopserve import CheckpointError, SamplingParams
 from loopserve.checkpoint import TensorFiles, read_config
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
 from loopserve.training import TrainableOuro
-from tests.checkpoints import DEMO, write_tiny_llama
-from tests.families import CONFIGS, write_family
+from tests.checkpoints import DEMO, edit_config, edit_tensors, write_tiny_llama
+from tests.families import CONFIGS, SIZES, write_family
 from tests.models.oracles import GREEDY, assert_greedy_as
 
 PROMPTS = [list(b"hello there, " * 4)]
@@ -35,16 +35,6 @@ def assert_as_transformers(make_llm, folder):
     llm = make_llm(folder)
     assert_greedy_as(lambda ids: oracle(ids).logits, llm.generate(PROMPTS, GREEDY))
     return llm
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    path = folder / "model.safetensors"
-    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +80,30 @@ def test_a_real_window_is_refused_with_a_remedy(layers):
     model_from_config(config | {"max_position_embeddings": 64})
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("changes", "window"),
+    [
+        ({}, 4096),
+        ({"sliding_window": 64, "use_sliding_window": False, "max_window_layers": 99}, 64),
+        ({"sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"]}, 64),
+    ],
+)
+def test_mistrals_window_needs_no_switch(changes, window):
+    config = SIZES | {"model_type": "mistral", "max_position_embeddings": 8192} | changes
+    with pytest.raises(CheckpointError, match=rf'^sliding_window .*"max_position_embeddings": {window}'):
+        model_from_config(config)
+    assert model_from_config(config | {"max_position_embeddings": window}).shape.max_positions == window
+    assert model_from_config(config | {"layer_types": ["full_attention"] * 2}).shape.max_positions == 8192
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_entries_that_are_left_out_have_transformers_values(family):
     from transformers import AutoConfig
 
-    wanted, shape = AutoConfig.for_model(family), model_from_config({"model_type": family}).shape
+    wanted, shape = (
+        AutoConfig.for_model(family),
+        model_from_config({"model_type": family, "sliding_window": None}).shape,
+    )
     assert (shape.vocab_size, shape.intermediate_size, shape.num_kv_heads, shape.max_positions) == (
         wanted.vocab_size,
         wanted.intermediate_size,

@@ -79,6 +79,13 @@ def test_llamas_class_decides_where_a_space_is_put(tmp_path, settings):
     assert_as_transformers(tmp_path)
 
 
+@pytest.mark.parametrize("backend", [samples.byte_fallback, samples.byte_level])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_bos_token": True}])
+def test_mistral_keeps_its_file_whatever_class_is_stated(tmp_path, backend, settings):
+    write(tmp_path, backend(), "mistral", **LLAMA | settings)
+    assert_as_transformers(tmp_path)
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("stated", ["Qwen2Tokenizer", "PreTrainedTokenizerFast", None])
 def test_qwens_class_normalises_and_splits(tmp_path, family, stated):
@@ -123,6 +130,7 @@ def write_sentencepiece(folder, kind="bpe", **config):
         {"tokenizer_class": "LlamaTokenizer", "legacy": True, "added": {"<new>": 280}},
         {"tokenizer_class": None},
         {"kind": "unigram"},
+        LLAMA | {"family": "mistral", "add_bos_token": True},
     ],
     ids=str,
 )
