@@ -7,8 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import loopserve
+from tests.models.test_recurrent_llama import EXAMPLE, retrofit
 
 ROOT = Path(__file__).parents[1]
+PIP, ALONE = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
 
 
 def run(*command, **options):
@@ -23,18 +28,31 @@ def test_the_demo_runs_once_installed(tmp_path, source):
     shutil.copytree(ROOT / "loopserve", project / "loopserve", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project)
-    pip, alone = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
     if source == "wheel":
-        run(*pip, "wheel", *alone, "--wheel-dir", tmp_path, project)
+        run(*PIP, "wheel", *ALONE, "--wheel-dir", tmp_path, project)
         (package,) = tmp_path.glob("*.whl")
     else:
         author = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
         for arguments in (("init",), ("add", "."), (*author, "commit", "-m", "All")):
             run("git", *arguments, cwd=project)
         package = f"git+{project.as_uri()}"
-    run(*pip, "install", *alone, "--target", site, package)
+    run(*PIP, "install", *ALONE, "--target", site, package)
     shutil.rmtree(project)
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
     assert run(sys.executable, "-c", "import loopserve; print(loopserve.__file__)", **elsewhere).startswith(str(site))
     assert "245-30=215" in run(site / "bin" / "loopserve", "generate", "--device", "cpu", **elsewhere)
+
+
+def test_the_example_plug_in_runs_once_installed(tmp_path):
+    site, model = tmp_path / "site", tmp_path / "model"
+    run(*PIP, "install", *ALONE, "--target", site, EXAMPLE)
+    assert f"Requires-Dist: loopserve=={loopserve.__version__}\n" in next(site.glob("*/METADATA")).read_text()
+    wanted = int(retrofit(model)(torch.tensor([[5, 6, 7]]))[0, -1].argmax())
+    program = (
+        "from loopserve import LLM, SamplingParams\n"
+        "(output,) = LLM('model', device='cpu').generate([[5, 6, 7]], SamplingParams(temperature=0, max_tokens=1))\n"
+        "print(*output.outputs[0].token_ids)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))}
+    assert run(sys.executable, "-c", program, cwd=tmp_path, env=environment) == f"{wanted}\n"

@@ -1,7 +1,7 @@
 """The one owner of the format of weight matrices. Other layers hand `Linear.weight` to the GEMM kernels unread."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
@@ -27,7 +27,7 @@ class Int8Target(Target):
         rows = self.view.flatten().to(panels.device)
         # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
         panels[rows // PANEL, :, rows % PANEL], scales[rows] = quantize(
-            tensor.reshape(self.shape).to(panels.device, self.dtype)
+            self._ordered(tensor).reshape(self.shape).to(panels.device, self.dtype)
         )
 
 
@@ -63,6 +63,15 @@ class Linear:
     def qkv(cls, weights: WeightMap, names: str, shape: ModelShape) -> Self:
         """The Q, K and V projections as one matrix. `names` has a {} for q, k and v."""
         return cls._named(weights, sum(shape.qkv_sizes), shape.hidden_size, lambda rows: qkv_rows(rows, names, shape))
+
+    @classmethod
+    def stacked_qkv(cls, weights: WeightMap, name: str, shape: ModelShape) -> Self:
+        """As `qkv`, from one tensor that stacks the three. If its RoPE pairs adjacent channels, use `plain`."""
+        rows = torch.arange(sum(shape.qkv_sizes), device="cpu")
+        places = torch.cat([own.flatten() for own in qkv_rows(rows, "{}", shape).values()])
+        linear = cls.plain(weights, name, len(rows), shape.hidden_size)
+        weights.targets[name] = replace(weights.targets[name], order=places.argsort())
+        return linear
 
     @classmethod
     def gate_up(cls, weights: WeightMap, names: str | tuple[str, str], shape: ModelShape) -> Self:

@@ -36,9 +36,14 @@ class Target:
     view: Tensor
     noise: Noise | None = None
     """None suits a norm or a matrix: activations stay near unit size."""
+    order: Tensor | None = None
+    """For rows that no view can reorder: the checkpoint's row for each row of `view`."""
 
     def store(self, tensor: Tensor) -> None:
-        self.view.copy_(tensor.reshape(self.view.shape))
+        self.view.copy_(self._ordered(tensor).reshape(self.view.shape))
+
+    def _ordered(self, tensor: Tensor) -> Tensor:
+        return tensor if self.order is None else tensor[self.order]
 
 
 class WeightMap:

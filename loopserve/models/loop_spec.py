@@ -34,6 +34,8 @@ class OuterStages(NamedTuple):
     coda: Stack
     first_state_spread: float
     """The standard deviation of the random state before the first loop."""
+    norms_coda_input: bool = True
+    """Whether the model's final norm also comes before the coda."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +54,7 @@ class LoopSpec:
     outer: OuterStages | None = None
     norm: Tensor
     norms_each_loop: bool = True
-    """Whether `norm` ends every loop, or only comes before the head. With a coda it comes before and after that."""
+    """Whether `norm` ends every loop, or only comes before the head. With a coda it comes after that."""
     head: Linear
     logit_scale: float = 1.0
     exit_rule: ExitRule = ExitRule.NONE
@@ -66,6 +68,10 @@ class LoopSpec:
     @property
     def outer_linears(self) -> list[Linear]:
         return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
+
+    @property
+    def coda_input_norm(self) -> Tensor | None:
+        return self.norm if self.outer and self.outer.norms_coda_input else None
 
     @property
     def exit_rules(self) -> list[ExitRule]:
@@ -125,7 +131,7 @@ class LoopSpec:
         if self.outer is not None:
             coda, ending, norm = self.outer.coda, ops.select_stage(state, Stage.CODA), None
             metadata = coda.build_metadata(ops, ending)
-            ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.norm)
+            ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.coda_input_norm)
             # A row that is read out goes on looping, so the coda leaves its state alone.
             ending = replace(
                 ending, hidden=state.coda_output, rows=ending.rows._replace(hidden_row=ending.rows.tick_row)

@@ -65,14 +65,14 @@ class Pass:
     def finish(self) -> None:
         spec = self._spec
         if spec.outer is not None:
-            x = self._run(Stage.CODA, spec.outer.coda, rms(self.states, spec.norm, self._eps), self.rows())
+            x = self._run(Stage.CODA, spec.outer.coda, rms(self.states, spec.coda_input_norm, self._eps), self.rows())
             self.states = rms(x, spec.norm, self._eps)
 
     def read_out(self, states: Tensor, positions: Ints) -> Tensor:
         """After `finish`: what the coda makes of these positions' earlier states, each beside the others' final KV."""
         spec, everyone_exited = self._spec, torch.ones(len(positions), dtype=torch.bool, device=states.device)
         assert spec.outer is not None
-        rows, x = self.rows(positions, everyone_exited), rms(states, spec.norm, self._eps)
+        rows, x = self.rows(positions, everyone_exited), rms(states, spec.coda_input_norm, self._eps)
         for attention, blocks in layers_of(spec.outer.coda):
             kv = self._kv[Stage.CODA, attention.layer]
             x, _ = checkpoint(run_layer, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)

@@ -150,12 +150,15 @@ def test_the_first_state_follows_the_engines_seed_and_prefix_hits_stay_valid(mak
         assert other.outputs[0].token_logprobs != pytest.approx(cold.outputs[0].token_logprobs, abs=1e-3)
 
 
-def test_the_first_state_is_a_normal_cut_at_three_deviations(make_llm, device):
-    engine = make_llm(HUGINN, device, async_scheduling=False, max_num_batched_tokens=250).engine
+@pytest.mark.parametrize(
+    ("overrides", "spread"), [({}, 0.4**0.5), ({"init_values": {"std": 0.01, "embed_scale": 2}, "init_scale": 3}, 0.06)]
+)
+def test_the_first_state_is_a_normal_cut_at_three_deviations(make_llm, device, overrides, spread):
+    engine = make_llm(HUGINN, device, async_scheduling=False, max_num_batched_tokens=250, hf_overrides=overrides).engine
     engine.add_request("a", [5] * 250, greedy())
     engine.step()
     state = engine.worker.runner.state
-    noise = state.hidden[state.rows.hidden_row[:250], :WIDTH] / 0.4**0.5
+    noise = state.hidden[state.rows.hidden_row[:250], :WIDTH] / spread
     assert 2.9 < noise.abs().max() <= 3.001
     assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.9866), abs=0.02)
     assert abs(float((noise[1:] * noise[:-1]).mean())) < 0.03

@@ -1,0 +1,105 @@
+"""A prelude, a core that is given the prelude's output in every loop, and a coda, under Huginn's names.
+
+Huginn's makers call this frame Raven. A family fills it with layers.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from loopserve.checkpoint.config import (
+    MAX_LAYERS,
+    MAX_LOOPS,
+    MAX_WIDTH,
+    Neutral,
+    attention_heads,
+    check,
+    factor,
+    flag,
+    number,
+    refuse_unsupported,
+    size,
+)
+from loopserve.config import ModelShape
+from loopserve.layers.block import Block, Stack
+from loopserve.layers.linear import Linear
+from loopserve.layers.rope import Rope
+from loopserve.layers.weights import WeightMap
+from loopserve.models.base import Model
+from loopserve.models.loop_spec import LoopSpec, OuterStages
+from loopserve.plan import ExitRule
+
+LOOP_LIMIT = 64
+
+_NEUTRAL: Neutral = {
+    "bias": (False,),
+    "block_class_name": ("SandwichBlock",),
+    "injection_type": ("linear",),
+    "mlp_class_name": ("GatedMLP",),
+    "nonlin_name": ("SiLU",),
+    "norm_class_name": ("RMSNorm_llama",),
+    "state_init": ("like-init",),
+    "test_time_noise": (0,),
+}
+
+
+class Raven(Model):
+    exit_threshold = 0.0
+    tie_option, vocab_option = "tie_embeddings", "padded_vocab_size"
+    norms_coda_input: ClassVar[bool] = True
+    rope: Rope
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        refuse_unsupported(config, _NEUTRAL)
+        width, loops = size(config, "n_embd", most=MAX_WIDTH), size(config, "mean_recurrence", 32, MAX_LOOPS)
+        heads = size(config, "n_heads" if config.get("n_heads") is not None else "num_attention_heads")
+        self._prelude_layers, core_layers, self._coda_layers = (
+            size(config, f"n_layers_in_{part}", most=MAX_LAYERS) for part in ("prelude", "recurrent_block", "coda")
+        )
+        self.shape = ModelShape(
+            vocab_size=size(config, "padded_vocab_size", config.get("vocab_size")),
+            hidden_size=width,
+            intermediate_size=size(config, "intermediate_size"),
+            num_layers=core_layers,
+            outer_layers=self._prelude_layers + self._coda_layers,
+            max_positions=size(config, "block_size", 4096),
+            num_loops=loops,
+            extra_loops=max(0, LOOP_LIMIT - loops),
+            **attention_heads(config, heads, width // heads),  # type: ignore[arg-type]
+        )
+        if not isinstance(initial := config.get("init_values") or {}, Mapping):
+            raise check.refuse("init_values in config.json", "an object", initial)
+        self._embedding_scale = factor(initial, "embed_scale", width**0.5)
+        spread = number(initial, "std", (2 / 5 / width) ** 0.5, 1e6) * self._embedding_scale
+        self._spread = spread * number(config, "init_scale", 1.0, 1e6)
+        self.eps, self._tied = number(config, "norm_eps", 1e-6), flag(config, "tie_embeddings", True)
+        self.aliases = {"lm_head.weight": "transformer.wte.weight"} if self._tied else {}
+
+    def build(self, weights: WeightMap) -> LoopSpec:
+        vocab, width = self.shape.vocab_size, self.shape.hidden_size
+        embedding = weights.tensor("transformer.wte.weight", vocab, width)
+        return LoopSpec(
+            shape=self.shape,
+            embedding=embedding,
+            embedding_scale=self._embedding_scale,
+            frequencies=self.rope.frequencies(self.shape.head_dim),
+            core=self._stack(weights, "core_block", self.shape.num_layers),
+            outer=OuterStages(
+                prelude=self._stack(weights, "prelude", self._prelude_layers),
+                adapter=Linear.plain(weights, "transformer.adapter.weight", width, 2 * width),
+                coda=self._stack(weights, "coda", self._coda_layers, first_layer=self._prelude_layers),
+                first_state_spread=self._spread,
+                norms_coda_input=self.norms_coda_input,
+            ),
+            norm=weights.tensor("transformer.ln_f.weight", width),
+            head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", vocab, width),
+            exit_rule=ExitRule.STATE_CHANGE,
+        )
+
+    def _stack(self, weights: WeightMap, name: str, layers: int, first_layer: int = 0) -> Stack:
+        each = (self._layer(weights, f"transformer.{name}.{at}.", first_layer + at) for at in range(layers))
+        return Stack([block for blocks in each for block in blocks], self.eps)
+
+    @abstractmethod
+    def _layer(self, weights: WeightMap, prefix: str, layer: int) -> list[Block]:
+        """The blocks of the layer whose tensors' names start with `prefix`. `layer` is its index within a record."""
