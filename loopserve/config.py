@@ -15,6 +15,8 @@ from loopserve.settings import check_settings, setting
 if TYPE_CHECKING:
     import torch
 
+MAMBA_CHUNK = 16  # positions from one stored state to the next
+MIN_SLIDING_MARGIN = 64
 DTYPES = {
     "float32": "float32",
     "float": "float32",
@@ -233,7 +235,7 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MambaShape:
-    """The Mamba-2 layers of a model. Their state belongs to a slot, in float32, and is overwritten at each position."""
+    """The Mamba-2 layers of a model. Their state belongs to a slot, in float32, and is overwritten as it goes on."""
 
     layers: int = 0
     heads: int = 0
@@ -251,13 +253,40 @@ class MambaShape:
         return self.inner_size + 2 * self.groups * self.state_size
 
     @property
+    def input_size(self) -> int:
+        """What a position gives the recurrence: the convolved channels, and a time step per head."""
+        return self.convolved_size + self.heads
+
+    @property
     def projected_size(self) -> int:
-        """The gate, the convolved channels, and a time step per head."""
-        return self.inner_size + self.convolved_size + self.heads
+        """The gate comes first."""
+        return self.inner_size + self.input_size
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.layers * (self.taps * self.convolved_size + self.inner_size * self.state_size)
 
     @property
     def slot_bytes(self) -> int:
-        return 4 * self.layers * (self.taps * self.convolved_size + self.inner_size * self.state_size)
+        return self.state_bytes + 4 * self.layers * MAMBA_CHUNK * self.input_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingShape:
+    """The layers with a sliding window. A record is cut into equal pages, so that theirs can be freed on their own."""
+
+    window: int = 0
+    """The positions that a query sees, its own included."""
+    layers: int = 0
+    """Of `ModelShape.num_layers`, as the next is of `ModelShape.outer_layers`."""
+    outer_layers: int = 0
+    full_pages: int = 1
+    """A record's pages for the layers without a window. They come first."""
+    sliding_pages: int = 0
+
+    @property
+    def pages(self) -> int:
+        return self.full_pages + self.sliding_pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,6 +306,13 @@ class ModelShape:
     extra_loops: int = 0
     """How many more than `num_loops` a request may ask for."""
     mamba: MambaShape = MambaShape()
+    sliding: SlidingShape = SlidingShape()
+    gates_attention: bool = False
+    """Whether each channel of attention's output is multiplied by the sigmoid of a projection like Q."""
+    has_inner_state: bool = False
+    """Whether a loop carries a second state, for an inner loop."""
+    prefix_lm: bool = False
+    """Whether a prompt's positions attend to the whole prompt. Generated positions are causal all the same."""
 
     @property
     def query_size(self) -> int:
@@ -287,8 +323,13 @@ class ModelShape:
         return self.num_kv_heads * self.head_dim
 
     @property
+    def gate_size(self) -> int:
+        return self.query_size * self.gates_attention
+
+    @property
     def qkv_sizes(self) -> tuple[int, int, int]:
-        return self.query_size, self.key_size, self.key_size
+        """Attention's gate follows Q, and counts with it."""
+        return self.query_size + self.gate_size, self.key_size, self.key_size
 
     @property
     def loop_limit(self) -> int:
@@ -323,6 +364,11 @@ class Capacity:
     """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
     kept_logits: int = 0
     """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
+    prelude: int = 0
+    sliding_window: int = 0
+    full_pages: int = 1
+    sliding_pages: int = 0
+    """With a window, `records` counts whole ones. A record that has given up its sliding pages takes less room."""
 
     @property
     def decode_positions(self) -> int:
@@ -343,17 +389,43 @@ class Capacity:
 
     @property
     def records_per_row(self) -> int:
-        """The most records that one decode row takes in one tick."""
-        return self.loops if self.copies_kv else 1
+        """The most records that one decode row takes in one tick. It runs a prelude together with its first loop."""
+        return self.loops if self.copies_kv else 1 + self.prelude
 
     @property
     def spare_records(self) -> int:
-        """The copy layout must offer a row a whole token's records in every tick, even in the middle of a token."""
-        return self.records_per_row if self.copies_kv else 0
+        """A row is offered `records_per_row` in every tick, even in the middle of a token."""
+        return self.records_per_row if self.copies_kv or self.prelude else 0
 
-    def tokens_in_pool(self, loops: int) -> int:
-        """The longest prompt plus output that is sure to fit on its own. The last token has no KV."""
-        return (self.records - self.spare_records) // loops + 1
+    @property
+    def pages_per_record(self) -> int:
+        return self.full_pages + self.sliding_pages
+
+    @property
+    def sliding_margin(self) -> int:
+        """The most positions beyond the window whose sliding pages a sequence holds, apart from a cached prompt."""
+        return min(self.prefill_rows, max(self.sliding_window, MIN_SLIDING_MARGIN))
+
+    @property
+    def record_ids(self) -> int:
+        """The most records in use at once. A sequence that has trimmed ones has a window of whole ones too."""
+        if not self.sliding_window:
+            return self.records
+        sequences = min(self.slots, self.records // max(self.sliding_window - 1, 1))
+        most = self.records + sequences * self.positions * self.loops
+        return min(most, self.records * self.pages_per_record // self.full_pages) if self.full_pages else most
+
+    def tokens_in_pool(self, loops: int, cached: int = 0) -> int:
+        """The longest prompt plus output that is sure to fit on its own. The last token has no KV.
+
+        The first `cached` positions keep their sliding pages.
+        """
+        room, whole = self.records - self.spare_records, cached + self.sliding_window + self.sliding_margin
+        if not self.sliding_window or room < whole * loops:
+            return room // loops + 1
+        if not self.full_pages:
+            return max(self.positions, room // loops + 1)
+        return whole + (room - whole * loops) * self.pages_per_record // (loops * self.full_pages) + 1
 
     @property
     def upload_positions(self) -> int:

@@ -55,6 +55,8 @@ class SequenceGroup:
     """1 if the model has a prelude and a coda."""
     has_slot_state: bool = False
     """Whether the model carries state from each position to the next, as Mamba layers do."""
+    prefix_lm: bool = False
+    """Whether the prompt, up to any open turn, attends both ways."""
     stop_tokens: frozenset[int]
     trace: Ints
     """The loops to run at each position that decodes, in place of the exit rule."""
@@ -72,6 +74,11 @@ class SequenceGroup:
     @property
     def reports_loops(self) -> bool:
         return self.params.loop_logprobs is not None or self.params.loop_hidden_states
+
+    @property
+    def bidirectional(self) -> Ints:
+        """The tokens that attend to each other. They run in the same ticks, and share KV only with their equals."""
+        return self.prompt[: (len(self.prompt) - self.open_turn) * self.prefix_lm]
 
     @property
     def kept_logits(self) -> int:
@@ -101,6 +108,17 @@ class NewSequence(NamedTuple):
     """[position, loop] -> record, for the positions that prefill computes or the prefix cache holds."""
     kept_rows: Ints = NO_RECORDS
     """Its rows of the kept logits."""
+
+
+class NewPages(NamedTuple):
+    """In a model with a sliding window, where the K and V of new records go."""
+
+    records: Ints
+    pages: Ints
+    """[record, page within it]."""
+
+
+NO_PAGES = NewPages(NO_RECORDS, NO_RECORDS.reshape(0, 0))
 
 
 class PrefillRows(NamedTuple):
@@ -139,6 +157,7 @@ class Plan:
     new_records: Ints
     """[decode row, records per row]: the free records that each row may take."""
     prefill: PrefillRows
+    new_pages: NewPages = NO_PAGES
     width: int = 1
     """The size of the draft windows in this tick. The device rejects any positions beyond it."""
     overlaps: int = 0

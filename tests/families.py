@@ -35,7 +35,19 @@ GRANITE = SIZES | {
     "residual_multiplier": 0.7,
     "logits_scaling": 0.8,
 }
+SLIDING, FULL = "sliding_attention", "full_attention"
+DORY = SIZES | {
+    "num_hidden_layers": 5,
+    "n_input_layers": 1,
+    "n_output_layers": 1,
+    "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+    "sliding_window": 12,
+    "ngpt_alpha_init": 0.4,
+}
+HRM_TEXT = SIZES | {"num_hidden_layers": 1, "L_cycles": 2, "embedding_scale": 7.0}
 CONFIGS = {
+    "dory": DORY | {"model_type": "dory"},
+    "hrm_text": HRM_TEXT | {"model_type": "hrm_text"},
     "qwen2": SIZES | {"model_type": "qwen2"},
     "qwen3": SIZES | {"model_type": "qwen3"},
     "nanbeige": SIZES | {"model_type": "nanbeige", "num_loops": 2},

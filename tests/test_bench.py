@@ -112,6 +112,15 @@ def test_huginns_floor_reads_prelude_coda_and_head_once_per_token():
     assert floor_of(HUGINN_0125, requests) == pytest.approx(read / 3e12 + flops / 7e14)
 
 
+def test_dorys_floor_counts_only_the_windows():
+    """At two loops, 14 of a position's 56 layers see all of it."""
+    requests = [([0] * 3000, SamplingParams(max_tokens=2, exit_trace=[2, 2]))]
+    layer, head = 2560 * (3 * 4096 + 2 * 1024 + 3 * 7168), 131072 * 2560
+    read = (56 * layer + head) / 4 * 2 + (14 * 3001 + 42 * 1024) * 4096
+    flops = 2 * 3000 * 56 * layer + 4 * 4096 * (14 * 3000**2 / 2 + 42 * (1024**2 / 2 + 1976 * 1024))
+    assert floor_of(SHAPES["dory-4b"], requests) == pytest.approx(read / 3e12 + flops / 7e14)
+
+
 @pytest.mark.parametrize(
     ("name", "billions"),
     [

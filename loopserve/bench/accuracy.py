@@ -18,12 +18,19 @@ _FLOAT32 = {"dtype": "float32", **Formats()._asdict()}
 
 
 def log_probabilities(options: Mapping[str, Any], texts: Sequence[Sequence[int]]) -> Tensor:
-    """[position, token], for the positions of all texts in turn. They are scored as prompts, so at full depth."""
+    """[position, token], for the positions of all texts in turn. They are scored as prompts, so at full depth.
+
+    A prompt that attends both ways cannot be, so there all but the first token is a completion.
+    """
     found = []
     with LLM(**{**options, **_ONE_AT_A_TIME, "max_model_len": max(map(len, texts)) + 1}) as llm:
         engine, state = llm.engine, llm.engine.worker.runner.state
         for text in texts:
-            engine.add_request("text", list(text), SamplingParams(max_tokens=1, prompt_logprobs=0))
+            if engine.info.shape.prefix_lm:
+                scored = {"prompt_token_ids": text[:1], "completion": text[1:]}
+                engine.add_request("text", scored, SamplingParams())
+            else:
+                engine.add_request("text", list(text), SamplingParams(max_tokens=1, prompt_logprobs=0))
             while engine.has_unfinished_requests():
                 engine.step()
                 found.append(state.logits[: int(state.report.logit_rows)].log_softmax(1).cpu())

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any, Protocol, cast
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from loopserve.bench import standin, timing
 from loopserve.bench.floor import floor_seconds
@@ -90,11 +91,11 @@ def transformers(setup: Setup) -> Iterator[Row]:
     if find_spec("transformers") is None:
         raise ConfigError("this suite needs transformers: pip install transformers")
     model = setup.outline()
-    if type(model) is Ouro:
+    if type(model) is Ouro and not model.shape.sliding.window:
         _require_plain_formats(setup)
         return _against_stock_ouro(setup)
     if model.shape.num_loops > 1:
-        raise ConfigError("of the looped models, transformers can run only Ouro without the checkpoint's own code")
+        raise ConfigError("of the looped models, this suite runs only Ouro. The families suite has Dory and HRM-Text")
     if setup.options.get("load_format") == "dummy":
         raise ConfigError("this suite needs a checkpoint, such as --model HuggingFaceTB/SmolLM2-135M-Instruct")
     return _against_checkpoint(setup)
@@ -126,6 +127,14 @@ def _against_stock_ouro(setup: Setup) -> Iterator[Row]:
             }
 
 
+def generate_rate(model: Any, prompts: torch.Tensor, tokens: int, **inputs: torch.Tensor) -> float:
+    """Tokens per second of transformers' greedy `generate`. cuDNN's attention would plan anew for every length."""
+    start, settings = time.perf_counter(), {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **settings, **inputs).tolist()
+    return len(prompts) * tokens / (time.perf_counter() - start)
+
+
 def _against_checkpoint(setup: Setup) -> Iterator[Row]:
     """A one-loop checkpoint with its real weights, against transformers' `generate`."""
     from transformers import AutoModelForCausalLM
@@ -135,22 +144,13 @@ def _against_checkpoint(setup: Setup) -> Iterator[Row]:
     other: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=engine.dtype, use_safetensors=True)
     other.to(engine.device)
 
-    def their_rate(prompts: torch.Tensor, tokens: int) -> float:
-        start = time.perf_counter()
-        other.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            do_sample=False,
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            pad_token_id=0,
-        ).tolist()
-        return len(prompts) * tokens / (time.perf_counter() - start)
-
     for batch in (1, 16):
         requests = Workload("batch", PROMPT, OUTPUT, batch, waves=1).requests(shape_of(engine))
         prompts = torch.tensor([prompt for prompt, _ in requests], device=engine.device)
-        their_rate(prompts, 2)
-        pairs = [(timing.run(engine, requests, batch).rate, their_rate(prompts, OUTPUT)) for _ in range(setup.repeats)]
+        generate_rate(other, prompts, 2)
+        pairs = [
+            (timing.run(engine, requests, batch).rate, generate_rate(other, prompts, OUTPUT))
+            for _ in range(setup.repeats)
+        ]
         ours, theirs = map(median, zip(*pairs, strict=True))
         yield {"batch": batch, "tokens_per_s": ours, "transformers_tokens_per_s": theirs, "speed_up": ours / theirs}

@@ -32,12 +32,14 @@ def floor_seconds(
     there is no coda to wait for, every tick reads the head.
 
     Prompt positions that several requests share are prefilled once. A tick reads them once for each depth that those
-    requests are at, taking the requests of a batch to start decoding in the same tick.
+    requests are at, taking the requests of a batch to start decoding in the same tick. A layer with a sliding window
+    counts only the positions within it.
     """
     shape, stages = spec.shape, (spec.loop_linears, spec.outer_linears, [spec.head])
     core, outer, head = (sum(linear.nbytes for linear in stage) for stage in stages)
     core_elements, outer_elements, _ = (sum(linear.elements for linear in stage) for stage in stages)
-    layer_bytes = kv_cache.record_bytes / max(shape.num_layers, shape.outer_layers, 1)
+    sliding = shape.sliding
+    full = shape.max_positions, shape.num_layers - sliding.layers, shape.outer_layers - sliding.outer_layers
     prompts = [prompt for prompt, _ in requests]
     traces = [np.array(params.exit_trace)[1:] for _, params in requests]  # the first token comes from the prefill
 
@@ -45,17 +47,40 @@ def floor_seconds(
     for loops in traces:
         heads = loops.sum() if len(set(loops)) > 1 and not outer else len(loops)
         moved += (loops.sum() * core + len(loops) * outer + heads * head) / running
-        moved += (loops * shape.num_layers + shape.outer_layers) @ (1 + np.arange(len(loops))) * layer_bytes
-        moved += len(loops) * 2 * shape.mamba.slot_bytes
+        moved += len(loops) * 2 * shape.mamba.state_bytes
+    kinds = [_Layers(*full), _Layers(sliding.window, sliding.layers, sliding.outer_layers)]
     for first in range(0, len(requests), running):
-        for start, end, sharers in _segments(prompts, range(len(requests))[first : first + running]):
-            group = [traces[index] for index in sharers]
-            reads = _depths_present(group) * shape.num_layers + max(map(len, group)) * shape.outer_layers
-            moved += reads * (end - start) * layer_bytes
-    for start, end, _ in _segments(prompts, range(len(requests))):
-        attention = (shape.num_loops * shape.num_layers + shape.outer_layers) * shape.query_size * (start + end)
-        flops += 2 * (shape.num_loops * core_elements + outer_elements + attention) * (end - start)
+        batch = slice(first, first + running)
+        moved += (
+            sum(_reads(kind, prompts[batch], traces[batch]) for kind in kinds if kind.window) * kv_cache.layer_bytes
+        )
+    for start, end, sharers in _segments(prompts, range(len(requests))):
+        flops += 2 * (shape.num_loops * core_elements + outer_elements) * (end - start)
+        seen = np.full(end - start, len(prompts[sharers[0]])) if shape.prefix_lm else np.arange(start, end) + 0.5
+        for window, in_loop, once in kinds:
+            flops += 4 * (shape.num_loops * in_loop + once) * shape.query_size * np.minimum(seen, window).sum()
     return float(moved / ceilings.bytes_per_second + flops / ceilings.flops_per_second)
+
+
+class _Layers(NamedTuple):
+    """The attention layers that have one window: how many are in a loop, and how many run once."""
+
+    window: int
+    in_loop: int
+    once: int
+
+
+def _reads(layers: _Layers, prompts: Sequence[list[int]], traces: Sequence[NDArray[np.int_]]) -> float:
+    """How often a batch reads a position's KV in one of these layers while it decodes."""
+    (window, in_loop, once), reads = layers, 0.0
+    for loops in traces:
+        reads += int((loops * in_loop + once) @ np.minimum(1 + np.arange(len(loops)), window))
+    for start, end, sharers in _segments(prompts, range(len(prompts))):
+        group = [traces[index] for index in sharers]
+        if steps := max(map(len, group)):
+            reached = min(len(prompts[index]) for index in sharers) + 1 + np.arange(steps) - window
+            reads += (_depths_present(group) * in_loop + steps * once) * (end - reached.clip(start, end)).mean()
+    return reads
 
 
 def _segments(

@@ -66,9 +66,21 @@ GRANITE_H_350M = _decoder("granitemoehybrid", 100352, 768, 2048, 32, 12, 4) | {
     "attention_multiplier": 1 / 64,
 }
 
+DORY_4B = _decoder("dory", 131072, 2560, 7168, 36, 16, 4) | {
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": False,
+}
+HRM_TEXT_1B = _decoder("hrm_text", 65536, 1536, 4096, 16, 12, 12) | {
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+
 SHAPES = {
     "ouro-1.4b": OURO_1_4B,
     "ouro-small": OURO_SMALL,
+    "dory-4b": DORY_4B,
+    "hrm-text-1b": HRM_TEXT_1B,
     "huginn-0125": HUGINN_0125,
     "nanbeige-4.2-3b": _decoder("nanbeige", 166144, 3072, 10752, 22, 48, 8) | {"head_dim": 128, "num_loops": 2},
     "llama-3.2-1b": _decoder("llama", 128256, 2048, 8192, 16, 32, 8),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,8 +31,8 @@ a sequence's keys among multiprocessors, unless queries are grouped. It does whe
 
 
 def require_supported(model: Model) -> None:
-    if type(model) not in (Ouro, Llama):
-        raise ConfigError("the stand-in runs only Ouro and Llama")
+    if type(model) not in (Ouro, Llama) or model.shape.sliding.window:
+        raise ConfigError("the stand-in runs only Ouro and Llama, without a sliding window")
 
 
 def _has_flash(model: LoopSpec) -> bool:
@@ -117,7 +118,7 @@ class StandIn:
         following_norms = [*(block.norm for block in blocks[1:]), model.norm]
         state = functional.embedding(tokens, model.embedding)
         for loop_kv in self._kv:
-            normed = standin_glue.rms(state, blocks[0].norm, model.core.eps)
+            normed = standin_glue.rms(state, cast(Tensor, blocks[0].norm), model.core.eps)
             for (_, branch, residual), norm in zip(blocks, following_norms, strict=True):
                 inner = _apply(branch.input, normed)
                 if isinstance(branch, Attention):

@@ -16,6 +16,7 @@ from loopserve.bench import (
     beside_vllm,
     comparisons,
     constraints,
+    families,
     host,
     idle,
     serving,
@@ -40,7 +41,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "constraints": constraints.constraints,
     "idle": idle.idle,
     "speculation": speculation.speculation,
-    "families": throughput.families,
+    "families": families.families,
     "sharing": comparisons.sharing,
     "layouts": comparisons.layouts,
     "routes": comparisons.routes,
@@ -71,6 +72,7 @@ _SHARES_OF_FLOOR: dict[object, float] = {
     ("long", 64): 0.83,
     ("context", 1): 0.70,
 }
+_FAMILY_SHARES: dict[object, float] = {"dory-4b": 0.70, "hrm-text-1b": 0.70, "granite-4.0-h-350m": 0.60}
 _INT8_SPEED_UPS: dict[object, float] = {("reasoning", 128, "int8 KV"): 1.45, ("short", 1, "int8 weights"): 1.25}
 _TIMES_VLLM_BEST: dict[object, float] = {("fewshot", 256, "full depth"): 1.4, ("long", 64, "full depth, int8 KV"): 1.25}
 
@@ -146,6 +148,8 @@ def _with_target(suite: str, row: Row) -> Row:
             share = _SHARES_OF_FLOOR.get((row["workload"], row["concurrency"]))
             rate = 11000.0 if row["workload"] == "fewshot" else None
             return _insert(_insert(row, "share_of_floor", "share_at_least", share), "tokens_per_s", "at_least", rate)
+        case "families":
+            return _insert(row, "share_of_floor", "share_at_least", _FAMILY_SHARES.get(row["shape"]))
         case "sharing":
             return _insert(row, "speed_up", "at_least", 1.15 if row["enable_prefix_caching"] == "True" else None)
         case "int8":

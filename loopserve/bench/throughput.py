@@ -1,9 +1,7 @@
 """Tokens per second and latency, beside the floor."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from loopserve.bench import timing
 from loopserve.bench.floor import floor_seconds
-from loopserve.bench.setup import Row, Setup, random_model, shape_of
+from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import Workload
 from loopserve.engine import Engine
 
@@ -24,7 +22,7 @@ _READOUTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
+def throughput_row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
     run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
     floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.running, setup.ceilings)
@@ -44,7 +42,7 @@ def _row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Tim
 
 def throughput(setup: Setup) -> Iterator[Row]:
     for workload in filter(setup.selected, setup.preset.throughput):
-        yield _row(setup, setup.engine(), workload, setup.runs(workload))
+        yield throughput_row(setup, setup.engine(), workload, setup.runs(workload))
 
 
 def sampling(setup: Setup) -> Iterator[Row]:
@@ -83,14 +81,3 @@ def readout(setup: Setup) -> Iterator[Row]:
                 "tokens_per_s": median(own),
                 "share_of_rate": median(own) / median(rates["nothing"]),
             }
-
-
-def families(setup: Setup) -> Iterator[Row]:
-    """Other families at their real shapes, with random weights."""
-    for shape, workloads in setup.preset.families.items():
-        if workloads := list(filter(setup.selected, workloads)):
-            with tempfile.TemporaryDirectory() as folder, setup.load(**random_model(shape, Path(folder))) as llm:
-                for workload in workloads:
-                    requests = workload.requests(shape_of(llm.engine))
-                    runs = [timing.run(llm.engine, requests, workload.running) for _ in range(setup.repeats)]
-                    yield {"shape": shape, **_row(setup, llm.engine, workload, runs)}

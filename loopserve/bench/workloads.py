@@ -89,6 +89,7 @@ class Preset:
 CAPPED_SHARE = 0.4
 
 _SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
+_CONTEXT = Workload("context", 16384, 256, 1, waves=1)
 _SMALL_SHORT, _SMALL_LONG = Workload("short", 16, 16, 1), Workload("long", 96, 16, 4)
 _FULL, _SMALL_FULL = (
     Workload("full depth", 128, 128, 32, mix=FULL_DEPTH),
@@ -102,11 +103,13 @@ PRESETS = {
             *_SHORT.at(1, 16, 32, 64, 128),
             *_LONG.at(32, 64),
             Workload("rollout", 512, 256, 16, waves=1, n=8),
-            Workload("context", 16384, 256, 1, waves=1),
+            _CONTEXT,
             Workload("fewshot", 1024 + 64, 128, 256, waves=1, shared=1024),
             Workload("reasoning", 128, 512, 128, waves=1, longest_output=2560),
         ],
         families={
+            "dory-4b": [*_FULL.at(1, 32), replace(_CONTEXT, mix=FULL_DEPTH)],
+            "hrm-text-1b": _FULL.at(1, 32),
             "huginn-0125": [_FULL, replace(_FULL, name="1 to 32 loops", waves=1, mix=(1 / 32,) * 32)],
             **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},
             "granite-4.0-h-350m": [_FULL],

@@ -10,11 +10,11 @@ from loopserve.worker.worker import Worker
 
 
 class Auditor:
-    """Remembers a fingerprint of each written record from one audit to the next."""
+    """Remembers a fingerprint of each written page from one audit to the next."""
 
     def __init__(self, worker: Worker, scheduler: Scheduler) -> None:
         self._worker, self._scheduler = worker, scheduler
-        self._records = self._generations = self._prints = NO_RECORDS
+        self._pages = self._generations = self._prints = NO_RECORDS
 
     def check(self) -> None:
         """Raises AssertionError. Queued ticks are waited for and left unread, so the schedule does not change."""
@@ -39,15 +39,16 @@ class Auditor:
             )
 
     def _check_contents(self) -> None:
-        records = written_records(self._scheduler)
-        generations, prints = self._scheduler.kv.pool.generations[records], self._fingerprints(records)
-        both, now, before = np.intersect1d(records, self._records, assume_unique=True, return_indices=True)
+        pool = self._scheduler.kv.pool
+        pages = pool.pages_of(written_records(self._scheduler))
+        generations, prints = pool.pages.generations[pages], self._fingerprints(pages)
+        both, now, before = np.intersect1d(pages, self._pages, assume_unique=True, return_indices=True)
         changed = both[(generations[now] == self._generations[before]) & (prints[now] != self._prints[before])]
         require(not changed.size, f"written records have changed: {changed[:8].tolist()}")
-        self._records, self._generations, self._prints = records, generations, prints
+        self._pages, self._generations, self._prints = pages, generations, prints
 
-    def _fingerprints(self, records: Ints) -> Ints:
-        words = self._worker.kv_cache.records(self._worker.regions.kv.data)
+    def _fingerprints(self, pages: Ints) -> Ints:
+        words = self._worker.kv_cache.pages(self._worker.regions.kv.data)
         odd = 2 * torch.arange(words.shape[1], dtype=torch.int32, device=words.device) + 1
-        batches = torch.from_numpy(records).to(words.device).split(max(1, 2**23 // words.shape[1]))
+        batches = torch.from_numpy(pages).to(words.device).split(max(1, 2**23 // words.shape[1]))
         return np.array(torch.cat([(words[ids] * odd).sum(1, dtype=torch.int32) for ids in batches]).tolist(), np.int32)

@@ -313,6 +313,8 @@ def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:
         return PipelineScheduler(worker.capacity, caching, config.pipeline_parallel_size)
     spec, platform = worker.spec, worker.platform
     weights = sum(linear.nbytes for linear in spec.loop_linears)
-    launches = (spec.shape.num_layers + 4) * platform.launch_cost  # the rest of a tick counts as four layers
-    costs = Costs(weights + launches, spec.head.nbytes, weights * platform.row_cost, worker.kv_cache.record_bytes)
+    once = spec.head.nbytes + sum(linear.nbytes for linear in spec.outer_linears)
+    layers = spec.shape.num_layers + spec.shape.outer_layers + 4  # the rest of a tick counts as four
+    tick = weights + layers * platform.launch_cost
+    costs = Costs(tick, once, weights * platform.row_cost, worker.kv_cache.record_bytes)
     return Scheduler(worker.capacity, caching, costs)

@@ -15,7 +15,7 @@ from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
 from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
-from loopserve.plan import NO_RECORDS, SequenceGroup
+from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler, Thinking, thinking_after
 from loopserve.text.tools import ToolUse
@@ -105,6 +105,8 @@ class InputProcessor:
                 "structured_outputs cannot carry on a turn, because its grammar would start again in the middle of it. "
                 "End the prompt with a given token, whose entry of prompt_exit_depths is 0"
             )
+        if self._model.shape.prefix_lm:
+            self._check_bidirectional(len(tokens) - open_turn, depths, params)
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         self._resolve(params)
         stop_tokens = self._stop_tokens(params, chat="messages" in fields)
@@ -121,6 +123,7 @@ class InputProcessor:
             max_loops=max_loops + prelude,
             prelude=prelude,
             has_slot_state=not self._model.shape.shares_prefixes,
+            prefix_lm=self._model.shape.prefix_lm,
             stop_tokens=stop_tokens,
             trace=loop_settings.trace(params, max_loops, max_tokens, open_turn > 0) + prelude,
             exit_rule=loop_settings.resolve_exit_rule(params, self._model),
@@ -141,6 +144,25 @@ class InputProcessor:
         if isinstance(group, ConstrainedGroup) and self._compiler and group.params.structured_outputs:
             grammar = self._compiler.compile(group.params.structured_outputs, group.thinking)
         return Request(request_id, text, tokens, group, self._tokenizer, grammar)
+
+    def _check_bidirectional(self, length: int, depths: Ints | None, params: SamplingParams) -> None:
+        """`length` leaves out a turn that is carried on."""
+        reason = "this model's prompt attends both ways"
+        if params.prompt_logprobs is not None:
+            raise InvalidRequestError(
+                f"prompt_logprobs is not possible, because {reason}, so each position would see the token that it "
+                "is to predict. Score the text as a completion instead"
+            )
+        if depths is not None and depths[:length].any():
+            raise InvalidRequestError(
+                f"prompt_exit_depths cannot mark a turn that given tokens follow, because {reason}, so the turn's KV "
+                "cannot be kept. Leave it out, and all the tokens are one new prompt"
+            )
+        if length > self._capacity.prefill_rows:
+            raise InvalidRequestError(
+                f"the prompt has {length} tokens and must fit one tick, because {reason}: "
+                f"raise max_num_batched_tokens from {self._capacity.prefill_rows}"
+            )
 
     def _thinking(self, fields: Mapping[str, Any], tokens: list[int]) -> Thinking:
         tokenizer = self._needs_tokenizer("structured_outputs")
@@ -239,7 +261,11 @@ class InputProcessor:
     def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
         """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
         fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_loops))
-        count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
+        if params.max_tokens is None:  # it leaves room for the prompt's sliding pages, which the prefix cache needs
+            cached = min(fits, self._capacity.tokens_in_pool(max_loops, cached=length))
+            count = max(1, (cached if cached > length else fits) - length)
+        else:
+            count = min(params.max_tokens, self._context - length)
         if length + count > fits:
             raise InvalidRequestError(
                 f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "

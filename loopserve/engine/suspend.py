@@ -84,7 +84,7 @@ class SuspendManager:
     def _in_use(self, cached_records: int) -> InUse:
         scheduler = self._scheduler
         return InUse(
-            records=scheduler.kv.records_to_offload(cached_records).tolist(),
+            pages=scheduler.kv.pages_to_offload(cached_records).tolist(),
             lengths=[
                 (running.slot, len(sequence.group.prompt) + sequence.group.max_tokens)
                 for sequence, running in scheduler.running.items()

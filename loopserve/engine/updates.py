@@ -24,8 +24,8 @@ from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.jsonfile import read_json
 from loopserve.layers.loader import some
-from loopserve.models.loading import open_checkpoint
-from loopserve.models.names import TensorNames
+from loopserve.models.loading import OwnNames, open_checkpoint
+from loopserve.models.names import TensorNames, divided
 
 TIED_ROWS = 256
 _PEFT_NAME = re.compile(
@@ -107,7 +107,7 @@ class Update(NamedTuple):
 class WeightUpdater:
     def __init__(self, executor: Executor, on_change: Callable[[], None]) -> None:
         self._executor, self._loader, self._on_change = executor, executor.worker.loader, on_change
-        self._names = TensorNames(self._loader.targets.keys() | executor.worker.model.aliases.keys())
+        self._names = TensorNames(executor.worker.model, self._loader.targets)
         self.version = 0
         self.unwritten: set[str] = set()
 
@@ -125,7 +125,7 @@ class WeightUpdater:
         """A folder, a module or a collection is checked whole, now. Of a stream, only the first tensor is."""
         entries = open_weights(source, self._executor.worker.config, self._executor.worker.folder)
         if isinstance(entries, TensorFiles):
-            self._loader.check_files(entries, whole=False, rename=self._names.own)
+            self._loader.check_files(OwnNames(entries, self._names, keeps_others=True), whole=False)
             if sum(1 for _ in self._each_checked(entries.read())):
                 return Update(self._renamed(entries.read()), self._renamed(entries.read()))
         elif isinstance(entries, ModuleWeights):
@@ -163,7 +163,8 @@ class WeightUpdater:
                 executor.drop_staged()
 
     def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
-        return ((self._names.own(name), tensor) for name, tensor in map(named_tensor, entries))
+        for name, tensor in map(named_tensor, entries):
+            yield from divided(tensor, self._names.own(name))
 
     def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         """Leaves out the buffers that the engine computes for itself."""

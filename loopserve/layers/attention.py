@@ -15,11 +15,13 @@ from loopserve.ops.state import DeviceState
 @dataclass(frozen=True)
 class Attention(Branch):
     layer: int
-    """Its index within a record."""
+    """Its index within a record, from `places_in_record`."""
     scale: float
     bias: Tensor | None = None
     head_norms: Tensor | None = None
     eps: float = 0.0
+    gains: Tensor | None = None
+    gain_scale: float = 1.0
 
     @staticmethod
     def build_metadata(ops: Ops, state: DeviceState) -> Any:
@@ -27,17 +29,33 @@ class Attention(Branch):
         return ops.plan_attention(state)
 
     def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
-        ops.project_qkv(state, QkvWeights(self.input.weight, self.bias, self.head_norms, self.eps), self.layer)
+        projection = QkvWeights(
+            self.input.weight, self.bias, self.head_norms, self.eps, self.gains, self.gain_scale, self.output.weight
+        )
+        ops.project_qkv(state, projection, self.layer)
         ops.attend(state, metadata, self.layer, self.scale)
         return state.attended
 
-    def key_peak(self, norm: Tensor, shape: ModelShape) -> float:
+    def key_peak(self, norm: Tensor | None, shape: ModelShape) -> float:
         """The largest channel in a head of K over its median one, as estimated from the weights."""
-        keys = slice(shape.query_size, shape.query_size + shape.key_size)
-        squares = (self.input.rows(keys.start, keys.stop) * norm).square().sum(1)
+        keys = slice(shape.qkv_sizes[0], shape.qkv_sizes[0] + shape.key_size)
+        squares = (self.input.rows(keys.start, keys.stop) * (1 if norm is None else norm)).square().sum(1)
         if self.bias is not None:
             squares += self.bias[keys].float().square()
         squares = squares.view(-1, shape.head_dim)
         if self.head_norms is not None:
             squares *= self.head_norms[1].float().square()
         return float((squares.amax(1) / squares.median(1).values.clamp_min(torch.finfo().tiny)).max().sqrt())
+
+
+@dataclass(frozen=True)
+class SlidingAttention(Attention):
+    """Sees only the model's window. It has its own RoPE table and its own list of work."""
+
+    @staticmethod
+    def build_metadata(ops: Ops, state: DeviceState) -> Any:
+        state = state.for_sliding_layers()
+        return state, Attention.build_metadata(ops, state)
+
+    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+        return super().run(ops, *metadata)

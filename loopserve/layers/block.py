@@ -34,7 +34,7 @@ class Branch(ABC):
 
 
 class Block(NamedTuple):
-    norm: Tensor
+    norm: Tensor | None
     branch: Branch
     residual: Residual = Residual()
 
@@ -45,8 +45,9 @@ Metadata: TypeAlias = dict[type[Branch], Any]
 class Stack:
     """Blocks in sequence. Before `run`, the caller fills `state.residual` and norms it by `first_norm`."""
 
-    def __init__(self, blocks: Sequence[Block], eps: float) -> None:
-        self.blocks, self.eps, self.first_norm = blocks, eps, blocks[0].norm
+    def __init__(self, blocks: Sequence[Block], eps: float, input_norm: Tensor | None = None) -> None:
+        """In a model with a prelude, `input_norm` is applied to the residual stream itself before the first block."""
+        self.blocks, self.eps, self.input_norm, self.first_norm = blocks, eps, input_norm, blocks[0].norm
         self.linears = [linear for block in blocks for linear in (block.branch.input, block.branch.output)]
         self._kinds = list(dict.fromkeys(type(block.branch) for block in blocks))
 

@@ -1,18 +1,50 @@
 """The one owner of the KV format. Apart from it and the kernels, everything treats a record as opaque bytes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from loopserve.config import ModelShape
+from loopserve.config import ModelShape, SlidingShape
+
+MOST_PADDING = 1 / 16  # of a record, for the sake of fewer and larger pages
+
+
+def with_window(shape: ModelShape, window: int, layers: int, outer_layers: int = 0) -> ModelShape:
+    """The shape with a sliding window in this many of its layers, and with the largest pages that waste little."""
+    if not (sliding := max(layers, outer_layers)):
+        return shape
+    full = max(shape.num_layers - layers, shape.outer_layers - outer_layers)
+    size = max(
+        size
+        for size in range(1, full + sliding + 1)
+        if -full % size + -sliding % size <= MOST_PADDING * (full + sliding)
+    )
+    pages = {"full_pages": -(-full // size), "sliding_pages": -(-sliding // size)}
+    return replace(shape, sliding=SlidingShape(window=window, layers=layers, outer_layers=outer_layers, **pages))
+
+
+def page_layers(shape: ModelShape) -> int:
+    own = shape.sliding
+    full = max(shape.num_layers - own.layers, shape.outer_layers - own.outer_layers)
+    kinds = (full, own.full_pages), (max(own.layers, own.outer_layers), own.sliding_pages)
+    return max(1, *(-(-layers // pages) for layers, pages in kinds if pages))
+
+
+def places_in_record(shape: ModelShape, slides: Sequence[bool]) -> list[int]:
+    """The index within a record for each of the layers that share it, given which of them have the window."""
+    places = {False: count(), True: count(shape.sliding.full_pages * page_layers(shape))}
+    return [next(places[own]) for own in slides]
 
 
 @dataclass(frozen=True)
 class KVCache:
     """A record is the K and V of one position at one loop, in all layers. A prelude and a coda share one.
 
-    Keeping a record in one piece makes it cheap to move. A layout by layer reads no faster, to within 2%.
+    The pool is made of pages. Without a sliding window a record is one page, and has that page's id. Keeping it in one
+    piece makes it cheap to move. A layout by layer reads no faster, to within 2%.
 
     In int8, a layer has each head's K and V side by side, and then a float32 scale for each of them. So the scales go
     wherever their record goes.
@@ -31,11 +63,22 @@ class KVCache:
         return 2 * self.shape.key_size * self.dtype.itemsize
 
     @property
+    def page_bytes(self) -> int:
+        return page_layers(self.shape) * self.layer_bytes
+
+    @property
     def record_bytes(self) -> int:
-        return max(self.shape.num_layers, self.shape.outer_layers, 1) * self.layer_bytes
+        return self.shape.sliding.pages * self.page_bytes
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """The fields of a `Capacity` that follow from the model."""
+        own = self.shape.sliding
+        pages = {"full_pages": own.full_pages, "sliding_pages": own.sliding_pages}
+        return {"prelude": self.shape.prelude, "sliding_window": own.window, **pages}
 
     def pool(self, memory: Tensor) -> Tensor:
-        """These bytes as the kernels see them: [record, layer, K or V, KV head, channel]."""
+        """These bytes as the kernels see them: [page, layer, K or V, KV head, channel]."""
         layers, heads, head_dim = self._layers(memory), self.shape.num_kv_heads, self.shape.head_dim
         if self.int8:
             values = layers[..., : 2 * self.shape.key_size].view(torch.int8)
@@ -43,22 +86,22 @@ class KVCache:
         return torch.unflatten(layers.view(self.dtype), 2, (2, heads, head_dim))
 
     def scales(self, memory: Tensor) -> Tensor | None:
-        """What an int8 pool's channels are multiplied by: [record, layer, K or V, KV head]."""
+        """What an int8 pool's channels are multiplied by: [page, layer, K or V, KV head]."""
         if not self.int8:
             return None
         scales = self._layers(memory)[..., self._scales_start :].view(torch.float32)
         return torch.unflatten(scales[..., : 2 * self.shape.num_kv_heads], 2, (-1, 2)).transpose(2, 3)
 
-    def records(self, memory: Tensor) -> Tensor:
-        """These bytes as [record, 32-bit word], for moving and comparing whole records."""
-        return memory.view(torch.int32).view(-1, self.record_bytes // 4)
+    def pages(self, memory: Tensor) -> Tensor:
+        """These bytes as [page, 32-bit word], for moving and comparing whole pages."""
+        return memory.view(torch.int32).view(-1, self.page_bytes // 4)
 
     @property
     def _scales_start(self) -> int:
         return _aligned(2 * self.shape.key_size)
 
     def _layers(self, memory: Tensor) -> Tensor:
-        return memory.view(-1, self.record_bytes // self.layer_bytes, self.layer_bytes)
+        return memory.view(-1, page_layers(self.shape), self.layer_bytes)
 
 
 def _aligned(size: int) -> int:

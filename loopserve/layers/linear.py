@@ -35,6 +35,8 @@ class Int8Target(Target):
 class Linear:
     weight: Matrix
     """[output, input]. In 16 bits, storing it as tiles changes the speed by less than 2%."""
+    gains: Tensor | None = None
+    """A factor for each output, in a head or in an MLP's input. It is a weight of its own, and is never quantised."""
 
     @property
     def elements(self) -> int:
@@ -61,7 +63,7 @@ class Linear:
 
     @classmethod
     def qkv(cls, weights: WeightMap, names: str, shape: ModelShape) -> Self:
-        """The Q, K and V projections as one matrix. `names` has a {} for q, k and v."""
+        """The projections of Q, any gate, K and V as one matrix. `names` has a {} for q, gate, k and v."""
         return cls._named(weights, sum(shape.qkv_sizes), shape.hidden_size, lambda rows: qkv_rows(rows, names, shape))
 
     @classmethod

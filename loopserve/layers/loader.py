@@ -2,7 +2,7 @@
 
 import reprlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -65,9 +65,9 @@ class WeightLoader:
             raise CheckpointError(f"the tensor {name!r} is {dtype}: quantised and integer weights are not supported")
         return own
 
-    def check_files(self, files: TensorFiles, *, whole: bool, rename: Callable[[str], str] = str) -> None:
+    def check_files(self, files: TensorFiles, *, whole: bool) -> None:
         found = {
-            self.resolve(rename(name), shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
+            self.resolve(name, shape, _FLOAT_CODES.get(files.dtypes[name], files.dtypes[name]))
             for name, shape in files.shapes.items()
         }
         if whole and (missing := self.targets.keys() - found):

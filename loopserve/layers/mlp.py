@@ -25,5 +25,5 @@ class GatedMlp(Branch):
         )
 
     def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
-        ops.swiglu(state, self.input.weight, self.bias)
+        ops.swiglu(state, self.input.weight, self.bias, self.input.gains)
         return state.inner

@@ -58,13 +58,15 @@ class Rope:
     """The positions that can be served, if fewer than the config states."""
 
     @classmethod
-    def read(cls, config: Mapping[str, Any], max_positions: int, head_dim: int) -> Self:
+    def read(
+        cls, config: Mapping[str, Any], max_positions: int, head_dim: int, layer_type: str = "full_attention"
+    ) -> Self:
         name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers chooses
         rope = config.get(name) or {}
         if not isinstance(rope, Mapping):
             raise check.refuse(f"{name} in config.json", "an object", rope)
-        if isinstance(rope.get("full_attention"), Mapping):  # settings by layer type
-            rope = rope["full_attention"]
+        if isinstance(rope.get(layer_type), Mapping):  # settings by layer type
+            rope = rope[layer_type]
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in _KINDS or rope.get("partial_rotary_factor", 1) != 1:
             raise CheckpointError(

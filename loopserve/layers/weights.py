@@ -51,6 +51,7 @@ class WeightMap:
         """With `int8`, `Linear` stores the layers' matrices in 8 bits."""
         self._allocate, self.dtype, self.int8 = allocate, dtype, int8
         self.targets: dict[str, Target] = {}
+        self._ones: dict[tuple[int, ...], Tensor] = {}
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory that has no name yet, for a weight that fuses several tensors."""
@@ -60,6 +61,17 @@ class WeightMap:
         """A weight that is stored as the checkpoint has it."""
         self.targets[name] = Target(shape, self.allocate(*shape, dtype=dtype), noise)
         return self.targets[name].view
+
+    def ones(self, *shape: int) -> Tensor:
+        """The weights of a norm that has none in the checkpoint."""
+        if shape not in self._ones:
+            self._ones[shape] = self.allocate(*shape).fill_(1)
+        return self._ones[shape]
+
+    def fill_constants(self) -> None:
+        """After the weights were discarded. No update would write these."""
+        for ones in self._ones.values():
+            ones.fill_(1)
 
     def map_rows(self, views: Mapping[str, Tensor], *columns: int, noise: Noise | None = None) -> None:
         """Name some rows of a fused matrix, or without `columns` of a vector. A view may have split its rows."""
@@ -76,10 +88,10 @@ def rotary_rows(rows: Tensor, head_dim: int) -> Tensor:
 
 
 def qkv_rows(fused: Tensor, names: str, shape: ModelShape) -> dict[str, Tensor]:
-    """`names` has a {} for q, k and v, whose rows `fused` stacks."""
-    q, k, v = fused.split(list(shape.qkv_sizes))
-    views = rotary_rows(q, shape.head_dim), rotary_rows(k, shape.head_dim), v
-    return dict(zip(map(names.format, "qkv"), views, strict=True))
+    """`names` has a {} for q, any gate, k and v, whose rows `fused` stacks."""
+    q, gate, k, v = fused.split([shape.query_size, shape.gate_size, shape.key_size, shape.key_size])
+    views = {"q": rotary_rows(q, shape.head_dim), "gate": gate, "k": rotary_rows(k, shape.head_dim), "v": v}
+    return {names.format(part): view for part, view in views.items() if len(view)}
 
 
 def gate_up_rows(fused: Tensor, names: str | tuple[str, str]) -> dict[str, Tensor]:

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model
+from loopserve.models.dory import Dory
 from loopserve.models.granite import GraniteHybrid
+from loopserve.models.hrm_text import HrmText
 from loopserve.models.huginn import Huginn
 from loopserve.models.llama import Llama
 from loopserve.models.mistral import Mistral
@@ -21,7 +23,9 @@ A family whose checkpoints state another's `model_type` is a variant, and is nam
 """
 
 _BUILT_IN: dict[str, type[Model]] = {
+    "dory": Dory,
     "granitemoehybrid": GraniteHybrid,
+    "hrm_text": HrmText,
     "huginn_raven": Huginn,
     "llama": Llama,
     "mistral": Mistral,

@@ -1,7 +1,7 @@
 """What a model family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from loopserve.config import ModelShape, Shard
@@ -31,6 +31,10 @@ class Model(ABC):
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Read config.json, and refuse what is not supported."""
+
+    def own_names(self, name: str) -> Sequence[str]:
+        """The model's name for a tensor that another layout stores. Several names divide its rows equally."""
+        return [name]
 
     def check_tensors(self, names: Collection[str]) -> None:  # noqa: B027  (most families have nothing to check)
         """Refuse another architecture that has the same `model_type`, and that only its tensors give away."""

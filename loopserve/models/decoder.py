@@ -17,8 +17,9 @@ from loopserve.checkpoint.config import (
 )
 from loopserve.config import ModelShape, Shard
 from loopserve.errors import CheckpointError, ConfigError
-from loopserve.layers.attention import Attention
+from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block, Branch, Stack
+from loopserve.layers.kv_cache import places_in_record, with_window
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.rope import Rope
@@ -73,33 +74,33 @@ class Decoder(Model):
         self.eps = number(config, "rms_norm_eps", 1e-6)
         self.rope = Rope.read(config, self.shape.max_positions, self.shape.head_dim)
         self.shape = replace(self.shape, max_positions=self.rope.positions(self.shape.max_positions))
-        self._refuse_window(config)
+        self._read_sliding_layers(config)
         self.attention_scale: float = self.shape.head_dim**-0.5
         self.tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
-    def _read_window(self, config: Mapping[str, Any]) -> object:
-        """The window of the layers that `layer_types` names. Without that list, the window that any layer has."""
+    def _read_window(self, config: Mapping[str, Any]) -> tuple[object, object]:
+        """The window or None, and the first layer that has it unless `layer_types` says which do."""
         switched_on = self.reads_window and flag(config, "use_sliding_window")
-        window = config.get("sliding_window", 4096) if switched_on else None
-        if window is None or self.layer_types:
-            return window
-        first = check.integer("max_window_layers in config.json", config.get("max_window_layers", 28))
-        return window if first < self.depth else None
+        return config.get("sliding_window", 4096) if switched_on else None, config.get("max_window_layers", 28)
 
-    def _refuse_window(self, config: Mapping[str, Any]) -> None:
-        """A window is no obstacle if no layer has it, or if it covers all of the model's positions."""
-        window = self._read_window(config)
-        if not ("sliding_attention" in self.layer_types if self.layer_types else window is not None):
+    def _read_sliding_layers(self, config: Mapping[str, Any]) -> None:
+        (stated, first), shape = self._read_window(config), self.shape
+        self._slides, self._sliding_rope = [False] * self.depth, self.rope
+        slides = [kind == "sliding_attention" for kind in self.layer_types]
+        if not slides and stated is not None:
+            first = check.integer("max_window_layers in config.json", first)
+            slides = [layer >= first for layer in range(self.depth)]
+        if not any(slides):
             return
-        if window is None:
-            raise CheckpointError("the layer type 'sliding_attention' in config.json is not supported")
-        if check.integer("sliding_window in config.json", window, 1) < self.shape.max_positions:
-            entry = "use_sliding_window" if self.reads_window else "sliding_window"
-            raise CheckpointError(
-                f"{entry} in config.json gives sliding_attention layers a window of {window} positions, "
-                f'which is not supported. hf_overrides={{"max_position_embeddings": {window}}} serves texts that fit.'
-            )
+        if stated is None:
+            raise CheckpointError("the layer type 'sliding_attention' in config.json needs a sliding window to be set")
+        if len(slides) != self.depth:
+            raise CheckpointError(f"layer_types in config.json lists {len(slides)} of {self.depth} layers")
+        window = min(check.integer("sliding_window in config.json", stated, 1), shape.max_positions)
+        rope = Rope.read(config, size(config, "max_position_embeddings", 2048), shape.head_dim, "sliding_attention")
+        if window < shape.max_positions or rope != self.rope:  # or else these are ordinary layers
+            self._slides, self._sliding_rope, self.shape = slides, rope, with_window(shape, window, sum(slides))
 
     def narrow(self, shard: Shard) -> None:
         shape, ways = self.shape, shard.tp_size
@@ -115,8 +116,10 @@ class Decoder(Model):
         each, spare = divmod(self.depth, shard.pp_size)  # the first stages take the spare ones
         self.shard, self._first_layer = shard, shard.pp_rank * each + min(shard.pp_rank, spare)
         self.depth = each + (shard.pp_rank < spare)
+        self._slides = self._slides[self._first_layer :][: self.depth]
         self.shape = replace(
             shape,
+            sliding=replace(shape.sliding, layers=sum(self._slides)),
             vocab_size=shape.vocab_size if shard.is_driver else 1,  # a rank without the head needs no room for logits
             intermediate_size=shape.intermediate_size // ways,
             num_layers=self.depth,
@@ -146,6 +149,7 @@ class Decoder(Model):
             embedding=embedding,
             embedding_scale=self.embedding_scale,
             frequencies=self.rope.frequencies(shape.head_dim) * self.rotates,
+            sliding_frequencies=self._sliding_rope.frequencies(shape.head_dim),
             core=Stack(blocks, self.eps),
             norm=ends.tensor("model.norm.weight", shape.hidden_size),
             norms_each_loop=self.norms_each_loop,
@@ -161,12 +165,16 @@ class Decoder(Model):
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
-        scale = self.attention_scale * (self.rope.score_scale if self.rotates else 1)
+        kind, rope = (SlidingAttention, self._sliding_rope) if self._slides[layer] else (Attention, self.rope)
+        scale, place = (
+            self.attention_scale * (rope.score_scale if self.rotates else 1),
+            places_in_record(self.shape, self._slides)[layer],
+        )
         bias = None
         if "self_attn.q_proj" in self.biased:
             bias = weights.allocate(sum(self.shape.qkv_sizes))
             weights.map_rows(qkv_rows(bias, prefix + "{}_proj.bias", self.shape), noise=BIAS)
-        return Attention(Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, layer, scale, bias)
+        return kind(Linear.qkv(weights, prefix + "{}_proj.weight", self.shape), output, place, scale, bias)
 
     def _mlp(self, weights: WeightMap, prefix: str) -> Branch:
         gate, up, down = (f"{prefix}mlp.{part}_proj." for part in ("gate", "up", "down"))

@@ -20,7 +20,7 @@ from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import has_variants, model_from_config, try_families
 from loopserve.models.base import Model
-from loopserve.models.names import TensorNames
+from loopserve.models.names import TensorNames, divided
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def _open(
     family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
-    files: TensorFiles = _OwnNames(WidenedFiles(TensorFiles(base), config), model)
+    files: TensorFiles = OwnNames(WidenedFiles(TensorFiles(base), config), TensorNames(model, _weights(model).targets))
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
     if adapted := base != folder or has_own_adapter(folder):
@@ -95,25 +95,28 @@ def _differ(files: TensorFiles, first: str, second: str) -> bool:
     return not torch.equal(next(pair), next(pair))
 
 
-class _OwnNames(TensorFiles):
+class OwnNames(TensorFiles):
     """The tensors under the model's names.
 
     Modules beside the model, such as a value head, are left out. An unknown tensor within it stays, to be refused.
     """
 
-    def __init__(self, files: TensorFiles, model: Model) -> None:
-        names, taken = TensorNames(_weights(model).targets.keys() | model.aliases.keys()), set(files.shapes)
-        self._files, self._names = files, {}
-        for stored in filter(names.is_inside, files.shapes):
-            self._names[stored] = stored if (own := names.own(stored)) in taken else own
-            taken.add(own)
+    def __init__(self, files: TensorFiles, names: TensorNames, keeps_others: bool = False) -> None:
+        self._files, self._names, taken = files, dict[str, list[str]](), set(files.shapes)
+        for stored in files.shapes if keeps_others else filter(names.is_inside, files.shapes):
+            self._names[stored] = own if taken.isdisjoint(own := names.own(stored)) else [stored]
+            taken.update(own)
         if not self._names:  # the refusal then shows what the names are
-            self._names = {name: name for name in files.shapes}
+            self._names = {name: [name] for name in files.shapes}
         if unused := [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]:
             _log.warning("Tensors that are no part of the language model are not loaded: %s", some(unused))
-        self.shapes = {name: files.shapes[stored] for stored, name in self._names.items()}
-        self.dtypes = {name: files.dtypes[stored] for stored, name in self._names.items()}
+        self.shapes, self.dtypes = {}, {}
+        for stored, own in self._names.items():
+            for name, share in divided(torch.empty(files.shapes[stored], device="meta"), own):
+                self.shapes[name], self.dtypes[name] = tuple(share.shape), files.dtypes[stored]
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        wanted = {stored for stored, name in self._names.items() if only is None or name in only}
-        return ((self._names[stored], tensor) for stored, tensor in self._files.read(progress, wanted))
+        wanted = {name for name in self.shapes if only is None or name in only}
+        stored = {stored for stored, own in self._names.items() if not wanted.isdisjoint(own)}
+        for name, tensor in self._files.read(progress, stored):
+            yield from (pair for pair in divided(tensor, self._names[name]) if pair[0] in wanted)

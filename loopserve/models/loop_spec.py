@@ -1,5 +1,6 @@
 """A family's stages, loops and exit rule, and the one forward pass that runs them for every family and every rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,18 +25,24 @@ class Gate(NamedTuple):
 class OuterStages(NamedTuple):
     """A prelude that runs once before a position's loops, and a coda that runs once after them.
 
-    The prelude counts as the position's first loop, so it gets a tick and a record like any other. The coda later
-    fills the remaining layers of that record.
+    The prelude counts as the position's first loop, so it gets a record like any other. The coda later fills the
+    remaining layers of that record.
     """
 
     prelude: Stack
-    adapter: Linear
-    """Starts each loop from the previous state and the prelude's output, side by side."""
     coda: Stack
-    first_state_spread: float
-    """The standard deviation of the random state before the first loop."""
-    norms_coda_input: bool = True
-    """Whether the model's final norm also comes before the coda."""
+    adapter: Linear | None = None
+    """Starts each loop from the previous state and the prelude's output, side by side. Without it they are added."""
+    first_state_spread: float | None = None
+    """The standard deviation of the random state before the first loop. Without it, that is the prelude's output."""
+
+
+class InnerLoop(NamedTuple):
+    """Passes that update a second state before each run of the core. All start from the sum of the two states."""
+
+    passes: Sequence[Stack]
+    """They may have the same weights, and each has its own layers of a record. `LoopSpec.norm` ends each."""
+    first_state: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +56,12 @@ class LoopSpec:
     embedding_scale: float = 1.0
     frequencies: Tensor
     """RoPE's angle per position for each pair of channels, in float32."""
+    sliding_frequencies: Tensor | None = None
+    """The same in the layers with a sliding window, if it differs."""
     core: Stack
     """The layers that every loop runs."""
     outer: OuterStages | None = None
+    inner: InnerLoop | None = None
     norm: Tensor
     norms_each_loop: bool = True
     """Whether `norm` ends every loop, or only comes before the head. With a coda it comes after that."""
@@ -62,16 +72,18 @@ class LoopSpec:
     gate: Gate | None = None
 
     @property
+    def stacks(self) -> list[Stack]:
+        return [*self._loop_stacks, *((self.outer.prelude, self.outer.coda) if self.outer else ())]
+
+    @property
     def loop_linears(self) -> list[Linear]:
-        return self.core.linears + ([self.outer.adapter] if self.outer else [])
+        """Each as often as one loop reads it."""
+        adapter = [self.outer.adapter] if self.outer and self.outer.adapter else []
+        return [linear for stack in self._loop_stacks for linear in stack.linears] + adapter
 
     @property
     def outer_linears(self) -> list[Linear]:
         return self.outer.prelude.linears + self.outer.coda.linears if self.outer else []
-
-    @property
-    def coda_input_norm(self) -> Tensor | None:
-        return self.norm if self.outer and self.outer.norms_coda_input else None
 
     @property
     def exit_rules(self) -> list[ExitRule]:
@@ -82,8 +94,7 @@ class LoopSpec:
 
     def key_peak(self) -> float:
         """The largest `Attention.key_peak`."""
-        stacks = [self.core, *((self.outer.prelude, self.outer.coda) if self.outer else ())]
-        blocks = (block for stack in stacks for block in stack.blocks)
+        blocks = (block for stack in self.stacks for block in stack.blocks)
         return max((own.key_peak(norm, self.shape) for norm, own, _ in blocks if isinstance(own, Attention)), default=0)
 
     def start_loop(self, ops: Ops, state: DeviceState) -> tuple[DeviceState, Metadata]:
@@ -97,20 +108,28 @@ class LoopSpec:
                 self._norm_residual(ops, state, core.first_norm, to_hidden=False)
             return state, metadata
 
-        fresh = ops.select_stage(state, Stage.PRELUDE)
-        metadata = outer.prelude.build_metadata(ops, fresh)
-        ops.embed(fresh, self.embedding, self.embedding_scale, outer.prelude.first_norm, core.eps)
-        outer.prelude.run(ops, fresh, metadata)
-        ops.init_state(fresh, outer.first_state_spread)
+        prelude, fresh = outer.prelude, ops.select_stage(state, Stage.PRELUDE)
+        metadata = prelude.build_metadata(ops, fresh)
+        ops.embed(fresh, self.embedding, self.embedding_scale, prelude.first_norm, core.eps, prelude.input_norm)
+        prelude.run(ops, fresh, metadata)
+        if outer.first_state_spread is None:
+            ops.start_states(fresh, None)
+        else:
+            ops.init_state(fresh, outer.first_state_spread)
 
         looping = ops.select_stage(state, Stage.CORE)
         metadata = core.build_metadata(ops, looping)
-        ops.load_state(looping)
-        ops.project_branch(looping, looping.adapter_input, outer.adapter.weight)
-        ops.add_norm(looping, Residual(), core.first_norm, core.eps, False)
+        if outer.adapter is None:
+            ops.sum_states(looping, core.input_norm, core.first_norm, core.eps)
+        else:
+            ops.load_state(looping)
+            ops.project_branch(looping, looping.adapter_input, outer.adapter.weight)
+            ops.add_norm(looping, Residual(sum_norm=core.input_norm), core.first_norm, core.eps, False)
         return looping, metadata
 
     def run_core(self, ops: Ops, state: DeviceState, metadata: Metadata) -> None:
+        if self.inner is not None:
+            self._run_inner(ops, state, metadata, self.inner)
         if self.outer is not None:
             self.core.run(ops, state, metadata)
             ops.store_state(state)
@@ -131,7 +150,7 @@ class LoopSpec:
         if self.outer is not None:
             coda, ending, norm = self.outer.coda, ops.select_stage(state, Stage.CODA), None
             metadata = coda.build_metadata(ops, ending)
-            ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, state_norm=self.coda_input_norm)
+            ops.embed(ending, self.embedding, 1.0, coda.first_norm, eps, coda.input_norm)
             # A row that is read out goes on looping, so the coda leaves its state alone.
             ending = replace(
                 ending, hidden=state.coda_output, rows=ending.rows._replace(hidden_row=ending.rows.tick_row)
@@ -139,7 +158,19 @@ class LoopSpec:
             coda.run(ops, ending, metadata, self.norm, to_hidden=True)
             final = replace(state, hidden=state.coda_output, rows=state.rows._replace(hidden_row=state.row_index))
         ops.gather_logit_rows(final, norm, eps, self.logit_scale)
-        ops.linear(state, state.normed, self.head.weight, state.logits, state.report.logit_rows)
+        ops.linear(state, state.normed, self.head.weight, state.logits, state.report.logit_rows, self.head.gains)
+
+    def _run_inner(self, ops: Ops, state: DeviceState, metadata: Metadata, inner: InnerLoop) -> None:
+        ops.start_states(state, inner.first_state)
+        second = replace(state, hidden=state.hidden[:, self.shape.hidden_size :])
+        for stack in inner.passes:
+            ops.sum_states(state, None, stack.first_norm, stack.eps)
+            stack.run(ops, second, metadata, self.norm, to_hidden=True)
+        ops.sum_states(state, None, self.core.first_norm, self.core.eps)
+
+    @property
+    def _loop_stacks(self) -> list[Stack]:
+        return [*(self.inner.passes if self.inner else ()), self.core]
 
     @property
     def _loop_norm(self) -> Tensor | None:

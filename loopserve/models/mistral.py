@@ -14,5 +14,5 @@ class Mistral(Llama):
     def _read_biases(self, config: Mapping[str, Any]) -> list[str]:
         return []  # whatever the config says
 
-    def _read_window(self, config: Mapping[str, Any]) -> object:
-        return config.get("sliding_window", 4096)
+    def _read_window(self, config: Mapping[str, Any]) -> tuple[object, object]:
+        return config.get("sliding_window", 4096), 0

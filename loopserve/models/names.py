@@ -1,31 +1,42 @@
-"""A model's own name for a tensor that was saved or sent under another."""
+"""A model's own names for a tensor that was saved or sent under another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from loopserve.models.base import Model
 
 _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 """What DDP, `torch.compile`, FSDP and activation checkpointing put into a name, at any level."""
 
 
 class TensorNames:
-    def __init__(self, known: Iterable[str]) -> None:
-        own = sorted(known)
+    def __init__(self, model: Model, weights: Iterable[str]) -> None:
+        own = sorted({*weights, *model.aliases})
         roots = {name.partition(".")[0] for name in own}
         # transformers saves a model without its head with one prefix less, and a wrapped one with one more.
-        bare = {inner: name for name in own if "." in (inner := name.partition(".")[2])}
+        bare = {inner: name for name in own if "." in (inner := name.partition(".")[2]) or name.startswith("model.")}
         nested = {f"{root}.{name}": name for root in roots for name in own}
-        self._forms = nested | bare | {name: name for name in own}
+        self._model, self._forms = model, nested | bare | {name: name for name in own}
         self._first_parts = {name.partition(".")[0] for name in self._forms}
 
-    def own(self, name: str) -> str:
-        """An unknown name stays as it is."""
+    def own(self, name: str) -> list[str]:
+        """Several names divide the tensor's rows equally. An unknown name stays as it is."""
         if not isinstance(name, str):
-            return name
-        return self._forms.get(name) or self._forms.get(_unwrapped(name), name)
+            return [name]
+        found = [self._forms.get(each, "") for each in self._converted(name)]
+        return found if all(found) else [name]
 
     def is_inside(self, name: str) -> bool:
         """False for a tensor of a module beside the model, such as a value head."""
-        return _unwrapped(name).partition(".")[0] in self._first_parts
+        return self._converted(name)[0].partition(".")[0] in self._first_parts
+
+    def _converted(self, name: str) -> Sequence[str]:
+        if name in self._forms:
+            return [name]
+        return self._model.own_names(".".join(part for part in name.split(".") if part not in _WRAPPERS))
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+def divided(tensor: Tensor, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
+    """Each name with its share of the rows. A tensor of the wrong shape gives shares of the wrong shape."""
+    return zip(names, tensor.tensor_split(len(names)) if tensor.ndim and len(names) > 1 else [tensor], strict=False)

@@ -7,6 +7,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from loopserve.checkpoint.config import (
     MAX_LAYERS,
     MAX_LOOPS,
@@ -78,6 +80,8 @@ class Raven(Model):
     def build(self, weights: WeightMap) -> LoopSpec:
         vocab, width = self.shape.vocab_size, self.shape.hidden_size
         embedding = weights.tensor("transformer.wte.weight", vocab, width)
+        norm = weights.tensor("transformer.ln_f.weight", width)
+        coda_norm = norm if self.norms_coda_input else None
         return LoopSpec(
             shape=self.shape,
             embedding=embedding,
@@ -87,18 +91,19 @@ class Raven(Model):
             outer=OuterStages(
                 prelude=self._stack(weights, "prelude", self._prelude_layers),
                 adapter=Linear.plain(weights, "transformer.adapter.weight", width, 2 * width),
-                coda=self._stack(weights, "coda", self._coda_layers, first_layer=self._prelude_layers),
+                coda=self._stack(weights, "coda", self._coda_layers, self._prelude_layers, coda_norm),
                 first_state_spread=self._spread,
-                norms_coda_input=self.norms_coda_input,
             ),
-            norm=weights.tensor("transformer.ln_f.weight", width),
+            norm=norm,
             head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", vocab, width),
             exit_rule=ExitRule.STATE_CHANGE,
         )
 
-    def _stack(self, weights: WeightMap, name: str, layers: int, first_layer: int = 0) -> Stack:
+    def _stack(
+        self, weights: WeightMap, name: str, layers: int, first_layer: int = 0, input_norm: Tensor | None = None
+    ) -> Stack:
         each = (self._layer(weights, f"transformer.{name}.{at}.", first_layer + at) for at in range(layers))
-        return Stack([block for blocks in each for block in blocks], self.eps)
+        return Stack([block for blocks in each for block in blocks], self.eps, input_norm)
 
     @abstractmethod
     def _layer(self, weights: WeightMap, prefix: str, layer: int) -> list[Block]:

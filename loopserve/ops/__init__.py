@@ -1,6 +1,6 @@
 """The operations of a tick. Each exists twice: in PyTorch (`reference`) for a CPU, and in `triton` for a GPU.
 
-On Hopper, `triton` hands the GEMM and decode attention to the kernels in `cuda`. No operation allocates anything that
+On Hopper, `triton` hands the kernels that read most bytes to `cuda`. No operation allocates anything that
 outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
@@ -33,12 +33,15 @@ Matrix: TypeAlias = Tensor | Int8Matrix  # [output, input]
 
 
 class QkvWeights(NamedTuple):
-    """From a normed state to Q, K and V, whose rows `weight` stacks."""
+    """From a normed state to Q, any gate, K and V, whose rows `weight` stacks."""
 
     weight: Matrix
     bias: Tensor | None = None  # for Q and K, or for all three
     head_norms: Tensor | None = None  # [Q or K, channel], applied before RoPE
     eps: float = 0.0
+    gains: Tensor | None = None  # with `head_norms`: Q after RoPE, and the gate, are times `(gain_scale * gains) ** 2`
+    gain_scale: float = 1.0
+    following: Matrix | None = None  # the branch's last GEMM's, which may be prefetched
 
 
 class Residual(NamedTuple):
@@ -48,6 +51,8 @@ class Residual(NamedTuple):
     branch_scale: float = 1.0
     sum_norm: Tensor | None = None
     bias: Tensor | None = None  # of the branch's last GEMM, added here so that several ranks add it once
+    rates: Tensor | None = None  # the stream then moves `abs(branch_scale * rates)` of the way to the branch instead
+    branch_eps: float | None = None  # of `branch_norm`, if not the other norms'
 
 
 class MambaWeights(NamedTuple):
@@ -80,7 +85,7 @@ class Ops(Protocol):
         """The state with only the rows that are due for this stage. It is valid until the next call."""
 
     def plan_attention(self, state: DeviceState) -> Any:
-        """Work out, once for all layers, the metadata that `attend` needs."""
+        """Work out, once for all layers with the same window, the metadata that `project_qkv` and `attend` need."""
 
     def rotary(self, state: DeviceState) -> None:
         """Fill `cos_sin` for each row's position."""
@@ -90,7 +95,7 @@ class Ops(Protocol):
         state: DeviceState,
         embedding: Tensor,
         scale: float,
-        norm: Tensor,
+        norm: Tensor | None,
         eps: float,
         state_norm: Tensor | None = None,
     ) -> None:
@@ -106,13 +111,20 @@ class Ops(Protocol):
         """
 
     def attend(self, state: DeviceState, plan: Any, layer: int, scale: float) -> None:
-        """Causal attention over the records that the page table names, into `attended`."""
+        """Attention over the records that the page table names, times the sigmoid of any gate, into `attended`.
 
-    def linear(self, state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
-        """`out = x @ weight.T` for the first `count` rows."""
+        It is causal, and within `attention_window`. With `prefix_lm`, a prompt row sees its whole prompt.
+        """
 
-    def swiglu(self, state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
-        """`inner = silu(gate) * up`, where the rows of `weight` and `bias` alternate gate and up."""
+    def linear(
+        self, state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor, gains: Tensor | None = None
+    ) -> None:
+        """`out = x @ weight.T * gains` for the first `count` rows."""
+
+    def swiglu(
+        self, state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None
+    ) -> None:
+        """`inner = silu(gate) * up`, where the rows of `weight`, `gains` and `bias` alternate gate and up."""
 
     def project_branch(self, state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
         """`branch = x @ weight.T`, maybe as split-K partial sums, which `export_branch` and `add_norm` can read.
@@ -144,6 +156,12 @@ class Ops(Protocol):
     def load_state(self, state: DeviceState) -> None:
         """Copy `hidden` to `adapter_input`, and clear `residual`."""
 
+    def start_states(self, state: DeviceState, second: Tensor | None) -> None:
+        """For the rows at depth 0, fill `hidden` with `residual` followed by `second`, or else by `residual` again."""
+
+    def sum_states(self, state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
+        """Start `residual` from the sum of the two states in `hidden`, after `state_norm`, and fill `normed`."""
+
     def store_state(self, state: DeviceState) -> None:
         """Make `residual` the state in `hidden`. `change` gets the size of the change, relative to the new state's."""
 
@@ -158,7 +176,7 @@ class Ops(Protocol):
         A constrained row that has exited waits until its mask has come.
 
         A coda costs about as much as a loop, so rows that have exited wait and it runs on several at once. It runs
-        when their waiting adds up to a tick of all decode rows, or when a prefill row needs it anyway.
+        when their waiting adds up to a tick of all decode rows, or when a prefill row or a draft needs it anyway.
         """
 
     def gather_logit_rows(self, state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:

@@ -16,6 +16,7 @@ class Fate(Enum):
     ZEROED = auto()  # it is zeroed again
     SAVED = auto()  # it is offloaded to the host and restored
     SAVED_BY_SLOT = auto()  # the same, for the slots in use and the positions that each can reach
+    SAVED_WITH_POOL = auto()  # the same, even if no slot is in use, since cached prefixes need it
 
 
 class Buffer(NamedTuple):

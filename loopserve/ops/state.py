@@ -7,6 +7,7 @@ The rows of a tick come in this order:
     prompt rows    the other prefill rows
 
 Prompt rows use prompt attention and the others decode attention. Depths count from 0, and a prelude counts as a loop.
+A decode row runs its prelude in the tick of its first loop, so its depth there is 1.
 
 A slot decodes a *draft window* of consecutive positions, which is one position without speculation. The first has a
 final token. Each later one runs on a draft token, which is what the position before it would give if it exited now, and
@@ -19,7 +20,7 @@ before it have ended.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -147,6 +148,7 @@ class Counts(NamedTuple):
     prompt_run_start: Tensor  # the first run of prompt rows
     waited: Tensor  # rows that have waited since the last coda, added up over the ticks
     decode_seqs: Tensor  # slots that decode
+    sliding_parts: Tensor  # `parts`, for the layers with a sliding window
 
 
 class Rows(NamedTuple):
@@ -159,7 +161,7 @@ class Rows(NamedTuple):
     hidden_row: Tensor  # its row of `hidden`
     exited: Tensor  # whether it exited in an earlier tick, and now only waits
     last: Tensor  # whether this is the position's last loop
-    ends: Tensor  # whether the position is complete after this tick or is read out, either of which takes a coda
+    ends: Tensor  # whether the position is complete after this tick, is read out or drafts, which all take a coda
     reads: Tensor  # whether its logits go to an exit rule or into per-loop outputs
     task: Tensor  # a code from loopserve.plan
     target: Tensor  # the token to score
@@ -216,9 +218,39 @@ class Parts(NamedTuple):
     shared: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # shared entries listed so far; 0 between ticks
     output: Annotated[Tensor, Buffer("rows row_parts num_heads head_dim", float32)]
     weight: Annotated[Tensor, Buffer("rows row_parts num_heads", float32)]  # the log2 of the part's softmax mass
-    arrived: Annotated[Tensor, Buffer("rows num_kv_heads", fate=Fate.ZEROED)]  # finished parts; 0 between kernels
+    arrived: Annotated[Tensor, Buffer("rows num_heads", fate=Fate.ZEROED)]  # finished parts; 0 between kernels
     dealt: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # tasks that blocks have taken; 0 between kernels
     upcoming: Annotated[Tensor, Buffer("upcoming")]  # records that the QKV GEMM prefetches into L2, or -1
+
+
+class PartList(NamedTuple):
+    """The fields of `Parts` that have one entry for each part."""
+
+    row: Tensor
+    order: Tensor
+    length: Tensor
+    table_start: Tensor
+    size: Tensor
+    first_member: Tensor
+
+
+class SlidingBuffers(NamedTuple):
+    """What the layers with a sliding window have for themselves. In other models these have no rows."""
+
+    frequencies: Annotated[Tensor, Buffer("rope_pairs", float32, Fate.ZEROED)]
+    cos_sin: Annotated[Tensor, Buffer("sliding_rows 2 rope_pairs", float32)]
+    position: Annotated[Tensor, Buffer("sliding_rows")]  # counted from the start of the row's window, like the next
+    table_start: Annotated[Tensor, Buffer("sliding_rows")]
+    members: Annotated[Tensor, Buffer("row_parts sliding_rows")]
+
+
+class LayerKV(NamedTuple):
+    """One layer's part of the KV pool."""
+
+    pool: Tensor  # [page, K or V, KV head, channel]
+    scales: Tensor | None
+    record_pages: Tensor | None  # each record's page, unless that is the record's own id
+    row_pages: Tensor  # where each row's new K and V go
 
 
 class MambaBuffers(NamedTuple):
@@ -230,7 +262,11 @@ class MambaBuffers(NamedTuple):
     ssm_states: Annotated[
         Tensor, Buffer("slots mamba_layers mamba_heads mamba_head_dim state_size", float32, Fate.SAVED_BY_SLOT)
     ]
+    """As of the last multiple of MAMBA_CHUNK positions."""
+    recent: Annotated[Tensor, Buffer("slots mamba_layers mamba_chunk mamba_input_size", float32, Fate.SAVED_BY_SLOT)]
+    """The `inputs` of the positions since then."""
     projected: Annotated[Tensor, Buffer("rows projected_size", float32)]  # gate | x | B | C | time step
+    inputs: Annotated[Tensor, Buffer("rows mamba_input_size", float32)]  # x, B and C after the convolution; the steps
     gated: Annotated[Tensor, Buffer("rows mamba_size", None)]
 
 
@@ -250,8 +286,10 @@ class DeviceState:
     processed_logprobs: bool
     seed: int
     window: int  # the largest draft window
+    sliding_window: int  # the model's, or 0
+    prefix_lm: bool  # whether prompt rows attend to their whole prompt
 
-    pool: Tensor  # the KV of all records, in the format of `layers.kv_cache`
+    pool: Tensor  # the KV of all pages, in the format of `layers.kv_cache`
     pool_scales: Tensor | None  # of an int8 pool
     masks: Masks
     report: TickReport  # views of the buffer that goes to the host
@@ -280,6 +318,8 @@ class DeviceState:
         Tensor, slot_buffer("slots positions", int32, lambda new: new.group.trace, lambda new: len(new.group.prompt))
     ]
     page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
+    record_pages: Annotated[Tensor, Buffer("pages record_ids", fate=Fate.SAVED_WITH_POOL, host_writes=True)]
+    """In a model with a sliding window, the pages of each record."""
     hidden: Annotated[Tensor, Buffer("hidden_rows carried_size", float32, Fate.SAVED)]
     """The state between loops: a row for each decode position, a scratch row, and one for each prefill row."""
     signal: Annotated[Tensor, Buffer("slots", float32, Fate.SAVED)]  # the exit signal of its latest readout, or NaN
@@ -289,6 +329,9 @@ class DeviceState:
 
     # Activations.
     parts: Parts
+    sliding: SlidingBuffers
+    sliding_parts: Annotated[PartList, Buffer("sliding_parts")]
+    row_pages: Annotated[Tensor, Buffer("pages sliding_rows")]  # of each row's record
     frequencies: Annotated[Tensor, Buffer("rope_pairs", float32, Fate.ZEROED)]  # and then filled from the model
     cos_sin: Annotated[Tensor, Buffer("rows 2 rope_pairs", float32)]
     gate: Annotated[Tensor, Buffer("rows", float32, Fate.ZEROED)]  # the gate's logit
@@ -299,7 +342,7 @@ class DeviceState:
     residual: Annotated[Tensor, Buffer("rows hidden_size", float32)]
     normed: Annotated[Tensor, Buffer("rows hidden_size", None)]
     branch: Annotated[Tensor, Buffer("splits rows hidden_size", float32)]  # a branch's output, as split-K partial sums
-    query: Annotated[Tensor, Buffer("rows query_size", None)]
+    query: Annotated[Tensor, Buffer("rows query_and_gate_size", None)]  # Q, then the logits of attention's gate
     new_kv: Annotated[Tensor, Buffer("rows new_kv_size", None)]  # K and V on their way to an int8 pool
     row_index: Annotated[Tensor, Buffer("rows", fate=Fate.ZEROED)]  # and then filled with 0, 1, 2, ...
     attended: Annotated[Tensor, Buffer("rows query_size", None)]
@@ -307,3 +350,22 @@ class DeviceState:
     logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]
     mask_copies: Annotated[Tensor, Buffer("penalised_rows mask_words")]  # so that a mask crosses the bus once
     penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]
+
+    attention_window: int = 0  # of the layers that this state is for
+
+    def for_sliding_layers(self) -> "DeviceState":
+        own = self.sliding
+        return replace(
+            self,
+            attention_window=self.sliding_window,
+            frequencies=own.frequencies,
+            cos_sin=own.cos_sin,
+            counts=self.counts._replace(parts=self.counts.sliding_parts),
+            parts=self.parts._replace(members=own.members, **self.sliding_parts._asdict()),
+        )
+
+    def layer_kv(self, layer: int) -> LayerKV:
+        """`layer` is an index within a record."""
+        page, within = divmod(layer, self.pool.shape[1])
+        pages = (self.record_pages[page], self.row_pages[page]) if self.sliding_window else (None, self.rows.record)
+        return LayerKV(self.pool[:, within], None if self.pool_scales is None else self.pool_scales[:, within], *pages)

@@ -7,6 +7,7 @@ import numpy as np
 from loopserve.plan import NO_RECORDS, Ints
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Node, PrefixCache, distinct
+from loopserve.scheduler.records import FreeList
 from loopserve.scheduler.scheduler import Scheduler
 
 
@@ -42,13 +43,20 @@ def check_accounts(scheduler: Scheduler) -> None:
 
     drafts = [kv.drafts.of(slot) for slot in slots]
     require(sum(map(len, drafts)) == kv.drafts.count, "the count of draft records is wrong")
-    places = [kv.pool.free_ids(), cached, *drafts]
+    places = [cached, *drafts]
     places += [records for slot in slots for records in (kv.allocations[slot].private, kv.decoded.of(slot))]
     places += [tick.new_records[tick.holds_records] for tick in scheduler.in_flight]
-    seen = np.bincount(np.concatenate(places, axis=None), minlength=kv.pool.total + 1)
-    require(not seen[0], "the scratch record was handed out")
+    _require_each_once("record", kv.pool.ids, used := np.concatenate(places, axis=None))
+    if scheduler.capacity.sliding_window:
+        _require_each_once("page", kv.pool.pages, kv.pool.pages_of(used))
+        require(kv.pool.are_whole(cached), "a cached record has lost its sliding pages")
+
+
+def _require_each_once(kind: str, free: FreeList, used: Ints) -> None:
+    seen = np.bincount(np.concatenate([free.free_ids(), used]), minlength=free.total + 1)
+    require(not seen[0], f"the scratch {kind} was handed out")
     wrong = np.flatnonzero(seen[1:] != 1) + 1
-    require(not wrong.size, f"records are lost, or in two places: {wrong[:8].tolist()}")
+    require(not wrong.size, f"{kind}s are lost, or in two places: {wrong[:8].tolist()}")
 
 
 def check_prefixes(scheduler: Scheduler) -> None:

@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loopserve.config import Capacity
 from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache, distinct
-from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool
-from loopserve.scheduler.sequence import Sequence
+from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool, SlidingRecordPool
+from loopserve.scheduler.sequence import RunningSequence, Sequence
+
+TRIM_STEP = 16  # positions that leave the window before their pages are freed, all in one go
 
 
 class Allocation(NamedTuple):
@@ -23,17 +26,20 @@ class Allocation(NamedTuple):
     """[position, loop] -> record."""
     epoch: int
     """The prefix cache's, at the time."""
+    reuses_pages: bool = False
+    """Whether its later positions overwrite the sliding pages of earlier ones, as they are computed."""
 
 
 class KVCacheManager:
     def __init__(self, capacity: Capacity, caching: bool) -> None:
         self._capacity, self._caching = capacity, caching
-        self.pool = RecordPool(capacity.records)
+        self.pool = SlidingRecordPool(capacity) if capacity.sliding_window else RecordPool(capacity.records)
         self.prefix_cache = PrefixCache(self.pool)
         self.allocations: dict[int, Allocation] = {}
         """By slot. Records that a slot takes later are in `decoded` or `drafts`."""
         self.decoded = RecordLog(capacity.slots)
         self.drafts = DraftRecords(capacity, self.pool, self.decoded)
+        self._trimmed_positions, self._trimmed_records = np.zeros((2, capacity.slots), np.int64)
         self.queried_tokens = self.hit_tokens = self.peak_records = 0
 
     @property
@@ -43,20 +49,23 @@ class KVCacheManager:
 
     def allocate(self, slot: int, sequence: Sequence, loops: Ints, headroom: int) -> Allocation | None:
         """Records for positions that run `loops`. None, and no change, if fewer than `headroom` would be left."""
-        group, cache = sequence.group, self.prefix_cache
+        group, cache, caches = sequence.group, self.prefix_cache, self._caches(sequence.group)
         scope, keys = _scope(group), _prompt_keys(group)
-        prefix = cache.acquire(scope, keys[:-1] if self._caching and not sequence.scores_prompt else NO_RECORDS)
+        prefix = cache.acquire(scope, keys[:-1] if caches and not sequence.scores_prompt else NO_RECORDS)
         hit = prefix.end
-        needed = int(self._stored(loops[hit:], group.max_loops).sum())
-        if needed + headroom > self.available:
+        new = slice(hit, len(keys) - group.ends_prompt_alone if caches else hit)
+        stored = self._stored(loops, group.max_loops)
+        to_cache, own = int(stored[new].sum()), int(stored[new.stop :].sum())
+        window, margin = self._capacity.sliding_window, self._capacity.sliding_margin
+        trimmed = max(0, own - (window + margin) * group.max_loops) if window else 0
+        if to_cache + self.pool.cost(own, trimmed) + headroom > self.available:
             cache.release(prefix)
             return None
 
-        private = self._take(needed)
+        private = np.concatenate([self._take(to_cache), self._take(own, trimmed)])
         shared = [node.records for node in prefix.path()][::-1]
         page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
-        new = slice(hit, len(keys) - group.ends_prompt_alone if self._caching else hit)
         table = page_table[new].copy()
         aliases = 0 if group.prompt_depths is None else table.size - len(distinct(table))
         if len(table) and (node := cache.insert(prefix, scope, keys[new], table, aliases)):
@@ -65,7 +74,8 @@ class KVCacheManager:
             sequence.cached_tokens = hit
             self.queried_tokens += len(group.prompt) * self._caching
             self.hit_tokens += hit
-        self.allocations[slot] = Allocation(hit, prefix, private, page_table, cache.epoch)
+        self.allocations[slot] = Allocation(hit, prefix, private, page_table, cache.epoch, trimmed > 0)
+        self._trimmed_positions[slot], self._trimmed_records[slot] = prefix.end, 0
         return self.allocations[slot]
 
     def allocate_decode(self, rows: int) -> Ints:
@@ -80,6 +90,24 @@ class KVCacheManager:
         if len(used) > 1 or self.drafts.count:
             self.drafts.update(slots, new_records, used, loops, outcomes)
 
+    def due_for_trimming(self, lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """By slot, given how many of each one's positions are complete."""
+        step = min(TRIM_STEP, self._capacity.sliding_margin)
+        return lengths + 1 - self._capacity.sliding_window >= self._trimmed_positions + step
+
+    def trim(self, running: RunningSequence, length: int) -> None:
+        """Free the sliding pages that no position from `length` on can reach.
+
+        A cached prompt keeps them, because a later prompt may go on from any of its positions.
+        """
+        slot, private = running.slot, self.allocations[running.slot].private
+        reached = length + 1 - self._capacity.sliding_window
+        loops, first = running.loops_between(self._trimmed_positions[slot], reached), self._trimmed_records[slot]
+        end = first + self._stored(loops, running.sequence.group.max_loops).sum()
+        self.pool.trim(private[first:end])
+        self.pool.trim(self.decoded.of(slot)[max(first - len(private), 0) : max(end - len(private), 0)])
+        self._trimmed_positions[slot], self._trimmed_records[slot] = reached, end
+
     def free_unused(self, new_records: Ints) -> None:
         self.pool.free(new_records)
 
@@ -90,7 +118,7 @@ class KVCacheManager:
         may be another sample's copy of the prefix that it was computed from.
         """
         group, cache, allocation = sequence.group, self.prefix_cache, self.allocations[slot]
-        if not self._caching or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
+        if not self._caches(group) or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
             return
         generated = sequence.generated_loops()
         if not len(at := generated.nonzero()[0]):
@@ -104,7 +132,8 @@ class KVCacheManager:
             first, end = int(ends[cut - 1]) if cut else 0, int(ends[-1])
             own = np.concatenate([allocation.private, self.decoded.of(slot)])
             table = self.page_table_for(own[first:end], loops[cut:], group.max_loops)
-            if output := cache.insert(node, _scope(group), keys[node.end :].copy(), table, table.size - end + first):
+            entry = _scope(group), keys[node.end :].copy(), table, table.size - end + first
+            if self.pool.are_whole(own[first:end]) and (output := cache.insert(node, *entry)):
                 node, output.is_output = output, True
                 self.allocations[slot] = allocation._replace(private=np.concatenate([own[:first], own[end:]]))
                 self.decoded.clear(slot)
@@ -129,11 +158,11 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         self.prefix_cache.clear()
 
-    def records_to_offload(self, most_cached: int) -> Ints:
-        """The ids of all records in use, after evicting finished outputs, and prompts beyond `most_cached` records."""
+    def pages_to_offload(self, most_cached: int) -> Ints:
+        """The ids of all pages in use, after evicting finished outputs, and prompts beyond `most_cached` records."""
         self.prefix_cache.evict(self.prefix_cache.output_records)
         self.prefix_cache.evict(self.prefix_cache.idle_records - most_cached)
-        return self.pool.used_ids()
+        return self.pool.pages.used_ids()
 
     def page_table_for(self, records: Ints, loops: Ints, max_loops: int) -> Ints:
         """Assign `records` in order to positions that ran `loops`. A skipped loop aliases the last one that ran."""
@@ -145,15 +174,23 @@ class KVCacheManager:
     def _stored(self, loops: Ints, max_loops: int) -> Ints:
         return np.full_like(loops, max_loops) if self._capacity.copies_kv else loops
 
-    def _take(self, count: int) -> Ints:
-        self.prefix_cache.evict(count - self.pool.num_free)
-        records = self.pool.allocate(count)
+    def _caches(self, group: SequenceGroup) -> bool:
+        """A request that fits the pool only without its prompt's sliding pages stays out of the prefix cache."""
+        capacity, length = self._capacity, len(group.prompt)
+        fits = not capacity.sliding_window or length + group.max_tokens <= capacity.tokens_in_pool(
+            group.max_loops, length
+        )
+        return self._caching and fits
+
+    def _take(self, count: int, trimmed: int = 0) -> Ints:
+        self.prefix_cache.evict(self.pool.cost(count, trimmed) - self.pool.num_free)
+        records = self.pool.allocate(count, trimmed)
         self.peak_records = max(self.peak_records, self.pool.total - self.available)
         return records
 
 
-def _scope(group: SequenceGroup) -> tuple[str | None, int]:
-    return group.cache_salt, group.max_loops
+def _scope(group: SequenceGroup) -> tuple[str | None, int, bytes]:
+    return group.cache_salt, group.max_loops, group.bidirectional.tobytes()
 
 
 def _prompt_keys(group: SequenceGroup) -> Keys:

@@ -35,6 +35,8 @@ class PrefillQueue:
         """Queue the sequence's next positions, up to the token budget."""
         sequence, group, begin = running.sequence, running.sequence.group, running.queued
         end = min(len(running.loops), begin + self.room)
+        if running.most_in_flight is not None:
+            end = min(end, self.computed(running) + running.most_in_flight)
         if group.has_slot_state:  # a tick takes a slot's prompt rows first, so none may follow a rebuilt row
             is_prompt = running.is_prompt[begin:end]
             end = int((begin + 1 + np.flatnonzero(is_prompt[1:] > is_prompt[:-1])).min(initial=end))

@@ -1,19 +1,19 @@
-"""The free list of records, and the lists of those that decoding has taken."""
+"""The free lists of records and pages, and the lists of the records that decoding has taken."""
 
 import numpy as np
 
 from loopserve.config import Capacity
-from loopserve.plan import CONTINUES, REJECTED, Ints
+from loopserve.plan import CONTINUES, NO_PAGES, REJECTED, Ints, NewPages
 
 
-class RecordPool:
+class FreeList:
     """A stack of the free ids among 1 to `total`. The last freed goes out first, so a CPU touches few pages."""
 
     def __init__(self, total: int) -> None:
         self.total = self.num_free = total
         self._stack = np.arange(total, 0, -1, dtype=np.int32)
         self.generations = np.zeros(total + 1, np.int32)
-        """How often each record has been allocated, so that the audit can tell a reused record from a changed one."""
+        """How often each id has been allocated, so that the audit can tell a reused page from a changed one."""
 
     def allocate(self, count: int) -> Ints:
         if count > self.num_free:
@@ -34,6 +34,93 @@ class RecordPool:
         taken = np.ones(self.total + 1, np.bool_)
         taken[0] = taken[self.free_ids()] = False
         return np.flatnonzero(taken).astype(np.int32)
+
+
+class RecordPool:
+    """The KV pool of a model without a sliding window. Each record is the page of the same id."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.ids = self.pages = FreeList(total)
+
+    @property
+    def num_free(self) -> int:
+        """How many whole records can be allocated."""
+        return self.pages.num_free
+
+    def cost(self, count: int, trimmed: int = 0) -> int:
+        """What `allocate` takes from `num_free`."""
+        return count
+
+    def allocate(self, count: int, trimmed: int = 0) -> Ints:
+        return self.ids.allocate(count)
+
+    def free(self, records: Ints) -> None:
+        self.ids.free(records)
+
+    def trim(self, records: Ints) -> None:
+        """Free the pages of these records' sliding-window layers, if they still have them."""
+
+    def are_whole(self, records: Ints) -> bool:
+        return True
+
+    def pages_of(self, records: Ints) -> Ints:
+        return records
+
+    def take_new_pages(self) -> NewPages:
+        """What the device has to be told about the records allocated since the last call."""
+        return NO_PAGES
+
+
+class SlidingRecordPool(RecordPool):
+    """A record is an id with several pages. All pages are alike, so the two kinds of layer share the pool as needed."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.total, self._full, self._each = capacity.records, capacity.full_pages, capacity.pages_per_record
+        self.ids, self.pages = FreeList(capacity.record_ids), FreeList(capacity.records * self._each)
+        self._owned = np.zeros((capacity.record_ids + 1, self._each), np.int32)  # 0 for none
+        self._new: list[NewPages] = []
+
+    @property
+    def num_free(self) -> int:
+        return self.pages.num_free // self._each
+
+    def cost(self, count: int, trimmed: int = 0) -> int:
+        return count - trimmed * (self._each - self._full) // self._each
+
+    def allocate(self, count: int, trimmed: int = 0) -> Ints:
+        """The first `trimmed` records get no sliding pages. They use those of the others in turn, as a ring."""
+        records, whole = self.ids.allocate(count), count - trimmed
+        pages = np.empty((count, self._each), np.int32)
+        pages[trimmed:] = self.pages.allocate(whole * self._each).reshape(whole, self._each)
+        if trimmed:
+            pages[:trimmed, : self._full] = self.pages.allocate(trimmed * self._full).reshape(trimmed, self._full)
+            pages[:trimmed, self._full :] = pages[trimmed + np.arange(-trimmed, 0) % whole, self._full :]
+        self._owned[records] = pages
+        self._owned[records[:trimmed], self._full :] = 0
+        self._new.append(NewPages(records, pages))
+        return records
+
+    def free(self, records: Ints) -> None:
+        self.pages.free(self.pages_of(records))
+        self.ids.free(records)
+
+    def trim(self, records: Ints) -> None:
+        pages = self._owned[records, self._full :]
+        self.pages.free(pages[pages != 0])
+        self._owned[records, self._full :] = 0
+
+    def are_whole(self, records: Ints) -> bool:
+        return bool(self._owned[records, -1].all())
+
+    def pages_of(self, records: Ints) -> Ints:
+        pages = self._owned[records]
+        owned: Ints = pages[pages != 0]
+        return owned
+
+    def take_new_pages(self) -> NewPages:
+        new, self._new = self._new, []
+        return NewPages(*map(np.concatenate, zip(*new, strict=True))) if new else NO_PAGES
 
 
 class RecordLog:
@@ -77,7 +164,8 @@ class DraftRecords:
         self.count -= int(np.count_nonzero(held))
         behind, index, column = np.nonzero(np.arange(new_records.shape[2]) < used[1:, :, None])
         place = behind + 1
-        held[index, place, loops[place, index] - 1 + column] = new_records[place, index, column]
+        first = np.maximum(loops - used, 0)[place, index]
+        held[index, place, first + column] = new_records[place, index, column]
 
         rejected = np.ones((len(slots), window), np.bool_)  # a place without a row in this tick counts as rejected
         rejected[:, : len(outcomes)] = outcomes.T == REJECTED

@@ -7,6 +7,7 @@ leaves: whatever is still queued for the old owner runs before anything for the 
 from bisect import insort
 from collections import OrderedDict, deque
 from operator import neg
+from typing import cast
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from loopserve.plan import CONTINUES, Ints, NewSequence
 from loopserve.scheduler import episodes
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
-from loopserve.scheduler.records import RecordPool
+from loopserve.scheduler.records import FreeList
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick, Sequence
 from loopserve.scheduler.speculation import Costs, Speculation
 
@@ -27,7 +28,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, caching: bool, costs: Costs | None = None) -> None:
         self.capacity = capacity
         self.kv = KVCacheManager(capacity, caching)
-        self.kept_logits = RecordPool(capacity.kept_logits)
+        self.kept_logits = FreeList(capacity.kept_logits)
         self.prefill = PrefillQueue(capacity.prefill_rows)
         self.speculation = Speculation(capacity, costs)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -72,6 +73,8 @@ class Scheduler:
 
         Without `admit_new`, only requests that are already under way are admitted.
         """
+        if self.capacity.sliding_window:
+            self._trim()
         while np.count_nonzero(self.is_decoding) * self.capacity.records_per_row > self.kv.available:
             if self.in_flight:  # its results may free records
                 return None
@@ -92,6 +95,7 @@ class Scheduler:
             decode_slots=slots,
             new_records=new_records,
             prefill=prefill,
+            new_pages=self.kv.pool.take_new_pages(),
             width=width,
             reports_loops=self._reporting > 0,
             holds_records=np.ones(len(slots), np.bool_),
@@ -136,6 +140,10 @@ class Scheduler:
         self.waiting.clear()
         self.in_flight.clear()
 
+    def _trim(self) -> None:
+        for slot in np.flatnonzero(self.is_decoding & self.kv.due_for_trimming(self._lengths)).tolist():
+            self.kv.trim(cast(RunningSequence, self.by_slot[slot]), int(self._lengths[slot]))
+
     def _decode_slots(self) -> Ints:
         return np.flatnonzero(self.is_decoding).astype(np.int32)
 
@@ -150,6 +158,8 @@ class Scheduler:
             group = sequence.group
             upload -= len(group.prompt) + max(sequence.generated, len(group.trace), len(group.forced))
             if upload < 0 or not (admit_new or group.under_way) or group.kept_logits > self.kept_logits.num_free:
+                break
+            if len(group.bidirectional) > self.prefill.room:
                 break
             if headroom is None:
                 headroom = sum(map(self._headroom, self.running))
@@ -173,6 +183,7 @@ class Scheduler:
         tokens, kept_rows = sequence.tokens_by_position(), self.kept_logits.allocate(sequence.group.kept_logits)
         is_prompt = sequence.generated_loops() == 0
         running = RunningSequence(sequence, slot, tokens, loops, is_prompt, allocation.cached_tokens, kept_rows)
+        running.most_in_flight = self.capacity.sliding_margin if allocation.reuses_pages else None
         self._reporting += sequence.group.reports_loops
         del self.waiting[sequence], self.free_slots[-1]
         self.running[sequence] = self.by_slot[slot] = running

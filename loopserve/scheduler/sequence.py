@@ -66,12 +66,21 @@ class RunningSequence:
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
     kept_rows: Ints
+    most_in_flight: int | None = None
+    """The most positions that may be in the prefill queue at once, if later ones overwrite pages of earlier ones."""
     loop_entries: list[Ints] = field(default_factory=list)
     """The per-loop outputs of the token that it is working on."""
     scores: dict[int, Any] = field(default_factory=dict)
     """By index, the tokens that wait for an earlier one. In a replay, a position with few loops ends sooner."""
     ended: bool = False
     """Set when it leaves its slot, for the tick whose results are being read."""
+
+    def loops_between(self, start: int, stop: int) -> Ints:
+        """Of positions that are complete. Unlike `loops_by_position`, this does not go through the whole output."""
+        group, known = self.sequence.group, len(self.loops)
+        first, end = (max(position, known) + 1 - len(group.prompt) for position in (start, stop))
+        decoded = np.array(self.sequence.data.exit_depths[first:end], np.int32) + group.prelude
+        return np.concatenate([self.loops[start:stop], decoded])
 
 
 @dataclass(eq=False, kw_only=True)

@@ -18,7 +18,9 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 class Padding:
     """PyTorch's attention takes rectangles, so samples within a factor of two in length are padded together."""
 
-    def __init__(self, packing: Packing, frequencies: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, packing: Packing, frequencies: Tensor, sliding_frequencies: Tensor | None, device: torch.device
+    ) -> None:
         self.device, self.shapes = device, list[tuple[int, int]]()
         tables, count = packing.tables, len(packing.token)
         order = sorted((index for index, table in enumerate(tables) if len(table)), key=lambda at: len(tables[at]))
@@ -35,8 +37,10 @@ class Padding:
         """The position in each padded place."""
         self.places = self.indices(starts[packing.sample] + packing.place)
         """Where each position's query goes."""
-        angles = self.indices(packing.place)[:, None, None] * frequencies.to(device)
+        both = torch.stack([frequencies, frequencies if sliding_frequencies is None else sliding_frequencies])
+        angles = self.indices(packing.place)[:, None, None] * both.to(device)
         self.cos_sin = torch.complex(angles.cos(), angles.sin())
+        """[position, without a window or with one, pair of channels]."""
 
     def indices(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values.astype(np.int64)).to(self.device, non_blocking=True)
@@ -55,13 +59,15 @@ class Rows:
         self.positions, self.index, self._padding, self._exited = positions, padding.indices(positions), padding, exited
         self._places, self._cos_sin = padding.places[self.index], padding.cos_sin[self.index]
 
-    def rotate(self, heads: Tensor) -> Tensor:
+    def rotate(self, heads: Tensor, window: int) -> Tensor:
         """RoPE on adjacent channels."""
         wide = heads.to(torch.promote_types(heads.dtype, torch.float32)).contiguous()
-        turned = torch.view_as_complex(wide.unflatten(2, (-1, 2))) * self._cos_sin
+        turned = torch.view_as_complex(wide.unflatten(2, (-1, 2))) * self._cos_sin[:, int(window > 0), None]
         return torch.view_as_real(turned).flatten(2).to(heads.dtype)
 
-    def attend(self, query: Tensor, fresh: Tensor, earlier: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    def attend(
+        self, query: Tensor, fresh: Tensor, earlier: Tensor | None, scale: float, window: int
+    ) -> tuple[Tensor, Tensor]:
         """Also returns the KV for the next loop. Like `earlier`, that is [position, K or V, head, channel]."""
         padding, latest = self._padding, fresh
         if earlier is not None:
@@ -72,7 +78,7 @@ class Rows:
         if self._exited is not None:
             seen = [torch.cat(pair, 3) for pair in zip(seen, self._padded(fresh), strict=True)]
         with sdpa_kernel(_BACKENDS):
-            groups = [_attend(*pair, scale) for pair in zip(self._padded(query), seen, strict=True)]
+            groups = [_attend(*pair, scale, window) for pair in zip(self._padded(query), seen, strict=True)]
         attended = groups[0] if len(groups) == 1 else torch.cat(groups)
         return attended.index_select(0, self._places), latest
 
@@ -81,12 +87,13 @@ class Rows:
         return self._padding.rectangles(padded.index_copy_(0, self._places, rows))
 
 
-def _attend(query: Tensor, kv: Tensor, scale: float) -> Tensor:
+def _attend(query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
     """If `kv` is twice as long as `query`, its second half is what each position sees of itself."""
-    mask, group = None, query.shape[1] // kv.shape[2]
-    if kv.shape[3] > query.shape[2]:
-        at = torch.arange(query.shape[2], device=query.device)
-        mask = torch.cat([at[:, None] > at, at[:, None] == at], 1)
+    mask, group, length = None, query.shape[1] // kv.shape[2], query.shape[2]
+    if kv.shape[3] > length or 0 < window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+        if kv.shape[3] > length:
+            mask = torch.cat([mask.tril(-1), mask.triu()], 1)
     keys, values = (kv.repeat_interleave(group, 2) if group > 1 else kv).unbind(1)
     attended = F.scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=scale)
     return attended.transpose(1, 2).flatten(0, 1).flatten(1)

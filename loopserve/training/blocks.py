@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from loopserve.config import ModelShape
-from loopserve.layers.attention import Attention
+from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.training.attention import Rows
 from loopserve.training.layers import widen
 
-BRANCHES = (Attention, GatedMlp)
+BRANCHES = (Attention, SlidingAttention, GatedMlp)
 """The kinds of branch that have a gradient."""
 
 
@@ -24,7 +24,10 @@ def rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def project(x: Tensor, linear: Linear, bias: Tensor | None = None) -> Tensor:
     assert isinstance(linear.weight, Tensor)
-    return F.linear(x.to(linear.weight.dtype), linear.weight, bias)
+    if linear.gains is None:
+        return F.linear(x.to(linear.weight.dtype), linear.weight, bias)
+    scaled = F.linear(x.to(linear.weight.dtype), linear.weight) * linear.gains
+    return scaled if bias is None else scaled + bias
 
 
 def layers_of(stack: Stack) -> list[tuple[Attention, list[Block]]]:
@@ -42,15 +45,19 @@ def run_layer(
 ) -> tuple[Tensor, Tensor]:
     """Returns the new residual stream, which stays in float32, and every position's latest KV in this layer."""
     for norm, branch, residual in blocks:
-        x = rms(h.to(norm.dtype), norm, eps)
+        x = h if norm is None else rms(h.to(norm.dtype), norm, eps)
         if isinstance(branch, Attention):
             x, kv = _attention(shape, rows, branch, x, kv)
         else:
             assert isinstance(branch, GatedMlp)
             gate, up = project(x, branch.input, branch.bias).unflatten(1, (-1, 2)).unbind(2)
             x = F.silu(gate) * up
-        x = rms(project(x, branch.output, residual.bias), residual.branch_norm, eps)
-        h = rms(torch.add(h, x, alpha=residual.branch_scale), residual.sum_norm, eps)
+        x = rms(project(x, branch.output, residual.bias), residual.branch_norm, residual.branch_eps or eps)
+        if residual.rates is None:
+            h = torch.add(h, x, alpha=residual.branch_scale)
+        else:
+            h = h + (x - h) * (widen(residual.rates) * residual.branch_scale).abs()
+        h = rms(h, residual.sum_norm, eps)
     assert kv is not None
     return h, kv
 
@@ -58,10 +65,17 @@ def run_layer(
 def _attention(shape: ModelShape, rows: Rows, own: Attention, x: Tensor, kv: Tensor | None) -> tuple[Tensor, Tensor]:
     bias = None if own.bias is None else F.pad(own.bias, (0, sum(shape.qkv_sizes) - len(own.bias)))
     heads = project(x, own.input, bias).unflatten(1, (-1, shape.head_dim))
-    query, key, value = heads.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], 1)
+    sizes = shape.num_heads, shape.num_heads * shape.gates_attention, shape.num_kv_heads, shape.num_kv_heads
+    query, gate, key, value = heads.split(list(sizes), 1)
     if own.head_norms is not None:
         query, key = rms(query, own.head_norms[0], own.eps), rms(key, own.head_norms[1], own.eps)
-    return rows.attend(rows.rotate(query), torch.stack([rows.rotate(key), value], 1), kv, own.scale)
+    window = shape.sliding.window * isinstance(own, SlidingAttention)
+    query, key = rows.rotate(query, window), rows.rotate(key, window)
+    if own.gains is not None:
+        gains = (widen(own.gains) * own.gain_scale).square().view(-1, shape.head_dim).to(query.dtype)
+        query, gate = query * gains[: shape.num_heads], gate * gains[shape.num_heads :]
+    attended, kv = rows.attend(query, torch.stack([key, value], 1), kv, own.scale, window)
+    return attended * gate.flatten(1).sigmoid() if shape.gates_attention else attended, kv
 
 
 def token_logprobs(head: Linear, states: Tensor, targets: Tensor, inverse_temperatures: Tensor) -> Tensor:

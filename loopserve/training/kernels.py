@@ -54,6 +54,7 @@ class KernelRunner:
         self._head = replace(spec, outer=None)  # the coda has had its own ticks by then
         self._device = device = spec.embedding.device
         longest = max(map(len, packing.tables)) + 1
+        kv_cache = KVCache(spec.shape, spec.embedding.dtype)
         capacity = Capacity(
             slots=len(packing.tables),
             positions=max(limits.MIN_SPAN, 1 << (longest - 1).bit_length()),
@@ -61,19 +62,21 @@ class KernelRunner:
             prefill_rows=next((rows for rows in TICK_ROWS if rows >= count), TICK_ROWS[-1]),
             records=count * (1 + spec.shape.prelude),
             copies_kv=False,
+            **kv_cache.layout,
         )
-        kv_cache = KVCache(spec.shape, spec.embedding.dtype)
         self._workspace = Workspace(
             lambda size, dtype: torch.empty(size, dtype=dtype, device=device), kv_cache, capacity
         )
         self._workspace.words.zero_()
-        self._workspace.initialise(spec.frequencies)
+        self._workspace.initialise(spec.frequencies, spec.sliding_frequencies)
         self._encoder = CommandEncoder(self._workspace)
         pool = torch.empty((capacity.records + 1) * kv_cache.record_bytes, dtype=torch.uint8, device=device)
         unmasked = torch.full((capacity.slots, 1), -1, dtype=torch.int32, device=device)
         state = self._workspace.device_state(pool, Masks(unmasked[:, 0], unmasked), True, seed)
         self._state = state = replace(state, bucket=Bucket(capacity.prefill_rows, prompts=True))
         self._fill_slots(temperatures)
+        for place, pages in enumerate(state.record_pages[:, : capacity.records + 1]):  # a layer's KV is then one range
+            torch.arange(place * len(pages), (place + 1) * len(pages), out=pages)
         self._hidden = state.hidden.new_zeros(count, state.hidden.shape[1])
         self.gate_logits = state.gate.new_zeros(count)
         """Each position's, after the last loop that it has run."""
@@ -81,8 +84,9 @@ class KernelRunner:
 
     def kv(self, stage: Stage, layer: int) -> Tensor:
         """Every position's, as later loops will leave it. Autograd is not told of those writes."""
-        first = self._first_record(stage)
-        return self._state.pool[first : first + len(self._hidden), layer].data
+        place, within = divmod(layer, self._state.pool.shape[1])
+        first = place * (self._workspace.capacity.records + 1) + self._first_record(stage)
+        return self._state.pool[first : first + len(self._hidden), within].data
 
     def run(self, stage: Stage, is_first: bool, positions: Ints, inputs: Mapping[int, Tensor]) -> Tensor:
         """Run a stage once, and return the residual stream. `inputs` get each layer's, by the id of its QKV weight."""

@@ -88,8 +88,12 @@ class TrainableModel(Trainable):
     def _describe(cls, config: object) -> Model:
         family = super()._describe(config)
         spec = family.build(WeightMap(on_meta, torch.float32))
-        stacks = spec.core, *((spec.outer.prelude, spec.outer.coda) if spec.outer else ())
-        if others := {type(block.branch) for stack in stacks for block in stack.blocks} - set(BRANCHES):
+        if spec.inner is not None or spec.shape.prefix_lm:
+            raise CheckpointError(
+                f"{type(family).__name__} models cannot be trained: "
+                "inner loops, and prompts that attend both ways, have no backward pass"
+            )
+        if others := {type(block.branch) for stack in spec.stacks for block in stack.blocks} - set(BRANCHES):
             raise CheckpointError(
                 f"{type(family).__name__} models cannot be trained: "
                 f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"

@@ -50,7 +50,9 @@ class TrainableOuro(Trainable):
             raise CheckpointError(
                 f"TrainableOuro needs model_type 'ouro', got {config.get('model_type')!r}: use TrainableModel"
             )
-        return super()._describe(config)
+        if (family := super()._describe(config)).shape.sliding.window:
+            raise CheckpointError("TrainableOuro has no sliding window: use TrainableModel")
+        return family
 
     def forward(
         self,

@@ -36,7 +36,9 @@ def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
     for name, target in weights.targets.items():
         path, _, leaf = name.rpartition(".")
         if getattr(owner := _module(root, path), leaf, None) is None:
-            owner.register_parameter(leaf, nn.Parameter(torch.full(target.shape, float(leaf == "weight"))))
+            is_scale = not leaf.endswith(("weight", "bias"))
+            value = target.noise.mean if target.noise and is_scale else leaf == "weight"
+            owner.register_parameter(leaf, nn.Parameter(torch.full(target.shape, float(value))))
     assert embedding is not None
     return embedding, head
 

@@ -34,7 +34,7 @@ class Pass:
 
     def __init__(self, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
         self._spec, self._packing, self._seed, self._eps = spec, packing, seed, spec.core.eps
-        self._padding = padding = Padding(packing, spec.frequencies, spec.embedding.device)
+        self._padding = padding = Padding(packing, spec.frequencies, spec.sliding_frequencies, spec.embedding.device)
         self._everyone = np.arange(len(packing.token), dtype=np.int32)
         self._kv: dict[tuple[Stage, int], Tensor] = {}
         self._targets = padding.indices(packing.target)
@@ -49,15 +49,17 @@ class Pass:
         self.states = widen(F.embedding(indices(self._packing.token), spec.embedding)) * spec.embedding_scale
         """Each position's state after the last loop that it has run."""
         if spec.outer is not None:
-            self._injected = self._run(Stage.PRELUDE, spec.outer.prelude, self.states, self.rows())
-            places, width = indices(self._packing.place).int(), spec.shape.hidden_size
-            self.states = first_states(self._seed, places, width, spec.outer.first_state_spread).to(self.states.dtype)
+            self.states = self._injected = self._stage(Stage.PRELUDE, spec.outer.prelude, self.states, self.rows())
+            if (spread := spec.outer.first_state_spread) is not None:
+                places, width = indices(self._packing.place).int(), spec.shape.hidden_size
+                self.states = first_states(self._seed, places, width, spread).to(self.states.dtype)
 
     def loop(self, rows: Rows) -> None:
         spec, x = self._spec, self.states.index_select(0, rows.index)
         if spec.outer is not None:
-            x = widen(project(torch.cat([x, self._injected.index_select(0, rows.index)], 1), spec.outer.adapter))
-        x = self._run(Stage.CORE, spec.core, x, rows)
+            adapter, injected = spec.outer.adapter, self._injected.index_select(0, rows.index)
+            x = x + injected if adapter is None else widen(project(torch.cat([x, injected], 1), adapter))
+        x = self._stage(Stage.CORE, spec.core, x, rows)
         if spec.outer is None and spec.norms_each_loop:
             x = rms(x, spec.norm, self._eps)
         self.states = self.states.index_copy(0, rows.index, x)
@@ -65,14 +67,14 @@ class Pass:
     def finish(self) -> None:
         spec = self._spec
         if spec.outer is not None:
-            x = self._run(Stage.CODA, spec.outer.coda, rms(self.states, spec.coda_input_norm, self._eps), self.rows())
+            x = self._stage(Stage.CODA, spec.outer.coda, self.states, self.rows())
             self.states = rms(x, spec.norm, self._eps)
 
     def read_out(self, states: Tensor, positions: Ints) -> Tensor:
         """After `finish`: what the coda makes of these positions' earlier states, each beside the others' final KV."""
         spec, everyone_exited = self._spec, torch.ones(len(positions), dtype=torch.bool, device=states.device)
         assert spec.outer is not None
-        rows, x = self.rows(positions, everyone_exited), rms(states, spec.coda_input_norm, self._eps)
+        rows, x = self.rows(positions, everyone_exited), rms(states, spec.outer.coda.input_norm, self._eps)
         for attention, blocks in layers_of(spec.outer.coda):
             kv = self._kv[Stage.CODA, attention.layer]
             x, _ = checkpoint(run_layer, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)
@@ -106,6 +108,9 @@ class Pass:
         index, step = self._padding.indices(positions), max(1, HEAD_LOGITS // self._spec.shape.vocab_size)
         columns = self._before_head(states), self._targets[index], self._inverse_temperatures[index]
         return [column.split(step) for column in columns]
+
+    def _stage(self, stage: Stage, stack: Stack, h: Tensor, rows: Rows) -> Tensor:
+        return self._run(stage, stack, rms(h, stack.input_norm, self._eps), rows)
 
     def _run(self, stage: Stage, stack: Stack, h: Tensor, rows: Rows) -> Tensor:
         for attention, blocks in layers_of(stack):

@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     has_constraints: bool
     longest_prompt: int
     can_speculate: bool
+    prefix_lm: bool = False
 
 
 class Need(NamedTuple):
@@ -57,6 +58,8 @@ _LOOPS = Need(lambda facts: facts.loops > 1, "the model has one loop")
 _GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model has one loop, or no exit rule")
 _ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
 _SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")
+_CAUSAL = Need(lambda facts: not facts.prefix_lm, "the model's prompts attend both ways")
+_KEPT_TURNS = Need(lambda facts: facts.shares_prefixes and not facts.prefix_lm, "the model cannot keep a turn's KV")
 _LONG_SHARING = Need(
     lambda facts: facts.shares_prefixes and facts.longest_prompt > MIN_SPAN, "no prefix is long enough to be read once"
 )
@@ -73,7 +76,10 @@ def _at(name: str, concurrency: int, options: Mapping[str, Any]) -> Arm:
 
 
 def _chunked(chunk: int) -> Arm:
-    needs = Need(lambda facts: facts.longest_prompt > chunk, "the model's context is shorter than a chunk")
+    needs = Need(
+        lambda facts: facts.longest_prompt > chunk and not facts.prefix_lm,
+        "the model's context is shorter than a chunk, or its prompts cannot be cut",
+    )
     return Arm(f"chunk-{chunk}", {"max_num_batched_tokens": chunk}, 16, shows=evidence.cut_at(chunk), needs=needs)
 
 
@@ -111,6 +117,7 @@ ARMS = (
         concurrency=16,
         takes=lambda case: case.params.logprobs is not None,
         shows=evidence.SCORED,
+        needs=_CAUSAL,
         cache="warm",
     ),
     Arm("inside-loops", concurrency=16, takes=lambda case: case.looks_inside, shows=evidence.READ_OUT, cache="cold"),
@@ -121,8 +128,15 @@ ARMS = (
         shows=evidence.CONSTRAINED,
         needs=_CONSTRAINTS,
     ),
-    Arm("episodes", concurrency=8, shows=evidence.TURN_REUSED, needs=_SHARING, cache="warm", has_episodes=True),
-    Arm("episodes-rebuilt", {"max_num_batched_tokens": 61}, 4, shows=evidence.TURN_REBUILT, has_episodes=True),
+    Arm("episodes", concurrency=8, shows=evidence.TURN_REUSED, needs=_KEPT_TURNS, cache="warm", has_episodes=True),
+    Arm(
+        "episodes-rebuilt",
+        {"max_num_batched_tokens": 61},
+        4,
+        shows=evidence.TURN_REBUILT,
+        needs=_CAUSAL,
+        has_episodes=True,
+    ),
     Arm("route-mapped", {"command_route": "mapped"}),
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),

@@ -49,7 +49,7 @@ class NearTies:
     def _judged_value(self, rule: ExitRule, state: DeviceState) -> float | None:
         """What the exit rule has just compared with the threshold."""
         loop = int(state.rows.depth[0]) - state.has_coda
-        if rule == ExitRule.NONE or loop < 0:
+        if rule == ExitRule.NONE:
             return None
         if state.rows.reads[0]:
             return float(state.signal[0])

@@ -81,7 +81,11 @@ def _by_engine(trials: Sequence[_Trial], suite: Suite) -> list[tuple[EngineConfi
     for group in groups.values():
         size = max(trial.records for trial in group) * suite.record_bytes
         size = min(size, suite.config.kv_cache_memory_bytes or size)
-        engines.append((replace(suite.config, kv_cache_memory_bytes=size, **group[0].arm.options), group))
+        config = replace(suite.config, kv_cache_memory_bytes=size, **group[0].arm.options)
+        if suite.facts.prefix_lm:  # a prompt must fit one tick
+            rows = max(config.max_num_batched_tokens, suite.facts.longest_prompt)
+            config = replace(config, max_num_batched_tokens=rows)
+        engines.append((config, group))
     return engines
 
 

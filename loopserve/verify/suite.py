@@ -16,11 +16,13 @@ from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
+from loopserve.ops.limits import MIN_SPAN
 from loopserve.plan import ExitRule
 from loopserve.text import Tokenizer
 from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts
 from loopserve.verify.cases import (
+    LONG,
     REPLY_TOKENS,
     SHORT,
     Case,
@@ -98,7 +100,7 @@ def prepare(
     with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
         tolerance = _tolerance(engine)
         references = _references(engine, cases, tolerance)
-        has_episodes = any(arm.has_episodes for arm in arms)
+        has_episodes = any(arm.has_episodes for arm in arms) and not shape.prefix_lm
         turns = _turns(engine, first_turns(cases, positions) if has_episodes else [], tolerance)
         states = {
             arm.name: record_states(engine, list(filter(arm.takes, references))) for arm in arms if arm.compares_states
@@ -115,6 +117,7 @@ def prepare(
         has_constraints=any(case.params.structured_outputs for case in references),
         longest_prompt=max(len(case.prompt) for case in cases),
         can_speculate=obstacle_to_speculation(config, shape) is None,
+        prefix_lm=shape.prefix_lm,
     )
     config = replace(config, kv_cache_memory_bytes=config.kv_cache_memory_bytes or max(budget, one_request))
     device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)
@@ -133,10 +136,15 @@ def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Sett
         )
     draw = draw_sums(tokenizer) if demo and tokenizer else draw_noise(shape.vocab_size)
     params = varied_params(random, settings.max_tokens, threshold, shape.num_loops)
+    if shape.prefix_lm:
+        params = (replace(own, prompt_logprobs=None) for own in params)
     cases = [
         Case(f"built-in prompt {number}", tokens, next(params), built_in=True)
         for number, tokens in enumerate(built_in_prompts(draw, random, room), 1)
     ]
+    if LONG[-1] <= shape.sliding.window <= room - MIN_SPAN // 2:  # too long for the arms with a small pool
+        tokens = random.choices(range(shape.vocab_size), k=shape.sliding.window + MIN_SPAN // 2)
+        cases.append(Case("a prompt past the window", tokens, next(params), built_in=False))
     for name, prompt in settings.prompts.items():
         if isinstance(prompt, str):
             if tokenizer is None:

@@ -17,6 +17,7 @@ class CommandEncoder:
         self._capacity = workspace.capacity
         self._start = {name: workspace.address(name) for name, own in DECLARED.items() if own.host_writes}
         self._counts = np.array([self._start[f"counts.{name}"] for name in _COUNTS], np.int32)
+        self._pages_stride = workspace.buffers["record_pages"].stride(0)
         initial = [(name, own, own.initial) for name, own in DECLARED.items() if own.initial is not None]
         scalars = [(name, own, value) for name, own, value in initial if own.ndim == 1]
         self._scalar_values = [value for _, _, value in scalars]
@@ -42,6 +43,8 @@ class CommandEncoder:
                 self._admit(new)
             self._put(self._start["rows.slot"], plan.decode_slots)
             self._put(self._start["new_records"], plan.new_records.ravel())
+            for place, pages in enumerate(plan.new_pages.pages.T):
+                self._scatter(self._start["record_pages"] + place * self._pages_stride + plan.new_pages.records, pages)
             decoding = len(plan.decode_slots)
             rebuilt, tiles = self._prefill(plan.prefill, decoding) if len(plan.prefill.slot) else (0, 0)
             counts = decoding, decoding + rebuilt, plan.rows, tiles, plan.decode_seqs

@@ -105,7 +105,7 @@ class ModelRunner:
 
     def initialise(self) -> None:
         """Prepare a workspace whose memory is new."""
-        self.workspace.initialise(self._spec.frequencies)
+        self.workspace.initialise(self._spec.frequencies, self._spec.sliding_frequencies)
         self._pinned.rewind()
 
     def compile(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loopserve.errors import DeviceMemoryError
+from loopserve.layers.weights import WeightMap
 from loopserve.worker.memory import Region
 from loopserve.worker.model_runner import ModelRunner
 from loopserve.worker.platform import Platform
@@ -27,7 +28,7 @@ class Regions(NamedTuple):
 class InUse(TypedDict):
     """What an offload of KV must save. It travels to other ranks as JSON."""
 
-    records: list[int]
+    pages: list[int]
     lengths: list[tuple[int, int]]
     """Each slot in use, with the positions that it can reach."""
     prefill_rows: int
@@ -81,9 +82,12 @@ class HostBuffer:
 
 
 class Offloader:
-    def __init__(self, platform: Platform, regions: Regions, runner: ModelRunner, records: Tensor) -> None:
-        """`records` is the KV pool as [record, word]."""
-        self._platform, self._regions, self._runner, self._records = platform, regions, runner, records
+    def __init__(
+        self, platform: Platform, regions: Regions, runner: ModelRunner, pages: Tensor, weights: WeightMap
+    ) -> None:
+        """`pages` is the KV pool as [page, word]."""
+        self._platform, self._regions, self._runner, self._pages = platform, regions, runner, pages
+        self._weights = weights
         self.host_weights, self.host_kv = HostBuffer(platform), HostBuffer(platform)
         self.offloaded_bytes = 0
         self._weights_saved = False
@@ -110,7 +114,7 @@ class Offloader:
             self._runner.graphs.delete()
         self._release(self._leaving(mode, weights))
         if self._in_use is not None:
-            self.offloaded_bytes += len(self._in_use["records"]) * self._records.nbytes // len(self._records)
+            self.offloaded_bytes += len(self._in_use["pages"]) * self._pages.nbytes // len(self._pages)
 
     def restore(self, tags: Collection[str]) -> None:
         """A resume. It is all or nothing, and `undo_restore` reverses it if another rank has failed."""
@@ -126,6 +130,8 @@ class Offloader:
             if regions.weights in absent and self._weights_saved:
                 self.host_weights.rewind()
                 self.host_weights.read(regions.weights.data)
+            elif regions.weights in absent:
+                self._weights.fill_constants()
             if regions.work in absent:
                 self._runner.initialise()
                 if self._in_use is not None:
@@ -147,17 +153,17 @@ class Offloader:
         self.host_kv.rewind()
         for view in self._saved_views(in_use):
             self.host_kv.write(view)
-        for ids, staged in self._batches(in_use["records"]):
-            self.host_kv.write(torch.index_select(self._records, 0, ids, out=staged))
+        for ids, staged in self._batches(in_use["pages"]):
+            self.host_kv.write(torch.index_select(self._pages, 0, ids, out=staged))
 
     def restore_kv(self, in_use: InUse) -> None:
-        """Records go back under their own ids, so the page tables and the scheduler stay as they are."""
+        """Pages go back under their own ids, so the page tables and the scheduler stay as they are."""
         self.host_kv.rewind()
         for view in self._saved_views(in_use):
             self.host_kv.read(view)
-        for ids, staged in self._batches(in_use["records"]):
+        for ids, staged in self._batches(in_use["pages"]):
             self.host_kv.read(staged)
-            self._records.index_copy_(0, ids, staged)
+            self._pages.index_copy_(0, ids, staged)
 
     def close(self) -> None:
         self.host_weights.free()
@@ -182,10 +188,8 @@ class Offloader:
                 region.release()
         self._platform.empty_cache()
 
-    def _batches(self, records: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Scattered records cross the bus in large pieces, by way of the staging buffer."""
+    def _batches(self, pages: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Scattered pages cross the bus in large pieces, by way of the staging buffer."""
         staging = self._runner.workspace.transfers.staging
-        for ids in (
-            torch.tensor(records, dtype=torch.int64, device=staging.device).split(len(staging)) if records else ()
-        ):
+        for ids in torch.tensor(pages, dtype=torch.int64, device=staging.device).split(len(staging)) if pages else ():
             yield ids, staging[: len(ids)]

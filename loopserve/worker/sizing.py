@@ -12,6 +12,7 @@ from loopserve.worker.workspace import Workspace
 MAX_RECORDS = 2**31 - 2
 MAX_WINDOW = 4
 MOST_HALVINGS = 3
+MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
 
@@ -19,7 +20,6 @@ def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | No
     obstacles = (
         (shape.mamba.layers, "a rejected draft would overwrite the state of this model's Mamba layers"),
         (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to draft from"),
-        (shape.prelude, "this model's head follows a coda, which would have to run again for every draft"),
         (
             config.pipeline_parallel_size > 1,
             "speculation does not run in a pipeline (pipeline_parallel_size is above 1)",
@@ -45,19 +45,24 @@ def plan_capacity(
     slots = config.max_num_seqs
     if shape.mamba.slot_bytes:  # the slots' own state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
+    positions, prefill_rows = config.max_model_len or shape.max_positions, config.max_num_batched_tokens
+    chooses_rows = prefill_rows == EngineConfig.max_num_batched_tokens
+    if shape.prefix_lm and chooses_rows:  # a prompt must fit one tick
+        prefill_rows = max(prefill_rows, min(positions, MAX_WHOLE_PROMPT))
     longest = Capacity(
         slots=slots,
-        positions=config.max_model_len or shape.max_positions,
+        positions=positions,
         loops=shape.loop_limit + shape.prelude,
-        prefill_rows=config.max_num_batched_tokens,
+        prefill_rows=prefill_rows,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
         window=widest_window(config, shape, platform),
         kept_logits=min(slots * shape.loop_limit, max(shape.loop_limit, KEPT_LOGITS_BYTES // (4 * shape.vocab_size))),
+        **kv_cache.layout,
     )
 
     def within(budget: int) -> Capacity:
-        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS)))
+        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS // shape.sliding.pages)))
         if config.max_model_len is None:
             return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
         return capacity
@@ -80,7 +85,7 @@ def plan_capacity(
             break
         if config.max_num_seqs == EngineConfig.max_num_seqs:
             longest = replace(longest, slots=max(1, longest.slots // 2))
-        if config.max_num_batched_tokens == EngineConfig.max_num_batched_tokens:
+        if chooses_rows and not shape.prefix_lm:
             longest = replace(longest, prefill_rows=longest.prefill_rows // 2)
     budget = left_for_kv(within(budget))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes

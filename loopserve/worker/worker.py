@@ -86,7 +86,7 @@ class Worker:
         weight_map = partial(WeightMap, dtype=self.dtype, int8=config.quantization == "int8")
         size = measure(lambda allocate: model.build(weight_map(allocate)))
         platform.empty_cache()
-        weights = weight_map(BumpAllocator(self._region(size).data))
+        self._weights = weights = weight_map(BumpAllocator(self._region(size).data))
         self.spec = model.build(weights)
         self.loader = WeightLoader(self._whole_model.targets, model.aliases, weights.targets, self.shard.tp_rank)
         written: set[str] = set()
@@ -107,7 +107,9 @@ class Worker:
         self.regions = Regions(self._regions[0], kv, work)
         buffers = workspace(BumpAllocator(work.data))
         self.runner = ModelRunner(self.config, self.platform, self.spec, buffers, kv.data, self.communicator)
-        self.offloader = Offloader(self.platform, self.regions, self.runner, self.kv_cache.records(kv.data))
+        self.offloader = Offloader(
+            self.platform, self.regions, self.runner, self.kv_cache.pages(kv.data), self._weights
+        )
         self.runner.compile()
         self.runner.initialise()
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from loopserve.config import Capacity
+from loopserve.config import MAMBA_CHUNK, Capacity
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import Allocate
@@ -17,7 +17,7 @@ from loopserve.ops.state import Bucket, DeviceState, Masks, TickReport
 from loopserve.params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
-STAGING_RECORDS = 512
+STAGING_PAGES = 512
 
 
 class Transfers(NamedTuple):
@@ -27,7 +27,7 @@ class Transfers(NamedTuple):
     report_turn: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]
     commands: Annotated[Tensor, Buffer("1 command_words")]
     report: Annotated[Tensor, Buffer("report_words")]
-    staging: Annotated[Tensor, Buffer("staged_records record_words")]  # for records on their way to or from the host
+    staging: Annotated[Tensor, Buffer("staged_pages page_words")]  # for pages on their way to or from the host
 
 
 DECLARED = dict([*declarations(DeviceState), *((f"transfers.{name}", own) for name, own in declarations(Transfers))])
@@ -35,7 +35,8 @@ DECLARED = dict([*declarations(DeviceState), *((f"transfers.{name}", own) for na
 
 def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
     """The names that a buffer's shape can use."""
-    shape, mamba, record_bytes = kv_cache.shape, kv_cache.shape.mamba, kv_cache.record_bytes
+    shape, mamba, page_bytes = kv_cache.shape, kv_cache.shape.mamba, kv_cache.page_bytes
+    slides = bool(capacity.sliding_window)
     row_parts = min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN))
     loop_entry = limits.LOOP_HEADER + 2 * MAX_LOGPROBS + shape.hidden_size + 2 * capacity.loops
     model = "hidden_size intermediate_size vocab_size num_heads num_kv_heads head_dim query_size"
@@ -45,7 +46,8 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         **{name: getattr(capacity, name) for name in engine.split()},
         "hidden_rows": capacity.decode_positions + 1 + capacity.prefill_rows,
         "penalised_rows": capacity.slots + capacity.draft_rows,
-        "carried_size": shape.hidden_size * (1 + shape.prelude),
+        "carried_size": shape.hidden_size * (2 if shape.prelude or shape.has_inner_state else 1),
+        "query_and_gate_size": shape.query_size + shape.gate_size,
         "loop_input_size": shape.hidden_size * (shape.loop_limit > 1 and not shape.prelude),
         "coda_size": shape.hidden_size * shape.prelude,
         "mask_words": -(-shape.vocab_size // 32),
@@ -68,10 +70,16 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "state_size": mamba.state_size,
         "taps": mamba.taps,
         "conv_size": mamba.convolved_size,
+        "mamba_chunk": MAMBA_CHUNK,
+        "mamba_input_size": mamba.input_size,
         "projected_size": mamba.projected_size,
         "report_words": report_header(capacity) + capacity.rows * limits.RESULT_WORDS + capacity.slots * loop_entry,
-        "staged_records": max(1, min(STAGING_BYTES // record_bytes, STAGING_RECORDS)),
-        "record_words": record_bytes // 4,
+        "staged_pages": max(1, min(STAGING_BYTES // page_bytes, STAGING_PAGES)),
+        "page_words": page_bytes // 4,
+        "pages": capacity.pages_per_record * slides,
+        "record_ids": _aligned(capacity.record_ids + 1) * slides,
+        "sliding_rows": _aligned(capacity.rows) * slides,
+        "sliding_parts": capacity.rows * row_parts * slides,
     }
 
 
@@ -91,6 +99,11 @@ def view_report(words: Tensor, capacity: Capacity) -> TickReport:
     return TickReport(header[0], header[1], loops, used, outcomes, body, *by_logit_row)
 
 
+def _aligned(words: int) -> int:
+    """So that what follows starts on 16 bytes."""
+    return words + -words % 4
+
+
 def _shape(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(int(dim) if dim.isdigit() else sizes[dim] for dim in buffer.dims.split())
 
@@ -100,13 +113,16 @@ class Workspace:
         self.capacity, self._kv_cache = capacity, kv_cache
         sizes = buffer_sizes(kv_cache, capacity)
         writable = {name: own for name, own in DECLARED.items() if own.host_writes}
-        uploaded = sizes | {"slots": 1, "positions": capacity.upload_positions}  # the scheduler keeps within this
+        # The scheduler keeps a tick's commands within these sizes.
+        new_records = capacity.upload_positions * capacity.loops + capacity.decode_rows * capacity.records_per_row
+        by_tick = sizes | {"record_ids": min(sizes["record_ids"], new_records)}
+        uploaded = sizes | {"slots": 1, "positions": capacity.upload_positions}
         most_words = sum(
-            prod(_shape(own, uploaded if "positions" in own.dims.split() else sizes)) for own in writable.values()
+            prod(_shape(own, uploaded if "positions" in own.dims.split() else by_tick)) for own in writable.values()
         )
         sizes["command_words"] = 1 + 2 * most_words
 
-        lengths = [-(-prod(_shape(own, sizes)) // 4) * 4 for own in writable.values()]  # each starts on 16 bytes
+        lengths = [_aligned(prod(_shape(own, sizes))) for own in writable.values()]
         if sum(lengths) >= 2**31:
             raise ConfigError("the page tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
         self.words = allocate((sum(lengths),), torch.int32)
@@ -134,6 +150,8 @@ class Workspace:
             processed_logprobs=processed_logprobs,
             seed=seed,
             window=self.capacity.window,
+            sliding_window=self.capacity.sliding_window,
+            prefix_lm=self._kv_cache.shape.prefix_lm,
             pool=self._kv_cache.pool(pool),
             pool_scales=self._kv_cache.scales(pool),
             masks=masks,
@@ -150,12 +168,13 @@ class Workspace:
         first, *_, last = (name for name in DECLARED if name.startswith(f"{group}."))
         return self.words[self.address(first) : self.address(last) + self.buffers[last].numel()]
 
-    def initialise(self, frequencies: Tensor) -> None:
+    def initialise(self, frequencies: Tensor, sliding_frequencies: Tensor | None = None) -> None:
         """Prepare memory that is new."""
         for name, own in DECLARED.items():
             if own.fate is Fate.ZEROED:
                 self.buffers[name].zero_()
         self.buffers["frequencies"].copy_(frequencies)
+        self.buffers["sliding.frequencies"].copy_(frequencies if sliding_frequencies is None else sliding_frequencies)
         torch.arange(self.capacity.rows, out=self.buffers["row_index"])
 
     def saved_views(self, lengths: Mapping[int, int], prefill_rows: int, kept_logits: int) -> Iterator[Tensor]:
@@ -165,10 +184,14 @@ class Workspace:
             return self.buffers[name][tuple(extents.get(dim, slice(None)) for dim in DECLARED[name].dims.split())]
 
         for name, own in DECLARED.items():
-            if own.fate is Fate.SAVED and lengths:
+            if not self.buffers[name].numel():
+                continue
+            if own.fate is Fate.SAVED_WITH_POOL:
+                yield self.buffers[name]
+            elif own.fate is Fate.SAVED and lengths:
                 hidden_rows = self.capacity.decode_positions + 1 + prefill_rows
                 yield in_use(name, hidden_rows=slice(hidden_rows), kept_logits=slice(kept_logits))
-            elif own.fate is Fate.SAVED_BY_SLOT and self.buffers[name].numel():
+            elif own.fate is Fate.SAVED_BY_SLOT:
                 yield from (in_use(name, slots=slot, positions=slice(length)) for slot, length in lengths.items())
 
     def _group(self, kind: Any, name: str) -> Any:

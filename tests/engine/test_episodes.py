@@ -13,7 +13,7 @@ from tests.episodes import PROMPT, REPLY, TRACE, assert_same_turns, params, play
 LOOPS, RECORD_BYTES = 4, 2048
 HITS = [0, 6 + 4, 6 + 5 + 5 + 4]  # all but the previous turn's last token, which never ran
 
-each_kind_of_model = pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+each_kind_of_model = pytest.mark.parametrize("family", ["ouro", "huginn", "granite", "dory"])
 
 
 def hits(outputs):

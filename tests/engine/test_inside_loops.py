@@ -38,7 +38,7 @@ def mixed_requests(llm, family):
     return requests + [(PROMPT[:12], endless(exit_rule=rule, exit_threshold=at)) for rule, at in thresholds]
 
 
-@pytest.mark.parametrize("family", ["ouro", "huginn", "nanbeige", "granite"])
+@pytest.mark.parametrize("family", ["ouro", "huginn", "nanbeige", "granite", "dory"])
 def test_one_result_through_preemption_and_every_suspend(make_llm, gpu_name, family, model):
     reference = make_llm(model, **on(gpu_name), **ALONE)
     requests, info = mixed_requests(reference, family), reference.engine.info
@@ -75,10 +75,12 @@ def test_only_requests_that_read_no_logits_give_drafts(make_llm, device):
 
 
 @pytest.mark.parametrize("mode", ["raw", "processed"])
-@pytest.mark.parametrize("family", ["ouro", "huginn", "granite"])
+@pytest.mark.parametrize("family", ["ouro", "huginn", "granite", "dory"])
 def test_scoring_a_samples_own_tokens_gives_that_sample(make_llm, device, family, model, mode):
     llm = make_llm(model, **on(device), logprobs_mode=mode, speculate=False)
     params = endless(30, exit_threshold=MIXED_EXITS.get(family), top_p=0.9, repetition_penalty=1.3, prompt_logprobs=1)
+    if family == "dory":
+        params = replace(params, exit_rule="state_change", exit_threshold=1.22)
     (generated,) = llm.generate(PROMPT, params)
     sample = generated.outputs[0]
     assert len(set(sample.exit_depths)) > 1 or family == "granite"

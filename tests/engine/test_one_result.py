@@ -96,7 +96,7 @@ def test_the_audit_notices_a_record_that_is_both_free_and_owned(decoding):
     scheduler.kv.pool.free(scheduler.kv.decoded.of(0)[:1])
     with pytest.raises(AssertionError, match="in two places"):
         decoding.audit()
-    scheduler.kv.pool.num_free -= 1
+    scheduler.kv.pool.ids.num_free -= 1
 
 
 def test_the_audit_notices_a_lost_slot_and_a_wrong_reference_count(decoding):

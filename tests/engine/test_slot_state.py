@@ -19,7 +19,11 @@ def granite(checkpoints):
 def state_of(engine):
     engine.worker.platform.synchronize()
     mamba = engine.worker.runner.state.mamba
-    return torch.cat([mamba.conv_states.flatten(1), mamba.ssm_states.flatten(1)], 1).view(torch.int32).cpu()
+    return (
+        torch.cat([each.flatten(1) for each in (mamba.conv_states, mamba.ssm_states, mamba.recent)], 1)
+        .view(torch.int32)
+        .cpu()
+    )
 
 
 def test_a_reused_slot_starts_anew(make_llm, granite, device):
@@ -85,5 +89,5 @@ def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_l
         granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
     ).engine
     mamba = engine.worker.runner.state.mamba
-    assert BUDGET // 2 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes <= BUDGET // 2
+    assert BUDGET // 2 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes + mamba.recent.nbytes <= BUDGET // 2
     assert len(engine.scheduler.free_slots) == len(mamba.ssm_states)

@@ -148,7 +148,7 @@ def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm
     assert_same(last, wanted)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("huginn", "coda"), ("granite", "Mamba"), ("llama", "one loop")])
+@pytest.mark.parametrize(("family", "reason"), [("granite", "Mamba"), ("llama", "one loop")])
 def test_a_model_that_cannot_speculate_refuses_or_runs_without(make_llm, model, reason):
     with pytest.raises(ConfigError, match=f"speculate cannot be turned on: .*{reason}"):
         make_llm(model, speculate=True)

@@ -65,7 +65,8 @@ def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, 
 def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(make_llm, make_gpu, model):
     probe = make_llm(model).engine
     pool = probe.stats().record_bytes * records_per_position(probe) * 150
-    engine = make_llm(model, make_gpu(), kv_cache_memory_bytes=pool).engine
+    window = {"hf_overrides": {"sliding_window": 99}} if probe.info.shape.sliding.window else {}
+    engine = make_llm(model, make_gpu(), kv_cache_memory_bytes=pool, **window).engine
     started(engine, **dict.fromkeys("ab", endless(100, min_loops=probe.num_loops)))
     while not engine.stats().preemptions:
         assert engine.has_unfinished_requests()
@@ -220,6 +221,7 @@ def test_suspended_at_random_steps_results_do_not_change(
     prompts = [
         shared[: dice.choice([0, 12, 12, 270])] + f"{dice.randrange(999)}+{dice.randrange(999)}=" for _ in range(9)
     ]
+    is_causal = family != "hrm_text"
     params = [
         endless(
             dice.randrange(1, 30),
@@ -229,14 +231,15 @@ def test_suspended_at_random_steps_results_do_not_change(
             exit_delay=index % 2,
             exit_threshold=MIXED_EXITS.get(family),
             top_p=0.9,
-            prompt_logprobs=1 if index == 2 else None,
+            prompt_logprobs=1 if index == 2 and is_causal else None,
         )
         for index in range(9)
     ]
     options = {"dtype": "bfloat16" if gpu_name == "cuda" else "float32", **POOL}
-    wanted = make_llm(model, make_gpu(), **options).generate(prompts, params)
+    chunk = 50 if is_causal else len(shared) + 10
+    wanted = make_llm(model, make_gpu(), max_num_batched_tokens=max(chunk, 96), **options).generate(prompts, params)
     engine = make_llm(
-        model, make_gpu(stable), max_num_seqs=5, max_num_batched_tokens=50, kv_layout=kv_layout, **options
+        model, make_gpu(stable), max_num_seqs=5, max_num_batched_tokens=chunk, kv_layout=kv_layout, **options
     ).engine
 
     pending, results, texts, suspends = list(range(9)), {}, {}, []
@@ -264,7 +267,7 @@ def test_suspended_at_random_steps_results_do_not_change(
         assert_same(results[str(index)], reference, gpu_name)
         assert texts[str(index)] == reference.outputs[0].text
     scores = [
-        [entry.logprob for at in output.prompt_logprobs[1:] for entry in at.values()]
+        [entry.logprob for at in (output.prompt_logprobs[1:] if is_causal else ()) for entry in at.values()]
         for output in (results["2"], wanted[2])
     ]
     assert scores[0] == pytest.approx(scores[1], rel=0, abs=0 if gpu_name == "cuda" else 1e-4)

@@ -28,6 +28,13 @@ def test_each_family_shards(make_group, make_llm, model):
         assert_same(output, wanted)
 
 
+def test_a_window_on_several_ranks(make_group, make_llm, checkpoints):
+    """The first stage has no layer with the window, and the second no other."""
+    options = {"hf_overrides": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}}
+    (output,) = make_group(TP2_PP2, checkpoints("qwen2"), **options).generate(PROMPT, endless(24))
+    assert_same(output, make_llm(checkpoints("qwen2"), **options).generate(PROMPT, endless(24))[0])
+
+
 def test_an_episode_on_several_ranks_is_that_of_one_device(make_group, make_llm):
     llm, single = make_group(TP2_PP2), make_llm(enable_prefix_caching=False)
     turns, wanted = play(llm), play(single)

@@ -4,7 +4,7 @@ import pytest
 
 from loopserve import CheckpointError, SamplingParams
 from loopserve.models import model_from_config
-from tests.families import CONFIGS, GRANITE, SIZES
+from tests.families import CONFIGS, FULL, GRANITE, SIZES, SLIDING
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as, saved_by_transformers
 
 LLAMA_3 = {
@@ -18,6 +18,15 @@ LLAMA_3 = {
 CASES = {
     "llama 3": ("llama", SIZES | {"rope_parameters": LLAMA_3}),
     "mistral": ("mistral", SIZES | {"sliding_window": None, "attention_bias": True}),
+    "mistral with a window": ("mistral", SIZES | {"sliding_window": 9}),
+    "qwen2 with a window": (
+        "qwen2",
+        SIZES | {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    ),
+    "qwen3 with a window of one": (
+        "qwen3",
+        SIZES | {"use_sliding_window": True, "sliding_window": 1, "layer_types": [SLIDING, FULL]},
+    ),
     "qwen2": ("qwen2", SIZES | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", SIZES),
     "qwen3 with biases": ("qwen3", SIZES | {"attention_bias": True}),
@@ -96,7 +105,17 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
         ("nanbeige", {"enable_depth_attention": True}, "enable_depth_attention"),
         ("nanbeige", {"enable_hyper_connection": True}, "enable_hyper_connection"),
         ("nanbeige", {"emb_neighbor_num": 4}, "emb_neighbor_num"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "needs a sliding window"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 0, "max_window_layers": 0}, "sliding_window"),
+        ("qwen2", {"use_sliding_window": True, "layer_types": ["sliding_attention"]}, "lists 1 of 2 layers"),
+        ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "last_loop.*depend on the batch"),
+        ("dory", {"recurrent_kv_cache_mode": "shared"}, "recurrent_kv_cache_mode"),
+        ("dory", {"mlp_bias": True}, "mlp_bias"),
+        ("dory", {"n_recurrent_layers": 2}, "add up to num_hidden_layers"),
+        ("dory", {"n_output_layers": 4}, "at least one layer"),
+        ("dory", {"layer_types": ["mamba"] * 5}, "layer_types"),
+        ("hrm_text", {"attention_bias": True}, "attention_bias"),
+        ("hrm_text", {"L_cycles": 10**6}, "L_cycles"),
         ("nanbeige", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
     ],

@@ -116,18 +116,20 @@ def test_up_to_64_loops_can_be_asked_for(make_llm, device, checkpoints):
 
 
 def test_a_position_holds_one_record_per_loop_and_one_for_prelude_and_coda(make_llm, device):
-    engine = make_llm(HUGINN, device, async_scheduling=False).engine
+    engine = make_llm(HUGINN, device, async_scheduling=False, speculate=False).engine
     engine.add_request("a", [5, 6], greedy(exit_trace=[8, 1, 8, 3], max_tokens=5))
     held = []
     while engine.has_unfinished_requests():
         if any(not output.finished for output in engine.step()):
             held.append(engine.stats().records_total - engine.stats().records_free)
     assert held == [18, 20, 29, 33]
+    assert engine.stats().decode_ticks == 1 + 8 + 3 + 8  # the prelude takes none
     assert engine.stats().rows_per_depth == (6, 5, 5, 4, 4, 4, 4, 4) + (0,) * 56
 
 
 def test_rows_wait_for_each_other_so_that_most_ticks_run_no_coda(make_llm, device):
-    engine, dice = make_llm(HUGINN, device, async_scheduling=False).engine, torch.Generator().manual_seed(0)
+    engine = make_llm(HUGINN, device, async_scheduling=False, speculate=False).engine
+    dice = torch.Generator().manual_seed(0)
     for index in range(24):
         trace = torch.randint(4, 25, (8,), generator=dice).tolist()
         engine.add_request(str(index), [index], greedy(max_loops=24, max_tokens=8, exit_trace=trace))

@@ -29,10 +29,7 @@ def folder(tmp_path):
         ({"model_type": "mamba"}, "'mamba' is not supported. Supported: .*llama, .*ouro"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
-        (
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
-            "use_sliding_window",
-        ),
+        ({"use_sliding_window": True, "sliding_window": "8", "max_window_layers": 1, "layer_types": None}, "window"),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
         ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

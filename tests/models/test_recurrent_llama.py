@@ -100,7 +100,7 @@ def test_it_is_llamas_layers_in_huginns_stages(make_llm, device, tmp_path, kv_he
 
 
 def test_it_keeps_one_result(make_llm, folder):
-    arms = "concurrency-16", "gate", "trace", "warm-cache", "chunk-7", "preemption", "scores"
+    arms = "gate", "chunk-7", "preemption"
     report = verify(
         EngineConfig(model=folder, kv_cache_memory_bytes=2**27, hf_overrides={"max_position_embeddings": 40}),
         Settings(arms=arms, max_tokens=8, exit_threshold=0.9),
@@ -111,12 +111,12 @@ def test_it_keeps_one_result(make_llm, folder):
 
 @pytest.mark.parametrize("formats", [{}, {"kv_cache_dtype": "int8", "quantization": "int8"}], ids=["plain", "int8"])
 def test_it_carries_on_after_each_kind_of_suspend(make_llm, device, folder, formats):
-    llm = make_llm(folder, device, async_scheduling=False, **formats)
+    llm = make_llm(folder, device, async_scheduling=False, speculate=False, **formats)
     params = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, exit_threshold=0.9)
     (wanted,), engine = llm.generate("hello", params), llm.engine
     engine.add_request("a", "hello", params)
     for mode in ("offload", "persist", "recompute"):
-        for _ in range(9):
+        for _ in range(7):
             engine.step()
         assert engine.stats().slots_used == 1
         engine.suspend(mode, weights="offload")

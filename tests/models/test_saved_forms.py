@@ -72,14 +72,6 @@ def test_a_window_that_hides_nothing(make_llm, tmp_path, family, changes):
     assert_as_transformers(make_llm, write_family(family, tmp_path, use_sliding_window=True, **changes))
 
 
-@pytest.mark.parametrize("layers", [{"max_window_layers": 1}, {"layer_types": ["sliding_attention"] * 2}])
-def test_a_real_window_is_refused_with_a_remedy(layers):
-    config = CONFIGS["qwen2"] | {"use_sliding_window": True, "sliding_window": 64} | layers
-    with pytest.raises(CheckpointError, match=r'window of 64 positions.*"max_position_embeddings": 64'):
-        model_from_config(config)
-    model_from_config(config | {"max_position_embeddings": 64})
-
-
 @pytest.mark.parametrize(
     ("changes", "window"),
     [
@@ -90,10 +82,9 @@ def test_a_real_window_is_refused_with_a_remedy(layers):
 )
 def test_mistrals_window_needs_no_switch(changes, window):
     config = SIZES | {"model_type": "mistral", "max_position_embeddings": 8192} | changes
-    with pytest.raises(CheckpointError, match=rf'^sliding_window .*"max_position_embeddings": {window}'):
-        model_from_config(config)
-    assert model_from_config(config | {"max_position_embeddings": window}).shape.max_positions == window
-    assert model_from_config(config | {"layer_types": ["full_attention"] * 2}).shape.max_positions == 8192
+    assert model_from_config(config).shape.sliding.window == window
+    for hides_nothing in ({"max_position_embeddings": window}, {"layer_types": ["full_attention"] * 2}):
+        assert model_from_config(config | hides_nothing).shape.sliding.window == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

@@ -17,10 +17,11 @@ from triton.backends.compiler import GPUTarget
 
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import Capacity, EngineConfig
+from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
 from loopserve.ops import triton as kernels
-from loopserve.ops.cuda import build, decode
+from loopserve.ops.cuda import build, decode, scan
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
@@ -67,7 +68,10 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
     model = model_from_config(config)
     spec = model.build(WeightMap(allocate, dtype, int8))
     window = widest_window(EngineConfig(), model.shape, CudaPlatform)
-    capacity = Capacity(slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window)
+    layout = KVCache(model.shape, dtype).layout
+    capacity = Capacity(
+        slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window, **layout
+    )
     workspace, pool = allocate_state(allocate, model.shape, capacity, dtype, int8)
     state, platform = workspace.device_state(pool, masks_for(workspace)), Platform()
     platform.ops = kernels
@@ -75,7 +79,7 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
     compiled = []
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
     in_cuda = set()
-    for module in (cuda_gemm, decode):
+    for module in (cuda_gemm, decode, scan):
         module.launch = lambda kernel, *rest, real=module.launch: (in_cuda.add(kernel), real(kernel, *rest))
     with kernels.compiling():
         for rows in row_counts:

@@ -13,10 +13,10 @@ def seeded():
 @pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])
 def each_kernel(request, monkeypatch):
     """On Hopper, runs the test with the CUDA kernels and again with the Triton kernels that other cards use."""
-    from loopserve.ops.triton import attention, gemm, launch
+    from loopserve.ops.triton import attention, gemm, launch, mamba
 
     if ON_HOPPER:
         card = launch.gpu_info(torch.device("cuda", 0))
         assert card.runs_cuda
-        for module in (attention, gemm):
+        for module in (attention, gemm, mamba):
             monkeypatch.setattr(module, "gpu_info", lambda _: card._replace(runs_cuda=request.param == "default"))

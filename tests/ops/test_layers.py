@@ -69,6 +69,9 @@ def test_gemms(dtype, count, bucket, sizes, stored):
     compare(state, lambda ops: ops.swiglu(state, gate_up))
     compare(state, lambda ops: ops.swiglu(state, gate_up, gate_up_bias))
     compare(state, lambda ops: ops.linear(state, state.normed, head, state.logits, state.counts.computed))
+    compare(state, lambda ops: ops.swiglu(state, gate_up, gains=gate_up_bias))
+    gains = noise(state.logits.shape[1], dtype=dtype)
+    compare(state, lambda ops: ops.linear(state, state.normed, head, state.logits, state.counts.computed, gains))
     assert state.pool[state.rows.record[:count], 1].isfinite().all()
     assert state.logits[:count].isfinite().all()
 
@@ -110,6 +113,7 @@ def test_norms_and_gate(dtype, count, bucket, sizes, stored):
         (Residual(branch_scale=0.3, bias=first), None, True),
         (Residual(sum_norm=first), None, False),
         (Residual(branch_norm=first), second, True),
+        (Residual(first, 0.3, second, rates=second, branch_eps=0.01), None, False),
     ):
         compare(state, partial(end_branch, *options), ignore=["branch"])
     state.loop_input.normal_()

@@ -5,10 +5,11 @@ from loopserve.config import MambaShape
 from loopserve.ops import MambaWeights
 from tests.ops.twins import DTYPES, MARKS, compare, in_bucket, junk_state, kernels, noise, put, same_bits
 
-pytestmark = MARKS
+pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]
 
 SMALL = MambaShape(layers=2, heads=2, head_dim=6, groups=2, state_size=5, taps=3)
 REAL = MambaShape(layers=2, heads=48, head_dim=32, groups=1, state_size=128, taps=4)
+GROUPED = MambaShape(layers=2, heads=8, head_dim=24, groups=2, state_size=48, taps=4)
 
 
 def random_weights(shape, dtype):
@@ -35,18 +36,27 @@ def run_mamba(ops, state, weights):
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "length"),
-    [*((dtype, SMALL, 9) for dtype in DTYPES), pytest.param(torch.bfloat16, REAL, 300, marks=pytest.mark.gpu)],
+    [
+        *((dtype, SMALL, 29) for dtype in DTYPES),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in ((torch.bfloat16, REAL, 300), (torch.float32, GROUPED, 40))
+        ),
+    ],
 )
 def test_decode_rebuilt_and_prompt_rows_in_one_batch(dtype, shape, length):
     """Slot 1 has stopped, slot 2 has prompt rows and later rebuilt ones, and slots 2 and 5 start on junk."""
-    state, weights = junk_state(dtype, slots=6, prefill_rows=length + 20, mamba=shape), random_weights(shape, dtype)
-    count = set_rows(state, [(0, 7, 8), (1, -1, 0), (3, 1, 2), (2, 2, 5)], [(2, 0, 2), (4, 6, 6 + length), (5, 0, 1)])
+    state, weights = junk_state(dtype, slots=6, prefill_rows=length + 30, mamba=shape), random_weights(shape, dtype)
+    count = set_rows(
+        state, [(0, 47, 48), (1, -1, 0), (3, 1, 2), (2, 14, 18)], [(2, 0, 14), (4, 22, 22 + length), (5, 0, 1)]
+    )
     for slot in (0, 3, 4):
         state.mamba.conv_states[slot, 1].normal_()
-        state.mamba.ssm_states[slot, 1].normal_()
+        state.mamba.recent[slot, 1].uniform_(0, 0.5)
+    state.mamba.ssm_states[[0, 4], 1] = noise(2, *state.mamba.ssm_states.shape[2:])
     state.mamba.conv_states[3, 1, 1:] = 0  # what position 0 leaves
     state.mamba.projected[:count].normal_()
-    ignore = "mamba.projected", "mamba.runs", "counts.runs", "counts.prompt_run_start"
+    ignore = "mamba.projected", "mamba.inputs", "mamba.runs", "counts.runs", "counts.prompt_run_start"
     inputs = state.mamba.projected.clone()
     compare(
         state,
@@ -54,11 +64,11 @@ def test_decode_rebuilt_and_prompt_rows_in_one_batch(dtype, shape, length):
         ignore,
     )
     assert state.mamba.gated[:count].isfinite().all(1).tolist() == [row != 1 for row in range(count)]
-    assert state.mamba.ssm_states[1].isnan().all() and state.mamba.ssm_states[:, 0].isnan().all()
+    assert state.mamba.ssm_states[[1, 3, 5]].isnan().all() and state.mamba.ssm_states[:, 0].isnan().all()
 
 
 @pytest.mark.gpu
-def test_a_row_has_the_same_bits_in_any_chunk_as_a_prompt_or_a_rebuilt_row():
+def test_a_row_has_the_same_bits_however_its_run_is_cut():
     state, weights = junk_state(torch.bfloat16, prefill_rows=200, mamba=REAL), random_weights(REAL, torch.bfloat16)
     inputs = noise(200, REAL.projected_size)
 
@@ -72,7 +82,7 @@ def test_a_row_has_the_same_bits_in_any_chunk_as_a_prompt_or_a_rebuilt_row():
             outputs.append(state.mamba.gated[:count].clone())
         return torch.cat(outputs), state.mamba.ssm_states[2, 1].clone()
 
-    whole = run([], True)
-    assert whole[0].isfinite().all()
     for prompt in (True, False):
-        assert all(map(same_bits, run([1, 2, 3, 70, 199], prompt), whole))
+        whole = run([], prompt)
+        assert whole[0].isfinite().all()
+        assert all(map(same_bits, run([1, 2, 3, 15, 16, 70, 199], prompt), whole))

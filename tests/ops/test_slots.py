@@ -25,7 +25,7 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1, r
     )
     slots, windows, rows, count = state.slots, state.windows, state.rows, decode_seqs + 1
     decode_positions = count * window
-    max_loops = torch.randint(1, 5, (count,))
+    max_loops = torch.randint(1 + coda, 5, (count,))
     exited = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
     for view, values in (
         (slots.window_length, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
@@ -106,9 +106,11 @@ def test_bookkeeping(decoding, copies_kv, rule, coda):
 
 
 @pytest.mark.parametrize("copies_kv", [False, True], ids=["alias", "copy"])
-@pytest.mark.parametrize(("decode_seqs", "width", "window"), [(32, 4, 4), (40, 2, 3), (40, 1, 4)])
-def test_draft_windows(decode_seqs, width, window, copies_kv):
-    state, decoding = random_tick(decode_seqs, 9, copies_kv, False, width, window), decode_seqs * width
+@pytest.mark.parametrize(
+    ("decode_seqs", "width", "window", "coda"), [(32, 4, 4, False), (40, 2, 3, True), (40, 1, 4, False)]
+)
+def test_draft_windows(decode_seqs, width, window, coda, copies_kv):
+    state, decoding = random_tick(decode_seqs, 9, copies_kv, coda, width, window), decode_seqs * width
     compare(state, lambda ops: ops.prepare_rows(state))
     empty = state.report.outcomes[:decoding] == REJECTED
     assert len(state.rows.penalised_row[:decoding].unique()) == decoding

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from loopserve.ops.state import Stage
-from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_state, put
+from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_state, noise, put
 
 pytestmark = MARKS
 
 
 @pytest.mark.parametrize("stage", Stage)
-@pytest.mark.parametrize("prompt_start", [0, 5, 270])
-def test_select(stage, prompt_start):
+@pytest.mark.parametrize(("prompt_start", "decoding", "decode_seqs"), [(0, 0, 0), (5, 4, 4), (270, 260, 130)])
+def test_select(stage, prompt_start, decoding, decode_seqs):
     state = junk_state(torch.float32, prefill_rows=300, outer_layers=2)
     rows, sizes = state.rows, torch.tensor([3, 1, 7, 2, 4, 6])
     count, state.page_table[:] = prompt_start + int(sizes.sum()), torch.randint(300, state.page_table.shape)
@@ -28,6 +28,8 @@ def test_select(stage, prompt_start):
     put(rows.tile_rows, sizes)
     for view, value in (
         (state.counts.prompt_start, prompt_start),
+        (state.counts.decoding, decoding),
+        (state.counts.decode_seqs, decode_seqs),
         (state.counts.computed, count),
         (state.counts.tiles, 6),
     ):
@@ -63,3 +65,18 @@ def test_the_gate_reads_the_state_and_not_the_preludes_output():
     compare(state, lambda ops: ops.exit_signals(state, weight, bias))
     wanted = (state.hidden[state.rows.hidden_row[:9], :40] * weight).sum(1) + bias
     torch.testing.assert_close(state.gate[:9], wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_second", [False, True])
+def test_two_states_that_are_summed(has_second):
+    state = in_bucket(junk_state(torch.float16, has_inner_state=True), 16)
+    state.counts.computed.fill_(4)
+    put(state.rows.hidden_row, [7, 2, 9, 4])
+    put(state.rows.depth, [0, 1, 0, 2])
+    state.residual[:4].normal_()
+    state.hidden[[2, 4]] = noise(2, 80)
+    second, *norms = noise(3, 40, dtype=torch.float16)
+    compare(state, lambda ops: ops.start_states(state, second if has_second else None))
+    assert torch.equal(state.hidden[9], torch.cat([state.residual[2], second if has_second else state.residual[2]]))
+    compare(state, lambda ops: ops.sum_states(state, *((None, norms[0]) if has_second else (norms[1], None)), 1e-5))
+    assert state.normed[:4].isfinite().all()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from loopserve.config import Capacity, ModelShape
+from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import reference
@@ -53,6 +54,7 @@ def junk_state(
         copies_kv=copies_kv,
         window=window,
         kept_logits=4 * min(slots, 16),
+        **KVCache(shape, dtype).layout,
     )
 
     build = partial(allocate_state, shape=shape, capacity=capacity, dtype=dtype, int8=int8)
@@ -72,9 +74,11 @@ def buffers(state):
         value = getattr(state, field.name)
         if isinstance(value, torch.Tensor):
             named[field.name] = value
-        elif isinstance(value, tuple) and field.name not in ("bucket", "parts", "masks"):
+        elif isinstance(value, tuple) and field.name not in ("bucket", "parts", "sliding_parts", "masks"):
             named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
     del named["counts.parts"], named["mask_copies"], named["report.body"]  # the report's other views cover its body
+    for name in ("counts.sliding_parts", "sliding.position", "sliding.table_start", "sliding.members"):
+        del named[name]
     return {name: view for name, view in named.items() if view.numel()}
 
 

@@ -2,6 +2,8 @@
 
 A record holds a hash of the state that wrote it, and a state hashes every record that it attends to, and its kind of
 attention. So reading any wrong record changes the tokens, and `alone` says what they should be.
+
+With a sliding window, each page also holds the name of the record that wrote it, which every read checks.
 """
 
 from collections import deque
@@ -101,10 +103,18 @@ class Slot:
 class FakeEngine:
     """Ticks run when they are planned, and their results are read up to `run_ahead` ticks later."""
 
-    def __init__(self, slots=4, records=400, chunk=16, copies=False, caching=True, run_ahead=3, window=1):
+    def __init__(self, slots=4, records=400, chunk=16, copies=False, caching=True, run_ahead=3, window=1, **more):
         capacity = Capacity(
-            slots=slots, positions=64, loops=LOOPS, prefill_rows=chunk, records=records, copies_kv=copies, window=window
+            slots=slots,
+            positions=64,
+            loops=LOOPS,
+            prefill_rows=chunk,
+            records=records,
+            copies_kv=copies,
+            window=window,
+            **more,
         )
+        self.record_pages, self.page_owners = {}, {}
         self.scheduler, self.run_ahead, self.copies = Scheduler(capacity, caching), run_ahead, copies
         self.memory, self.slots, self.prefill_rows, self.reports = {}, {}, [], deque()
         self.finished, self.scored, self.hidden = [], {}, {}
@@ -146,6 +156,7 @@ class FakeEngine:
                 self.finished.append(own)
 
     def _tick(self, plan):
+        self.record_pages |= dict(zip(*(each.tolist() for each in plan.new_pages), strict=True))
         for running in plan.admitted:
             own, last = plan.by_slot[running.slot].sequence, len(running.tokens) - 1
             decodes = len(running.tokens) > len(running.group.prompt)
@@ -175,7 +186,8 @@ class FakeEngine:
             self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
         for row in rows:
             page_table = self.slots[row.slot].page_table[: row.position + 1]
-            row.state = attend((self._read(records[row.depth]) for records in page_table), row.is_prompt)
+            values = [self._read(records[row.depth], row.position - at) for at, records in enumerate(page_table)]
+            row.state = attend(values, row.is_prompt)
 
         for row in filter(None, decoding):
             row.exited = exits_now(self.slots[row.slot].sequence.group, row.state, row.depth)
@@ -240,11 +252,14 @@ class FakeEngine:
         return kept
 
     def _write(self, record, value):
-        generation = self.scheduler.kv.pool.generations[record]
+        generation = self.scheduler.kv.pool.ids.generations[record]
+        self.page_owners |= dict.fromkeys(self.record_pages.get(record, ()), (record, generation))
         assert self.memory.get(record, (0,))[0] != generation, f"record {record} is written twice"
         self.memory[record] = generation, value
 
-    def _read(self, record):
-        generation, value = self.memory.get(record, (None, None))
-        assert generation == self.scheduler.kv.pool.generations[record], f"record {record} is read before it is written"
+    def _read(self, record, distance=0):
+        (generation, value), capacity = self.memory.get(record, (None, None)), self.scheduler.capacity
+        assert generation == self.scheduler.kv.pool.ids.generations[record], f"{record} is read before it is written"
+        pages = self.record_pages.get(record, [])[: None if distance < capacity.sliding_window else capacity.full_pages]
+        assert all(self.page_owners[page] == (record, generation) for page in pages), f"{record} has lost a page"
         return value

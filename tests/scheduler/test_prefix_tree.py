@@ -80,7 +80,7 @@ def test_the_tree_agrees_with_a_dictionary(seed):
         assert tree.listed() == model
         assert all(entries(node, scope) == own for node, scope, own in holds)
         held = flat(*(own for _, _, own in holds))
-        assert set(tree.pool.used_ids().tolist()) == flat(model) | held
+        assert set(tree.pool.ids.used_ids().tolist()) == flat(model) | held
         assert tree.cache.idle_records == len(flat(model) - held)
         assert tree.pool.num_free == tree.pool.total - len(flat(model) | held)
 

@@ -6,12 +6,12 @@ from random import Random
 import numpy as np
 import pytest
 
-from loopserve.scheduler.records import RecordLog, RecordPool
+from loopserve.scheduler.records import FreeList, RecordLog
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_record_is_free_or_taken_and_never_both(seed):
-    random, pool, held, generations = Random(seed), RecordPool(40), [], Counter()
+    random, pool, held, generations = Random(seed), FreeList(40), [], Counter()
     for _ in range(300):
         if held and random.random() < 0.45:
             pool.free(held.pop(random.randrange(len(held))))
@@ -25,7 +25,7 @@ def test_each_record_is_free_or_taken_and_never_both(seed):
 
 
 def test_taking_too_many_changes_nothing():
-    pool = RecordPool(3)
+    pool = FreeList(3)
     with pytest.raises(AssertionError, match="4 records are wanted and 3 are free"):
         pool.allocate(4)
     assert pool.allocate(3).tolist() == [1, 2, 3]

@@ -18,8 +18,8 @@ from tests.families import CONFIGS, FAMILIES, write_family
 from tests.ops import twins
 from tests.training.rollouts import RAGGED, TINY, assert_scores, columns
 
-TRAINABLE = [family for family in FAMILIES if family != "granite"]
-LOOPS = {"ouro": 4, "huginn": 4, "nanbeige": 2}
+TRAINABLE = [family for family in FAMILIES if family not in ("granite", "hrm_text")]
+LOOPS = {"ouro": 4, "huginn": 4, "nanbeige": 2, "dory": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -242,7 +242,7 @@ def test_unroll_equals_the_plain_ouros():
     torch.testing.assert_close(own, plain, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["huginn", "nanbeige"])
+@pytest.mark.parametrize("family", ["huginn", "nanbeige", "dory"])
 def test_unroll_without_a_gate_runs_every_loop(family, model):
     trained, loops = TrainableModel.from_pretrained(model), LOOPS[family]
     logits, gate_logits, depths = trained.unroll(torch.tensor([[1, 2, 3]]))

@@ -78,10 +78,12 @@ NO_EXIT_RULE = {"gate", "delayed-gate"}
 NO_SPECULATION = {"speculation", "speculation-copy"}
 ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
 NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episodes"}
-SKIPPED = {"huginn": NO_SPECULATION, "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
+TWO_WAY = {"scores", "episodes", "episodes-rebuilt", "chunk-7", "chunk-61"}
+SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
+SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY}
 
 
-@pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn"])  # to the engine, a Qwen is a Llama
+@pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn", "dory", "hrm_text"])  # a Qwen is a Llama
 def test_every_family_passes(check, family, model):
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
     arms |= {"copy-states", "preemption", "copy-preemption", "speculation", "constraints"}

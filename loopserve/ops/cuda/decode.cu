@@ -8,10 +8,14 @@
 // A consumer warp has eight columns. If a task has no more, each of the four takes one stream, and a ninth warp blends
 // them. In a wide task each takes its own columns through all the streams, and blends them itself, to the same bits.
 // The ninth warp also merges the parts of a row, and a tenth schedules the tasks.
+//
+// Heads above 128 channels need the registers and the shared memory of a whole multiprocessor. Up to four warps then do
+// the ninth's work, each for its own query heads.
 
 #define LOWEST __int_as_float(0xff800000)
 
 constexpr int SLICES = HEAD / 16;
+constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate follows its queries
 
 // sums[16, 8] += a[16, 16] @ b[16, 8]
 INLINE void multiply(float (&sums)[4], uint4 a, uint2 b) {
@@ -32,7 +36,7 @@ INLINE void read_query(const Operands& operands, const Task& task, int warp, uin
   const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
   const bool wanted = column < task.members() * GROUP && task.length > 0;
   const int row = task.row_of(operands, column / GROUP);
-  const u16* own = operands.query + (row * HEADS + task.head * GROUP + column % GROUP) * HEAD;
+  const u16* own = operands.query + row * QUERY_PITCH + (task.head * GROUP + column % GROUP) * HEAD;
   UNROLL for (int slice = 0; slice < SLICES; ++slice) {
     const u32* pair = reinterpret_cast<const u32*>(own + 16 * slice) + threadIdx.x % 4;
     query[slice] = !wanted ? make_uint2(0, 0)
@@ -172,6 +176,18 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
   }
 }
 
+INLINE int channel_in(int chunk) { return min(128 * chunk + 4 * int(threadIdx.x % 32), HEAD - 4); }
+
+// The logits of the gate on four channels of a result.
+INLINE uint2 read_gate(const Operands& operands, int row, int head, int chunk) {
+  const u16* own = operands.query + row * QUERY_PITCH + (HEADS + head) * HEAD + channel_in(chunk);
+  return GATED ? __ldcg(reinterpret_cast<const uint2*>(own)) : make_uint2(0, 0);
+}
+
+INLINE float gated(float value, u16 logit) {
+  return GATED ? value * reciprocal(1 + power_of_two(widen(logit) * -1.4426950408889634f)) : value;
+}
+
 // A weighted mean of four channels.
 struct Mean {
   float4 sum = make_float4(0, 0, 0, 0);
@@ -186,9 +202,10 @@ struct Mean {
     const float scale = reciprocal(mass);
     return make_float4(sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale);
   }
-  INLINE void store(u16* out) const {
+  INLINE void store(u16* out, uint2 gate) const {
     const float4 mean = value();
-    *reinterpret_cast<uint2*>(out) = make_uint2(pack(mean.x, mean.y), pack(mean.z, mean.w));
+    *reinterpret_cast<uint2*>(out) = make_uint2(pack(gated(mean.x, gate.x), gated(mean.y, gate.x >> 16)),
+                                                pack(gated(mean.z, gate.y), gated(mean.w, gate.y >> 16)));
   }
 };
 
@@ -217,49 +234,63 @@ struct Result {
 };
 
 // Merge one query head of a row, in the order of the parts.
-INLINE void merge_parts(const Operands& operands, int row, int head, int parts, int channel) {
+INLINE void merge_parts(const Operands& operands, int row, int head, int parts) {
   constexpr int BATCH = 11;  // parts whose loads are in flight together
   const int lane = threadIdx.x % 32;
   const u64 first = u64(row) * ROW_PARTS * HEADS + head;
   const float weight = lane < parts ? __ldcg(operands.weights + first + lane * HEADS) : LOWEST;
-  Mean mean;
+  Mean means[CHUNKS];
+  uint2 gates[CHUNKS];
+  UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) gates[chunk] = read_gate(operands, row, head, chunk);
   ROLLED for (int base = 0; base < parts; base += BATCH) {
-    float4 outputs[BATCH];
-    const float* output = operands.outputs + (first + base * HEADS) * HEAD + channel;
-    UNROLL for (int part = 0; part < BATCH; ++part) outputs[part] =
-        base + part < parts ? __ldcg(reinterpret_cast<const float4*>(output + part * HEADS * HEAD))
-                            : make_float4(0, 0, 0, 0);
+    float4 outputs[CHUNKS][BATCH];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      const float* output = operands.outputs + (first + base * HEADS) * HEAD + channel_in(chunk);
+      UNROLL for (int part = 0; part < BATCH; ++part) outputs[chunk][part] =
+          base + part < parts ? __ldcg(reinterpret_cast<const float4*>(output + part * HEADS * HEAD))
+                              : make_float4(0, 0, 0, 0);
+    }
     float top = weight;
     UNROLL for (int step = 1; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, step));
     const float share = power_of_two(weight - top);
-    UNROLL for (int part = 0; part < BATCH; ++part)
-        mean.add(outputs[part], __shfl_sync(WARP, share, base + part), base + part < parts);
+    UNROLL for (int part = 0; part < BATCH; ++part) {
+      const float own = __shfl_sync(WARP, share, base + part);
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) means[chunk].add(outputs[chunk][part], own, base + part < parts);
+    }
   }
-  mean.store(operands.out + (row * HEADS + head) * HEAD + channel);
+  UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+      means[chunk].store(operands.out + (row * HEADS + head) * HEAD + channel_in(chunk), gates[chunk]);
   __syncwarp();
   if (lane < parts) discard(operands.outputs + (first + lane * HEADS) * HEAD);
 }
 
 // Whichever part of a row ends last merges all of them. Each lane keeps track of one member.
-INLINE void merge(const Operands& operands, Tasks tasks, Ring<1> results) {
-  const int lane = threadIdx.x % 32, channel = min(4 * lane, HEAD - 4);
+INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> results) {
+  constexpr int OWN_PIECES = (GROUP + MERGERS - 1) / MERGERS * CHUNKS;
+  const int lane = threadIdx.x % 32;
   Task task = tasks.next();
   wait_for_previous();
   for (; task.length > 0; task = tasks.next(), results.advance()) {
     const int own_row = task.row_of(operands, lane), shift = __ffs(task.span) - 1;
     const int parts = ((task.members() > 1 ? operands.position[own_row] : task.length - 1) >> shift) + 1;
     const bool whole = task.length <= task.span;
+    const auto nth_of = [&](int piece) { return min(merger + piece / CHUNKS * MERGERS, GROUP - 1); };
+    uint2 gates[OWN_PIECES];  // of the first member, since a whole task has no other
+    UNROLL for (int piece = 0; piece < OWN_PIECES; ++piece) gates[piece] =
+        read_gate(operands, task.row, task.head * GROUP + nth_of(piece), piece % CHUNKS);
     results.wait_until_full();
     ROLLED for (int member = 0; member < task.members(); ++member) {
       const int row = __shfl_sync(WARP, own_row, member);
-      UNROLL for (int nth = 0; nth < GROUP; ++nth) {
+      UNROLL for (int piece = 0; piece < OWN_PIECES; ++piece) {
+        if (merger + piece / CHUNKS * MERGERS >= GROUP) continue;
+        const int nth = nth_of(piece), channel = channel_in(piece % CHUNKS);
         const int column = member * GROUP + nth, head = task.head * GROUP + nth;
         Result result(column, channel);
         if (!task.wide())
           UNROLL for (int stream = 1; stream < PIPES; ++stream)
               result.add(Result(WARP_COLUMNS * stream + column, channel));
         if (whole) {
-          result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel);
+          result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel, gates[piece]);
         } else {
           const u64 own = (u64(row) * ROW_PARTS + (task.begin >> shift)) * HEADS + head;
           *reinterpret_cast<float4*>(operands.outputs + own * HEAD + channel) = result.mean.value();
@@ -270,19 +301,20 @@ INLINE void merge(const Operands& operands, Tasks tasks, Ring<1> results) {
     arrive(results.empty());
     if (whole) continue;
 
-    int *arrived = operands.arrived + own_row * KV_HEADS + task.head, before = -1;
+    int *arrived = operands.arrived + (own_row * KV_HEADS + task.head) * MERGERS + merger, before = -1;
     __syncwarp();
     if (lane < task.members())
       asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrived), "r"(parts - 1) : "memory");
     __syncwarp();
     for (u32 ended = __ballot_sync(WARP, before == parts - 1); ended; ended &= ended - 1) {
       const int row = __shfl_sync(WARP, own_row, __ffs(ended) - 1), count = __shfl_sync(WARP, parts, __ffs(ended) - 1);
-      ROLLED for (int nth = 0; nth < GROUP; ++nth) merge_parts(operands, row, task.head * GROUP + nth, count, channel);
+      ROLLED for (int nth = merger; nth < GROUP; nth += MERGERS)
+          merge_parts(operands, row, task.head * GROUP + nth, count);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(3 * 128, 2) decode(const __grid_constant__ Operands operands) {
+extern "C" __global__ void __launch_bounds__(THREADS, CHUNKS > 1 ? 1 : 2) decode(const __grid_constant__ Operands operands) {
   if (!PROMPTS) let_next_start();
   // Blocks past the first MIN_BLOCKS leave their room to the next kernel, unless there are many tasks.
   const int total = *operands.count * KV_HEADS, blocks = total > MANY_TASKS * gridDim.x ? gridDim.x : MIN_BLOCKS;
@@ -292,18 +324,24 @@ extern "C" __global__ void __launch_bounds__(3 * 128, 2) decode(const __grid_con
   const Tasks tasks{results.barriers + results.BARRIER_BYTES};
   tasks.ring.init(threadIdx.x, 1, CONSUMERS);
   if (warp < PIPES) Ring<STAGES>(pipe_barriers(own)).init(threadIdx.x % 32, 32, PIPES);
-  results.init(threadIdx.x, 32 * PIPES, 32);
+  results.init(threadIdx.x, 32 * PIPES, 32 * MERGERS);
   __syncthreads();
-  // A thread starts with 80 registers. They move by whole warpgroups, which is what the last two warps are there for.
+  // A thread starts with 80 registers, or 128. They move by whole warpgroups, which the idle warps fill up.
   if (warp < PIPES) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 120;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 232 : 120));
     attend(operands, own, tasks, results);
   } else if (warp < 2 * PIPES) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 80 : 56));
     load_kv(operands, own, tasks);
-  } else {
+  } else if (CHUNKS == 1) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-    if (own == 0) merge(operands, tasks, results);
+    if (own == 0) merge(operands, 0, tasks, results);
     if (own == 1) schedule(operands, tasks, total, blocks);
+  } else if (warp < 3 * PIPES) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
+    if (own < MERGERS) merge(operands, own, tasks, results);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    if (own == 0) schedule(operands, tasks, total, blocks);
   }
 }

@@ -4,6 +4,7 @@ struct Operands {
   const int *count, *decoding;
   const int *row, *order, *length, *table_start, *size, *first_member;  // by part
   const int *members, *position, *page_table;
+  const int* record_pages;  // if PAGED
   const char* layer;
   const u16* query;
   u16* out;
@@ -21,7 +22,9 @@ constexpr int PIPE_BYTES = STAGES * TILE_BYTES;
 constexpr int WARP_COLUMNS = MEMBERS * GROUP < 8 ? MEMBERS * GROUP : 8;
 constexpr int RESULT = HEAD + 4;  // a warp's sums for one column, their highest score and their softmax mass
 constexpr int RESULTS = PIPES * PIPE_BYTES, TASKS = RESULTS + PIPES * WARP_COLUMNS * RESULT * 4;
-constexpr int BARRIERS = TASKS + QUEUED * 32, CONSUMERS = 2 * PIPES + 1;
+constexpr int CHUNKS = (HEAD + 127) / 128;  // of a head, in each of which a lane of a merging warp has four channels
+constexpr int MERGERS = CHUNKS == 1 ? 1 : GROUP < 4 ? GROUP : 4;
+constexpr int BARRIERS = TASKS + QUEUED * 32, CONSUMERS = 2 * PIPES + MERGERS;
 
 // Where a piece lies in its tile. The swizzle spreads a column over the banks. Padding would too, but copies that
 // straddle lines of shared memory cost 6% of the read rate.
@@ -101,6 +104,11 @@ INLINE int2 records_from(const Operands& operands, const Task& task, int start, 
   return make_int2(record(threadIdx.x % 32 / TILE), record(threadIdx.x % 32 / TILE + 2));
 }
 
+INLINE int2 pages_of(const Operands& operands, int2 records) {
+  const auto page = [&](int record) { return PAGED && record > 0 ? operands.record_pages[record] : record; };
+  return make_int2(page(records.x), page(records.y));
+}
+
 // Returns `value` in a form that the compiler cannot keep in a uniform register. Given an address in one and a cache
 // hint, NVRTC 13.0 compiles `cp.async` into an illegal instruction.
 INLINE u32 per_lane(u32 value) { return __shfl_sync(WARP, value + threadIdx.x, threadIdx.x) - threadIdx.x; }
@@ -126,7 +134,7 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
     const int first_new = task.row < decoding ? task.length - 1 : 0;
     const char* keys = operands.layer + task.head * 2 * HEAD;
     const char* scales = operands.layer + 2 * KV_HEADS * HEAD + task.head / 2 * 16;  // of two heads
-    const int2 own = records;
+    const int2 own = pages_of(operands, records);
     if ((start += 4 * ROUND) >= end) task = tasks.next(), ++nth, start = task.begin;
     records = records_from(operands, task, start, pipe, nth);
     ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
@@ -140,10 +148,14 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
       };
       constexpr int LANES = PIECES > 16 ? 32 : PIECES > 8 ? 16 : 8;  // for a position
       UNROLL for (int base = 0; base < TILE; base += 32 / LANES) {
-        const int position = base + lane / LANES, piece = lane % LANES;
-        const int to_values = INT8 || piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * 2 * HEAD;
-        const char* source = keys + 16 * piece + to_values + record_start(position);
-        if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, position < remaining);
+        const int position = base + lane / LANES;
+        const char* own_keys = keys + record_start(position);
+        UNROLL for (int round_start = 0; round_start < PIECES; round_start += LANES) {
+          const int piece = round_start + lane % LANES;
+          const int to_values = INT8 || piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * 2 * HEAD;
+          const char* source = own_keys + 16 * piece + to_values;
+          if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, position < remaining);
+        }
       }
       if (INT8) {
         const char* source = scales + record_start(lane % TILE);

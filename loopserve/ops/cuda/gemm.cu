@@ -2,8 +2,8 @@
 // X_ROWS that are loaded it reads whatever lies there, into sums that are never stored.
 
 constexpr int SLICES = BN / 8;
-// Narrow tiles have the registers to load cos and sin before the main loop.
-constexpr bool ROPE_EARLY = EPILOGUE == QKV && HEAD > 0 && BN <= 64;
+// Narrow tiles have the registers to load cos and sin, or the gains, before the main loop.
+constexpr bool ROPE_EARLY = EPILOGUE == QKV && HEAD > 0 && BN <= 64, GAINS_EARLY = GAINS && BN <= 128;
 
 INLINE int column_of(int first, int slice) { return first + 8 * slice + threadIdx.x % 4 * 2; }
 
@@ -122,6 +122,9 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
             cos_sin_of(operands, row + 8 * half, wanted, column_of(first, slice));
       }
     }
+    u32 gains[SLICES];
+    UNROLL for (int slice = 0; GAINS_EARLY && slice < SLICES; ++slice) gains[slice] =
+        gains_of(operands, column_of(first, slice));
     float sums[BN / 2];
     if (SERIAL == 1) {
       sum_span(sums, warp / 4, x, w);
@@ -132,6 +135,10 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
         sum_span(part, warp / 4, x, w);
         UNROLL for (int i = 0; i < BN / 2; ++i) sums[i] += part[i];
       }
+    }
+    UNROLL for (int slice = 0; GAINS && slice < SLICES; ++slice) {
+      const u32 pair = GAINS_EARLY ? gains[slice] : gains_of(operands, column_of(first, slice));
+      UNROLL for (int i = 0; i < 4; ++i) sums[4 * slice + i] *= widen(pair >> i % 2 * 16);
     }
     if (EPILOGUE == SWIGLU && top < rows) store_swiglu(operands, sums, row, rows, first);
     UNROLL for (int half = 0; half < 2; ++half) {

@@ -22,6 +22,7 @@ struct Operands {
   void* out;
   u64 split_stride;
   const float* scales;  // of 8-bit weights
+  const u16* gains;     // a factor for each column, if GAINS
   const u16* bias;      // of the first BIASED columns
   // Only the QKV epilogue uses these: cos and sin, and where K and V go.
   const float* cos_sin;
@@ -145,9 +146,14 @@ INLINE float2 biased(const Operands& operands, int n, float even, float odd) {
   return make_float2(even, odd);
 }
 
-// The cosine and sine for two neighbouring columns. Q and K are rotated, and V is not.
+// The gains of two neighbouring columns, in one word.
+INLINE u32 gains_of(const Operands& operands, int n) {
+  return (n < N ? __ldg(operands.gains + n) : 0) | u32(n + 1 < N ? __ldg(operands.gains + n + 1) : 0) << 16;
+}
+
+// The cosine and sine for two neighbouring columns. Q and K are rotated. The gate between them and V are not.
 INLINE float2 cos_sin_of(const Operands& operands, int row, bool wanted, int n) {
-  if (HEAD == 0 || !wanted || n >= (N + OUT) / 2) return make_float2(1, 0);
+  if (HEAD == 0 || !wanted || n >= (N + OUT) / 2 || (GATE > 0 && n >= OUT - GATE && n < OUT)) return make_float2(1, 0);
   const float* rope = operands.cos_sin + row * HEAD + u32(n) % max(HEAD, 1) / 2;
   return make_float2(__ldg(rope), __ldg(rope + HEAD / 2));
 }

@@ -23,6 +23,7 @@ _WEIGHT_PIECE = 8192
 # The bytes that each block prefetches into L2 for a later kernel. About a quarter of the listed records are gaps.
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
+L2_OUTPUT = 96 * 1024
 
 
 def _stored(matrix: Matrix) -> Tensor:
@@ -36,22 +37,24 @@ class Upcoming(NamedTuple):
     """
 
     pieces: Tensor
+    room: int
+    """The bytes that each block prefetches."""
     indices: Tensor | None = None
 
     @classmethod
-    def weights(cls, matrix: Matrix) -> Self:
+    def weights(cls, matrix: Matrix, room: int | None = None) -> Self:
         data = _stored(matrix).view(-1).view(torch.uint8)
-        return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE))
+        return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room or _L2_WEIGHTS)
 
     @classmethod
     def records(cls, state: DeviceState, layer: int) -> Self:
         own = state.pool[:, layer]
-        return cls(own.as_strided((len(own), state.pool.stride(1)), (own.stride(0), 1)), state.parts.upcoming)
+        return cls(own.as_strided((len(own), state.pool.stride(1)), (own.stride(0), 1)), _L2_KV, state.parts.upcoming)
 
     def constants(self, blocks: int) -> dict[str, int]:
         size, stride = (count * self.pieces.element_size() for count in (self.pieces.shape[1], self.pieces.stride(0)))
-        room, listed = (_L2_WEIGHTS, len(self.pieces)) if self.indices is None else (_L2_KV, len(self.indices))
-        return {"PREFETCHES": min(32, room // size, listed // blocks), "PIECE_BYTES": size, "PIECE_STRIDE": stride}
+        listed = len(self.pieces if self.indices is None else self.indices)
+        return {"PREFETCHES": min(32, self.room // size, listed // blocks), "PIECE_BYTES": size, "PIECE_STRIDE": stride}
 
     def operands(self) -> tuple[Tensor | int, ...]:
         return self.pieces, 0 if self.indices is None else self.indices, len(self.pieces)
@@ -178,7 +181,7 @@ def run(
     epilogue: Mapping[str, int],
     upcoming: Upcoming | None,
 ) -> None:
-    upcoming, (n, k), int8 = upcoming or Upcoming(x[:0]), weight.shape, isinstance(weight, Int8Matrix)
+    upcoming, (n, k), int8 = upcoming or Upcoming(x[:0], 0), weight.shape, isinstance(weight, Int8Matrix)
     prefetch = upcoming.constants(gpu.multiprocessors)
     kernel, tile = _kernel(len(x), n, k, x.dtype, int8, split, gpu, **epilogue, **prefetch)
     weights = Tiled(_stored(weight), tile.columns // (PANEL if int8 else 1))

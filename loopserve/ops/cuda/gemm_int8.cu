@@ -65,8 +65,12 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
   const int panel = min(warp, BN / PANEL - 1);
   for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
     const int top = tiles.top() + threadIdx.x % 4 * 2, n = tiles.first() + PANEL * panel + threadIdx.x % 32 / 4 * 2;
-    const float2 scale = make_float2(n < N ? WIDENED * __ldg(operands.scales + n) : 0,
-                                     n + 1 < N ? WIDENED * __ldg(operands.scales + n + 1) : 0);
+    float2 scale = make_float2(n < N ? WIDENED * __ldg(operands.scales + n) : 0,
+                               n + 1 < N ? WIDENED * __ldg(operands.scales + n + 1) : 0);
+    if (GAINS) {
+      const u32 pair = gains_of(operands, n);
+      scale.x *= widen(pair), scale.y *= widen(pair >> 16);
+    }
     const auto row_of = [&](int nth) { return top + nth / 2 * 8 + nth % 2; };
     const auto facts_of = [&](int nth) {
       const int row = row_of(nth);

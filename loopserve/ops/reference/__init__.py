@@ -15,6 +15,7 @@ from loopserve.ops.reference.layers import (
     project_branch,
     project_qkv,
     rotary,
+    sum_states,
     swiglu,
 )
 from loopserve.ops.reference.mamba import plan_mamba, run_mamba
@@ -28,7 +29,7 @@ from loopserve.ops.reference.slots import (
     prepare_rows,
     send_report,
 )
-from loopserve.ops.reference.stages import init_state, load_state, select_stage, store_state
+from loopserve.ops.reference.stages import init_state, load_state, select_stage, start_states, store_state
 
 __all__ = [
     "accept_tokens",
@@ -59,7 +60,9 @@ __all__ = [
     "sample",
     "select_stage",
     "send_report",
+    "start_states",
     "store_state",
+    "sum_states",
     "swiglu",
 ]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.ops.limits import SCRATCH_RECORD
 from loopserve.ops.reference.int8 import working
 from loopserve.ops.state import DeviceState
 
@@ -23,31 +24,41 @@ class PaddedRows(NamedTuple):
 def plan_attention(state: DeviceState) -> list[PaddedRows]:
     count, rows = int(state.counts.computed), state.rows
     table_starts, positions = rows.table_start[:count].tolist(), rows.position[:count].tolist()
+    if state.sliding_window:
+        record = rows.record[:count]
+        state.row_pages[:, :count] = state.record_pages[:, record] * (record != SCRATCH_RECORD)
     alike: defaultdict[tuple[int, int], list[list[int]]] = defaultdict(list)
-    for _, same in groupby((row for row in range(count) if positions[row] >= 0), table_starts.__getitem__):
+    # A run's positions are consecutive. Pages in a gap between two runs may be outside both windows, and so unwritten.
+    present = (row for row in range(count) if positions[row] >= 0)
+    for _, same in groupby(present, lambda row: (table_starts[row], positions[row] - row)):
         run = list(same)
         alike[len(run), max(positions[run[-1]], 63).bit_length()].append(run)
     return [_group(state, torch.tensor(runs, device=rows.table_start.device)) for runs in alike.values()]
 
 
 def _group(state: DeviceState, rows: Tensor) -> PaddedRows:
-    own = state.rows.position[rows]
-    last = own.amax(1, keepdim=True)
-    position = torch.arange(int(last.max()) + 1, device=rows.device)
+    latest, table_start = state.rows.position[rows], state.rows.table_start[rows[:, :1]]
+    earliest = (latest + 1 - state.attention_window).clamp(min=0) * bool(state.attention_window)
+    if state.prefix_lm:
+        whole_prompt = state.slots.prompt_length[table_start // state.page_table.stride(0)] - 1
+        latest = torch.where(rows >= state.counts.prompt_start, whole_prompt, latest)
+    first, last = earliest.amin(1, keepdim=True), latest.amax(1, keepdim=True)
+    position = first + torch.arange(int((last - first).max()) + 1, device=rows.device)
     # Padding repeats the last record, because even a masked NaN would reach the output.
-    records = state.page_table.view(-1)[state.rows.table_start[rows[:, :1]] + torch.minimum(position, last)]
-    visible = position <= own[:, None, :, None]
+    records = state.page_table.view(-1)[table_start + torch.minimum(position, last)]
+    visible = ((position[:, None] >= earliest[..., None]) & (position[:, None] <= latest[..., None]))[:, None]
     return PaddedRows(rows, records, None if visible.all() else visible)
 
 
 def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float) -> None:
-    pool = state.pool[:, layer]
+    (pool, scales, record_pages, _), width = state.layer_kv(layer), state.attended.shape[1]
     kv_heads, head_dim = pool.shape[2:]
     for rows, records, visible in plan:
         sequences, queries = rows.shape
-        query, kv = working(state, state.query[rows]), pool.index_select(0, records.view(-1))
-        if state.pool_scales is not None:
-            kv = kv * working(state, state.pool_scales[records.view(-1), layer, ..., None])
+        pages = (records if record_pages is None else record_pages[records]).view(-1)
+        query, kv = working(state, state.query[rows, :width]), pool.index_select(0, pages)
+        if scales is not None:
+            kv = kv * working(state, scales[pages, ..., None])
         keys, values = kv.unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
         if queries == 1:  # the query heads of one KV head are passed as its queries, so that K and V are read once
             out = functional.scaled_dot_product_attention(
@@ -57,4 +68,7 @@ def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float)
             out = functional.scaled_dot_product_attention(
                 query.unflatten(2, (-1, head_dim)).transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
             ).transpose(1, 2)
-        state.attended[rows] = out.reshape(sequences, queries, -1).to(state.attended.dtype)
+        out = out.reshape(sequences, queries, -1)
+        if state.query.shape[1] > width:
+            out = out * working(state, state.query[rows, width:].float()).sigmoid()
+        state.attended[rows] = out.to(state.attended.dtype)

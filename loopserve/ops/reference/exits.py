@@ -12,7 +12,7 @@ def decide_exits(state: DeviceState) -> None:
     rows, report = state.rows, state.report
     decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
     looping = rows.position[:decoding] >= 0
-    reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0) & (rows.depth[:decoding] >= state.has_coda)
+    reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0)
     row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
     if len(exited):
         slot, place = (each[exited] for each in window_of(state))
@@ -28,13 +28,13 @@ def decide_exits(state: DeviceState) -> None:
     has_mask = state.masks.position.to(slot.device)[slot] == state.slots.position[slot]
     rows.can_draw[:decoding] = is_free | has_mask
     ends = (rows.last[:decoding] | rows.exited[:decoding]) * rows.can_draw[:decoding]
+    drafts = running & is_free & (decoding > state.counts.decode_seqs)
     if state.has_coda:
         waited = state.counts.waited + ends.sum()
-        due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any() | reads.any()
+        due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any() | reads.any() | drafts.any()
         state.counts.waited.copy_(waited * ~due)
         ends *= due
-    rows.ends[:decoding] = ends | reads
-    drafts = running & is_free & (decoding > state.counts.decode_seqs)
+    rows.ends[:decoding] = ends | reads | drafts
     task = torch.where(ends != 0, SAMPLE, torch.where(drafts, DRAFT, NOTHING))
     rows.task[:decoding] = torch.where(reads, READ, task)
     with_logits = (rows.task[:scheduled] != NOTHING).nonzero()[:, 0]
@@ -48,7 +48,7 @@ def decide_exits(state: DeviceState) -> None:
 def state_signal(state: DeviceState, row: Tensor) -> Tensor:
     """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
     rows, survival = state.rows, state.windows.survival
-    rule = state.slots.exit_rule[rows.slot[row]] * (rows.depth[row] >= state.has_coda)
+    rule = state.slots.exit_rule[rows.slot[row]]
     own, by_gate = hidden_row_of(state, rows.slot[row], rows.position[row]), rule == ExitRule.GATE
     survival[own] *= torch.where(by_gate, 1 - torch.sigmoid(state.gate[row]), 1)
     return torch.where(

@@ -69,7 +69,12 @@ def rotary(state: DeviceState) -> None:
 
 
 def embed(
-    state: DeviceState, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
+    state: DeviceState,
+    embedding: Tensor,
+    scale: float,
+    norm: Tensor | None,
+    eps: float,
+    state_norm: Tensor | None = None,
 ) -> None:
     count, rows = int(state.counts.computed), state.rows
     if not count:
@@ -82,8 +87,15 @@ def embed(
         state.loop_input[rows.hidden_row[:count]] = x
 
 
+def sum_states(state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
+    if count := int(state.counts.computed):
+        first, second = state.hidden[state.rows.hidden_row[:count]].chunk(2, 1)
+        state.residual[:count] = x = _rms(first + second, state_norm, eps)
+        state.normed[:count] = _rms(x, norm, eps)
+
+
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
-    count, (weight, bias, head_norms, eps) = int(state.counts.computed), projection
+    count, (weight, bias, head_norms, eps, gains, gain_scale, _) = int(state.counts.computed), projection
     if not count:
         return
     kv_heads, head_dim = state.pool.shape[3:]
@@ -91,31 +103,38 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     if bias is not None:
         stacked[:, : len(bias)] += bias
     heads = stacked.unflatten(1, (-1, head_dim))
-    if head_norms is not None:
-        for part, norm in zip(
-            (heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]), head_norms, strict=True
-        ):
-            part[:] = _rms(part, norm, eps)
-    pairs = torch.view_as_complex(heads[:, :-kv_heads].unflatten(2, (-1, 2)))
-    pairs *= torch.complex(*state.cos_sin[:count, None].unbind(2))
-    state.query[:count] = heads[:, : -2 * kv_heads].flatten(1)
-    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-    record, keys_values = state.rows.record[:count], keys_values.to(state.query.dtype)
-    if state.pool_scales is None:
-        state.pool[record, layer] = keys_values
+    cos_sin = torch.complex(*state.cos_sin[:count, None].unbind(2))
+    for index, part in enumerate(
+        (heads[:, : state.attended.shape[1] // head_dim], heads[:, -2 * kv_heads : -kv_heads])
+    ):
+        if head_norms is not None:
+            part[:] = _rms(part, head_norms[index], eps)
+        torch.view_as_complex(part.unflatten(2, (-1, 2))).mul_(cos_sin)
+    query = heads[:, : -2 * kv_heads].flatten(1)
+    state.query[:count] = query if gains is None else query * (gain_scale * gains.float()).square()
+    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(state.query.dtype)
+    pool, scales, _, row_pages = state.layer_kv(layer)
+    if scales is None:
+        pool[row_pages[:count]] = keys_values
     else:
-        state.pool[record, layer], state.pool_scales[record, layer] = quantize(keys_values)
+        pool[row_pages[:count]], scales[row_pages[:count]] = quantize(keys_values)
 
 
-def linear(state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
+def linear(
+    state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor, gains: Tensor | None = None
+) -> None:
     if rows := int(count):
         out[:rows] = _gemm(state, x[:rows], weight)
+        if gains is not None:
+            out[:rows] *= gains
 
 
-def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
+def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None) -> None:
     if not (count := int(state.counts.computed)):
         return
     both = _gemm(state, state.normed[:count], weight)
+    if gains is not None:
+        both *= gains
     if bias is not None:
         both += bias
     torch.mul(functional.silu(both[:, ::2].clone(), inplace=True), both[:, 1::2], out=state.inner[:count])
@@ -141,9 +160,11 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
     if not (count := int(state.counts.computed)):
         return
     residual, branch = state.residual[:count], state.branch[0, :count]
-    residual += _scaled(
-        _rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, eps), rule.branch_scale
-    )
+    branch = _rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, rule.branch_eps or eps)
+    if rule.rates is None:
+        residual += _scaled(branch, rule.branch_scale)
+    else:
+        residual += (branch - residual) * (rule.rates.float() * rule.branch_scale).abs()
     if rule.sum_norm is not None:
         residual[:] = _rms(residual, rule.sum_norm, eps)
     if to_hidden:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.config import MAMBA_CHUNK
 from loopserve.ops import MambaWeights
 from loopserve.ops.state import DeviceState
 
-_CHUNK = 64  # positions
-
 
 class Chunks(NamedTuple):
-    """Equally long chunks of different slots."""
+    """Equally many new positions in a chunk of each of several slots."""
 
     rows: Tensor  # [chunk, position]
     slot: Tensor
@@ -28,29 +27,24 @@ def plan_mamba(state: DeviceState) -> list[Chunks]:
     ordered = sorted((row for row in range(count) if positions[row] >= 0), key=lambda row: (slots[row], positions[row]))
     alike: defaultdict[tuple[int, int], list[list[int]]] = defaultdict(list)
     for _, same in groupby(ordered, slots.__getitem__):
-        run = list(same)
-        for start in range(0, len(run), _CHUNK):
-            chunk = run[start : start + _CHUNK]
-            alike[start, len(chunk)].append(chunk)
+        for nth, (_, within) in enumerate(groupby(same, lambda row: positions[row] // MAMBA_CHUNK)):
+            chunk = list(within)
+            alike[nth, len(chunk)].append(chunk)
     grouped = (torch.tensor(alike[key], device=rows.slot.device) for key in sorted(alike))
     return [Chunks(own, rows.slot[own[:, 0]], rows.position[own[:, 0]]) for own in grouped]
 
 
 def run_mamba(state: DeviceState, plan: list[Chunks], weights: MambaWeights, layer: int) -> None:
-    conv_states, ssm_states, projected = (
-        state.mamba.conv_states[:, layer],
-        state.mamba.ssm_states[:, layer],
-        state.mamba.projected,
-    )
+    mamba = state.mamba
+    conv_states, recent, ssm_states = (each[:, layer] for each in (mamba.conv_states, mamba.recent, mamba.ssm_states))
     heads, head_dim, state_size = ssm_states.shape[1:]
     inner, channels = heads * head_dim, conv_states.shape[2]
     groups = (channels - inner) // (2 * state_size)
     for chunks in plan:
-        gate, inputs, step = projected[chunks.rows].split([inner, channels, heads], 2)
-        x, b_and_c = _convolve(inputs, conv_states, chunks, weights).split([inner, channels - inner], 2)
-        b, c = b_and_c.unflatten(2, (2, groups, state_size)).repeat_interleave(heads // groups, 3).unbind(2)
+        gate, raw, step = mamba.projected[chunks.rows].split([inner, channels, heads], 2)
         step = functional.softplus(step + weights.step_bias).clamp(*weights.step_limits)
-        y = _scan(x.unflatten(2, (heads, head_dim)), b, c, step, ssm_states, chunks, weights).flatten(2)
+        inputs = torch.cat([_convolve(raw, conv_states, chunks, weights), step], 2)
+        y = _scan(inputs, recent, ssm_states, chunks, weights).flatten(2)
         gated = (y * functional.silu(gate)).unflatten(2, (groups, -1))
         normed = functional.rms_norm(gated, gated.shape[-1:], None, weights.eps).flatten(2) * weights.norm
         state.mamba.gated[chunks.rows] = normed.to(state.mamba.gated.dtype)
@@ -65,20 +59,35 @@ def _convolve(inputs: Tensor, conv_states: Tensor, chunks: Chunks, weights: Mamb
     return functional.silu(total if weights.bias is None else total + weights.bias)
 
 
-def _scan(
-    x: Tensor, b: Tensor, c: Tensor, step: Tensor, ssm_states: Tensor, chunks: Chunks, weights: MambaWeights
-) -> Tensor:
+def _scan(inputs: Tensor, recent: Tensor, ssm_states: Tensor, chunks: Chunks, weights: MambaWeights) -> Tensor:
     """In the subscripts, p is the chunk, s <= t are positions, h is the head, d the channel and n the state."""
+    (heads, head_dim, state_size), device = ssm_states.shape[1:], inputs.device
+    place = chunks.start[:, None] % MAMBA_CHUNK + torch.arange(inputs.shape[1], device=device)
+    recent[chunks.slot[:, None], place] = inputs
+    causal = torch.arange(MAMBA_CHUNK, device=device) <= place[..., None]  # [p, t, s]
+
+    def parts(lines: Tensor) -> tuple[Tensor, ...]:
+        x, b_and_c, step = lines.tensor_split([heads * head_dim, lines.shape[2] - heads], 2)
+        b_and_c = b_and_c.unflatten(2, (2, -1, state_size))
+        return (
+            x.unflatten(2, (heads, head_dim)),
+            *b_and_c.repeat_interleave(heads // b_and_c.shape[3], 3).unbind(2),
+            step,
+        )
+
+    (x, b, _, step), (new_x, _, c, _) = (
+        parts(torch.where(causal[:, -1, :, None], recent[chunks.slot], 0)),
+        parts(inputs),
+    )
     ssm = ssm_states[chunks.slot]
-    ssm[chunks.start == 0] = 0
-    total_rate = (step * weights.log_rate.exp()).double().cumsum(1)  # in float64, since only its differences count
-    causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()[..., None]
-    share = (
-        torch.where(causal, (total_rate[:, None] - total_rate[:, :, None]).exp(), 0).float() * step[:, None]
-    )  # [p, t, s, h]
-    decay = (-total_rate).exp().float()
+    ssm[chunks.start < MAMBA_CHUNK] = 0
+    elapsed = (step * weights.log_rate.exp()).double().cumsum(1)  # in float64, since only its differences count
+    now = elapsed.gather(1, place[..., None].expand(-1, -1, heads))
+    share = torch.where(causal[..., None], (elapsed[:, None] - now[:, :, None]).exp(), 0).float() * step[:, None]
+    decay = (-now).exp().float()
     y = torch.einsum("ptsh,pshd->pthd", torch.einsum("pthn,pshn->ptsh", c, b) * share, x)
     y += torch.einsum("pthn,phdn->pthd", c, ssm) * decay[..., None]
-    added = torch.einsum("pshd,pshn->phdn", x * share[:, -1, :, :, None], b)
-    ssm_states[chunks.slot] = added.addcmul_(ssm, decay[:, -1, :, None, None])
-    return y + x * weights.skip[:, None]
+    if (ends := place[:, -1] == MAMBA_CHUNK - 1).any():
+        added = torch.einsum("pshd,pshn->phdn", x[ends] * share[ends, -1, :, :, None], b[ends])
+        ssm_states[chunks.slot[ends]] = added.addcmul_(ssm[ends], decay[ends, -1, :, None, None])
+    return y + new_x * weights.skip[:, None]

@@ -43,7 +43,7 @@ def prepare_rows(state: DeviceState) -> None:
     slots.window_length[slot] = slots.window_length[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
     present, position = place < slots.window_length[slot], slots.position[slot] + place
     hidden_row = hidden_row_of(state, slot, position)
-    rows.depth[:decoding] = depth = windows.depth[hidden_row] * present
+    depth = windows.depth[hidden_row] * present
     rows.token[:decoding] = windows.token[hidden_row] * present
     rows.exited[:decoding] = exited = windows.exited[hidden_row] * present
     running = present & (exited == 0)
@@ -53,15 +53,16 @@ def prepare_rows(state: DeviceState) -> None:
     if decoding > state.counts.decode_seqs:
         rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
 
-    loop = torch.arange(loops, device=page_table.device)
+    loop, starts = torch.arange(loops, device=page_table.device), running & (depth == 0)
     if state.copies_kv:
-        used = slots.max_loops[slot] * (running & (depth == 0))
+        used = slots.max_loops[slot] * starts
         entered = loop < used[:, None]
     else:
-        used = running.int()
+        used = running.int() + starts * state.has_coda
         entered = running[:, None] & (loop >= depth[:, None])
     row, at = entered.nonzero(as_tuple=True)
-    page_table[slot[row], at, position[row]] = state.new_records[:decoding].expand(decoding, loops)[row, at]
+    page_table[slot[row], at, position[row]] = state.new_records[row, torch.minimum(at - depth[row], used[row] - 1)]
+    rows.depth[:decoding] = depth = depth + starts * state.has_coda
     state.report.used[:decoding] = used
     state.report.loops[:decoding] = torch.where(running, depth + 1, -depth)
     state.report.outcomes[:decoding] = torch.where(present, CONTINUES, REJECTED)
@@ -126,6 +127,9 @@ def copy_skipped(state: DeviceState) -> None:
     skipped = (loop > rows.depth[row, None]) & (loop < state.slots.max_loops[rows.slot[row], None])
     index, at = skipped.nonzero(as_tuple=True)
     row = row[index]
+    source, target = rows.record[row], state.page_table[rows.slot[row], at, rows.position[row]]
+    if state.sliding_window:
+        source, target = state.record_pages[:, source], state.record_pages[:, target]
     for view in (state.pool, state.pool_scales):
         if view is not None:
-            view[state.page_table[rows.slot[row], at, rows.position[row]]] = view[rows.record[row]]
+            view[target] = view[source]

@@ -1,4 +1,4 @@
-"""For models with a prelude and a coda: the rows of each stage, and the state that is carried from loop to loop."""
+"""The rows of a prelude, a core and a coda, and the two states that some models carry from loop to loop."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,8 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
         due = rows.ends[:count] != 0
     else:
         looping = (rows.position[:count] >= 0) & (rows.exited[:count] == 0)
-        due = looping & ((rows.depth[:count] == 0) == (stage == Stage.PRELUDE))
+        depth, decodes = rows.depth[:count], state.row_index[:count] < state.counts.decoding
+        due = looping & (depth == decodes if stage == Stage.PRELUDE else depth > 0)
     row, staged = due.nonzero()[:, 0], replace(state, counts=state.stage_counts, rows=chosen)
     if not len(row):
         for name in ("decoding", "prompt_start", "computed", "tiles"):
@@ -25,7 +26,9 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
         return staged
     for name in ("position", "depth", "token", "hidden_row", "record", "table_start"):
         getattr(chosen, name)[: len(row)] = getattr(rows, name)[row]
-    if stage == Stage.CODA:
+    if stage == Stage.PRELUDE:
+        chosen.depth[: len(row)] = 0
+    if stage != Stage.CORE:
         chosen.table_start[: len(row)] = table_start = rows.slot[row] * state.page_table.stride(0)
         chosen.record[: len(row)] = state.page_table.view(-1)[table_start + rows.position[row]]
     chosen.tick_row[: len(row)], rows.stage_row[row] = row, torch.arange(len(row), dtype=torch.int32, device=row.device)
@@ -33,7 +36,9 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
     tile = due[rows.tile_start[: int(state.counts.tiles)]].nonzero()[:, 0]
     chosen.tile_start[: len(tile)] = rows.stage_row[rows.tile_start[tile]]
     chosen.tile_rows[: len(tile)] = rows.tile_rows[tile]
-    state.stage_counts.decoding.copy_((row < state.counts.decoding).sum())
+    # A coda of draft windows writes several positions of a slot, as rebuilt rows do.
+    rewrites = stage == Stage.CODA and state.counts.decoding > state.counts.decode_seqs
+    state.stage_counts.decoding.copy_((row < state.counts.decoding).sum() * (not rewrites))
     state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
     state.stage_counts.computed.fill_(len(row))
     state.stage_counts.tiles.fill_(len(tile))
@@ -57,6 +62,14 @@ def init_state(state: DeviceState, spread: float) -> None:
 def load_state(state: DeviceState) -> None:
     count = int(state.counts.computed)
     state.adapter_input[:count], state.residual[:count] = state.hidden[state.rows.hidden_row[:count]], 0
+
+
+def start_states(state: DeviceState, second: Tensor | None) -> None:
+    row = (state.rows.depth[: int(state.counts.computed)] == 0).nonzero()[:, 0]
+    first = state.residual[row]
+    state.hidden[state.rows.hidden_row[row]] = torch.cat(
+        [first, first if second is None else second.expand_as(first)], 1
+    )
 
 
 def store_state(state: DeviceState) -> None:

@@ -9,10 +9,10 @@ from loopserve.ops.triton.launch import compiling
 from loopserve.ops.triton.mamba import plan_mamba, run_mamba
 from loopserve.ops.triton.penalties import apply_penalties
 from loopserve.ops.triton.readout import read_logits, report_loops
-from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary
+from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary, sum_states
 from loopserve.ops.triton.sampler import sample
 from loopserve.ops.triton.slots import copy_skipped, prepare_rows
-from loopserve.ops.triton.stages import init_state, load_state, select_stage, store_state
+from loopserve.ops.triton.stages import init_state, load_state, select_stage, start_states, store_state
 from loopserve.ops.triton.transfer import apply_commands, send_report
 
 __all__ = [
@@ -44,6 +44,8 @@ __all__ = [
     "sample",
     "select_stage",
     "send_report",
+    "start_states",
     "store_state",
+    "sum_states",
     "swiglu",
 ]

@@ -1,8 +1,11 @@
 """Attention over records that the page table names. K and V of every row are already in the pool.
 
 KV tiles have one width and start at fixed positions, so a row's result depends on its own length alone.
+
+Decode attention knows nothing of a sliding window: it is given each row as if that began where its window does.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -10,9 +13,10 @@ import triton.language as tl
 
 from loopserve.ops import limits, tiles
 from loopserve.ops.cuda import decode
-from loopserve.ops.state import Counts, DeviceState, Parts, Rows
+from loopserve.ops.state import Counts, DeviceState, Parts, Rows, SlidingBuffers
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.parts import list_parts, span_of
+from loopserve.ops.triton.slots import page_of
 
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
 PROMPT_TILE = tl.constexpr(limits.PROMPT_TILE)
@@ -23,6 +27,7 @@ def _softmax_over(
     query: Value,
     limit: Value,
     page_table: Pointer,
+    record_pages: Pointer,
     layer: Pointer,
     scales: Pointer,
     kv_head: Value,
@@ -33,8 +38,9 @@ def _softmax_over(
     RECORD: tl.constexpr,
     SCALE: tl.constexpr,
     BN: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> Value:
-    """Attend to positions `begin` to `end - 1`, each query to those below its `limit`.
+    """Attend to positions `begin` to `end - 1`, each query to those below its `limit`, or to the last WINDOW of them.
 
     Returns the normalised output and the log2 of the softmax mass.
     """
@@ -43,21 +49,25 @@ def _softmax_over(
         keys, values = layer + kv_head * HEAD, layer + (KV_HEADS + kv_head) * HEAD
     else:
         keys, values = layer + 2 * kv_head * HEAD, layer + (2 * kv_head + 1) * HEAD
-    row_max = tl.full((query.shape[0],), -float("inf"), tl.float32)
+    # A tile may lie wholly before a query's window. With a finite start, such a tile adds exactly nothing.
+    row_max = tl.full((query.shape[0],), -1e30 if WINDOW else -float("inf"), tl.float32)
     total = tl.zeros((query.shape[0],), tl.float32)
     acc = tl.zeros(query.shape, tl.float32)
-    for start in range(begin, end, BN):
+    for start in range(begin // BN * BN if WINDOW else begin, end, BN):
         position = start + tl.arange(0, BN)
-        record = tl.load(page_table + position, position < end, 0).to(tl.int64)
+        wanted = (position < end) & (position >= begin) if WINDOW else position < end
+        record = page_of(record_pages, tl.load(page_table + position, wanted, 0))
         at = record[:, None] * RECORD + channel
-        written = (position < end)[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
+        written = wanted[:, None] & ((channel < HEAD) | (query.shape[1] == HEAD))
         score = tl.dot(query, tl.trans(tl.load(keys + at, written, 0).to(query.dtype)), input_precision="ieee")
         if scales is not None:
             # Loaded one by one, they would take the layout of the scores, in which 32 threads copy each of them.
             pairs = scales + record[:, None] * (RECORD // 4) + 2 * kv_head + tl.arange(0, 2)[None, :]
-            key_scale, value_scale = tl.split(tl.load(pairs, (position < end)[:, None], 0.0))
+            key_scale, value_scale = tl.split(tl.load(pairs, wanted[:, None], 0.0))
             score *= key_scale[None, :]
         score = tl.where(position[None, :] < limit, score * (1.4426950408889634 * SCALE), -float("inf"))
+        if WINDOW:
+            score = tl.where(position[None, :] >= limit - WINDOW, score, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(score, 1))
         weight, decay = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
         total = total * decay + tl.sum(weight, 1)
@@ -72,15 +82,25 @@ def _softmax_over(
 
 
 @triton.jit
+def _gated(result: Value, query: Pointer, inside: Value, WIDTH: tl.constexpr, PITCH: tl.constexpr) -> Value:
+    """If a row of queries is wider than a row of results, its gate follows them."""
+    if PITCH > WIDTH:
+        result *= tl.sigmoid(tl.load(query + WIDTH, inside, 0.0).to(tl.float32))
+    return result
+
+
+@triton.jit
 def _merge_parts(
     parts: Parts,
     first: Value,
     count: Value,
     head: Value,
+    query: Pointer,
     out: Pointer,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED: tl.constexpr,
+    PITCH: tl.constexpr,
 ) -> None:
     index, channel = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
     at = (first + index).to(tl.int64) * HEADS + head
@@ -88,7 +108,8 @@ def _merge_parts(
     written = (index < count)[:, None] & (channel < HEAD)[None, :]
     outputs = tl.load(parts.output + at[:, None] * HEAD + channel[None, :], written, 0.0, cache_modifier=".cg")
     share = tl.exp2(weight - tl.max(weight))
-    tl.store(out + head * HEAD + channel, tl.sum(outputs * share[:, None], 0) / tl.sum(share), channel < HEAD)
+    result, own = tl.sum(outputs * share[:, None], 0) / tl.sum(share), head * HEAD + channel
+    tl.store(out + own, _gated(result, query + own, channel < HEAD, HEADS * HEAD, PITCH), channel < HEAD)
 
 
 @triton.jit
@@ -97,6 +118,7 @@ def _decode(
     rows: Rows,
     parts: Parts,
     page_table: Pointer,
+    record_pages: Pointer,
     layer: Pointer,
     scales: Pointer,
     query: Pointer,
@@ -108,6 +130,7 @@ def _decode(
     RECORD: tl.constexpr,
     SCALE: tl.constexpr,
     PADDED: tl.constexpr,
+    PITCH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
@@ -128,12 +151,26 @@ def _decode(
         wait_for_previous(PDL)
         at = ((row * HEADS + head) * HEAD)[:, None] + channel[None, :]
         inside = (member < size)[:, None] & (channel < HEAD)[None, :]
-        queries = tl.load(query + at, inside, 0.0)
+        own_query = query + (row * PITCH + head * HEAD)[:, None] + channel[None, :]
         result, weight = _softmax_over(
-            queries, end, table_start, layer, scales, kv_head, order * span, end, HEAD, KV_HEADS, RECORD, SCALE, BN
+            tl.load(own_query, inside, 0.0),
+            end,
+            table_start,
+            record_pages,
+            layer,
+            scales,
+            kv_head,
+            order * span,
+            end,
+            HEAD,
+            KV_HEADS,
+            RECORD,
+            SCALE,
+            BN,
+            0,
         )
         if length <= span:
-            tl.store(out + at, result, inside)
+            tl.store(out + at, _gated(result, own_query, inside, HEADS * HEAD, PITCH), inside)
         else:
             own = (row * ROW_PARTS + order).to(tl.int64) * HEADS + head
             tl.store(parts.output + own[:, None] * HEAD + channel[None, :], result, inside)
@@ -148,17 +185,20 @@ def _decode(
                 if tl.atomic_add(arrived, 1) == count - 1:  # whichever part of a row ends last merges all, in order
                     tl.store(arrived, 0)
                     for each in range(kv_head * GROUP, kv_head * GROUP + GROUP):
-                        target = out + merged * HEADS * HEAD
-                        _merge_parts(parts, merged * ROW_PARTS, count, each, target, HEAD, HEADS, PADDED)
+                        source, target = query + merged * PITCH, out + merged * HEADS * HEAD
+                        _merge_parts(parts, merged * ROW_PARTS, count, each, source, target, HEAD, HEADS, PADDED, PITCH)
     if tl.program_id(1) == 0:
         wait_for_previous(PDL)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slot_stride"])
 def _prompt(
     counts: Counts,
     rows: Rows,
+    prompt_lengths: Pointer,
+    slot_stride: Value,
     page_table: Pointer,
+    record_pages: Pointer,
     layer: Pointer,
     scales: Pointer,
     query: Pointer,
@@ -169,11 +209,15 @@ def _prompt(
     RECORD: tl.constexpr,
     SCALE: tl.constexpr,
     PADDED: tl.constexpr,
+    PITCH: tl.constexpr,
+    WINDOW: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
     OVERLAPS_DECODE: tl.constexpr,
 ) -> None:
     """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first.
+
+    With `prompt_lengths`, each row attends to its whole prompt.
 
     With `OVERLAPS_DECODE`, decode attention has already waited for the QKV GEMM, and the two run at the same time.
     """
@@ -182,28 +226,70 @@ def _prompt(
     member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
     for nth in range(tl.program_id(1), count, tl.num_programs(1)):
         row, size = tl.load(rows.tile_start + count - 1 - nth), tl.load(rows.tile_rows + count - 1 - nth)
-        position, table_start = tl.load(rows.position + row), page_table + tl.load(rows.table_start + row)
+        position, table_start = tl.load(rows.position + row), tl.load(rows.table_start + row)
+        if prompt_lengths is None:
+            limit, end = position + tl.minimum(member + 1, size), position + size
+        else:
+            end = tl.load(prompt_lengths + table_start // slot_stride)
+            limit = end
         wait_for_previous(PDL and not OVERLAPS_DECODE)
         inside = (member < size) & (channel < HEAD)
-        at = ((row + member) * HEADS + head) * HEAD + channel
+        at, own_query = (
+            ((row + member) * HEADS + head) * HEAD + channel,
+            query + (row + member) * PITCH + head * HEAD + channel,
+        )
         result, _ = _softmax_over(
-            tl.load(query + at, inside, 0.0),
-            position + member + 1,
-            table_start,
+            tl.load(own_query, inside, 0.0),
+            limit,
+            page_table + table_start,
+            record_pages,
             layer,
             scales,
             head // (HEADS // KV_HEADS),
-            0,
-            position + size,
+            tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0,
+            end,
             HEAD,
             KV_HEADS,
             RECORD,
             SCALE,
             BN,
+            WINDOW,
         )
-        tl.store(out + at, result, inside)
+        tl.store(out + at, _gated(result, own_query, inside, HEADS * HEAD, PITCH), inside)
     if (tl.program_id(1) == tl.num_programs(1) - 1) & (head == 0):
         wait_for_previous(PDL)
+
+
+@triton.jit(do_not_specialize=["record_ids", "max_rows"])
+def _locate_rows(
+    count: Pointer,
+    rows: Rows,
+    sliding: SlidingBuffers,
+    record_pages: Pointer,
+    row_pages: Pointer,
+    record_ids: Value,
+    max_rows: Value,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program finds one of the pages for some rows. The first also finds where their windows begin."""
+    row, page = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    inside = row < tl.load(count)
+    record = tl.load(rows.record + row, inside, 0)
+    tl.store(row_pages + page * max_rows + row, page_of(record_pages + page * record_ids, record), inside)
+    if page == 0:
+        position = tl.load(rows.position + row, inside, 0)
+        first = tl.maximum(position + 1 - WINDOW, 0)
+        tl.store(sliding.position + row, position - first, inside)
+        tl.store(sliding.table_start + row, tl.load(rows.table_start + row, inside, 0) + first, inside)
+
+
+def _for_decode(state: DeviceState) -> DeviceState:
+    if not state.attention_window:
+        return state
+    return replace(
+        state, rows=state.rows._replace(position=state.sliding.position, table_start=state.sliding.table_start)
+    )
 
 
 def _in_cuda(state: DeviceState) -> bool:
@@ -211,17 +297,22 @@ def _in_cuda(state: DeviceState) -> bool:
 
 
 def plan_attention(state: DeviceState) -> Any:
-    group = state.query.shape[1] // state.pool[0, 0, 0].numel()
+    if state.sliding_window:
+        pages = state.record_pages, state.row_pages
+        grid = triton.cdiv(state.bucket.rows, 128), len(state.row_pages)
+        operands = state.counts.computed, state.rows, state.sliding, *pages, *(each.stride(0) for each in pages)
+        launch(_locate_rows, grid, *operands, WINDOW=state.sliding_window, BLOCK=128)
+    group = state.attended.shape[1] // state.pool[0, 0, 0].numel()
     members = decode.most_members(state.bucket.rows, group) if _in_cuda(state) else tiles.decode_queries(group) // group
-    list_parts(state, members, gpu_info(state.pool.device))
+    list_parts(_for_decode(state), members, gpu_info(state.pool.device))
 
 
 def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
     kv_heads, head_dim = state.pool.shape[3:]
-    heads, rows, gpu = state.query.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
+    heads, rows, gpu = state.attended.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
     padded = max(16, triton.next_power_of_2(head_dim))
-    scales, in_cuda = None if state.pool_scales is None else state.pool_scales[0, layer], _in_cuda(state)
-    operands = state.page_table, state.pool[0, layer], scales, state.query, state.attended
+    own, decoding, in_cuda = state.layer_kv(layer), _for_decode(state), _in_cuda(state)
+    operands = state.page_table, own.record_pages, own.pool, own.scales, state.query, state.attended
 
     def options(prompt: bool) -> dict[str, float]:
         tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, in_cuda, gpu)
@@ -232,16 +323,17 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
             "RECORD": state.pool.stride(0),
             "SCALE": scale,
             "PADDED": padded,
+            "PITCH": state.query.shape[1],
         }
         return sizes | {"BN": tile.width, "PDL": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
     if in_cuda:
-        decode.run(state, layer, scale, gpu)
+        decode.run(decoding, own, scale, gpu)
     else:
         grid = kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}
-        launch(_decode, grid, state.counts, state.rows, state.parts, *operands, **sizes, **options(prompt=False))
+        launch(_decode, grid, state.counts, decoding.rows, state.parts, *operands, **sizes, **options(prompt=False))
     if state.bucket.prompts:
         grid = heads, rows // limits.PROMPT_TILE + 4
         launch(
@@ -249,7 +341,10 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
             grid,
             state.counts,
             state.rows,
+            state.slots.prompt_length if state.prefix_lm else None,
+            state.page_table.stride(0),
             *operands,
+            WINDOW=state.attention_window,
             OVERLAPS_DECODE=in_cuda,
             maxnreg=decode.SPARE_REGISTERS if in_cuda else None,
             **options(prompt=True),

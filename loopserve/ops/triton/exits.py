@@ -20,12 +20,11 @@ def state_signal(
     looping: Value,
     gate: Pointer,
     change: Pointer,
-    PRELUDE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> Value:
     """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
     slot = tl.load(rows.slot + row, looping, 0)
-    rule = tl.load(slots.exit_rule + slot, looping & (tl.load(rows.depth + row, looping, 0) >= PRELUDE), 0)
+    rule = tl.load(slots.exit_rule + slot, looping, 0)
     own, by_gate = windows.survival + slot * WINDOW + tl.load(rows.position + row, looping, 0) % WINDOW, rule == GATE
     # A plain multiply could be fused with the subtraction below in one kernel and not in another.
     survival = tl.fma(tl.load(own, by_gate, 1.0), 1 - tl.sigmoid(tl.load(gate + row, by_gate, 0.0)), 0.0)
@@ -85,10 +84,9 @@ def _decide_exits(
             tl.load(rows.position + row, row < decoding, -1),
             tl.load(rows.exited + row, row < decoding, 0),
         )
-        in_core = (position >= 0) & (tl.load(rows.depth + row, row < decoding, 0) >= CODA)
-        reads = tl.load(slots.reads + tl.load(rows.slot + row, in_core, 0), in_core, 0)
+        reads = tl.load(slots.reads + tl.load(rows.slot + row, position >= 0, 0), position >= 0, 0)
         looping = (position >= 0) & (reads == 0)
-        signal = state_signal(rows, slots, windows, row, looping, gate, change, CODA, WINDOW)
+        signal = state_signal(rows, slots, windows, row, looping, gate, change, WINDOW)
         exits = apply_exit_rule(rows, slots, windows, row, looping, signal, trace, positions)
         tl.store(rows.last + row, exits, row < decoding)
         tl.store(rows.reads + row, reads, row < decoding)
@@ -99,7 +97,9 @@ def _decide_exits(
         tl.store(rows.can_draw + row, can_draw, row < decoding)
         if CODA:
             waited += tl.sum((exits | exited) & can_draw)
-            running += tl.sum(((position >= 0) | (exited != 0)).to(tl.int32))
+            present = (position >= 0) | (exited != 0)
+            running += tl.sum(present.to(tl.int32))
+            codas += tl.sum((present & ~is_constrained & (decoding > decode_seqs)).to(tl.int32))
             codas += tl.sum(reads | tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
     due = (waited >= running) | (codas > 0)
     tl.debug_barrier()
@@ -121,7 +121,7 @@ def _decide_exits(
         position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
         tl.store(rows.position + row, position, waiting)
         tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, waiting)
-        tl.store(rows.ends + row, (ends | reads).to(tl.int32), row < decoding)
+        tl.store(rows.ends + row, (task != NOTHING).to(tl.int32), row < decoding)
         tl.store(rows.task + row, task, row < decoding)
         has_logits = task != NOTHING
         logit_row = logit_rows + tl.cumsum(has_logits.to(tl.int32), 0) - 1

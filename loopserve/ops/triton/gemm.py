@@ -40,6 +40,7 @@ def _store_qkv(
     OUT: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
@@ -50,6 +51,8 @@ def _store_qkv(
         pair = first // 2 + tl.arange(0, BN // 2)
         rope = qkv.cos_sin + m[:, None] * HEAD + (pair % (HEAD // 2))[None, :]
         rotated = inside & (pair < (N + OUT) // 4)[None, :]  # Q and K, not V
+        if GATE > 0:
+            rotated &= ((pair < (OUT - GATE) // 2) | (pair >= OUT // 2))[None, :]
         cos, sin = tl.load(rope, rotated, 1.0), tl.load(rope + HEAD // 2, rotated, 0.0)
         even, odd = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         # The fma is explicit, so that no tile shape fuses these multiplies and adds in another way.
@@ -71,16 +74,17 @@ def _epilogue(
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     inside = m[:, None] < rows
     if BM * BN > 8192:  # a large tile is stored in two halves, to stay within the registers
         left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
-        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
-        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD)
+        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
+        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
     elif qkv is not None:
-        _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD)
+        _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD, GATE)
     elif SWIGLU:
         gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
         n = first // 2 + tl.arange(0, BN // 2)[None, :]
@@ -137,6 +141,7 @@ def _gemm_kernel(
     weight: Pointer,
     plain_weight: Pointer,
     scales: Pointer,
+    gains: Pointer,
     bias: Pointer,
     out: Pointer,
     count: Pointer,
@@ -151,6 +156,7 @@ def _gemm_kernel(
     SWIGLU: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
+    GATE: tl.constexpr,
     BIASED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -178,10 +184,12 @@ def _gemm_kernel(
             for begin in range(0, SERIAL * SPAN, SPAN):
                 acc += _span_sum(x, weight, scales, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
+        n = first + tl.arange(0, BN)[None, :]
+        if gains is not None:  # as an fma, so that no tile shape fuses it with what follows
+            acc = tl.fma(acc, tl.load(gains + n, n < N, 0.0).to(tl.float32), 0.0)
         if bias is not None:
-            n = first + tl.arange(0, BN)[None, :]
             acc += tl.load(bias + n, n < BIASED, 0.0).to(tl.float32)
-        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD)
+        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
 
 
 def _gemm(
@@ -191,20 +199,29 @@ def _gemm(
     out: Tensor,
     count: Tensor,
     *,
+    gains: Tensor | None = None,
     bias: Tensor | None = None,
     qkv: QkvOperands | None = None,
     split: tiles.SplitK = tiles.NO_SPLIT,
     upcoming: cuda_gemm.Upcoming | None = None,
     **epilogue: Any,
 ) -> None:
-    """`bias` may be for only the first columns."""
+    """`bias` may be for only the first columns. The last `GATE` columns of `out` get no RoPE."""
     (n, k), gpu, biased = weight.shape, gpu_info(x.device), 0 if bias is None else len(bias)
-    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "BIASED": biased, "OUT": out.shape[1]} | epilogue
+    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "GATE": 0, "BIASED": biased, "OUT": out.shape[1]} | epilogue
     values, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Matrix) else (weight, None)
     if gpu.runs_cuda and cuda_gemm.supports(x, n, out, epilogue):
-        extras = scales, bias, *(qkv or (None,) * len(QkvOperands._fields))
+        extras = scales, gains, bias, *(qkv or (None,) * len(QkvOperands._fields))
         x = x[: state.bucket.rows]
-        cuda_gemm.run(x, weight, (count, out, state.branch.stride(0), *extras), split, gpu, epilogue, upcoming)
+        cuda_gemm.run(
+            x,
+            weight,
+            (count, out, state.branch.stride(0), *extras),
+            split,
+            gpu,
+            epilogue | {"GAINS": int(gains is not None)},
+            upcoming,
+        )
         return
     choose = tiles.for_gemm if scales is None else tiles.for_int8_gemm
     tile = choose(state.bucket.rows, n, k, x.element_size(), gpu, split)
@@ -221,6 +238,7 @@ def _gemm(
         *operands,
         values,
         scales,
+        gains,
         bias,
         out,
         count,
@@ -244,12 +262,14 @@ def _gemm(
     )
 
 
-def linear(state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor) -> None:
-    _gemm(state, x, weight, out, count)
+def linear(
+    state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor, gains: Tensor | None = None
+) -> None:
+    _gemm(state, x, weight, out, count, gains=gains)
 
 
-def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None) -> None:
-    _gemm(state, state.normed, weight, state.inner, state.counts.computed, bias=bias, SWIGLU=True)
+def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None) -> None:
+    _gemm(state, state.normed, weight, state.inner, state.counts.computed, gains=gains, bias=bias, SWIGLU=True)
 
 
 def project_branch(state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
@@ -259,12 +279,19 @@ def project_branch(state: DeviceState, x: Tensor, weight: Matrix, following: Mat
     _gemm(state, x, weight, state.branch[0], state.counts.computed, split=split, upcoming=upcoming)
 
 
+def _after_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> cuda_gemm.Upcoming | None:
+    """The list of upcoming records does not name pages, so a model with a sliding window prefetches weights."""
+    if not state.sliding_window:
+        return cuda_gemm.Upcoming.records(state, layer)
+    return (
+        None if projection.following is None else cuda_gemm.Upcoming.weights(projection.following, cuda_gemm.L2_OUTPUT)
+    )
+
+
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
-    weight, bias, head_norms, eps = projection
-    if state.pool_scales is None:
-        new = NewKV(state.rows.record, state.pool[:, layer].flatten(1))
-    else:  # a tile seldom holds a whole head, so another kernel finds the scales
-        new = NewKV(state.row_index, state.new_kv)
+    (weight, bias, head_norms, *_), own = projection, state.layer_kv(layer)
+    # In int8 another kernel finds the scales, because a tile seldom holds a whole head.
+    new = NewKV(own.row_pages, own.pool.flatten(1)) if own.scales is None else NewKV(state.row_index, state.new_kv)
     _gemm(
         state,
         state.normed,
@@ -273,11 +300,12 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
         state.counts.computed,
         bias=bias,
         qkv=QkvOperands(state.cos_sin, *new),
-        upcoming=cuda_gemm.Upcoming.records(state, layer),
+        upcoming=_after_qkv(state, projection, layer),
         HEAD=state.pool.shape[-1] if head_norms is None else 0,  # 0 leaves RoPE to `norm_heads`
         RECORD=new.records.stride(0),
+        GATE=state.query.shape[1] - state.attended.shape[1],
     )
     if head_norms is not None:
-        norm_heads(state, new, head_norms, eps)
-    if state.pool_scales is not None:
-        quantize_kv(state, state.pool[0, layer], state.pool_scales[0, layer])
+        norm_heads(state, new, projection)
+    if own.scales is not None:
+        quantize_kv(state, own)

@@ -1,4 +1,4 @@
-"""What follows the QKV GEMM and needs whole heads: the norms on Q and K, and rounding K and V to 8 bits."""
+"""What follows the QKV GEMM and needs whole heads: the norms and gains on Q and K, and rounding K and V to 8 bits."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops.state import DeviceState
+from loopserve.ops import QkvWeights
+from loopserve.ops.state import DeviceState, LayerKV
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 
 
@@ -25,8 +26,11 @@ def _norm_heads(
     layer: Pointer,
     cos_sin: Pointer,
     norms: Pointer,
+    gains: Pointer,
     eps: Value,
+    gain_scale: Value,
     HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
@@ -34,44 +38,58 @@ def _norm_heads(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """`query` has QUERIES heads: HEADS of Q, and then those of any gate."""
     let_next_start(PDL)
     row, head = tl.program_id(0), tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
     channel, pair = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK // 2)[None, :]
-    inside, wanted = (head < HEADS + KV_HEADS) & (channel < HEAD), row < tl.load(count)
+    wanted = row < tl.load(count)
+    inside, turns = (head < QUERIES + KV_HEADS) & (channel < HEAD) & wanted, (pair < HEAD // 2) & wanted
+    keys = layer + tl.load(record + row, wanted, 0).to(tl.int64) * RECORD - QUERIES * HEAD
+    at = tl.where(head < QUERIES, query + row * QUERIES * HEAD + head * HEAD, keys + head * HEAD) + channel
+    weight = tl.load(norms + tl.where(head < HEADS, 0, HEAD) + channel, inside, 0.0)
+    cos, sin = (
+        tl.load(cos_sin + row * HEAD + pair, turns, 0.0),
+        tl.load(cos_sin + row * HEAD + HEAD // 2 + pair, turns, 0.0),
+    )
+    if gains is not None:
+        gain = tl.load(gains + head * HEAD + channel, inside & (head < QUERIES), 0.0).to(tl.float32) * gain_scale
     wait_for_previous(PDL)
     if wanted:
-        keys = layer + tl.load(record + row).to(tl.int64) * RECORD - HEADS * HEAD
-        at = tl.where(head < HEADS, query + row * HEADS * HEAD + head * HEAD, keys + head * HEAD) + channel
-        x = tl.load(at, inside, 0.0).to(tl.float32)
-        weight = tl.load(norms + tl.where(head < HEADS, 0, HEAD) + channel, inside, 0.0).to(tl.float32)
-        x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps) * weight
-        rope = cos_sin + row * HEAD + pair
-        cos, sin = tl.load(rope, pair < HEAD // 2, 0.0), tl.load(rope + HEAD // 2, pair < HEAD // 2, 0.0)
+        raw = tl.load(at, inside, 0.0).to(tl.float32)
+        x = raw * tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / HEAD + eps) * weight.to(tl.float32)
         even, odd = tl.split(tl.reshape(x, (BH, BLOCK // 2, 2)))
+        x = tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (BH, BLOCK))
+        if QUERIES > HEADS:
+            x = tl.where((head >= HEADS) & (head < QUERIES), raw, x)
+        if gains is not None:
+            x = tl.where(head < QUERIES, x * (gain * gain), x)
         tl.debug_barrier()
-        tl.store(at, tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (BH, BLOCK)), inside)
+        tl.store(at, x, inside)
 
 
-def norm_heads(state: DeviceState, new: NewKV, norms: Tensor, eps: float) -> None:
-    """Apply the per-head norms and RoPE to Q and K in place, after the QKV GEMM has stored them."""
+def norm_heads(state: DeviceState, new: NewKV, projection: QkvWeights) -> None:
+    """Apply the per-head norms, RoPE and the gains in place, after the QKV GEMM has stored Q and K."""
     kv_heads, head_dim = state.pool.shape[3:]
-    heads = state.query.shape[1] // head_dim
+    queries = state.query.shape[1] // head_dim
     launch(
         _norm_heads,
-        (state.bucket.rows, triton.cdiv(heads + kv_heads, 8)),
+        (state.bucket.rows, triton.cdiv(queries + kv_heads, 8)),
         state.counts.computed,
         state.query,
         *new,
         state.cos_sin,
-        norms,
-        eps,
-        HEADS=heads,
+        projection.head_norms,
+        projection.gains,
+        projection.eps,
+        float(projection.gain_scale),
+        HEADS=state.attended.shape[1] // head_dim,
+        QUERIES=queries,
         KV_HEADS=kv_heads,
         HEAD=head_dim,
         RECORD=new.records.stride(0),
         BH=8,
         BLOCK=triton.next_power_of_2(head_dim),
-        PDL=gpu_info(norms.device).hopper,
+        PDL=gpu_info(state.pool.device).hopper,
     )
 
 
@@ -104,8 +122,8 @@ def _quantize_kv(
         tl.store(scales + start // 4 + vector, scale, vector < 2 * KV_HEADS)
 
 
-def quantize_kv(state: DeviceState, layer: Tensor, scales: Tensor) -> None:
-    """From `new_kv` into each row's record. `layer` and `scales` are those of record 0."""
+def quantize_kv(state: DeviceState, layer: LayerKV) -> None:
+    """From `new_kv` into each row's page."""
     kv_heads, head_dim = state.pool.shape[3:]
     vectors = min(32, triton.next_power_of_2(2 * kv_heads))
     launch(
@@ -113,13 +131,13 @@ def quantize_kv(state: DeviceState, layer: Tensor, scales: Tensor) -> None:
         (state.bucket.rows, triton.cdiv(2 * kv_heads, vectors)),
         state.counts.computed,
         state.new_kv,
-        state.rows.record,
-        layer,
-        scales,
+        layer.row_pages,
+        layer.pool,
+        layer.scales,
         KV_HEADS=kv_heads,
         HEAD=head_dim,
         RECORD=state.pool.stride(0),
         BH=vectors,
         BLOCK=triton.next_power_of_2(head_dim),
-        PDL=gpu_info(layer.device).hopper,
+        PDL=gpu_info(layer.pool.device).hopper,
     )

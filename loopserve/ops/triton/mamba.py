@@ -1,4 +1,7 @@
-"""Mamba-2, one position after another with the state in float32, so the chunking of a prompt changes no result.
+"""Mamba-2 in its chunked form, with chunks at fixed positions, so the way a prompt is cut changes no result.
+
+A slot has the state at the start of its current chunk, and the inputs since then. So a decode row reads the state,
+and only a chunk's last position writes it.
 
 A program takes a run, which is the consecutive rows of one slot. A slot that is being rebuilt may have a run of prompt
 rows and a run of later, rebuilt rows in one tick, so prompt runs are launched first.
@@ -9,12 +12,18 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from loopserve.config import MAMBA_CHUNK
 from loopserve.ops import MambaWeights
+from loopserve.ops.cuda import scan as cuda_scan
 from loopserve.ops.state import Counts, DeviceState, Rows
-from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
 from loopserve.ops.triton.slots import BLOCK as ROWS
 
+CHUNK = tl.constexpr(MAMBA_CHUNK)
+
 _PROMPT_PROGRAMS = 16
+_SCAN_TILE = 4096  # elements of a state in one program
+_PREFETCH_BYTES = 24 * 2**20
 
 
 @triton.jit
@@ -48,98 +57,6 @@ def _runs_of(counts: Counts, PROMPTS: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _convolve(
-    counts: Counts,
-    rows: Rows,
-    runs: Pointer,
-    inputs: Pointer,
-    conv_states: Pointer,
-    taps: Pointer,
-    bias: Pointer,
-    PITCH: tl.constexpr,
-    SLOT: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PROMPTS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    let_next_start(PDL)
-    channel, place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PADDED)[:, None]
-    inside = (place < TAPS) & (channel < CHANNELS)[None, :]
-    first_run, end = _runs_of(counts, PROMPTS)
-    wait_for_previous(PDL)
-    for run in range(first_run, end, tl.num_programs(1)):
-        first, last = tl.load(runs + run), tl.load(runs + run + 1)
-        start = tl.load(rows.position + first)
-        if start >= 0:
-            kept = conv_states + tl.load(rows.slot + first).to(tl.int64) * SLOT + place * CHANNELS + channel[None, :]
-            window = tl.load(kept, inside & (start > 0), 0.0)
-            for row in range(first, last):
-                at, newest = inputs + tl.cast(row, tl.int64) * PITCH + channel, (start + row - first) % TAPS
-                window = tl.where(place == newest, tl.load(at, channel < CHANNELS, 0.0)[None, :], window)
-                weight = tl.load(taps + channel[None, :] * TAPS + (place + TAPS - 1 - newest) % TAPS, inside, 0.0)
-                total = tl.sum(window * weight.to(tl.float32), 0)
-                if bias is not None:
-                    total += tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
-                tl.debug_barrier()  # several threads may have to read what one of them now overwrites
-                tl.store(at, total * tl.sigmoid(total), channel < CHANNELS)
-            tl.store(kept, window, inside)
-
-
-@triton.jit
-def _scan(
-    counts: Counts,
-    rows: Rows,
-    runs: Pointer,
-    projected: Pointer,
-    ssm_states: Pointer,
-    step_bias: Pointer,
-    log_rate: Pointer,
-    skip: Pointer,
-    shortest: Value,
-    longest: Value,
-    PITCH: tl.constexpr,
-    SLOT: tl.constexpr,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    GROUPS: tl.constexpr,
-    STATE: tl.constexpr,
-    BD: tl.constexpr,
-    BN: tl.constexpr,
-    PROMPTS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """One program takes BD channels of one head, and leaves `y * silu(gate)` in the place of their gate."""
-    let_next_start(PDL)
-    INNER: tl.constexpr = HEADS * HEAD
-    head, within = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * BD + tl.arange(0, BD)
-    channel, n = head * HEAD + within, tl.arange(0, BN)
-    inside = (within < HEAD)[:, None] & (n < STATE)[None, :]
-    b_at = 2 * INNER + head // (HEADS // GROUPS) * STATE + n
-    shift, rate, direct = tl.load(step_bias + head), tl.exp(tl.load(log_rate + head)), tl.load(skip + head)
-    first_run, end = _runs_of(counts, PROMPTS)
-    wait_for_previous(PDL)
-    for run in range(first_run, end, tl.num_programs(1)):
-        first, last = tl.load(runs + run), tl.load(runs + run + 1)
-        start = tl.load(rows.position + first)
-        if start >= 0:
-            kept = ssm_states + tl.load(rows.slot + first).to(tl.int64) * SLOT + channel[:, None] * STATE + n[None, :]
-            ssm = tl.load(kept, inside & (start > 0), 0.0)
-            for row in range(first, last):
-                own = projected + tl.cast(row, tl.int64) * PITCH
-                gate, x = tl.load(own + channel, within < HEAD, 0.0), tl.load(own + INNER + channel, within < HEAD, 0.0)
-                b, c = tl.load(own + b_at, n < STATE, 0.0), tl.load(own + b_at + GROUPS * STATE, n < STATE, 0.0)
-                step = tl.clamp(_softplus(tl.load(own + PITCH - HEADS + head) + shift), shortest, longest)
-                ssm = tl.fma(ssm, tl.exp(-step * rate), (x * step)[:, None] * b[None, :])
-                y = tl.fma(x, direct, tl.sum(ssm * c[None, :], 1)) * gate * tl.sigmoid(gate)
-                tl.debug_barrier()
-                tl.store(own + channel, y, within < HEAD)
-            tl.store(kept, ssm, inside)
-
-
-@triton.jit
 def _softplus(x: Value) -> Value:
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # log1p, for when 1 + small would round
@@ -147,75 +64,281 @@ def _softplus(x: Value) -> Value:
 
 
 @triton.jit
-def _norm_groups(
-    count: Pointer,
-    position: Pointer,
+def _convolve(
+    counts: Counts,
+    rows: Rows,
+    runs: Pointer,
+    raw: Pointer,
+    inputs: Pointer,
+    conv_states: Pointer,
+    ssm_states: Pointer,
+    taps: Pointer,
+    bias: Pointer,
+    step_bias: Pointer,
+    shortest: Value,
+    longest: Value,
+    PITCH: tl.constexpr,
+    LINE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SLOT: tl.constexpr,
+    SSM_SLOT: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROMPTS: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Fill `inputs`: the convolved channels, then each head's time step.
+
+    With FOLLOWS, a kernel just before this one may be writing the slot's state. Otherwise that is read early.
+    """
+    let_next_start(PDL)
+    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, is_step = channel < CHANNELS, (channel >= CHANNELS) & (channel < LINE)
+    first_run, end = _runs_of(counts, PROMPTS)
+    wait_for_previous(PDL and FOLLOWS)
+    for run in range(first_run, end, tl.num_programs(1)):
+        first = tl.load(runs + run)
+        length, start = tl.load(runs + run + 1) - first, tl.load(rows.position + first)
+        if start >= 0:
+            slot = tl.load(rows.slot + first).to(tl.int64)
+            if (
+                PREFETCH > 0
+            ):  # the states are most of a tick's bytes, and the kernels before the scan leave the bus idle
+                prefetch(
+                    ssm_states + slot * SSM_SLOT + (tl.program_id(0) * 32 + tl.arange(0, 32)) * PREFETCH, 4 * PREFETCH
+                )
+            kept, own = conv_states + slot * SLOT + channel, raw + first.to(tl.int64) * PITCH + channel
+            for top in range(0, length, BM):
+                nth = top + tl.arange(0, BM)[:, None]
+                total = tl.zeros((BM, BLOCK), tl.float32) + tl.load(step_bias + channel - CHANNELS, is_step, 0.0)
+                if bias is not None:
+                    total += tl.load(bias + channel, inside, 0.0).to(tl.float32)
+                for tap in tl.static_range(TAPS):
+                    source = nth + tap + 1 - TAPS
+                    weight = tl.load(taps + channel * TAPS + tap, inside, 1.0).to(tl.float32)
+                    is_kept = inside & (source < 0) & (start + source >= 0)
+                    x = tl.load(kept + (start + source + TAPS) % TAPS * CHANNELS, is_kept, 0.0)
+                    if (top > 0) | (tap == TAPS - 1 or BM > 1):  # a decode row needs only its own input
+                        wait_for_previous(PDL)
+                        wanted = (channel < (LINE if tap == TAPS - 1 else CHANNELS)) & (nth < length) & (source >= 0)
+                        x += tl.load(own + source * PITCH, wanted, 0.0)
+                    total = tl.fma(x, weight, total)
+                result = tl.where(inside, total * tl.sigmoid(total), tl.clamp(_softplus(total), shortest, longest))
+                tl.store(inputs + (first + nth) * LINE + channel, result, (channel < LINE) & (nth < length))
+            tl.debug_barrier()
+            for back in tl.static_range(1, TAPS + 1):
+                is_new, last = inside & (back <= length), length - back
+                latest = tl.load(own + last * PITCH, is_new, 0.0)
+                tl.store(kept + (start + last + TAPS) % TAPS * CHANNELS, latest, is_new | inside & (start == 0))
+    wait_for_previous(PDL)
+
+
+@triton.jit
+def _load_chunk(old: Pointer, new: Pointer, is_old: Value, is_new: Value, column: Value, inside: Value) -> Value:
+    """[position, column] of a chunk's inputs, which earlier ticks or this one gave. Later positions are 0."""
+    values = tl.load(old[:, None] + column[None, :], is_old[:, None] & inside[None, :], 0.0)
+    return tl.load(new[:, None] + column[None, :], is_new[:, None] & inside[None, :], values)
+
+
+@triton.jit
+def _scan(
+    counts: Counts,
+    rows: Rows,
+    runs: Pointer,
+    out: Pointer,
+    inputs: Pointer,
+    recent: Pointer,
+    ssm_states: Pointer,
+    log_rate: Pointer,
+    skip: Pointer,
+    PITCH: tl.constexpr,
+    LINE: tl.constexpr,
+    RECENT_SLOT: tl.constexpr,
+    SLOT: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STATE: tl.constexpr,
+    BD: tl.constexpr,
+    BN: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PROMPTS: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes BD channels of one head, a chunk at a time."""
+    let_next_start(PDL)
+    head, within = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * BD + tl.arange(0, BD)
+    channel, n, place = head * HEAD + within, tl.arange(0, BN), tl.arange(0, CHUNK)
+    in_head, in_state = (within < HEAD) | (HEAD % BD == 0), (n < STATE) | (STATE == BN)
+    b_at, c_at = HEADS * HEAD + head // (HEADS // GROUPS) * STATE + n, GROUPS * STATE
+    rate, direct = tl.exp(tl.load(log_rate + head)), tl.load(skip + head)
+    first_run, end_run = _runs_of(counts, PROMPTS)
+    wait_for_previous(PDL and FOLLOWS)
+    for run in range(first_run, end_run, tl.num_programs(1)):
+        first = tl.load(runs + run)
+        start, slot = tl.load(rows.position + first), tl.load(rows.slot + first).to(tl.int64)
+        stop = tl.where(start < 0, start, start + tl.load(runs + run + 1) - first)
+        kept = ssm_states + slot * SLOT + channel[:, None] * STATE + n[None, :]
+        is_kept, old = in_head[:, None] & in_state[None, :], recent + slot * RECENT_SLOT + place * LINE
+        for at in range(tl.where(start < 0, start, start // CHUNK * CHUNK), stop, CHUNK):
+            ssm = tl.load(kept, is_kept & (at >= CHUNK), 0.0, eviction_policy="evict_first")
+            wait_for_previous(PDL)
+            position, end = place + at, tl.minimum(stop, at + CHUNK)
+            row, is_old = (first + position - start).to(tl.int64), position < start
+            new, is_new = inputs + row * LINE, (position >= start) & (position < end)
+            step = tl.load(new + LINE - HEADS + head, is_new, tl.load(old + LINE - HEADS + head, is_old, 0.0))
+            x = _load_chunk(old, new, is_old, is_new, channel, in_head)
+            b = _load_chunk(old, new, is_old, is_new, b_at, in_state)
+            c = tl.load(new[:, None] + (b_at + c_at)[None, :], is_new[:, None] & in_state[None, :], 0.0)
+            elapsed = tl.cumsum(step * rate, 0)
+            mix = tl.dot(c, tl.trans(b), input_precision=PRECISION) * step[None, :]
+            mix = tl.where(place[:, None] >= place[None, :], mix * tl.exp(elapsed[None, :] - elapsed[:, None]), 0.0)
+            y = tl.dot(c, tl.trans(ssm), input_precision=PRECISION) * tl.exp(-elapsed)[:, None] + direct * x
+            y = tl.dot(mix, x, y, input_precision=PRECISION)
+            tl.store(out + row[:, None] * PITCH + channel[None, :], y, is_new[:, None] & in_head[None, :])
+            if end % CHUNK == 0:
+                total = tl.max(elapsed)
+                share = tl.exp(elapsed - total) * step  # of each position in the state at the chunk's end
+                added = tl.dot(tl.trans(x * share[:, None]), b, input_precision=PRECISION)
+                tl.store(kept, tl.fma(ssm, tl.exp(-total), added), is_kept)
+                tl.debug_barrier()
+    wait_for_previous(PDL)
+
+
+@triton.jit
+def _finish(
+    counts: Counts,
+    rows: Rows,
     projected: Pointer,
+    inputs: Pointer,
+    recent: Pointer,
     norm: Pointer,
     gated: Pointer,
     eps: Value,
     PITCH: tl.constexpr,
+    LINE: tl.constexpr,
+    RECENT_SLOT: tl.constexpr,
+    GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    PROMPTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """One program gates and norms one group of a row. The programs after the groups keep the row's inputs."""
     let_next_start(PDL)
-    row, inside = tl.program_id(0), tl.arange(0, BLOCK) < SIZE
-    at = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
-    wanted = tl.load(position + row, row < tl.load(count), -1) >= 0
+    row, part, within = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    end = tl.minimum(tl.load(counts.prompt_start), tl.load(counts.computed))
+    if PROMPTS:
+        row, end = row + end, tl.load(counts.computed)
+    position, slot = tl.load(rows.position + row, row < end, -1), tl.load(rows.slot + row, row < end, 0)
+    is_recent = tl.load(rows.slot + row + CHUNK, row + CHUNK < end, -1) != slot
+    at, inside = part * SIZE + within, (within < SIZE) & (part < GROUPS)
+    weight = tl.load(norm + at, inside & (position >= 0), 0.0)
     wait_for_previous(PDL)
-    if wanted:
-        y = tl.load(projected + row.to(tl.int64) * PITCH + at, inside, 0.0)
-        normed = y * tl.rsqrt(tl.sum(y * y) / SIZE + eps) * tl.load(norm + at, inside, 0.0).to(tl.float32)
-        tl.store(gated + row * tl.num_programs(1) * SIZE + at, normed, inside)
+    if (position >= 0) & (part < GROUPS):
+        own = projected + row.to(tl.int64) * PITCH + at
+        gate = tl.load(own, inside, 0.0)
+        y = tl.load(own + GROUPS * SIZE, inside, 0.0) * gate * tl.sigmoid(gate)
+        tl.store(
+            gated + row * GROUPS * SIZE + at, y * tl.rsqrt(tl.sum(y * y) / SIZE + eps) * weight.to(tl.float32), inside
+        )
+    elif (position >= 0) & is_recent:
+        column = (part - GROUPS) * BLOCK + within
+        values = tl.load(inputs + row.to(tl.int64) * LINE + column, column < LINE)
+        tl.store(recent + slot.to(tl.int64) * RECENT_SLOT + position % CHUNK * LINE + column, values, column < LINE)
 
 
 def run_mamba(state: DeviceState, plan: Any, weights: MambaWeights, layer: int) -> None:
-    mamba, rows, padded = state.mamba, state.bucket.rows, triton.next_power_of_2
+    if state.bucket.prompts:
+        _run_rows(state, weights, layer, prompts=True)
+    _run_rows(state, weights, layer, prompts=False)
+
+
+def _run_rows(state: DeviceState, weights: MambaWeights, layer: int, prompts: bool) -> None:
+    mamba, padded, gpu = state.mamba, triton.next_power_of_2, gpu_info(state.pool.device)
     (taps, channels), (heads, head_dim, state_size) = mamba.conv_states.shape[2:], mamba.ssm_states.shape[2:]
-    inner, lists = heads * head_dim, (state.counts, state.rows, mamba.runs)
-    groups, tile = (channels - inner) // (2 * state_size), min(padded(head_dim), 2048 // padded(state_size))
-    common = {"PITCH": mamba.projected.shape[1], "PDL": gpu_info(mamba.runs.device).hopper}
-    passes = [(True, _PROMPT_PROGRAMS)] * state.bucket.prompts + [(False, min(rows, len(mamba.ssm_states)))]
-    for prompts, programs in passes:
-        launch(
-            _convolve,
-            (triton.cdiv(channels, 128), programs),
-            *lists,
-            mamba.projected[:, inner:],
-            mamba.conv_states[0, layer],
-            weights.taps,
-            weights.bias,
-            SLOT=mamba.conv_states.stride(0),
-            CHANNELS=channels,
-            TAPS=taps,
-            PADDED=padded(taps),
-            BLOCK=128,
-            PROMPTS=prompts,
-            num_warps=1,
-            **common,
-        )
+    inner, line, lists = heads * head_dim, mamba.inputs.shape[1], (state.counts, state.rows, mamba.runs)
+    groups, ssm_states, recent = (
+        (channels - inner) // (2 * state_size),
+        mamba.ssm_states[0, layer],
+        mamba.recent[0, layer],
+    )
+    rows = state.bucket.rows
+    runs = _PROMPT_PROGRAMS if prompts else min(rows, len(mamba.ssm_states))
+    common = {"PITCH": mamba.projected.shape[1], "LINE": line, "PROMPTS": prompts, "PDL": gpu.hopper}
+    follows, blocks = state.bucket.prompts and not prompts, triton.cdiv(line, 128)
+    ahead = min(ssm_states.numel(), _PREFETCH_BYTES // 4 // runs) // (32 * blocks) // 32 * 32  # by each thread
+    launch(
+        _convolve,
+        (blocks, runs),
+        *lists,
+        mamba.projected[:, inner:],
+        mamba.inputs,
+        mamba.conv_states[0, layer],
+        ssm_states,
+        weights.taps,
+        weights.bias,
+        weights.step_bias,
+        *map(float, weights.step_limits),
+        CHANNELS=channels,
+        SLOT=mamba.conv_states.stride(0),
+        SSM_SLOT=mamba.ssm_states.stride(0),
+        PREFETCH=ahead if gpu.hopper and not state.bucket.prompts and ssm_states.numel() % 4 == 0 else 0,
+        TAPS=taps,
+        BM=32 if prompts else 1,
+        BLOCK=128,
+        FOLLOWS=follows,
+        num_warps=8 if prompts else 1,
+        **common,
+    )
+    # `y` takes the place of `x`.
+    operands = mamba.projected[:, inner:], mamba.inputs, recent, ssm_states, weights.log_rate, weights.skip
+    sizes = {
+        "PITCH": mamba.projected.shape[1],
+        "LINE": line,
+        "RECENT_SLOT": mamba.recent.stride(0),
+        "SLOT": mamba.ssm_states.stride(0),
+    }
+    sizes |= {"HEADS": heads, "HEAD": head_dim, "GROUPS": groups, "STATE": state_size, "FOLLOWS": int(follows)}
+    if gpu.runs_cuda and cuda_scan.supports(state) and not prompts:
+        cuda_scan.run(state, operands, runs, **sizes)
+    else:
+        width = max(16, padded(state_size))
+        tile = max(16, min(padded(head_dim), _SCAN_TILE // width))
+        precision = "tf32x3" if mamba.gated.element_size() == 4 else "tf32"
+        grid = heads * triton.cdiv(head_dim, tile), runs
         launch(
             _scan,
-            (heads * triton.cdiv(head_dim, tile), programs),
+            grid,
             *lists,
-            mamba.projected,
-            mamba.ssm_states[0, layer],
-            weights.step_bias,
-            weights.log_rate,
-            weights.skip,
-            *map(float, weights.step_limits),
-            SLOT=mamba.ssm_states.stride(0),
-            HEADS=heads,
-            HEAD=head_dim,
-            GROUPS=groups,
-            STATE=state_size,
+            *operands,
             BD=tile,
-            BN=padded(state_size),
-            PROMPTS=prompts,
-            num_warps=2,
-            **common,
+            BN=width,
+            PRECISION=precision,
+            num_warps=4,
+            num_stages=1,
+            **common | sizes,
         )
     size = inner // groups
-    operands = state.counts.computed, state.rows.position, mamba.projected, weights.norm, mamba.gated, weights.eps
-    launch(_norm_groups, (rows, groups), *operands, SIZE=size, BLOCK=padded(size), num_warps=8, **common)
+    launch(
+        _finish,
+        (rows, groups + triton.cdiv(line, padded(size))),
+        state.counts,
+        state.rows,
+        mamba.projected,
+        mamba.inputs,
+        recent,
+        weights.norm,
+        mamba.gated,
+        weights.eps,
+        RECENT_SLOT=mamba.recent.stride(0),
+        GROUPS=groups,
+        SIZE=size,
+        BLOCK=padded(size),
+        num_warps=8,
+        **common,
+    )

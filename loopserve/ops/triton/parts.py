@@ -116,6 +116,7 @@ def _list_unshared(
     parts: Parts,
     page_table: Pointer,
     ROW_PARTS: tl.constexpr,
+    SHARES: tl.constexpr,
     EARLY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -128,7 +129,7 @@ def _list_unshared(
             tl.load(rows.position + row, row < count, -1) + 1,
             tl.load(rows.table_start + row, row < count, 0),
         )
-        is_shared = tl.load(parts.is_shared + row * ROW_PARTS + order, (row < count) & (order < ROW_PARTS), 0)
+        is_shared = tl.load(parts.is_shared + row * ROW_PARTS + order, (row < count) & (order < ROW_PARTS) & SHARES, 0)
         listed = (order * span_of(length) < length) & (is_shared == 0)
         in_row = tl.sum(listed.to(tl.int32), 1)
         at = (total + tl.cumsum(in_row, 0) - in_row)[:, None] + tl.cumsum(listed.to(tl.int32), 1) - 1
@@ -143,18 +144,21 @@ def _list_unshared(
 def list_parts(state: DeviceState, members: int, gpu: GpuInfo) -> None:
     """Up to `members` rows share one entry."""
     lists, (row_parts, max_rows) = (state.counts, state.rows, state.parts, state.page_table), state.parts.members.shape
-    launch(
-        _list_shared,
-        (min(triton.cdiv(state.bucket.rows, 32), 16), row_parts),
-        *lists,
-        *state.page_table.shape[1:],
-        max_rows,
-        ROW_PARTS=row_parts,
-        MEMBERS=members,
-        BLOCK=32,
-        OTHERS=128,
-        num_stages=1,
-    )
+    if shares := members > 1:
+        grid, sizes = (min(triton.cdiv(state.bucket.rows, 32), 16), row_parts), (*state.page_table.shape[1:], max_rows)
+        launch(
+            _list_shared, grid, *lists, *sizes, ROW_PARTS=row_parts, MEMBERS=members, BLOCK=32, OTHERS=128, num_stages=1
+        )
     # Decode attention's blocks load this many parts as soon as they start, so the prefetch list begins after them.
     early = triton.cdiv(gpu.multiprocessors, state.pool.shape[3])
-    launch(_list_unshared, (1,), *lists, ROW_PARTS=row_parts, EARLY=early, BLOCK=64, num_warps=8, num_stages=1)
+    launch(
+        _list_unshared,
+        (1,),
+        *lists,
+        ROW_PARTS=row_parts,
+        SHARES=shares,
+        EARLY=early,
+        BLOCK=64,
+        num_warps=8,
+        num_stages=1,
+    )

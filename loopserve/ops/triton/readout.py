@@ -51,7 +51,7 @@ def _read_logits(
     if tl.load(rows.reads + row, has_logits, 0) != 0:
         slot, loop = tl.load(rows.slot + row), tl.load(rows.depth + row) - PRELUDE
         rule = tl.load(slots.exit_rule + slot)
-        signal = state_signal(rows, slots, windows, row, has_logits, gate, change, PRELUDE, WINDOW)
+        signal = state_signal(rows, slots, windows, row, has_logits, gate, change, WINDOW)
         compares, keeps = (rule == KL) & (loop > 0), (rule == KL) | (tl.load(slots.loop_logprobs + slot) >= 0)
         if keeps | (rule >= ENTROPY):
             logits = all_logits + logit_row.to(tl.int64) * VOCAB

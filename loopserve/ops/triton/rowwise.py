@@ -91,7 +91,12 @@ def _embed(
 
 
 def embed(
-    state: DeviceState, embedding: Tensor, scale: float, norm: Tensor, eps: float, state_norm: Tensor | None = None
+    state: DeviceState,
+    embedding: Tensor,
+    scale: float,
+    norm: Tensor | None,
+    eps: float,
+    state_norm: Tensor | None = None,
 ) -> None:
     launch(
         _embed,
@@ -109,9 +114,50 @@ def embed(
         eps,
         PITCH=state.hidden.shape[1],
         # Letting the next kernel start early gains 1% at 32 rows, and loses 2% at 16.
-        STARTS_NEXT=gpu_info(norm.device).hopper and state.bucket.rows > 16,
+        STARTS_NEXT=gpu_info(embedding.device).hopper and state.bucket.rows > 16,
         **row_shape(state),
     )
+
+
+@triton.jit
+def _sum_states(
+    count: Pointer,
+    hidden_row: Pointer,
+    hidden: Pointer,
+    state_norm: Pointer,
+    norm: Pointer,
+    residual: Pointer,
+    normed: Pointer,
+    eps: Value,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STARTS_NEXT: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    let_next_start(STARTS_NEXT)
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    wanted = row < tl.load(count)
+    first, inside = hidden + tl.load(hidden_row + row, wanted, 0) * 2 * WIDTH + at, at < WIDTH
+    wait_for_previous(PDL)
+    if wanted:
+        x = _normed(tl.load(first, inside, 0.0) + tl.load(first + WIDTH, inside, 0.0), state_norm, eps, WIDTH)
+        tl.store(residual + row * WIDTH + at, x, inside)
+        tl.store(normed + row * WIDTH + at, _normed(x, norm, eps, WIDTH), inside)
+
+
+def sum_states(state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
+    operands = (
+        state.counts.computed,
+        state.rows.hidden_row,
+        state.hidden,
+        state_norm,
+        norm,
+        state.residual,
+        state.normed,
+    )
+    hopper = gpu_info(state.hidden.device).hopper
+    early = {"STARTS_NEXT": hopper, "PDL": hopper and not state.has_coda}  # a stage's bookkeeping comes just before
+    launch(_sum_states, (state.bucket.rows,), *operands, eps, **early, **row_shape(state))
 
 
 @triton.jit
@@ -121,6 +167,7 @@ def _add_norm(
     branch: Pointer,
     bias: Pointer,
     branch_norm: Pointer,
+    rates: Pointer,
     sum_norm: Pointer,
     norm: Pointer,
     out: Pointer,
@@ -128,6 +175,7 @@ def _add_norm(
     split_stride: Value,
     scale: Value,
     eps: Value,
+    branch_eps: Value,
     PARTIALS: tl.constexpr,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -142,6 +190,8 @@ def _add_norm(
     wanted = row < tl.load(count)
     if branch_norm is not None:
         branch_weight = tl.load(branch_norm + at, inside & wanted, 0.0)
+    if rates is not None:
+        rate = tl.load(rates + at, inside & wanted, 0.0)
     if sum_norm is not None:
         sum_weight = tl.load(sum_norm + at, inside & wanted, 0.0)
     if norm is not None:
@@ -155,8 +205,8 @@ def _add_norm(
         if bias is not None:
             added += tl.load(bias + at, inside, 0.0).to(tl.float32)
         if branch_norm is not None:
-            added = _rms(added, branch_weight, eps, WIDTH)
-        x = tl.fma(added, scale, x)
+            added = _rms(added, branch_weight, branch_eps, WIDTH)
+        x = tl.fma(added, scale, x) if rates is None else tl.fma(added - x, tl.abs(rate.to(tl.float32) * scale), x)
         if sum_norm is not None:
             x = _rms(x, sum_weight, eps, WIDTH)
         tl.store(residual + row * WIDTH + at, x, inside)
@@ -177,6 +227,7 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         state.branch,
         rule.bias,
         rule.branch_norm,
+        rule.rates,
         rule.sum_norm,
         norm,
         out,
@@ -184,8 +235,9 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         state.branch.stride(0),
         float(rule.branch_scale),
         eps,
+        rule.branch_eps or eps,
         PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).parallel,
-        PITCH=out.shape[1],
+        PITCH=out.stride(0),
         PDL=gpu.hopper,
         **row_shape(state),
     )

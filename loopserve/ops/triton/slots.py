@@ -34,6 +34,7 @@ def _prepare_rows(
     loops: Value,
     positions: Value,
     COPIES: tl.constexpr,
+    PRELUDE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     decoding, scheduled, decode_seqs = (
@@ -59,23 +60,27 @@ def _prepare_rows(
         running = present & (exited == 0)
         position = tl.where(running, position, tl.load(rows.position + row, is_prefill, -1))
         tl.store(rows.position + row, position, is_decode)
-        tl.store(rows.depth + row, depth, is_decode)
         tl.store(rows.token + row, tl.load(windows.token + hidden_row, present, 0), is_decode)
         tl.store(rows.hidden_row + row, tl.where(running, hidden_row, slot_count * WINDOW), is_decode)
         tl.store(rows.exited + row, exited, is_decode)
         tl.store(rows.penalised_row + row, tl.where(is_decode & (place > 0), slot_count + row, slot), row < scheduled)
 
         column = page_table + slot * loops * positions + position
+        starts = running & (depth == 0)
         if COPIES:
-            used = tl.load(slots.max_loops + slot, running & (depth == 0), 0)
+            used = tl.load(slots.max_loops + slot, starts, 0)
             for loop in range(loops):
                 tl.store(column + loop * positions, tl.load(new_records + row * loops + loop, loop < used), loop < used)
-            new_record = tl.load(new_records + row * loops, used > 0, SCRATCH_RECORD)
+            new_record = tl.load(new_records + row * loops + PRELUDE, used > 0, SCRATCH_RECORD)
         else:
-            used = running.to(tl.int32)
-            new_record = tl.load(new_records + row, running, SCRATCH_RECORD)
+            used, offered = running.to(tl.int32) + PRELUDE * starts.to(tl.int32), new_records + row * (1 + PRELUDE)
+            first_record = tl.load(offered, running, SCRATCH_RECORD)
+            new_record = tl.load(offered + used - 1, running, SCRATCH_RECORD)
             for loop in range(loops):
-                tl.store(column + loop * positions, new_record, running & (loop >= depth))
+                record = tl.where(loop == depth, first_record, new_record)
+                tl.store(column + loop * positions, record, running & (loop >= depth))
+        depth += PRELUDE * starts.to(tl.int32)
+        tl.store(rows.depth + row, depth, is_decode)
         tl.store(report.used + row, used, is_decode)
         tl.store(report.loops + row, tl.where(running, depth + 1, -depth), is_decode)
         tl.store(report.outcomes + row, tl.where(present, CONTINUES, REJECTED), is_decode)
@@ -102,10 +107,19 @@ def prepare_rows(state: DeviceState) -> None:
         state.page_table,
         *state.page_table.shape,
         COPIES=state.copies_kv,
+        PRELUDE=int(state.has_coda),
         WINDOW=state.window,
         num_warps=8,
         num_stages=1,
     )
+
+
+@triton.jit
+def page_of(record_pages: Pointer, record: Value) -> Value:
+    """`record_pages` is None if a record is its own page."""
+    if record_pages is not None:
+        record = tl.load(record_pages + record, record != SCRATCH_RECORD, SCRATCH_RECORD)
+    return record.to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -114,6 +128,7 @@ def _copy_skipped(
     rows: Rows,
     slots: Slots,
     page_table: Pointer,
+    record_pages: Pointer,
     pool: Pointer,
     positions: Value,
     RECORD: tl.constexpr,
@@ -123,26 +138,25 @@ def _copy_skipped(
     for row in range(tl.program_id(0), tl.load(counts.prompt_start), tl.num_programs(0)):
         skipped = tl.load(slots.max_loops + tl.load(rows.slot + row)) - 1 - tl.load(rows.depth + row)
         if (tl.load(rows.last + row) != 0) & (skipped > 0):
-            piece = tl.load(pool + tl.load(rows.record + row).to(tl.int64) * RECORD + at, at < RECORD)
+            piece = tl.load(pool + page_of(record_pages, tl.load(rows.record + row)) * RECORD + at, at < RECORD)
             column = page_table + tl.load(rows.table_start + row) + tl.load(rows.position + row)
             for deeper in range(1, skipped + 1):
-                tl.store(pool + tl.load(column + deeper * positions).to(tl.int64) * RECORD + at, piece, at < RECORD)
+                page = page_of(record_pages, tl.load(column + deeper * positions))
+                tl.store(pool + page * RECORD + at, piece, at < RECORD)
 
 
 def copy_skipped(state: DeviceState) -> None:
     record, piece = state.pool.stride(0), 8192
     grid = min(state.bucket.rows, len(state.page_table)), triton.cdiv(record, piece)
-    launch(
-        _copy_skipped,
-        grid,
-        state.counts,
-        state.rows,
-        state.slots,
-        state.page_table,
-        state.pool,
-        state.page_table.shape[2],
-        RECORD=record,
-        PIECE=piece,
-        num_warps=8,
-        num_stages=1,
-    )
+    for record_pages in state.record_pages.unbind() or [None]:
+        operands = state.counts, state.rows, state.slots, state.page_table, record_pages, state.pool
+        launch(
+            _copy_skipped,
+            grid,
+            *operands,
+            state.page_table.shape[2],
+            RECORD=record,
+            PIECE=piece,
+            num_warps=8,
+            num_stages=1,
+        )

@@ -1,10 +1,11 @@
-"""For models with a prelude and a coda: the rows of each stage, and the state that is carried from loop to loop."""
+"""The rows of a prelude, a core and a coda, and the two states that some models carry from loop to loop."""
 
 import math
 from dataclasses import replace
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DeviceState, Rows, Stage
@@ -14,18 +15,19 @@ from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
 
 PRELUDE = tl.constexpr(int(Stage.PRELUDE))
+CORE = tl.constexpr(int(Stage.CORE))
 CODA = tl.constexpr(int(Stage.CODA))
 KEPT_MASS = tl.constexpr(math.erf(limits.FIRST_STATE_CUT / 2**0.5))
 
 
 @triton.jit
-def _due(rows: Rows, row: Value, inside: Value, STAGE: tl.constexpr) -> Value:
+def _due(rows: Rows, row: Value, inside: Value, decoding: Value, STAGE: tl.constexpr) -> Value:
     if STAGE == CODA:
         due = tl.load(rows.ends + row, inside, 0) != 0
     else:
         looping = (tl.load(rows.position + row, inside, -1) >= 0) & (tl.load(rows.exited + row, inside, 0) == 0)
         depth = tl.load(rows.depth + row, inside, 0)
-        due = looping & (depth == 0 if STAGE == PRELUDE else depth > 0)
+        due = looping & (depth == (row < decoding).to(tl.int32) if STAGE == PRELUDE else depth > 0)
     return due
 
 
@@ -43,16 +45,16 @@ def _select_stage(
     decoding, total, total_decoding, total_prompt_start, total_tiles = tl.load(counts.decoding), 0, 0, 0, 0
     for start in range(0, count, ROWS):
         row = start + tl.arange(0, ROWS)
-        due = _due(rows, row, row < count, STAGE)
+        due = _due(rows, row, row < count, decoding, STAGE)
         place = total + tl.cumsum(due.to(tl.int32), 0) - 1
         position = tl.load(rows.position + row, due, 0)
-        if STAGE == CODA:
+        if STAGE != CORE:
             table_start = tl.load(rows.slot + row, due, 0) * slot_stride
             record = tl.load(page_table + table_start + position, due)
         else:
             table_start, record = tl.load(rows.table_start + row, due), tl.load(rows.record + row, due)
         tl.store(chosen.position + place, position, due)
-        tl.store(chosen.depth + place, tl.load(rows.depth + row, due), due)
+        tl.store(chosen.depth + place, 0 if STAGE == PRELUDE else tl.load(rows.depth + row, due), due)
         tl.store(chosen.token + place, tl.load(rows.token + row, due), due)
         tl.store(chosen.hidden_row + place, tl.load(rows.hidden_row + row, due), due)
         tl.store(chosen.record + place, record, due)
@@ -66,11 +68,13 @@ def _select_stage(
     for start in range(0, tiles, ROWS):
         tile = start + tl.arange(0, ROWS)
         first = tl.load(rows.tile_start + tile, tile < tiles, 0)
-        due = _due(rows, first, tile < tiles, STAGE)
+        due = _due(rows, first, tile < tiles, decoding, STAGE)
         place = total_tiles + tl.cumsum(due.to(tl.int32), 0) - 1
         tl.store(chosen.tile_start + place, tl.load(rows.stage_row + first, due), due)
         tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
         total_tiles += tl.sum(due.to(tl.int32))
+    if STAGE == CODA:  # a coda of draft windows writes several positions of a slot, as rebuilt rows do
+        total_decoding = tl.where(decoding > tl.load(counts.decode_seqs), 0, total_decoding)
     tl.store(chosen_counts.computed, total)
     tl.store(chosen_counts.decoding, total_decoding)
     tl.store(chosen_counts.prompt_start, total_prompt_start)
@@ -140,6 +144,31 @@ def _load_state(
 def load_state(state: DeviceState) -> None:
     operands = state.counts.computed, state.rows.hidden_row, state.hidden, state.adapter_input, state.residual
     launch(_load_state, (state.bucket.rows,), *operands, **row_shape(state))
+
+
+@triton.jit
+def _start_states(
+    count: Pointer,
+    rows: Rows,
+    residual: Pointer,
+    second: Pointer,
+    hidden: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    if tl.load(rows.depth + row, row < tl.load(count), 1) == 0:
+        x = tl.load(residual + row * WIDTH + at, at < WIDTH)
+        target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        tl.store(target, x, at < WIDTH)
+        if second is not None:
+            x = tl.load(second + at, at < WIDTH).to(tl.float32)
+        tl.store(target + WIDTH, x, at < WIDTH)
+
+
+def start_states(state: DeviceState, second: Tensor | None) -> None:
+    operands = state.counts.computed, state.rows, state.residual, second, state.hidden
+    launch(_start_states, (state.bucket.rows,), *operands, **row_shape(state))
 
 
 @triton.jit

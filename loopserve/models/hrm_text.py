@@ -1,0 +1,108 @@
+"""HRM-Text: a loop is one high-level cycle: several passes of the low-level stack, then one of the high-level."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from loopserve.checkpoint.config import (
+    MAX_LAYERS,
+    MAX_LOOPS,
+    MAX_WIDTH,
+    attention_heads,
+    factor,
+    flag,
+    number,
+    refuse_unsupported,
+    size,
+)
+from loopserve.config import ModelShape
+from loopserve.layers.attention import Attention
+from loopserve.layers.block import Block, Stack
+from loopserve.layers.linear import Linear
+from loopserve.layers.mlp import GatedMlp
+from loopserve.layers.rope import Rope
+from loopserve.layers.weights import Noise, WeightMap
+from loopserve.models.base import Model
+from loopserve.models.decoder import Decoder
+from loopserve.models.loop_spec import InnerLoop, LoopSpec
+
+_PUBLISHED = {
+    "attn.gqkv_proj.weight": [f"self_attn.{part}_proj.weight" for part in ("gate", "q", "k", "v")],
+    "attn.o_proj.weight": ["self_attn.o_proj.weight"],
+    "mlp.gate_up_proj.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+}
+
+
+class HrmText(Model):
+    rope: Rope
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        refuse_unsupported(config, Decoder.neutral)
+        # transformers saves every pass's layers as num_hidden_layers, beside num_layers_per_stack.
+        counted = "num_hidden_layers" if config.get("num_layers_per_stack") is None else "num_layers_per_stack"
+        self._depth = size(config, counted, 16, MAX_LAYERS)
+        self._low_cycles, heads = (
+            size(config, "L_cycles", 3, MAX_LAYERS // self._depth),
+            size(config, "num_attention_heads", 12),
+        )
+        shape = ModelShape(
+            vocab_size=size(config, "vocab_size", 151808),
+            hidden_size=size(config, "hidden_size", 1536, MAX_WIDTH),
+            intermediate_size=size(config, "intermediate_size", 4096),
+            num_layers=self._depth * (self._low_cycles + 1),
+            max_positions=size(config, "max_position_embeddings", 2048),
+            num_loops=size(config, "H_cycles", 2, MAX_LOOPS),
+            gates_attention=True,
+            has_inner_state=True,
+            prefix_lm=flag(config, "prefix_lm", True),
+            **attention_heads({**config, "num_key_value_heads": heads}, heads, 128),  # type: ignore[arg-type]
+        )
+        self.rope = Rope.read(config, shape.max_positions, shape.head_dim)
+        self.shape = replace(shape, max_positions=self.rope.positions(shape.max_positions))
+        self._embedding_scale = factor(config, "embedding_scale", 1 / factor(config, "initializer_range", 0.02))
+        self._eps, self._tied = number(config, "rms_norm_eps", 1e-6), flag(config, "tie_word_embeddings")
+        self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self._tied else {}
+
+    def own_names(self, name: str) -> Sequence[str]:
+        layer, *leaf = name.rsplit(".", 3)
+        return [f"{layer}.{own}" for own in _PUBLISHED.get(".".join(leaf), ())] or [name]
+
+    def build(self, weights: WeightMap) -> LoopSpec:
+        shape, matrix = self.shape, (self.shape.vocab_size, self.shape.hidden_size)
+        embedding = weights.tensor("model.embed_tokens.weight", *matrix, noise=Noise(0, 1 / self._embedding_scale))
+        low, high = (self._layers(weights, f"model.{level}_module.layers.") for level in "LH")
+        *passes, core = (
+            self._stack(weights, layers, nth) for nth, layers in enumerate([low] * self._low_cycles + [high])
+        )
+        return LoopSpec(
+            shape=shape,
+            embedding=embedding,
+            embedding_scale=self._embedding_scale,
+            frequencies=self.rope.frequencies(shape.head_dim),
+            core=core,
+            inner=InnerLoop(passes, weights.tensor("model.z_L_init", shape.hidden_size, noise=Noise(0, 1))),
+            norm=weights.ones(shape.hidden_size),
+            head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", *matrix),
+        )
+
+    def _layers(self, weights: WeightMap, prefix: str) -> list[tuple[Attention, GatedMlp]]:
+        shape, layers = self.shape, []
+        for layer in range(self._depth):
+            attention, mlp = (f"{prefix}{layer}.{branch}.{{}}_proj.weight" for branch in ("self_attn", "mlp"))
+            qkv = Linear.qkv(weights, attention, shape)
+            output = Linear.plain(weights, attention.format("o"), shape.hidden_size, shape.query_size)
+            layers.append(
+                (
+                    Attention(qkv, output, layer, shape.head_dim**-0.5 * self.rope.score_scale),
+                    GatedMlp.named(weights, (mlp.format("gate"), mlp.format("up")), mlp.format("down"), shape),
+                )
+            )
+        return layers
+
+    def _stack(self, weights: WeightMap, layers: Sequence[tuple[Attention, GatedMlp]], nth: int) -> Stack:
+        """The `nth` pass of a loop, which has its own layers of the record."""
+        norm, first = weights.ones(self.shape.hidden_size), nth * self._depth
+        branches = (
+            own for attention, mlp in layers for own in (replace(attention, layer=first + attention.layer), mlp)
+        )
+        return Stack([Block(norm, branch) for branch in branches], self._eps)
