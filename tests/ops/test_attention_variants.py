@@ -31,7 +31,7 @@ SLIDING_LAYER = 3  # the second of the second page
 
 def sliding_state(dtype, window, lengths, **sizes):
     """Each record's second page is the one that `fill_page_tables` filled, and its first is junk."""
-    sliding, records = SlidingShape(window=window, layers=2, sliding_pages=1), sum(lengths) // 2 + 1
+    sliding, records = SlidingShape(window=window, layers=2, sliding_pages=1), sum(lengths)
     sizes |= {"slots": len(lengths), "positions": max(lengths), "records": records, "num_layers": 4}
     state = junk_state(dtype, sliding=sliding, gates_attention=True, **sizes)
     fill_page_tables(state, lengths)

@@ -9,7 +9,7 @@ pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]
 
 SMALL = MambaShape(layers=2, heads=2, head_dim=6, groups=2, state_size=5, taps=3)
 REAL = MambaShape(layers=2, heads=48, head_dim=32, groups=1, state_size=128, taps=4)
-GROUPED = MambaShape(layers=2, heads=8, head_dim=24, groups=2, state_size=48, taps=4)
+GROUPED = MambaShape(layers=2, heads=8, head_dim=64, groups=2, state_size=256, taps=4)
 
 
 def random_weights(shape, dtype):

@@ -23,7 +23,7 @@ _WEIGHT_PIECE = 8192
 # The bytes that each block prefetches into L2 for a later kernel. About a quarter of the listed records are gaps.
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
-L2_OUTPUT = 96 * 1024
+_L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
 
 
 def _stored(matrix: Matrix) -> Tensor:
@@ -42,9 +42,10 @@ class Upcoming(NamedTuple):
     indices: Tensor | None = None
 
     @classmethod
-    def weights(cls, matrix: Matrix, room: int | None = None) -> Self:
+    def weights(cls, matrix: Matrix) -> Self:
+        room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
         data = _stored(matrix).view(-1).view(torch.uint8)
-        return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room or _L2_WEIGHTS)
+        return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room)
 
     @classmethod
     def records(cls, state: DeviceState, layer: int) -> Self:

@@ -283,9 +283,7 @@ def _after_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> cuda_g
     """The list of upcoming records does not name pages, so a model with a sliding window prefetches weights."""
     if not state.sliding_window:
         return cuda_gemm.Upcoming.records(state, layer)
-    return (
-        None if projection.following is None else cuda_gemm.Upcoming.weights(projection.following, cuda_gemm.L2_OUTPUT)
-    )
+    return None if projection.following is None else cuda_gemm.Upcoming.weights(projection.following)
 
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
