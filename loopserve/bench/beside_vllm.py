@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from loopserve.bench.setup import Row, Setup
 from loopserve.bench.vllm_process import VllmError, VllmProcess
 from loopserve.bench.workloads import FULL_DEPTH, Workload
-from loopserve.config import ModelShape
 from loopserve.layers.kv_cache import KVCache
+from loopserve.shapes import ModelShape
 from loopserve.worker.worker import Worker
 
 

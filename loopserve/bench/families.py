@@ -16,7 +16,7 @@ from loopserve.bench.setup import Row, Setup, random_model, shape_of
 from loopserve.bench.shapes import SHAPES
 from loopserve.bench.throughput import throughput_row
 from loopserve.bench.workloads import Workload
-from loopserve.config import ModelShape
+from loopserve.shapes import ModelShape
 
 
 def families(setup: Setup) -> Iterator[Row]:

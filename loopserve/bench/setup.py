@@ -16,11 +16,12 @@ from loopserve.bench import timing
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import SHAPES
 from loopserve.bench.workloads import Preset, Workload
-from loopserve.config import EngineConfig, ModelShape
+from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.llm import LLM
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
+from loopserve.shapes import ModelShape
 from loopserve.worker.worker import Worker
 
 Row: TypeAlias = dict[str, str | int | float | None]

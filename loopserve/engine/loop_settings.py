@@ -3,12 +3,12 @@
 import numpy as np
 
 from loopserve.checks import Checker
-from loopserve.config import ModelShape
 from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
 from loopserve.engine.protocol import ModelInfo
 from loopserve.errors import InvalidRequestError
 from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 from loopserve.plan import ExitRule, Ints, SequenceGroup
+from loopserve.shapes import ModelShape
 
 _check = Checker(InvalidRequestError)
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.config import EngineConfig
 from loopserve.engine.request import Request
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.params import SamplingParams
+from loopserve.shapes import Capacity, ModelShape
 from loopserve.text import Tokenizer
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.config import ModelShape
 from loopserve.layers.block import Branch
 from loopserve.ops import Ops, QkvWeights
 from loopserve.ops.state import DeviceState
+from loopserve.shapes import ModelShape
 
 
 @dataclass(frozen=True)

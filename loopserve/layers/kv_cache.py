@@ -7,7 +7,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from loopserve.config import ModelShape, SlidingShape
+from loopserve.shapes import ModelShape, SlidingShape
 
 MOST_PADDING = 1 / 16  # of a record, for the sake of fewer and larger pages
 

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from loopserve.config import ModelShape
 from loopserve.layers.block import Branch
 from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import Ops
 from loopserve.ops.state import DeviceState
+from loopserve.shapes import ModelShape
 
 
 @dataclass(frozen=True)

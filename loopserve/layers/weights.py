@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from loopserve.config import ModelShape
+from loopserve.shapes import ModelShape
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
 

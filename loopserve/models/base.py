@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from loopserve.config import ModelShape, Shard
 from loopserve.errors import ConfigError
 from loopserve.layers.rope import Rope
 from loopserve.layers.weights import WeightMap
 from loopserve.models.loop_spec import LoopSpec
+from loopserve.shapes import ModelShape, Shard
 
 
 class Model(ABC):

@@ -15,7 +15,6 @@ from loopserve.checkpoint.config import (
     refuse_unsupported,
     size,
 )
-from loopserve.config import ModelShape, Shard
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block, Branch, Stack
@@ -28,6 +27,7 @@ from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.ops import Residual
 from loopserve.plan import ExitRule
+from loopserve.shapes import ModelShape, Shard
 
 
 class Decoder(Model):

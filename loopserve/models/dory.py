@@ -20,7 +20,6 @@ from loopserve.checkpoint.config import (
     refuse_unsupported,
     size,
 )
-from loopserve.config import ModelShape
 from loopserve.errors import CheckpointError
 from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block, Stack
@@ -32,6 +31,7 @@ from loopserve.layers.weights import Noise, WeightMap, gate_up_rows, rotary_rows
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec, OuterStages
 from loopserve.ops import Residual
+from loopserve.shapes import ModelShape
 
 EPS = 1e-6
 BRANCH_EPS = 1e-20  # a branch's output is not normed beforehand, so it may be far shorter than a state

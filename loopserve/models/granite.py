@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint.config import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
-from loopserve.config import MambaShape, Shard
 from loopserve.errors import CheckpointError
 from loopserve.layers.block import Branch
 from loopserve.layers.linear import Linear
@@ -20,6 +19,7 @@ from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
 from loopserve.models.llama import Llama
 from loopserve.ops import MambaWeights, Residual
+from loopserve.shapes import MambaShape, Shard
 
 _MAMBA = "mamba", "linear_attention"
 

@@ -15,7 +15,6 @@ from loopserve.checkpoint.config import (
     refuse_unsupported,
     size,
 )
-from loopserve.config import ModelShape
 from loopserve.layers.attention import Attention
 from loopserve.layers.block import Block, Stack
 from loopserve.layers.linear import Linear
@@ -25,6 +24,7 @@ from loopserve.layers.weights import Noise, WeightMap
 from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
 from loopserve.models.loop_spec import InnerLoop, LoopSpec
+from loopserve.shapes import ModelShape
 
 _PUBLISHED = {
     "attn.gqkv_proj.weight": [f"self_attn.{part}_proj.weight" for part in ("gate", "q", "k", "v")],

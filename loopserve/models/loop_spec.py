@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loopserve.config import ModelShape, Shard
 from loopserve.layers.attention import Attention
 from loopserve.layers.block import Metadata, Stack
 from loopserve.layers.linear import Linear
 from loopserve.ops import Ops, Residual
 from loopserve.ops.state import DeviceState, Stage
 from loopserve.plan import ExitRule
+from loopserve.shapes import ModelShape, Shard
 
 
 class Gate(NamedTuple):

@@ -22,7 +22,6 @@ from loopserve.checkpoint.config import (
     refuse_unsupported,
     size,
 )
-from loopserve.config import ModelShape
 from loopserve.layers.block import Block, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.rope import Rope
@@ -30,6 +29,7 @@ from loopserve.layers.weights import WeightMap
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec, OuterStages
 from loopserve.plan import ExitRule
+from loopserve.shapes import ModelShape
 
 LOOP_LIMIT = 64
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from loopserve.config import Capacity
 from loopserve.plan import CONTINUES, NO_PAGES, REJECTED, Ints, NewPages
+from loopserve.shapes import Capacity
 
 
 class FreeList:

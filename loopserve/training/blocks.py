@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from loopserve.config import ModelShape
 from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block, Stack
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
+from loopserve.shapes import ModelShape
 from loopserve.training.attention import Rows
 from loopserve.training.layers import widen
 

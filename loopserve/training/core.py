@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from loopserve.config import ModelShape
 from loopserve.layers.rope import Rope
+from loopserve.shapes import ModelShape
 from loopserve.training.layers import Layer, Loop, RmsNorm, widen
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from loopserve.checks import Checker
-from loopserve.config import ModelShape
 from loopserve.errors import InvalidRequestError
 from loopserve.inputs import TokensPrompt
 from loopserve.params import MAX_TEMPERATURE
+from loopserve.shapes import ModelShape
 
 _check = Checker(InvalidRequestError)
 

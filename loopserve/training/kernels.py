@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopserve.config import Capacity
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import Ops, QkvWeights, limits
 from loopserve.ops.state import MAX_INVERSE_TEMPERATURE, Bucket, DeviceState, Masks, Stage
 from loopserve.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, PrefillRows
+from loopserve.shapes import Capacity
 from loopserve.training.blocks import entropies
 from loopserve.training.packing import Packing
 from loopserve.worker.commands import CommandEncoder

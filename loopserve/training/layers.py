@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from loopserve.config import ModelShape
+from loopserve.shapes import ModelShape
 
 
 def widen(x: Tensor) -> Tensor:

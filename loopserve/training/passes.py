@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from loopserve.config import ModelShape
 from loopserve.layers.block import Block, Stack
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.ops import Ops
 from loopserve.ops.reference.stages import first_states
 from loopserve.ops.state import Stage
 from loopserve.plan import Ints
+from loopserve.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
 from loopserve.training.blocks import entropies, layers_of, project, rms, run_layer, token_logprobs
 from loopserve.training.kernels import KernelRunner

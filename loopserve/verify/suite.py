@@ -10,7 +10,7 @@ import torch
 
 from loopserve.checkpoint import locate, tokenizer_folder
 from loopserve.checks import Checker
-from loopserve.config import EngineConfig, ModelShape
+from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.kv_cache import KVCache
@@ -18,6 +18,7 @@ from loopserve.models.base import Model
 from loopserve.models.loading import outline
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.plan import ExitRule
+from loopserve.shapes import ModelShape
 from loopserve.text import Tokenizer
 from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts

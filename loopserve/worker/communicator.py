@@ -16,8 +16,8 @@ import psutil
 import torch
 from torch import Tensor, distributed
 
-from loopserve.config import Shard
 from loopserve.errors import LinkError
+from loopserve.shapes import Shard
 
 ABORT_SECONDS = 10
 FOREVER = timedelta(days=365)

@@ -11,10 +11,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from loopserve.config import DRAFT_ROWS, EngineConfig, Shard
+from loopserve.config import EngineConfig
 from loopserve.layers.weights import Allocate
 from loopserve.ops import Matrix, Ops
 from loopserve.ops.state import DeviceState
+from loopserve.shapes import DRAFT_ROWS, Shard
 from loopserve.worker.communicator import Communicator, Link, Links
 from loopserve.worker.memory import BumpAllocator, TorchRegion, measure
 from loopserve.worker.workspace import Workspace, report_header

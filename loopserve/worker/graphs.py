@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from loopserve.config import Capacity
 from loopserve.ops.state import Bucket
+from loopserve.shapes import Capacity
 from loopserve.worker.platform import Graph, Platform
 
 

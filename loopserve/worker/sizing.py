@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
+from loopserve.shapes import Capacity, ModelShape
 from loopserve.worker.memory import measure
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace

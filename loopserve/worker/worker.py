@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
-from loopserve.config import Capacity, EngineConfig, ModelShape
+from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
+from loopserve.shapes import Capacity, ModelShape
 from loopserve.worker.communicator import Communicator, Rendezvous
 from loopserve.worker.exchange import exchange_bytes
 from loopserve.worker.memory import BumpAllocator, Region, measure

@@ -7,7 +7,6 @@ from typing import Annotated, Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from loopserve.config import MAMBA_CHUNK, Capacity
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import Allocate
@@ -15,6 +14,7 @@ from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
 from loopserve.ops.state import Bucket, DeviceState, Masks, TickReport
 from loopserve.params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
+from loopserve.shapes import MAMBA_CHUNK, Capacity
 
 STAGING_BYTES = 64 * 2**20
 STAGING_PAGES = 512

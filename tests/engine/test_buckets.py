@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from loopserve.config import Capacity
+from loopserve.shapes import Capacity
 from loopserve.worker.graphs import Buckets
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from loopserve import CheckpointError, InvalidRequestError, SamplingParams
-from loopserve.config import ModelShape
 from loopserve.layers.kv_cache import page_layers, places_in_record, with_window
+from loopserve.shapes import ModelShape
 from loopserve.training import TrainableOuro
 from tests.driving import assert_same, finish
 

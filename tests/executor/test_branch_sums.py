@@ -6,10 +6,10 @@ from functools import reduce
 import pytest
 import torch
 
-from loopserve.config import Capacity, ModelShape
 from loopserve.ops import reference, tiles
 from loopserve.ops.state import Bucket
 from loopserve.ops.triton import branch_sums
+from loopserve.shapes import Capacity, ModelShape
 from tests.ops.allocation import allocate_state, masks_for
 from tests.ops.twins import DEVICE, ON_GPU, kernels
 

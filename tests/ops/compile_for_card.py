@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from loopserve.bench.shapes import SHAPES
-from loopserve.config import Capacity, EngineConfig
+from loopserve.config import EngineConfig
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
@@ -26,6 +26,7 @@ from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
 from loopserve.ops.triton import attention, gemm, heads, mamba, rowwise
+from loopserve.shapes import Capacity
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loopserve.config import SlidingShape
 from loopserve.ops import QkvWeights
+from loopserve.shapes import SlidingShape
 from tests.ops.test_attention import each_format, fill_page_tables, set_rows
 from tests.ops.twins import (
     DEVICE,

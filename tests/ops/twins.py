@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from loopserve.config import Capacity, ModelShape
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import reference
 from loopserve.ops.state import Bucket, DeviceState
+from loopserve.shapes import Capacity, ModelShape
 from loopserve.worker.memory import BumpAllocator, measure
 from tests.doubles import JUNK
 from tests.ops.allocation import allocate_state, masks_for

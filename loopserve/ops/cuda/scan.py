@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from loopserve.config import MAMBA_CHUNK
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.launch import Kernel, launch
 from loopserve.ops.state import DeviceState
+from loopserve.shapes import MAMBA_CHUNK
 
 
 def supports(state: DeviceState) -> bool:

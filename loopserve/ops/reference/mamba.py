@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.config import MAMBA_CHUNK
 from loopserve.ops import MambaWeights
 from loopserve.ops.state import DeviceState
+from loopserve.shapes import MAMBA_CHUNK
 
 
 class Chunks(NamedTuple):

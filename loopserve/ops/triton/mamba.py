@@ -12,12 +12,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from loopserve.config import MAMBA_CHUNK
 from loopserve.ops import MambaWeights
 from loopserve.ops.cuda import scan as cuda_scan
 from loopserve.ops.state import Counts, DeviceState, Rows
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
 from loopserve.ops.triton.slots import BLOCK as ROWS
+from loopserve.shapes import MAMBA_CHUNK
 
 CHUNK = tl.constexpr(MAMBA_CHUNK)
 

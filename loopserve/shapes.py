@@ -1,0 +1,234 @@
+"""The sizes that the engine plans with: of a model, of a rank's part of it, and of what the engine holds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAMBA_CHUNK = 16  # positions from one stored state to the next
+MIN_SLIDING_MARGIN = 64
+DRAFT_ROWS = 128  # with more rows in a tick, a draft costs about as much as it can save
+
+
+class Shard(NamedTuple):
+    """One rank's place among the tensor-parallel and pipeline-parallel ranks. A stage's ranks are consecutive."""
+
+    rank: int = 0
+    tp_size: int = 1
+    pp_size: int = 1
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
+
+    @property
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
+
+    @property
+    def is_driver(self) -> bool:
+        """Rank 0 has what stands outside the layers: the embedding, the last norm, the gate and the head."""
+        return self.rank == 0
+
+    @property
+    def runs_whole_tick(self) -> bool:
+        """Whether this rank ends a loop right after its own layers, which a pipeline's rank 0 cannot."""
+        return self.is_driver and self.pp_size == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaShape:
+    """The Mamba-2 layers of a model. Their state belongs to a slot, in float32, and is overwritten as it goes on."""
+
+    layers: int = 0
+    heads: int = 0
+    head_dim: int = 0
+    groups: int = 0
+    state_size: int = 0
+    taps: int = 0
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def convolved_size(self) -> int:
+        return self.inner_size + 2 * self.groups * self.state_size
+
+    @property
+    def input_size(self) -> int:
+        """What a position gives the recurrence: the convolved channels, and a time step per head."""
+        return self.convolved_size + self.heads
+
+    @property
+    def projected_size(self) -> int:
+        """The gate comes first."""
+        return self.inner_size + self.input_size
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.layers * (self.taps * self.convolved_size + self.inner_size * self.state_size)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.state_bytes + 4 * self.layers * MAMBA_CHUNK * self.input_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingShape:
+    """The layers with a sliding window. A record is cut into equal pages, so that theirs can be freed on their own."""
+
+    window: int = 0
+    """The positions that a query sees, its own included."""
+    layers: int = 0
+    """Of `ModelShape.num_layers`, as the next is of `ModelShape.outer_layers`."""
+    outer_layers: int = 0
+    full_pages: int = 1
+    """A record's pages for the layers without a window. They come first."""
+    sliding_pages: int = 0
+
+    @property
+    def pages(self) -> int:
+        return self.full_pages + self.sliding_pages
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    """Attention layers in one loop."""
+    outer_layers: int = 0
+    """Attention layers of a prelude and a coda, which run once per position and share one record."""
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    num_loops: int
+    extra_loops: int = 0
+    """How many more than `num_loops` a request may ask for."""
+    mamba: MambaShape = MambaShape()
+    sliding: SlidingShape = SlidingShape()
+    gates_attention: bool = False
+    """Whether each channel of attention's output is multiplied by the sigmoid of a projection like Q."""
+    has_inner_state: bool = False
+    """Whether a loop carries a second state, for an inner loop."""
+    prefix_lm: bool = False
+    """Whether a prompt's positions attend to the whole prompt. Generated positions are causal all the same."""
+
+    @property
+    def query_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def key_size(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def gate_size(self) -> int:
+        return self.query_size * self.gates_attention
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        """Attention's gate follows Q, and counts with it."""
+        return self.query_size + self.gate_size, self.key_size, self.key_size
+
+    @property
+    def loop_limit(self) -> int:
+        return self.num_loops + self.extra_loops
+
+    @property
+    def prelude(self) -> int:
+        """1 if there is a prelude. The scheduler and the device count it as a position's first loop."""
+        return int(self.outer_layers > 0)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """A Mamba layer's state is not in the records, so a cached prefix would not be enough to continue from."""
+        return not self.mamba.layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """How much one engine holds. The scheduler stays within it and the device buffers are sized by it."""
+
+    slots: int
+    positions: int
+    loops: int
+    """The most records that one position can hold."""
+    prefill_rows: int
+    """The most prefill rows in one tick."""
+    records: int
+    """Usable records, with ids from 1. Record 0 is scratch."""
+    copies_kv: bool
+    """The baseline `kv_layout="copy"`, in which a token takes a record for every loop when it starts."""
+    window: int = 1
+    """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
+    kept_logits: int = 0
+    """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
+    prelude: int = 0
+    sliding_window: int = 0
+    full_pages: int = 1
+    sliding_pages: int = 0
+    """With a window, `records` counts whole ones. A record that has given up its sliding pages takes less room."""
+
+    @property
+    def decode_positions(self) -> int:
+        return self.slots * self.window
+
+    @property
+    def draft_rows(self) -> int:
+        """The most decode rows in a tick that has drafts."""
+        return min(self.decode_positions, DRAFT_ROWS) if self.window > 1 else 0
+
+    @property
+    def decode_rows(self) -> int:
+        return max(self.slots, self.draft_rows)
+
+    @property
+    def rows(self) -> int:
+        return self.decode_rows + self.prefill_rows
+
+    @property
+    def records_per_row(self) -> int:
+        """The most records that one decode row takes in one tick. It runs a prelude together with its first loop."""
+        return self.loops if self.copies_kv else 1 + self.prelude
+
+    @property
+    def spare_records(self) -> int:
+        """A row is offered `records_per_row` in every tick, even in the middle of a token."""
+        return self.records_per_row if self.copies_kv or self.prelude else 0
+
+    @property
+    def pages_per_record(self) -> int:
+        return self.full_pages + self.sliding_pages
+
+    @property
+    def sliding_margin(self) -> int:
+        """The most positions beyond the window whose sliding pages a sequence holds, apart from a cached prompt."""
+        return min(self.prefill_rows, max(self.sliding_window, MIN_SLIDING_MARGIN))
+
+    @property
+    def record_ids(self) -> int:
+        """The most records in use at once. A sequence that has trimmed ones has a window of whole ones too."""
+        if not self.sliding_window:
+            return self.records
+        sequences = min(self.slots, self.records // max(self.sliding_window - 1, 1))
+        most = self.records + sequences * self.positions * self.loops
+        return min(most, self.records * self.pages_per_record // self.full_pages) if self.full_pages else most
+
+    def tokens_in_pool(self, loops: int, cached: int = 0) -> int:
+        """The longest prompt plus output that is sure to fit on its own. The last token has no KV.
+
+        The first `cached` positions keep their sliding pages.
+        """
+        room, whole = self.records - self.spare_records, cached + self.sliding_window + self.sliding_margin
+        if not self.sliding_window or room < whole * loops:
+            return room // loops + 1
+        if not self.full_pages:
+            return max(self.positions, room // loops + 1)
+        return whole + (room - whole * loops) * self.pages_per_record // (loops * self.full_pages) + 1
+
+    @property
+    def upload_positions(self) -> int:
+        """The most positions whose page table entries one tick's commands can carry."""
+        return max(self.positions, 2**18 // max(self.loops, 4))
