@@ -261,11 +261,7 @@ class InputProcessor:
     def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
         """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
         fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_loops))
-        if params.max_tokens is None:  # it leaves room for the prompt's sliding pages, which the prefix cache needs
-            cached = min(fits, self._capacity.tokens_in_pool(max_loops, cached=length))
-            count = max(1, (cached if cached > length else fits) - length)
-        else:
-            count = min(params.max_tokens, self._context - length)
+        count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
         if length + count > fits:
             raise InvalidRequestError(
                 f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "

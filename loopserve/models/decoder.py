@@ -94,7 +94,10 @@ class Decoder(Model):
         if not any(slides):
             return
         if stated is None:
-            raise CheckpointError("the layer type 'sliding_attention' in config.json needs a sliding window to be set")
+            raise CheckpointError(
+                "the layer type 'sliding_attention' in config.json needs a sliding window, "
+                f"which this config does not switch on, or {type(self).__name__} does not have"
+            )
         if len(slides) != self.depth:
             raise CheckpointError(f"layer_types in config.json lists {len(slides)} of {self.depth} layers")
         window = min(check.integer("sliding_window in config.json", stated, 1), shape.max_positions)

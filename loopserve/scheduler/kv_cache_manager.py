@@ -49,7 +49,7 @@ class KVCacheManager:
 
     def allocate(self, slot: int, sequence: Sequence, loops: Ints, headroom: int) -> Allocation | None:
         """Records for positions that run `loops`. None, and no change, if fewer than `headroom` would be left."""
-        group, cache, caches = sequence.group, self.prefix_cache, self._caches(sequence.group)
+        group, cache, caches = sequence.group, self.prefix_cache, self._caches(sequence.group, len(loops))
         scope, keys = _scope(group), _prompt_keys(group)
         prefix = cache.acquire(scope, keys[:-1] if caches and not sequence.scores_prompt else NO_RECORDS)
         hit = prefix.end
@@ -118,7 +118,7 @@ class KVCacheManager:
         may be another sample's copy of the prefix that it was computed from.
         """
         group, cache, allocation = sequence.group, self.prefix_cache, self.allocations[slot]
-        if not self._caches(group) or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
+        if not self._caching or allocation.epoch != cache.epoch:  # some of its KV may come from older weights
             return
         generated = sequence.generated_loops()
         if not len(at := generated.nonzero()[0]):
@@ -174,12 +174,14 @@ class KVCacheManager:
     def _stored(self, loops: Ints, max_loops: int) -> Ints:
         return np.full_like(loops, max_loops) if self._capacity.copies_kv else loops
 
-    def _caches(self, group: SequenceGroup) -> bool:
-        """A request that fits the pool only without its prompt's sliding pages stays out of the prefix cache."""
+    def _caches(self, group: SequenceGroup, positions: int) -> bool:
+        """A sequence stays out of the prefix cache if its next token fits only without its prompt's sliding pages.
+
+        One that outgrows the pool later is preempted, and then comes here again.
+        """
         capacity, length = self._capacity, len(group.prompt)
-        fits = not capacity.sliding_window or length + group.max_tokens <= capacity.tokens_in_pool(
-            group.max_loops, length
-        )
+        tokens = min(positions + 2, length + group.max_tokens)
+        fits = not capacity.sliding_window or tokens <= capacity.tokens_in_pool(group.max_loops, cached=length)
         return self._caching and fits
 
     def _take(self, count: int, trimmed: int = 0) -> Ints:

@@ -46,15 +46,12 @@ def plan_capacity(
     slots = config.max_num_seqs
     if shape.mamba.slot_bytes:  # the slots' own state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
-    positions, prefill_rows = config.max_model_len or shape.max_positions, config.max_num_batched_tokens
-    chooses_rows = prefill_rows == EngineConfig.max_num_batched_tokens
-    if shape.prefix_lm and chooses_rows:  # a prompt must fit one tick
-        prefill_rows = max(prefill_rows, min(positions, MAX_WHOLE_PROMPT))
+    chooses_rows = config.max_num_batched_tokens == EngineConfig.max_num_batched_tokens
     longest = Capacity(
         slots=slots,
-        positions=positions,
+        positions=config.max_model_len or shape.max_positions,
         loops=shape.loop_limit + shape.prelude,
-        prefill_rows=prefill_rows,
+        prefill_rows=config.max_num_batched_tokens,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
         window=widest_window(config, shape, platform),
@@ -62,10 +59,16 @@ def plan_capacity(
         **kv_cache.layout,
     )
 
+    on_top = 0 if longest.copies_kv else longest.spare_records  # like the scratch record, so that the budget holds KV
+
     def within(budget: int) -> Capacity:
-        capacity = replace(longest, records=max(0, min(budget // record_bytes, MAX_RECORDS // shape.sliding.pages)))
+        records = max(0, budget // record_bytes) + on_top
+        capacity = replace(longest, records=min(records, MAX_RECORDS // shape.sliding.pages))
         if config.max_model_len is None:
-            return replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
+            capacity = replace(capacity, positions=max(1, min(capacity.positions, capacity.tokens_in_pool(loops))))
+        if shape.prefix_lm and chooses_rows:  # a prompt must fit one tick
+            rows = max(capacity.prefill_rows, min(capacity.positions, MAX_WHOLE_PROMPT))
+            capacity = replace(capacity, prefill_rows=rows)
         return capacity
 
     if config.kv_cache_memory_bytes is not None:
@@ -73,7 +76,7 @@ def plan_capacity(
         if capacity.tokens_in_pool(loops) < 2:
             raise ConfigError(
                 f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
-                f"the least is {(loops + capacity.spare_records) * record_bytes}"
+                f"the least is {(loops + capacity.spare_records - on_top) * record_bytes}"
             )
         return capacity
 
@@ -86,7 +89,7 @@ def plan_capacity(
             break
         if config.max_num_seqs == EngineConfig.max_num_seqs:
             longest = replace(longest, slots=max(1, longest.slots // 2))
-        if chooses_rows and not shape.prefix_lm:
+        if chooses_rows:
             longest = replace(longest, prefill_rows=longest.prefill_rows // 2)
     budget = left_for_kv(within(budget))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes

@@ -61,11 +61,15 @@ def test_a_sequence_longer_than_the_pool_is_rebuilt_within_it(make_llm, gpu_name
     assert engine.stats().records_cached == 0
 
 
-def test_a_request_without_a_limit_leaves_room_to_cache_its_prompt(make_llm, checkpoints):
-    engine = make_llm(checkpoints("dory"), kv_cache_memory_bytes=200 * 1152, max_num_batched_tokens=8).engine
+def test_a_sequence_that_outgrows_the_pool_gives_up_its_cached_prompt(make_llm, checkpoints):
+    engine = make_llm(checkpoints("dory"), kv_cache_memory_bytes=198 * 1152, max_num_batched_tokens=8).engine
     assert (engine.stats().records_total, engine.max_model_len) == (200, 159)
-    (output,) = engine.generate([TEXT[:30]], [endless(None)])
-    assert (len(output.outputs[0].token_ids), engine.stats().records_cached) == (99 - 30, 30 * 3)
+    (output,) = engine.generate([TEXT[:30]], [endless(None, temperature=0)])
+    assert (len(output.outputs[0].token_ids), engine.stats().preemptions) == (159 - 30, 1)
+    assert (
+        output.outputs[0].token_ids
+        == make_llm(checkpoints("dory")).generate([TEXT[:30]], endless(129, temperature=0))[0].outputs[0].token_ids
+    )
     with pytest.raises(InvalidRequestError, match="room for 159"):
         engine.check_request(TEXT[:30], endless(130))
 

@@ -178,3 +178,10 @@ def test_chat_calls_the_assistant_huginn_and_stops_at_its_own_tokens(make_llm, t
         (output,) = llm.chat(messages, SamplingParams(logit_bias={token: 100}))
         assert output.prompt == "user:x;Huginn:x;user:x;"
         assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([token], "stop")
+
+
+def test_a_request_that_exactly_fills_the_budget_runs(make_llm):
+    record_bytes = make_llm(HUGINN).engine.info.record_bytes
+    llm = make_llm(HUGINN, "simulated", kv_cache_memory_bytes=20 * 9 * record_bytes)
+    (output,) = llm.generate([[5] * 11], greedy(max_tokens=10))
+    assert (llm.engine.max_model_len, len(output.outputs[0].token_ids), llm.engine.stats().preemptions) == (21, 10, 0)
