@@ -22,14 +22,14 @@ def process_outputs(
 ) -> Iterator[Sample]:
     """Yields a sample for each token that it gets. The caller removes a finished one before asking for the next."""
     count, decoding = int(results.logit_rows), len(tick.decode_slots)
-    columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob))
+    columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob, results.loops_run))
     for entry in results.loop_entries():
         if (running := tick.owner(int(entry[1]))) is not None:
             running.loop_entries.append(entry)
     # The other rows have drawn a draft, which stays on the device, or have only been read out.
     has_token = (results.outcomes[:decoding] > CONTINUES).tolist()
     has_token += (tick.prefill.tasks != READ).tolist() if len(tick.prefill.slot) else ()
-    for index, (row, token, logprob) in enumerate(zip(*columns, strict=True)):
+    for index, (row, token, logprob, loops) in enumerate(zip(*columns, strict=True)):
         if not has_token[row] or (running := tick.owner(row)) is None:
             continue
         sample = cast(Sample, running.sequence)
@@ -39,7 +39,7 @@ def process_outputs(
             yield sample
             continue
         if row < decoding:
-            place, loops = sample.generated, int(results.loops_run[index])
+            place = sample.generated
         else:
             place = int(tick.prefill.position[prefill_row]) + 1 - len(group.prompt)
             loops = int(tick.prefill.loops[prefill_row])

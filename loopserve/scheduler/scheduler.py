@@ -107,8 +107,9 @@ class Scheduler:
     def update(self, used: Ints, loops: Ints, outcomes: Ints) -> ScheduledTick:
         """Take in the oldest tick's results: by decode row, the records it used, the loop it ran and its outcome."""
         tick = self.in_flight.popleft()
-        depth = tick.prefill.depth
-        ran = np.concatenate([loops[: tick.decode_seqs].clip(0), depth[depth < tick.prefill.loops].clip(-1) + 1])
+        ran, depth = np.maximum(loops[: tick.decode_seqs], 0), tick.prefill.depth
+        if len(depth):
+            ran = np.concatenate([ran, np.maximum(depth[depth < tick.prefill.loops] + 1, 0)])
         self.rows_by_loop += np.bincount(ran, minlength=len(self.rows_by_loop))
 
         rows = np.flatnonzero(tick.holds_records).reshape(tick.width, -1)  # [place in the window, slot]

@@ -2,6 +2,7 @@
 //
 // A block takes 32 channels of one head. Each warp multiplies C with the states of eight of them, and with B at four of
 // the chunk's places. A lane has four neighbouring elements in every 128 of each, so all its loads are in flight at once.
+// Prefetching the states into L2 from an earlier kernel slows that kernel's neighbours by as much as it gains.
 
 struct Operands {
   const int *end_run, *runs, *position, *slot;

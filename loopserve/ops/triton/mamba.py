@@ -15,7 +15,7 @@ import triton.language as tl
 from loopserve.ops import MambaWeights
 from loopserve.ops.cuda import scan as cuda_scan
 from loopserve.ops.state import Counts, DeviceState, Rows
-from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import BLOCK as ROWS
 from loopserve.shapes import MAMBA_CHUNK
 
@@ -23,7 +23,6 @@ CHUNK = tl.constexpr(MAMBA_CHUNK)
 
 _PROMPT_PROGRAMS = 16
 _SCAN_TILE = 4096  # elements of a state in one program
-_PREFETCH_BYTES = 24 * 2**20
 
 
 @triton.jit
@@ -71,7 +70,6 @@ def _convolve(
     raw: Pointer,
     inputs: Pointer,
     conv_states: Pointer,
-    ssm_states: Pointer,
     taps: Pointer,
     bias: Pointer,
     step_bias: Pointer,
@@ -81,8 +79,6 @@ def _convolve(
     LINE: tl.constexpr,
     CHANNELS: tl.constexpr,
     SLOT: tl.constexpr,
-    SSM_SLOT: tl.constexpr,
-    PREFETCH: tl.constexpr,
     TAPS: tl.constexpr,
     BM: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -104,12 +100,6 @@ def _convolve(
         length, start = tl.load(runs + run + 1) - first, tl.load(rows.position + first)
         if start >= 0:
             slot = tl.load(rows.slot + first).to(tl.int64)
-            if (
-                PREFETCH > 0
-            ):  # the states are most of a tick's bytes, and the kernels before the scan leave the bus idle
-                prefetch(
-                    ssm_states + slot * SSM_SLOT + (tl.program_id(0) * 32 + tl.arange(0, 32)) * PREFETCH, 4 * PREFETCH
-                )
             kept, own = conv_states + slot * SLOT + channel, raw + first.to(tl.int64) * PITCH + channel
             for top in range(0, length, BM):
                 nth = top + tl.arange(0, BM)[:, None]
@@ -262,16 +252,10 @@ def _run_rows(state: DeviceState, weights: MambaWeights, layer: int, prompts: bo
     mamba, padded, gpu = state.mamba, triton.next_power_of_2, gpu_info(state.pool.device)
     (taps, channels), (heads, head_dim, state_size) = mamba.conv_states.shape[2:], mamba.ssm_states.shape[2:]
     inner, line, lists = heads * head_dim, mamba.inputs.shape[1], (state.counts, state.rows, mamba.runs)
-    groups, ssm_states, recent = (
-        (channels - inner) // (2 * state_size),
-        mamba.ssm_states[0, layer],
-        mamba.recent[0, layer],
-    )
-    rows = state.bucket.rows
+    groups, rows, recent = (channels - inner) // (2 * state_size), state.bucket.rows, mamba.recent[0, layer]
     runs = _PROMPT_PROGRAMS if prompts else min(rows, len(mamba.ssm_states))
     common = {"PITCH": mamba.projected.shape[1], "LINE": line, "PROMPTS": prompts, "PDL": gpu.hopper}
     follows, blocks = state.bucket.prompts and not prompts, triton.cdiv(line, 128)
-    ahead = min(ssm_states.numel(), _PREFETCH_BYTES // 4 // runs) // (32 * blocks) // 32 * 32  # by each thread
     launch(
         _convolve,
         (blocks, runs),
@@ -279,15 +263,12 @@ def _run_rows(state: DeviceState, weights: MambaWeights, layer: int, prompts: bo
         mamba.projected[:, inner:],
         mamba.inputs,
         mamba.conv_states[0, layer],
-        ssm_states,
         weights.taps,
         weights.bias,
         weights.step_bias,
         *map(float, weights.step_limits),
         CHANNELS=channels,
         SLOT=mamba.conv_states.stride(0),
-        SSM_SLOT=mamba.ssm_states.stride(0),
-        PREFETCH=ahead if gpu.hopper and not state.bucket.prompts and ssm_states.numel() % 4 == 0 else 0,
         TAPS=taps,
         BM=32 if prompts else 1,
         BLOCK=128,
@@ -296,7 +277,14 @@ def _run_rows(state: DeviceState, weights: MambaWeights, layer: int, prompts: bo
         **common,
     )
     # `y` takes the place of `x`.
-    operands = mamba.projected[:, inner:], mamba.inputs, recent, ssm_states, weights.log_rate, weights.skip
+    operands = (
+        mamba.projected[:, inner:],
+        mamba.inputs,
+        recent,
+        mamba.ssm_states[0, layer],
+        weights.log_rate,
+        weights.skip,
+    )
     sizes = {
         "PITCH": mamba.projected.shape[1],
         "LINE": line,
