@@ -169,10 +169,8 @@ class Decoder(Model):
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
         kind, rope = (SlidingAttention, self._sliding_rope) if self._slides[layer] else (Attention, self.rope)
-        scale, place = (
-            self.attention_scale * (rope.score_scale if self.rotates else 1),
-            places_in_record(self.shape, self._slides)[layer],
-        )
+        scale = self.attention_scale * (rope.score_scale if self.rotates else 1)
+        place = places_in_record(self.shape, self._slides)[layer]
         bias = None
         if "self_attn.q_proj" in self.biased:
             bias = weights.allocate(sum(self.shape.qkv_sizes))

@@ -110,11 +110,8 @@ class Dory(Model):
 
     def build(self, weights: WeightMap) -> LoopSpec:
         shape, core, depth = self.shape, self._core, len(self._slides)
-        matrix, norm, length = (
-            (shape.vocab_size, shape.hidden_size),
-            weights.ones(shape.hidden_size),
-            shape.hidden_size**0.5,
-        )
+        matrix, length = (shape.vocab_size, shape.hidden_size), shape.hidden_size**0.5
+        norm = weights.ones(shape.hidden_size)
         embedding = weights.tensor("model.embed_tokens.weight", *matrix)
         head = Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", *matrix)
         outer = self._blocks(weights, [*range(core.start), *range(core.stop, depth)])
@@ -167,10 +164,8 @@ class Dory(Model):
         )
 
     def _mlp(self, weights: WeightMap, prefix: str) -> GatedMlp:
-        gate_up, gains = (
-            (prefix + "gate_proj.weight", prefix + "up_proj.weight"),
-            weights.allocate(2 * self.shape.intermediate_size),
-        )
+        gate_up = prefix + "gate_proj.weight", prefix + "up_proj.weight"
+        gains = weights.allocate(2 * self.shape.intermediate_size)
         mlp = GatedMlp.named(weights, gate_up, prefix + "down_proj.weight", self.shape)
         weights.map_rows(gate_up_rows(gains, (prefix + "suv_gate", prefix + "suv_up")), noise=Noise(1, 0.2))
         return replace(mlp, input=replace(mlp.input, gains=gains))

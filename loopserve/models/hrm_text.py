@@ -41,10 +41,8 @@ class HrmText(Model):
         # transformers saves every pass's layers as num_hidden_layers, beside num_layers_per_stack.
         counted = "num_hidden_layers" if config.get("num_layers_per_stack") is None else "num_layers_per_stack"
         self._depth = size(config, counted, 16, MAX_LAYERS)
-        self._low_cycles, heads = (
-            size(config, "L_cycles", 3, MAX_LAYERS // self._depth),
-            size(config, "num_attention_heads", 12),
-        )
+        self._low_cycles = size(config, "L_cycles", 3, MAX_LAYERS // self._depth)
+        heads = size(config, "num_attention_heads", 12)
         shape = ModelShape(
             vocab_size=size(config, "vocab_size", 151808),
             hidden_size=size(config, "hidden_size", 1536, MAX_WIDTH),
