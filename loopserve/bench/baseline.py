@@ -11,11 +11,11 @@ from statistics import median
 from typing import Any, Protocol, cast
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from loopserve.bench import standin, timing
 from loopserve.bench.floor import floor_seconds
 from loopserve.bench.setup import Formats, Row, Setup, shape_of
+from loopserve.bench.stock_generate import generate_rate
 from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.checkpoint import locate
 from loopserve.errors import ConfigError
@@ -125,14 +125,6 @@ def _against_stock_ouro(setup: Setup) -> Iterator[Row]:
                 **_beside_engine(setup, workload, theirs),
                 "error": failure,
             }
-
-
-def generate_rate(model: Any, prompts: torch.Tensor, tokens: int, **inputs: torch.Tensor) -> float:
-    """Tokens per second of transformers' greedy `generate`. cuDNN's attention would plan anew for every length."""
-    start, settings = time.perf_counter(), {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **settings, **inputs).tolist()
-    return len(prompts) * tokens / (time.perf_counter() - start)
 
 
 def _against_checkpoint(setup: Setup) -> Iterator[Row]:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from loopserve.bench import timing
-from loopserve.bench.baseline import generate_rate
 from loopserve.bench.setup import Row, Setup, random_model, shape_of
 from loopserve.bench.shapes import SHAPES
+from loopserve.bench.stock_generate import generate_rate
 from loopserve.bench.throughput import throughput_row
 from loopserve.bench.workloads import Workload
 from loopserve.shapes import ModelShape

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StaticCache
 
+from loopserve.bench.stock_generate import generate
 from loopserve.bench.stock_ouro import CACHE, run_layer
 from loopserve.worker.platform import Platform
 
@@ -16,7 +16,7 @@ _MASKED = -1e4  # added to a score; finite in every dtype
 
 
 class Eager:
-    """Plain `generate`, without cuDNN's attention, which would make a new plan for every length."""
+    """Plain `generate`."""
 
     name = "generate, dynamic cache, no cuDNN attention"
 
@@ -28,12 +28,7 @@ class Eager:
         return self._generate(prompts, self._output)
 
     def _generate(self, prompts: list[list[int]], count: int) -> list[list[int]]:
-        given = torch.tensor(prompts, device=self._device)
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            tokens: Tensor = self._model.generate(
-                given, attention_mask=torch.ones_like(given), do_sample=False, max_new_tokens=count
-            )
-        return tokens[:, given.shape[1] :].tolist()
+        return generate(self._model, torch.tensor(prompts, device=self._device), count)
 
 
 class Compiled:
