@@ -61,7 +61,10 @@ def test_interpreted_kernels_rebuild_a_turn_between_prompt_rows(make_llm):
         ("ouro-1.4b", 100, "bfloat16", 227, "32"),
         ("ouro-1.4b", 89, "float16", 99, "1 128 2304"),
         ("ouro-1.4b", 80, "float32", 163, "1 128 2304"),
-        *((shape, 90, "bfloat16", 227, "32") for shape in ("huginn-0125", "dory-4b", "granite-4.0-h-350m")),
+        ("huginn-0125", 90, "bfloat16", 227, "32"),
+        ("dory-4b", 90, "bfloat16", 227, "32"),
+        ("qwen3-1.7b", 90, "bfloat16", 227, "32"),
+        ("granite-4.0-h-350m", 90, "bfloat16", 227, "32"),
     ],
 )
 def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
