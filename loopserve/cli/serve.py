@@ -1,7 +1,6 @@
 """`loopserve serve`."""
 
 import json
-import os
 from importlib.util import find_spec
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar
@@ -11,8 +10,8 @@ from typer.core import TyperCommand
 
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
 from loopserve.cli.options import EngineFlags, with_flags
-from loopserve.cli.terminal import InputError, note
-from loopserve.server.settings import KEY_VARIABLE, VLLM_KEY_VARIABLE, ServerSettings, bind
+from loopserve.cli.terminal import InputError
+from loopserve.server.settings import ServerSettings, bind, key_from_environment
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -65,10 +64,9 @@ def serve(
         if "model" in engine.given:
             raise InputError("give the model as an argument or with --model, not both")
         engine.given["model"] = name
-    arguments = {"api_key": os.environ.get(KEY_VARIABLE), **server.arguments()}
-    if arguments["api_key"] is None and (key := os.environ.get(VLLM_KEY_VARIABLE)):
-        note(f"Clients must send the key in {VLLM_KEY_VARIABLE}.")
-        arguments["api_key"] = key
+    arguments = server.arguments()
+    if "api_key" not in arguments:
+        arguments["api_key"] = key_from_environment()
     settings = ServerSettings(**arguments)
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
         raise InputError(f"the server needs {', '.join(missing)}: install loopserve with its extra, loopserve[server]")

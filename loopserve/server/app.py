@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import hmac
 import os
 import re
 from collections.abc import Sequence
@@ -14,19 +13,17 @@ from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 import loopserve
 from loopserve.async_llm import AsyncLLM
+from loopserve.server.access import KeyGuard, OriginGuard
 from loopserve.server.control_routes import add_control_routes
 from loopserve.server.headers import ClientAddress, RequestId
 from loopserve.server.openai_routes import add_openai_routes
 from loopserve.server.responses import ApiError, handle_errors, json_response
 from loopserve.server.service import Service
-from loopserve.server.settings import ServerSettings
+from loopserve.server.settings import ServerSettings, key_from_environment
 from loopserve.server.token_routes import add_token_routes
-
-_OPEN_PATHS = ("/", "/health")
 
 
 def create_app(
@@ -39,18 +36,26 @@ def create_app(
     max_open_samples: int = ServerSettings.max_open_samples,
     max_open_tokens: int = ServerSettings.max_open_tokens,
     max_open_logprobs: int = ServerSettings.max_open_logprobs,
+    allowed_origins: Sequence[str] | None = None,
+    allowed_methods: Sequence[str] | None = None,
+    allowed_headers: Sequence[str] | None = None,
+    allow_credentials: bool = False,
 ) -> FastAPI:
     """The server's routes as an ASGI app, to run or to mount in another. The caller closes `llm`."""
     names: Sequence[Any] = served_model_name if isinstance(served_model_name, list | tuple) else [served_model_name]
     settings = ServerSettings(
         served_model_name=next(iter(names), None),
         served_model_alias=names[1:],
-        api_key=api_key,
+        api_key=key_from_environment() if api_key is None else api_key,
         enable_control=enable_control,
         weights_root=None if weights_root is None else Path(weights_root),
         max_open_samples=max_open_samples,
         max_open_tokens=max_open_tokens,
         max_open_logprobs=max_open_logprobs,
+        allowed_origins=allowed_origins,
+        allowed_methods=allowed_methods,
+        allowed_headers=allowed_headers,
+        allow_credentials=allow_credentials,
     )
     return make_app(Service(llm, settings))
 
@@ -75,6 +80,8 @@ def make_app(service: Service) -> FastAPI:
             allow_credentials=service.settings.allow_credentials,
             expose_headers=["x-request-id", "retry-after"],
         )
+    if service.settings.api_key is None:
+        app.add_middleware(OriginGuard, settings=service.settings)
     app.add_middleware(RequestId)
     app.add_middleware(ClientAddress)
 
@@ -108,32 +115,9 @@ def _add_page(app: FastAPI) -> None:
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
     for tag in ("script", "style"):
         digests = (hashlib.sha256(source.encode()) for source in re.findall(f"<{tag}>(.*?)</{tag}>", html, re.DOTALL))
-        policy.append(f"{tag}-src" + "".join(f" 'sha256-{base64.b64encode(own.digest()).decode()}'" for own in digests))
+        policy.append(f"{tag}-src" + "".join(f" 'sha256-{base64.b64encode(sha.digest()).decode()}'" for sha in digests))
     headers = {"content-security-policy": "; ".join(policy), "x-content-type-options": "nosniff"}
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
         return HTMLResponse(html, headers=headers)
-
-
-class KeyGuard:
-    """Checks the bearer token before the body is read. It does not wrap `send`, so streaming is no slower."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _route_path(scope) in _OPEN_PATHS or self._has_key(scope):
-            await self._app(scope, receive, send)
-        else:
-            message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
-            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
-
-
-def _route_path(scope: Scope) -> str:
-    """The path below the prefix at which the app is mounted."""
-    return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request
 
 from loopserve.async_llm import PauseMode
 from loopserve.errors import CheckpointError
+from loopserve.server.access import refuse_web_pages
 from loopserve.server.bodies import Body, read_body
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.service import Service
@@ -27,12 +28,6 @@ class UpdateBody(Body):
     abort_all_requests: bool = False
 
 
-async def _refuse_web_pages(request: Request) -> None:
-    """Browsers send Origin with every POST. Even the server's own is refused, since DNS rebinding can forge it."""
-    if "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none":
-        raise ApiError(403, "the control routes do not take requests from web pages")
-
-
 async def _refuse_unknown_options(request: Request) -> None:
     """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""
     dependant = request.scope["route"].dependant
@@ -45,7 +40,7 @@ async def _refuse_unknown_options(request: Request) -> None:
 
 def add_control_routes(app: FastAPI, service: Service) -> None:
     llm = service.llm
-    router = APIRouter(dependencies=[Depends(_refuse_web_pages), Depends(_refuse_unknown_options)])
+    router = APIRouter(dependencies=[Depends(refuse_web_pages), Depends(_refuse_unknown_options)])
 
     @router.post("/sleep")
     async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort") -> Json:

@@ -1,10 +1,14 @@
 """The routes that generate, and the others under /v1."""
 
+import filecmp
+import os
 import time
 from functools import partial
+from pathlib import Path
 
 from fastapi import FastAPI, Response
 
+from loopserve.checkpoint.location import locate
 from loopserve.errors import InvalidRequestError
 from loopserve.server.calls import Call
 from loopserve.server.chat import ChatCall
@@ -26,6 +30,9 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "loopserve",
+        "root": str(engine.config.model).encode(errors="replace").decode(),
+        "parent": None,
+        "permission": [],
         "max_model_len": engine.max_model_len,
         "num_loops": engine.num_loops,
         "loop_limit": engine.loop_limit,
@@ -34,6 +41,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "exit_rules": list(engine.info.exit_rules),
         "max_logprobs_per_call": service.logprobs.call_limit,
         "has_chat_template": _can_chat(engine.tokenizer),
+        "is_demo": _is_demo(engine.config.model),
     }
 
     def parse(schema: type[GenerationBody], kind: type[Call], data: bytes) -> Call:
@@ -72,6 +80,12 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     async def one_model(model: str) -> Response:
         service.check_model(model)
         return json_response(card | {"id": model}) if model else await models()
+
+
+def _is_demo(model: str | os.PathLike[str]) -> bool:
+    """Whether the model is the bundled demo, given by name or as a folder that holds its weights."""
+    weights = Path(model).expanduser() / "model.safetensors"
+    return model == "demo" or (weights.is_file() and filecmp.cmp(weights, locate("demo") / weights.name))
 
 
 def _can_chat(tokenizer: Tokenizer | None) -> bool:

@@ -69,7 +69,8 @@ def naming_fields(fields: Collection[str], otherwise: str, constraint: str = "st
         if constraint != "structured_outputs":
             message = re.sub(r"structured_outputs(\.json\b)?", constraint, message)
         param = next((word for word in re.findall(r"\w+", message) if word in fields), otherwise)
-        raise ApiError(400, message, param) from None
+        code = "context_length_exceeded" if message.startswith("the prompt is too long") else None
+        raise ApiError(400, message, param, code) from None
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,5 +1,7 @@
 """The server's settings, limits and listening socket. The command line imports this without FastAPI or PyTorch."""
 
+import logging
+import os
 import re
 import socket
 from collections.abc import Sequence
@@ -29,6 +31,7 @@ MAX_DETOKENIZED_BYTES = 2**25
 _ORIGIN = r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+"  # as browsers send it, so with no path
 
 _check = Checker(ConfigError)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +46,9 @@ class ServerSettings:
     max_open_samples: int = setting(16384, "Samples that may wait or run before calls get 429.", "N")
     max_open_tokens: int = setting(2**26, "Tokens that open calls may hold. One call may have half.", "N")
     max_open_logprobs: int = setting(2**23, "Log-probabilities that open calls may hold. One call may have half.", "N")
-    allowed_origins: Sequence[str] | None = setting(None, "Web origins whose pages may call the server (CORS).", "LIST")
+    allowed_origins: Sequence[str] | None = setting(
+        None, "Origins of other web pages that may call the server (CORS), and of proxies in front of it.", "LIST"
+    )
     allowed_methods: Sequence[str] | None = setting(None, "The methods that those pages may use. Default: all.", "LIST")
     allowed_headers: Sequence[str] | None = setting(
         None, "The headers that those pages may send. Default: all.", "LIST"
@@ -56,6 +61,8 @@ class ServerSettings:
         _check.integer("--max-open-samples", self.max_open_samples, 1)
         _check.integer("--max-open-tokens", self.max_open_tokens, 1)
         _check.integer("--max-open-logprobs", self.max_open_logprobs, 1)
+        _check.flag("--enable-control", self.enable_control)
+        _check.flag("--allow-credentials", self.allow_credentials)
         _check.number("--drain-timeout", self.drain_timeout, 0, 86400)
         for flag, entries, pattern, wanted in (
             ("--allowed-origins", self.allowed_origins, _ORIGIN, "origins in lower case, as in https://example.org"),
@@ -75,13 +82,20 @@ class ServerSettings:
             if name is not None and not (isinstance(name, str) and name and name.isprintable()):
                 raise _check.refuse("--served-model-name", "printable text", name)
         key = self.api_key
-        if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key)):
             raise ConfigError("the API key must be printable ASCII without spaces, and not empty")
         if self.weights_root is not None:
             if not self.enable_control:
                 raise ConfigError("--weights-root needs --enable-control")
             if not self.weights_root.is_dir():
                 raise _check.refuse("--weights-root", "a folder", str(self.weights_root))
+
+
+def key_from_environment() -> str | None:
+    """An empty variable of ours is returned, and so refused, since it is more likely a slip than a wish for no key."""
+    if (key := os.environ.get(KEY_VARIABLE)) is None and (key := os.environ.get(VLLM_KEY_VARIABLE) or None):
+        _log.info("Clients must send the key in %s.", VLLM_KEY_VARIABLE)
+    return key
 
 
 def bind(host: str, port: int) -> socket.socket:

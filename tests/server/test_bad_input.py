@@ -134,7 +134,7 @@ def test_calls_past_a_limit_are_refused(demo):
 
 def test_a_huge_body_is_refused_whether_or_not_its_length_is_declared(demo):
     with socket.create_connection(("127.0.0.1", demo.port), PATIENCE) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99999999999\r\n\r\n")
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99999999999\r\n\r\n")
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
     answer = demo.post("/v1/completions", iter([b" " * (MAX_BODY_BYTES // 4)] * 5))
     assert answer.status == 413 and str(MAX_BODY_BYTES) in answer.error["message"]

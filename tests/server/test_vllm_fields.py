@@ -58,3 +58,14 @@ def test_a_model_answers_to_each_of_its_names(serve):
     assert server.get("/v1/models/b/c").json["id"] == "b/c"
     answers = [server.post("/v1/completions", {"model": name, "prompt": "1", "max_tokens": 1}) for name in ("b/c", "d")]
     assert (answers[0].json["model"], answers[1].status) == ("a", 404)
+
+
+def test_the_card_tells_the_demo_under_any_name(serve, byte_model, tmp_path):
+    copy = shutil.copytree(DEMO, tmp_path / "model")
+    for model, name, is_demo in (("demo", "a", True), (copy, "a", True), (byte_model, "demo", False)):
+        card = serve(model, served_model_name=name).get(f"/v1/models/{name}").json
+        assert (card["is_demo"], card["root"], card["parent"]) == (is_demo, str(model), None)
+
+
+def test_a_prompt_past_the_context_has_openais_code(demo):
+    assert demo.post(TEXT, {"prompt": "1" * 3000}).error["code"] == "context_length_exceeded"
