@@ -11,7 +11,9 @@ from rich import box
 from rich.table import Table
 
 from loopserve.cli.options import EngineFlags, with_flags
+from loopserve.cli.result_file import check_output, set_aside
 from loopserve.cli.terminal import InputError, Terminal, busy, note, visible
+from loopserve.cli.text_files import STANDARD_STREAM
 
 if TYPE_CHECKING:
     from loopserve.bench.setup import Row
@@ -55,8 +57,10 @@ def bench(
     from loopserve.bench.vllm_process import require_vllm
 
     names, terminal = suite_names(suite or ["throughput"]), Terminal(stderr=as_json)
+    if output == STANDARD_STREAM:
+        raise InputError("--output takes a file. For standard output, give --json")
     if output is not None:
-        output.touch()  # an unwritable file is refused before the work
+        check_output(output, None)
     python = vllm_python or sys.executable
     if "vllm" in names:
         require_vllm(python)
@@ -66,6 +70,8 @@ def bench(
     with prepared(engine.arguments(), *selection, repeats, python) as (setup, conditions):
         terminal.line(_as_line(conditions))
         results: dict[str, object] = {"conditions": conditions}
+        if output is not None:
+            set_aside(output)
 
         def save() -> None:
             if output is not None:

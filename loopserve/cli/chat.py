@@ -13,7 +13,7 @@ from loopserve.cli.answer_view import AnswerView
 from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
 from loopserve.cli.job import check_settings, run_prompts, user_turn
 from loopserve.cli.loop_view import LoopView, parse_positions
-from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
+from loopserve.cli.options import GenerationEngineFlags, SamplingFlags, with_flags
 from loopserve.cli.stream import introduce
 from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import InputError, Terminal, complain
@@ -34,20 +34,25 @@ _TOKEN_KEYS = "/token shows the last answer's tokens loop by loop, and /token N 
 @with_flags(omit={"n", "prompt_logprobs"}, temperature=0.0)
 def chat(
     sampling: SamplingFlags,
-    engine: EngineFlags,
+    engine: GenerationEngineFlags,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to start with.")] = None,
     allow_control_tokens: Annotated[
         bool, typer.Option("--allow-control-tokens", help="Read control tokens in your turns as tokens, not as text.")
     ] = False,
 ) -> None:
-    """Talk with a model."""
-    params = sampling.params()
+    """Talk with a model.
+
+    Sampling flags that are left out come from the checkpoint's generation_config.json, if it has them.
+    """
+    sampling.params({"max_tokens": None})  # refuses a bad value without the wait for the model
     opening = [] if system is None else [{"role": "system", "content": system}]
     with engine.load() as llm:
+        params = sampling.params(llm.engine.info.sampling_defaults)
         check_settings(llm.engine, params)
         # A missing template or an over-long system message would refuse every turn.
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
-        sampling.note_unused()
+        if not params.temperature:
+            sampling.note_unused()
         sampling.note_missing_threshold(llm.engine.info.exit_rule)
         _converse(llm.engine, params, opening, allow_control_tokens)
 
@@ -60,7 +65,7 @@ def _converse(engine: "EngineProtocol", params: SamplingParams, opening: Message
     history: Messages = []
     sample = None
     for line in _user_lines(terminal):
-        if line == "/clear":
+        if line.strip() == "/clear":
             history, sample = [], None
             terminal.line("(the conversation is forgotten)", "dim")
             continue
@@ -107,7 +112,7 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
     while True:
         terminal.line()
         try:
-            line = input("> " if typed else "").strip()
+            line = input("> " if typed else "")
         except EOFError:
             if typed:
                 terminal.line()
@@ -117,9 +122,9 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
                 raise
             terminal.line("\n(Ctrl-D leaves)", "dim")
             continue
-        if line and not typed:
-            terminal.line(f"> {line}", "bold")
-        if line:
+        if line.strip():
+            if not typed:
+                terminal.line(f"> {line}", "bold")
             yield line
 
 

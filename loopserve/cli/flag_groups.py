@@ -38,14 +38,18 @@ class FlagGroup:
     """Hidden flags whose values `target` checks and drops. Those that take no value are also in the next."""
     ignored_switches: ClassVar[Collection[str]] = ()
 
-    def __init__(self, **typed: Any) -> None:
+    def __init__(self, defaults: Mapping[str, Any] | None = None, /, **typed: Any) -> None:
+        self.defaults = {name: value for name, value in (defaults or {}).items() if name in typed and value is not None}
+        """The command's defaults, where they are not those of `target`."""
         self.given = {name: value for name, value in typed.items() if value is not None}
+        """The flags that were typed, even at their defaults."""
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments of `target` whose flags were given."""
+        """The keyword arguments of `target`: the flags that were given, and the command's defaults."""
         parsers = {name: own.parse for name, own in self.syntax.items() if own.parse}
         parsers |= {name: _number_or_text for name in self.ignored if name not in self.ignored_switches}
-        return {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
+        parsed = {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
+        return self.defaults | parsed
 
     @classmethod
     def parameters(cls, defaults: Mapping[str, object]) -> dict[str, inspect.Parameter]:
@@ -60,7 +64,7 @@ class FlagGroup:
             shown = "" if default in (None, ()) or kind is bool else f" Default: {default}."
             text = setting.help + syntax.hint + shown
             option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
-            found[name] = _parameter(name, Annotated[kind | None, option], defaults.get(name))
+            found[name] = _parameter(name, Annotated[kind | None, option], None)
         for name, (kind, metavar, text) in cls.extra.items():
             option = typer.Option(f"--{name.replace('_', '-')}", help=text, metavar=metavar, show_default=False)
             found[name] = _parameter(name, Annotated[kind | None, option], None)
@@ -92,7 +96,7 @@ def with_flags(
         def run(log_level: str, **values: Any) -> None:
             _start_logging(log_level, timestamps)
             built = {
-                name: group(**{member: values.pop(member, defaults.get(member)) for member in members[name]})
+                name: group(defaults, **{member: values.pop(member, None) for member in members[name]})
                 for name, group in groups.items()
             }
             command(**values, **built)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,9 +12,18 @@ from loopserve.checks import Checker
 from loopserve.cli.batch import run_batch
 from loopserve.cli.job import Job
 from loopserve.cli.job_identity import job_identity
-from loopserve.cli.journal import open_journal
+from loopserve.cli.journal import open_journal, stored_identity
 from loopserve.cli.loop_view import parse_positions
-from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
+from loopserve.cli.options import (
+    EncodingFlag,
+    EngineFlags,
+    GenerationEngineFlags,
+    IgnoredColumnsFlag,
+    InputFormatFlag,
+    SamplingFlags,
+    ServedNamesFlag,
+    with_flags,
+)
 from loopserve.cli.prompt_files import read_entries
 from loopserve.cli.prompt_rows import Columns, PromptEntry
 from loopserve.cli.result_file import check_output
@@ -27,13 +36,14 @@ if TYPE_CHECKING:
     from loopserve.llm import LLM
 
 DEMO_SUMS = ("12+34=", "96+149-30=", "512-87+260-5=", "731+208-654+99-17=")
+_RECOMMENDED = "the checkpoint's sampling settings"
 _LIKELIEST = 3  # after each loop, if --show-token comes without --loop-logprobs
 
 
 @with_flags(temperature=0.0)
 def generate(
     sampling: SamplingFlags,
-    engine: EngineFlags,
+    engine: GenerationEngineFlags,
     prompts: Annotated[
         list[str] | None, typer.Argument(metavar="PROMPT", help="Without any, a few sums.", show_default=False)
     ] = None,
@@ -76,9 +86,10 @@ def generate(
             "--keep-column", metavar="NAME", help="Copy this column to the results; * for all. Can be repeated."
         ),
     ] = None,
-    input_format: Annotated[
-        str, typer.Option(metavar="NAME", help="jsonl, csv or text. Default: auto.", show_default=False)
-    ] = "auto",
+    ignored_columns: IgnoredColumnsFlag = None,
+    input_format: InputFormatFlag = None,
+    encoding: EncodingFlag = None,
+    served_names: ServedNamesFlag = None,
     replicas: Annotated[
         int | None,
         typer.Option(metavar="N", help="Spread the prompts over N copies of the model. Needs loopserve[ray]."),
@@ -88,46 +99,62 @@ def generate(
         typer.Option(metavar="ADDRESS", help="The replicas' Ray cluster: HOST:PORT or auto. Default: a new local one."),
     ] = None,
 ) -> None:
-    """Answer prompts, and show how many loops each token took."""
+    """Answer prompts, and show how many loops each token took.
+
+    Sampling flags that are left out come from the checkpoint's generation_config.json, if it has them.
+    """
     if replicas is not None:
         Checker(InputError).integer("--replicas", replicas, 1)
     elif ray_address is not None:
         raise InputError("--ray-address needs --replicas")
-    if input_file is None and (prompt_column is not None or keep_columns or input_format != "auto"):
-        raise InputError("--prompt-column, --keep-column and --input-format need --input")
+    columns = Columns(prompt_column, keep_columns or (), completion=completion_column, ignore=ignored_columns or ())
+    if input_file is None:
+        reading = {"--input-format": None if input_format == "auto" else input_format, "--encoding": encoding}
+        reading |= {"--keep-column": keep_columns, "--served-model-name": served_names, **dict(columns.flags)}
+        if flag := next((flag for flag, value in reading.items() if value is not None), None):
+            raise InputError(f"{flag} needs --input")
     if output_file is None and (resume or keep_columns):
         raise InputError(f"{'--resume' if resume else '--keep-column'} needs --output")
-    if completion_column is not None and (input_file is None or completions):
-        raise InputError("--completion-column needs --input, and cannot go with --completion")
+    if completion_column is not None and completions:
+        raise InputError("--completion-column cannot go with --completion")
     if show_tokens and output_file is not None:
         raise InputError("--show-token is for the screen. With --loop-logprobs, --output has every token's loops")
     positions = parse_positions(show_tokens) if show_tokens else [] if can_choose(Terminal()) else None
-    params = sampling.params()
-    if show_tokens and params.loop_logprobs is None:
-        params = replace(params, loop_logprobs=_LIKELIEST)
-    if (completions or completion_column is not None) and params.logprobs is None:
-        params = replace(params, logprobs=0)  # these are the scores
+    if show_tokens:
+        sampling.defaults["loop_logprobs"] = _LIKELIEST
+    if completions or completion_column is not None:
+        sampling.defaults["logprobs"] = 0  # these are the scores
+    config = EngineConfig(**engine.arguments())
+    # A resumed job goes on with the checkpoint's settings that it was begun with. A new one gets them from the engine.
+    recommended = stored_identity(output_file).get(_RECOMMENDED, {}) if resume and output_file else {}
+    params = sampling.params(recommended)
     if input_file is None:
         entries = [PromptEntry(f"prompt {number}", text) for number, text in enumerate(prompts or DEMO_SUMS, 1)]
     elif prompts:
         raise InputError("give prompts as arguments or with --input, not both")
     else:
-        columns = Columns(prompt_column, keep_columns or (), chat or system is not None, completion=completion_column)
-        entries = read_entries(input_file, columns, input_format)
+        entries = read_entries(input_file, columns, input_format, encoding)
     if completions:
         entries = _with_completions(entries, completions)
-    job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows, allow_control_tokens)
+    names = [str(config.model), *(served_names or ())]
+    job = Job(entries, params, chat, replicas or 1, system, skip_bad_rows, allow_control_tokens, names)
     job.check_rows()
     with ExitStack() as stack:
         journal = None
         if output_file is not None:
             check_output(output_file, input_file)
-            identity = job_identity(job, EngineConfig(**engine.arguments()))
-            journal = stack.enter_context(open_journal(output_file, identity, resume))
+            journal = stack.enter_context(
+                open_journal(output_file, _identity(job, config, recommended), resume, config)
+            )
             if journal is not None and journal.is_complete:
                 note(f"{output_file} is complete: there is nothing to resume")
                 return
         llm = stack.enter_context(_load(engine, replicas, ray_address))
+        if not (journal and journal.is_resumed) and llm.engine.info.sampling_defaults != recommended:
+            recommended = dict(llm.engine.info.sampling_defaults)
+            job = replace(job, params=sampling.params(recommended))
+            if journal is not None:
+                journal.identity = _identity(job, config, recommended)
         with busy("Checking prompts"):
             tasks, skipped = job.check(llm.engine)
         for entry in skipped.values():
@@ -145,11 +172,15 @@ def generate(
     choose_tokens(Terminal(), views)  # the model's memory is free by now
 
 
+def _identity(job: Job, config: EngineConfig, recommended: dict[str, Any]) -> dict[str, Any]:
+    return job_identity(job, config) | ({_RECOMMENDED: recommended} if recommended else {})
+
+
 def _with_completions(entries: list[PromptEntry], completions: list[str]) -> list[PromptEntry]:
     if len(completions) not in (1, len(entries)):
         given = f"{len(completions)} for {count(len(entries), 'prompt')}"
         raise InputError(f"give --completion once, or once for each prompt. There are {given}")
-    return [replace(entry, completion=own) for entry, own in zip(entries, cycle(completions))]
+    return [replace(entry, completion=text) for entry, text in zip(entries, cycle(completions))]
 
 
 def _load(engine: EngineFlags, replicas: int | None, ray_address: str | None) -> "LLM":

@@ -1,12 +1,15 @@
 """Runs a list of prompts through the engine, with a bounded number submitted at once."""
 
-from collections.abc import Generator, Sequence
+import os
+import reprlib
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.openai_batch import OpenAIRow
 from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
+from loopserve.cli.row_settings import CHAT_OPTIONS
 from loopserve.cli.terminal import InputError
 from loopserve.errors import InvalidRequestError
 from loopserve.outputs import RequestOutput
@@ -14,6 +17,8 @@ from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
+
+_NOT_SAMPLING = {"model", "system", *CHAT_OPTIONS}
 
 
 def user_turn(text: str) -> dict[str, str]:
@@ -89,6 +94,8 @@ class Job:
     system: str | None = None
     skip_bad_rows: bool = False
     allow_control_tokens: bool = False
+    model_names: Sequence[str] = ()
+    """The names by which a row may ask for the model. The first is that of --model."""
 
     def check_rows(self) -> None:
         """Refuses what can be refused without the model."""
@@ -122,12 +129,14 @@ class Job:
     def _task(self, index: int, entry: PromptEntry, engine: "EngineProtocol | None") -> Task:
         if entry.error is not None:
             raise InputError(entry.error)
+        self._check_model((entry.body or entry.settings).get("model"))
         if entry.body is not None:
             row = OpenAIRow(entry.body, self.params, engine)
-            task = Task(index, entry, self._as_chat(row.prompt), row.params, row)
+            task = Task(index, entry, self._as_chat(row.prompt, {}), row.params, row)
         elif entry.prompt:
-            params = replace(self.params, **entry.settings) if entry.settings else self.params
-            task = Task(index, entry, self._as_chat(entry.prompt), params)
+            sampling = {name: value for name, value in entry.settings.items() if name not in _NOT_SAMPLING}
+            params = replace(self.params, **sampling) if sampling else self.params
+            task = Task(index, entry, self._as_chat(entry.prompt, entry.settings), params)
         else:
             raise InputError("the prompt is empty")
         if task.params.loop_hidden_states:
@@ -138,7 +147,7 @@ class Job:
         if task.openai and "messages" in task.prompt and not task.openai.is_chat:
             raise InputError("--chat and --system do not apply to a request for /v1/completions")
         is_chat = isinstance(task.prompt, dict) and "messages" in task.prompt
-        if self.allow_control_tokens and is_chat and (entry.body or {}).get("allow_control_tokens") is None:
+        if self.allow_control_tokens and is_chat and (entry.body or entry.settings).get("allow_control_tokens") is None:
             task = replace(task, prompt={**task.prompt, "allow_control_tokens": True})
         if engine is not None:
             if engine.tokenizer is None and (isinstance(task.prompt, str) or "prompt_token_ids" not in task.prompt):
@@ -149,16 +158,41 @@ class Job:
             engine.check_request(task.prompt, task.params)
         return task
 
-    def _as_chat(self, prompt: Any) -> Any:
-        """Applies --chat and --system. A conversation that has its own system message keeps it."""
-        if not self.chat and self.system is None:
+    def _check_model(self, name: object) -> None:
+        """A folder may be spelt in another way than --model spells it."""
+        if name in (None, "") or name in self.model_names:
+            return
+        if not isinstance(name, str) or "\0" in name or _real_path(name) not in map(_real_path, self.model_names):
+            running = f", and {self.model_names[0]!r} is running" if self.model_names else ""
+            raise InputError(
+                f"the row asks for the model {reprlib.repr(name)}{running}. "
+                "Choose it with --model, or let this model answer to that name with --served-model-name"
+            )
+
+    def _as_chat(self, prompt: Any, settings: Mapping[str, Any]) -> Any:
+        """Applies --chat, --system and the row's chat `settings`. A conversation keeps its system message."""
+        if not isinstance(row_system := settings.get("system", ""), str):
+            raise InputError(f"system must be a string, got {reprlib.repr(row_system)}")
+        system = row_system or self.system
+        options = {name: settings[name] for name in CHAT_OPTIONS if settings.get(name, []) != []}
+        if not self.chat and system is None and not options:
             return prompt
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if "prompt_token_ids" in fields:
-            raise InputError(f"{'--chat' if self.chat else '--system'} needs a prompt as text, not as prompt_token_ids")
         if "messages" not in fields:
+            cause = "--chat" if self.chat else "system" if row_system else None if system is None else "--system"
+            if cause is None:
+                raise InputError(f"{min(options)} needs messages, or a prompt as text with --chat")
+            if "prompt_token_ids" in fields:
+                raise InputError(f"{cause} needs a prompt as text, not as prompt_token_ids")
             fields = {"messages": [user_turn(fields["prompt"])]}
-        first = fields["messages"][0]
-        if self.system is None or (isinstance(first, dict) and first.get("role") in ("system", "developer")):
-            return fields
-        return {**fields, "messages": [{"role": "system", "content": self.system}, *fields["messages"]]}
+        messages = fields["messages"]
+        if messages[0].get("role") in ("system", "developer"):
+            if row_system and row_system != messages[0].get("content"):
+                raise InputError("the row has two system messages: one in system, and another in messages")
+        elif system is not None:
+            messages = [{"role": "system", "content": system}, *messages]
+        return {**fields, **options, "messages": messages}
+
+
+def _real_path(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))

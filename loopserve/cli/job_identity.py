@@ -1,10 +1,9 @@
-"""Everything that decides a job's results, so that --resume can refuse to mix two jobs in one file."""
+"""The input and the settings that decide a job's results, so that --resume can refuse to mix two jobs in one file."""
 
 import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from loopserve.cli.job import Job
@@ -17,7 +16,6 @@ _MAY_CHANGE = {
     *("kv_layout", "enable_prefix_caching", "enforce_eager", "async_scheduling", "command_route", "speculate"),
     *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout", "download_dir"),
 }
-_BLOCKS, _BLOCK_BYTES = 64, 1 << 16
 
 
 def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
@@ -37,8 +35,6 @@ def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
         for name in {item.name for item in fields(default)} - _MAY_CHANGE:
             if (value := getattr(given, name)) != getattr(default, name):
                 identity[f"--{name.replace('_', '-')}"] = value
-    if config.model != "demo" and (folder := Path(config.model).expanduser()).is_dir():
-        identity["--model"] = _digest(_samples_of(folder))
     result: dict[str, Any] = json.loads(json.dumps(identity, default=str))
     return result
 
@@ -48,15 +44,3 @@ def _digest(parts: Iterable[bytes]) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()
-
-
-def _samples_of(folder: Path) -> Iterable[bytes]:
-    """Blocks from all over a checkpoint's files. They tell retrained weights apart, and survive a copy or a move."""
-    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "tokenizer.model", "*.jinja")
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
-        size = path.stat().st_size
-        yield f"{path.name} {size}".encode()
-        with path.open("rb") as file:
-            for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
-                file.seek(start)
-                yield file.read(_BLOCK_BYTES)

@@ -1,24 +1,27 @@
 """The hidden file beside a results file, from which a job is resumed.
 
-Its first line has the size of the finished results file, or blanks while the job is unfinished. The second is the job's
-identity. Each further line holds one finished prompt, in the order of finishing, and goes when the job is complete.
+Its first line has the format's number, and the size of the finished results file or blanks while the job is unfinished.
+The second is the job's identity. Each further line holds one finished prompt, in the order of finishing, and goes when
+the job is complete. Format 1 differs only in its identity, which knows less of the checkpoint.
 """
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from loopserve.cli.result_file import writing
-from loopserve.cli.terminal import InputError, note
-from loopserve.cli.text_files import STANDARD_STREAM
+from loopserve.cli.checkpoint_identity import checkpoint_identity, sampled_checkpoint_identity
+from loopserve.cli.result_file import is_stream, journal_of, move_aside, set_aside, writing
+from loopserve.cli.terminal import InputError, busy, note
+from loopserve.config import EngineConfig
 
-_STATE = b"loopserve journal 1 %20b\n"
-_UNFINISHED = _STATE % b""
+_STATE = b"loopserve journal %d %20b\n"
+_STATE_LINE = re.compile(rb"loopserve journal ([12]) +([0-9]*)\n")
+_FORMAT = 2
 _ANEW = "Choose another --output, or leave out --resume to start again"
 
 
@@ -28,22 +31,38 @@ class FinishedRow(NamedTuple):
     errors: list[str]
 
 
+class _Head(NamedTuple):
+    format: int
+    size: int | None
+    """The size of the finished results, or None while the job is unfinished."""
+    identity: dict[str, Any]
+
+
+def stored_identity(output: Path) -> dict[str, Any]:
+    """The identity of the job that was begun in `output`. It is empty if there is none."""
+    with suppress(OSError, ValueError), journal_of(Path(os.path.realpath(output))).open("rb") as file:
+        if head := _read_head(file):
+            return head.identity
+    return {}
+
+
 @contextmanager
-def open_journal(output: Path, identity: Mapping[str, Any], resume: bool) -> Iterator["Journal | None"]:
+def open_journal(
+    output: Path, identity: Mapping[str, Any], resume: bool, config: EngineConfig | None = None
+) -> Iterator["Journal | None"]:
     """Takes the lock and checks a resume. Earlier results stay as they are until `start`. A stream has no journal."""
-    is_device = output.absolute().parent in (Path("/dev"), Path("/dev/fd")) or output.is_relative_to("/proc")
-    if output == STANDARD_STREAM or is_device or (output.exists() and not output.is_file()):
+    if is_stream(output):
         if resume:
             raise InputError("--resume needs --output to be a regular file")
         yield None
         return
     journal = None
     try:
-        journal = Journal(output.resolve() if output.is_symlink() else output, identity)
+        journal = Journal(output.resolve() if output.is_symlink() else output, identity, config or EngineConfig())
     except OSError as error:
-        if resume or os.path.lexists(_journal_of(output)):
-            raise InputError(f"cannot write {_journal_of(output)}: {error.strerror}") from error
-        note(f"This run cannot be resumed, since {_journal_of(output)} cannot be written: {error.strerror}")
+        if resume or os.path.lexists(journal_of(output)):
+            raise InputError(f"cannot write {journal_of(output)}: {error.strerror}") from error
+        note(f"This run cannot be resumed, since {journal_of(output)} cannot be written: {error.strerror}")
     try:
         if journal is not None and resume:
             journal.resume()
@@ -54,43 +73,46 @@ def open_journal(output: Path, identity: Mapping[str, Any], resume: bool) -> Ite
 
 
 class Journal:
-    def __init__(self, output: Path, identity: Mapping[str, Any]) -> None:
-        self._output, self._path, self._identity = output, _journal_of(output), identity
-        self._head = _UNFINISHED + json.dumps(identity).encode() + b"\n"
-        self._rows_start = len(self._head)
-        self._resumed = False
-        self.is_complete = False
+    def __init__(self, output: Path, identity: Mapping[str, Any], config: EngineConfig) -> None:
+        self._output, self._path, self._config = output, journal_of(output), config
+        self.identity = identity
+        """All that decides the results, apart from the checkpoint. It may be replaced until `start`."""
+        self.is_resumed = self.is_complete = False
+        self._format, self._rows_start = _FORMAT, 0
         self._file = self._open()
+
+    @property
+    def is_first_format(self) -> bool:
+        return self._format == 1
 
     def resume(self) -> None:
         """Refuses another job's results. With no results yet, the job simply starts."""
         size = self._output.stat().st_size if self._output.exists() else 0
-        state, identity = self._read_head()
-        if identity is None:
+        if (head := _read_head(self._file)) is None:
             if size:
                 raise InputError(f"cannot resume {self._output}: {self._path} is missing or damaged. {_ANEW}")
             return
-        if state != _UNFINISHED and not size:
+        if head.size is not None and not size:
             return
-        names = sorted(identity.keys() | self._identity.keys())
-        if changed := [name for name in names if identity.get(name) != self._identity.get(name)]:
-            changed = ["the input"] if "the input" in changed else changed
-            raise InputError(f"cannot resume {self._output}: {', '.join(changed)} changed since it was begun. {_ANEW}")
-        if state not in (_UNFINISHED, _finished_state(size)):
+        self._format = head.format
+        self._check_identity(head.identity)
+        if head.size not in (None, size):
             raise InputError(f"cannot resume {self._output}: it was changed after its job had finished. {_ANEW}")
-        self._resumed, self.is_complete, self._rows_start = True, state != _UNFINISHED, self._file.tell()
+        self.is_resumed, self.is_complete, self._rows_start = True, head.size is not None, self._file.tell()
 
     def start(self) -> None:
-        """Call it just before the results file is replaced."""
-        if self._resumed:
+        """Leaves the results file empty. A resumed job writes it again from `rows`, and a new one sets it aside."""
+        if self.is_resumed:
+            with writing(self._output):
+                self._output.write_bytes(b"")
             return
+        identity = json.dumps(self._whole_identity()).encode()
         with writing(self._path):
-            is_unfinished = self._read_head()[0] == _UNFINISHED and self._output.exists()
-            if is_unfinished and (self._file.read(1) or self._output.stat().st_size):
-                self._set_aside()
+            self._set_aside()
             self._file.seek(0)
             self._file.truncate()
-            self._write(self._head)
+            self._write(_STATE % (self._format, b"") + identity + b"\n")
+            self._rows_start = self._file.tell()
 
     def rows(self) -> Iterator[FinishedRow]:
         """The prompts that finished earlier. A line that was cut off is dropped, and its prompt runs again."""
@@ -117,7 +139,7 @@ class Journal:
             os.fsync(results.fileno())
         with writing(self._path):
             self._file.seek(0)
-            self._write(_finished_state(self._output.stat().st_size))
+            self._write(_STATE % (self._format, b"%d" % self._output.stat().st_size))
             self._file.truncate(self._rows_start)
             if summary is not None:
                 self._file.seek(self._rows_start)
@@ -145,31 +167,32 @@ class Journal:
                 pass  # some network file systems have no locks
         return file
 
-    def _read_head(self) -> tuple[bytes, dict[str, Any] | None]:
-        self._file.seek(0)
-        state, line = self._file.readline(), self._file.readline()
-        try:
-            identity = json.loads(line)
-        except ValueError:
-            return state, None
-        return state, identity if isinstance(identity, dict) and line.endswith(b"\n") else None
+    def _whole_identity(self) -> dict[str, Any]:
+        with busy("Reading the checkpoint for the journal"):
+            checkpoint = sampled_checkpoint_identity if self.is_first_format else checkpoint_identity
+            return {**self.identity, **checkpoint(self._config)}
+
+    def _check_identity(self, stored: Mapping[str, Any]) -> None:
+        identity = self._whole_identity()
+        if self.is_first_format:  # its jobs never took the checkpoint's settings, and a resumed one does not either
+            identity.pop("--generation-config", None)
+        changed = [name for name in sorted(stored.keys() | identity.keys()) if stored.get(name) != identity.get(name)]
+        if changed:
+            what = "the input" if "the input" in changed else ", ".join(changed)
+            hint = f" at --revision {stored['--revision']}" if "--revision" in what and "--revision" in stored else ""
+            raise InputError(f"cannot resume {self._output}: {what} changed since it was begun{hint}. {_ANEW}")
 
     def _set_aside(self) -> None:
-        """Renames the results together with their journal, so that they can still be resumed."""
-        output = self._output
-        names = (output.with_stem(f"{output.stem}.unfinished{'' if at == 1 else f'-{at}'}") for at in count(1))
-        aside = next(name for name in names if not os.path.lexists(name))
-        try:
-            output.rename(aside)
-        except OSError as error:
-            raise InputError(
-                f"{output} is unfinished and cannot be set aside: {error.strerror}. "
-                "Finish it with --resume, or choose another --output"
-            ) from error
-        self._path.replace(_journal_of(aside))
-        self._file.close()
-        self._file = self._open()
-        note(f"{output} was unfinished, so it is set aside as {aside}. To finish it, give that name with --resume.")
+        """The journal goes with the results, so that they can still be resumed."""
+        head, output = _read_head(self._file), self._output
+        if head and head.size is None and output.exists() and (self._file.read(1) or output.stat().st_size):
+            aside = move_aside(output, "unfinished")
+            note(f"{output} was unfinished, so it is set aside as {aside}. To finish it, give that name with --resume.")
+        else:
+            set_aside(output)
+        if not self._path.exists():
+            self._file.close()
+            self._file = self._open()
 
     def _write(self, data: bytes) -> None:
         with writing(self._path):
@@ -177,9 +200,14 @@ class Journal:
             self._file.flush()
 
 
-def _journal_of(output: Path) -> Path:
-    return output.with_name(f".{output.name}.journal")
-
-
-def _finished_state(size: int) -> bytes:
-    return _STATE % str(size).encode()
+def _read_head(file: BinaryIO) -> _Head | None:
+    """None if the journal is empty or damaged."""
+    file.seek(0)
+    state, line = _STATE_LINE.fullmatch(file.readline()), file.readline()
+    try:
+        identity = json.loads(line)
+    except ValueError:
+        return None
+    if state is None or not isinstance(identity, dict) or not line.endswith(b"\n"):
+        return None
+    return _Head(int(state[1]), int(state[2]) if state[2] else None, identity)

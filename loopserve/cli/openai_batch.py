@@ -23,13 +23,16 @@ class OpenAIRow:
     """One request. The flags fill in the settings that its body leaves out."""
 
     def __init__(self, body: Mapping[str, Any], flags: SamplingParams, engine: "EngineProtocol | None") -> None:
-        if body.get("max_tokens") is None and body.get("max_completion_tokens") is None:
-            body = {**body, "max_tokens": flags.max_tokens}  # other fields are checked against it
-        if body.get("exit_rule") is None:
-            body = {**body, "exit_rule": flags.exit_rule}  # and so is the threshold's range
+        body = {name: value for name, value in body.items() if value is not None}
+        if "max_completion_tokens" not in body:
+            body.setdefault("max_tokens", flags.max_tokens)
+        # The server checks other fields against these, or reads them to decide what a response shows.
+        for name in ("n", "exit_rule", "prompt_logprobs", "include_stop_str_in_output"):
+            if (value := getattr(flags, name)) != getattr(SamplingParams, name):
+                body.setdefault(name, value)
         self._body, self._engine, self.is_chat = body, engine, "messages" in body
         call = self._new_call()
-        given = {_ALSO_SETS.get(name, name) for name, value in body.items() if value is not None}
+        given = {_ALSO_SETS.get(name, name) for name in body}
         self.params = replace(
             flags, **{name: getattr(call.params, name) for name in given & {*declared(SamplingParams)}}
         )

@@ -3,26 +3,56 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import typer
 
 from loopserve import vllm_arguments
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, with_flags
+from loopserve.cli.row_settings import CONSTRAINTS
 from loopserve.cli.terminal import InputError, note
-from loopserve.cli.text_files import read_lines
+from loopserve.cli.text_files import read_text
 from loopserve.config import EngineConfig
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM
 
-__all__ = ["EngineFlags", "SamplingFlags", "with_flags"]
+__all__ = [
+    "EncodingFlag",
+    "EngineFlags",
+    "GenerationEngineFlags",
+    "IgnoredColumnsFlag",
+    "InputFormatFlag",
+    "SamplingFlags",
+    "ServedNamesFlag",
+    "with_flags",
+]
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?")
 _COUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmKM])")
 _REPEATS = " Can be repeated."
+
+InputFormatFlag = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="jsonl, csv or text. Default: by the file's name, or by a pipe's first line."),
+]
+EncodingFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The input's encoding if it is not Unicode, as in cp1252.")
+]
+IgnoredColumnsFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore-column", metavar="NAME", help="This column is data, though named like a setting." + _REPEATS
+    ),
+]
+ServedNamesFlag = Annotated[
+    list[str] | None,
+    typer.Option("--served-model-name", metavar="NAME", help="Also answer rows that ask for this model." + _REPEATS),
+]
 
 
 def _size(text: str) -> int:
@@ -72,7 +102,7 @@ def _trace(text: str) -> list[int]:
 
 def _file_or_text(given: str, sign: str) -> str:
     """Without the `sign` that every such text has, it is taken for a file's name, so that a missing file is named."""
-    return given if sign in given and not os.path.exists(given) else "\n".join(read_lines(Path(given)))
+    return given if sign in given and not os.path.exists(given) else read_text(Path(given))
 
 
 class EngineFlags(FlagGroup):
@@ -86,10 +116,7 @@ class EngineFlags(FlagGroup):
         "tensor_parallel_size": FlagSyntax(names=("--tensor-parallel-size", "-tp")),
         "pipeline_parallel_size": FlagSyntax(names=("--pipeline-parallel-size", "-pp")),
     }
-    without_flag: ClassVar[Collection[str]] = (
-        "seed",
-        "generation_config",
-    )  # --seed is the sampling seed, and the sampling flags have defaults
+    without_flag: ClassVar[Collection[str]] = ("seed", "generation_config")  # --seed is the sampling seed
     ignored = vllm_arguments.ENGINE
     ignored_switches = vllm_arguments.ENGINE_SWITCHES
 
@@ -99,6 +126,12 @@ class EngineFlags(FlagGroup):
         from loopserve.llm import LLM
 
         return LLM(**arguments)
+
+
+class GenerationEngineFlags(EngineFlags):
+    """For the commands that take the checkpoint's sampling settings."""
+
+    without_flag = ("seed",)
 
 
 class SamplingFlags(FlagGroup):
@@ -128,11 +161,13 @@ class SamplingFlags(FlagGroup):
         if len(constraint) > 1:
             raise InputError(" and ".join(f"--{name.replace('_', '-')}" for name in constraint) + " exclude each other")
         for name, value in constraint.items():
-            arguments["structured_outputs"] = {name.removesuffix("_schema"): value}
+            arguments["structured_outputs"] = {CONSTRAINTS[name]: value}
         return arguments
 
-    def params(self) -> SamplingParams:
-        return SamplingParams(**self.arguments())
+    def params(self, recommended: Mapping[str, Any] | None = None) -> SamplingParams:
+        """The checkpoint's `recommended` settings replace the command's defaults, and never a flag."""
+        unset = {name: value for name, value in (recommended or {}).items() if name not in self.given}
+        return SamplingParams(**self.arguments() | unset)
 
     def note_missing_threshold(self, own_rule: str) -> None:
         """The checkpoint's threshold is only for its family's own rule."""
@@ -140,7 +175,7 @@ class SamplingFlags(FlagGroup):
             note(f"--exit-rule {rule} has no default threshold. Without --exit-threshold, no token leaves early.")
 
     def note_unused(self) -> None:
-        """Greedy decoding draws nothing, so it has no use for the flags that shape a draw."""
+        """For a run that is greedy. It draws nothing, so it has no use for the flags that shape a draw."""
         unused = [f"--{name.replace('_', '-')}" for name in self.given if name in ("top_p", "top_k", "min_p", "seed")]
-        if unused and self.given.get("temperature") == 0:
+        if unused and not self.given.get("temperature"):
             note(f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}.")

@@ -1,24 +1,21 @@
-"""What a row of a batch file means: its prompt, its own settings, and the fields that go on to the results."""
+"""What a row of a batch file means: its prompt, its settings, and the fields that go on to the results."""
 
 import difflib
 import json
-import re
 import reprlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
+from loopserve.cli.row_settings import cell_value, collect_settings, setting_name
+from loopserve.cli.tables import fold
 from loopserve.cli.terminal import InputError, count
 from loopserve.inputs import ROLES
-from loopserve.params import SamplingParams
-from loopserve.settings import declared
 
 _ID_FIELDS = ("id", "custom_id")
-_SETTINGS_FIELDS = ("body", "sampling_params")
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _MOST_LISTED = 20
-_SETTINGS = (*declared(SamplingParams), "max_completion_tokens")
 
 Cells = Sequence[tuple[str, Any]]
 
@@ -32,15 +29,13 @@ class PromptEntry:
     """If given, these are the prompt, and `text` only labels them."""
     messages: list[Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `SamplingParams` that replace the flags for this row."""
+    """What replaces the flags for this row: fields of `SamplingParams`, `system`, `model` and `CHAT_OPTIONS`."""
     body: Mapping[str, Any] | None = None
     """The request, if the row is in OpenAI's batch format. The fields above then only label it."""
     carried: Mapping[str, Any] = field(default_factory=dict)
     """The fields to copy to the results."""
     error: str | None = None
     """Why the row cannot run."""
-    passed_over: Mapping[str, str] = field(default_factory=dict)
-    """The fields that have a name of ours but hold something else, each with the reason."""
     completion: str | list[int] | None = None
     """The answer to score, instead of generating one."""
     answer: Any = None
@@ -72,15 +67,28 @@ class Columns:
     answer: str | None = None
     usual: Sequence[str] = ()
     """Further columns to take the prompt from, if none is named and a row has none of ours."""
+    ignore: Sequence[str] = ()
+    """Columns that are data, whatever their names."""
 
-    @property
+    @cached_property
     def sources(self) -> tuple[str, ...]:
         """The columns that may hold the prompt."""
         return (*_PROMPT_FIELDS, *self.usual) if self.prompt is None else (fold(self.prompt),)
 
+    @cached_property
+    def flags(self) -> list[tuple[str, str]]:
+        """Each flag that names a column, with that name."""
+        single = {"--prompt-column": self.prompt, "--completion-column": self.completion}
+        return [
+            *((flag, name) for flag, name in (*single.items(), ("--answer-column", self.answer)) if name is not None),
+            *(("--keep-column", name) for name in self.keep if name != "*"),
+            *(("--ignore-column", name) for name in self.ignore),
+        ]
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
+    @cached_property
+    def not_settings(self) -> set[str]:
+        """A column that is kept is a setting all the same, so that results can show what they were made with."""
+        return {fold(name) for flag, name in self.flags if flag != "--keep-column"}
 
 
 def refuse_bad_rows(bad: Sequence[PromptEntry]) -> None:
@@ -94,38 +102,25 @@ def refuse_bad_rows(bad: Sequence[PromptEntry]) -> None:
 def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool = False) -> PromptEntry:
     """A bad row gives an entry with an `error`. In a table, lists and objects are JSON within a cell."""
     entry, row = PromptEntry(origin), _Fields(cells, from_table)
-    if columns.usual and columns.prompt is None:
-        source = next((name for name in columns.sources if row.has(name)), None)
-        columns = replace(columns, prompt=source if source in columns.usual else None, usual=())
     try:
         entry = replace(entry, carried=_carried(row, columns))
         if columns.answer is not None:
             entry = replace(entry, answer=row.get(fold(columns.answer)))
         if columns.completion is not None:
             entry = replace(entry, completion=_completion(row, columns.completion))
-        if columns.prompt is None and _has_plain_prompt(row):
-            reasons = {name: _why_data(name, row, columns) for name in (*_PROMPT_FIELDS[1:], *_SETTINGS_FIELDS)}
-            entry = replace(entry, passed_over={name: why for name, why in reasons.items() if why})
-            row = row.without(entry.passed_over)
-        elif not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
+        if columns.ignore:
+            ignored = set(map(fold, columns.ignore))
+            row = _Fields([cell for cell in cells if fold(cell[0]) not in ignored], from_table)
+        if not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
             entry = replace(entry, body={})
-            return _with_request(entry, row)
-        if "body" not in columns.sources:
-            objects = list(filter(_is_object, row.filled("body")))
-            if not any(map(_names_a_setting, objects)):  # an email or a web request has a body too
-                reason = {"body": "names no setting"} if objects else {}
-                entry, row = replace(entry, passed_over={**entry.passed_over, **reason}), row.without(["body"])
-        return replace(_with_prompt(entry, row, columns), settings=_settings(row, columns))
+            return _with_request(entry, row, columns)
+        entry_with_prompt = _with_prompt(entry, row, columns)
+        settings = collect_settings([*_bare_settings(row, columns), *_nested_settings(row, columns)])
+        return replace(entry_with_prompt, settings=settings) if settings else entry_with_prompt
     except InputError as error:
         return replace(entry, error=str(error))
     except RecursionError:
         return replace(entry, error="the nesting is too deep")
-
-
-def unused_settings(names: Iterable[str], columns: Columns) -> list[str]:
-    """The columns that are named like a setting. They may be data, so they are not obeyed."""
-    settings = {*_SETTINGS, "max_new_tokens", "system"} - {*columns.sources}
-    return [name for name in names if fold(name).replace("-", "_").replace(" ", "_") in settings]
 
 
 class _Fields:
@@ -133,31 +128,15 @@ class _Fields:
 
     def __init__(self, cells: Cells, from_table: bool) -> None:
         self.cells, self.from_table = cells, from_table
-        self._values: dict[str, list[Any]] = {}
+        self.values: dict[str, list[Any]] = {}
         for name, value in cells:
-            self._values.setdefault(fold(name), []).append(value)
+            self.values.setdefault(fold(name), []).append(value)
 
     def get(self, name: str) -> Any:
-        value, *others = self._values.get(name, [None])
+        value, *others = self.values.get(name, [None])
         if others:
             raise InputError(f"more than one field is named {name!r}")
         return None if self.from_table and not (value and value.strip()) else value
-
-    def filled(self, name: str) -> list[Any]:
-        """The values of all fields of this name, where they are not empty."""
-        values = self._values.get(name, ())
-        return [value for value in values if (value.strip() if self.from_table else value is not None)]
-
-    def has(self, name: str) -> bool:
-        return name in self._values
-
-    def is_repeated(self, name: str) -> bool:
-        return len(self._values.get(name, ())) > 1
-
-    def without(self, names: Collection[str]) -> "_Fields":
-        if not any(name in self._values for name in names):
-            return self
-        return _Fields([cell for cell in self.cells if fold(cell[0]) not in names], self.from_table)
 
     def nested(self, name: str) -> Any:
         """A list or an object, which may have been saved as a string of JSON."""
@@ -168,46 +147,23 @@ class _Fields:
             raise InputError(f"{name} must be JSON, got {reprlib.repr(value)}") from error
 
 
-def _has_plain_prompt(row: _Fields) -> bool:
-    ids = () if row.from_table else row.filled("prompt_token_ids")
-    return bool(ids) or any(isinstance(text, str) for text in row.filled("prompt"))
-
-
-def _why_data(name: str, row: _Fields, columns: Columns) -> str | None:
-    """Why a field beside a plain prompt is not read. Exports use these names too, and their prompts must still run."""
-    values = row.filled(name)
-    if name == "body":
-        values = [value for value in values if _is_object(value) and _names_a_setting(value)]
-    if name == "prompt_token_ids" and not row.from_table:
-        return None
-    if row.is_repeated(name) and (values or name != "body"):
-        return "names more than one field"
-    if not values or name == "messages":
-        return None
-    try:
-        value = row.nested(name)
-    except InputError:
-        return "is not JSON"
-    if name == "prompt_token_ids":
-        if columns.chat:
-            return "cannot go through a chat template"
-        return None if value and _is_ids(value) else "is not a list of token ids"
-    if not isinstance(value, dict):
-        return "is not a JSON object"
-    if name == "body":
-        others = (key for key in value if value[key] is not None and key != "model" and not _is_like_a_setting(key))
-        return next((f"has {reprlib.repr(key)}, which is no setting" for key in others), None)
-    return None
+def _sources(row: _Fields, columns: Columns) -> tuple[str, ...]:
+    """The fields of this row that may hold its prompt."""
+    if columns.prompt is not None or not columns.usual:
+        return columns.sources
+    first = next((name for name in columns.sources if name in row.values), None)
+    return (first,) if first is not None and first in columns.usual else _PROMPT_FIELDS
 
 
 def _carried(row: _Fields, columns: Columns) -> dict[str, Any]:
     keep = {fold(name) for name in columns.keep}
+    sources = _sources(row, columns) if "*" in keep else ()
     carried: dict[str, Any] = {}
     for name, value in row.cells:
         folded = fold(name)
         if folded in _ID_FIELDS:
             carried.setdefault(name if folded in carried else folded, value)
-        elif folded in keep or ("*" in keep and folded not in columns.sources):
+        elif folded in keep or ("*" in keep and folded not in sources):
             if name in carried:
                 raise InputError(f"more than one field is named {name!r}")
             carried[name] = value
@@ -223,15 +179,15 @@ def _completion(row: _Fields, name: str) -> Any:
 
 
 def _with_prompt(entry: PromptEntry, row: _Fields, columns: Columns) -> PromptEntry:
-    name = columns.sources[0]
+    name, *alternatives = _sources(row, columns)
     text = row.nested(name) if name == "messages" and row.from_table else row.get(name)
-    ids = row.nested("prompt_token_ids") if columns.prompt is None else None
-    if text is None and ids is None and columns.prompt is None and (messages := row.nested("messages")) is not None:
+    ids = row.nested("prompt_token_ids") if alternatives else None
+    if text is None and ids is None and alternatives and (messages := row.nested("messages")) is not None:
         return replace(entry, messages=_messages("messages", messages))
     if text is None and ids is None:
         if row.from_table:
             raise InputError("the prompt is empty")
-        wanted = "'prompt' or 'prompt_token_ids' or 'messages'" if columns.prompt is None else repr(columns.prompt)
+        wanted = "'prompt' or 'prompt_token_ids' or 'messages'" if alternatives else repr(columns.prompt or name)
         raise InputError(f"no {wanted} in {reprlib.repr(dict(row.cells))}. Name the field with --prompt-column")
     if ids is None and isinstance(text, list) and text and isinstance(text[0], dict):
         return replace(entry, messages=_messages(name, text))
@@ -248,14 +204,16 @@ def _is_request(row: _Fields) -> bool:
     return isinstance(row.get("body"), dict) or bool(row.get("url") and row.get("method"))
 
 
-def _with_request(entry: PromptEntry, row: _Fields) -> PromptEntry:
+def _with_request(entry: PromptEntry, row: _Fields, columns: Columns) -> PromptEntry:
     body, method = row.get("body"), row.get("method")
     if not isinstance(body, dict):
         raise InputError(f"body must be a JSON object, got {reprlib.repr(body)}")
     if method is not None and str(method).upper() != "POST":
         raise InputError(f"method must be POST, got {reprlib.repr(method)}")
-    if row.get("sampling_params") is not None:
-        raise InputError("a request in OpenAI's format takes its settings in body, not in sampling_params")
+    outside = [("sampling_params", row.get("sampling_params")), *(each[1:] for each in _bare_settings(row, columns))]
+    for name, value in outside:
+        if value is not None:
+            raise InputError(f"a request in OpenAI's format takes its settings in body, not in {name}")
     url = row.get("url") or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
     if url in ("/v1/chat/completions", "/chat/completions"):
         return replace(entry, body=body, messages=_messages("body.messages", body.get("messages")))
@@ -289,39 +247,31 @@ def _messages(name: str, value: object) -> list[Any]:
     return value
 
 
+def _bare_settings(row: _Fields, columns: Columns) -> Iterator[tuple[str, str, Any]]:
+    """The fields that are named like a setting, each as its place, key and value."""
+    for column, value in row.cells:
+        if (name := setting_name(column)) is None or fold(column) in columns.not_settings:
+            continue
+        if not row.from_table:
+            yield column, column, value
+        elif value.strip(" "):  # a line break can be a stop string
+            yield column, column, cell_value(name, value)
+
+
+def _nested_settings(row: _Fields, columns: Columns) -> Iterator[tuple[str, str, Any]]:
+    """The same for the entries of `sampling_params`, and of a `body` that is an object. An email's body is data."""
+    for place in ("body", "sampling_params"):
+        if place not in row.values or place in columns.not_settings:
+            continue
+        if (place == "body" and not any(map(_is_object, row.values[place]))) or row.get(place) is None:
+            continue
+        try:
+            if not isinstance(given := row.nested(place), dict):
+                raise InputError(f"{place} must be a JSON object, got {reprlib.repr(given)}")
+        except InputError as error:
+            raise InputError(f"{error}. If it is data, give --ignore-column {place}") from error
+        yield from ((place, key, value) for key, value in given.items())
+
+
 def _is_object(value: object) -> bool:
     return isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
-
-
-def _names_a_setting(body: dict[str, Any] | str) -> bool:
-    """A misspelt setting counts, and so does one in broken JSON, so that both are refused."""
-    return any(map(_is_like_a_setting, re.findall(r"(\w{1,80})[\"']?\s*:", body) if isinstance(body, str) else body))
-
-
-@lru_cache(maxsize=1024)
-def _is_like_a_setting(key: str) -> bool:
-    return bool(difflib.get_close_matches(key[:80], _SETTINGS, 1, 0.75))
-
-
-def _settings(row: _Fields, columns: Columns) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name in _SETTINGS_FIELDS:
-        if row.get(name) is None or name in columns.sources:
-            continue
-        if not isinstance(given := row.nested(name), dict):
-            raise InputError(f"{name} must be a JSON object, got {reprlib.repr(given)}")
-        for key, own in given.items():
-            key = "max_tokens" if key == "max_completion_tokens" else key
-            if own is None or key == "model":
-                continue
-            if key not in declared(SamplingParams):
-                near = "".join(
-                    f". Did you mean {known!r}?"
-                    for known in difflib.get_close_matches(key[:80], declared(SamplingParams), 1)
-                )
-                raise InputError(f"{name} has the unknown setting {reprlib.repr(key)}{near}")
-            if key == "logit_bias" and isinstance(own, dict):  # JSON's keys are strings
-                own = {int(token) if token.isdecimal() and len(token) < 20 else token: own[token] for token in own}
-            if settings.setdefault(key, own) is not own and settings[key] != own:
-                raise InputError(f"{key} is set twice, to different values")
-    return settings

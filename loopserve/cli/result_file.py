@@ -1,12 +1,14 @@
-"""Writes a batch's results in input order."""
+"""Writes results in input order, and sets aside the file that was in their place."""
 
 import errno
 import os
+import re
 import stat
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,12 +18,44 @@ from loopserve.cli.interrupts import INTERRUPTED, Interrupt
 from loopserve.cli.terminal import InputError, note
 from loopserve.cli.text_files import STANDARD_STREAM
 
-_DESCRIPTORS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/proc/self/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
+_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
 _POLL_SECONDS = 0.05
 
 
 def is_standard_output(path: Path) -> bool:
-    return path == STANDARD_STREAM or _DESCRIPTORS.get(path.as_posix()) == 1
+    return path == STANDARD_STREAM or _descriptor(path) == 1
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a pipe, a device or an open descriptor, which is written as it is and cannot be read back."""
+    return path == STANDARD_STREAM or _descriptor(path) is not None or (path.exists() and not path.is_file())
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.journal")
+
+
+def set_aside(path: Path) -> None:
+    """Renames a file that holds anything, so that new results can take its name."""
+    if not is_stream(path) and path.exists() and path.stat().st_size:
+        note(f"{path} exists, so it is set aside as {move_aside(path, 'previous')}.")
+
+
+def move_aside(path: Path, label: str) -> Path:
+    """Renames a file and its journal to a free name with `label`, and leaves an empty file with its permissions."""
+    path = path.resolve() if path.is_symlink() else path
+    names = (path.with_stem(f"{path.stem}.{label}{'' if at == 1 else f'-{at}'}") for at in count(1))
+    aside = next(name for name in names if not (os.path.lexists(name) or os.path.lexists(journal_of(name))))
+    try:
+        path.rename(aside)
+    except OSError as error:
+        raise InputError(f"{path} exists and cannot be set aside: {error.strerror}. Choose another name") from error
+    with writing(path):
+        path.touch(stat.S_IMODE(aside.stat().st_mode))
+        if journal_of(path).exists() and journal_of(path).stat().st_size:
+            journal_of(path).rename(journal_of(aside))
+    return aside
 
 
 def check_output(path: Path, source: Path | None, flag: str = "--output") -> None:
@@ -39,15 +73,16 @@ def check_output(path: Path, source: Path | None, flag: str = "--output") -> Non
             raise InputError(f"{flag} {path} is the input file. Choose another name")
         # Opening and closing a named pipe would send its reader an end of file, and a socket has no name to open.
         if stat.S_ISFIFO(status.st_mode):
-            if not (path.as_posix() in _DESCRIPTORS or os.access(path, os.W_OK)):
+            if _descriptor(path) is None and not os.access(path, os.W_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        elif path.as_posix() not in _DESCRIPTORS:
+        elif _descriptor(path) is None:
             path.open("ab").close()
 
 
 @contextmanager
 def open_results(path: Path, header: str, interrupt: Interrupt) -> Iterator["ResultWriter"]:
-    """Replaces the file. However the block ends, everything that the writer was given is written."""
+    """Sets an existing file aside. However the block ends, everything that the writer was given is written."""
+    set_aside(path)
     with writing(path):
         file = sys.stdout.buffer if path == STANDARD_STREAM else _open(path, interrupt)
     writer = ResultWriter(file, path)
@@ -95,9 +130,14 @@ class ResultWriter:
         self.written += len(lines)
 
 
+def _descriptor(path: Path) -> int | None:
+    match = _DESCRIPTOR.fullmatch(path.as_posix())
+    return int(match[1]) if match else _STREAMS.get(path.as_posix())
+
+
 def _open(path: Path, interrupt: Interrupt) -> BinaryIO:
     """Opened by name, a redirected stream would be emptied, and would not share its position with standard error."""
-    if (descriptor := _DESCRIPTORS.get(path.as_posix())) is not None:
+    if (descriptor := _descriptor(path)) is not None:
         return os.fdopen(os.dup(descriptor), "wb")
     return _open_pipe(path, interrupt) if path.is_fifo() else path.open("wb")
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from loopserve.outputs import CompletionOutput, Logprob, LoopOutput, RequestOutp
 # JSON allows these raw, but terminals obey some of them and `str.splitlines` breaks at others.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some locales also take the full-width forms
+_NUMBER = re.compile(r" *[+-][.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
 _RESULT_FIELDS = {
     *("prompt_index", "sample_index", "prompt", "messages", "prompt_token_ids", "text", "token_ids", "exit_depths"),
     *("finish_reason", "error", "token_logprobs", "logprobs", "prompt_logprobs"),
@@ -118,7 +120,8 @@ def _cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, and takes a leading apostrophe to mean text."""
     if not isinstance(value, str):
         return "" if value is None else _json(value)
-    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+    starts_as_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+    return f"'{value}" if starts_as_formula and not _NUMBER.fullmatch(value) else value
 
 
 def carried_fields(entry: PromptEntry, taken: set[str]) -> dict[str, object]:

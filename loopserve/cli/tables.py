@@ -2,22 +2,18 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from loopserve.cli.terminal import InputError
+from loopserve.cli.terminal import InputError, count, note
+
+SEP_LINE = re.compile(r'"?sep=([^ "\r\n])"?[,;\s]*', re.IGNORECASE)
+"""A first line that tells Excel the separator."""
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _NO_DELIMITER = "\0"  # never occurs in text
 _LONGEST_CELL = 2**31 - 1
-_COLUMN_NAME = re.compile(r"(?:[^\W\d][\w.:-]*(?: [\w.:-]+){0,2})?")
-_SAMPLE_ROWS = 20
-_USUAL_COLUMNS = frozenset(
-    ("id", "custom_id", "input", "instruction", "problem", "prompts", "query", "question", "text")
-)
 
 
 class Header(NamedTuple):
@@ -25,6 +21,8 @@ class Header(NamedTuple):
     """The index of the header's line."""
     delimiter: str
     names: list[str]
+    is_spaced: bool
+    """Whether a space follows each separator. Such spaces are then part of the separator in every row."""
 
 
 class Row(NamedTuple):
@@ -34,63 +32,31 @@ class Row(NamedTuple):
     error: str | None = None
 
 
-def find_header(lines: Sequence[str], columns: Sequence[str]) -> Header | None:
-    """The first line with a cell that is one of `columns`, the earlier preferred. Titles may stand above it."""
+def fold(name: str) -> str:
+    """A column's name, without the letter case and the spaces around it."""
+    return name.strip().casefold()
+
+
+def find_header(lines: Sequence[str], columns: Collection[str]) -> Header | None:
+    """The first line with a cell that is one of `columns`."""
     csv.field_size_limit(_LONGEST_CELL)
-    declared = _SEP_LINE.fullmatch(lines[0])
-    for column in columns:
-        for at, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-            for delimiter in declared[1] if declared else _DELIMITERS:
-                if delimiter in ' "':
-                    continue
-                names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-                if column in names:
-                    # A spreadsheet quotes only its own separator, and a single column does not show which that is.
-                    return Header(at, delimiter if len(names) > 1 else _NO_DELIMITER, names)
+    declared = SEP_LINE.fullmatch(lines[0])
+    for at, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in declared[1] if declared else _DELIMITERS:
+            names = list(map(fold, _cells(line, delimiter)))
+            if not any(name in columns for name in names):
+                continue
+            if len(names) == 1:  # a spreadsheet quotes only its separator, and one column does not show which that is
+                return Header(at, _NO_DELIMITER, names, is_spaced=False)
+            return Header(at, delimiter, names, line.count(f"{delimiter} ") >= sum(map(bool, names[1:])) > 0)
     return None
 
 
-def starts_as_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
-    """Whether the header is plain to see, so that prose which contains "prompt" is not taken for one."""
-    header = find_header(lines, columns)
-    if header is None:
-        return False
-    return header.delimiter == "\t" or (header.at == 0 and not any(" " in name for name in header.names))
-
-
-def has_table_shape(lines: Sequence[str], columns: Sequence[str]) -> bool:
-    """Whether rows of even width follow a header, even one that lacks the prompt's column but has a usual one."""
-    if _SEP_LINE.fullmatch(lines[0]):
-        return True
-    if (header := find_header(lines, columns)) is None:
-        return not _USUAL_COLUMNS.isdisjoint(_even_header(lines))
-    if header.delimiter == _NO_DELIMITER and header.at and lines[header.at - 1].strip():
-        return False  # a word in a list of words, since no blank line sets a title apart
-    if f"{header.delimiter} " in lines[header.at] and any(" " in name for name in header.names):
-        return False  # a sentence
-    widths = [len(row) for row in _sample(lines[header.at :], header.delimiter)]
-    return len(widths) > 1 and 2 * widths[1:].count(widths[0]) >= len(widths) - 1
-
-
-def may_be_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
-    return find_header(lines, columns) is not None or bool(_even_header(lines))
-
-
-def _even_header(lines: Sequence[str]) -> list[str]:
-    """The first row, if its cells could name columns and the rows below are as wide."""
-    for delimiter in _DELIMITERS:
-        names, *rows = _sample(lines, delimiter) or [[]]
-        is_even = len(names) > 1 and bool(rows) and all(len(row) == len(names) for row in rows)
-        if is_even and all(map(_COLUMN_NAME.fullmatch, names)):
-            return _names(names)
-    return []
-
-
 def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
-    """Each row that is not blank, under the header that has one of `columns`."""
+    """Each row that is not blank, under the header that has one of `columns`. Cells keep their spaces."""
     header = find_header(lines, columns)
     if header is None:
-        first = next((line for line in lines if line.strip()), "")
+        first = next(line.strip() for line in lines if line.strip())
         raise InputError(
             f"{name} has no column named {columns[0]!r}: its first row is {first[:80]!r}. "
             "Name the column with --prompt-column, or take each line as a prompt with --input-format text"
@@ -98,36 +64,44 @@ def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterat
     column = next(column for column in columns if column in header.names)
     if header.names.count(column) > 1:
         raise InputError(f"{name}, line {header.at + 1}: more than one column is named {column!r}")
+    _check_title(lines, header, name)
     rows = _rows(lines, header, name)
-    _, names = next(rows)
-    named = max(at for at, cell in enumerate(names, 1) if cell.strip())
+    names = [cell.strip() for cell in next(rows)[1]]
+    last_named = max(at for at, cell in enumerate(names, 1) if cell)
     for number, cells in rows:
         if not any(cell.strip() for cell in cells):
             continue
         error = None
-        if len(cells) > len(names) and any(cell.strip() for cell in cells[named:]):
+        if len(cells) > len(names) and any(cell.strip() for cell in cells[last_named:]):
             error = (
                 f"{len(cells)} cells under a header of {len(names)}. "
                 f"Put double quotes around text that contains {header.delimiter!r}"
             )
         pairs = zip(names, cells + [""] * len(names), strict=False)
-        yield Row(number, [(key.strip(), cell.strip(" \t")) for key, cell in pairs if key.strip()], error)
+        yield Row(number, [(key, cell) for key, cell in pairs if key], error)
 
 
-def _sample(lines: Sequence[str], delimiter: str) -> list[list[str]]:
-    rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter)
-    return list(islice((row for row in rows if any(cell.strip() for cell in row)), _SAMPLE_ROWS))
+def _check_title(lines: Sequence[str], header: Header, name: str) -> None:
+    """A cell of data can read "prompt" too. The rows above it must not be lost as a title."""
+    above = (line for line in lines[: header.at] if not SEP_LINE.fullmatch(line))
+    widths = [sum(bool(cell.strip()) for cell in _cells(line, header.delimiter)) for line in above]
+    if len(header.names) > 1 and widths[-2:] == [len(header.names)] * 2:
+        raise InputError(
+            f"{name}, line {header.at + 1} names the prompt's column, but full rows stand above it. "
+            "Name the column with --prompt-column, or put an empty row between a title and the header"
+        )
+    if title_lines := sum(map(bool, widths)):
+        note(f"{name}: the header is line {header.at + 1}, under a title of {count(title_lines, 'line')}.")
 
 
-def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _rows(lines: Sequence[str], header: Header, name: str) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows below it, each with the number of its first line."""
-    source = (f"{line}\n" for line in lines[header.at :])
     # Unless the reader is strict, a quote that is never closed swallows the rows after it.
-    reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines[header.at :], delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
     number = header.at + 1
     try:
         for cells in reader:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loopserve.cli.options import EngineFlags, with_flags
+from loopserve.cli.options import EncodingFlag, EngineFlags, IgnoredColumnsFlag, InputFormatFlag, with_flags
 from loopserve.cli.prompt_files import read_prompts
-from loopserve.cli.terminal import Terminal
+from loopserve.cli.prompt_rows import Columns, PromptEntry
+from loopserve.cli.terminal import InputError, Terminal
 from loopserve.config import EngineConfig
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ def verify(
         Path | None,
         typer.Option("--input", "-i", metavar="FILE", help="Add prompts from text lines, JSON Lines, CSV or TSV."),
     ] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column or field that holds the prompt.")
+    ] = None,
+    ignored_columns: IgnoredColumnsFlag = None,
+    input_format: InputFormatFlag = None,
+    encoding: EncodingFlag = None,
     exit_threshold: Annotated[
         float | None,
         typer.Option(metavar="P", help="The exit rule's threshold. Default: the model's, or 0.5 if that is off."),
@@ -42,8 +49,11 @@ def verify(
 ) -> None:
     """Check that results do not depend on batching, caching or scheduling."""
     config = EngineConfig(**engine.arguments())
-    entries = [] if input_file is None else read_prompts(input_file)
-    prompts = {entry.origin: entry.token_ids or entry.text or "" for entry in entries}
+    columns = Columns(prompt_column, ignore=ignored_columns or ())
+    if input_file is None and (columns.flags or input_format or encoding):
+        raise InputError("--prompt-column, --ignore-column, --input-format and --encoding need --input")
+    entries = [] if input_file is None else read_prompts(input_file, columns, input_format, encoding)
+    prompts = {entry.origin: _plain_prompt(entry) for entry in entries}
 
     from loopserve import verify as verifier  # loads torch
     from loopserve.verify import table
@@ -63,3 +73,15 @@ def verify(
     terminal.line("\n".join(table.closing(report)))
     if not report.passed:
         raise typer.Exit(1)
+
+
+def _plain_prompt(entry: PromptEntry) -> str | list[int]:
+    """The arms choose all settings, so a row can give only text or token ids."""
+    if entry.messages is not None or entry.body is not None:
+        raise InputError(f"{entry.origin}: verify takes a prompt as text or token ids, not a conversation or a request")
+    if entry.settings:
+        raise InputError(
+            f"{entry.origin}: verify chooses the settings, so a row cannot set {min(entry.settings)}. "
+            "Leave its column out with --ignore-column"
+        )
+    return entry.token_ids or entry.text or ""

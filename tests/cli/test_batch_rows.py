@@ -34,12 +34,12 @@ def test_rows_have_their_own_prompts_settings_and_ids(batch):
         {"prompt": "12+34=", "max_tokens": 1, "body": "Dear reader"},
     )
     results, err = batch(data, "--keep-column", "text", "--keep-column", "Score")
-    assert [line["text"] for line in results] == ["46", "4", "4", "77", "46"]
+    assert [line["text"] for line in results] == ["46", "4", "4", "77", "4"]
     first = results[0]
     assert (first["id"], first["messages"], first["input_text"], first["score"]) == (7, QUESTION, "mine", None)
     assert "other" not in first
     assert [line.get("custom_id") for line in results] == [None, "b", "b", None, None]
-    assert "not used as a setting: 'max_tokens'" in err
+    assert "read as settings: 'max_tokens'" in err
 
 
 def test_a_table_names_its_prompt_column_and_holds_settings(batch):
@@ -81,7 +81,7 @@ def test_openai_requests_get_openai_results(batch):
     types = pytest.importorskip("openai.types")
     chat, plain = "/v1/chat/completions", "/v1/completions"
     requests = [
-        ("a", chat, {"model": "any", "messages": QUESTION, "n": 2, "logprobs": True, "top_logprobs": 1}),
+        ("a", chat, {"model": "demo", "messages": QUESTION, "n": 2, "logprobs": True, "top_logprobs": 1}),
         ("b", plain, {"prompt": "12+34=", "max_tokens": 1, "echo": True}),
         ("c", "/v1/embeddings", {"input": "x"}),
         ("d", chat, {"messages": QUESTION, "nonsense": 1}),
@@ -100,7 +100,7 @@ def test_openai_requests_get_openai_results(batch):
 
 
 def test_csv_results_hold_no_formulas(run, tmp_path):
-    target, texts = tmp_path / "out.CSV", ["=1+1", "+1", "-1+2", "@SUM(1)", "\t1", " =1"]
+    target, texts = tmp_path / "out.CSV", ["=1+1", "+A1", "-1+2", "-1e", "-1\n=A1", "@SUM(1)", "\t1", " =1"]
     rows = [{"id": text, "prompt": text, "=note": 1} for text in texts] + [{"id": -1, "prompt": 'é, "a"\nb'}]
     run("generate", "-i", "-", "-o", target, "--keep-column", "*", "--max-tokens", 1, stdin=lines(*rows))
     assert target.read_bytes().startswith(b"\xef\xbb\xbfprompt_index,id,'=note,prompt,text,")
@@ -115,6 +115,8 @@ def test_csv_results_hold_no_formulas(run, tmp_path):
     [
         (["--keep-column", "gold"], "no column named 'gold'"),
         (["--prompt-column", "question"], "no column named 'question'"),
+        (["--ignore-column", "seed"], "no column named 'seed'"),
+        (["--input-format", "text", "--keep-column", "id"], "other columns, such as 'id'"),
         (["--input-format", "xml"], "--input-format must be"),
         (["--input-format", "jsonl"], "each line must be one JSON object"),
     ],
@@ -124,60 +126,75 @@ def test_flags_that_do_not_fit_the_input_are_refused(run, flags, message):
     assert (status, message in err) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "noted"),
-    [
-        ("in.csv", 'prompt,body\n1+1=,"{{name}}, hello"\n', True),
-        ("in.csv", "prompt,body,Body\n1+1=,a,b\n", False),
-        ("in.jsonl", lines({"prompt": "1+1=", "body": {"to": "a", "html": "b"}}), True),
-    ],
-)
-def test_a_body_that_names_no_setting_is_data(tmp_path, capsys, name, data, noted):
-    (tmp_path / name).write_text(data)
-    assert [(row.prompt, row.settings) for row in read_prompts(tmp_path / name)] == [("1+1=", {})]
-    assert ("body names no setting" in capsys.readouterr().err) == noted
+def test_csv_results_keep_numbers_and_spaces(run, tmp_path):
+    target, texts = tmp_path / "out.csv", ["-5", " -3.5", "+1", "-1,000.25", "-.5e-3", "-7%\n", " a ", "a\r\nb", "007"]
+    rows = [{"prompt": "1", "kept": text} for text in texts]
+    run("generate", "-i", "-", "-o", target, "--keep-column", "kept", "--max-tokens", 1, stdin=lines(*rows))
+    with target.open(encoding="utf-8-sig", newline="") as file:
+        assert [row["kept"] for row in csv.DictReader(file)] == texts
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "reason"),
-    [
-        ("in.csv", "prompt,sampling_params\n1+1=,greedy\n", "sampling_params is not JSON"),
-        ("in.csv", "prompt,sampling_params\n1+1=,{'n': 2}\n", "sampling_params is not JSON"),
-        ("in.csv", "prompt,sampling_params\n1+1=,0.7\n", "sampling_params is not a JSON object"),
-        ("in.csv", "prompt,sampling_params,sampling_params\n1+1=,{},\n", "sampling_params names more than one"),
-        ("in.csv", "prompt,prompt_token_ids\n1+1=,[49 43]\n", "prompt_token_ids is not JSON"),
-        ("in.csv", "prompt,prompt_token_ids\n1+1=,4\n", "prompt_token_ids is not a list of token ids"),
-        ("in.csv", "prompt,prompt_token_ids\n1+1=,[]\n", "prompt_token_ids is not a list of token ids"),
-        ("in.csv", "messages,prompt,Messages\n3,1+1=,4\n", "messages names more than one"),
-        ("in.jsonl", lines({"prompt": "1+1=", "sampling_params": "T=0"}), "sampling_params is not JSON"),
-        ("in.jsonl", lines({"prompt": "1+1=", "sampling_params": [1]}), "sampling_params is not a JSON object"),
-        ("in.jsonl", lines({"prompt": "1+1=", "body": {"n": 2, "html": ""}}), "body has 'html', which is no setting"),
-        ("in.jsonl", lines({"prompt": "1+1=", "body": "{'max_tokens': 1}"}), "body is not JSON"),
-    ],
-)
-def test_other_data_under_our_names_is_passed_over_beside_a_prompt(tmp_path, capsys, name, data, reason):
-    (tmp_path / name).write_text(data)
-    assert [(row.prompt, row.settings) for row in read_prompts(tmp_path / name)] == [("1+1=", {})]
-    assert reason in capsys.readouterr().err
+def test_bare_fields_and_columns_give_what_sampling_params_gives(batch):
+    settings = {"max_tokens": 5, "exit_threshold": 1.0, "ignore_eos": True, "stop": "-3", "exit_rule": "gate"}
+    (wanted,), _ = batch(lines({"prompt": "96+149-30=", "sampling_params": settings}))
+    assert (wanted["text"], set(wanted["exit_depths"])) == ("245", {4})
+    assert batch(lines({"prompt": "96+149-30=", **settings}))[0] == [wanted]
+    table = "prompt;Max new tokens;exit-threshold;ignore_eos;stop;exit_rule;seed\n96+149-30=;5.0;1;TRUE;-3;gate;\n"
+    assert batch(table)[0] == [wanted]
 
 
-def test_one_note_counts_the_rows_and_the_column_can_be_kept(batch):
-    data = 'prompt,sampling_params\n12+34=,a\n12+34=,"{""max_tokens"": 1}"\n12+34=,b\n'
-    results, err = batch(data, "--keep-column", "sampling_params")
-    assert [(line["text"], line["sampling_params"][0]) for line in results] == [("46", "a"), ("4", "{"), ("46", "b")]
-    assert "line 2: sampling_params is not JSON, so it is not used. It is also passed over in 1 other row." in err
+def test_a_row_takes_constraints_and_vllms_neutral_fields(batch):
+    rows = {"prompt": "12+34=", "regex": "9"}, {"prompt": "12+34=", "sampling_params": {"use_beam_search": False}}
+    assert [line["text"] for line in batch(lines(*rows))[0]] == ["9", "46"]
 
 
-def test_a_chat_takes_a_tables_text_and_not_its_ids(batch):
-    (result,), err = batch("prompt,prompt_token_ids\n12+34,[49]\n", "--chat")
-    assert result["text"] == "46" and "prompt_token_ids cannot go through a chat template" in err
+def test_an_ignored_column_is_data(batch):
+    data = "prompt,n,model,sampling_params,body\n12+34=,3,Beetle,greedy,Dear reader\n"
+    flags = [f"--ignore-column={name}" for name in ("N", "model", "sampling_params")]
+    (result,), err = batch(data, *flags, "--keep-column", "*")
+    assert [result[name] for name in ("text", "n", "model", "body")] == ["46", "3", "Beetle", "Dear reader"]
+    assert "read as settings" not in err
+
+
+def test_a_rows_system_message_and_chat_options_reach_the_template(tmp_path):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    path = tmp_path / "in.jsonl"
+    path.write_text(lines({"prompt": "12+34", "system": "row"}, {"messages": QUESTION, "system": "", "tools": tools}))
+    tasks, _ = Job(read_prompts(path), SamplingParams(), chat=False, system="flag")._tasks(None)
+    assert [task.prompt for task in tasks] == [
+        {"messages": [{"role": "system", "content": "row"}, *QUESTION]},
+        {"messages": [{"role": "system", "content": "flag"}, *QUESTION], "tools": tools},
+    ]
+
+
+def test_a_request_for_another_model_needs_that_name_served(run, batch):
+    pytest.importorskip("fastapi")
+    data = lines({"custom_id": "a", "body": {"model": "org/other", "prompt": "12+34="}})
+    status, out, err = run("generate", "-i", "-", "-o", "-", stdin=data)
+    assert (status, out, "asks for the model 'org/other', and 'demo' is running" in err) == (1, "", True)
+    (result,), _ = batch(data, "--served-model-name", "org/other", "--prompt-logprobs", 0)
+    (choice,) = result["response"]["body"]["choices"]
+    assert (choice["text"], len(choice["prompt_logprobs"])) == ("46", 6)
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"prompt": "1", "body": {"temprature": 1, "n": 2}}, "body has the unknown setting 'temprature'"),
-        ({"prompt": "1", "body": {"max_new_tokens": 1}}, "body has the unknown setting"),
+        (
+            {"prompt": "1", "body": {"to": "a"}},
+            "body has the unknown setting 'to'. If it is data, give --ignore-column",
+        ),
+        ({"prompt": "1", "sampling_params": [1]}, "sampling_params must be a JSON object"),
+        ({"prompt": "1", "sampling_params": {"model": "other"}}, "the row asks for the model 'other'"),
+        ({"prompt": "1", "model": "other"}, "the row asks for the model 'other'"),
+        ({"prompt": "1", "temperature": "warm"}, "temperature must be a number"),
+        ({"prompt": "1", "n": 1, "sampling_params": {"n": 2}}, "n is set twice"),
+        ({"prompt": "1", "response_format": {}}, "the row has the unknown setting 'response_format'"),
+        ({"prompt": "1", "tools": [{}]}, "tools needs messages"),
+        ({"prompt_token_ids": [1], "system": "a"}, "system needs a prompt as text"),
+        ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, "the row has two system messages"),
+        ({"body": {"prompt": "1"}, "seed": 1}, "a request in OpenAI's format takes its settings in body, not in seed"),
         ({"prompt": "1", "sampling_params": {"n": 1, "html": ""}}, "sampling_params has the unknown setting"),
         ({"prompt": "1", "prompt_token_ids": "1 2"}, "prompt_token_ids must be JSON"),
         ({"messages": QUESTION, "body": "{'max_tokens': 1}"}, "body must be JSON"),
@@ -196,10 +213,3 @@ def test_faulty_settings_and_roles_are_refused(run, row, message):
 def test_a_json_array_gives_the_results_of_json_lines(batch):
     rows = [{"id": 7, "messages": QUESTION}, {"prompt": "12+34=", "sampling_params": {"max_tokens": 1}}]
     assert batch(json.dumps([*rows, "1+1="], indent=2))[0] == batch(lines(*rows, {"prompt": "1+1="}))[0]
-
-
-@pytest.mark.parametrize("name", ["in.txt", "in"])
-@pytest.mark.parametrize("words", [["Messages", "Inbox"], ["Translate these", "messages", "please"]])
-def test_the_word_messages_in_text_lines_is_no_header(tmp_path, name, words):
-    (tmp_path / name).write_text(lines(*words))
-    assert [row.prompt for row in read_prompts(tmp_path / name)] == words

@@ -39,12 +39,34 @@ def pipe(tmp_path):
     return tmp_path / "pipe"
 
 
-def test_a_read_only_folder_takes_results_only_in_a_file_that_exists(run, tmp_path, make_read_only):
+def test_every_earlier_file_is_set_aside_and_a_private_one_stays_private(run, tmp_path):
+    target, link = tmp_path / "out.jsonl", tmp_path / "link.jsonl"
+    target.touch(0o600)
+    target.write_text("mine")
+    link.symlink_to(target)
+    assert f"set aside as {tmp_path / 'out.previous.jsonl'}" in run("generate", "12+34=", "-o", target).err
+    run("generate", "1+1=", "-o", link)
+    assert (tmp_path / "out.previous.jsonl").read_text() == "mine"
+    assert [json.loads(path.read_text())["text"] for path in (tmp_path / "out.previous-2.jsonl", link)] == ["46", "2"]
+    assert link.is_symlink() and {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_an_open_descriptor_is_appended_to(run, tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    with log.open("a") as file:
+        assert run("generate", "12+34=", "-o", f"/dev/fd/{file.fileno()}").status == 0
+    earlier, result = log.read_text().splitlines()
+    assert (earlier, json.loads(result)["text"], list(tmp_path.iterdir())) == ("earlier", "46", [log])
+
+
+def test_a_read_only_folder_takes_results_only_in_an_empty_file(run, tmp_path, make_read_only):
     new, old = tmp_path / "new.jsonl", tmp_path / "old.jsonl"
     old.write_text("earlier")
     make_read_only()
     assert run("generate", "-m", "./absent", "-o", new) == (1, "", f"error: cannot write {new}: Permission denied\n")
-    assert run("generate", "12+34=", "-o", old, "--resume").status == 1 and old.read_text() == "earlier"
+    for flags in ([], ["--resume"]):
+        assert run("generate", "12+34=", "-o", old, *flags).status == 1 and old.read_text() == "earlier"
+    old.write_text("")
     status, _, err = run("generate", "12+34=", "-o", old)
     assert (status, "cannot be resumed" in err, json.loads(old.read_text())["text"]) == (0, True, "46")
     assert list(tmp_path.iterdir()) == [old]

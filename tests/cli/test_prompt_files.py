@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import re
 import sys
 from pathlib import Path
@@ -9,22 +10,23 @@ from pathlib import Path
 import pytest
 
 from loopserve.cli.prompt_files import PromptEntry, read_prompts
+from loopserve.cli.prompt_rows import Columns
 from loopserve.cli.terminal import InputError
 
 PROMPTS = ["12+34=", "Café, déjà vu; 5 €", 'two\nlines with "quotes"']
 
 
-def table(delimiter: str = ",", header: str = "prompt", **options) -> str:
+def table(delimiter: str = ",", header: str = "prompt", end: str = "\n", **options) -> str:
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", **options)
     writer.writerows([["id", header, "note"], *([at, prompt, "x"] for at, prompt in enumerate(PROMPTS))])
-    return text.getvalue()
+    return text.getvalue().replace("x\n", f"x{end}").replace("note\n", f"note{end}")
 
 
-def read(folder: Path, name: str, data: str | bytes) -> list[PromptEntry]:
+def read(folder: Path, name: str, data: str | bytes, **options) -> list[PromptEntry]:
     path = folder / name
     path.write_bytes(data.encode() if isinstance(data, str) else data)
-    return read_prompts(path)
+    return read_prompts(path, **options)
 
 
 TABLES = {
@@ -37,9 +39,8 @@ TABLES = {
     "utf-16": table("\t").encode("utf-16"),
     "utf-16 without a mark": table().encode("utf-16-be"),
     "utf-32": table().encode("utf-32"),
-    "cp1252": table(";").encode("cp1252"),
-    "crlf": table().replace("\n", "\r\n"),
-    "cr": table().replace("\n", "\r"),
+    "crlf": table(end="\r\n"),
+    "cr": table(end="\r"),
     "sep line": "sep=:\n" + table(":"),
     "title rows": 'The "best prompt list,,\n,,\n' + table(),
     "blank rows": table().replace("x\n", "x\n\n , ,\n"),
@@ -55,10 +56,16 @@ def test_every_form_of_a_table_gives_the_same_prompts(tmp_path, form):
 @pytest.mark.parametrize(
     ("name", "data", "prompts"),
     [
-        ("in.txt", "a, b \r\n\r\n  \nc\u2028d", ["a, b", "c\u2028d"]),
+        ("in.txt", "a, b \r\n\r\n  \nc\u2028d", ["a, b ", "c\u2028d"]),
+        ("in.txt", "    return 1\n\tx\t\n".encode("utf-16"), ["    return 1", "\tx\t"]),
+        ("in.txt", 'prompt\n{"prompt": "a"}\n', ["prompt", '{"prompt": "a"}']),
+        ("in.csv", 'id,prompt\r\n1, a \r\n2," b\r\nc\rd\n"\r\n', [" a ", " b\r\nc\rd\n"]),
+        ("in.csv", "prompt\n  a\t\n", ["  a\t"]),
+        ("in.csv", "id,messages,prompt\n1,,a\n2,,prompt\n", ["a", "prompt"]),
+        ("in.csv", "Sent by,me\nDate,today\n\nid,prompt\n1,a\n", ["a"]),
         ("in.txt", "Be quick, prompt, and polite\nb\n", ["Be quick, prompt, and polite", "b"]),
         ("in.txt", '{braces} stay\n"so" do quotes', ["{braces} stay", '"so" do quotes']),
-        ("in.txt", "My sheet\n\nid\tPrompt\n1\ta, b\n".encode("utf-16"), ["a, b"]),
+        ("in.tsv", "My sheet\n\nid\tPrompt\n1\ta, b\n".encode("utf-16"), ["a, b"]),
         ("in", "id,prompt\n1,a\n", ["a"]),
         ("in.json", '\ufeff[\r\n {\r\n  "prompt": "a"\r\n },\r\n " b"\r\n]\r\n', ["a", " b"]),
         ("in", '[\n "a",\n {"prompt_token_ids": [1]}\n]', ["a", {"prompt_token_ids": [1]}]),
@@ -83,9 +90,16 @@ def test_origins_count_the_lines_of_the_file(tmp_path):
     assert [entry.origin for entry in entries] == [f"{tmp_path / 'in.csv'}, line {line}" for line in (4, 7)]
 
 
-def test_a_guessed_encoding_is_announced(tmp_path, capsys):
-    read(tmp_path, "in.txt", "café".encode("cp1252"))
-    assert "read as Windows-1252" in capsys.readouterr().err
+@pytest.mark.parametrize(("text", "encoding"), [("mąka i masło", "cp1250"), ("coûte", "mac_roman"), ("é", "utf-8")])
+def test_a_stated_encoding_is_used(tmp_path, text, encoding):
+    data = f"prompt\n{text}\n".encode(encoding.replace("utf-8", "utf-8-sig"))
+    assert [entry.text for entry in read(tmp_path, "in.csv", data, encoding=encoding)] == [text]
+
+
+@pytest.mark.parametrize("encoding", ["polish", "hex", "undefined", ""])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    with pytest.raises(InputError, match="--encoding must name a text encoding"):
+        read(tmp_path, "in.txt", "ab", encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +129,14 @@ def test_a_guessed_encoding_is_announced(tmp_path, capsys):
         ("in.xlsx", b"PK\x03\x04\x14\x00", "Save it as CSV"),
         ("in.txt", b"first line\nsecond\x00\n", "line 2: a NUL"),
         ("in.txt", "é\n".encode() + b"\xe9\n", "line 2: not valid UTF-8"),
+        ("in.csv", "prompt\nmąka\n".encode("cp1250"), "line 2: not valid UTF-8. Save the file as UTF-8 text, or name"),
+        ("in.txt", "a\nb\n".encode("utf-8-sig") + b"\xe9", "line 3: not valid UTF-8."),
+        ("in.txt", "a\nb\n".encode("utf-16") + b"c", "line 3: not valid UTF-16."),
+        ("in.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: more than one field is named 'prompt'"),
+        ("in.csv", "id,word\n1,quick\n2,prompt\n3,polite\n", "line 3 names the prompt's column, but full rows"),
+        ("in", "Be quick, prompt, and polite\nEat, pray, love\n", "Give --input-format text or csv"),
+        ("in.txt", "id\tprompt\n1\ta\n".encode("utf-16"), "Give --input-format text or csv"),
+        ("in.txt", '{"prompt": "a"}\n', "Give --input-format text or jsonl"),
         ("in.txt", "Привет".encode("cp1251"), "Save the file as UTF-8"),
         ("in.txt", "アイス".encode("shift_jis"), "Save the file as UTF-8"),
     ],
@@ -141,21 +163,20 @@ def outcome(path: str | Path) -> list | str:
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        *(("in.csv", data) for data in TABLES.values()),
+        *(("in.csv", data) for form, data in TABLES.items() if form != "title rows"),
         ("in.csv", "row id,prompt,expected answer\n1,a,b\n"),
         ("in.csv", "id, prompt\n1, a\n"),
-        ("in.csv", "My sums\n\nprompt\n1+1=\n"),
-        ("in.csv", "id,question\n1,a\n2,b\n"),
         ("in.jsonl", '{"messages": [{"role": "user", "content": "a"}]}'),
         ("in.jsonl", '{"custom_id": "a", "body": {"prompt": "a"}}'),
         ("in.jsonl", '{"question": "a"}\n'),
-        ("in.jsonl", 'oops\n{"prompt": "a"}\n'),
         ("in.jsonl", '```json\n{"prompt": "a"}\n```\n'),
         ("in.json", '[\n  {\n    "prompt": "a"\n  }\n]'),
         ("in.json", '{\n  "prompt": "a"\n}'),
         ("in.json", '["a", "b"]'),
         ("in.txt", "Hello, world\nGoodbye, moon\n"),
-        ("in.txt", "Be quick, prompt, and polite\nb\n"),
+        ("in.txt", "1+1=\n2+2=\n\nprompt\n3+3=\n"),
+        ("in.txt", 'Repeat this:\n{"prompt": "a"}\nid\tprompt\n'),
+        ("in.txt", "id,question\n1,a\n"),
         ("in.txt", "[INST] a\n{braces} stay\n"),
         ("in.txt", "1,000+1=\n2,000+2=\n"),
     ],
@@ -186,28 +207,16 @@ def test_what_a_prompt_says_does_not_change_its_encoding(tmp_path, text):
         assert read(tmp_path, "in.txt", text.encode(encoding))[0].text == text
 
 
-def test_a_late_accent_is_read_as_windows_1252(tmp_path):
-    assert read(tmp_path, "in.txt", ("1+1=\n" * 60_000 + "café").encode("cp1252"))[-1].text == "café"
+@pytest.mark.parametrize("options", [{"form": "csv"}, {"columns": Columns("prompt")}])
+def test_a_flag_makes_a_pipe_with_a_title_a_table(tmp_path, capsys, options):
+    assert [entry.text for entry in read(tmp_path, "in", "Words\n\nprompt\npolite\n", **options)] == ["polite"]
+    assert "the header is line 3, under a title of 1 line" in capsys.readouterr().err
 
 
-def test_a_guessed_header_is_announced(tmp_path, capsys):
-    assert [entry.text for entry in read(tmp_path, "words", "Words\n\nprompt\npolite\n")] == ["polite"]
-    assert "Line 3 is read as a table's header" in capsys.readouterr().err
-    assert len(read(tmp_path, "words.txt", "Words\n\nprompt\npolite\n")) == 3
-
-
-@pytest.mark.parametrize(
-    ("data", "noted"),
-    [
-        ("red,green\nblue,yellow\n", True),
-        ("cat|chat\ndog|chien\n", True),
-        ("Good morning\tBonjour\nThanks\tMerci\n", True),
-        ("quick\nprompt\npolite\n", True),
-        ("Be quick, prompt, and polite\nEat, pray, love\n", True),
-        ("Messages\n[INST] a\n[1] is a citation\n", False),
-        ('["b", "a"] sorted is\n{"a": 1} in YAML is\n', False),
-    ],
-)
-def test_plain_lines_that_resemble_another_format_are_all_prompts(tmp_path, capsys, data, noted):
-    assert [entry.prompt for entry in read(tmp_path, "in", data)] == data.splitlines()
-    assert ("Each line is read as a prompt" in capsys.readouterr().err) == noted
+def test_any_text_comes_back_from_a_table_as_it_was_written(tmp_path):
+    rng = random.Random(0)
+    for delimiter in ",;\t|":
+        prompts = ["".join(rng.sample([*' \t\r\n",;|é', "\r\n", "prompt", "a"], 11)) for _ in range(200)]
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
+        assert [entry.text for entry in read(tmp_path, "in.csv", text.getvalue())] == prompts

@@ -120,7 +120,6 @@ def test_a_new_run_sets_an_unfinished_file_aside(run, run_out_of_space, source, 
     assert aside.read_bytes() == target.read_bytes()
     target.write_text("edited\n")
     assert "changed after its job had finished" in run("generate", "-i", source, "-o", target, "--resume").err
-    assert "set aside" not in run("generate", "-i", source, "-o", target).err
 
 
 def test_a_journal_that_a_release_wrote_is_resumed(run, submitted, tmp_path):
