@@ -34,7 +34,7 @@ class Body(BaseModel):
             return given
         declared, kept = cls.model_fields, {}
         for name, value in given.items():
-            if value is None or name in cls.ignored:
+            if value is None or (name in cls.ignored and name not in declared):
                 continue
             if name in declared:
                 kept[name] = value

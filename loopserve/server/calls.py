@@ -3,7 +3,6 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
 from typing import ClassVar, NamedTuple
 
 from loopserve.engine.logprobs import read_once
@@ -12,7 +11,7 @@ from loopserve.engine.protocol import Prompt
 from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.server.logprobs import LogprobFormatter
+from loopserve.server.logprobs import LogprobFormatter, by_token_id
 from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.schemas import GenerationBody, one_or_many
 from loopserve.text import Tokenizer
@@ -48,15 +47,17 @@ class Call(ABC):
     prompt_field: ClassVar[str]
     objects: ClassVar[tuple[str, str]]
     """The `object` of a whole answer and of a chunk."""
+    streams_prompt_logprobs: ClassVar[bool] = False
 
     prompts: list[Prompt]
     params: SamplingParams
     echoes = has_tools = False
-    _has_openings = False
+    _repeats_prompt = True
+    """Whether a choice's first part has the prompt's token ids and scores, if the client has asked for them."""
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer | None) -> None:
-        if body.stream and body.prompt_logprobs is not None:
-            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+        if body.stream and body.prompt_logprobs is not None and not self.streams_prompt_logprobs:
+            raise ApiError(400, "prompt_logprobs cannot be streamed on this route", "prompt_logprobs")
         self.body, self.tokenizer = body, tokenizer
         self.formatter = LogprobFormatter(tokenizer, body.return_tokens_as_token_ids)
         self.head: Json = {
@@ -65,7 +66,10 @@ class Call(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self.beside_choices: Json = {}
+        """What the answer says of its prompt. `choices` sets it, and a stream sends it in its first chunk."""
         self.shows_output = True
+        self._scored: tuple[str, list[Json | None]] | None = None  # the latest prompt's id and scores, for its choices
         self._read: dict[int, Cursor | None] = {}  # by choice; None once its end has been read
         self._prompts_counted: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
@@ -78,7 +82,7 @@ class Call(ABC):
         if len(completions) != len(prompts):
             counts = f"{len(completions)} for {len(prompts)}"
             raise ApiError(400, f"completion needs one entry for each prompt, and has {counts}", "completion")
-        return [prompt | {"completion": own} for prompt, own in zip(prompts, completions, strict=True)]
+        return [prompt | {"completion": completion} for prompt, completion in zip(prompts, completions, strict=True)]
 
     def resolve(self, prompt: Prompt) -> Prompt:
         """One of `prompts`, as the engine is to get it. This may be slow."""
@@ -126,11 +130,14 @@ class Call(ABC):
         yield encode(self.head)[:-1] + b',"choices":['
         for number, choice in enumerate(self.choices(dict(sorted(outputs.items())))):
             yield (b"," if number else b"") + encode(choice)
-        yield b'],"usage":%b}' % encode(self.usage())
+        yield b"]," + encode({"usage": self.usage(), **self.beside_choices})[1:]
 
     def events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:
         for choice in self.choices(unread):
             chunk = {**self.head, "choices": [choice]}
+            if self.beside_choices:
+                chunk |= {name: value for name, value in self.beside_choices.items() if value is not None}
+                self.beside_choices = {}
             if self.body.stream_options.continuous_usage_stats:
                 chunk["usage"] = self.usage()
             yield event(chunk)
@@ -153,6 +160,7 @@ class Call(ABC):
                 self._prompts_counted.add(number)
                 self._prompt_tokens += len(output.prompt_token_ids)
                 self._cached_tokens += output.num_cached_tokens
+                self.beside_choices = self._about_prompt(output)
                 yield from self._openings(output)
             for index, sample in enumerate(output.outputs, number * self.params.n):
                 since = self._read.get(index, _START)
@@ -195,9 +203,9 @@ class Call(ABC):
             choice["loop_outputs"] = self.formatter.loops(data, tokens)
         if self.body.return_token_ids:
             choice["token_ids"] = data.token_ids[tokens]
-            if since is _START and not self._has_openings:
+            if since is _START and self._repeats_prompt:
                 choice["prompt_token_ids"] = output.prompt_token_ids
-        if self.body.prompt_logprobs is not None and since is _START:
+        if self.body.prompt_logprobs is not None and since is _START and self._repeats_prompt:
             choice["prompt_logprobs"] = self._prompt_logprobs(output)
         text = "".join(data.pieces[since.pieces : until.pieces])
         if reason:
@@ -213,11 +221,19 @@ class Call(ABC):
         return self.formatter.entries(sample.data.token_ids[tokens], scores, self.params.logprobs or 0)
 
     def _prompt_logprobs(self, output: RequestOutput) -> list[Json | None]:
-        """In vLLM's format."""
-        return [
-            None if scores is None else {str(token): asdict(own) for token, own in scores.items()}
-            for scores in output.prompt_logprobs or ()
-        ]
+        if self._scored is None or self._scored[0] != output.request_id:
+            self._scored = output.request_id, [by_token_id(scores) for scores in output.prompt_logprobs or ()]
+        return self._scored[1]
+
+    def _prompt_tokens_and_scores(self, output: RequestOutput) -> Json:
+        return {
+            "prompt_token_ids": output.prompt_token_ids if self.body.return_token_ids else None,
+            "prompt_logprobs": None if self.body.prompt_logprobs is None else self._prompt_logprobs(output),
+        }
+
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        """The fields that stand beside the choices, on a route that takes one prompt."""
+        return {}
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
         """The chunks that come before a prompt's first tokens."""

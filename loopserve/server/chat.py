@@ -6,7 +6,14 @@ from typing import Any
 from loopserve.outputs import CompletionOutput, ReplyDelta, ReplyParser, RequestOutput, ToolCallDelta
 from loopserve.server.calls import Call
 from loopserve.server.responses import ApiError, Json
-from loopserve.server.schemas import ChatBody, ConversationBody, check_characters, count_characters
+from loopserve.server.schemas import (
+    ChatBody,
+    ConversationBody,
+    Effort,
+    check_characters,
+    count_characters,
+    template_variables,
+)
 from loopserve.text import Tokenizer
 from loopserve.text.reasoning import ReasoningSplitter
 
@@ -19,16 +26,19 @@ class ConversationCall(Call):
         self._readers: dict[int, ReplyParser | ReasoningSplitter] = {}
 
     def _set_prompt(
-        self, body: ConversationBody, messages: object, tools: object, choice: object, effort: str | None, **more: Any
+        self,
+        body: ConversationBody,
+        messages: object,
+        tools: object,
+        choice: object,
+        effort: Effort | None,
+        **more: Any,
     ) -> None:
         """The messages, the tools and the choice among them have the form of a chat completion's."""
         check_characters(self.prompt_field, count_characters([messages, body.chat_template_kwargs]))
-        variables = body.chat_template_kwargs or {}
-        if effort is not None:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
         prompt = {
             "messages": messages,
-            "chat_template_kwargs": variables,
+            "chat_template_kwargs": template_variables(body.chat_template_kwargs, effort),
             "allow_control_tokens": body.allow_control_tokens,
             "cache_salt": body.cache_salt,
             **more,
@@ -56,6 +66,7 @@ class ChatCall(ConversationCall):
     id_prefix = "chatcmpl-"
     prompt_field = "messages"
     objects = ("chat.completion", "chat.completion.chunk")
+    streams_prompt_logprobs = True
 
     def __init__(self, body: ChatBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
@@ -73,11 +84,14 @@ class ChatCall(ConversationCall):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._has_openings = body.stream
+        self._repeats_prompt, self._returns_text = not body.stream, body.return_prompt_text
+
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        return self._prompt_tokens_and_scores(output) | {"prompt_text": output.prompt if self._returns_text else None}
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
         """OpenAI's SDK needs the choices to open in order, and counts an opening's log-probabilities twice."""
-        for index in range(self.params.n if self._has_openings else 0):
+        for index in range(self.params.n if self.body.stream else 0):
             choice: Json = {
                 "index": index,
                 "delta": {"role": "assistant", "content": ""},
@@ -107,7 +121,7 @@ class ChatCall(ConversationCall):
         message |= {name: choice[name] for name in ("exit_depths", "token_ids") if name in choice}
         if "loop_outputs" in choice:  # it joins only lists of plain values, or of objects that have an index
             loops = enumerate(self.formatter.loops(sample.data, tokens), tokens.start)
-            message["loop_outputs"] = ({"index": at, "loops": own} for at, own in loops)
+            message["loop_outputs"] = ({"index": at, "loops": entries} for at, entries in loops)
         choice["delta" if is_streamed else "message"] = message
         if sample.data.logprobs is not None:
             choice["logprobs"] = self._logprob_entries(sample, tokens)

@@ -118,4 +118,4 @@ def _with_depths(prompts: list[Json], given: object) -> list[Json]:
     if len(batch) != len(prompts):
         message = f"prompt_exit_depths needs one list for each prompt, and has {len(batch)} for {len(prompts)}"
         raise ApiError(400, message, "prompt_exit_depths")
-    return [prompt | {"prompt_exit_depths": own} for prompt, own in zip(prompts, batch, strict=True)]
+    return [prompt | {"prompt_exit_depths": depths} for prompt, depths in zip(prompts, batch, strict=True)]

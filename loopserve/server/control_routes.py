@@ -71,7 +71,10 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     async def pause(
         mode: PauseMode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False
     ) -> Json:
-        mode = "wait" if wait_for_inflight_requests and mode == "abort" else mode
+        if wait_for_inflight_requests:
+            if mode == "keep":
+                raise ApiError(400, "wait_for_inflight_requests means mode=wait, and so excludes mode=keep", "mode")
+            mode = "wait"
         await llm.pause_generation(mode=mode, clear_cache=clear_cache)
         return {"status": "paused"}
 

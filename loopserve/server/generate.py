@@ -1,6 +1,5 @@
 """Answers vLLM's /inference/v1/generate, which takes token ids and gives token ids."""
 
-from collections.abc import Iterator, Mapping
 from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
@@ -9,15 +8,20 @@ from loopserve.outputs import CompletionOutput, RequestOutput
 from loopserve.params import MAX_LOGPROBS
 from loopserve.server.bodies import Body
 from loopserve.server.calls import Call
-from loopserve.server.logprobs import LogprobFormatter
+from loopserve.server.logprobs import IdFormatter
 from loopserve.server.responses import Json
-from loopserve.server.schemas import GenerationBody, SamplingBody, StreamOptions
+from loopserve.server.schemas import ABOUT_MEDIA, GenerationBody, Label, SamplingBody, StreamOptions
 from loopserve.text import Tokenizer
 
 
 class _Sampling(SamplingBody):
-    ignored = frozenset({"detokenize", "output_kind", "skip_clone", "spaces_between_special_tokens"})
-    neutral: ClassVar = {name: GenerationBody.neutral[name] for name in ("bad_words", "loop_hidden_states")}
+    ignored = frozenset({"detokenize", "flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"})
+    neutral: ClassVar = {
+        **GenerationBody.neutral,
+        **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start"), (0,)),
+        "extra_args": ({},),
+        "skip_reading_prefix_cache": (False,),
+    }
     hints: ClassVar = GenerationBody.hints
 
     max_tokens: int | None = None
@@ -27,16 +31,24 @@ class _Sampling(SamplingBody):
 class _Sent(Body):
     """The body as it is sent."""
 
-    neutral: ClassVar = {"priority": GenerationBody.neutral["priority"]}
+    ignored = ABOUT_MEDIA | {"token_offsets"}  # of the text that the ids came from
+    neutral: ClassVar = {
+        **{name: GenerationBody.neutral[name] for name in ("priority", "kv_transfer_params", "ec_transfer_params")},
+        "output_mode": ("tokens",),
+        "return_prompt_features": (False,),
+        "content_parts": ([],),
+        "reasoning_parser_kwargs": ({}, {"chat_template_kwargs": {}}),
+    }
 
     token_ids: list[int] = Field(fail_fast=True)
     prompt_exit_depths: SkipValidation[list[int] | None] = None
     sampling_params: _Sampling = _Sampling.model_validate({})
     model: str | None = None
-    request_id: SkipValidation[str | None] = None
+    request_id: Label | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
+    cache_salt: Label | None = None
+    return_token_ids: bool = False
 
 
 class GenerateBody(GenerationBody):
@@ -58,35 +70,24 @@ class GenerateBody(GenerationBody):
         return _Sent.openapi()
 
 
-class _IdFormatter(LogprobFormatter):
-    def _entry(self, token: int, logprob: float) -> Json:
-        """vLLM gives `token_id`, and some of its clients read `token`."""
-        return {"token_id": token, "token": self._name(token), "logprob": logprob}
-
-
 class GenerateCall(Call):
     id_field, id_prefix = "request_id", ""
     prompt_field = "token_ids"
     objects = ("generate", "generate.chunk")
+    _repeats_prompt = False
 
     def __init__(self, body: GenerateBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
         prompt = {"prompt_token_ids": body.token_ids, "prompt_exit_depths": body.prompt_exit_depths}
         self.prompts = [prompt | {"cache_salt": body.cache_salt}]
         self.params = body.sampling()
-        self.formatter = _IdFormatter(tokenizer, as_ids=True)
+        self.formatter = IdFormatter(tokenizer, as_ids=True)
+        self.head["output_mode"] = "tokens"
 
-    def answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
-        if self.params.prompt_logprobs is not None:
-            self.head["prompt_logprobs"] = super()._prompt_logprobs(outputs[0])
-        yield from super().answer(outputs)
-
-    def _prompt_logprobs(self, output: RequestOutput) -> list[Json | None]:
-        """They come once, beside the choices."""
-        return []
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        return self._prompt_tokens_and_scores(output)
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        choice.pop("prompt_logprobs", None)
         choice["token_ids"] = sample.data.token_ids[tokens]
         if sample.data.logprobs is not None:
             choice["logprobs"] = self._logprob_entries(sample, tokens)

@@ -32,13 +32,13 @@ class LogprobFormatter:
 
     def columns(self, tokens: Sequence[int], scores: Iterable[Scores | None], offsets: list[int]) -> Json:
         """The form of /v1/completions. A prompt's first token has no scores."""
-        own, likeliest = [], []
+        drawn, likeliest = [], []
         for token, each in zip(tokens, scores, strict=True):
-            own.append(None if each is None else _logprob_of(token, each))
+            drawn.append(None if each is None else _logprob_of(token, each))
             likeliest.append(None if each is None else self._by_name(each))
         return {
             "tokens": [self._whole_name(token) for token in tokens],
-            "token_logprobs": own,
+            "token_logprobs": drawn,
             "top_logprobs": likeliest,
             "text_offset": offsets,
         }
@@ -47,8 +47,8 @@ class LogprobFormatter:
         """The form of /v1/chat/completions. The encoder draws the entries one by one, so they never all exist."""
         return {
             "content": (
-                self._entry(token, _logprob_of(token, each))
-                | {"top_logprobs": [self._entry(*pair) for pair in _best_first(each)[:count]]}
+                self._entry(token, each)
+                | {"top_logprobs": [self._entry(likely, each) for likely, _ in _best_first(each)[:count]]}
                 for token, each in zip(tokens, scores, strict=True)
             )
         }
@@ -85,9 +85,9 @@ class LogprobFormatter:
             return _spelt(self._tokenizer.token_bytes(token))
         return name
 
-    def _entry(self, token: int, logprob: float) -> Json:
+    def _entry(self, token: int, scores: Scores) -> Json:
         data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
-        return {"token": self._name(token), "logprob": logprob, "bytes": data}
+        return {"token": self._name(token), "logprob": _logprob_of(token, scores), "bytes": data}
 
     def _by_name(self, scores: Scores) -> dict[str, float]:
         """Of tokens with the same text, the likeliest has it as its key."""
@@ -98,6 +98,24 @@ class LogprobFormatter:
                 name = _spelt(self._tokenizer.token_bytes(token))
             named[f"token_id:{token}" if name in named else name] = logprob
         return named
+
+
+class IdFormatter(LogprobFormatter):
+    """For the route that deals in token ids. vLLM gives `token_id` there, and some of its clients read `token`."""
+
+    def _entry(self, token: int, scores: Scores) -> Json:
+        rank = scores[token].rank if token in scores else None
+        return {"token_id": token, "token": self._name(token), "logprob": _logprob_of(token, scores), "rank": rank}
+
+
+def by_token_id(scores: Scores | None) -> Json | None:
+    """An entry of vLLM's `prompt_logprobs`."""
+    if scores is None:
+        return None
+    return {
+        str(token): {"logprob": score.logprob, "rank": score.rank, "decoded_token": score.decoded_token}
+        for token, score in scores.items()
+    }
 
 
 def _spelt(data: bytes) -> str:

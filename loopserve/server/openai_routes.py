@@ -47,8 +47,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
     def parse(schema: type[GenerationBody], kind: type[Call], data: bytes) -> Call:
         body = schema.parse(data)
         service.check_model(body.model)
-        defaults = engine.info.sampling_defaults
-        body = body.model_copy(update={name: defaults[name] for name in defaults.keys() - body.model_fields_set})
+        body = body.with_defaults(engine.info.sampling_defaults)
         with naming_fields(vars(body), kind.prompt_field, body.constraint_field):
             return kind(body, service.model, engine.tokenizer)
 

@@ -87,9 +87,11 @@ class Reply(Response):
         service = self._service
         async with service.intake.receive(request) as received:
             call = self._call = await received.run(partial(self._parse, received.data))
-            if usable_id(call.body.request_id) and not usable_id(request.headers.get("x-request-id")):
-                request.scope[REQUEST_ID] = call.body.request_id
-            call.head[call.id_field] = f"{call.id_prefix}{request.scope[REQUEST_ID]}"
+            name = request.scope[REQUEST_ID]
+            if call.body.request_id and not usable_id(request.headers.get("x-request-id")):
+                name = call.body.request_id
+                request.scope[REQUEST_ID] = usable_id(name) or request.scope[REQUEST_ID]
+            call.head[call.id_field] = f"{call.id_prefix}{name}"
             samples = len(call.prompts) * call.params.n
             if samples > (limit := service.samples.limit):
                 raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")

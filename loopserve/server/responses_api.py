@@ -13,6 +13,12 @@ from loopserve.text.reasoning import CLOSE, ReasoningSplitter
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_REPEATED = (
+    *("instructions", "max_output_tokens", "max_tool_calls", "tools", "tool_choice", "parallel_tool_calls"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "top_logprobs"),
+    *("user", "safety_identifier", "prompt_cache_key"),
+)
+"""The fields of a request that its response has too."""
 
 
 class ResponsesCall(ConversationCall):
@@ -32,16 +38,14 @@ class ResponsesCall(ConversationCall):
             "status": "in_progress",
             "output": self._items,
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
-            **{name: getattr(body, name) for name in ("instructions", "max_output_tokens", "tools", "tool_choice")},
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": self.params.temperature,
-            "top_p": self.params.top_p,
-            "top_logprobs": body.top_logprobs,
+            **{name: getattr(body, name) for name in _REPEATED},
             "text": {"format": body.text.format or {"type": "text"}},
             "reasoning": {"effort": effort, "summary": None},
             "truncation": "disabled",
             "store": False,
-            "metadata": {},
+            "background": False,
+            "service_tier": "default",
+            "metadata": body.metadata or {},
         }
         self._open: Json | None = None  # the last item, until it is done
         self._pieces: list[str] = []  # its text or its arguments
@@ -134,8 +138,8 @@ class ResponsesCall(ConversationCall):
         self._emit_on_item(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **_scores(kind, logprobs))
 
     def _open_text(self, kind: str) -> None:
-        own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-        self._open_item(kind, own | {"content": []})
+        fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+        self._open_item(kind, fields | {"content": []})
         self._emit_on_item("content_part.added", content_index=0, part=_part(kind, "", []))
 
     def _add_to_call(self, call: ToolCallDelta) -> None:
@@ -189,8 +193,8 @@ class ResponsesCall(ConversationCall):
 
 
 def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
-    own = {"annotations": [], "logprobs": logprobs} if kind == "message" else {}
-    return {"type": _PARTS[kind], "text": text} | own
+    fields = {"annotations": [], "logprobs": logprobs} if kind == "message" else {}
+    return {"type": _PARTS[kind], "text": text} | fields
 
 
 def _scores(kind: str, logprobs: list[Json]) -> Json:

@@ -14,6 +14,17 @@ from loopserve.text.tools import SCHEMA_KEYS
 
 _STATELESS = "the server keeps no state, so send the whole conversation in input"
 _LOGPROBS = "message.output_text.logprobs"
+Includable = Literal[
+    "message.output_text.logprobs",
+    # The others are about built-in tools, images and hidden reasoning, and a response here has none of those.
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
 _NOT_HERE = ("completion", "prompt_logprobs", "loop_logprobs", "return_token_ids", "return_tokens_as_token_ids")
 
 
@@ -25,17 +36,25 @@ class TextOptions(Body):
 
 class ReasoningOptions(Body):
     ignored = frozenset({"summary", "generate_summary"})  # the reply has the reasoning itself
+    neutral: ClassVar = {"context": ("auto",), "mode": ("standard",), "experimental": ({},)}
 
     effort: Effort | None = None
 
 
 class ResponsesBody(ConversationBody):
+    ignored = ConversationBody.ignored | {"image"}  # how images are compressed
+    length_fields = ("max_output_tokens",)
     neutral: ClassVar = {
         **ConversationBody.neutral,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), (None,)),
         "background": (False,),
         "truncation": ("disabled",),
         "context_management": ([],),
+        "access_programs": ({}, {"cyber": "standard"}),
+        "background_options": ({}, {"completion_window": "soonest"}),
+        "storage_routing": ({}, {"routing_key": None}),
+        "enable_response_messages": (False,),
+        "previous_input_messages": ([],),
     }
     hints: ClassVar = {
         **ConversationBody.hints,
@@ -47,10 +66,14 @@ class ResponsesBody(ConversationBody):
     max_output_tokens: int | None = Field(None, ge=1)
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = Field(
-        default_factory=list, fail_fast=True
-    )
+    include: list[Includable] = Field(default_factory=list, fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    max_tool_calls: int | None = Field(None, ge=0)  # it counts only the calls of built-in tools
+    # These are only repeated in the response.
+    metadata: SkipValidation[dict[str, str] | None] = None
+    user: SkipValidation[str | None] = None
+    safety_identifier: SkipValidation[str | None] = None
+    prompt_cache_key: SkipValidation[str | None] = None
 
     def logprobs(self) -> int | None:
         """As in `SamplingParams`."""
@@ -133,6 +156,11 @@ def as_chat_tool(tool: object) -> object:
     """What is not a function is left for the engine to refuse."""
     if not isinstance(tool, dict) or tool.get("type") != "function" or "function" in tool:
         return tool
+    if tool.get("defer_loading") or "direct" not in str(tool.get("allowed_callers") or "direct"):
+        message = (
+            "tools: the model sees and calls each tool directly, so defer_loading and allowed_callers cannot apply"
+        )
+        raise ApiError(400, message, "tools", "unsupported_value")
     kept = {key: tool[key] for key in ("name", "description", *SCHEMA_KEYS) if tool.get(key) is not None}
     return {"type": "function", "function": kept}
 

@@ -7,7 +7,7 @@ list's length before its entries, and say more clearly than pydantic's what a un
 import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired, Self
 
 from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -15,7 +15,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
+from loopserve.server.settings import MAX_LABEL, MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
 from loopserve.text.tools import MAX_TOOLS
 
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
@@ -38,6 +38,10 @@ Messages = Annotated[list[SkipValidation[Message]], Field(min_length=1, max_leng
 Tools = Annotated[list[SkipValidation[dict[str, Any]]], Field(max_length=MAX_TOOLS)]
 ToolChoice = Annotated[Literal["none", "auto", "required"] | dict[str, Any], SkipValidation]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Label = Annotated[str, Field(max_length=MAX_LABEL)]
+
+ABOUT_MEDIA = frozenset({"media_io_kwargs", "mm_payload", "mm_processor_kwargs", "return_mm_kwargs"})
+"""vLLM's settings for images and sound, which a request here cannot have."""
 
 
 class StreamOptions(Body):
@@ -45,6 +49,11 @@ class StreamOptions(Body):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class PromptCacheOptions(Body):
+    ignored = frozenset({"mode", "ttl", "comparison_response_id"})
+    neutral: ClassVar = {"prewarm": (False,)}
 
 
 _HTTP_FORMS: dict[str, Any] = {
@@ -62,6 +71,7 @@ if TYPE_CHECKING:
 
     class SamplingBody(Body):
         n: int
+        min_tokens: int
         exit_trace: list[int] | None
         include_stop_str_in_output: bool
         prompt_logprobs: int | None
@@ -70,7 +80,7 @@ if TYPE_CHECKING:
 else:
     _fields = {item.name: (item.type, item.default) for item in fields(SamplingParams)} | _HTTP_FORMS
     SamplingBody = create_model(
-        "SamplingBody", __base__=Body, **{name: own for name, own in _fields.items() if name not in _LEFT_OUT}
+        "SamplingBody", __base__=Body, **{name: form for name, form in _fields.items() if name not in _LEFT_OUT}
     )
 
 
@@ -78,28 +88,57 @@ class GenerationBody(SamplingBody):
     """The fields that all routes take: those of `SamplingParams`, and the ones below."""
 
     ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "session_id"}
+        | {"prompt_cache_key", "prompt_cache_retention", "guided_decoding_backend", *ABOUT_MEDIA}
         | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
+        | {"return_token_offsets"}  # in vLLM, only for the routes that render a prompt
+        | {"truncation_side"}  # only for truncate_prompt_tokens, which is refused
+        | {"return_weight_versions"}  # a choice always has them
     )
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "bad_words": ([],),
-        "priority": (0,),
-        "loop_hidden_states": (False,),
+        **dict.fromkeys(("use_beam_search", "early_stopping", "loop_hidden_states"), (False,)),
+        **dict.fromkeys(("best_of", "length_penalty", "stream_interval"), (1,)),
+        **dict.fromkeys(("priority", "routed_experts_prompt_start"), (0,)),
+        **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
+        "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
+        "thinking_token_budget": (-1,),
+        "watermarking": (False, True),  # in vLLM, true applies the engine's watermark if it has one
     }
     hints: ClassVar = {"loop_hidden_states": ": hidden states are for Python only"}
+    length_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    """The route's names for `max_tokens`."""
 
     model: str | None = None
-    request_id: SkipValidation[str | None] = None
+    request_id: Label | None = None
     completion: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
+    cache_salt: Label | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: dict[str, Any] | None = None
+
+    @property
+    def stated_length(self) -> int | None:
+        """The `max_tokens` that the client has sent, under any of its names."""
+        return next((getattr(self, name) for name in self.length_fields if name in self.model_fields_set), None)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Fill in the checkpoint's settings where the client has sent none. They do not apply to scoring."""
+        if not defaults or self.completion is not None:
+            return self
+        filled = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        length = filled.pop("max_tokens", None)
+        if self.stated_length is None and length is not None:
+            filled[self.length_fields[0]] = length
+        body = self.model_copy()
+        vars(body).update(filled)  # unlike an assignment, this leaves `model_fields_set` as the client's
+        if "min_tokens" in filled:  # a default gives way to a shorter answer
+            limits = (getattr(body, name) for name in self.length_fields)
+            vars(body)["min_tokens"] = min([body.min_tokens, *(limit for limit in limits if limit is not None)])
+        return body
 
     @property
     def constraint_field(self) -> str:
@@ -115,7 +154,7 @@ class GenerationBody(SamplingBody):
         """`resolved` holds the settings that each route names or defaults in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
         given.update(logit_bias=_by_token_id(given["logit_bias"]), stop=None if given["stop"] == "" else given["stop"])
-        constraint, *others = [own for own in self.constraints() if own is not None] or [None]
+        constraint, *others = [each for each in self.constraints() if each is not None] or [None]
         if others:
             message = "give only one of response_format, text.format and structured_outputs"
             raise ApiError(400, message, self.constraint_field)
@@ -123,7 +162,7 @@ class GenerationBody(SamplingBody):
 
 
 class CompletionBody(GenerationBody):
-    neutral: ClassVar = {**GenerationBody.neutral, "suffix": ("",)}
+    neutral: ClassVar = {**GenerationBody.neutral, "suffix": ("",), "prompt_embeds": ([],)}
 
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     prompt_exit_depths: SkipValidation[list[int] | list[list[int]] | None] = None
@@ -137,6 +176,8 @@ class CompletionBody(GenerationBody):
 class ConversationBody(GenerationBody):
     """The fields of both chat completions and responses. Each of those has its own form of a tool."""
 
+    neutral: ClassVar = {**GenerationBody.neutral, "include_reasoning": (True,)}
+
     tools: Tools = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -145,15 +186,18 @@ class ConversationBody(GenerationBody):
 
 
 class ChatBody(ConversationBody):
+    ignored = ConversationBody.ignored | {"prediction"}  # a guess at the answer, which can only make it come sooner
+    length_fields = ("max_completion_tokens", "max_tokens")
     hints: ClassVar = {**GenerationBody.hints, "functions": ": use tools", "function_call": ": use tool_choice"}
     neutral: ClassVar = {
-        **GenerationBody.neutral,
+        **ConversationBody.neutral,
         "functions": ([],),
+        "documents": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "verbosity": ("medium",),
-        "include_reasoning": (True,),
         "separate_reasoning": (True,),
+        "stream_reasoning": (True,),
         "echo": (False,),
     }
 
@@ -166,6 +210,13 @@ class ChatBody(ConversationBody):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     reasoning_effort: Effort | None = None
+    return_prompt_text: bool = False
+
+
+def template_variables(given: Mapping[str, Any] | None, effort: Effort | None) -> Mapping[str, Any]:
+    """The `chat_template_kwargs` of a request, with those that its reasoning effort stands for."""
+    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return {**implied, **(given or {})}
 
 
 def format_constraint(field: str, given: Mapping[str, Any] | None, definition: object) -> dict[str, Any] | None:

@@ -21,6 +21,7 @@ MAX_BODY_VALUES = 2**22 + 2**16  # the most ids that /detokenize takes, and room
 LARGE_BODY_BYTES = 2**18
 MAX_OPEN_BODY_BYTES = 2**28
 STALL_SECONDS = 300  # for a body to arrive, and for a reader to take more of a finished answer
+MAX_LABEL = 1024  # characters of a request's id, which each chunk repeats, and of a salt, which the prefix cache keeps
 MAX_N = 1024
 MAX_PROMPTS = 4096
 MAX_MESSAGES = 16384

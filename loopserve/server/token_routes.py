@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
@@ -10,13 +10,24 @@ from pydantic import Field
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, json_response, naming_fields
-from loopserve.server.schemas import Messages, ToolChoice, Tools, check_characters
+from loopserve.server.schemas import (
+    ABOUT_MEDIA,
+    Effort,
+    Messages,
+    ToolChoice,
+    Tools,
+    check_characters,
+    template_variables,
+)
 from loopserve.server.service import Service
 from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE
 from loopserve.text import Tokenizer
 
 
 class TokenizeBody(Body):
+    ignored = ABOUT_MEDIA | {"response_format", "parallel_tool_calls"}  # which are no part of the prompt
+    neutral: ClassVar = {"documents": ([],)}
+
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
@@ -25,6 +36,7 @@ class TokenizeBody(Body):
     continue_final_message: bool = False
     allow_control_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
     tools: Tools | None = None
     tool_choice: ToolChoice = "auto"
     return_token_strs: bool = False
@@ -80,7 +92,8 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
 def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
-    if body.tools and body.messages is None:
+    has_tools = bool(body.tools) or body.tool_choice not in ("none", "auto")
+    if has_tools and body.messages is None:
         raise ApiError(400, "tools need messages", "tools")
     field, text = "prompt" if body.messages is None else "messages", body.prompt or ""
     with naming_fields((field, "chat_template_kwargs", "tools", "tool_choice"), field):
@@ -89,11 +102,11 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
                 body.messages,
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
-                chat_template_kwargs=body.chat_template_kwargs,
+                chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
                 add_special_tokens=bool(body.add_special_tokens),
                 allow_control_tokens=body.allow_control_tokens,
                 check_text=lambda rendered: check_characters(field, len(rendered)),
-                tools=tokenizer.tool_use(body.tools, body.tool_choice, True) if body.tools else None,
+                tools=tokenizer.tool_use(body.tools, body.tool_choice, True) if has_tools else None,
             )
         else:
             check_characters(field, len(text))

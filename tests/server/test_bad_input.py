@@ -41,6 +41,8 @@ BAD_FIELDS = {
         "prompt_logprobs": [-1, 21, "1"],
         "guided_regex": ["a+"],
         "temprature": [0],
+        "request_id": [5, "a" * 1025],
+        "cache_salt": [5, "a" * 1025],
     },
     CHAT: {
         "messages": [

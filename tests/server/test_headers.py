@@ -24,8 +24,10 @@ def test_a_request_keeps_its_id_if_that_is_plain(demo):
         return answer.headers["x-request-id"]
 
     assert [id_of("a"), id_of(request_id="b", stream=True), id_of("c", request_id="d")] == ["a", "b", "c"]
-    made = {id_of(), id_of("\xe9"), id_of("a" * 201), id_of(request_id="a\r\nset-cookie: b"), id_of(request_id=5)}
-    assert [len(each) for each in made] == [32] * 5
+    assert [len(each) for each in {id_of(), id_of("\xe9"), id_of("a" * 201), id_of(request_id="")}] == [32] * 4
+    answer = demo.post(COMPLETIONS, BODY | {"request_id": "a\r\nset-cookie: b"})
+    assert (answer.json["id"], len(answer.headers["x-request-id"])) == ("cmpl-a\r\nset-cookie: b", 32)
+    assert "set-cookie" not in answer.headers
     assert demo.post(COMPLETIONS, b"{", {"x-request-id": "e"}).headers["x-request-id"] == "e"
 
 

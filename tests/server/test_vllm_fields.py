@@ -7,9 +7,10 @@ import pytest
 
 from loopserve import SamplingParams
 from tests.checkpoints import DEMO
-from tests.server.harness import SUM, WORKING
+from tests.server.harness import SUM, WORKING, events
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+IDS, MESSAGES = "/inference/v1/generate", [{"role": "user", "content": SUM}]
 TEMPLATE = "{{ reasoning_effort }}{{ enable_thinking }}{% for m in messages %}{{ m.content }};{% endfor %}"
 
 
@@ -40,6 +41,8 @@ def test_chat_fields_reach_the_template(serve):
         "highTruehi;",
         "noneFalsehi;",
     ]
+    tokens = server.control("/tokenize", {"messages": [{"role": "user", "content": "hi"}], "reasoning_effort": "high"})
+    assert bytes(tokens["tokens"]) == b"highTruehi;"
     assert prompt(continue_final_message=True, add_generation_prompt=False) == "hi"
 
 
@@ -69,3 +72,42 @@ def test_the_card_tells_the_demo_under_any_name(serve, byte_model, tmp_path):
 
 def test_a_prompt_past_the_context_has_openais_code(demo):
     assert demo.post(TEXT, {"prompt": "1" * 3000}).error["code"] == "context_length_exceeded"
+
+
+def test_what_is_said_of_a_chats_prompt_stands_beside_the_choices(demo):
+    body, names = (
+        {"messages": MESSAGES, "max_tokens": 2, "n": 2},
+        ("prompt_token_ids", "prompt_logprobs", "prompt_text"),
+    )
+    assert [demo.post(CHAT, body).json[name] for name in names] == [None] * 3
+    scores = demo.post(TEXT, {"prompt": SUM, "prompt_logprobs": 1, "n": 2}).json["choices"][0]["prompt_logprobs"]
+    body |= {"return_token_ids": True, "prompt_logprobs": 1, "return_prompt_text": True}
+    first, *rest = events(demo.post(CHAT, body | {"stream": True}).data)
+    for answer in (demo.post(CHAT, body).json, first):
+        assert (answer["prompt_token_ids"], answer["prompt_text"]) == (list(SUM.encode()), SUM)
+        assert [entry and list(entry) for entry in answer["prompt_logprobs"]] == [
+            each and list(each) for each in scores
+        ]
+    assert not any(name in chunk for chunk in rest for name in names)
+
+
+def test_the_route_for_ids_gives_its_prompt_and_ranks(demo):
+    body = {"token_ids": [49, 43], "return_token_ids": True, "sampling_params": {"max_tokens": 2, "logprobs": 2}}
+    first, *rest = events(demo.post(IDS, body | {"stream": True}).data)
+    for answer in (demo.post(IDS, body).json, first):
+        assert (answer["prompt_token_ids"], answer["output_mode"]) == ([49, 43], "tokens")
+        assert [top["rank"] for top in answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]] == [1, 2]
+    assert not any("prompt_token_ids" in chunk for chunk in rest)
+
+
+def test_trls_client_reads_each_route(demo, monkeypatch):
+    module = pytest.importorskip("trl.generation.vllm_client")
+    monkeypatch.setattr(module, "is_vllm_available", lambda: True)  # which only its transfer of weights needs
+    client, ids = module.VLLMClient(demo.url), list(SUM.encode())
+    settings = {"n": 2, "temperature": 0, "max_tokens": 3}
+    with client.session:
+        chat, text = client.chat([MESSAGES], **settings), client.generate([SUM], **settings)
+        tokens = client.generate([ids], features=[None], **settings)
+    for found in (chat, text, tokens):
+        assert (found["prompt_ids"], found["completion_ids"]) == ([ids], [list(b"245")] * 2)
+        assert found["logprob_token_ids"][0] == [[token] for token in b"245"]
