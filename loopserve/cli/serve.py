@@ -1,6 +1,7 @@
 """`loopserve serve`."""
 
 import json
+import logging
 from importlib.util import find_spec
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar
@@ -8,12 +9,14 @@ from typing import Annotated, Any, ClassVar
 import typer
 from typer.core import TyperCommand
 
+from loopserve.checks import Checker
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
 from loopserve.cli.options import EngineFlags, with_flags
 from loopserve.cli.terminal import InputError
 from loopserve.server.settings import ServerSettings, bind, key_from_environment
 
-_PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
+_PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
+_UVICORN_LEVELS = {"critical": 50, "error": 40, "warning": 30, "info": 20, "debug": 10, "trace": 5}
 
 
 def _entries(text: str) -> Any:
@@ -51,6 +54,14 @@ class ServedEngineFlags(EngineFlags):
     without_flag = ()
 
 
+def _set_uvicorn_logging(level: str | None, hides_calls: bool) -> None:
+    """From vLLM's --uvicorn-log-level and --disable-uvicorn-access-log."""
+    if level is not None:
+        name = Checker(InputError).choice("--uvicorn-log-level", level, _UVICORN_LEVELS)
+        logging.getLogger("uvicorn").setLevel(_UVICORN_LEVELS[name])
+    logging.getLogger("uvicorn.access").disabled = hides_calls
+
+
 @with_flags(log_level="info")
 def serve(
     server: ServerFlags,
@@ -67,7 +78,8 @@ def serve(
     arguments = server.arguments()
     if "api_key" not in arguments:
         arguments["api_key"] = key_from_environment()
-    settings = ServerSettings(**arguments)
+    settings = ServerSettings(**arguments, has_openapi=not engine.given.get("disable_fastapi_docs"))
+    _set_uvicorn_logging(engine.given.get("uvicorn_log_level"), engine.given.get("disable_uvicorn_access_log", False))
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
         raise InputError(f"the server needs {', '.join(missing)}: install loopserve with its extra, loopserve[server]")
     with bind(settings.host, settings.port) as listener, engine.load() as llm:

@@ -77,7 +77,7 @@ class OriginGuard:
         return _foreign(f"calls from the web page at {origin[:300]!r}", origin if page_name else "ORIGIN")
 
 
-async def refuse_web_pages(request: Request) -> None:
+def refuse_web_pages(request: Request) -> None:
     """For the control routes, which no page may call: neither the server's, nor an allowed one, nor one with a key."""
     if _page_origin(dict(request.scope["headers"])) is not None:
         raise ApiError(403, "the control routes do not take requests from web pages")

@@ -36,6 +36,7 @@ def create_app(
     max_open_samples: int = ServerSettings.max_open_samples,
     max_open_tokens: int = ServerSettings.max_open_tokens,
     max_open_logprobs: int = ServerSettings.max_open_logprobs,
+    max_open_bytes: int = ServerSettings.max_open_bytes,
     allowed_origins: Sequence[str] | None = None,
     allowed_methods: Sequence[str] | None = None,
     allowed_headers: Sequence[str] | None = None,
@@ -52,6 +53,7 @@ def create_app(
         max_open_samples=max_open_samples,
         max_open_tokens=max_open_tokens,
         max_open_logprobs=max_open_logprobs,
+        max_open_bytes=max_open_bytes,
         allowed_origins=allowed_origins,
         allowed_methods=allowed_methods,
         allowed_headers=allowed_headers,
@@ -61,8 +63,13 @@ def create_app(
 
 
 def make_app(service: Service) -> FastAPI:
-    # FastAPI's two documentation pages load their scripts from elsewhere.
-    app = FastAPI(title="loopserve", version=loopserve.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="loopserve",
+        version=loopserve.__version__,
+        openapi_url="/openapi.json" if service.settings.has_openapi else None,
+        docs_url=None,  # FastAPI's two documentation pages load their scripts from elsewhere
+        redoc_url=None,
+    )
     handle_errors(app)
     add_openai_routes(app, service)
     add_token_routes(app, service)

@@ -98,8 +98,8 @@ def _inlined(node: Any, definitions: Json) -> Any:
     return {key: _inlined(value, definitions) for key, value in node.items()}
 
 
-async def read_body(request: Request, reserve: Callable[[int], None] = lambda size: None) -> bytes:
-    """`reserve` is given the size of each part that arrives once the body has become large."""
+async def read_body(request: Request, reserve: Callable[[int, bool], None]) -> bytes:
+    """`reserve` is given the size of each part that arrives, and whether the body has become large."""
     too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -110,9 +110,9 @@ async def read_body(request: Request, reserve: Callable[[int], None] = lambda si
                 size += len(part)
                 if size > MAX_BODY_BYTES:
                     raise too_large
-                if size > LARGE_BODY_BYTES:
-                    reserve(len(part))
-                parts.append(part)
+                if part:
+                    reserve(len(part), size > LARGE_BODY_BYTES)
+                    parts.append(part)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
     except ClientDisconnect:

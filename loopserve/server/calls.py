@@ -16,6 +16,8 @@ from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.schemas import GenerationBody, one_or_many
 from loopserve.text import Tokenizer
 
+LIST_SETTINGS = ("logit_bias", "allowed_token_ids", "stop", "stop_token_ids", "exit_trace")
+
 _START = Cursor()
 _USUAL_ANSWER = 1024  # tokens
 
@@ -105,8 +107,14 @@ class Call(ABC):
 
     def expected_tokens(self, request: Request) -> int:
         """A chat without `max_tokens` may fill the context, but reserving that much would turn ordinary load away."""
-        is_open_ended = request.group.params.max_tokens is None and not self.params.ignore_eos
-        return min(request.group.max_tokens, _USUAL_ANSWER) if is_open_ended else request.group.max_tokens
+        if self.body.stated_length is not None or self.body.completion is not None or self.params.ignore_eos:
+            return request.group.max_tokens
+        return min(request.group.max_tokens, max(_USUAL_ANSWER, self.params.min_tokens))
+
+    @property
+    def copied_entries(self) -> int:
+        """The entries of the lists among the settings, over all prompts. The engine copies them for each."""
+        return len(self.prompts) * sum(len(getattr(self.params, name) or ()) for name in LIST_SETTINGS)
 
     @property
     def is_constrained(self) -> bool:
@@ -119,11 +127,8 @@ class Call(ABC):
     def drop_input(self) -> None:
         """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
         self.prompts = []
-        self.body = self.body.model_copy(
-            update=dict.fromkeys(
-                [self.prompt_field, "prompt_exit_depths", "completion", "chat_template_kwargs", "tools"]
-            )
-        )
+        large = ("prompt_exit_depths", "completion", "chat_template_kwargs", "tools", "structured_outputs")
+        self.body = self.body.model_copy(update=dict.fromkeys([self.prompt_field, "response_format", *large]))
 
     def answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
         """The parts of an answer that is not streamed."""

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from loopserve.engine.logprobs import read_once
 from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
-from loopserve.server.calls import Call
+from loopserve.server.calls import LIST_SETTINGS, Call
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import CompletionBody, one_or_many
-from loopserve.server.settings import MAX_TRACE_ENTRIES
+from loopserve.server.settings import MAX_COPIED_ENTRIES
 from loopserve.text import Tokenizer
 
 
@@ -29,8 +29,6 @@ class CompletionCall(Call):
         self.prompts = self._with_completions(_with_depths(prompts, body.prompt_exit_depths))
         if body.best_of not in (None, body.n):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
-        if len(body.exit_trace or ()) * len(self.prompts) > MAX_TRACE_ENTRIES:
-            raise ApiError(400, f"exit_trace is limited to {MAX_TRACE_ENTRIES} entries over all prompts", "exit_trace")
         self._adds_special_tokens = body.add_special_tokens
         self.echoes = body.echo
         # The engine always samples a token. A call that only scores its prompt is not shown it.
@@ -42,6 +40,13 @@ class CompletionCall(Call):
             max_tokens=body.max_tokens if self.shows_output else 1,
             prompt_logprobs=body.logprobs if scores_echo else body.prompt_logprobs,
         )
+        if (copied := self.copied_entries) > MAX_COPIED_ENTRIES:
+            longest = max(LIST_SETTINGS, key=lambda name: len(getattr(self.params, name) or ()))
+            message = (
+                f"each prompt takes a copy of {longest} and the other lists, which makes {copied} entries, and the "
+                f"limit is {MAX_COPIED_ENTRIES}: send fewer prompts in a call"
+            )
+            raise ApiError(400, message, longest)
         self._offsets: dict[int, Offsets] = {}
         self._lengths = Counter[int]()  # the characters that each choice has sent
         self._echo_lengths: dict[int, int] = {}

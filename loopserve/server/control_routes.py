@@ -1,18 +1,22 @@
 """The routes that --enable-control adds."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
 
 from loopserve.async_llm import PauseMode
 from loopserve.errors import CheckpointError
 from loopserve.server.access import refuse_web_pages
-from loopserve.server.bodies import Body, read_body
+from loopserve.server.bodies import Body
+from loopserve.server.quotas import Reservation
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.service import Service
+
+T = TypeVar("T")
 
 
 class UpdateBody(Body):
@@ -28,19 +32,30 @@ class UpdateBody(Body):
     abort_all_requests: bool = False
 
 
-async def _refuse_unknown_options(request: Request) -> None:
+async def _read_body(request: Request, service: Service, parse: Callable[[bytes], T]) -> T:
+    with Reservation() as reservation:
+        async with service.intake.receive(request, reservation) as received:
+            return await received.run(partial(parse, received.data))
+
+
+async def _refuse_unknown_options(request: Request, service: Service) -> None:
     """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""
     dependant = request.scope["route"].dependant
     if unknown := request.query_params.keys() - {field.alias for field in dependant.query_params}:
         name = min(unknown)
         raise ApiError(400, f"the parameter {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
-    if dependant.query_params and (await read_body(request)).strip() not in (b"", b"{}"):
+    if dependant.query_params and await _read_body(request, service, bytes.strip) not in (b"", b"{}"):
         raise ApiError(400, "this route takes its options in the query string, and no body")
 
 
 def add_control_routes(app: FastAPI, service: Service) -> None:
     llm = service.llm
-    router = APIRouter(dependencies=[Depends(refuse_web_pages), Depends(_refuse_unknown_options)])
+
+    async def check(request: Request) -> None:
+        refuse_web_pages(request)
+        await _refuse_unknown_options(request, service)
+
+    router = APIRouter(dependencies=[Depends(check)])
 
     @router.post("/sleep")
     async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort") -> Json:
@@ -98,7 +113,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
 
     @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
     async def update_weights_from_disk(request: Request) -> Json:
-        body = UpdateBody.parse(await read_body(request))
+        body = await _read_body(request, service, UpdateBody.parse)
         folder = _folder_below(service.settings.weights_root, body.model_path)
         try:
             await llm.update_weights(folder, mode="abort" if body.abort_all_requests else "keep")

@@ -33,7 +33,8 @@ class Received(NamedTuple):
 class Intake:
     """Large bodies are parsed and tokenised one at a time, since that takes about 100 times their size in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_bytes: Quota) -> None:
+        self._open_bytes = open_bytes
         self.bytes = Quota("bytes of large bodies", MAX_OPEN_BODY_BYTES)
         self._turn = asyncio.Lock()
         # Always the same thread, because the allocator keeps freed memory for the thread that used it.
@@ -45,9 +46,16 @@ class Intake:
         return await asyncio.get_running_loop().run_in_executor(received.executor or self._compilers, work)
 
     @asynccontextmanager
-    async def receive(self, request: Request) -> AsyncIterator[Received]:
-        with Reservation() as reservation:
-            data = await read_body(request, lambda size: reservation.take(self.bytes, size))
+    async def receive(self, request: Request, call: Reservation) -> AsyncIterator[Received]:
+        """The body's size is added to the `call`'s reservation, since the call may keep any part of it to its end."""
+
+        def reserve(size: int, is_large: bool) -> None:
+            call.take(self._open_bytes, size)
+            if is_large:
+                waiting.take(self.bytes, size)
+
+        with Reservation() as waiting:
+            data = await read_body(request, reserve)
             if len(data) <= LARGE_BODY_BYTES:
                 yield Received(data, None)
                 return

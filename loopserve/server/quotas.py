@@ -38,6 +38,10 @@ class Reservation:
         if quota.used + amount > quota.limit:
             message = f"the queue is full: {quota.used} {quota.unit} are open, and the limit is {quota.limit}"
             raise ApiError(429, message, code="queue_full")
+        self.overdraw(quota, amount)
+
+    def overdraw(self, quota: Quota, amount: int) -> None:
+        """Count what is already in memory, even past the limit."""
         quota.used += amount
         self._held[quota] += amount
 

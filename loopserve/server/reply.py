@@ -1,10 +1,9 @@
 """Runs a generation call and writes its answer, whole or as server-sent events."""
 
 import asyncio
-import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from fastapi import Request as HttpRequest
@@ -18,14 +17,13 @@ from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call, Size, check_samples
 from loopserve.server.headers import REQUEST_ID, usable_id
 from loopserve.server.quotas import Reservation
-from loopserve.server.responses import ApiError, naming_fields
+from loopserve.server.responses import ApiError, naming_fields, write_body
 from loopserve.server.service import Service
-from loopserve.server.settings import STALL_SECONDS
+from loopserve.server.settings import BATCH_BYTES, ENTRY_BYTES, STALL_SECONDS
 
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
 FEW_SAMPLES = 16
 FEW_SCORED_TOKENS = 128
-BATCH_BYTES = 2**18  # an answer is formatted about this far ahead of its reader
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -33,8 +31,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-_log = logging.getLogger(__name__)
 
 
 class Reply(Response):
@@ -50,6 +46,8 @@ class Reply(Response):
         self._parse, self._service, self._reservation = parse, service, Reservation()
         self._arrived, self._unfinished = time.monotonic(), 0
         self._deadline: asyncio.Timeout | None = None
+        self._open_ended: dict[str, tuple[Request, int]] = {}
+        """By id, each request that may outgrow its reservation, and the new tokens that it has for each sample."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, self._send = self._service, send
@@ -62,10 +60,10 @@ class Reply(Response):
                     async with asyncio.timeout(None) as self._deadline:
                         await (self._stream(stream) if streaming else self._whole(stream))
                 except TimeoutError:
-                    service.metrics.replies_dropped.inc()
-                    _log.warning("Dropped a reply whose reader took nothing for %s s", STALL_SECONDS)
+                    service.count_dropped_reply()
                 finally:
                     self._deadline = None
+                    self._open_ended.clear()
                     self._client_left.cancel()
                     del self._client_left  # its traceback leads back here, which would keep the outputs in memory
 
@@ -75,8 +73,18 @@ class Reply(Response):
     def finished(self, output: RequestOutput, first_token: float, now: float) -> None:
         self._service.metrics.finished(output, now - self._arrived, now - first_token)
         self._reservation.release(self._service.samples, len(output.outputs))
+        if (open_ended := self._open_ended.pop(output.request_id, None)) is not None:
+            self._count_excess(output, *open_ended)
         self._unfinished -= 1
         self._extend_deadline()
+
+    def _count_excess(self, output: RequestOutput, request: Request, reserved_tokens: int) -> None:
+        """A long answer counts in full while it waits for its reader, so that such answers cannot pile up."""
+        mean = sum(sample.until.tokens for sample in output.outputs) // len(output.outputs)
+        if mean > reserved_tokens:
+            actual, reserved = self._call.size(request, mean), self._call.size(request, reserved_tokens)
+            self._reservation.overdraw(self._service.tokens, actual.tokens - reserved.tokens)
+            self._reservation.overdraw(self._service.logprobs, actual.logprobs - reserved.logprobs)
 
     def _extend_deadline(self) -> None:
         """Once its samples have ended, a call waits only for its reader, and not for ever."""
@@ -85,7 +93,7 @@ class Reply(Response):
 
     async def _admit(self, request: HttpRequest) -> list[Request]:
         service = self._service
-        async with service.intake.receive(request) as received:
+        async with service.intake.receive(request, self._reservation) as received:
             call = self._call = await received.run(partial(self._parse, received.data))
             name = request.scope[REQUEST_ID]
             if call.body.request_id and not usable_id(request.headers.get("x-request-id")):
@@ -96,6 +104,7 @@ class Reply(Response):
             if samples > (limit := service.samples.limit):
                 raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
             self._reservation.take(service.samples, samples)
+            self._reservation.take(service.bytes, call.copied_entries * ENTRY_BYTES)
             if call.is_constrained:
                 requests, size = await service.intake.compile(received, self._prepare)
             else:
@@ -118,7 +127,9 @@ class Reply(Response):
                     raise InvalidRequestError(f"{error}{where}") from None
                 requests.append(request)
                 largest = largest.plus(call.size(request, request.group.max_tokens))
-                expected = expected.plus(call.size(request, call.expected_tokens(request)))
+                expected = expected.plus(call.size(request, new_tokens := call.expected_tokens(request)))
+                if new_tokens < request.group.max_tokens:
+                    self._open_ended[request.request_id] = request, new_tokens
                 service.check_size(largest)
         call.drop_input()
         return requests, expected
@@ -133,7 +144,7 @@ class Reply(Response):
         if not is_all:
             await self._write(data)
             data = await self._write_batches(parts, is_light=False)
-        await self._send({"type": "http.response.body", "body": data})
+        await self._write(data, is_last=True)
 
     async def _stream(self, stream: OutputStream) -> None:
         call = self._call
@@ -154,7 +165,7 @@ class Reply(Response):
             data = call.last_events(error)
         except EngineDeadError as error:
             data = call.last_events(ApiError(503, str(error)))
-        await self._send({"type": "http.response.body", "body": data})
+        await self._write(data, is_last=True)
 
     async def _write_batches(self, parts: Iterator[bytes], is_light: bool) -> bytes:
         """Write all but the last batch, and return that. The rest is not formatted once the client has left."""
@@ -166,10 +177,9 @@ class Reply(Response):
             is_light = False
         return b""
 
-    async def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, is_last: bool = False) -> Awaitable[None]:
         """This waits for a reader that has stalled, while the stream keeps only the latest outputs."""
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._extend_deadline()
+        return write_body(self._send, data, is_last, self._extend_deadline)
 
 
 def _next_batch(parts: Iterator[bytes]) -> tuple[bytes, bool]:

@@ -1,7 +1,7 @@
 """Encodes JSON responses and server-sent events, and turns exceptions into errors in OpenAI's format."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -9,8 +9,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
+from starlette.types import Send
 
 from loopserve.errors import DeviceMemoryError, EngineDeadError, EngineStateError, InvalidRequestError, LoopserveError
+from loopserve.server.settings import BATCH_BYTES
 
 Json: TypeAlias = dict[str, Any]
 
@@ -31,6 +33,15 @@ def event(value: object) -> bytes:
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
+
+
+async def write_body(send: Send, data: bytes, is_last: bool, on_progress: Callable[[], None]) -> None:
+    """A connection takes any amount at once, and keeps it for as long as its reader stalls. So it is given batches."""
+    for start in range(0, len(data) or 1, BATCH_BYTES):
+        has_more = not is_last or start + BATCH_BYTES < len(data)
+        await send({"type": "http.response.body", "body": data[start : start + BATCH_BYTES], "more_body": has_more})
+        if has_more:
+            on_progress()
 
 
 class ApiError(Exception):

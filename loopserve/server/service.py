@@ -1,5 +1,6 @@
 """What all routes share: the model, the metrics, and the quotas of open calls."""
 
+import logging
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,9 @@ from loopserve.server.intake import Intake
 from loopserve.server.metrics import Metrics
 from loopserve.server.quotas import Quota
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import ServerSettings
+from loopserve.server.settings import STALL_SECONDS, ServerSettings
+
+_log = logging.getLogger(__name__)
 
 
 class Service:
@@ -22,7 +25,8 @@ class Service:
         self.model = (settings.served_model_name or str(llm.engine.config.model)).encode(errors="replace").decode()
         self.names = list(dict.fromkeys([self.model, *settings.served_model_alias]))
         """What requests may call the model. Replies use the first."""
-        self.intake = Intake()
+        self.bytes = Quota("bytes of requests", settings.max_open_bytes)
+        self.intake = Intake(self.bytes)
         self.samples = Quota("samples", settings.max_open_samples)
         self.tokens = Quota("tokens", settings.max_open_tokens)
         self.logprobs = Quota("log-probabilities", settings.max_open_logprobs)
@@ -38,6 +42,7 @@ class Service:
         yield "open_samples", "Samples that count against --max-open-samples.", self.samples.used
         yield "open_tokens", "Tokens that count against --max-open-tokens.", self.tokens.used
         yield "open_logprobs", "Log-probabilities that count against --max-open-logprobs.", self.logprobs.used
+        yield "open_bytes", "Bytes that count against --max-open-bytes.", self.bytes.used
         yield "open_body_bytes", "Bytes of large bodies that wait or are being parsed.", self.intake.bytes.used
         unsent = sum(not stream.unfinished for stream in self._streams)
         yield "replies_unsent", "Calls whose samples have ended, and whose reader has yet to take the rest.", unsent
@@ -55,6 +60,10 @@ class Service:
                     "lower n, max_tokens, logprobs or loop_logprobs, or send fewer or shorter prompts"
                 )
                 raise ApiError(400, message, field, "reply_too_large")
+
+    def count_dropped_reply(self) -> None:
+        self.metrics.replies_dropped.inc()
+        _log.warning("Dropped a reply whose reader took nothing for %s s", STALL_SECONDS)
 
     @contextmanager
     def run(self, requests: Sequence[Request], streaming: bool, listener: Listener) -> Iterator[OutputStream]:

@@ -15,17 +15,21 @@ from loopserve.settings import setting
 KEY_VARIABLE = "LOOPSERVE_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
+MAX_URL_BYTES = 2**13
+MAX_HEADER_BYTES = 2**16
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_ITEMS = 2**19  # lists, objects and strings, which cost the parser most
 MAX_BODY_VALUES = 2**22 + 2**16  # the most ids that /detokenize takes, and room for the other fields
 LARGE_BODY_BYTES = 2**18
 MAX_OPEN_BODY_BYTES = 2**28
+BATCH_BYTES = 2**18  # an answer is formatted and written about this far ahead of its reader
 STALL_SECONDS = 300  # for a body to arrive, and for a reader to take more of a finished answer
 MAX_LABEL = 1024  # characters of a request's id, which each chunk repeats, and of a salt, which the prefix cache keeps
 MAX_N = 1024
 MAX_PROMPTS = 4096
 MAX_MESSAGES = 16384
-MAX_TRACE_ENTRIES = 2**20  # over all prompts of a call, since each takes a copy
+MAX_COPIED_ENTRIES = 2**20  # of the lists among a call's settings, over all its prompts, since each takes a copy
+ENTRY_BYTES = 40  # for an entry of a copied dict, which takes more than one of a list
 MAX_TOKENIZE = 2**22  # characters of a prompt or a chat, and ids for /detokenize
 MAX_DETOKENIZED_BYTES = 2**25
 
@@ -47,6 +51,7 @@ class ServerSettings:
     max_open_samples: int = setting(16384, "Samples that may wait or run before calls get 429.", "N")
     max_open_tokens: int = setting(2**26, "Tokens that open calls may hold. One call may have half.", "N")
     max_open_logprobs: int = setting(2**23, "Log-probabilities that open calls may hold. One call may have half.", "N")
+    max_open_bytes: int = setting(2**29, "Bytes of bodies and copied settings that open calls may hold.", "N")
     allowed_origins: Sequence[str] | None = setting(
         None, "Origins of other web pages that may call the server (CORS), and of proxies in front of it.", "LIST"
     )
@@ -56,12 +61,15 @@ class ServerSettings:
     )
     allow_credentials: bool = setting(False, "Let those pages send cookies.")
     drain_timeout: float = setting(30.0, "How long open requests may go on after SIGTERM.", "SECONDS")
+    has_openapi: bool = True
+    """Whether there is /openapi.json. vLLM's --disable-fastapi-docs turns it off."""
 
     def __post_init__(self) -> None:
         _check.integer("--port", self.port, 0, 65535)
         _check.integer("--max-open-samples", self.max_open_samples, 1)
         _check.integer("--max-open-tokens", self.max_open_tokens, 1)
         _check.integer("--max-open-logprobs", self.max_open_logprobs, 1)
+        _check.integer("--max-open-bytes", self.max_open_bytes, 4 * MAX_BODY_BYTES)  # the largest call must fit
         _check.flag("--enable-control", self.enable_control)
         _check.flag("--allow-credentials", self.allow_credentials)
         _check.number("--drain-timeout", self.drain_timeout, 0, 86400)

@@ -1,15 +1,17 @@
 """The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
+import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
+from starlette.types import Receive, Scope, Send
 
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.server.bodies import Body
-from loopserve.server.responses import ApiError, json_response, naming_fields
+from loopserve.server.quotas import Reservation
+from loopserve.server.responses import ApiError, Json, encode, json_response, naming_fields, write_body
 from loopserve.server.schemas import (
     ABOUT_MEDIA,
     Effort,
@@ -20,7 +22,7 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.server.service import Service
-from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE
+from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE, STALL_SECONDS
 from loopserve.text import Tokenizer
 
 
@@ -47,6 +49,28 @@ class DetokenizeBody(Body):
     tokens: list[Annotated[int, Field(ge=0)]] = Field(max_length=MAX_TOKENIZE, fail_fast=True)
 
 
+class _Answer(Response):
+    """It can be far larger than its request, so it counts against the open bytes until its reader has taken it."""
+
+    def __init__(self, work: Callable[[bytes], Json], service: Service) -> None:
+        super().__init__()
+        self._work, self._service = work, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, loop = self._service, asyncio.get_running_loop()
+        with Reservation() as reservation:
+            async with service.intake.receive(Request(scope, receive), reservation) as received:
+                data = await received.run(lambda: encode(self._work(received.data)), is_light=False)
+            reservation.take(service.bytes, len(data))
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            try:
+                async with asyncio.timeout(STALL_SECONDS) as deadline:
+                    await write_body(send, data, True, lambda: deadline.reschedule(loop.time() + STALL_SECONDS))
+            except TimeoutError:
+                service.count_dropped_reply()
+
+
 def add_token_routes(app: FastAPI, service: Service) -> None:
     engine = service.engine
     vocab_size = engine.info.shape.vocab_size
@@ -57,30 +81,26 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
             raise ApiError(404, "the checkpoint has no tokenizer.json")
         return engine.tokenizer
 
-    async def answer(request: Request, work: Callable[[bytes], Response]) -> Response:
-        async with service.intake.receive(request) as received:
-            return await received.run(partial(work, received.data), is_light=False)
-
-    def tokens_of(data: bytes) -> Response:
+    def tokens_of(data: bytes) -> Json:
         body = TokenizeBody.parse(data)
         return _tokenize(tokenizer_of(body.model), body, engine)
 
-    def text_of(data: bytes) -> Response:
+    def text_of(data: bytes) -> Json:
         body = DetokenizeBody.parse(data)
         tokenizer = tokenizer_of(body.model)
         if max(body.tokens, default=0) >= vocab_size:
             raise ApiError(400, f"each entry of tokens must be below the vocabulary's size, {vocab_size}", "tokens")
         if (size := sum(len(tokenizer.token_bytes(token)) for token in body.tokens)) > MAX_DETOKENIZED_BYTES:
             raise ApiError(400, f"tokens spell {size} bytes, and the limit is {MAX_DETOKENIZED_BYTES}", "tokens")
-        return json_response({"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)})
+        return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
     @app.post("/tokenize", openapi_extra=TokenizeBody.openapi())
-    async def tokenize(request: Request) -> Response:
-        return await answer(request, tokens_of)
+    async def tokenize() -> Response:
+        return _Answer(tokens_of, service)
 
     @app.post("/detokenize", openapi_extra=DetokenizeBody.openapi())
-    async def detokenize(request: Request) -> Response:
-        return await answer(request, text_of)
+    async def detokenize() -> Response:
+        return _Answer(text_of, service)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -89,7 +109,7 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
         return json_response({name: named.get(name) for name in ("eos_token", "bos_token", "pad_token")})
 
 
-def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) -> Response:
+def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
     has_tools = bool(body.tools) or body.tool_choice not in ("none", "auto")
@@ -112,6 +132,4 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody, engine: EngineProtocol) 
             check_characters(field, len(text))
             tokens = tokenizer.encode(text, add_special_tokens=body.add_special_tokens is not False)
     names = (tokenizer.token_text(token) for token in tokens) if body.return_token_strs else None
-    return json_response(
-        {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": names}
-    )
+    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": names}

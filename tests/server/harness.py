@@ -108,13 +108,13 @@ class Served:
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self.client.chat.completions.create(model=self.model, messages=messages, **{"temperature": 0} | fields)
 
-    def send(self, body):
-        """A socket on which a completion has been asked for, and nothing read."""
+    def send(self, body, path="/v1/completions"):
+        """A socket on which a call has been made, and nothing read."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(PATIENCE)
         connection.connect(("127.0.0.1", self.port))
-        connection.sendall(post("/v1/completions", body))
+        connection.sendall(post(path, body))
         return connection
 
     def metrics(self):
@@ -131,6 +131,7 @@ class Served:
     def wait_until_idle(self):
         until(lambda: not self.service.open_samples and not self.router.routes)
         until(lambda: self.service.tokens.used == self.service.logprobs.used == self.service.intake.bytes.used == 0)
+        until(lambda: self.service.bytes.used == 0)
         stats = self.thread.call(self.engine.stats).result()
         assert (stats.slots_used, stats.waiting, self.thread.held_samples) == (0, 0, 0)
         assert stats.records_free + stats.records_cached == stats.records_total

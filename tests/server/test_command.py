@@ -1,6 +1,7 @@
 """`loopserve serve` as a process, and the benchmark that starts one."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -71,6 +72,8 @@ def test_a_second_ctrl_c_ends_open_streams():
     [
         (["--port", 70000], "--port must be"),
         (["--host", ""], "--host must be"),
+        (["--uvicorn-log-level", "loud"], "--uvicorn-log-level must be"),
+        (["--max-open-bytes", 5], "--max-open-bytes must be"),
         (["--api-key", ""], "API key must be"),
         (["--weights-root", "."], "needs --enable-control"),
         (["--enable-control", "--weights-root", "no/such/folder"], "must be a folder"),
@@ -130,3 +133,14 @@ def test_the_http_suite_streams_text_from_another_process(capsys, monkeypatch):
     for row in rows:
         assert row["share_of_offline"] == pytest.approx(row["http_tokens_per_s"] / row["offline_tokens_per_s"])
         assert row["characters_per_token"] >= 2
+
+
+def test_vllms_flags_for_the_access_log_and_the_docs_are_honoured(capsys, monkeypatch, serve):
+    started = []
+    monkeypatch.setattr("loopserve.server.lifecycle.run", lambda _, settings, __: started.append(settings))
+    monkeypatch.setattr(calls := logging.getLogger("uvicorn.access"), "disabled", False)
+    monkeypatch.setattr(uvicorn := logging.getLogger("uvicorn"), "level", uvicorn.level)
+    flags = ["--disable-fastapi-docs", "--disable-uvicorn-access-log", "--uvicorn-log-level", "critical"]
+    assert run(capsys, "serve", "--port", 0, "--device", "cpu", "--kv-cache-memory-bytes", "1MB", *flags)[0] == 0
+    assert (calls.disabled, uvicorn.level) == (True, logging.CRITICAL)
+    assert serve(has_openapi=started[0].has_openapi).get("/openapi.json").status == 404

@@ -11,7 +11,15 @@ import pytest
 from loopserve.server.bodies import Body
 from loopserve.server.completions import CompletionCall
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_ITEMS, MAX_BODY_VALUES, MAX_TOKENIZE
+from loopserve.server.settings import (
+    ENTRY_BYTES,
+    LARGE_BODY_BYTES,
+    MAX_BODY_ITEMS,
+    MAX_BODY_VALUES,
+    MAX_HEADER_BYTES,
+    MAX_TOKENIZE,
+    MAX_URL_BYTES,
+)
 from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -138,3 +146,55 @@ def test_a_forwarded_address_is_logged_only_if_it_is_one(serve, caplog):
         server.get("/health", {"x-forwarded-for": given})
     logged = [record.args[0] for record in caplog.records if record.name == "uvicorn.access"]
     assert logged == ["203.0.113.9:0", "unknown:0", "fe80::1:0"]
+
+
+def test_an_open_call_counts_its_body_and_each_prompts_copy_of_its_lists(demo):
+    body, quota = ENDLESS | {"prompt": [SUM] * 3, "stop": ["x" * 4096, "y"], "logit_bias": {"1": 1}}, demo.service.bytes
+    Brake(demo.engine)
+    with demo.send(body):
+        demo.wait_until_running(3)
+        assert demo.metrics()["open_bytes"] == len(json.dumps(body)) + 3 * 3 * ENTRY_BYTES
+        quota.limit = quota.used + 100
+        assert demo.post(COMPLETIONS, body).error["code"] == "queue_full"
+        assert demo.post(COMPLETIONS, {"prompt": SUM, "max_tokens": 1}).status == 200
+
+
+def test_lists_that_too_many_prompts_would_copy_are_refused(demo):
+    body = {"prompt": ["1"] * 4096, "stop": ["a"] * 100, "logit_bias": dict.fromkeys(range(200), 1)}
+    assert demo.post(COMPLETIONS, body).error["param"] == "logit_bias"
+    assert demo.thread.stats.ticks == 0
+
+
+def test_an_answer_that_outgrew_its_reservation_counts_until_it_is_read(demo, monkeypatch):
+    monkeypatch.setattr("loopserve.server.calls._USUAL_ANSWER", 2)
+    demo.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    body = {"messages": [{"role": "user", "content": SUM}], "temperature": 0, "logprobs": True, "top_logprobs": 20}
+    with demo.send(body | {"n": 64}, CHAT):
+        until(lambda: demo.metrics()["replies_unsent"] == 1)
+        assert demo.service.logprobs.used == 64 * (len(WORKING) + 1) * 21
+
+
+def test_a_large_answer_of_a_token_route_counts_until_it_is_read_or_cut_off(demo, monkeypatch):
+    body = {"tokens": [256] * 60_000}
+    size = len(demo.post("/detokenize", body).data)
+    demo.wait_until_idle()
+    demo.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    with demo.send(body, "/detokenize"):
+        until(lambda: demo.service.bytes.used > size)
+    demo.wait_until_idle()
+    monkeypatch.setattr("loopserve.server.token_routes.STALL_SECONDS", 0.05)
+    with demo.send(body, "/detokenize"):
+        until(lambda: demo.metrics()["replies_dropped_total"] == 1)
+        demo.wait_until_idle()
+
+
+def test_the_url_and_the_headers_are_limited(demo):
+    half = "a" * (MAX_HEADER_BYTES // 2)
+    assert demo.post(COMPLETIONS, LARGE | {"max_tokens": 1}, {"cookie": half}).status == 200
+    for path, headers, status in (("/" + "a" * MAX_URL_BYTES, {}, 414), ("/health", {"a": half, "b": half}, 431)):
+        answer = demo.get(path, headers)
+        assert answer.status == status and "the limit" in answer.error["message"]
+    with socket.create_connection(("127.0.0.1", demo.port), PATIENCE) as connection:
+        start = b"GET /health HTTP/1.1\r\nendless: "
+        connection.sendall(start.ljust(MAX_URL_BYTES + 2 * MAX_HEADER_BYTES + 1, b"a"))
+        assert connection.recv(4096).startswith(b"HTTP/1.1 431")
