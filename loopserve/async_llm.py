@@ -81,7 +81,8 @@ class AsyncLLM:
             raise InvalidRequestError(f"the request id {request_id!r} is already in use")
         self._open[request_id] = own = _Open(uuid.uuid4().hex, asyncio.Event())
         try:
-            request = await asyncio.to_thread(self.engine.prepare_request, own.engine_id, prompt, sampling_params)
+            params = self.engine.settings_for(prompt, sampling_params)  # here, so seeds follow the order of the calls
+            request = await asyncio.to_thread(self.engine.prepare_request, own.engine_id, prompt, params)
             with self.open_stream([request]) as stream:
                 own.submitted.set()
                 is_last = False
@@ -138,12 +139,16 @@ class AsyncLLM:
     async def resume(self, tags: Collection[str] | None = None) -> None:
         await self._control(partial(self.engine.resume, tags))
 
-    async def update_weights(self, named_tensors: NamedTensors, *, mode: PauseMode = "keep") -> None:
+    async def update_weights(
+        self, named_tensors: NamedTensors, keep_kv: bool = False, *, mode: PauseMode = "keep"
+    ) -> None:
         """As `llm.engine.update_weights`. An iterator is read on the engine's thread."""
-        await self._control(partial(self.engine.update_weights, named_tensors), mode)
+        await self._control(partial(self.engine.update_weights, named_tensors, keep_kv), mode)
 
-    async def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self) -> bool:
+        """Returns True, which is how vLLM reports success."""
         await self._control(self.engine.reset_prefix_cache)
+        return True
 
     async def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Stop stepping until `resume_generation`. `clear_cache` empties the prefix cache."""
@@ -168,8 +173,8 @@ class AsyncLLM:
         else:
             await self._control(partial(self.engine.suspend, "recompute", weights=SLEEP_LEVELS[level]), mode)
 
-    async def wake_up(self, tags: Collection[str] | None = None) -> None:
-        """Undo a sleep or a suspend. The tag "scheduling" undoes only level 0."""
+    async def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Undo a sleep or a suspend, and return whether all is awake. The tag "scheduling" undoes only level 0."""
 
         def wake() -> None:
             self.engine.resume(tags and [tag for tag in _check.items("tags", tags) if tag != "scheduling"])
@@ -177,6 +182,7 @@ class AsyncLLM:
                 self._thread.pauses.discard(_SLEEP)
 
         await self._control(wake)
+        return not await self.is_sleeping()
 
     async def is_sleeping(self) -> bool:
         return _SLEEP in self._thread.pauses or self.is_suspended

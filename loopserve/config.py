@@ -10,11 +10,15 @@ from loopserve import vllm_arguments
 from loopserve.checks import Checker
 from loopserve.errors import ConfigError, UnknownOptionError
 from loopserve.jsonfile import read_text
+from loopserve.params import MAX_LOGPROBS
 from loopserve.settings import check_settings, setting
 from loopserve.shapes import Shard
 
 if TYPE_CHECKING:
     import torch
+
+DEFAULT_NUM_SEQS = 256
+DEFAULT_BATCHED_TOKENS = 2048
 
 DTYPES = {
     "float32": "float32",
@@ -110,10 +114,16 @@ class EngineConfig:
     loop_limit: int | None = setting(
         None, "Lets requests ask for up to this many loops, more than the model was trained for.", "N", low=1, high=256
     )
-    max_num_seqs: int = setting(256, "Samples that run at once.", "N", low=1, high=16384)
+    max_num_seqs: int | None = setting(
+        None, f"Samples that run at once. Default: {DEFAULT_NUM_SEQS}, if memory allows.", "N", low=1, high=16384
+    )
     max_model_len: int | None = setting(None, "Tokens in a prompt and its answer together.", "N", low=2)
-    max_num_batched_tokens: int = setting(
-        2048, "Prefill rows in one tick; decode rows come on top.", "N", low=1, high=65536
+    max_num_batched_tokens: int | None = setting(
+        None,
+        f"Prefill rows in one tick; decode rows come on top. Default: {DEFAULT_BATCHED_TOKENS}, if memory allows.",
+        "N",
+        low=1,
+        high=65536,
     )
     gpu_memory_utilization: float = setting(
         0.9, "Share of the GPU's memory to use.", "SHARE", low=0, high=1, above=True
@@ -134,7 +144,10 @@ class EngineConfig:
         "NAME",
         choices=("raw", "processed", "raw_logprobs", "processed_logprobs"),
     )
-    seed: int = setting(0, "Of the random first state that Huginn gives each position.", "N", low=0, high=2**31 - 1)
+    max_logprobs: int = setting(MAX_LOGPROBS, "The most likely tokens that a request may ask to see.", "N", low=-1)
+    seed: int | None = setting(
+        None, "Seeds the requests that have no seed, and Huginn's first state.", "N", low=0, high=2**31 - 1
+    )
     speculate: bool | None = setting(
         None, "Start the next tokens on drafts from early loops; the output is the same. Default: on a GPU."
     )
@@ -151,7 +164,7 @@ class EngineConfig:
         choices=tuple(TOOL_CALL_PARSERS),
     )
     generation_config: str = setting(
-        "vllm",
+        "auto",
         "auto takes default sampling settings from the checkpoint; vllm does not.",
         "NAME",
         choices=("vllm", "auto"),
@@ -184,9 +197,9 @@ class EngineOptions(TypedDict, total=False):
     quantization: str | None
     kv_cache_dtype: str
     loop_limit: int | None
-    max_num_seqs: int
+    max_num_seqs: int | None
     max_model_len: int | None
-    max_num_batched_tokens: int
+    max_num_batched_tokens: int | None
     gpu_memory_utilization: float
     kv_cache_memory_bytes: int | None
     kv_layout: str
@@ -195,7 +208,8 @@ class EngineOptions(TypedDict, total=False):
     async_scheduling: bool
     command_route: str
     logprobs_mode: str
-    seed: int
+    max_logprobs: int
+    seed: int | None
     speculate: bool | None
     tensor_parallel_size: int
     pipeline_parallel_size: int

@@ -17,4 +17,6 @@ class TokensPrompt(TypedDict):
     """Only a label."""
     prompt_exit_depths: NotRequired[list[int]]
     """For each token, its entry of `exit_depths` if the model generated it, and 0 if it was given."""
+    end_of_turn_ids: NotRequired[list[int]]
+    """In the continuation of a chat, the token that ends a reply, unless that is an EOS."""
     cache_salt: NotRequired[str]

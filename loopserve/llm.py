@@ -137,11 +137,15 @@ class LLM:
         """As in vLLM: level 1 drops KV and offloads the weights, and 2 drops both."""
         self.engine.suspend("recompute", weights=SLEEP_LEVELS[Checker(ConfigError).integer("level", level, 1, 2)])
 
-    def wake_up(self, tags: Collection[str] | None = None) -> None:
+    def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Returns whether all of the engine is awake."""
         self.engine.resume(tags)
+        return not self.engine.is_suspended
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self) -> bool:
+        """Returns True, which is how vLLM reports success."""
         self.engine.reset_prefix_cache()
+        return True
 
     def close(self) -> None:
         self.engine.close()

@@ -1,6 +1,7 @@
 """What the engine gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
@@ -194,6 +195,12 @@ class CompletionOutput:
     def new_exit_depths(self) -> list[int]:
         return self.data.exit_depths[self.since.tokens : self.until.tokens]
 
+    def starting_at(self, since: Cursor) -> "CompletionOutput":
+        """A copy whose `new_` fields hold what was added after `since`."""
+        other = copy(self)
+        other.since = since
+        return other
+
     def _fields(self) -> dict[str, object]:
         names = "index text token_ids exit_depths token_logprobs logprobs finish_reason stop_reason"
         names += "" if self.data.loop_outputs is None else " loop_outputs"
@@ -223,6 +230,9 @@ class RequestOutput:
     prompt_exit_depths: list[int] | None = None
     """The prompt's, if it came with any."""
     cache_salt: str | None = field(default=None, repr=False, compare=False)
+    end_of_turn_ids: Collection[int] = field(default=(), repr=False, compare=False)
+    changed: Collection[int] = field(default=(), repr=False, compare=False)
+    """The indexes of the samples that have new tokens, or have ended, since the request's previous output."""
 
     def continuation(self, token_ids: Sequence[int] = (), index: int = 0) -> TokensPrompt:
         """The prompt of the next turn: this prompt, sample `index` with its depths, and then `token_ids`.
@@ -237,6 +247,8 @@ class RequestOutput:
             "prompt_token_ids": self.prompt_token_ids + sample.token_ids + given,
             "prompt_exit_depths": depths + sample.exit_depths + [0] * len(given),
         }
+        if self.end_of_turn_ids:
+            prompt["end_of_turn_ids"] = sorted(self.end_of_turn_ids)
         if self.cache_salt is not None:
             prompt["cache_salt"] = self.cache_salt
         return prompt

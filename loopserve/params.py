@@ -91,7 +91,7 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = setting(
         None, "Constrains the answer: json, json_object, regex, choice or grammar.", check=structured.checked
     )
-    seed: int | None = setting(None, "Makes sampling repeatable.", "N", low=-(2**63), high=2**64 - 1)
+    seed: int | None = setting(None, "Makes sampling repeatable. -1 is no seed.", "N", low=-(2**63), high=2**64 - 1)
     max_tokens: int | None = setting(256, "Longest answer.", "N", low=1)
     """None generates for as long as the context allows."""
     min_tokens: int = setting(0, "Tokens before an answer may stop.", "N", low=0, high=2**31 - 1, on_device=True)
@@ -134,6 +134,8 @@ class SamplingParams:
             _check.number("exit_threshold", self.exit_threshold, 0, 1)
         check_settings(self, _check)
         self.stop, self.stop_token_ids = self.stop or [], self.stop_token_ids or []
+        if self.seed == -1:
+            self.seed = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_loops is not None and self.min_loops > self.max_loops:

@@ -58,6 +58,8 @@ class SequenceGroup:
     prefix_lm: bool = False
     """Whether the prompt, up to any open turn, attends both ways."""
     stop_tokens: frozenset[int]
+    end_of_turn: frozenset[int] = frozenset()
+    """The tokens other than EOS that end a chat's reply. A continuation keeps them."""
     trace: Ints
     """The loops to run at each position that decodes, in place of the exit rule."""
     exit_rule: ExitRule = ExitRule.NONE

@@ -32,21 +32,36 @@ ENGINE_SWITCHES: Table = dict.fromkeys(
         "enable_sleep_mode",
         "use_tqdm_on_load",
     )
-) | dict.fromkeys(("enable_expert_parallel", "enable_lora", "skip_tokenizer_init"), (False,))
+) | dict.fromkeys(
+    (
+        "enable_expert_parallel",
+        "enable_lora",
+        "enable_return_routed_experts",
+        "return_sampling_mask",
+        "skip_tokenizer_init",
+    ),
+    (False,),
+)
 
 ENGINE: Table = {
     **ENGINE_SWITCHES,
     **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
-    **dict.fromkeys(("max_cudagraph_capture_size", "max_logprobs", "max_seq_len_to_capture", "swap_space")),
+    **dict.fromkeys(("max_cudagraph_capture_size", "max_seq_len_to_capture", "swap_space")),
     **dict.fromkeys(("speculative_config", "tokenizer", "tokenizer_revision"), ()),
     **dict.fromkeys(("guided_decoding_backend", "max_log_len", "num_scheduler_steps", "uvicorn_log_level")),
     **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
+    **dict.fromkeys(("attention_config", "chat_template_config", "hf_token", "pooler_config", "profiler_config"), ()),
+    **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "quantization_config", "spec_method"), ()),
+    **dict.fromkeys(("logits_processors", "structured_outputs_config"), ()),
+    "allowed_local_media_path": ("",),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
     "model_impl": ("auto", "vllm", "transformers"),
+    "override_generation_config": ({},),
     "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
@@ -56,12 +71,16 @@ ENGINE: Table = {
 
 SAMPLING: Table = {
     **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
+    **dict.fromkeys(("logprob_token_ids", "prompt_logprob_start", "prompt_logprob_token_ids", "stream_interval"), ()),
+    **dict.fromkeys(("repetition_detection", "thinking_token_budget", "trace_decode_token_ids", "watermarking"), ()),
     "bad_words": ([],),
     "best_of": (),
     "extra_args": ({},),
     "flat_logprobs": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "routed_experts_prompt_start": (0,),
+    "skip_reading_prefix_cache": (False,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
@@ -73,9 +92,8 @@ RENAMED = {"guided_decoding": "structured_outputs"}
 """Older names, which may take the place of the new."""
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager", "seed"), (None,)),
-    **dict.fromkeys(("max_num_batched_tokens", "max_num_seqs"), (None,)),
-    "kv_cache_dtype": (None,),
+    **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager"), (None,)),
+    **dict.fromkeys(("generation_config", "kv_cache_dtype", "max_logprobs"), (None,)),
     "max_model_len": (-1, "auto"),
     "quantization": ("None",),
 }

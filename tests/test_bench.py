@@ -156,6 +156,7 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
         "host": 3,
         "cycles": 1,
         "suspend": 6,
+        "rebuild": 2,
     }
     for row in results["throughput"]:
         assert row["share_of_floor"] == pytest.approx(row["tokens_per_s"] / row["floor_tokens_per_s"])

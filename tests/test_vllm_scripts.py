@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -263,16 +262,13 @@ def test_the_stop_string_or_token_can_stay_in_the_text(make_llm):
     assert greedy(llm, include_stop_str_in_output=True).text == WORKING
 
 
-def test_the_checkpoints_sampling_settings_are_opt_in(make_llm, tmp_path, caplog):
-    caplog.set_level(logging.INFO, "loopserve")
+def test_the_checkpoints_sampling_settings_hold_for_prompts_without_any(make_llm, tmp_path):
     path = shutil.copytree(DEMO, tmp_path / "model") / "generation_config.json"
     path.write_text(json.dumps({"temperature": 50, "top_k": 1, "top_p": 1.0}))
-    assert make_llm(path.parent).get_default_sampling_params() == SamplingParams()
-    assert "recommends {'temperature': 50, 'top_k': 1}" in caplog.text
-    llm = make_llm(path.parent, generation_config="auto")
+    llm = make_llm(path.parent)
     assert llm.get_default_sampling_params() == SamplingParams(temperature=50, top_k=1)
     assert llm.engine.prepare_request("", SUM).group.params.top_k == 1
     assert llm.engine.prepare_request("", SUM, SamplingParams()).group.params.top_k == 0
     path.write_text(json.dumps({"top_p": 7}))
     with pytest.raises(CheckpointError, match=r"generation_config\.json, top_p must be"):
-        make_llm(path.parent, generation_config="auto")
+        make_llm(path.parent)

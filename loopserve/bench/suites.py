@@ -48,6 +48,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "host": host.host,
     "cycles": suspension.idle_cycles,
     "suspend": suspension.in_flight,
+    "rebuild": suspension.rebuilds,
     "http": serving.http,
     "start": start.second_start,
     "stand-in": baseline.stand_in,

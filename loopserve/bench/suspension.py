@@ -1,13 +1,16 @@
-"""What a suspend and a resume cost, and what they give back."""
+"""What a suspend, a resume and a weight update cost, and what a suspend gives back."""
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
 from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.workloads import Workload
 from loopserve.engine import Engine
 from loopserve.engine.suspend import MODES
 
@@ -82,22 +85,28 @@ def _time_moves(engine: Engine) -> dict[str, float]:
     return seconds
 
 
-def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str, keep_graphs: bool) -> Row:
-    workload = setup.preset.in_flight
+@contextmanager
+def _halfway(engine: Engine, workload: Workload) -> Iterator[set[str]]:
+    """Gives the ids of requests that are halfway through their outputs, and aborts them afterwards."""
     requests = {str(index): request for index, request in enumerate(workload.requests(shape_of(engine)))}
     for name, request in requests.items():
         engine.add_request(name, *request)
     _until_each_has_output(engine, set(requests), workload.output // 2)
-    engine.drain()  # so that only tokens computed after the resume count below
-    before = engine.stats()
-    suspend = _seconds(lambda: engine.suspend(mode, weights="keep", keep_graphs=keep_graphs))
-    resume = _seconds(engine.resume)
-    next_tokens = _seconds(lambda: _until_each_has_output(engine, set(requests)))
-    moved = engine.stats().offloaded_bytes - before.offloaded_bytes
+    engine.drain()  # so that only tokens computed after the interruption count
+    yield set(requests)
     for name in requests:
         engine.abort_request(name)
     engine.step()  # a rebuild that waited for these requests happens here
     engine.reset_prefix_cache()
+
+
+def _interrupt(setup: Setup, engine: Engine, moves: dict[str, float], mode: str, keep_graphs: bool) -> Row:
+    with _halfway(engine, setup.preset.in_flight) as ids:
+        before = engine.stats()
+        suspend = _seconds(lambda: engine.suspend(mode, weights="keep", keep_graphs=keep_graphs))
+        resume = _seconds(engine.resume)
+        next_tokens = _seconds(lambda: _until_each_has_output(engine, ids))
+    moved = engine.stats().offloaded_bytes - before.offloaded_bytes
     return {
         "mode": mode,
         "keep_graphs": str(keep_graphs),
@@ -119,3 +128,16 @@ def in_flight(setup: Setup) -> Iterator[Row]:
         for mode in MODES:
             for keep_graphs in (True, False):
                 yield _interrupt(setup, llm.engine, moves, mode, keep_graphs)
+
+
+def rebuilds(setup: Setup) -> Iterator[Row]:
+    """The clock runs from the end of an update until each request, halfway through its output, has a new token."""
+    with setup.load() as llm:
+        engine = llm.engine
+        for workload in setup.preset.updated:
+            for keep_kv in (True, False):
+                with _halfway(engine, workload) as ids:
+                    engine.update_weights(engine.worker.unchanged_weights(), keep_kv)
+                    seconds = _seconds(partial(_until_each_has_output, engine, ids))
+                sizes = {"requests": len(ids), "prompt": workload.prompt, "output_so_far": workload.output // 2}
+                yield {**sizes, "keep_kv": str(keep_kv), "to_next_tokens_s": seconds}

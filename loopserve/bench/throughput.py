@@ -16,8 +16,8 @@ from loopserve.engine import Engine
 _READOUTS: dict[str, dict[str, Any]] = {
     "nothing": {},
     "loop_logprobs=5": {"loop_logprobs": 5},
-    "entropy": {"exit_rule": "entropy"},
-    "kl": {"exit_rule": "kl"},
+    "entropy": {"exit_rule": "entropy", "exit_threshold": 0.0},
+    "kl": {"exit_rule": "kl", "exit_threshold": 0.0},
     "loop_hidden_states": {"loop_hidden_states": True},
 }
 

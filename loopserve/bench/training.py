@@ -50,13 +50,13 @@ def _model(llm: LLM, setup: Setup) -> TrainableModel:
     config, worker = EngineConfig(**setup.options), llm.engine.worker
     if config.load_format == "dummy":
         with torch.device(setup.device):
-            return TrainableModel(worker.hf_config, engine_dtype=worker.dtype, seed=config.seed)
+            return TrainableModel(worker.hf_config, engine_dtype=worker.dtype, seed=config.seed or 0)
     return TrainableModel.from_pretrained(
         worker.folder,
         device=setup.device,
         hf_overrides=config.hf_overrides,
         engine_dtype=worker.dtype,
-        seed=config.seed,
+        seed=config.seed or 0,
     )
 
 

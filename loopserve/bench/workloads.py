@@ -78,6 +78,8 @@ class Preset:
     """Long outputs, in a pool that holds `CAPPED_SHARE` of them at full depth."""
     in_flight: Workload
     """The requests that are suspended."""
+    updated: tuple[Workload, ...]
+    """The requests that are open when the weights change."""
     training: Workload
     longest_trained: int
     """The tokens of the one long sequence in the second batch of the `training` suite."""
@@ -117,6 +119,12 @@ PRESETS = {
         compared=[*_SHORT.at(64), *_LONG.at(32)],
         capped=Workload("capped", 64, 384, 64, waves=1),
         in_flight=Workload("short", 128, 128, 64, waves=1),
+        updated=(
+            Workload("short", 128, 128, 1, waves=1),
+            Workload("short", 128, 128, 64, waves=1),
+            Workload("long", 1024, 128, 64, waves=1),
+            Workload("reasoning", 128, 2048, 32, waves=1),
+        ),
         training=Workload("training", 128, 896, 16, waves=1),
         longest_trained=8192,
         cycles=100,
@@ -136,6 +144,7 @@ PRESETS = {
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         capped=Workload("capped", 8, 48, 8, waves=1),
         in_flight=Workload("short", 16, 16, 8, waves=1),
+        updated=(Workload("short", 16, 16, 8, waves=1),),
         training=Workload("training", 8, 8, 4, waves=1),
         longest_trained=64,
         cycles=5,

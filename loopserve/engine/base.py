@@ -7,6 +7,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from loopserve.config import EngineConfig
@@ -48,13 +49,16 @@ def takes_turns(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[
 
 class BaseEngine(EngineProtocol):
     def __init__(self, config: EngineConfig, info: ModelInfo) -> None:
-        self.config, self.info, self.tokenizer = config, info, info.tokenizer
+        self.info, self.tokenizer = info, info.tokenizer
+        self.config = replace(
+            config, max_num_seqs=info.capacity.slots, max_num_batched_tokens=info.capacity.prefill_rows
+        )
         self.num_loops, self.loop_limit = info.shape.num_loops, info.shape.loop_limit
         self.max_model_len = info.capacity.positions
         self.lock = threading.RLock()
         self.callers: set[int] = set()
         """The threads that hold the lock or wait for it."""
-        self.input_processor = InputProcessor(info, config.max_model_len)
+        self.input_processor = InputProcessor(info, config)
         self._requests: dict[str, Request] = {}  # until `step` has returned their last output
         self._updated: dict[Request, None] = {}
         self._abandoned: list[Request] = []  # to be cancelled in the next turn, whichever thread takes that
@@ -82,8 +86,11 @@ class BaseEngine(EngineProtocol):
             self._abandoned.extend(started)  # first, because a second Ctrl-C may end the wait for the lock
             self._cancel_abandoned()
 
+    def settings_for(self, prompt: Prompt, params: SamplingParams | None) -> SamplingParams:
+        return self.input_processor.settings_for(prompt, params)
+
     def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        return self.input_processor.process(request_id, prompt, params)
+        return self.input_processor.process(request_id, prompt, params, draws_seed=True)
 
     @takes_turns
     def submit(self, request: Request) -> None:
@@ -98,7 +105,7 @@ class BaseEngine(EngineProtocol):
         self.submit(self.prepare_request(request_id, prompt, params))
 
     def check_request(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
-        self.prepare_request("", prompt, params)
+        self.input_processor.process("", prompt, params, draws_seed=False)
 
     @takes_turns
     def abort_request(self, request_id: str) -> RequestOutput | None:

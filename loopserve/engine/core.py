@@ -8,6 +8,7 @@ from typing import cast
 import torch
 
 from loopserve.checkpoint import eos_token_ids, locate, read_config
+from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
@@ -19,7 +20,7 @@ from loopserve.engine.protocol import ModelInfo, NamedTensors
 from loopserve.engine.request import Request
 from loopserve.engine.suspend import SuspendManager, Suspension, checked_tags
 from loopserve.engine.updates import WeightUpdater
-from loopserve.errors import CheckpointError, EngineOnHoldError, EngineStateError
+from loopserve.errors import CheckpointError, ConfigError, EngineOnHoldError, EngineStateError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.models import model_from_config
@@ -144,11 +145,15 @@ class Engine(BaseEngine):
                 self._capture_if_due()
 
     @takes_turns
-    def update_weights(self, named_tensors: NamedTensors) -> None:
+    def update_weights(self, named_tensors: NamedTensors, keep_kv: bool = False) -> None:
         self.check_health()
+        keep_kv = Checker(ConfigError).flag("keep_kv", keep_kv)
         update = self.updater.checked(named_tensors)
         self._wait_for_ticks()
         self.resume([WEIGHTS])
+        if not keep_kv:  # before the first write, so that no failure leaves old KV beside new weights
+            with self._critical():
+                self.scheduler.drop_kv()
         with self._platform.trace("update_weights"):
             self.updater.write(update)
         self._check_keys()

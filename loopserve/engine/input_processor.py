@@ -1,15 +1,16 @@
 """Checks a prompt and its settings against the model and the pool, before any work starts."""
 
 import logging
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
+from random import Random, SystemRandom
 from typing import Any
 
 import numpy as np
 
 from loopserve.checks import Checker
+from loopserve.config import EngineConfig
 from loopserve.engine import episodes, loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
@@ -20,10 +21,11 @@ from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler, Thinking, thinking_after
 from loopserve.text.tools import ToolUse
 
+_MAX_TURN_ENDS = 1  # the device's list of stop tokens has room for one beside EOS and stop_token_ids
 _TOOL_KEYS = {"tools", "tool_choice", "parallel_tool_calls"}
 _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with it
     "prompt": set[str](),
-    "prompt_token_ids": {"prompt", "prompt_exit_depths"},  # the text is then only a label
+    "prompt_token_ids": {"prompt", "prompt_exit_depths", "end_of_turn_ids"},  # the text is then only a label
     "messages": {
         *("add_generation_prompt", "chat_template_kwargs", "chat_template", "continue_final_message"),
         *("add_special_tokens", "allow_control_tokens", *_TOOL_KEYS),
@@ -35,19 +37,29 @@ _log = logging.getLogger("loopserve.engine")
 
 
 class InputProcessor:
-    def __init__(self, model: ModelInfo, max_model_len: int | None) -> None:
+    def __init__(self, model: ModelInfo, config: EngineConfig) -> None:
         self._model, self._capacity, self._eos, self._tokenizer = model, model.capacity, model.eos, model.tokenizer
-        self._context = max_model_len or model.shape.max_positions
+        self._context, self._max_logprobs = config.max_model_len or model.shape.max_positions, config.max_logprobs
+        self._seeds = SystemRandom() if config.seed is None else Random(config.seed)
         self._compiler = self._tokenizer and GrammarCompiler(self._tokenizer, model.shape.vocab_size, self._ends(True))
 
-    def process(self, request_id: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def settings_for(self, prompt: Prompt, params: SamplingParams | None, draws_seed: bool = True) -> SamplingParams:
+        """The request's copy of its settings. If it samples and has no seed, it takes the engine's next one."""
+        is_scored = isinstance(prompt, Mapping) and "completion" in prompt
+        if params is None:
+            params = SamplingParams() if is_scored else SamplingParams(**self._model.sampling_defaults)
+        elif isinstance(params, SamplingParams):
+            params = replace(params)  # which checks it again, in case a field was assigned
+        else:
+            raise _check.refuse("the sampling settings", "a SamplingParams", params)
+        if params.seed is None:  # drawn once, so that a replica which redoes the request gives the same result
+            params.seed = self._seeds.getrandbits(64) if draws_seed and params.temperature and not is_scored else 0
+        return params
+
+    def process(self, request_id: str, prompt: Prompt, params: SamplingParams | None, draws_seed: bool) -> Request:
         if not isinstance(request_id, str):
             raise _check.refuse("request_id", "a string", request_id)
-        if params is not None and not isinstance(params, SamplingParams):
-            raise _check.refuse("the sampling settings", "a SamplingParams", params)
-        # A copy is checked again, in case a field was assigned.
-        params = SamplingParams(**self._model.sampling_defaults) if params is None else replace(params)
-        fields = _fields(prompt)
+        params, fields = self.settings_for(prompt, params, draws_seed), _fields(prompt)
         tools, choice = fields.get("tools"), fields.get("tool_choice")
         if tools is None and choice is None:
             return self._process(request_id, fields, params)
@@ -109,7 +121,8 @@ class InputProcessor:
             self._check_bidirectional(len(tokens) - open_turn, depths, params)
         max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
         self._resolve(params)
-        stop_tokens = self._stop_tokens(params, chat="messages" in fields)
+        end_of_turn = self._end_of_turn(fields)
+        stop_tokens = self._stop_tokens(params, end_of_turn)
         allowed = params.allowed_token_ids or range(self._model.shape.vocab_size)
         if params.min_tokens and all(token in stop_tokens for token in allowed):
             raise InvalidRequestError("min_tokens leaves no token to draw: all of allowed_token_ids are stop tokens")
@@ -125,6 +138,7 @@ class InputProcessor:
             has_slot_state=not self._model.shape.shares_prefixes,
             prefix_lm=self._model.shape.prefix_lm,
             stop_tokens=stop_tokens,
+            end_of_turn=end_of_turn,
             trace=loop_settings.trace(params, max_loops, max_tokens, open_turn > 0) + prelude,
             exit_rule=loop_settings.resolve_exit_rule(params, self._model),
             forced=forced,
@@ -179,12 +193,12 @@ class InputProcessor:
         vocab = self._model.shape.vocab_size
         self._token_ids("logit_bias", list(params.logit_bias or ()))
         self._token_ids("allowed_token_ids", list(params.allowed_token_ids or ()))
-        params.logprobs = params.logprobs and min(params.logprobs, vocab)
-        params.prompt_logprobs = params.prompt_logprobs and min(params.prompt_logprobs, vocab)
-        params.loop_logprobs = params.loop_logprobs and min(params.loop_logprobs, vocab)
+        for name in ("logprobs", "prompt_logprobs", "loop_logprobs"):
+            if count := getattr(params, name):
+                if 0 <= self._max_logprobs < count:
+                    raise _check.refuse(name, f"at most the engine's max_logprobs ({self._max_logprobs})", count)
+                setattr(params, name, min(count, vocab))
         params.top_k = params.top_k if 0 < params.top_k < vocab else 0
-        if params.seed is None:  # drawn once, so that a replica which redoes the request gives the same result
-            params.seed = secrets.randbits(64)
 
     def _needs_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -207,7 +221,7 @@ class InputProcessor:
                 text, tokens = tokenizer.encode_chat(fields["messages"], check_text=check, **options)
             elif isinstance(text, str):
                 self._check_length(tokenizer, text)
-                tokens = tokenizer.encode(text) if text else []
+                tokens = tokenizer.encode(text)
             else:
                 raise _check.refuse("prompt", "a string", text)
         if not tokens:
@@ -269,13 +283,21 @@ class InputProcessor:
             )
         return count
 
-    def _stop_tokens(self, params: SamplingParams, chat: bool) -> frozenset[int]:
+    def _end_of_turn(self, fields: Mapping[str, Any]) -> frozenset[int]:
+        """The tokens other than EOS that end a reply: the chat template's, or those that a continuation names."""
+        if "messages" in fields:
+            return self._ends(chat=True) - self._eos
+        if (given := fields.get("end_of_turn_ids")) is None:
+            return frozenset()
+        return frozenset(self._token_ids("end_of_turn_ids", _check.items("end_of_turn_ids", given, _MAX_TURN_ENDS)))
+
+    def _stop_tokens(self, params: SamplingParams, end_of_turn: frozenset[int]) -> frozenset[int]:
         if params.stop:
             self._needs_tokenizer("stop")
         tokens = frozenset(self._token_ids("stop_token_ids", list(params.stop_token_ids or ())))
         if params.structured_outputs is not None:  # a complete answer allows only these
             return tokens | self._ends(chat=True)
-        return tokens if params.ignore_eos else tokens | self._ends(chat)
+        return tokens if params.ignore_eos else tokens | self._ends(chat=False) | end_of_turn
 
     def _ends(self, chat: bool) -> frozenset[int]:
         ends = self._eos | self._tokenizer.end_of_turn_ids if chat and self._tokenizer else self._eos

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from loopserve.config import EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.engine.protocol import ModelInfo
 from loopserve.outputs import EngineStats
 from loopserve.worker.platform import has_nvidia_gpu, why_no_gpu
@@ -20,7 +20,7 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
     """A warning if the machine has a GPU that could not be used, since the CPU is far slower."""
     reason = why_no_gpu() if config.device == "auto" else None
     records, slots, rows = info.capacity.records, info.capacity.slots, info.capacity.prefill_rows
-    is_reduced = (slots, rows) != (config.max_num_seqs, config.max_num_batched_tokens)
+    usual = config.max_num_seqs or DEFAULT_NUM_SEQS, config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS
     _log.log(
         logging.WARNING if reason and has_nvidia_gpu() else logging.INFO,
         "Loaded %r on %s%s in %s. The KV cache holds %s tokens at full depth, in %.2f GiB.%s%s",
@@ -30,7 +30,7 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
         str(worker.dtype).removeprefix("torch."),
         f"{records // (info.shape.num_loops + info.shape.prelude):,}",
         records * info.record_bytes / 2**30,
-        f" Memory allows {slots} samples and {rows} prefill rows at once." if is_reduced else "",
+        f" Memory allows {slots} samples and {rows} prefill rows at once." if (slots, rows) != usual else "",
         f" No GPU is used, because {reason}." if reason else "",
     )
 

@@ -38,13 +38,21 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
 
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
-    """The checkpoint's threshold is only for its own rule. Another rule without a threshold lets no token leave."""
+    """The checkpoint's threshold is only for its own rule. Half of a rule is refused, since no token would leave early.
+
+    A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report.
+    """
     name = params.exit_rule or model.exit_rule
     if params.exit_rule is not None and name not in model.exit_rules:
         reason = f"has no gate. It can use {', '.join(model.exit_rules)}" if model.exit_rules else "has one loop"
         raise InvalidRequestError(f"exit_rule {name!r} is not possible, because this model {reason}")
+    if name == "none" and model.exit_rules and params.exit_threshold not in (None, NO_EXIT_THRESHOLDS["gate"]):
+        rules = ", ".join(model.exit_rules)
+        raise InvalidRequestError(f"exit_threshold needs an exit_rule, because this model has no gate: one of {rules}")
     if params.exit_threshold is None and name == model.exit_rule:
         params.exit_threshold = model.exit_threshold
+    elif params.exit_threshold is None and params.loop_logprobs is None and not params.loop_hidden_states:
+        raise InvalidRequestError(f"exit_rule {name!r} needs an exit_threshold, because this model has none for it")
     return ExitRule[name.upper()]
 
 

@@ -51,6 +51,7 @@ class EngineProtocol(Protocol):
     """Any thread may call any method. Calls take turns."""
 
     config: EngineConfig
+    """With the `max_num_seqs` and `max_num_batched_tokens` that were chosen, if none were given."""
     info: ModelInfo
     tokenizer: Tokenizer | None
     num_loops: int
@@ -64,8 +65,11 @@ class EngineProtocol(Protocol):
     ) -> Generator[RequestOutput, None, None]:
         """Check all prompts, run them, and yield their final outputs in order. `step` never returns these."""
 
+    def settings_for(self, prompt: Prompt, params: SamplingParams | None) -> SamplingParams:
+        """A copy of the settings, or the defaults, with a seed. Requests draw seeds in the order of these calls."""
+
     def prepare_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        """Tokenise and check. This changes nothing, and so does not wait for its turn."""
+        """Tokenise and check. This queues nothing, and so does not wait for its turn."""
 
     def submit(self, request: Request) -> None:
         """Queue a request. Its id is free again once it is aborted, or `step` has returned it as finished."""
@@ -111,11 +115,12 @@ class EngineProtocol(Protocol):
     def resume(self, tags: Collection[str] | None = None) -> None:
         """Take memory back: all of it, or only "weights" or "kv_cache". If it is not free, nothing changes."""
 
-    def update_weights(self, named_tensors: NamedTensors) -> None:
+    def update_weights(self, named_tensors: NamedTensors, keep_kv: bool = False) -> None:
         """Overwrite some or all weights, by their checkpoint names. Suspended weights are woken first.
 
         A PEFT model, or the folder of an adapter, gives its base's weights with the adapter merged in.
-        The prefix cache is emptied and drafts are dropped. Requests in flight go on with the KV that they have.
+        The prefix cache is emptied. Open requests keep their tokens, and their KV is rebuilt under the new weights.
+        With `keep_kv` they go on with the KV of the old weights, for as long as they are not preempted.
         """
 
     @property

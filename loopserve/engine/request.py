@@ -34,13 +34,13 @@ class ConstrainedGroup(SequenceGroup):
 
 @dataclass(eq=False, kw_only=True)
 class Sample(Sequence):
+    index: int
     owner: "weakref.ref[Request]" = field(repr=False)
     """Weak, so that a finished request is freed at once, and not by a full garbage collection that stalls the GPU."""
     stream: TextStream | None
     matcher: Matcher | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    reported: Cursor = field(default_factory=Cursor)
 
     @property
     def request(self) -> "Request":
@@ -49,6 +49,7 @@ class Sample(Sequence):
     def append(self, token: int, loops: int, logprob: float, version: int, top: RawLogprobs | None) -> None:
         """Take the next token. The device stops on the same tokens and lengths, but knows nothing of stop strings."""
         data = self.data
+        self.request.changed.add(self.index)
         data.token_ids.append(token)
         data.exit_depths.append(loops)
         data.token_logprobs.append(logprob)
@@ -81,6 +82,7 @@ class Sample(Sequence):
                 self.data.pieces[-1] += detail if self.group.params.include_stop_str_in_output else ""
         self.finish_reason, self.stop_reason, self.matcher = reason, detail, None
         self.request.unfinished -= 1
+        self.request.changed.add(self.index)
 
 
 class Request:
@@ -107,6 +109,10 @@ class Request:
         self._all_scores: list[dict[int, Logprob] | None] | None = None
         self.unfinished = params.n
         """The number of samples that have not finished."""
+        self.changed: set[int] = set()
+        """The indexes of the samples that have new tokens, or have ended, since the latest report."""
+        self._reported: set[int] = set()  # the same, for the report before
+        self._outputs: list[CompletionOutput] = []
         self.samples = [
             Sample(
                 group,
@@ -116,6 +122,7 @@ class Request:
                     loop_outputs=LazyLoopOutputs(params, tokenizer) if group.reports_loops else None,
                 ),
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
+                index=index,
                 owner=weakref.ref(self),
                 stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
                 matcher=None if grammar is None else Matcher(grammar),
@@ -124,15 +131,16 @@ class Request:
         ]
 
     def report(self) -> RequestOutput:
-        """A snapshot, whose `new_` fields hold what was added since the previous one."""
-        outputs = []
-        for index, sample in enumerate(self.samples):
-            outputs.append(
-                CompletionOutput(
-                    index, sample.data, sample.reported, sample.finish_reason, sample.stop_reason, self.reply_form
-                )
-            )
-            sample.reported = sample.data.end()
+        """A snapshot, whose `new_` fields hold what was added since the previous one.
+
+        It shares the outputs of unchanged samples with that one, so a step builds none for samples that do not run.
+        """
+        if self._outputs:
+            for index in self.changed | self._reported:  # the latter's `new_` fields must become empty
+                self._outputs[index] = self._output(self.samples[index], self._outputs[index].until)
+        else:
+            self._outputs = [self._output(sample, Cursor()) for sample in self.samples]
+        self._reported, self.changed = self.changed, set()
         first = self.samples[0]
         if self._all_scores is None and first.wants_scores and first.generated:
             self._all_scores = [self.prompt_logprobs.get(position) for position in range(len(self._tokens))]
@@ -140,10 +148,16 @@ class Request:
             self.request_id,
             self._text,
             self._tokens,
-            outputs,
+            self._outputs.copy(),
             not self.unfinished,
             self._all_scores,
             first.cached_tokens or 0,
             self._depths,
             self.group.cache_salt,
+            self.group.end_of_turn,
+            self._reported,
         )
+
+    def _output(self, sample: Sample, since: Cursor) -> CompletionOutput:
+        ending = sample.finish_reason, sample.stop_reason
+        return CompletionOutput(sample.index, sample.data, since, *ending, self.reply_form)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from loopserve.engine.request import Request
 from loopserve.errors import EngineDeadError, EngineStateError
-from loopserve.outputs import RequestOutput
+from loopserve.outputs import Cursor, RequestOutput
 
 # Readers hold the GIL, which the engine needs to keep a GPU fed. So each round of wake-ups is followed by a rest. It
 # ends before the next tick unless the host is short of time, and then each output carries more tokens instead.
@@ -35,6 +35,7 @@ class OutputStream:
         self.streaming, self.listener, self.unfinished = streaming, listener, requests
         self.changed = asyncio.Event()
         self._unread: dict[int, RequestOutput] = {}
+        self._skipped: dict[int, dict[int, Cursor]] = {}  # by request and sample: where unread outputs' news began
         self._error: Exception | None = None
 
     async def read(self) -> tuple[dict[int, RequestOutput], bool]:
@@ -44,12 +45,19 @@ class OutputStream:
         if self._error is not None:
             raise self._error
         unread, self._unread = self._unread, {}
+        while self._skipped:  # `changed` and the `new_` fields must cover the outputs that were never read, too
+            index, starts = self._skipped.popitem()
+            output = unread[index]
+            output.changed = {*starts, *output.changed}
+            for sample, since in starts.items():
+                output.outputs[sample] = output.outputs[sample].starting_at(since)
         return unread, not self.unfinished
 
     def put(self, index: int, output: RequestOutput) -> None:
-        if (skipped := self._unread.get(index)) is not None:  # the `new_` fields must cover what it had, too
-            for sample, earlier in zip(output.outputs, skipped.outputs, strict=True):
-                sample.since = earlier.since
+        if (skipped := self._unread.get(index)) is not None:
+            starts = self._skipped.setdefault(index, {})
+            for sample in skipped.changed:
+                starts.setdefault(sample, skipped.outputs[sample].since)
         self._unread[index] = output
 
     def fail(self, error: Exception) -> None:
@@ -109,7 +117,7 @@ class OutputRouter:
                 continue
             stream, listener = route.stream, route.stream.listener
             stream.put(route.index, output)
-            if route.first_token is None and any(sample.until.tokens for sample in output.outputs):
+            if route.first_token is None and any(output.outputs[index].until.tokens for index in output.changed):
                 route.first_token = now
                 if listener is not None:
                     listener.first_token(output, now)

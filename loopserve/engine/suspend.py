@@ -68,7 +68,7 @@ class SuspendManager:
         mode, weights, keep_graphs = wanted
         if mode == "recompute":
             self._scheduler.drop_kv()
-        self._executor.commit("offloader.release", mode, weights, same_addresses and (keep_graphs or mode == "persist"))
+        self._executor.commit("offloader.release", mode, weights, same_addresses and keep_graphs)
         self.suspension, self.asleep = wanted, wanted.tags
 
     def resume(self, tags: list[str]) -> None:

@@ -85,8 +85,12 @@ class ReplicatedEngine(BaseEngine):
         _raise_refusal(self._ask("resume", checked_tags(tags)))
 
     @takes_turns
-    def update_weights(self, named_tensors: NamedTensors) -> None:
-        """Whatever may fail on some replicas only, or part way, comes before the first write."""
+    def update_weights(self, named_tensors: NamedTensors, keep_kv: bool = False) -> None:
+        """Whatever may fail on some replicas only, or part way, comes before the first write.
+
+        No open request has started, so there is no KV for `keep_kv` to keep.
+        """
+        _check.flag("keep_kv", keep_kv)
         self._require_idle()
         tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors, self.config)]
         if not tensors:

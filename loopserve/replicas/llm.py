@@ -51,9 +51,9 @@ class ReplicatedLLM(LLM):
         """`Engine.resume` on every replica. If one lacks the memory, free some and call it again."""
         self.engine.resume(tags)
 
-    def update_weights(self, named_tensors: NamedTensors) -> None:
+    def update_weights(self, named_tensors: NamedTensors, keep_kv: bool = False) -> None:
         """`Engine.update_weights` on every replica, or on none. A folder is read by this process."""
-        self.engine.update_weights(named_tensors)
+        self.engine.update_weights(named_tensors, keep_kv)
 
     def stats(self) -> list[EngineStats]:
         """One entry for each replica that is left."""

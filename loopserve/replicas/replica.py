@@ -1,7 +1,7 @@
 """The Ray actor that holds one engine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, cast
 
@@ -55,7 +55,7 @@ class Replica:
         while engine.has_unfinished_requests():
             for output in engine.step():
                 serial = int(output.request_id)
-                results += self._finished(serial)
+                results += self._finished(serial, output.changed)
                 if not self._unsent[serial]:
                     self._forget(serial)
             # A slot that comes free with nothing waiting for it should be filled at once.
@@ -88,10 +88,10 @@ class Replica:
     def close(self) -> None:
         self._engine.close()
 
-    def _finished(self, serial: int) -> list[SampleResult]:
+    def _finished(self, serial: int, changed: Collection[int]) -> list[SampleResult]:
         request, unsent = self._requests[serial], self._unsent[serial]
         results = []
-        for index in unsent:
+        for index in unsent.intersection(changed):
             sample = request.samples[index]
             if (reason := sample.finish_reason) is not None:
                 top = cast(LazyLogprobs | None, sample.data.logprobs)

@@ -43,6 +43,8 @@ class Arm:
     cache: str | None = None
     """"cold" or "warm" lets requests share prefixes. Otherwise each has its own salt, and does all its own work."""
     cancels: bool = False
+    updates_weights: bool = False
+    """Writes a weight again with the same values every few steps, so that all KV is rebuilt."""
     small_pool: bool = False
     """Makes the KV pool just large enough for the largest built-in request."""
     speculates: bool = False
@@ -107,6 +109,7 @@ ARMS = (
         cache="cold",
     ),
     Arm("cancellations", cache="cold", cancels=True, shows=evidence.CANCELLED),
+    Arm("weight-updates", concurrency=8, cache="cold", updates_weights=True, shows=evidence.UPDATED),
     Arm("text-stops", concurrency=16, takes=lambda case: case.params.stop, shows=evidence.TEXT_STOP, needs=_TEXT),
     Arm("token-stops", concurrency=16, takes=lambda case: case.params.stop_token_ids, shows=evidence.TOKEN_STOP),
     Arm(

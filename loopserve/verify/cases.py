@@ -98,7 +98,7 @@ class Case:
         return bool(self.params.stop or self.params.stop_token_ids)
 
 
-def varied_params(random: Random, max_tokens: int, threshold: float, loops: int) -> Iterator[SamplingParams]:
+def varied_params(random: Random, max_tokens: int, threshold: float | None, loops: int) -> Iterator[SamplingParams]:
     """Greedy and sampled settings under each exit rule, without end. EOS is ignored, so that the work is known."""
     for index in cycle(range(_ROUND)):
         length = max_tokens - index % 4 * (max_tokens // 16)

@@ -77,6 +77,9 @@ CANCELLED = Evidence(
     lambda seen: any(sample.finish_reason == "abort" and sample.token_ids for sample in _samples(seen)),
     "no request was cancelled in mid-output",
 )
+UPDATED = Evidence(
+    lambda seen: any(len(sample.weight_versions) > 1 for sample in _samples(seen)), "no update came in mid-output"
+)
 TEXT_STOP = Evidence(
     lambda seen: any(isinstance(sample.stop_reason, str) for sample in _samples(seen)), "no stop string matched"
 )

@@ -11,6 +11,7 @@ from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.verify.cases import SHORT, Case
 
 MAX_CANCEL_STEPS = 24
+UPDATE_STEPS = 13  # counted in steps that give output, so that rebuilds cannot keep a request from ending
 
 
 class Submission(NamedTuple):
@@ -92,11 +93,11 @@ def run_first_turns(engine: Engine, batch: Sequence[Submission]) -> None:
 class ClosedLoop:
     """Keeps `concurrency` requests in the engine: one that ends is replaced at once."""
 
-    def __init__(self, engine: Engine, batch: Sequence[Submission], concurrency: int) -> None:
+    def __init__(self, engine: Engine, batch: Sequence[Submission], concurrency: int, updates: bool) -> None:
         self._engine, self._concurrency, self._waiting = engine, concurrency, deque(enumerate(batch))
         self._active: dict[str, tuple[Submission, int]] = {}  # with the step at which each was submitted
         self._ended: list[tuple[int, Case, RequestOutput]] = []
-        self._step = 0
+        self._step, self._updates, self._steps_with_output = 0, updates, 0
 
     def run(self) -> Observed:
         engine, before = self._engine, self._engine.stats()
@@ -105,19 +106,21 @@ class ClosedLoop:
             self._top_up()
             self._cancel_due()
             ticks, queued = engine.stats().ticks, bool(engine.scheduler.in_flight)
-            for output in engine.step():
+            for output in (outputs := engine.step()):
                 if output.finished:
                     self._end(output)
             self._step += 1
             stats = engine.stats()
             most_running = max(most_running, stats.slots_used)
             ran_ahead |= bool(engine.scheduler.in_flight)
-            stalled = stats.ticks == ticks and not queued and bool(self._active)
+            stalled = stats.ticks == ticks and not queued and not outputs and bool(self._active)
+            if outputs and self._updates:
+                self._update_if_due()
         for label in self._active:
             engine.abort_request(label)
         engine.drain()
-        outputs = [(case, output) for _, case, output in sorted(self._ended, key=lambda entry: entry[0])]
-        return Observed(Work.between(before, engine.stats()), outputs, most_running, ran_ahead, stalled)
+        ended = [(case, output) for _, case, output in sorted(self._ended, key=lambda entry: entry[0])]
+        return Observed(Work.between(before, engine.stats()), ended, most_running, ran_ahead, stalled)
 
     def _top_up(self) -> None:
         while self._waiting and len(self._active) < self._concurrency:
@@ -135,6 +138,11 @@ class ClosedLoop:
                 output = self._engine.abort_request(label)
                 assert output is not None
                 self._end(output)
+
+    def _update_if_due(self) -> None:
+        self._steps_with_output += 1
+        if self._steps_with_output % UPDATE_STEPS == 1:
+            self._engine.update_weights(self._engine.worker.unchanged_weights())
 
     def _end(self, output: RequestOutput) -> None:
         item, _ = self._active.pop(output.request_id)

@@ -8,7 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from loopserve.checks import Checker
-from loopserve.config import EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.verify.arms import ARMS, Arm
@@ -83,7 +83,7 @@ def _by_engine(trials: Sequence[_Trial], suite: Suite) -> list[tuple[EngineConfi
         size = min(size, suite.config.kv_cache_memory_bytes or size)
         config = replace(suite.config, kv_cache_memory_bytes=size, **group[0].arm.options)
         if suite.facts.prefix_lm:  # a prompt must fit one tick
-            rows = max(config.max_num_batched_tokens, suite.facts.longest_prompt)
+            rows = max(config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS, suite.facts.longest_prompt)
             config = replace(config, max_num_batched_tokens=rows)
         engines.append((config, group))
     return engines
@@ -96,7 +96,7 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
         (run_first_turns if arm.has_episodes else warm)(engine, trial.batch)
     widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
     engine.scheduler.speculation.forced = cycle(widths) if arm.speculates else None
-    seen = ClosedLoop(engine, trial.batch, arm.concurrency).run()
+    seen = ClosedLoop(engine, trial.batch, arm.concurrency, arm.updates_weights).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:
         differences.add(case.name, output, (suite.turns if arm.has_episodes else suite.references)[case])

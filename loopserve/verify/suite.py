@@ -14,6 +14,7 @@ from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.kv_cache import KVCache
+from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
 from loopserve.ops.limits import MIN_SPAN
@@ -136,7 +137,8 @@ def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Sett
             f"for prompts of {SHORT} tokens"
         )
     draw = draw_sums(tokenizer) if demo and tokenizer else draw_noise(shape.vocab_size)
-    params = varied_params(random, settings.max_tokens, threshold, shape.num_loops)
+    has_exit_rule = model.build(WeightMap(on_meta, torch.float32)).exit_rule != ExitRule.NONE
+    params = varied_params(random, settings.max_tokens, threshold if has_exit_rule else None, shape.num_loops)
     if shape.prefix_lm:
         params = (replace(own, prompt_logprobs=None) for own in params)
     cases = [

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from loopserve.config import EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.layers.weights import Allocate
 from loopserve.ops import Matrix, Ops
 from loopserve.ops.state import DeviceState
@@ -23,7 +23,8 @@ from loopserve.worker.workspace import Workspace, report_header
 
 def exchange_bytes(config: EngineConfig, hidden_size: int) -> int:
     """The most that the buffers of an `Exchange` take, apart from a few words for each slot and row."""
-    rows = max(config.max_num_seqs, DRAFT_ROWS) + config.max_num_batched_tokens
+    decode_rows = max(config.max_num_seqs or DEFAULT_NUM_SEQS, DRAFT_ROWS)
+    rows = decode_rows + (config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS)
     return (config.tensor_parallel_size + 3) * rows * hidden_size * 4
 
 

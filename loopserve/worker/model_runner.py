@@ -74,7 +74,7 @@ class ModelRunner:
         self._stages = spec.shard.pp_size
         self.queue_size = platform.run_ahead + self._stages - 1 if config.async_scheduling else 1
         self.masks, processed = TokenMasks(platform, workspace), config.logprobs_mode.startswith("processed")
-        self.state = workspace.device_state(pool, self.masks.tensors, processed, config.seed)
+        self.state = workspace.device_state(pool, self.masks.tensors, processed, config.seed or 0)
         self.buckets = Buckets(workspace.capacity)
         self.graphs = Graphs(platform, platform.has_graphs and not config.enforce_eager)
         self._encoder = CommandEncoder(workspace)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from loopserve.config import EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.shapes import Capacity, ModelShape
@@ -43,15 +43,15 @@ def plan_capacity(
     """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
     shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
     budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
-    slots = config.max_num_seqs
-    if shape.mamba.slot_bytes:  # the slots' own state may take half the memory
+    chooses_slots, chooses_rows = config.max_num_seqs is None, config.max_num_batched_tokens is None
+    slots = config.max_num_seqs or DEFAULT_NUM_SEQS
+    if chooses_slots and shape.mamba.slot_bytes:  # the slots' state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
-    chooses_rows = config.max_num_batched_tokens == EngineConfig.max_num_batched_tokens
     longest = Capacity(
         slots=slots,
         positions=config.max_model_len or shape.max_positions,
         loops=shape.loop_limit + shape.prelude,
-        prefill_rows=config.max_num_batched_tokens,
+        prefill_rows=config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
         window=widest_window(config, shape, platform),
@@ -87,7 +87,7 @@ def plan_capacity(
     for _ in range(MOST_HALVINGS):  # on a small card, the default batch's buffers would crowd out the KV
         if left_for_kv(within(budget)) >= budget // 2:
             break
-        if config.max_num_seqs == EngineConfig.max_num_seqs:
+        if chooses_slots:
             longest = replace(longest, slots=max(1, longest.slots // 2))
         if chooses_rows:
             longest = replace(longest, prefill_rows=longest.prefill_rows // 2)

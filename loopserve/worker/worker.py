@@ -114,6 +114,15 @@ class Worker:
         self.runner.compile()
         self.runner.initialise()
 
+    def unchanged_weights(self) -> dict[str, Tensor]:
+        """A copy of one norm's weights. Checks and benchmarks use it for an update that changes no result."""
+        name = next(
+            name
+            for name, target in self.loader.own.items()
+            if target.view.dim() == 1 and target.order is None and target.view.shape == self.loader.targets[name].shape
+        )
+        return {name: self.loader.own[name].view.clone()}
+
     def weight_slices(self) -> Mapping[str, tuple[int, int, int]]:
         return self.loader.slices
 

@@ -73,7 +73,8 @@ def test_cached_and_rebuilt_turns_give_one_result(make_llm, device, family, mode
 @each_kind_of_model
 def test_a_turn_that_is_carried_on_equals_one_that_was_never_cut(make_llm, gpu_name, family, model):
     llm = make_llm(model, **fastest(gpu_name))
-    settings = {"exit_trace": None, "exit_threshold": 0.9 if family == "huginn" else 0.3, "frequency_penalty": 1.5}
+    threshold = {"huginn": 0.9, "dory": None}.get(family, 0.3)  # Dory has no exit rule of its own
+    settings = {"exit_trace": None, "exit_threshold": threshold, "frequency_penalty": 1.5}
     whole = llm.generate([PROMPT], params(max_tokens=7, **settings))[0].outputs[0]
     llm.reset_prefix_cache()
     (start,) = llm.generate([PROMPT], params(max_tokens=4, **settings))
@@ -173,7 +174,7 @@ def test_no_kv_from_before_a_weight_update_is_reused(make_llm):
     engine.add_request("id", PROMPT, params(seed=4))
     while not engine.step():
         pass
-    engine.update_weights(DEMO)
+    engine.update_weights(DEMO, keep_kv=True)
     engine.add_request("same prompt", PROMPT, params(max_tokens=1))
     across = finish(engine)["id"]
     assert engine.scheduler.kv.prefix_cache.output_records == 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loopserve import SamplingParams
+from loopserve import DeviceMemoryError, SamplingParams
 from tests.doubles import BUDGET, SimulatedGpu
 from tests.driving import assert_same, finish
 
@@ -84,10 +84,11 @@ def test_chunking_and_preemption_change_nothing(make_llm, granite, device, chunk
 
 
 def test_slots_are_fewer_where_their_states_would_take_most_of_the_memory(make_llm, granite):
-    wide = {"load_format": "dummy", "hf_overrides": {"mamba_d_state": 256}}
-    engine = make_llm(
-        granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_model_len=8, max_num_batched_tokens=8
-    ).engine
+    wide = {"load_format": "dummy", "hf_overrides": {"mamba_d_state": 256}, "max_model_len": 8}
+    with pytest.raises(DeviceMemoryError, match="lower max_num_seqs"):
+        make_llm(granite, SimulatedGpu(), **wide, max_num_seqs=4096, max_num_batched_tokens=8)
+    engine = make_llm(granite, SimulatedGpu(), **wide, max_num_seqs=None, max_num_batched_tokens=8).engine
     mamba = engine.worker.runner.state.mamba
-    assert BUDGET // 2 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes + mamba.recent.nbytes <= BUDGET // 2
+    # The states may take half the budget. With the other buffers that is more than half, so the slots are halved.
+    assert BUDGET // 4 - 2**20 < mamba.conv_states.nbytes + mamba.ssm_states.nbytes + mamba.recent.nbytes <= BUDGET // 4
     assert len(engine.scheduler.free_slots) == len(mamba.ssm_states)

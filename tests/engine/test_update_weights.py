@@ -1,11 +1,12 @@
 import shutil
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from loopserve import CheckpointError, EngineStateError, SamplingParams
+from loopserve import CheckpointError, ConfigError, EngineStateError, SamplingParams
 from tests.checkpoints import write_tiny_llama
 from tests.driving import assert_same, finish
 from tests.families import FAMILIES
@@ -76,17 +77,19 @@ def test_new_requests_equal_a_fresh_engines(llm, trained, tensors, fresh, device
     assert llm.engine.stats().graph_captures == before.graph_captures
 
 
+@pytest.mark.parametrize("keep_kv", [False, True])
 @pytest.mark.parametrize("steps", [1, 6])
-def test_records_built_on_old_weights_are_never_shared(make_llm, model, device, tensors, fresh, steps):
+def test_records_built_on_old_weights_are_never_shared(make_llm, model, device, tensors, fresh, steps, keep_kv):
     engine = make_llm(model, device, max_num_batched_tokens=5 if steps == 1 else 96).engine
     engine.add_request("old", PROMPT, PARAMS)
     for _ in range(steps):
         engine.step()
-    engine.update_weights(tensors)
+    engine.update_weights(tensors, keep_kv)
+    assert (engine.stats().slots_used, engine.stats().waiting) == (keep_kv, not keep_kv)
     switched = engine._requests["old"].samples[0].generated
     engine.add_request("new", PROMPT, PARAMS)
     results = finish(engine)
-    assert results["new"].num_cached_tokens == 0
+    assert (results["new"].num_cached_tokens == 0) == keep_kv  # or else it shares the rebuilt prompt
     assert_same(results["new"], fresh, device)
     spans = [{"version": 0, "start": 0, "end": switched}] * (switched > 0) + [
         {"version": 1, "start": switched, "end": 12}
@@ -95,14 +98,62 @@ def test_records_built_on_old_weights_are_never_shared(make_llm, model, device, 
     assert (switched > 0) == (steps > 1)
 
 
+@pytest.mark.parametrize(
+    ("family", "mode", "steps"),
+    [*product(FAMILIES, [None], [2, 11]), *product(["ouro"], ["persist", "offload", "recompute"], [11])],
+)
+def test_an_open_request_goes_on_as_a_fresh_engine_carries_it_on(make_llm, llm, trained, tensors, device, mode, steps):
+    engine, params = llm.engine, replace(PARAMS, max_tokens=20)
+    engine.add_request("a", PROMPT, params)
+    for _ in range(steps):
+        engine.step()
+    if mode is not None:
+        engine.suspend(mode)
+    engine.update_weights(tensors)
+    stats = engine.stats()
+    assert (stats.slots_used, stats.waiting, stats.records_free) == (0, 1, stats.records_total)
+    engine.resume()
+    (sample,) = finish(engine)["a"].outputs
+
+    old = sample.weight_versions[-1]["start"]
+    so_far = {
+        "prompt_token_ids": list(PROMPT.encode()) + sample.token_ids[:old],
+        "prompt_exit_depths": [0] * len(PROMPT) + sample.exit_depths[:old],
+    }
+    (rest,) = make_llm(trained, device).generate(so_far, replace(params, max_tokens=20 - old))[0].outputs
+    assert (sample.token_ids[old:], sample.exit_depths[old:]) == (rest.token_ids, rest.exit_depths)
+    assert sample.token_logprobs[old:] == pytest.approx(rest.token_logprobs, rel=0, abs=0 if device == "cuda" else 1e-4)
+    assert engine.stats().graph_captures == stats.graph_captures
+
+
+def test_an_update_in_the_middle_of_scoring_keeps_the_versions_in_order(make_llm, model, device, tensors):
+    engine = make_llm(model, device, max_num_batched_tokens=4).engine
+    trace = [engine.num_loops, 1] * 12
+    engine.add_request("a", {"prompt": "1+", "completion": [50] * 24}, SamplingParams(exit_trace=trace))
+    while not engine.step():
+        pass
+    engine.update_weights(tensors)
+    assert [span["version"] for span in finish(engine)["a"].outputs[0].weight_versions] == [0, 1]
+
+
+def test_a_refused_update_costs_an_open_request_nothing(llm, tensors):
+    llm.engine.add_request("a", PROMPT, PARAMS)
+    llm.engine.step()
+    with pytest.raises(CheckpointError, match="has shape"):
+        llm.engine.update_weights(tensors | {NORM: torch.ones(3)})
+    with pytest.raises(ConfigError, match="keep_kv"):
+        llm.engine.update_weights(tensors, keep_kv="no")
+    assert (llm.engine.stats().slots_used, llm.engine.stats().weight_version) == (1, 0)
+
+
 @pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
-def test_requests_in_flight_keep_old_kv_until_it_is_recomputed(llm, tensors, mode):
+def test_keep_kv_keeps_old_kv_until_it_is_recomputed(llm, tensors, mode):
     params = SamplingParams(max_tokens=12, ignore_eos=True, seed=1, exit_threshold=1.0)
     llm.engine.add_request("a", PROMPT, params)
     while not llm.engine.step():
         pass
     llm.engine.suspend(mode)
-    llm.engine.update_weights(tensors)
+    llm.engine.update_weights(tensors, keep_kv=True)
     llm.engine.resume()
     (sample,) = finish(llm.engine)["a"].outputs
     start = sample.weight_versions[1]["start"]

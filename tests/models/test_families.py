@@ -84,7 +84,7 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
         return llama.lm_head(normed)
 
     llm = make_llm(tmp_path, device, hf_overrides={"model_type": "nanbeige", **changes})
-    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, exit_threshold=0.1)  # it has no exit rule
+    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
     assert_greedy_as(forward, llm.generate(PROMPTS, params), loops)
 
 
