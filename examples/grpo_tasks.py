@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,14 @@ from typing import Any, NamedTuple, Protocol
 
 from sums import Sum, draw_sum, draw_sums
 
-from loopserve import LLM, CompletionOutput, ConfigError, SamplingParams
+from loopserve import LLM, CompletionOutput, ConfigError, RequestOutput, SamplingParams
 from loopserve.cli.eval_rows import RowSource
 from loopserve.cli.job import Job
 from loopserve.cli.prompt_files import read_entries
 from loopserve.cli.prompt_rows import Columns
+from loopserve.evaluation.endings import Ending
+from loopserve.evaluation.generation import generate
+from loopserve.evaluation.samples import Query, Sample
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
 from loopserve.evaluation.workloads import Question, Questions
@@ -28,6 +32,8 @@ class Problem(NamedTuple):
     """What belongs to this prompt, such as the length of its answers."""
     reward: Callable[[CompletionOutput], float]
     """From 0 for a wrong answer to 1 for a right one."""
+    ending: Ending = Ending()
+    """Where its answers end, apart from the end of the turn."""
 
 
 class Task(Protocol):
@@ -58,10 +64,10 @@ class Sums:
 def read_rows(args: argparse.Namespace) -> RowSource:
     """Reads the file as `loopserve eval --input` does, and refuses what it can without the model."""
     chat = args.chat or args.system is not None
-    columns = Columns(args.prompt_column, chat=chat, answer=args.answer_column, usual=("question", "problem"))
+    columns = Columns(args.prompt_column, answer=args.answer_column, usual=("question", "problem"))
     params = SamplingParams(max_tokens=args.max_tokens, stop=args.stop)
     entries = read_entries(args.data, columns, args.input_format)
-    job = Job(entries, params, chat, system=args.system, skip_bad_rows=args.skip_bad_rows)
+    job = Job(entries, params, chat, system=args.system, skip_bad_rows=args.skip_bad_rows, model_names=[args.model])
     return RowSource(job, args.answer_column, args.match, args.pattern, perplexity=False)
 
 
@@ -71,7 +77,10 @@ class Rows:
     def __init__(self, source: RowSource, llm: LLM, args: argparse.Namespace) -> None:
         (workload,) = source.workloads(llm, Setting(llm.engine.num_loops))
         assert isinstance(workload, Questions)
-        problems = [Problem(*question.query, partial(_is_right, question)) for question in workload.questions]
+        problems = [
+            Problem(each.query.prompt, each.query.params, partial(_is_right, each), each.query.ending)
+            for each in workload.questions
+        ]
         count = min(HELD_OUT, len(problems) // 10) if args.held_out is None else args.held_out
         self.held_out = random.Random("held out").sample(problems, min(count, len(problems)))
         unseen = {repr(each.prompt) for each in self.held_out}  # a file may have a prompt twice
@@ -90,13 +99,21 @@ class Rows:
 
 
 def _is_right(question: Question, sample: CompletionOutput) -> bool:
-    return sample.finish_reason != "error" and question.matcher.extract(sample.text) in question.expected
+    return question.grade(Sample.of(sample, question.query)).correct
+
+
+def answer(llm: LLM, problems: list[Problem], settings: list[SamplingParams]) -> list[RequestOutput]:
+    """Samples for each problem, which end where those of `loopserve eval` do."""
+    pairs = zip(problems, settings, strict=True)
+    return generate(llm, [Query(each.prompt, params, each.ending) for each, params in pairs])
 
 
 def grade(llm: LLM, problems: list[Problem], max_loops: int) -> tuple[float, float]:
     """The accuracy of greedy answers, and their mean loops."""
     settings = [replace(each.params, n=1, temperature=0, max_loops=max_loops) for each in problems]
-    samples = [output.outputs[0] for output in llm.generate([each.prompt for each in problems], settings)]
+    samples = [output.outputs[0] for output in answer(llm, problems, settings)]
+    if cut := sum(sample.finish_reason == "length" for sample in samples):
+        print(f"{cut:,} of {len(samples):,} held-out answers were cut off, and count as wrong", file=sys.stderr)
     right = sum(each.reward(sample) for each, sample in zip(problems, samples, strict=True))
     return right / len(problems), mean_loops(samples)
 

@@ -8,26 +8,36 @@ from typing import Annotated, Any
 import typer
 
 from loopserve.checks import Checker
+from loopserve.cli.eval_migration import first_format_identity
 from loopserve.cli.eval_report import Report
-from loopserve.cli.eval_rows import DEMO_SUMS, RowSource, demo_entries
+from loopserve.cli.eval_rows import DEMO_SUMS, RowSource, demo_entries, refuse_identical_samples
 from loopserve.cli.eval_sweep import SweepFlags
 from loopserve.cli.eval_tasks import TaskSource
 from loopserve.cli.job import Job
 from loopserve.cli.job_identity import job_identity
-from loopserve.cli.journal import open_journal
-from loopserve.cli.options import EngineFlags, SamplingFlags, with_flags
+from loopserve.cli.journal import open_journal, stored_identity
+from loopserve.cli.options import (
+    EncodingFlag,
+    EngineFlags,
+    IgnoredColumnsFlag,
+    InputFormatFlag,
+    SamplingFlags,
+    ServedNamesFlag,
+    with_flags,
+)
 from loopserve.cli.prompt_files import read_entries
 from loopserve.cli.prompt_rows import Columns
 from loopserve.cli.terminal import InputError, busy, count, note
 from loopserve.cli.text_files import file_name
 from loopserve.config import EngineConfig
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
-from loopserve.params import EXIT_RULES
+from loopserve.params import EXIT_RULES, SamplingParams
 
 _OMITTED = {
     *("exit_rule", "exit_threshold", "max_loops", "exit_trace"),  # the sweep sets these
     *("logprobs", "prompt_logprobs", "loop_logprobs", "logprobs_mode"),
 }
+_GRADER = "the grader"  # a journal of format 1 names none
 _REPEATS = " Can be repeated."
 
 
@@ -35,9 +45,8 @@ def _option(*names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-@with_flags(omit=_OMITTED, temperature=0.0)
+@with_flags(omit=_OMITTED, temperature=0.0, max_tokens=None)
 def evaluate(
-    context: typer.Context,
     sampling: SamplingFlags,
     engine: EngineFlags,
     input_file: Annotated[
@@ -73,7 +82,7 @@ def evaluate(
     resume: Annotated[bool, _option("--resume", help="Go on with an unfinished run.")] = False,
     match: Annotated[
         str | None,
-        _option(metavar="NAME", help="exact, number or pattern. Default: number if most answers are numbers."),
+        _option(metavar="NAME", help="exact, number or pattern. Default: number for each answer that is mathematics."),
     ] = None,
     pattern: Annotated[
         str | None, _option(metavar="REGEX", help="The answer is this pattern's last match, or the group in it.")
@@ -101,7 +110,10 @@ def evaluate(
         list[str] | None,
         _option("--keep-column", metavar="NAME", help="Copy this column to --samples; * for all." + _REPEATS),
     ] = None,
-    input_format: Annotated[str | None, _option(metavar="NAME", help="jsonl, csv or text. Default: auto.")] = None,
+    ignored_columns: IgnoredColumnsFlag = None,
+    input_format: InputFormatFlag = None,
+    encoding: EncodingFlag = None,
+    served_names: ServedNamesFlag = None,
     skip_bad_rows: Annotated[
         bool, _option("--skip-bad-rows", help="List the rows that cannot run, and grade the others.")
     ] = False,
@@ -115,13 +127,14 @@ def evaluate(
 ) -> None:
     """Measure accuracy against loops, over exit rules, thresholds and depths. Without arguments, on the demo."""
     given, chat, check = sampling.arguments(), chat or system is not None, Checker(InputError)
-    if getattr(context.get_parameter_source("temperature"), "name", None) == "DEFAULT":
+    if "temperature" not in sampling.given:
         del given["temperature"]  # so that a task keeps its own
     if tasks and input_file is not None:
         raise InputError("give --input or --tasks, not both")
     if input_file is None:
         _refuse("needs --input", prompt_column=prompt_column, answer_column=answer_column, input_format=input_format)
-        _refuse("needs --input", skip_bad_rows=skip_bad_rows, keep_column=keep_columns)
+        _refuse("needs --input", skip_bad_rows=skip_bad_rows, keep_column=keep_columns, encoding=encoding)
+        _refuse("needs --input", ignore_column=ignored_columns, served_model_name=served_names)
     if tasks:
         _refuse("does not apply to --tasks", match=match, pattern=pattern, perplexity=perplexity)
         _refuse("does not apply to --tasks", n=given.get("n", 1) != 1, allow_control_tokens=allow_control_tokens)
@@ -136,7 +149,10 @@ def evaluate(
     if limit is not None:
         check.integer("--limit", limit, 1)
     sweep, config = SweepFlags(rules or (), thresholds or (), depths or ()), EngineConfig(**engine.arguments())
-    job = Job([], sampling.params(), chat, 1, system, skip_bad_rows, allow_control_tokens)
+    params = SamplingParams(**{"max_tokens": None, **sampling.arguments()})
+    refuse_identical_samples(params)
+    names = [str(config.model), *(served_names or ())]
+    job = Job([], params, chat, 1, system, skip_bad_rows, allow_control_tokens, names)
 
     source: RowSource | TaskSource
     title = Path(config.model).name
@@ -145,14 +161,16 @@ def evaluate(
     elif input_file is not None:
         answer = answer_column or (None if perplexity else "answer")
         usual = ("question", "problem") if answer else ("text",)
-        columns = Columns(prompt_column, keep_columns or (), chat, answer=answer, usual=usual)
-        job = replace(job, entries=read_entries(input_file, columns, input_format or "auto")[:limit])
+        columns = Columns(prompt_column, keep_columns or (), answer=answer, usual=usual, ignore=ignored_columns or ())
+        job = replace(job, entries=read_entries(input_file, columns, input_format, encoding)[:limit])
         source = RowSource(job, answer, match or "auto", pattern, perplexity)
         title += f" on {Path(file_name(input_file)).name}"
     else:
-        params = job.params if "max_tokens" in given else replace(job.params, max_tokens=MAX_ANSWER_TOKENS)
+        match = match or ("exact" if pattern is None else "pattern")
+        if "max_tokens" not in given and match == "exact" and not chat:  # a longer answer cannot be the right working
+            params = replace(params, max_tokens=MAX_ANSWER_TOKENS)
         job = replace(job, entries=demo_entries(limit or DEMO_SUMS), params=params)
-        source = RowSource(job, "answer", match or ("exact" if pattern is None else "pattern"), pattern, perplexity)
+        source = RowSource(job, "answer", match, pattern, perplexity)
         title += f" on {count(len(job.entries), 'sum')}"
         note("These are the demo's sums. Give your own prompts with --input, or standard tasks with --tasks.")
     report = Report(output_file, samples_file, plot_file, title)
@@ -161,8 +179,14 @@ def evaluate(
     with ExitStack() as stack:
         journal = None
         if (anchor := output_file or samples_file) is not None:
-            identity = job_identity(job, config) | source.identity() | sweep.identity() | {"--limit": limit}
-            journal = stack.enter_context(open_journal(anchor, identity, resume))
+            identity = job_identity(job, config) | source.identity() | sweep.identity()
+            identity |= {"--limit": limit, "--max-tokens": job.params.max_tokens}
+            stored = stored_identity(anchor) if resume else {}
+            if stored and _GRADER not in stored:
+                identity = first_format_identity(identity, stored, job.entries)
+            else:
+                identity[_GRADER] = "Math-Verify"
+            journal = stack.enter_context(open_journal(anchor, identity, resume, config))
             if journal is not None and journal.is_complete:
                 report.repeat(journal)
                 return

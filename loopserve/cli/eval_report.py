@@ -14,10 +14,11 @@ from loopserve.cli.batch import frozen_heap, is_csv
 from loopserve.cli.eval_runner import JournalledRunner
 from loopserve.cli.interrupts import INTERRUPTED, Interrupt, deferred_interrupt
 from loopserve.cli.journal import FinishedRow, Journal
-from loopserve.cli.result_file import check_output, is_standard_output, open_results, writing
+from loopserve.cli.result_file import check_output, is_standard_output, open_results, set_aside, writing
 from loopserve.cli.result_formats import Records
 from loopserve.cli.terminal import InputError, Terminal, count, note
 from loopserve.errors import LoopserveError
+from loopserve.evaluation.math_grader import MAX_SECONDS
 from loopserve.evaluation.plot import check_plot, draw, is_share
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.sweep import sweep
@@ -87,15 +88,23 @@ class Report:
             raise InputError(f"the run is complete, so --resume cannot write {self.samples}. Leave it out to run again")
         note(f"{self.output or self.samples} is complete: there is nothing to resume")
         if summaries := [json.loads(line) for row in journal.rows() for line in row.lines]:
+            if "truncated_contexts" not in summaries[0]:
+                note("An earlier version graded it, in another way. Leave out --resume to run it again.")
             self._conclude(summaries)
 
     def _conclude(self, summaries: Sequence[Record]) -> None:
         self._show(summaries)
         if any(summary["early_exit"] and not summary["decided_tokens"] for summary in summaries):
             note("An answer's first token comes from its prompt, which runs every loop. No exit rule can change those.")
+        if any(summary["truncated"] and "grading_timeouts" in summary for summary in summaries):
+            note("Answers that were cut off by --max-tokens or by the context count as wrong.")
+        if timeouts := sum(summary.get("grading_timeouts", 0) for summary in summaries):
+            note(f"{count(timeouts, 'answer')} took over {MAX_SECONDS:g} seconds to grade, and counted as wrong.")
         if self.plot is not None:
+            figure = draw(summaries, self.title)
+            set_aside(self.plot)
             with writing(self.plot):
-                draw(summaries, self.title).savefig(self.plot)
+                figure.savefig(self.plot)
         if paths := [str(path) for path in (self.output, self.samples, self.plot) if path and path.is_file()]:
             note(f"Results are in {', '.join(paths)}")
 
@@ -111,7 +120,7 @@ class Report:
 
 
 class _RecordFile:
-    """Replaces its file. The first records decide the columns of a CSV file."""
+    """Sets an existing file aside. The first records decide the columns of a CSV file."""
 
     def __init__(self, path: Path | None, stack: ExitStack, interrupt: Interrupt) -> None:
         self._writer = None if path is None else stack.enter_context(open_results(path, "", interrupt))
@@ -129,6 +138,9 @@ class _RecordFile:
 
 def _table(summaries: Sequence[Record]) -> list[str]:
     rows = list(map(_cells, summaries))
+    if any(summary.get("truncated_contexts") for summary in summaries):
+        for row, summary in zip(rows, summaries, strict=True):
+            row["Contexts cut"] = f"{summary['truncated_contexts']:,}"
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines]

@@ -15,11 +15,15 @@ from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
 from loopserve.cli.result_formats import carried_fields
 from loopserve.cli.terminal import InputError, count, note
 from loopserve.errors import InvalidRequestError
-from loopserve.evaluation.answers import MODES, Matcher, looks_numeric
-from loopserve.evaluation.samples import Query, scoring_query
-from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.answers import MODES, Matcher
+from loopserve.evaluation.few_shot import example_stops, label_stops
+from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
+from loopserve.evaluation.samples import Query, is_greedy, scoring_query
+from loopserve.evaluation.settings import SWEPT, Setting
 from loopserve.evaluation.sums import evaluation_sums
 from loopserve.evaluation.workloads import Question, Questions, Record, Text, Texts, Workload
+from loopserve.params import SamplingParams
+from loopserve.settings import declared
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -27,14 +31,14 @@ if TYPE_CHECKING:
 
 DEMO_SUMS = 200
 _MOST_DEMO_SUMS = 100_000
-_SWEPT = ("exit_rule", "exit_threshold", "min_loops", "max_loops", "exit_trace")
 _RECORD_FIELDS = {
     *("setting", "exit_rule", "exit_threshold", "max_loops", "prompt_index", "sample_index", "prompt", "messages"),
     *("answer", "text", "extracted", "correct", "changed", "mean_loops", "finish_reason", "error", "token_ids"),
-    *("exit_depths", "tokens", "logprob", "perplexity", "likeliest_tokens"),
+    *("exit_depths", "tokens", "logprob", "perplexity", "likeliest_tokens", "grading_timed_out"),
 }
 _MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NO_VALUE = re.compile(r"nan|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # what pandas and spreadsheets write for one
+_NEEDS_MEMORY = re.compile(r"raise (kv_cache_memory_bytes|max_num_batched_tokens)")  # in the engine's refusals
 _Item = TypeVar("_Item")
 
 
@@ -44,15 +48,16 @@ class RowSource:
     def __init__(self, job: Job, column: str | None, match: str, pattern: str | None, perplexity: bool) -> None:
         if column is None and job.chat:
             raise InputError("--perplexity with --chat or --system needs --answer-column")
-        self._matcher = _choose_matcher("exact" if perplexity else match, pattern, job.entries)
+        self._matcher = _choose_matcher("exact" if perplexity else match, pattern)
         self._job = replace(job, entries=_check_answers(job.entries, column, self._matcher)) if column else job
         self._column, self._pattern, self._perplexity = column, pattern, perplexity
         self._job.check_rows()
+        if self._matcher.mode == "auto":
+            _note_doubtful_answers(self._job.entries, self._matcher)
 
     def identity(self) -> dict[str, Any]:
-        answers = json.dumps([entry.answer for entry in self._job.entries]).encode()
         return {
-            "the answers": hashlib.sha256(answers).hexdigest(),
+            "the answers": answers_digest([entry.answer for entry in self._job.entries]),
             "--match": self._matcher.mode,
             "--pattern": self._pattern,
             "--perplexity": self._perplexity,
@@ -66,14 +71,17 @@ class RowSource:
         return [_questions(llm.engine, job, deepest, self._column, self._matcher)]
 
 
+def answers_digest(answers: Sequence[Any]) -> str:
+    return hashlib.sha256(json.dumps(answers).encode()).hexdigest()
+
+
 def demo_entries(limit: int) -> list[PromptEntry]:
     Checker(InputError).integer("--limit", limit, 1, _MOST_DEMO_SUMS)
     sums = enumerate(evaluation_sums(limit), 1)
     return [PromptEntry(f"sum {number}", prompt, answer=answer) for number, (prompt, answer) in sums]
 
 
-def _choose_matcher(mode: str, pattern: str | None, entries: Sequence[PromptEntry]) -> Matcher:
-    """Where most answers are text, `auto` compares the numbers among them exactly too."""
+def _choose_matcher(mode: str, pattern: str | None) -> Matcher:
     mode = Checker(InputError).choice("--match", mode.lower(), MODES)
     if pattern is not None:
         if mode not in ("auto", "pattern"):
@@ -86,20 +94,20 @@ def _choose_matcher(mode: str, pattern: str | None, entries: Sequence[PromptEntr
             raise InputError(f"--pattern is not a regular expression: {error}") from error
     if mode == "pattern":
         raise InputError("--match pattern needs --pattern")
-    if mode != "auto":
-        return Matcher(mode)
+    return Matcher(mode)
+
+
+def _note_doubtful_answers(entries: Sequence[PromptEntry], matcher: Matcher) -> None:
+    """Points out what may be a slip in a file of numbers. No grade depends on this."""
     answers = [(entry, answer) for entry in entries if entry.error is None for answer in _answers(entry) or ()]
-    others = [(entry, answer) for entry, answer in answers if not looks_numeric(answer)]
-    if 2 * len(others) > len(answers):
-        return Matcher("exact")
-    if others:
+    others = [(entry, answer) for entry, answer in answers if matcher.mode_for(answer) == "exact"]
+    if 0 < 2 * len(others) <= len(answers):
         (entry, answer), more = others[0], f", like {count(len(others) - 1, 'other')}" if others[1:] else ""
         note(f"{entry.origin}: {reprlib.repr(answer)} is not a number, so it is compared exactly{more}. See --match.")
-    pointed = [(entry, answer) for entry, answer in answers if re.fullmatch(r"-?\d+\.\d+", answer)]
-    if pointed and all(_MAYBE_GROUPED.fullmatch(answer) for _, answer in pointed):
+    pointed = [(entry, answer) for entry, answer in answers if re.fullmatch(r"\s*-?\d+\.\d+\s*", answer)]
+    if pointed and all(_MAYBE_GROUPED.fullmatch(answer.strip()) for _, answer in pointed):
         entry, answer = pointed[0]
         note(f"{entry.origin}: {answer} is read with a decimal point. If that marks thousands, take it out.")
-    return Matcher("auto")
 
 
 def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher) -> list[PromptEntry]:
@@ -117,10 +125,36 @@ def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher
 
 def _questions(engine: "EngineProtocol", job: Job, deepest: Setting, column: str, matcher: Matcher) -> Questions:
     def question(task: Task) -> Question:
-        engine.check_request(task.prompt, deepest.apply(task.params))
-        return Question(Query(task.prompt, task.params), *_expected(task.entry, column, matcher), _record(task))
+        if task.is_scored:
+            raise InputError("the row gives its own completion, which only --perplexity can score")
+        refuse_identical_samples(task.params)
+        query = _reply_query(engine, task.prompt, task.params)
+        engine.check_request(query.prompt, deepest.apply(query.params))
+        return Question(query, matcher, _expected(task.entry, column, matcher), _record(task))
 
     return Questions(_each_row(job, engine, question))
+
+
+def refuse_identical_samples(params: SamplingParams) -> None:
+    if params.n > 1 and is_greedy(params):
+        raise InputError(
+            f"-n {params.n} would count one answer {params.n} times, since greedy decoding always gives the same. "
+            "Raise --temperature, or leave out -n"
+        )
+
+
+def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) -> Query:
+    """Reads the prompt as the model gets it, after the chat template."""
+    if engine.tokenizer is None:
+        return Query(prompt, params)
+    text, stops = prompt, []
+    if not isinstance(prompt, str):
+        prepared = engine.prepare_request("", prompt, params).report()
+        given_as_ids = "prompt_token_ids" in prompt or prepared.prompt is None
+        text = engine.tokenizer.decode(prepared.prompt_token_ids) if given_as_ids else prepared.prompt
+        if "messages" in prompt and isinstance(content := prompt["messages"][-1].get("content"), str):
+            stops = label_stops(content)
+    return reply_query(engine, prompt, params, text, stops + example_stops(text))
 
 
 def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: bool) -> Texts:
@@ -132,6 +166,9 @@ def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: b
         return engine.tokenizer.encode(text)
 
     def text(task: Task) -> Text:
+        drawing = (name for name in declared(SamplingParams) if name != "exit_delay")
+        if unused := [name for name in drawing if getattr(task.params, name) != getattr(job.params, name)]:
+            raise InputError(f"the row's {unused[0]} does not apply to --perplexity")
         parts: list[tuple[Any, str | list[int]]]
         if answers_only:
             answer, *others = _answers(task.entry) or [""]
@@ -141,13 +178,13 @@ def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: b
         elif task.entry.messages is not None:
             raise InputError("the perplexity of a chat needs --answer-column")
         else:
-            ids, step = task.entry.token_ids or encode(task.entry.text or ""), engine.max_model_len - 1
+            ids, step = task.entry.token_ids or encode(task.entry.text or ""), context_length(engine) - 1
             parts = [({"prompt_token_ids": [ids[at]]}, ids[at + 1 :][:step]) for at in range(0, len(ids) - 1, step)]
         if not parts:
             raise InputError("there is no token to predict: a text needs at least two")
         windows = [scoring_query(prompt, completion, task.params) for prompt, completion in parts]
-        for prompt, params in windows:
-            engine.check_request(prompt, deepest.apply(params))
+        for window in windows:
+            engine.check_request(window.prompt, deepest.apply(window.params))
         return Text(windows, _record(task))
 
     return Texts(_each_row(job, None, text))  # a whole text may be longer than a prompt can be
@@ -157,12 +194,16 @@ def _each_row(job: Job, engine: "EngineProtocol | None", convert: Callable[[Task
     (tasks, bad), items = replace(job, skip_bad_rows=True).check(engine), []
     for task in tasks:
         try:
-            if own := [name for name in _SWEPT if getattr(task.params, name) != getattr(job.params, name)]:
-                raise InputError(f"the sweep sets the loops, so a row cannot have its own {own[0]}")
+            if swept := [name for name in SWEPT if getattr(task.params, name) != getattr(job.params, name)]:
+                raise InputError(f"the sweep sets the loops, so a row cannot have its own {swept[0]}")
+            refuse_unusable(task.params)
             items.append(convert(task))
         except (InputError, InvalidRequestError) as error:
             bad[task.index] = replace(task.entry, error=str(error))
     skipped = [bad[index] for index in sorted(bad)]
+    if entry := next((entry for entry in skipped if _NEEDS_MEMORY.search(entry.error or "")), None):
+        # With more memory the row would run, so skipping it would make the score depend on the memory.
+        raise InputError(f"{entry.origin}: {entry.error}. A lower --max-model-len also needs less memory")
     if not job.skip_bad_rows:
         refuse_bad_rows(skipped)
     for entry in skipped:
@@ -182,15 +223,16 @@ def _answers(entry: PromptEntry) -> list[str] | None:
     return [answer for answer in spelt if answer.strip()]
 
 
-def _expected(entry: PromptEntry, column: str, matcher: Matcher) -> tuple[Matcher, list[str]]:
+def _expected(entry: PromptEntry, column: str, matcher: Matcher) -> list[str]:
     if (answers := _answers(entry)) is None:
         raise InputError(f"{column} must be text, a number or a list of those, got {reprlib.repr(entry.answer)}")
     if not answers:
         raise InputError(f"{column} is missing or empty")
-    if matcher.mode == "auto" and _NO_VALUE.fullmatch(answers[0]):
+    if matcher.mode == "auto" and _NO_VALUE.fullmatch(answers[0].strip()):
         raise InputError(f"{column} is {answers[0]!r}, which stands for a missing number")
-    own = matcher.resolve(answers)
-    return own, [own.expected(answer) for answer in answers]
+    for answer in answers:
+        matcher.check(answer)
+    return answers
 
 
 def _record(task: Task) -> Record:

@@ -1,23 +1,28 @@
 """Runs a sweep's queries with progress and a clock, and keeps each finished one in the journal."""
 
-import hashlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 from loopserve.cli.batch import progress
+from loopserve.cli.eval_migration import still_holds
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.job import run_prompts
 from loopserve.cli.journal import FinishedRow, Journal
 from loopserve.cli.terminal import InputError, Terminal, count
-from loopserve.evaluation.samples import Query, Sample, is_scored
+from loopserve.evaluation.generation import run_queries
+from loopserve.evaluation.samples import Query, Sample, digest
 from loopserve.evaluation.sweep import Measured
+from loopserve.outputs import RequestOutput
+from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
+
+_DEFAULTS = SamplingParams()
 
 
 class JournalledRunner:
@@ -26,11 +31,12 @@ class JournalledRunner:
     def __init__(self, engine: "EngineProtocol", journal: Journal | None, interrupt: Interrupt) -> None:
         self._engine, self._journal, self._interrupt = engine, journal, interrupt
         self._earlier = {row.row: row.lines[0] for row in journal.rows()} if journal else {}
+        self._is_first_format = journal is not None and journal.is_first_format
         self._terminal = Terminal(stderr=True)
         self._next = 0
         self.first_error: str | None = None
         if self._earlier:
-            self._terminal.line(f"Resuming: {count(len(self._earlier), 'finished prompt')} will not run again")
+            self._terminal.line(f"Resuming: the journal has {count(len(self._earlier), 'finished prompt')}")
 
     def __call__(self, queries: Sequence[Query], title: str) -> Measured:
         """Raises `KeyboardInterrupt` once a signal has come."""
@@ -38,10 +44,12 @@ class JournalledRunner:
         parts: dict[int, Measured] = {}
         for at, query in enumerate(queries):
             if (line := self._earlier.pop(first + at, None)) is not None:
-                digest, samples, tokens, seconds = json.loads(line)
-                if digest != _digest(query):
+                stored, samples, tokens, seconds = json.loads(line)
+                earlier = [Sample(*sample) for sample in samples]
+                if stored != _digest(query) and not self._is_first_format:
                     raise InputError(f"cannot resume: the prompts of {title} have changed. Leave out --resume")
-                parts[at] = Measured([[Sample(*sample) for sample in samples]], tokens, seconds)
+                if stored == _digest(query) or still_holds(query, at, stored, earlier):
+                    parts[at] = Measured([earlier], tokens, seconds)
         if todo := [at for at in range(len(queries)) if at not in parts]:
             self._run(queries, todo, first, title, parts)
         if len(parts) < len(queries):
@@ -54,18 +62,21 @@ class JournalledRunner:
         self, queries: Sequence[Query], todo: Sequence[int], first: int, title: str, parts: dict[int, Measured]
     ) -> None:
         """A finished query carries all tokens and time since the one before, so a resumed run's speed stays true."""
-        prompts, params = [queries[at].prompt for at in todo], [queries[at].params for at in todo]
+
+        def launch(prompts: list[Any], params: list[SamplingParams]) -> Iterator[tuple[int, RequestOutput]]:
+            return run_prompts(self._engine, prompts, params, self._interrupt)
+
         self._start_fresh(queries[todo[0]])
         with (
             progress(self._terminal, len(todo), self._terminal.console.is_interactive, title) as advance,
-            closing(run_prompts(self._engine, prompts, params, self._interrupt)) as outputs,
+            closing(run_queries([queries[at] for at in todo], launch)) as outputs,
         ):
             tokens, since = 0, time.perf_counter()
-            for index, output in outputs:
-                tokens += sum(sample.until.tokens - sample.since.tokens for sample in output.outputs)
-                if output.finished:
+            for index, output, is_result in outputs:
+                tokens += sum(len(output.outputs[changed].new_token_ids) for changed in output.changed)
+                if is_result:
                     at, now = todo[index], time.perf_counter()
-                    samples = [Sample.of(sample, is_scored(queries[at])) for sample in output.outputs]
+                    samples = [Sample.of(sample, queries[at]) for sample in output.outputs]
                     parts[at] = Measured([samples], tokens, now - since)
                     if self._journal is not None:
                         line = json.dumps([_digest(queries[at]), samples, tokens, now - since])
@@ -82,7 +93,7 @@ class JournalledRunner:
 
 
 def _digest(query: Query) -> str:
-    """Of what a task's file or data can change."""
-    params = query.params
-    own = [query.prompt, params.stop, params.max_tokens, params.temperature, params.top_p, params.top_k, params.seed]
-    return hashlib.sha256(json.dumps(own, default=str).encode()).hexdigest()[:16]
+    """Of what a task's file or data can change. Defaults are left out, so a new setting changes nothing."""
+    values = ((field.name, getattr(query.params, field.name)) for field in fields(SamplingParams))
+    settings = {name: value for name, value in values if value != getattr(_DEFAULTS, name)}
+    return digest([query.prompt, settings, query.ending.stops])

@@ -48,7 +48,10 @@ class SweepFlags:
         }
 
     def load(self, engine: EngineFlags) -> "LLM":
-        """Raises the loop limit if a depth needs that. The checkpoint's config tells, before any weight is read."""
+        """Raises the loop limit if a depth needs that. The checkpoint's config tells, before any weight is read.
+
+        The checkpoint's sampling settings are not read.
+        """
         config, deepest = EngineConfig(**engine.arguments()), max(self.depths, default=0)
         if deepest and config.loop_limit is None:
             from loopserve.models.loading import outline
@@ -58,7 +61,7 @@ class SweepFlags:
                 replace(config, loop_limit=deepest)  # refuses a limit that is too high
                 note(f"The model was trained for {shape.num_loops} loops, so --loop-limit is raised to {deepest}.")
                 engine = EngineFlags(**engine.given, loop_limit=deepest)
-        return engine.load()
+        return EngineFlags(**engine.given, generation_config="vllm").load()
 
     def settings(self, engine: "EngineProtocol", min_loops: int) -> list[Setting]:
         """Refuses any that the model cannot run."""

@@ -12,10 +12,19 @@ from loopserve.cli.terminal import InputError
 from loopserve.evaluation.plot import check_plot
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.workloads import Workload
+from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.evaluation.tasks import LoadedTask
     from loopserve.llm import LLM
+
+_SUIT_SCORING = (
+    "min_loops",
+    "exit_delay",
+    "max_tokens",
+    "stop",
+    "seed",
+)  # scoring follows these, or never reaches them
 
 
 @dataclass
@@ -47,6 +56,13 @@ class TaskSource:
         from loopserve.evaluation.tasks import load_tasks
 
         self._loaded = load_tasks(self.names, self.include_paths, self.num_fewshot, self.metric)
+        if not any(task.generates for task in self._loaded):
+            neutral = SamplingParams(temperature=0)
+            for name, value in self.sampling.items():
+                if name not in _SUIT_SCORING and value != getattr(neutral, name):
+                    raise InputError(
+                        f"--{name.replace('_', '-')} does not apply to tasks that only score given answers"
+                    )
         if plot is not None:
             check_plot(plot, len(self._loaded))
 

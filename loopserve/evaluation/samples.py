@@ -1,9 +1,13 @@
 """What an evaluation asks of the engine, and what it keeps of each answer."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from loopserve.evaluation.endings import Ending
+from loopserve.evaluation.settings import SWEPT
 from loopserve.outputs import CompletionOutput
 from loopserve.params import SamplingParams
 
@@ -11,6 +15,7 @@ from loopserve.params import SamplingParams
 class Query(NamedTuple):
     prompt: Any
     params: SamplingParams
+    ending: Ending = Ending()
 
 
 class Sample(NamedTuple):
@@ -26,17 +31,21 @@ class Sample(NamedTuple):
     """How many of its tokens were the model's first choice. Only a scored completion has this."""
     error: str | None
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether `max_tokens` or the context ended it before the model did."""
+        return self.finish_reason == "length" and self.likeliest is None
+
     @classmethod
-    def of(cls, sample: CompletionOutput, scored: bool) -> Self:
+    def of(cls, sample: CompletionOutput, query: Query) -> Self:
         likeliest = None
-        if scored:
+        if is_scored(query):
             ranked = zip(sample.token_ids, sample.logprobs or (), strict=True)
             likeliest = sum(position[token].rank == 1 for token, position in ranked)
         error = str(sample.stop_reason) if sample.finish_reason == "error" else None
-        reason = str(sample.finish_reason)
-        return cls(
-            sample.text, sample.token_ids, sample.exit_depths, reason, sample.cumulative_logprob, likeliest, error
-        )
+        text, is_stopped = query.ending.trim(sample.text)
+        reason = "stop" if is_stopped and error is None else str(sample.finish_reason)
+        return cls(text, sample.token_ids, sample.exit_depths, reason, sample.cumulative_logprob, likeliest, error)
 
 
 Run: TypeAlias = Callable[[Sequence[Query]], list[list[Sample]]]
@@ -49,11 +58,27 @@ def is_scored(query: Query) -> bool:
 
 def scoring_query(prompt: Any, completion: str | list[int], params: SamplingParams) -> Query:
     """Forces the completion's tokens. Of `params`, only what decides the loops is kept."""
-    loops = ("exit_rule", "exit_threshold", "min_loops", "max_loops", "exit_delay")
-    kept = {name: getattr(params, name) for name in loops}
+    kept = {name: getattr(params, name) for name in (*SWEPT, "exit_delay")}
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    own = SamplingParams(logprobs=0, seed=0)
-    return Query({**fields, "completion": completion}, replace(own, **kept))
+    return Query({**fields, "completion": completion}, SamplingParams(logprobs=0, seed=0, **kept))
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature == 0 or params.top_k == 1 or params.min_p == 1
+
+
+def prompt_seeds(prompts: Iterable[Any], salt: int = 0) -> Iterator[int]:
+    """A seed for each prompt, whatever other prompts are run beside it. Each copy of a prompt gets another."""
+    copies: Counter[str] = Counter()
+    for prompt in prompts:
+        key = digest(prompt)
+        copies[key] += 1
+        yield int(digest([salt, key, copies[key]]), 16)
+
+
+def digest(values: object) -> str:
+    """64 bits, in hexadecimal."""
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:16]
 
 
 def mean_loops(samples: Iterable[Sample]) -> float | None:

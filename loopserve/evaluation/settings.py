@@ -10,11 +10,13 @@ from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 if TYPE_CHECKING:
     from loopserve.engine.protocol import ModelInfo
 
+SWEPT = ("exit_rule", "exit_threshold", "min_loops", "max_loops")
+"""The fields of `SamplingParams` that a setting decides."""
 DEFAULT_THRESHOLDS = {
     "gate": (0.2, 0.5, 0.8),
     "state_change": (0.3, 0.1, 0.03),
-    "entropy": (1.0, 0.3, 0.03),
-    "confidence": (0.5, 0.9, 0.99),
+    "entropy": (1.0, 0.03, 0.001),
+    "confidence": (0.9, 0.99, 0.9999),
     "kl": (0.1, 0.01, 0.001),
 }
 

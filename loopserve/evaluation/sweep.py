@@ -52,7 +52,8 @@ def sweep(
             "interval": grade.interval and list(grade.interval),
             "samples": len(grade.records),
         }
-        summary = head | scores | _costs(engine, setting, runs) | _changes(answers, reference) | dict(grade.extra)
+        costs = _costs(engine, setting, runs) | {"truncated_contexts": grade.truncated_contexts}
+        summary = head | scores | costs | _changes(answers, reference) | dict(grade.extra)
         records = [head | record for record in grade.records]
         for record, answer, before in zip(records, answers, reference, strict=False):
             record["changed"] = answer != before
@@ -84,7 +85,7 @@ def _costs(engine: "EngineProtocol", setting: Setting, runs: Sequence[Measured])
         "decided_tokens": sum(len(sample.exit_depths[1:]) for sample in samples),
         "seconds": seconds,
         "tokens_per_second": sum(run.tokens for run in runs) / seconds if seconds else None,
-        "truncated": sum(sample.finish_reason == "length" and sample.likeliest is None for sample in samples),
+        "truncated": sum(sample.is_cut for sample in samples),
         "errors": sum(sample.error is not None for sample in samples),
     }
 

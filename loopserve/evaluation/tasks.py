@@ -20,7 +20,7 @@ from loopserve.errors import ConfigError, LoopserveError
 from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
 from loopserve.evaluation.lm_eval_model import LoopserveLM
 from loopserve.evaluation.samples import Query, Run, Sample
-from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.settings import SWEPT, Setting
 from loopserve.evaluation.workloads import Grade, Record
 from loopserve.llm import LLM
 from loopserve.params import SamplingParams
@@ -40,6 +40,10 @@ class LoadedTask:
     name: str
     parts: Mapping[str, Any]
     """What `TaskManager.load` gives."""
+
+    @property
+    def generates(self) -> bool:
+        return any(task.OUTPUT_TYPE == "generate_until" for task in self.parts["tasks"].values())
 
 
 def load_tasks(
@@ -70,6 +74,8 @@ def load_tasks(
                     f"{own} has no metric {metric!r}. Its metrics are {', '.join(task.aggregation())}, "
                     f"and its filters {', '.join(filters)}"
                 )
+            if swept := [name for name in SWEPT if name in (task.get_config("generation_kwargs") or ())]:
+                raise ConfigError(f"the sweep sets the loops, so {own} cannot have {swept[0]} in its generation_kwargs")
             default = task.get_config("num_fewshot")
             if default == 0 and num_fewshot:
                 raise ConfigError(f"{own} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {num_fewshot}")
@@ -100,7 +106,7 @@ class TaskWorkload:
 
         def stop(queries: Sequence[Query]) -> list[list[Sample]]:
             for query in queries:
-                self.llm.engine.check_request(*query)
+                self.llm.engine.check_request(query.prompt, query.params)
             raise _Checked
 
         with suppress(_Checked):
@@ -108,7 +114,7 @@ class TaskWorkload:
 
     def grade(self, setting: Setting, run: Run) -> Grade:
         params = setting.apply(SamplingParams(**self.settings))
-        loops = {name: getattr(params, name) for name in ("exit_rule", "exit_threshold", "min_loops", "max_loops")}
+        loops = {name: getattr(params, name) for name in SWEPT}
         model = LoopserveLM(self.llm, run=run, **{**self.settings, **loops})
         random.seed(_SEED)
         np.random.seed(_OTHER_SEED)
@@ -140,9 +146,8 @@ class TaskWorkload:
         value, scores = metrics[key], [record["score"] for record in records]
         is_accuracy = name in _ACCURACIES or (name.endswith("_acc") and 0 <= value <= 1)
         label = name if filter_name == "none" else key
-        return Grade(
-            label, value, _interval(value, scores), value if is_accuracy else None, records, {"metrics": metrics}
-        )
+        accuracy, interval = value if is_accuracy else None, _interval(value, scores)
+        return Grade(label, value, interval, accuracy, records, {"metrics": metrics}, model.truncated_contexts)
 
     def _choose(self, keys: Sequence[str]) -> str:
         """lm-eval's keys are `metric,filter`."""

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from loopserve.evaluation.answers import Matcher
+from loopserve.evaluation.answers import NO_ANSWER, Matcher
 from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
-from loopserve.evaluation.samples import Query, Run, Sample, mean_loops
+from loopserve.evaluation.math_grader import Verdict
+from loopserve.evaluation.samples import Query, Run, Sample, mean_loops, prompt_seeds
 from loopserve.evaluation.settings import Setting
 from loopserve.params import SamplingParams
 
@@ -25,6 +26,8 @@ class Grade:
     records: list[Record]
     """One for each sample. Those that can be right or wrong have `extracted` and `correct`."""
     extra: Mapping[str, Any] = field(default_factory=dict)
+    truncated_contexts: int = 0
+    """The prompts that lost their start, and the texts that were scored in several windows."""
 
 
 class Workload(Protocol):
@@ -41,9 +44,14 @@ class Question(NamedTuple):
     query: Query
     matcher: Matcher
     expected: Sequence[str]
-    """Any of these is right. They are in the form that `Matcher.expected` gives."""
+    """Any of these is right."""
     record: Record
     """What identifies it in the results."""
+
+    def grade(self, sample: Sample) -> Verdict:
+        """A sample that was cut off, failed, or never left its thought has no answer."""
+        answer = self.query.ending.answer(sample.text) if sample.finish_reason == "stop" else None
+        return NO_ANSWER if answer is None else self.matcher.grade(answer, self.expected)
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,16 @@ class Questions:
     task: None = None
 
     def describe(self) -> str:
-        words = {"exact": "exactly", "number": "by last number", "pattern": "by the pattern"}
-        how = " or ".join(sorted({words[question.matcher.mode] for question in self.questions}))
+        words = {"exact": "exactly", "number": "as mathematics", "pattern": "by the pattern"}
+        modes = {question.matcher.mode_for(each) for question in self.questions for each in question.expected}
+        how = " or ".join(sorted(words[mode] for mode in modes))
         return f"{len(self.questions):,} prompt{'' if len(self.questions) == 1 else 's'}, with answers compared {how}"
 
     def grade(self, setting: Setting, run: Run) -> Grade:
+        seeds = prompt_seeds(question.query.prompt for question in self.questions)
         queries = [
-            Query(prompt, setting.apply(_seeded(params, at)))
-            for at, ((prompt, params), *_) in enumerate(self.questions)
+            question.query._replace(params=setting.apply(_seeded(question.query.params, seed)))
+            for question, seed in zip(self.questions, seeds, strict=True)
         ]
         graded = [
             [self._record(question, index, sample) for index, sample in enumerate(samples)]
@@ -68,17 +78,19 @@ class Questions:
         right, totals = [sum(record["correct"] for record in own) for own in graded], list(map(len, graded))
         accuracy, records = sum(right) / sum(totals), [record for own in graded for record in own]
         extra: Record = {"correct": sum(right), "no_answer": sum(not record["extracted"] for record in records)}
+        extra["grading_timeouts"] = sum(record["grading_timed_out"] for record in records)
         if max(totals) > 1:
             extra["pass_at_n"] = sum(map(bool, right)) / len(right)
         return Grade("accuracy", accuracy, wilson_interval(right, totals), accuracy, records, extra)
 
     def _record(self, question: Question, index: int, sample: Sample) -> Record:
-        extracted = question.matcher.extract(sample.text)
+        verdict = question.grade(sample)
         return question.record | {
             "sample_index": index,
             "text": sample.text,
-            "extracted": extracted,
-            "correct": extracted in question.expected and sample.error is None,
+            "extracted": verdict.extracted,
+            "correct": verdict.correct,
+            "grading_timed_out": verdict.timed_out,
             "mean_loops": mean_loops([sample]),
             "finish_reason": sample.finish_reason,
             "error": sample.error,
@@ -104,7 +116,7 @@ class Texts:
         return f"{len(self.texts):,} text{'' if len(self.texts) == 1 else 's'}"
 
     def grade(self, setting: Setting, run: Run) -> Grade:
-        queries = [Query(prompt, setting.apply(params)) for text in self.texts for prompt, params in text.windows]
+        queries = [each._replace(params=setting.apply(each.params)) for text in self.texts for each in text.windows]
         results, records = iter(run(queries)), []
         for text in self.texts:
             samples = [next(results)[0] for _ in text.windows]
@@ -124,12 +136,13 @@ class Texts:
         perplexity, bounds = _exp(sum(losses) / sum(totals)), normal_interval(losses, totals)
         interval = None if bounds is None else (max(1.0, _exp(bounds[0])), _exp(bounds[1]))
         accuracy = sum(record["likeliest_tokens"] for record in records) / sum(totals)
-        return Grade("perplexity", perplexity, interval, accuracy, records, {"perplexity": perplexity})
+        cut = sum(len(text.windows) > 1 for text in self.texts)
+        return Grade("perplexity", perplexity, interval, accuracy, records, {"perplexity": perplexity}, cut)
 
 
-def _seeded(params: SamplingParams, index: int) -> SamplingParams:
+def _seeded(params: SamplingParams, seed: int) -> SamplingParams:
     """Every setting draws from the same noise, so that a changed answer is the loops' doing."""
-    return params if params.seed is not None else replace(params, seed=index)
+    return replace(params, seed=seed) if params.seed is None else params
 
 
 def _exp(value: float) -> float:

@@ -4,9 +4,11 @@ import csv
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -70,15 +72,13 @@ def test_each_setting_has_the_figures_of_a_run_of_its_own(evaluate, make_llm, tm
     def direct(**settings):
         outputs = llm.generate(list(SUMS), SamplingParams(temperature=0, max_tokens=16, **settings))
         samples = [output.outputs[0] for output in outputs]
-        return samples, [
-            int(sample.text.replace("+", "=").replace("-", "=").rstrip("=").split("=")[-1]) for sample in samples
-        ]
+        return samples, [sample.text.split("=")[-1] if sample.finish_reason == "stop" else None for sample in samples]
 
     full, samples = direct(exit_threshold=1)[1], lines(tmp_path / "samples.jsonl")
     for line, row in zip(found, result.out.splitlines()[1:], strict=True):
         own, numbers = direct(**{name: line[name] for name in ("exit_rule", "exit_threshold", "max_loops")})
         depths = [depth for sample in own for depth in sample.exit_depths[1:]]
-        right = [number == answer for number, answer in zip(numbers, SUMS.values(), strict=True)]
+        right = [number == str(answer) for number, answer in zip(numbers, SUMS.values(), strict=True)]
         changed = [now != before for now, before in zip(numbers, full, strict=True)]
         assert line["mean_loops"] == pytest.approx(sum(depths) / len(depths))
         assert line["kv_bytes_per_token"] == pytest.approx(line["mean_loops"] * llm.engine.info.record_bytes)
@@ -210,6 +210,11 @@ def test_several_samples_are_repeatable_and_csv_keeps_text_as_text(evaluate, sum
         ("prompt,answer,Answer\n1+1=,2,3\n", (), "more than one field is named 'answer'"),
         ("1+1=\n", ("--input-format", "text"), "have no answers"),
         ('prompt,answer,sampling_params\n1+1=,2,"{""max_loops"": 2}"\n', (), "line 2: the sweep sets the loops"),
+        ('prompt,answer,sampling_params\n1+1=,2,"{""n"": 2}"\n', (), "line 2: -n 2 would count one answer"),
+        ('prompt,answer,sampling_params\n1+1=,2,"{""logprobs"": 0}"\n', (), "logprobs does not apply"),
+        ('prompt,sampling_params\n1+1=,"{""top_k"": 2}"\n', ("--perplexity",), "top_k does not apply"),
+        (None, ("-n", 8), "Raise --temperature"),
+        (None, ("-n", 8, "--temperature", 1, "--top-k", 1), "greedy decoding"),
         (None, ("--exit-threshold", 2), "exit_threshold must be"),
         (None, ("--exit-threshold", "0,5"), "decimal point"),
         (None, ("--exit-rule", "entropie"), "--exit-rule must be"),
@@ -259,6 +264,86 @@ def test_perplexity_follows_the_threshold_and_scores_every_token_of_a_long_text(
     sums.write_text("prompt,working\n96+149-30=,245-30=215\n")
     shallow, full = evaluate("--perplexity", "--answer-column", "working", "--max-loops", 1)[1]
     assert (full["tokens"], full["accuracy"]) == (10, 1) and full["perplexity"] < 1.1 < shallow["perplexity"]
+
+
+def forced(reply, answer, prompt="1+1=", **settings):
+    """A row whose constraint leaves the model only this reply."""
+    settings["structured_outputs"] = {"choice": [reply]}
+    return {"prompt": prompt, "answer": answer, "sampling_params": settings}
+
+
+@pytest.fixture
+def grade(evaluate, tmp_path):
+    """Runs rows at full depth, and returns the line of --output with those of --samples."""
+
+    def grade(rows, *flags):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (line,) = evaluate("--input", "rows.jsonl", "--max-loops", 4, "--samples", "samples.jsonl", *flags)[1]
+        return line, lines(tmp_path / "samples.jsonl")
+
+    return grade
+
+
+def test_only_a_whole_answer_is_graded_without_its_thought_or_the_next_example(grade):
+    rows = [
+        (forced("46 is where we start", 46, max_tokens=3), None),
+        (forced("<think>Lyon?</think>\nParis", "Paris"), "Paris"),
+        (forced("<think>It is 7", 7), None),
+        ({"prompt": "<think>\n3+4=", "answer": 7}, None),
+        (forced("<think>8?\nQ: no</think>7\nQ: 1\nA: 2", 7, "Q: 2+2\nA: 4\nQ: 3+4\nA:"), "7"),
+        (forced(" Rome\nQ: Peru\nA: Lima", "Rome", "Q: Chad\nA: N'Djamena\nQ: Italy\nA:", max_tokens=12), "Rome"),
+        (forced("10\n6+6=12", 10, "2+2=4\n5+5="), "10"),
+    ]
+    line, samples = grade([row for row, _ in rows])
+    assert [(each["extracted"], each["correct"]) for each in samples] == [(text, bool(text)) for _, text in rows]
+    assert (line["truncated"], line["no_answer"]) == (1, 3)
+
+
+def test_by_default_only_the_context_ends_an_answer(evaluate):
+    one_loop = ("--hf-overrides", '{"total_ut_steps": 1}')
+    (line,) = evaluate(*one_loop, "--limit", 1, "--ignore-eos", "--max-model-len", 266)[1]
+    assert (line["tokens"], line["truncated"], line["correct"]) == (260, 1, 0)
+
+
+def test_a_row_is_sampled_and_graded_the_same_beside_any_other_rows(grade):
+    rows = [forced("It is 12.", 12), {"prompt": "96+149-30=", "answer": 215}]
+    others = [forced("x", name) for name in ("Paris", "Rome", "Oslo")]
+    flags = ("--temperature", 5, "--max-tokens", 12)
+    alone, beside = grade(rows, *flags)[1], grade(others + rows + rows[1:], *flags)[1]
+    assert [(each["text"], each["correct"]) for each in alone] == [(b["text"], b["correct"]) for b in beside[3:5]]
+    assert alone[0]["correct"] and beside[5]["text"] != beside[4]["text"]
+
+
+def test_no_figure_depends_on_the_size_of_the_kv_pool(evaluate, sums):
+    small = ("--kv-cache-memory-bytes", "100kB", "--max-loops", 4)
+    sums.write_text("prompt,answer\n1+1=,2\n")
+    assert evaluate(*small)[1][0]["accuracy"] == 1
+    assert "filled the KV pool" in evaluate(*small, "--ignore-eos", status=1)[0].err
+    sums.write_text(f"prompt,answer\n1+1=,2\n{'1+' * 100}1=,101\n")
+    for flags in (), ("--perplexity",):
+        error = evaluate(*small, "--skip-bad-rows", *flags, status=1)[0].err
+        assert "line 3" in error and "raise kv_cache_memory_bytes" in error
+    result, (line,) = evaluate(*small, "--perplexity", "--max-model-len", 12)
+    assert line["truncated_contexts"] == 1 and "Contexts cut" in result.out
+
+
+def test_a_journal_of_format_1_resumes_and_only_answers_that_end_elsewhere_run_again(evaluate, tmp_path, monkeypatch):
+    """Its rows have mostly text answers, and one has a space before it. The journal lacks row 3."""
+    fixture, rows, add = Path(__file__).parents[1] / "fixtures" / "eval-journal-1", [], eval_runner.Journal.add
+    flags = ("--input", fixture / "in.csv", "--max-loops", 4)
+    evaluate(*flags)
+    whole = untimed(tmp_path / "out.jsonl")
+    (tmp_path / "out.jsonl").write_text("")
+    before, _, after = (fixture / "unfinished.journal").read_text().rpartition("stop")
+    (tmp_path / ".out.jsonl.journal").write_text(f"{before}length{after}")  # as if row 1 had reached 256 tokens
+    monkeypatch.setattr(eval_runner.Journal, "add", lambda journal, row: (rows.append(row.row), add(journal, row)))
+    evaluate(*flags, "--resume")
+    assert sorted(rows[:-1]) == [1, 3] and untimed(tmp_path / "out.jsonl") == whole
+
+    shutil.copy(fixture / "whole.jsonl", tmp_path / "out.jsonl")
+    shutil.copy(fixture / "whole.journal", tmp_path / ".out.jsonl.journal")
+    result, found = evaluate(*flags, "--resume", "--plot", "plot.svg")
+    assert "full depth" in result.out and found == lines(fixture / "whole.jsonl")
 
 
 SWEEP = (

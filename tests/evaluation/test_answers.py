@@ -2,71 +2,133 @@
 
 import random
 import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from loopserve.errors import InvalidRequestError
-from loopserve.evaluation.answers import Matcher, last_number
+from loopserve.evaluation import math_grader
+from loopserve.evaluation.answers import Matcher
 from loopserve.evaluation.intervals import normal_interval, wilson_interval
 from loopserve.evaluation.settings import Setting, plan_sweep
+
+AUTO = Matcher("auto")
 
 
 @pytest.mark.parametrize(
     ("text", "number"),
     [
         ("245-30=215", "215"),
-        ("245-30", "30"),
-        ("(3)-4", "4"),
         ("x = -7", "-7"),
         ("5-9=\u22124", "-4"),
         ("She owes -$1,250.50.", "-1250.5"),
         ("It costs $1,234,567.", "1234567"),
+        ("The answer is $18 and she had $20", "18"),
+        (r"That is \$40 each", "40"),
         (r"\boxed{12{,}000}", "12000"),
-        ("1,2,3", "3"),
-        ("12,3456", "3456"),
+        (r"So $\boxed{41}$. Wait, no. It is $\boxed{42}$, after 2 steps.", "42"),
         ("about .50", "0.5"),
         ("so...5", "5"),
         ("18.00 dollars", "18"),
-        ("-0.0", "0"),
         ("007", "7"),
         ("\uff14\uff16\uff0e\uff15 m\u00b2", "46.5"),
         ("1.5e3", "1500"),
+        ("It rose by 12.5%.", "12.5%"),
         ("123456789012345678901234567890123", "123456789012345678901234567890123"),
-        ("3 + 9\n#### 12\n\nQuestion: 5 pears\n#### 6", "12"),
+        ("3 + 9 = $<<3+9=12>>12\n#### 12\n\nThen 5 pears\n#### 6", "12"),
         ("#### -1,200.", "-1200"),
         ("#### 1. Add them\nThat makes 9", "9"),
+        ("The answer is **72** (8 * 9), not 7.", "72"),
+        ("The answer is 12.\n- 3 are red", "12"),
+        ("To answer this, take 5 and 3, which makes 8.", "8"),
+        ("Answer: She has 5 and buys 3, so 8 in all.", "8"),
+        ("Step 1 is done. <answer>18</answer>", "18"),
+        ('{"result":18}', "18"),
         ("no idea", None),
     ],
 )
-def test_the_last_number(text, number):
-    assert last_number(text) == number
+def test_the_number_in_a_reply(text, number):
+    assert AUTO.grade(text, [number or "0"]) == (number, number is not None, False)
 
 
-@pytest.mark.parametrize("answer", ["1200", " 1,200.0", "$1,200", "+1200", "1 200", "1'200", "1.2E+03", "a\n#### 1200"])
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("The answer is 3/4", "0.75", "4"),
+        (r"\boxed{\frac{1}{2}}", "1/2", "2"),
+        ("It is 2^3", "8", "3"),
+        ("It is 2³", "8", "2"),
+        ("It takes 2 1/2 cups", "2.5", "0.5"),
+        (r"It is 3\sqrt{2}.", r"\sqrt{18}", "3"),
+        ("So it is 2π", r"2\pi", "2"),
+        ("So $1 + x^2$", "x^2+1", "2"),
+        ("12.5%", "0.125", "0.125%"),
+        ("12.5", "12.5%", "0.125"),
+        ("0.0000001", "1e-07", "2e-07"),
+        (r"\boxed{2} or \boxed{3}", "3, 2", "3"),
+        ("2024-01-05", "2024-01-05", "2024-02-04"),
+        ("Apollo 11", "Apollo 11", "Soyuz 11"),
+    ],
+)
+def test_the_whole_expression_is_the_answer(reply, right, wrong):
+    assert AUTO.grade(reply, [right]).correct and not AUTO.grade(reply, [wrong]).correct
+
+
+@pytest.mark.parametrize(
+    "answer", ["1200", " 1,200.0", "$1,200", "+1200", "1 200", "1'200", "1.2E+03", "3 a\n#### 1200", r"\boxed{1200} 3"]
+)
 def test_an_expected_number_may_be_spelt_as_people_do(answer):
-    assert Matcher("number").expected(answer) == "1200"
+    AUTO.check(answer)
+    assert AUTO.grade("It is 1200.", [answer]).correct and not AUTO.grade("It is 200.", [answer]).correct
 
 
-@pytest.mark.parametrize("answer", ["1,5", "1.234,5", "(12)", "3/4", "Paris"])
+@pytest.mark.parametrize("answer", ["1,5", "1.234,5", "(12)", "Paris"])
 def test_an_answer_that_could_be_misread_is_refused(answer):
     with pytest.raises(InvalidRequestError, match="--match exact"):
-        Matcher("number").expected(answer)
+        Matcher("number").check(answer)
+
+
+def test_each_alternative_is_compared_in_its_own_way():
+    assert [AUTO.grade(reply, ["7", "seven"]).correct for reply in ("It is 7.", "seven", "8")] == [True, True, False]
 
 
 def test_exact_comparison_forgives_only_outer_spaces_and_unicode_form():
     exact = Matcher("exact")
-    assert exact.extract(" cafe\u0301\n") == exact.expected("caf\u00e9")
-    assert exact.extract("Café") != exact.expected("café")
-    assert exact.extract("12.0") != exact.expected("12")
+    assert exact.grade(" cafe\u0301\n", ["caf\u00e9"]).correct
+    assert not exact.grade("Café", ["café"]).correct and not exact.grade("12.0", ["12"]).correct
 
 
 def test_a_pattern_takes_the_group_of_its_last_match():
     choice = Matcher("pattern", re.compile(r"\(([A-D])\)|Answer: (\S+)"))
-    assert choice.extract("Not (A), but (C).") == choice.expected("C") == choice.expected("It is (C)")
-    assert choice.extract("Answer: 1,000") == choice.expected("1000")
-    assert choice.extract("C") is None
-    assert Matcher("pattern", re.compile(r"\d*")).extract("a 12 b") == "12"
+    assert choice.grade("Not (A), but (C).", ["C"]).correct and choice.grade("(C)", ["It is (C)"]).correct
+    assert choice.grade("Answer: 1,000", ["1000"]).correct
+    assert choice.grade("C", ["C"]) == (None, False, False)
+    assert Matcher("pattern", re.compile(r"\d*")).grade("a 12 b", ["12"]).correct
+
+
+def test_an_answer_that_never_finishes_is_wrong_on_any_thread_and_spoils_no_other(monkeypatch):
+    monkeypatch.setattr(math_grader, "MAX_SECONDS", 0.5)
+    replies = ["It makes 391", r"\boxed{10^{10^{10}}}", "That makes 391"]
+    with ThreadPoolExecutor(3) as pool:
+        verdicts = list(pool.map(lambda reply: AUTO.grade(reply, ["391"]), replies))
+    assert verdicts == [("391", True, False), (None, False, True), ("391", True, False)]
+
+
+def test_text_that_reaches_sympy_is_not_run_and_math_verify_is_imported_only_by_its_process(tmp_path):
+    script = """
+import sys
+import loopserve.cli.eval
+assert "math_verify" not in sys.modules and "sympy" not in sys.modules
+from loopserve.evaluation import math_worker
+math_worker._evaluate_only_arithmetic()
+assert math_worker.sympy.sympify("1+2") == 3
+math_worker.sympy.sympify("open('ran', 'w')")
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "not arithmetic" in done.stderr and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

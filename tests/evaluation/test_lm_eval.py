@@ -9,6 +9,7 @@ import pytest
 lm_eval = __import__("lm_eval") if os.environ.get("CI") else pytest.importorskip("lm_eval")
 
 from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.defaults import default_gen_kwargs  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
 from loopserve import SamplingParams  # noqa: E402
@@ -106,6 +107,38 @@ def test_repeated_requests_differ_and_unknown_settings_are_refused(make_llm):
         model.generate_until(requests("generate_until", ("1+1=", {"num_beams": 4})))
 
 
+def test_a_response_runs_to_its_end_and_a_stump_counts_only_at_the_tasks_own_length(make_llm):
+    llm, prompt = make_llm(), "96+149-30="
+
+    def respond(task_settings, **settings):
+        model = LoopserveLM(llm, **settings)
+        (text,) = model.generate_until(requests("generate_until", (prompt, task_settings)))
+        return text, model.get_model_info()["truncated"]
+
+    assert respond({"max_gen_toks": 3}) == ("245", 1)
+    assert respond({"max_gen_toks": 99}, max_tokens=3) == ("", 1)
+    assert respond({"until": ["="], "stop": "-"}) == ("245", 0)
+    assert respond({"until": ["-", "5"]}, think_end_token="=") == ("21", 0)
+    defaults = Instance("generate_until", {}, (prompt, default_gen_kwargs("\n\n")), 0)
+    assert LoopserveLM(llm)._generation_params(defaults).max_tokens is None
+
+
+def test_a_task_that_repeats_greedy_samples_is_refused(make_llm):
+    request = Instance("generate_until", {}, ("1+1=", {}), 0, metadata=("task", 0, 4))
+    with pytest.raises(InvalidRequestError, match="4 samples of each prompt"):
+        LoopserveLM(make_llm()).generate_until([request])
+
+
+def test_contexts_are_cut_to_the_model_and_never_to_the_kv_pool(make_llm):
+    long = requests("loglikelihood", ("1+" * 100, "1"), ("1+", "1"))
+    with pytest.raises(InvalidRequestError, match="KV pool"):
+        LoopserveLM(make_llm(kv_cache_memory_bytes=100_000)).loglikelihood(long)
+    model = LoopserveLM(make_llm(max_model_len=16))
+    model.loglikelihood(long)
+    model.loglikelihood_rolling(requests("loglikelihood_rolling", ("1+" * 20,), ("1+",)))
+    assert model.get_model_info()["truncated_contexts"] == 2
+
+
 def test_the_sweep_gives_lm_evals_own_scores_and_each_settings_own_loops(evaluate, tmp_path):
     samples, plot = tmp_path / "samples.jsonl", tmp_path / "plot.svg"
     result, found = evaluate("write,both,re*", "--max-loops", 1, "--samples", samples, "--plot", plot)
@@ -137,6 +170,8 @@ def test_flags_reach_the_task(evaluate, tmp_path):
     prompts = [json.loads(line)["prompt"] for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
     assert prompts[:2] == prompts[2:] and all(prompt.count("\n\n") == 1 for prompt in prompts)
     assert "No exit rule can change those" in result.err
+    _, (line,) = evaluate("write", "--max-loops", 4, "--max-model-len", 20)
+    assert line["truncated_contexts"] == 2
 
 
 @pytest.mark.parametrize(
@@ -145,6 +180,7 @@ def test_flags_reach_the_task(evaluate, tmp_path):
         ("wrote", (), "Did you mean write"),
         ("pick", ("--metric", "f1"), "Its metrics are acc, acc_norm"),
         ("write", ("--max-model-len", 8), "generates up to 12 tokens"),
+        ("pick", ("--repetition-penalty", 2), "--repetition-penalty does not apply"),
         ("write", ("--include-path", "nowhere"), "is not a folder"),
     ],
 )

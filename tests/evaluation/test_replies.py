@@ -1,0 +1,82 @@
+"""Where a reply ends: after its thought, at the end of its turn, and before the next example."""
+
+import pytest
+
+from loopserve import SamplingParams
+from loopserve.evaluation.endings import Ending, opens_thought
+from loopserve.evaluation.few_shot import example_stops, label_stops
+from loopserve.evaluation.generation import generate, reply_query
+from loopserve.evaluation.samples import Sample
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "more"),
+    [
+        ("Q: 2+2?\nA: 4\nQ: 3+4?\nA:", " 3 and 4\nmake 7", "\nQ: 1+1?\nA: 2"),
+        ("Question: a\nAnswer: b\n#### 1\n\nQuestion: c\nAnswer:", " d\n\ne\n#### 2\n", "\nQuestion: f"),
+        ("Q: a\nA: Think. b\n\nQ: c\nA: Think.", " d\n", "\nQ: e"),
+        ("Q: a\nA: b\nQ: c\n", "A: d", "\nQ: e"),
+        ("Q: a\r\nA: b\r\nQ: c\r\nA:", " d\r", "\nQ: e"),
+        ("Problem 1: a\nSolution: b\nProblem 2: c\nSolution:", " d\nProblem solved", "\nProblem 3: e"),
+        ("Problem 1: 2+2=4\nProblem 2: 3+3=", "6", "\nProblem 3: 1+1=2"),
+        ("Problem:\na\n\nSolution:\nb\n\nProblem:\nc\n\nSolution:", "\nd\n", "\nProblem:\ne"),
+        ("### Task 1\na\n### Reply\nb\n### Task 2\nc\n### Reply\n", "d", "\n### Task 3\ne"),
+        ("**Q:** a\n**A:** b\n**Q:** c\n**A:**", " d", "\n**Q:** e"),
+        ("问题\uff1a甲\n答案\uff1a乙\n问题\uff1a丙\n答案\uff1a", "丁", "\n问题\uff1a戊"),
+        ("Q: a\nWhy: b\nResult: 1\nQ: c\nWhy:", " d\nResult: 2", "\nQ: e"),
+        ("Q: a\nA: b\nStep 1: c\nStep 2: d\nQ: e\nA:", " f\nStep 1: g", "\nQ: h"),
+        ("End like this.\nAnswer: N\n\nQ: a\nAnswer: 1\nQ: b\nAnswer:", " 2", "\nQ: c"),
+        ("Question: a\nA. x\nB. y\nAnswer: B\n\nQuestion: b\nA. x\nB. y\nAnswer:", " A\n", "\nQuestion: c"),
+        ("Question: a\nAnswer:", " b\nc", "\nQuestion: d"),
+        ("What is 2+2?\nAnswer: 4\nWhat is 3+3?\nAnswer:", " 6", "\nWhat is 1+1?\nAnswer: 2"),
+        ("Add 2 and 2.\nAnswer: 2+2\nis 4\n\nAdd 3 and 3.\nAnswer:", " 3+3\nis 6", "\n\nAdd 1 and 1."),
+        ("Add.\n2+2=4\n\n5+5=", "10", "\n\n6+6=12"),
+        ("1. 2 + 2 = 4\n2. 5 + 5 = ", "10", "\n3. 6 + 6 = 12"),
+        ("cat -> chat\ndog ->", " chien", "\nowl -> hibou"),
+        ("cat: chat\nowl: hibou\ndog:", " chien", "\nhen: poule"),
+        ("What is 2+2? 4\nWhat is 3+3?", " 6", "\nWhat is 1+1? 2"),
+        ("The capital of Peru is Lima.\nThe capital of Italy is", " Rome.", "\nThe capital of"),
+        ("Q: 2+2 A: 4 Q: 3+3 A:", " 6", " Q: 1+1 A: 2"),
+        ("2+2=4, 5+5=", "10", ", 6+6=12"),
+        # These prompts have no examples, so nothing is cut.
+        ("Tom has 3. He eats one.\nTom has 2 more. Find the total.", "First 2.\nTom has 4.\n\nSo 4", ""),
+        ("Step 1: add 3 and 4\nStep 2:", " double it\nStep 3: so 14", ""),
+        ("Ann: I have 3\nBob: I have 4\nAnn: and 1 more\nHow many?", "Count.\nAnn: 4\nBob: 4\nSo 8", ""),
+        ("Context: 5 pears\nQuestion: How many?\nAnswer:", " Count.\nThere are 5", ""),
+        ("96+149-30=", "245-30\n=215", ""),
+    ],
+)
+def test_a_reply_ends_where_the_next_example_starts(prompt, answer, more):
+    assert Ending(tuple(example_stops(prompt))).trim(answer + more) == (answer, bool(more))
+
+
+def test_a_chat_stops_only_at_a_label_that_has_started_several_examples():
+    assert label_stops("Q: a\nA: b\nQ: c\nA:") == ["\nQ:"]
+    assert label_stops("Question: a\nAnswer:") == label_stops("2+2=4\n5+5=") == []
+
+
+def test_a_thought_may_open_in_the_prompt_or_the_reply_but_not_in_a_mention():
+    prompts = ["<think>", "<think>\nFirst,", "<think>\n\n</think>\n\n", "Reason in <think> tags. 1+1="]
+    assert list(map(opens_thought, prompts)) == [True, True, False, False]
+    replies = ["\n<think>a</think>\nb", "a</think> b", "<think>a", "<think> is a tag</think>", "the <think> tag"]
+    assert list(map(Ending().answer, replies)) == ["b", "b", None, "", "the <think> tag"]
+
+
+@pytest.mark.parametrize(("opens", "stop", "answer"), [("425", "-", "685"), ("425", "=", "685-5"), ("5=", "-", "685")])
+def test_a_stop_string_ends_the_answer_and_not_the_thought(make_llm, monkeypatch, opens, stop, answer):
+    """The demo writes 425+260-5=685-5=680. Parts of that stand in for the tags, and the prompt ends in `5=`."""
+    for module in ("text.reasoning", "evaluation.endings"):
+        monkeypatch.setattr(f"loopserve.{module}.OPEN", opens)
+        monkeypatch.setattr(f"loopserve.{module}.CLOSE", "0-5=")
+    llm, prompt = make_llm(), "512-87+260-5="
+    query = reply_query(llm.engine, prompt, SamplingParams(temperature=0, max_tokens=None, stop=stop), prompt, ())
+    sample = Sample.of(generate(llm, [query])[0].outputs[0], query)
+    assert (query.ending.answer(sample.text), sample.finish_reason) == (answer, "stop")
+
+
+def test_generation_itself_stops_at_the_next_example_and_at_the_end_of_the_turn(make_llm, monkeypatch):
+    llm, prompt, params = make_llm(), "96+149-30=", SamplingParams(temperature=0, max_tokens=None)
+    queries = [reply_query(llm.engine, prompt, params, prompt, ["="])]
+    monkeypatch.setattr(llm.engine.tokenizer, "end_of_turn_ids", frozenset(b"-"))
+    queries.append(reply_query(llm.engine, prompt, params, prompt, ()))
+    assert [bytes(output.outputs[0].token_ids) for output in generate(llm, queries)] == [b"245-30=", b"245-"]
