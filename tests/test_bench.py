@@ -306,8 +306,10 @@ def test_targets_stand_beside_their_figures(monkeypatch):
 
 
 def test_a_suite_without_rows_still_leaves_json(capsys, tmp_path):
+    (tmp_path / "out.json").write_text("earlier")
     bench(capsys, "--model", "demo", "--suite", "sharing", "--workload", "short", "--output", tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text())["sharing"] == []
+    assert (tmp_path / "out.previous.json").read_text() == "earlier"
 
 
 def test_the_default_is_a_table_for_random_weights(capsys):

@@ -67,7 +67,7 @@ def bench(
     elif vllm_python is not None:
         raise InputError("--vllm-python is only for --suite vllm")
     selection = preset, workload or [], concurrency or []
-    with prepared(engine.arguments(), *selection, repeats, python) as (setup, conditions):
+    with prepared(engine.without_checkpoint_settings(), *selection, repeats, python) as (setup, conditions):
         terminal.line(_as_line(conditions))
         results: dict[str, object] = {"conditions": conditions}
         if output is not None:

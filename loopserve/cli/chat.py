@@ -53,7 +53,6 @@ def chat(
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
         if not params.temperature:
             sampling.note_unused()
-        sampling.note_missing_threshold(llm.engine.info.exit_rule)
         _converse(llm.engine, params, opening, allow_control_tokens)
 
 

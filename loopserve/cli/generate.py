@@ -122,11 +122,13 @@ def generate(
     positions = parse_positions(show_tokens) if show_tokens else [] if can_choose(Terminal()) else None
     if show_tokens:
         sampling.defaults["loop_logprobs"] = _LIKELIEST
-    if completions or completion_column is not None:
+    if is_scoring := bool(completions) or completion_column is not None:
         sampling.defaults["logprobs"] = 0  # these are the scores
     config = EngineConfig(**engine.arguments())
     # A resumed job goes on with the checkpoint's settings that it was begun with. A new one gets them from the engine.
-    recommended = stored_identity(output_file).get(_RECOMMENDED, {}) if resume and output_file else {}
+    recommended = (
+        stored_identity(output_file).get(_RECOMMENDED, {}) if resume and output_file and not is_scoring else {}
+    )
     params = sampling.params(recommended)
     if input_file is None:
         entries = [PromptEntry(f"prompt {number}", text) for number, text in enumerate(prompts or DEMO_SUMS, 1)]
@@ -150,7 +152,8 @@ def generate(
                 note(f"{output_file} is complete: there is nothing to resume")
                 return
         llm = stack.enter_context(_load(engine, replicas, ray_address))
-        if not (journal and journal.is_resumed) and llm.engine.info.sampling_defaults != recommended:
+        is_resumed = journal is not None and journal.is_resumed
+        if not (is_resumed or is_scoring) and llm.engine.info.sampling_defaults != recommended:
             recommended = dict(llm.engine.info.sampling_defaults)
             job = replace(job, params=sampling.params(recommended))
             if journal is not None:
@@ -161,10 +164,11 @@ def generate(
             note(f"Skipped {entry.origin}: {entry.error}")
         if not tasks:
             raise InputError("every row is bad, so there is nothing to run")
+        for task in tasks:
+            if not task.params.temperature:
+                sampling.check_greedy_row(task.entry.origin, task.entry.body or task.entry.settings)
         if not any(task.params.temperature for task in tasks):
             sampling.note_unused()
-        if all(task.params.exit_threshold is None for task in tasks):
-            sampling.note_missing_threshold(llm.engine.info.exit_rule)
         if output_file is not None:
             run_batch(llm.engine, job, tasks, skipped, output_file, journal)
             return

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from loopserve.cli.interrupts import Interrupt
 from loopserve.cli.openai_batch import OpenAIRow
 from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
-from loopserve.cli.row_settings import CHAT_OPTIONS
+from loopserve.cli.row_settings import CHAT_OPTIONS, PROMPT_OPTIONS
 from loopserve.cli.terminal import InputError
 from loopserve.errors import InvalidRequestError
 from loopserve.outputs import RequestOutput
@@ -18,7 +18,7 @@ from loopserve.params import SamplingParams
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
 
-_NOT_SAMPLING = {"model", "system", *CHAT_OPTIONS}
+_NOT_SAMPLING = {"model", "system", *CHAT_OPTIONS, *PROMPT_OPTIONS}
 
 
 def user_turn(text: str) -> dict[str, str]:
@@ -141,9 +141,12 @@ class Job:
             raise InputError("the prompt is empty")
         if task.params.loop_hidden_states:
             raise InputError("loop_hidden_states is for Python only: results have no place for hidden states")
+        options = {name: entry.settings[name] for name in PROMPT_OPTIONS if name in entry.settings}
         if entry.completion is not None and not task.is_scored:
+            options["completion"] = entry.completion
+        if options:
             fields = {"prompt": task.prompt} if isinstance(task.prompt, str) else task.prompt
-            task = replace(task, prompt={**fields, "completion": entry.completion})
+            task = replace(task, prompt={**fields, **options})
         if task.openai and "messages" in task.prompt and not task.openai.is_chat:
             raise InputError("--chat and --system do not apply to a request for /v1/completions")
         is_chat = isinstance(task.prompt, dict) and "messages" in task.prompt

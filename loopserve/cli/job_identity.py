@@ -14,7 +14,7 @@ from loopserve.params import SamplingParams
 _MAY_CHANGE = {
     *("device", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
     *("kv_layout", "enable_prefix_caching", "enforce_eager", "async_scheduling", "command_route", "speculate"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout", "download_dir"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "rank_timeout", "download_dir", "max_logprobs"),
 }
 
 

@@ -1,6 +1,7 @@
 """The table of one token's loops: what each predicted, and its exit signal against the threshold."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -100,10 +101,7 @@ class LoopView:
     def _against_threshold(self, signal: float | None) -> str:
         if signal is None:
             return "-"
-        text = f"{signal:.1e}" if 0 < abs(signal) < 0.001 else f"{signal:.3f}"
-        if self._threshold is None:
-            return text
-        return f"{text:7} {'< ' if signal < self._threshold else '>='} {self._threshold:g}"
+        return _rounded(signal, 3) if self._threshold is None else compare_signal(signal, self._threshold)
 
     def _reason(self, position: int, loops: Sequence[LoopOutput]) -> str:
         taken = f"{len(loops)} of {count(self._max_loops, 'loop')}"
@@ -113,7 +111,19 @@ class LoopView:
             return f"{taken}, from the prompt, which runs them all"
         if self._threshold is None:
             return f"{taken}, with early exit off"
-        return f"{taken}; tokens leave at {self._rule} {'>=' if self._rule in _RISING else '<'} {self._threshold:g}"
+        return f"{taken}; tokens leave at {self._rule} {'>=' if self._rule in _RISING else '<'} {self._threshold:.15g}"
+
+
+def compare_signal(signal: float, threshold: float) -> str:
+    """As in `0.49996 <  0.5`, with as many digits as make the statement true. The engine compares in float32."""
+    is_below = signal < struct.unpack("f", struct.pack("f", threshold))[0]
+    texts = (_rounded(signal, digits) for digits in range(3, 12))
+    text = next((text for text in texts if (float(text) < threshold) == is_below), f"{threshold:.15g}")
+    return f"{text:7} {'< ' if is_below else '>='} {threshold:.15g}"
+
+
+def _rounded(signal: float, digits: int) -> str:
+    return f"{signal:.{digits - 2}e}" if 0 < abs(signal) < 0.001 else f"{signal:.{digits}f}"
 
 
 def _percent(logprob: float) -> str:

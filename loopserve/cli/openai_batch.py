@@ -47,6 +47,7 @@ class OpenAIRow:
         choices, usage = list(call.choices({0: output})), call.usage()
         usage.pop("prompt_tokens_details", None)
         body = call.head | {"id": f"{call.id_prefix}{index}", "created": 0, "choices": choices, "usage": usage}
+        body |= call.beside_choices
         response = {"status_code": 200, "request_id": f"req_{index}", "body": body}
         return {"id": f"batch_req_{index}", "response": response, "error": None}
 

@@ -34,6 +34,8 @@ __all__ = [
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?")
 _COUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmKM])")
+_FILTERS = {"top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
+"""The settings that narrow a draw, each with the values that do not ask for one."""
 _REPEATS = " Can be repeated."
 
 InputFormatFlag = Annotated[
@@ -120,6 +122,10 @@ class EngineFlags(FlagGroup):
     ignored = vllm_arguments.ENGINE
     ignored_switches = vllm_arguments.ENGINE_SWITCHES
 
+    def without_checkpoint_settings(self) -> dict[str, Any]:
+        """`arguments` for a command that chooses all sampling settings, and so needs no generation_config.json."""
+        return self.arguments() | {"generation_config": "vllm"}
+
     def load(self) -> "LLM":
         arguments = self.arguments()
         EngineConfig(**arguments)  # refuses a bad value without the wait for PyTorch
@@ -167,15 +173,27 @@ class SamplingFlags(FlagGroup):
     def params(self, recommended: Mapping[str, Any] | None = None) -> SamplingParams:
         """The checkpoint's `recommended` settings replace the command's defaults, and never a flag."""
         unset = {name: value for name, value in (recommended or {}).items() if name not in self.given}
+        if "min_tokens" in unset and "max_tokens" in self.given:
+            unset["min_tokens"] = min(unset["min_tokens"], self.given["max_tokens"])
         return SamplingParams(**self.arguments() | unset)
 
-    def note_missing_threshold(self, own_rule: str) -> None:
-        """The checkpoint's threshold is only for its family's own rule."""
-        if (rule := self.given.get("exit_rule", own_rule)) != own_rule and "exit_threshold" not in self.given:
-            note(f"--exit-rule {rule} has no default threshold. Without --exit-threshold, no token leaves early.")
-
     def note_unused(self) -> None:
-        """For a run that is greedy. It draws nothing, so it has no use for the flags that shape a draw."""
-        unused = [f"--{name.replace('_', '-')}" for name in self.given if name in ("top_p", "top_k", "min_p", "seed")]
+        """For a run that is greedy, and so has no use for the flags that shape a draw.
+
+        Whoever gives a filter and no temperature means to sample, so that is refused.
+        """
+        unused = [f"--{name.replace('_', '-')}" for name in self.given if name in (*_FILTERS, "seed")]
+        message = f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}"
+        if "temperature" not in self.given and _filter_in(self.given):
+            raise InputError(f"{message}, or give --temperature 0")
         if unused and not self.given.get("temperature"):
-            note(f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}.")
+            note(f"{message}.")
+
+    def check_greedy_row(self, origin: str, settings: Mapping[str, Any]) -> None:
+        """The same refusal for a greedy row's settings."""
+        if "temperature" not in self.given and settings.get("temperature") is None and (name := _filter_in(settings)):
+            raise InputError(f"{origin}: {name} does nothing at the default temperature of 0. Give --temperature")
+
+
+def _filter_in(settings: Mapping[str, Any]) -> str | None:
+    return next((name for name, neutral in _FILTERS.items() if settings.get(name) not in (None, *neutral)), None)

@@ -29,7 +29,7 @@ class PromptEntry:
     """If given, these are the prompt, and `text` only labels them."""
     messages: list[Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """What replaces the flags for this row: fields of `SamplingParams`, `system`, `model` and `CHAT_OPTIONS`."""
+    """What replaces the flags for this row: fields of `SamplingParams`, and the other names of `row_settings`."""
     body: Mapping[str, Any] | None = None
     """The request, if the row is in OpenAI's batch format. The fields above then only label it."""
     carried: Mapping[str, Any] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,9 +16,12 @@ from loopserve.settings import declared
 
 CHAT_OPTIONS = (
     *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "allow_control_tokens"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
 )
 """The keys that the engine takes beside `messages`."""
+
+PROMPT_OPTIONS = ("prompt_exit_depths", "end_of_turn_ids", "cache_salt")
+"""The keys that a continuation has beside `prompt_token_ids`."""
 
 CONSTRAINTS = {"json_schema": "json"} | {name: name for name in ("json_object", "regex", "choice", "grammar")}
 """The flags that set `structured_outputs`, each with its key there."""
@@ -25,14 +29,15 @@ CONSTRAINTS = {"json_schema": "json"} | {name: name for name in ("json_object", 
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 _SUPPORTED = {
     *(*declared(SamplingParams), *vllm_arguments.SAMPLING, *vllm_arguments.RENAMED),
-    *(*CONSTRAINTS, *CHAT_OPTIONS, "system", "model"),
+    *(*CONSTRAINTS, *CHAT_OPTIONS, *PROMPT_OPTIONS, "system", "model"),
 }
 _UNSUPPORTED = {
     *("response_format", "reasoning_effort", "top_logprobs", "functions", "function_call", "do_sample", "num_beams"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "stop_sequences", "chat_template"),
 }
 """Settings of other programs. A row that has one is refused, since it would not get the answer that it asks for."""
-_TEXTS = ("system", "model", "regex", "grammar")
+_WHOLE_NUMBER = re.compile(r" *-?[0-9]{1,15}\.0 *")
+_TEXTS = ("system", "model", "regex", "grammar", "cache_salt")
 
 
 @lru_cache(maxsize=1024)
@@ -53,8 +58,8 @@ def cell_value(name: str, cell: str) -> Any:
         return cell if name == "stop" else cell.strip()
     if name == "stop" and not isinstance(value, list):
         return cell
-    # pandas writes 5 as 5.0 in a column that has empty cells. Above 2**53 it would have lost digits.
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+    # pandas writes 5 as 5.0 in a column that has empty cells. 5.000 may mean 5,000, so it is left to be refused.
+    return int(value) if _WHOLE_NUMBER.fullmatch(cell) else value
 
 
 def collect_settings(given: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:

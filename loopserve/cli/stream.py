@@ -17,7 +17,10 @@ from loopserve.outputs import CompletionOutput, RequestOutput
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
 
-_DEMO_NOTE = "The demo model only works through sums, such as 96+149-30=. Choose another with --model."
+_DEMO_NOTE = (
+    "The demo model only does sums such as 96+149-30=: 2 to 6 numbers below 1000, with running totals from 0 to 3999. "
+    "Choose another with --model."
+)
 
 
 def introduce(terminal: Terminal, engine: "EngineProtocol") -> None:

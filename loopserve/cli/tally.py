@@ -39,7 +39,8 @@ class Tally:
         begun = self._begun.setdefault(output.request_id, set())
         if output.finished:
             del self._begun[output.request_id]
-        for sample in output.outputs:
+            self._errors += [str(each.stop_reason) for each in output.outputs if each.finish_reason == "error"]
+        for sample in (output.outputs[index] for index in output.changed):
             depths = sample.new_exit_depths
             self._tokens += len(depths)
             # Token i's KV ran exit_depths[i + 1] loops. Entry 0 belongs to the prompt.
@@ -49,8 +50,6 @@ class Tally:
             self._positions += len(depths)
             self._loops += sum(depths)
             self._full_loops += len(depths) * max_loops
-            if output.finished and sample.finish_reason == "error":
-                self._errors.append(str(sample.stop_reason))
 
     def speed(self) -> str:
         seconds = max(self._ended - self._started, 1e-9)

@@ -48,7 +48,7 @@ def verify(
     arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this arm. Can be repeated.")] = None,
 ) -> None:
     """Check that results do not depend on batching, caching or scheduling."""
-    config = EngineConfig(**engine.arguments())
+    config = EngineConfig(**engine.without_checkpoint_settings())
     columns = Columns(prompt_column, ignore=ignored_columns or ())
     if input_file is None and (columns.flags or input_format or encoding):
         raise InputError("--prompt-column, --ignore-column, --input-format and --encoding need --input")

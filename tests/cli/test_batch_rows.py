@@ -143,9 +143,22 @@ def test_bare_fields_and_columns_give_what_sampling_params_gives(batch):
     assert batch(table)[0] == [wanted]
 
 
+@pytest.mark.parametrize("cell", ["1.000", "1,000", "n/a"])
+def test_a_cell_that_is_no_plain_number_is_refused(run, cell):
+    status, _, err = run("generate", "-i", "-", stdin=f"prompt;max_tokens\n1+1=;{cell}\n")
+    assert status == 1 and "line 2: max_tokens must be an integer" in err
+
+
 def test_a_row_takes_constraints_and_vllms_neutral_fields(batch):
     rows = {"prompt": "12+34=", "regex": "9"}, {"prompt": "12+34=", "sampling_params": {"use_beam_search": False}}
     assert [line["text"] for line in batch(lines(*rows))[0]] == ["9", "46"]
+
+
+def test_a_stored_continuation_keeps_all_its_keys(tmp_path):
+    prompt = {"prompt_token_ids": [1, 2], "prompt_exit_depths": [0, 3], "end_of_turn_ids": [7], "cache_salt": "a"}
+    (tmp_path / "in.jsonl").write_text(lines(prompt))
+    (task,), _ = Job(read_prompts(tmp_path / "in.jsonl"), SamplingParams(), chat=False).check(None)
+    assert task.prompt == prompt
 
 
 def test_an_ignored_column_is_data(batch):
@@ -191,6 +204,7 @@ def test_a_request_for_another_model_needs_that_name_served(run, batch):
         ({"prompt": "1", "temperature": "warm"}, "temperature must be a number"),
         ({"prompt": "1", "n": 1, "sampling_params": {"n": 2}}, "n is set twice"),
         ({"prompt": "1", "response_format": {}}, "the row has the unknown setting 'response_format'"),
+        ({"prompt": "1", "top_p": 0.9}, "top_p does nothing at the default temperature of 0"),
         ({"prompt": "1", "tools": [{}]}, "tools needs messages"),
         ({"prompt_token_ids": [1], "system": "a"}, "system needs a prompt as text"),
         ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, "the row has two system messages"),

@@ -23,8 +23,8 @@ MESSAGES = [{"role": "user", "content": TYPED}]
 def test_the_flag_decides_what_the_model_reads(run, monkeypatch, tmp_path, command, stdin, allowed):
     process, requests = InputProcessor.process, []
 
-    def record(*arguments):
-        requests.append(process(*arguments))
+    def record(*arguments, **options):
+        requests.append(process(*arguments, **options))
         return requests[-1]
 
     monkeypatch.setattr(InputProcessor, "process", record)

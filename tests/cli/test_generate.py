@@ -98,6 +98,8 @@ def test_samples_and_scores_are_all_shown(run):
         (["--logit-bias", "9999=1"], "logit_bias must be"),
         (["--hf-overrides", "[1]"], "--hf-overrides must be"),
         (["--kv-cache-memory-bytes", "lots"], "--kv-cache-memory-bytes must be"),
+        (["--exit-rule", "kl"], "exit_threshold"),
+        (["--encoding", "cp1252"], "--encoding needs --input"),
         (["--dtype", "int3"], "dtype must be"),
         (["--model", "./no/such/folder"], "no/such/folder"),
         ([SUM, "--input", "sums.txt"], "not both"),
@@ -111,7 +113,9 @@ def test_bad_input_gets_one_message_and_no_work(run, arguments, message):
 
 
 def test_flags_that_greedy_decoding_cannot_use_are_pointed_out(run):
-    assert "Raise --temperature to use --top-k, --seed" in run("generate", SUM, "--top-k", 5, "--seed", 1).err
+    for flags, wanted in [([], 1), (["--temperature", 0], 0)]:
+        status, _, err = run("generate", SUM, "--top-k", 5, "--seed", 1, *flags)
+        assert (status, "Raise --temperature to use --top-k, --seed" in err) == (wanted, True)
 
 
 def test_a_seed_repeats_a_sampled_answer(run):

@@ -14,7 +14,7 @@ import pytest
 from rich.cells import cell_len
 
 from loopserve import SamplingParams
-from loopserve.cli.loop_view import LoopView
+from loopserve.cli.loop_view import LoopView, compare_signal
 from loopserve.cli.token_chooser import TokenChooser
 from tests.checkpoints import write_tiny_llama
 from tests.families import write_family
@@ -55,9 +55,21 @@ def test_a_pipe_gets_every_token_unless_some_are_chosen(run):
         ("1", "'6'"),
         ("2", "'<|endoftext|>'"),
     ]
-    _, out, err = run("generate", "12+34=", "--show-token", "-2,9", "--exit-rule", "kl")
-    assert "no default threshold" in err
+    out = run("generate", "12+34=", "--show-token", "-2,9", "--exit-rule", "kl").out
     assert titles(out) == [("1", "'6'")] and "with early exit off" in out and "no token 9" in out
+
+
+@pytest.mark.parametrize(
+    ("signal", "threshold", "shown"),
+    [
+        (0.49996, 0.5, "0.49996 <  0.5"),
+        (0.99987, 0.9999, "0.99987 <  0.9999"),
+        (0.699999988079071, 0.7, "0.700   >= 0.7"),  # which is 0.7 in float32
+        (0.12344, 0.1234, "0.1234  >= 0.1234"),
+    ],
+)
+def test_a_signal_has_the_digits_that_set_it_apart_from_its_threshold(signal, threshold, shown):
+    assert compare_signal(signal, threshold) == shown
 
 
 def test_a_scored_text_stays_text(run):

@@ -41,8 +41,10 @@ def test_a_failed_arm_gives_its_reason_and_status_1(run):
         (["--dtype", "bfloat16"], "1+1=", "only in float32"),
         (["--model", OURO_RANDOM], "1+1=", "line 1: the checkpoint has no tokenizer.json"),
         ([], "1" * 3000, "line 1: the prompt is too long"),
+        (["--input-format", "jsonl"], '{"prompt": "1", "seed": 1}', "line 1: verify chooses the settings"),
+        (["--input-format", "jsonl"], '{"messages": [{"role": "user"}]}', "line 1: verify takes a prompt as text"),
     ],
-    ids=["arm", "short", "long", "dtype", "text", "prompt"],
+    ids=["arm", "short", "long", "dtype", "text", "prompt", "setting", "conversation"],
 )
 def test_bad_input_is_refused_before_any_work(run, tmp_path, arguments, line, message):
     (tmp_path / "prompts.txt").write_text(line)
