@@ -1,13 +1,15 @@
 """Reading `config.json` and `generation_config.json`, with errors that name the entry."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from loopserve.checkpoint.location import base_folder
+from loopserve.checkpoint.overrides import with_overrides
 from loopserve.checkpoint.quantization import scale_blocks
 from loopserve.checks import Checker
-from loopserve.errors import CheckpointError, ConfigError
+from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
 
 MAX_WIDTH = 2**15
@@ -25,18 +27,18 @@ check = Checker(CheckpointError)
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The contents of `config.json`, or of an adapter's base's. Each override replaces a whole top-level entry."""
-    if overrides is not None and not isinstance(overrides, Mapping):
-        raise Checker(ConfigError).refuse("hf_overrides", "a mapping of config names to values", overrides)
-    return {**read_json(base_folder(folder) / "config.json"), **(overrides or {})}
+    return with_overrides(read_json(base_folder(folder) / "config.json"), overrides)
 
 
 def eos_token_ids(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
     """Every end-of-text id that the config or `generation_config.json` names."""
     generation = folder / "generation_config.json"
-    return _eos_ids(folder / "config.json", config) | _eos_ids(generation, read_json(generation, optional=True))
+    return stated_eos_ids(folder / "config.json", config) | stated_eos_ids(
+        generation, read_json(generation, optional=True)
+    )
 
 
-def _eos_ids(path: Path, config: Mapping[str, Any]) -> frozenset[int]:
+def stated_eos_ids(path: Path, config: Mapping[str, Any]) -> frozenset[int]:
     value = config.get("eos_token_id")
     entries = value if isinstance(value, list | tuple) else [value]
     ids = (check.integer(f"eos_token_id in {path}", entry) for entry in entries if entry is not None)
@@ -45,6 +47,16 @@ def _eos_ids(path: Path, config: Mapping[str, Any]) -> frozenset[int]:
 
 def _entry(config: Mapping[str, Any], name: str, default: object) -> tuple[str, Any]:
     return f"{name} in config.json", default if config.get(name) is None else config[name]
+
+
+def first_stated(config: Mapping[str, Any], *names: str) -> str:
+    """The first of these entries that has a value, or else the last. Those after it are not looked up."""
+    return next((name for name in names if config.get(name) is not None), names[-1])
+
+
+def layered(*configs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The first config that has an entry gives it. Unlike a copy, this leaves unread entries unread."""
+    return ChainMap(*configs)  # type: ignore[arg-type]
 
 
 def size(config: Mapping[str, Any], name: str, default: int | None = None, most: int = 2**24) -> int:

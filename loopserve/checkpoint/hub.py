@@ -1,18 +1,25 @@
 """Downloading a checkpoint from the Hugging Face Hub into its usual cache."""
 
-import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, INDEX, file_names, is_adapter, weight_files
+from loopserve.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    INDEX,
+    adapter_files,
+    file_names,
+    is_adapter,
+    named_base,
+    weight_files,
+)
 from loopserve.errors import CheckpointError
 
 _SMALL_FILES = (
@@ -30,8 +37,6 @@ _ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 """A cached copy must have those of these that its repository has."""
 _OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
-
-_log = logging.getLogger(__name__)
 
 
 def is_repo_id(name: str) -> bool:
@@ -58,22 +63,41 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
     if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
     small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
-    if is_adapter(names):  # beside a whole model whose weights are still to come, it would pass for an adapter
+    if is_adapter(names) or adapter_files(names):
         small += (ADAPTER_CONFIG,)
     first = "config.json" if "config.json" in names else ADAPTER_CONFIG
     with _explained(repo, revision):
         folder = Path(hf_hub_download(repo, first, revision=revision, cache_dir=cache, tqdm_class=_NoBar)).parent
     _download(repo, folder, listed.intersection(small) - {first}, cache_dir=cache, tqdm_class=_NoBar)
-    if ADAPTER_CONFIG in names and not is_adapter(names):
-        _log.warning("%s holds a whole model, which is loaded without the adapter beside it.", repo)
     accept(folder)
     if weights:
         _fetch_weights(repo, folder, names, cache)
     return folder
 
 
+def cached_folder(repo: str, revision: str | None, cache: Path | None) -> Path | None:
+    """Looks in `cache` and then in the usual cache, and never asks the Hub."""
+    if not is_repo_id(repo) or not isinstance(revision, str | None):
+        return None
+    found = (try_to_load_from_cache(repo, "config.json", each, revision) for each in (cache, None))
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def fetch_file(repo: str, folder: Path, name: str) -> None:
+    """Adds one more file to a folder that `fetch` gave."""
+    _download(repo, folder, [name], cache_dir=folder.parents[2], tqdm_class=_NoBar)
+
+
+def _needed_weights(repo: str, folder: Path, names: Collection[str]) -> list[str]:
+    """A whole model beside an adapter is needed only if the adapter names this repository as its base."""
+    if not (adapter := adapter_files(names)):
+        return [*weight_files(folder, names, repo)]
+    is_base = not is_adapter(names) and named_base(folder)[0] == repo
+    return [*weight_files(folder, adapter, repo), *(weight_files(folder, names, repo) if is_base else ())]
+
+
 def _fetch_weights(repo: str, folder: Path, names: set[str], cache: str | None) -> None:
-    missing = [name for name in weight_files(folder, names, repo) if not (folder / name).exists()]
+    missing = [name for name in _needed_weights(repo, folder, names) if not (folder / name).exists()]
     if absent := set(missing) - names:
         raise CheckpointError(f"{repo} on the Hugging Face Hub lacks {min(absent)}, which its {INDEX} names")
     if missing:
@@ -91,7 +115,7 @@ def _cached(repo: str, revision: str | None, weights: bool, cache: str | None) -
         )
         names = file_names(folder)
         needed = [ADAPTER_CONFIG if is_adapter(names) else "config.json"]
-        needed += weight_files(folder, names, repo) if weights else ()
+        needed += _needed_weights(repo, folder, names) if weights else ()
     except (OSError, ValueError):
         return None
     return folder if all((folder / name).exists() for name in needed) else None

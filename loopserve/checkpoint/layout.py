@@ -9,6 +9,8 @@ from loopserve.jsonfile import read_json
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MERGED_MARK = "merged_adapter"
+"""An entry of config.json, which says that the weights were saved with an adapter merged in."""
 _ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -24,14 +26,25 @@ def file_names(folder: Path) -> list[str]:
 
 def is_adapter(names: Collection[str]) -> bool:
     """Whether these top-level files are a PEFT adapter's, with no whole model beside it."""
-    weights = (name for name in names if name.endswith((".safetensors", INDEX)))
-    return ADAPTER_CONFIG in names and all(name.startswith(_ADAPTER_PREFIX) for name in weights)
+    return ADAPTER_CONFIG in names and not whole_model_files(names)
+
+
+def whole_model_files(names: Collection[str]) -> list[str]:
+    """Those of these top-level files that hold or list weights other than an adapter's."""
+    return [name for name in names if name.endswith((".safetensors", INDEX)) and not name.startswith(_ADAPTER_PREFIX)]
 
 
 def adapter_files(names: Collection[str]) -> list[str]:
     """Those of these top-level files that make up a PEFT adapter. Empty unless it has both its config and weights."""
     weights = [name for name in names if name.startswith(_ADAPTER_PREFIX) and name.endswith((".safetensors", ".bin"))]
     return [ADAPTER_CONFIG, *weights] if weights and ADAPTER_CONFIG in names else []
+
+
+def named_base(adapter: Path) -> tuple[str | None, str | None]:
+    """The folder or Hub id that an adapter gives as its base, and the revision."""
+    config = read_json(adapter / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    return name if isinstance(name, str) and name else None, config.get("revision")
 
 
 def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:

@@ -5,10 +5,9 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, is_adapter
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, is_adapter, named_base
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json
 
 _DEMO = Path(__file__).parent.parent / "demo"
 _HOW = "Pass a folder that holds config.json and the safetensors files, a Hub id such as ByteDance/Ouro-1.4B, or demo."
@@ -24,46 +23,62 @@ def locate(
 ) -> Path:
     """The folder of "demo", of a local checkpoint or of a Hub id, which is downloaded if need be.
 
-    `accept` sees the folder once the config and tokenizer are there, and may raise before any weights are fetched.
+    `accept` sees the folder that has the config once that is there, and may raise before any weights are fetched.
     A `Path` is never taken for a Hub id or for the demo. The base of an adapter is downloaded with it.
     """
-    folder = _locate(model, revision, weights, accept, None if download_dir is None else os.fspath(download_dir))
+    on_base = accept and (lambda folder: accept(base_folder(folder, download_dir=download_dir)))
+    folder = _locate(model, revision, weights, on_base, download_dir)
     if weights:
-        base_folder(folder, weights=True)
+        base_folder(folder, weights=True, download_dir=download_dir)
     return folder
 
 
-def base_folder(folder: Path, *, weights: bool = False) -> Path:
-    """The folder of the model that an adapter was trained on. Any other checkpoint is its own base."""
-    if not os.path.lexists(path := folder / ADAPTER_CONFIG) or not is_adapter(file_names(folder)):
+def base_folder(folder: Path, *, weights: bool = False, download_dir: str | os.PathLike[str] | None = None) -> Path:
+    """The folder of the model that an adapter was trained on. Any other checkpoint is its own base.
+
+    As in transformers, a whole model beside an adapter is its base in a local folder, and is passed over on the Hub.
+    """
+    if not os.path.lexists(path := folder / ADAPTER_CONFIG) or not (hub_id(folder) or is_adapter(file_names(folder))):
         return folder
-    config = read_json(path)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not isinstance(name, str) or not name:
-        raise Checker(CheckpointError).refuse(f"base_model_name_or_path in {path}", "a folder or a Hub id", name)
+    name, revision = named_base(folder)
+    if name is None:
+        raise CheckpointError(f"base_model_name_or_path in {path} must be a folder or a Hub id")
     try:
-        base = _locate(name, None if os.path.lexists(name) else revision, weights, None)
+        base = _locate(name, None if os.path.lexists(name) else revision, weights, None, download_dir)
     except CheckpointError as error:
         raise CheckpointError(f"base_model_name_or_path in {path} names a model that cannot be had: {error}") from error
-    if is_adapter(file_names(base)):
+    if is_adapter(file_names(base)) and name != hub_id(folder):  # its own repository's weights may be still to come
         raise CheckpointError(f"base_model_name_or_path in {path} names {name}, which is an adapter too")
     return base
 
 
-def has_own_adapter(folder: Path) -> bool:
-    """Whether the folder holds a whole model and an adapter that transformers would put on it.
+def base_at_hand(adapter: Path, near: Path) -> Path | None:
+    """The base that an adapter names, if it needs no download. It may be in the same Hub cache as `near`."""
+    name, revision = named_base(adapter)
+    if name is None:
+        return None
+    if name == "demo" or os.path.isdir(os.path.expanduser(name)):
+        return _locate(name, None, False, None)
+    from loopserve.checkpoint import hub  # slow to import
 
-    On the Hub it would not. There the whole model is usually the merged one, and the adapter names another base.
-    """
-    names = file_names(folder)
-    from_hub = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return bool(adapter_files(names)) and not is_adapter(names) and not from_hub
+    folder = hub.cached_folder(name, revision, near.parents[2] if hub_id(near) else None)
+    return near if folder is None and revision is None and name == hub_id(near) else folder
 
 
-def tokenizer_folder(folder: Path) -> Path:
+def hub_id(folder: Path) -> str | None:
+    """The repository of a folder in the Hub's cache. The folder's name is the commit."""
+    kind, _, repo = folder.parent.parent.name.partition("--")
+    return repo.replace("--", "/") if kind == "models" and folder.parent.name == "snapshots" else None
+
+
+def has_adapter(folder: Path) -> bool:
+    return bool(adapter_files(file_names(folder)))
+
+
+def tokenizer_folder(folder: Path, base: Path | None = None) -> Path:
     """An adapter that has no tokenizer of its own uses its base's."""
-    own = any(os.path.lexists(folder / name) for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
-    return folder if own else base_folder(folder)
+    has_one = any(os.path.lexists(folder / name) for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+    return folder if has_one else base or base_folder(folder)
 
 
 def _locate(
@@ -71,7 +86,7 @@ def _locate(
     revision: str | None,
     weights: bool,
     accept: Callable[[Path], object] | None,
-    cache: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
 ) -> Path:
     check = Checker(CheckpointError)
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -84,7 +99,9 @@ def _locate(
         from loopserve.checkpoint import hub  # slow to import, and a folder does not need it
 
         if hub.is_repo_id(model):
-            return hub.fetch(model, revision, weights, accept, cache)
+            return hub.fetch(
+                model, revision, weights, accept, None if download_dir is None else os.fspath(download_dir)
+            )
 
     folder = _DEMO if model == "demo" else _existing_folder(model)
     if revision is not None:

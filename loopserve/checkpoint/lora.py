@@ -30,10 +30,8 @@ _PART = re.compile(
 )
 
 
-def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """Refuses an adapter that is more than a change of its base's weights."""
-    path = folder / ADAPTER_CONFIG
-    config = read_json(path)
+def check_adapter_config(config: Mapping[str, Any], path: Path | str) -> None:
+    """Refuses an adapter that is more than a change of its base's weights. `path` names the config in errors."""
     if config.get("peft_type") != "LORA":
         raise CheckpointError(f"peft_type={config.get('peft_type')!r} in {path} is not supported: only LORA is")
     for name in _UNMERGEABLE:
@@ -44,7 +42,6 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
             f"init_lora_weights={start!r} in {path} is not supported, because it also changes the base's weights. "
             "Merge the adapter with PEFT, or have PEFT convert it to plain LoRA."
         )
-    return config
 
 
 def with_lora(
@@ -80,7 +77,10 @@ class MergedFiles(TensorFiles):
     def __init__(self, base: TensorFiles, folder: Path, tied: Mapping[str, str]) -> None:
         """`tied` maps the head's name to the embedding's, if the base shares one tensor between them."""
         self._adapter = TensorFiles(folder, adapter_files(file_names(folder)))
-        self._base, self._config = base, read_adapter_config(folder)
+        self._base, self._config = base, read_json(folder / ADAPTER_CONFIG)
+        check_adapter_config(self._config, folder / ADAPTER_CONFIG)
+        # A TrainableModel runs on merged weights. PEFT notes the class of the model that an adapter was saved from.
+        self._trained_merged = "loopserve.training." in str(self._config.get("auto_mapping"))
         self._label = f"the adapter {folder}"
         self.shapes, self.dtypes = dict(base.shapes), dict(base.dtypes)
         # For each weight that changes, the names of the adapter's tensors, by their part in the change.
@@ -111,8 +111,14 @@ class MergedFiles(TensorFiles):
                     yield name, self._merge(name, parts.pop("whole", tensor), parts)
 
     def _untie(self, head: str, embedding: str) -> None:
-        """An adapter changes one of a tied pair without the other, except for trained rows and a saved base layer."""
-        if "tokens" in self._changes.get(embedding, ()):
+        """An adapter changes one of a tied pair alone, unless it was trained with them tied.
+
+        Trained rows and a saved base layer always count for both.
+        """
+        stays_tied = self._trained_merged or self._config.get("ensure_weight_tying")
+        if stays_tied and embedding in self._changes and head not in self._changes:
+            self._changes[head] = self._changes[embedding]
+        elif "tokens" in self._changes.get(embedding, ()):
             self._changes[head] = self._changes[embedding] | self._changes.get(head, {})
         for present, absent in ((embedding, head), (head, embedding)):
             if ".base_layer." in (shared := self._changes.get(present, {}).get("whole", "")):
@@ -130,6 +136,11 @@ class MergedFiles(TensorFiles):
         shape = self.shapes[weight] = found.pop("whole", self.shapes[weight])  # the vocabulary may have grown
         if not found:
             return
+        if weight.removesuffix("weight") + "logit_scale" in self.shapes and not self._trained_merged:
+            raise CheckpointError(
+                f"{self._label} cannot be merged into {weight}: PEFT adds its output after logit_scale, and a merged "
+                "weight comes before it. Train the head whole, with modules_to_save, or leave it out."
+            )
         rank, rows, columns = self._rank(weight), shape[0], shape[-1]
         wanted: dict[str, tuple[int, ...]]
         if "tokens" in found:

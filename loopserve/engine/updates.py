@@ -1,80 +1,33 @@
 """Writing new weights into a running engine."""
 
 import itertools
-import logging
-import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config
-from loopserve.checkpoint.adapters import merged_weights
-from loopserve.checkpoint.fp8 import WEIGHT_SCALES, WidenedFiles
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter
-from loopserve.checkpoint.location import has_own_adapter
+from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.fp8 import WEIGHT_SCALES
 from loopserve.checks import Checker
-from loopserve.config import EngineConfig
 from loopserve.engine.protocol import NamedTensors
+from loopserve.engine.weight_sources import Loaded, ModuleWeights, open_weights
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
-from loopserve.jsonfile import read_json
 from loopserve.layers.loader import some
-from loopserve.models.loading import OwnNames, open_checkpoint
+from loopserve.models.loading import OwnNames
 from loopserve.models.names import TensorNames, divided
 
-TIED_ROWS = 256
+__all__ = ["Update", "WeightUpdater", "named_tensor", "open_weights"]
+
+_COMPARED_AT_ONCE = 2**24  # elements, so that comparing two large tensors takes little memory
 _PEFT_NAME = re.compile(
     r"(^|\.)(base_model\.model|base_layer|lora_(embedding_)?[AB]|modules_to_save|original_module)\b"
 )
 
 _check = Checker(CheckpointError)
-_log = logging.getLogger(__name__)
-
-
-class ModuleWeights:
-    """A module's weights. Adapters are merged anew on each pass, so that no second copy of the model is held."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    @torch.no_grad()
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        yield from merged_weights(self._module)
-
-
-def open_weights(source: NamedTensors, config: EngineConfig, loaded: Path | None = None) -> TensorFiles | Iterable[Any]:
-    """The files of a folder, or else the entries that the caller gave. `loaded` is the engine's folder, if known."""
-    if isinstance(source, nn.Module):
-        return ModuleWeights(source)
-    if isinstance(source, str | os.PathLike):
-        if not (folder := Path(source)).is_dir():
-            raise CheckpointError(f"{source} is not a folder")
-        if is_adapter(file_names(folder)):
-            base = _base_of(folder, config, loaded)
-            return open_checkpoint(folder, read_config(base, config.hf_overrides), base)[1]
-        if has_own_adapter(folder):
-            return open_checkpoint(folder, read_config(folder))[1]
-        return WidenedFiles(TensorFiles(folder), read_json(folder / "config.json", optional=True))
-    if not isinstance(source, Iterable):
-        raise _check.refuse("the weights", "a module, (name, tensor) pairs, a mapping or a folder", source)
-    return source.items() if isinstance(source, Mapping) else source
-
-
-def _base_of(adapter: Path, config: EngineConfig, loaded: Path | None) -> Path:
-    """The checkpoint that the engine was loaded from, and not its present weights, which may hold an adapter already.
-
-    The base that the adapter names is not read: it may be a download, or lie outside what a server may open.
-    """
-    folder = loaded or locate(config.model, revision=config.revision, download_dir=config.download_dir)
-    base, named = base_folder(folder), read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if isinstance(named, str) and os.path.isdir(named) and base.resolve() != Path(named).resolve():
-        _log.warning("The adapter %s was trained on %s, and is merged into the engine's own %s.", adapter, named, base)
-    return base
 
 
 def named_tensor(entry: object) -> tuple[str, Tensor]:
@@ -123,7 +76,8 @@ class WeightUpdater:
 
     def checked(self, source: NamedTensors) -> Update:
         """A folder, a module or a collection is checked whole, now. Of a stream, only the first tensor is."""
-        entries = open_weights(source, self._executor.worker.config, self._executor.worker.folder)
+        worker = self._executor.worker
+        entries = open_weights(source, worker.config, Loaded(worker.folder, worker.hf_config))
         if isinstance(entries, TensorFiles):
             self._loader.check_files(OwnNames(entries, self._names, keeps_others=True), whole=False)
             if sum(1 for _ in self._each_checked(entries.read())):
@@ -134,7 +88,7 @@ class WeightUpdater:
         elif isinstance(entries, Collection):
             if pairs := list(self._each_checked(entries)):
                 return Update(pairs, pairs)
-        elif first := list(itertools.islice(stream := self._each_checked(entries), 1)):
+        elif first := list(itertools.islice(stream := self._each_checked(entries, is_stream=True), 1)):
             # `chain` would hold on to a list, and so to a tensor that the caller may want to free.
             return Update(itertools.chain(iter(first), stream), None)
         raise CheckpointError("the update holds no weights")
@@ -166,7 +120,7 @@ class WeightUpdater:
         for name, tensor in map(named_tensor, entries):
             yield from divided(tensor, self._names.own(name))
 
-    def _each_checked(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
+    def _each_checked(self, entries: Iterable[Any], is_stream: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Leaves out the buffers that the engine computes for itself."""
         tied: dict[str, Tensor | None] = dict.fromkeys(self._executor.worker.model.aliases.values())
         for name, tensor in self._renamed(entries):
@@ -174,9 +128,18 @@ class WeightUpdater:
                 dtype = self._loader.targets[own].view.dtype
                 if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
                     raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
-                if own in tied:  # some of its rows, since the caller may reuse the tensor's memory
-                    rows = tensor.detach()[:: -(-len(tensor) // TIED_ROWS)].to("cpu", dtype, copy=True)
-                    if (first := tied[own]) is not None and not torch.equal(first, rows):
+                if own in tied:
+                    if (first := tied[own]) is not None and not _equal_as(dtype, first, tensor):
                         raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
-                    tied[own] = rows
+                    # A stream may reuse the tensor's memory, but the engine has its values before the next one comes.
+                    tied[own] = self._loader.own[own].view if is_stream else tensor
                 yield name, tensor
+
+
+def _equal_as(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:
+    """Whether two matrices have the same values once they are rounded to `dtype`."""
+    if (first.data_ptr(), first.stride(), first.dtype) == (second.data_ptr(), second.stride(), second.dtype):
+        return True
+    rows = max(1, _COMPARED_AT_ONCE // first.shape[1])
+    blocks = zip(first.detach().split(rows), second.detach().split(rows), strict=True)
+    return all(torch.equal(one.to(dtype), other.to(one.device, dtype)) for one, other in blocks)

@@ -73,13 +73,15 @@ class Rope:
                 f"{name}={dict(rope)!r} in config.json is not supported: RoPE must turn all of a head's channels, "
                 f"and be of one of the types {', '.join(_KINDS)}"
             )
-        theta = factor(rope, "rope_theta", factor(config, "rope_theta", 10000.0))
-        if kind in ("default", "dynamic"):  # dynamic scaling only starts beyond the model's positions
+        theta = factor(config if rope.get("rope_theta") is None else rope, "rope_theta", 10000.0)
+        if kind == "dynamic":  # its factor only acts beyond the model's positions, which are not served
+            factor(rope, "factor", 1)
+        if kind in ("default", "dynamic"):
             return cls(theta)
         if kind == "linear":
             return cls(theta, LinearScaling(factor(rope, "factor")))
         original = "original_max_position_embeddings"
-        context = factor(config, original, factor(rope, original, max_positions))
+        context = factor(rope if config.get(original) is None else config, original, max_positions)
         if kind == "longrope":
             # transformers turns to the long factors once the longest text in a batch outgrows the context, and keeps
             # the keys that it has cached. Only the positions before that have one result.

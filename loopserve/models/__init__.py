@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
+from loopserve.checkpoint.overrides import refuse_unread_overrides
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model
 from loopserve.models.dory import Dory
@@ -48,6 +49,7 @@ def try_families(config: Mapping[str, Any], attempt: Callable[[str, type[Model]]
     refusals: dict[str, CheckpointError] = {}
     for name, family in _families(config.get("model_type")):
         try:
+            refuse_unread_overrides(config, family)
             return attempt(name, family)
         except CheckpointError as error:
             refusals[name] = error

@@ -11,6 +11,7 @@ from loopserve.checkpoint.config import (
     attention_heads,
     check,
     flag,
+    layered,
     number,
     refuse_unsupported,
     size,
@@ -54,7 +55,7 @@ class Decoder(Model):
     _first_layer = 0
 
     def __init__(self, config: Mapping[str, Any], loops: int = 1) -> None:
-        config = {**self.defaults, **config}
+        config = layered(config, self.defaults)
         refuse_unsupported(config, self.neutral)
         self.layer_types = check.items("layer_types in config.json", config.get("layer_types") or ())
         for kind in self.layer_types:
@@ -81,13 +82,16 @@ class Decoder(Model):
 
     def _read_window(self, config: Mapping[str, Any]) -> tuple[object, object]:
         """The window or None, and the first layer that has it unless `layer_types` says which do."""
-        switched_on = self.reads_window and flag(config, "use_sliding_window")
-        return config.get("sliding_window", 4096) if switched_on else None, config.get("max_window_layers", 28)
+        if not (self.reads_window and flag(config, "use_sliding_window")):
+            return None, 0
+        return config.get("sliding_window", 4096), 0 if self.layer_types else config.get("max_window_layers", 28)
 
     def _read_sliding_layers(self, config: Mapping[str, Any]) -> None:
-        (stated, first), shape = self._read_window(config), self.shape
         self._slides, self._sliding_rope = [False] * self.depth, self.rope
         slides = [kind == "sliding_attention" for kind in self.layer_types]
+        if slides and not any(slides):
+            return
+        (stated, first), shape = self._read_window(config), self.shape
         if not slides and stated is not None:
             first = check.integer("max_window_layers in config.json", first)
             slides = [layer >= first for layer in range(self.depth)]

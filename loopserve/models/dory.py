@@ -17,6 +17,7 @@ from loopserve.checkpoint.config import (
     check,
     factor,
     flag,
+    layered,
     refuse_unsupported,
     size,
 )
@@ -29,6 +30,7 @@ from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.rope import Rope
 from loopserve.layers.weights import Noise, WeightMap, gate_up_rows, rotary_rows
 from loopserve.models.base import Model
+from loopserve.models.decoder import Decoder
 from loopserve.models.loop_spec import LoopSpec, OuterStages
 from loopserve.ops import Residual
 from loopserve.shapes import ModelShape
@@ -72,8 +74,7 @@ class Dory(Model):
                 "only within a chunk of the prompt, so results would depend on the batch. "
                 'hf_overrides={"recurrent_kv_cache_mode": "per_loop"} runs the same weights.'
             )
-        neutral = {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)}
-        refuse_unsupported(config, {**neutral, "recurrent_kv_cache_mode": ("per_loop",)})
+        refuse_unsupported(config, {**Decoder.neutral, "recurrent_kv_cache_mode": ("per_loop",)})
         self._slides, prelude, coda = _read_layers(config)
         self._core = core = range(prelude, len(self._slides) - coda)
         loops = size(config, "n_recurrent_loops", 2, MAX_LOOPS)
@@ -87,15 +88,17 @@ class Dory(Model):
             num_loops=loops,
             extra_loops=max(0, LOOP_LIMIT - loops),
             gates_attention=True,
-            **attention_heads({**_DEFAULTS, **config}, size(config, "num_attention_heads", 16), 256),  # type: ignore[arg-type]
+            **attention_heads(layered(config, _DEFAULTS), size(config, "num_attention_heads", 16), 256),  # type: ignore[arg-type]
         )
-        ropes = {**config, "rope_parameters": config.get("rope_parameters") or _THETAS}
+        ropes = layered({"rope_parameters": config.get("rope_parameters") or _THETAS}, config)
         self.rope, self._sliding_rope = (Rope.read(ropes, shape.max_positions, shape.head_dim, kind) for kind in _KINDS)
         shape = replace(shape, max_positions=self.rope.positions(shape.max_positions))
         window, in_core = size(config, "sliding_window", 1024), sum(self._slides[layer] for layer in core)
         self.shape = with_window(shape, min(window, shape.max_positions), in_core, sum(self._slides) - in_core)
         self._unit = factor(config, "initializer_range", 0.0177)  # learned scales are stored as multiples of this
         self._rate = factor(config, "ngpt_alpha_init", 0.05)
+        usual = shape.hidden_size**0.5
+        self._gate_scale = factor(config, "attention_output_gate_logit_scale_init", usual) / usual
         self._tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self._tied else {}
 
@@ -156,11 +159,12 @@ class Dory(Model):
             Linear.qkv(weights, prefix + "{}_proj.weight", shape),
             Linear.plain(weights, prefix + "o_proj.weight", shape.hidden_size, shape.query_size),
             layer=place,
-            scale=shape.head_dim**-0.5 * rope.score_scale,
+            # `gain_scale` acts on Q as well as on the gate, so the scores take the gate's scale out again.
+            scale=shape.head_dim**-0.5 * rope.score_scale / self._gate_scale,
             head_norms=weights.ones(2, shape.head_dim),
             eps=EPS * shape.hidden_size / shape.head_dim,
             gains=gains,
-            gain_scale=1 / self._unit,
+            gain_scale=self._gate_scale**0.5 / self._unit,
         )
 
     def _mlp(self, weights: WeightMap, prefix: str) -> GatedMlp:

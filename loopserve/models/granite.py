@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint.config import MAX_WIDTH, check, factor, flag, refuse_unsupported, size
+from loopserve.checkpoint.config import MAX_WIDTH, check, factor, flag, layered, refuse_unsupported, size
 from loopserve.errors import CheckpointError
 from loopserve.layers.block import Branch
 from loopserve.layers.linear import Linear
@@ -65,8 +65,8 @@ class GraniteHybrid(Decoder):
             )
         refuse_unsupported(config, {"mamba_proj_bias": (False,), "position_embedding_type": ("nope", "rope")})
         if config.get("layers_block_type"):  # another name that transformers takes
-            config = {**config, "layer_types": config["layers_block_type"]}
-        super().__init__({**config, "intermediate_size": size(config, "shared_intermediate_size", 1024)})
+            config = layered({"layer_types": config["layers_block_type"]}, config)
+        super().__init__(layered({"intermediate_size": size(config, "shared_intermediate_size", 1024)}, config))
         self._is_mamba = [kind in _MAMBA for kind in self.layer_types] or [True] * self.depth
         if len(self._is_mamba) != self.depth:
             raise CheckpointError(f"layer_types in config.json lists {len(self._is_mamba)} of {self.depth} layers")

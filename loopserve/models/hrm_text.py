@@ -10,7 +10,9 @@ from loopserve.checkpoint.config import (
     MAX_WIDTH,
     attention_heads,
     factor,
+    first_stated,
     flag,
+    layered,
     number,
     refuse_unsupported,
     size,
@@ -39,8 +41,7 @@ class HrmText(Model):
     def __init__(self, config: Mapping[str, Any]) -> None:
         refuse_unsupported(config, Decoder.neutral)
         # transformers saves every pass's layers as num_hidden_layers, beside num_layers_per_stack.
-        counted = "num_hidden_layers" if config.get("num_layers_per_stack") is None else "num_layers_per_stack"
-        self._depth = size(config, counted, 16, MAX_LAYERS)
+        self._depth = size(config, first_stated(config, "num_layers_per_stack", "num_hidden_layers"), 16, MAX_LAYERS)
         self._low_cycles = size(config, "L_cycles", 3, MAX_LAYERS // self._depth)
         heads = size(config, "num_attention_heads", 12)
         shape = ModelShape(
@@ -53,11 +54,14 @@ class HrmText(Model):
             gates_attention=True,
             has_inner_state=True,
             prefix_lm=flag(config, "prefix_lm", True),
-            **attention_heads({**config, "num_key_value_heads": heads}, heads, 128),  # type: ignore[arg-type]
+            **attention_heads(layered({"num_key_value_heads": heads}, config), heads, 128),  # type: ignore[arg-type]
         )
         self.rope = Rope.read(config, shape.max_positions, shape.head_dim)
         self.shape = replace(shape, max_positions=self.rope.positions(shape.max_positions))
-        self._embedding_scale = factor(config, "embedding_scale", 1 / factor(config, "initializer_range", 0.02))
+        if config.get("embedding_scale") is None:
+            self._embedding_scale = 1 / factor(config, "initializer_range", 0.02)
+        else:
+            self._embedding_scale = factor(config, "embedding_scale")
         self._eps, self._tied = number(config, "rms_norm_eps", 1e-6), flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self._tied else {}
 

@@ -15,7 +15,7 @@ class Llama(Decoder):
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
     }
-    neutral: ClassVar[Neutral] = {**Decoder.neutral, "attention_bias": (False, True), "mlp_bias": (False, True)}
+    neutral: ClassVar[Neutral] = {name: values for name, values in Decoder.neutral.items() if "bias" not in name}
     reads_window: ClassVar[bool] = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:

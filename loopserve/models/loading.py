@@ -11,13 +11,13 @@ from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, locate, read_config
 from loopserve.checkpoint.fp8 import WidenedFiles
-from loopserve.checkpoint.layout import ADAPTER_CONFIG
-from loopserve.checkpoint.location import base_folder, has_own_adapter
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, MERGED_MARK
+from loopserve.checkpoint.location import base_at_hand, base_folder, has_adapter
 from loopserve.checkpoint.lora import MergedFiles
 from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import WeightLoader, some
-from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.layers.weights import Target, WeightMap, on_meta
 from loopserve.models import has_variants, model_from_config, try_families
 from loopserve.models.base import Model
 from loopserve.models.names import TensorNames, divided
@@ -28,11 +28,12 @@ _log = logging.getLogger(__name__)
 def outline(config: EngineConfig) -> Model:
     """The model that an engine would build. Its weights are fetched only if they may decide between families."""
     find = partial(locate, config.model, revision=config.revision, download_dir=config.download_dir)
-    stated = read_config(find(weights=False), config.hf_overrides)
+    base = base_folder(find(weights=False), download_dir=config.download_dir)
+    stated = read_config(base, config.hf_overrides)
     model = model_from_config(stated)
     if config.load_format == "dummy" or not has_variants(stated["model_type"]):
         return model
-    return model_from_config(open_checkpoint(find(), stated)[0])
+    return model_from_config(open_checkpoint(find(), stated, base)[0])
 
 
 def open_checkpoint(
@@ -49,14 +50,12 @@ def _open(
     family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
-    files: TensorFiles = OwnNames(WidenedFiles(TensorFiles(base), config), TensorNames(model, _weights(model).targets))
+    files: TensorFiles = OwnNames(WidenedFiles(TensorFiles(base), config), tensor_names(model))
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
-    if adapted := base != folder or has_own_adapter(folder):
+    if adapted := base != folder or has_adapter(folder):
         if base == folder:
-            _log.warning(
-                "The adapter in %s is merged into the model beside it. Move it if that has it already.", folder
-            )
+            _refuse_other_base(folder, config)
         before, files = files.shapes, MergedFiles(files, folder, model.aliases)
         if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
             rows = files.shapes[min(resized)][:1]
@@ -79,13 +78,40 @@ def _open(
             "set short_factor to the values of long_factor in config.json.",
             model.shape.max_positions,
         )
-    WeightLoader(_weights(model).targets, model.aliases).check_files(files, whole=True)
+    WeightLoader(weight_targets(model), model.aliases).check_files(files, whole=True)
     return config, files
 
 
-def _weights(model: Model) -> WeightMap:
+def _refuse_other_base(folder: Path, config: Mapping[str, Any]) -> None:
+    """For an adapter beside a whole model, which may be the merged one and would then get the adapter twice."""
+    named = base_at_hand(folder, folder)
+    if config.get(MERGED_MARK) if named is None else not same_weights(named, folder):
+        raise CheckpointError(
+            f"{folder} holds an adapter, and a whole model that is not the adapter's base. "
+            "Move the adapter_* files to another folder, and load the one that you mean."
+        )
+
+
+def same_weights(first: Path, second: Path) -> bool:
+    """Whether two folders are one, or hold the same tensors. One that cannot be read is like no other."""
+    if first.resolve() == second.resolve():
+        return True
+    try:
+        files, others = TensorFiles(first), TensorFiles(second)
+        return files.shapes == others.shapes and all(
+            torch.equal(tensor.float(), dict(others.read(only=[name]))[name].float()) for name, tensor in files.read()
+        )
+    except CheckpointError:
+        return False
+
+
+def tensor_names(model: Model) -> TensorNames:
+    return TensorNames(model, weight_targets(model))
+
+
+def weight_targets(model: Model) -> dict[str, Target]:
     model.build(weights := WeightMap(on_meta, torch.float32))
-    return weights
+    return weights.targets
 
 
 def _differ(files: TensorFiles, first: str, second: str) -> bool:

@@ -34,7 +34,11 @@ class TensorNames:
     def _converted(self, name: str) -> Sequence[str]:
         if name in self._forms:
             return [name]
-        return self._model.own_names(".".join(part for part in name.split(".") if part not in _WRAPPERS))
+        return self._model.own_names(without_wrappers(name))
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def divided(tensor: Tensor, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:

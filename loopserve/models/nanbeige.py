@@ -11,7 +11,9 @@ _VARIANTS = (
     "loop_share_kv",
     "enable_depth_attention",
     "enable_hyper_connection",
+    "enable_mhc",
     "emb_neighbor_num",
+    "qk_layernorm",
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from loopserve.checkpoint.config import layered
 from loopserve.layers.attention import Attention
 from loopserve.layers.weights import WeightMap, rotary_rows
 from loopserve.models.llama import Llama
@@ -22,7 +23,7 @@ class Qwen3(Llama):
     defaults, reads_window = {**_DEFAULTS, "head_dim": 128}, True
 
     def _read_biases(self, config: Mapping[str, Any]) -> list[str]:
-        return super()._read_biases({**config, "mlp_bias": False})
+        return super()._read_biases(layered({"mlp_bias": False}, config))
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         norms = weights.allocate(2, self.shape.head_dim)

@@ -17,6 +17,7 @@ from loopserve.checkpoint.config import (
     attention_heads,
     check,
     factor,
+    first_stated,
     flag,
     number,
     refuse_unsupported,
@@ -54,12 +55,12 @@ class Raven(Model):
     def __init__(self, config: Mapping[str, Any]) -> None:
         refuse_unsupported(config, _NEUTRAL)
         width, loops = size(config, "n_embd", most=MAX_WIDTH), size(config, "mean_recurrence", 32, MAX_LOOPS)
-        heads = size(config, "n_heads" if config.get("n_heads") is not None else "num_attention_heads")
+        heads = size(config, first_stated(config, "n_heads", "num_attention_heads"))
         self._prelude_layers, core_layers, self._coda_layers = (
             size(config, f"n_layers_in_{part}", most=MAX_LAYERS) for part in ("prelude", "recurrent_block", "coda")
         )
         self.shape = ModelShape(
-            vocab_size=size(config, "padded_vocab_size", config.get("vocab_size")),
+            vocab_size=size(config, first_stated(config, "padded_vocab_size", "vocab_size")),
             hidden_size=width,
             intermediate_size=size(config, "intermediate_size"),
             num_layers=core_layers,

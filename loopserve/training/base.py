@@ -1,6 +1,7 @@
 """What the trainable models share: their results, and loading and saving."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,13 +10,17 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint import base_folder, locate, read_config
+from loopserve.checkpoint.layout import MERGED_MARK
+from loopserve.checkpoint.location import has_adapter, hub_id
+from loopserve.checkpoint.lora import check_adapter_config
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
-from loopserve.models.loading import open_checkpoint
+from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.training import files
+from loopserve.training.source import Source
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 INITIAL_STD = 0.02
@@ -46,8 +51,12 @@ class Trainable(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self._family = self._describe(config)
-        self._config, self._shape = copy.deepcopy(dict(config)), self._family.shape
-        self._texts: dict[str, str] = {}
+        self._shape, self._targets = self._family.shape, weight_targets(self._family)
+        self.checkpoint_config = copy.deepcopy(dict(config))
+        """What a save writes as config.json. `update_weights` checks it against the engine's."""
+        self._source: Source | None = None
+        self._tokenizer_files: dict[str, bytes] = {}
+        self._code_files: dict[str, bytes] = {}
         self.name_or_path = ""
         """The checkpoint that was loaded. PEFT writes it into a saved adapter, as its base."""
 
@@ -65,38 +74,85 @@ class Trainable(nn.Module):
         make: Callable[[Mapping[str, Any]], Self],
         model: str | os.PathLike[str],
         device: str | torch.device,
-        dtype: torch.dtype,
+        dtype: torch.dtype | str,
         revision: str | None,
         hf_overrides: Mapping[str, Any] | None,
     ) -> Self:
-        check_dtype("dtype", dtype)
+        wanted = None if dtype == "auto" else read_dtype("dtype", dtype)
         folder = locate(
             model, revision=revision, accept=lambda folder: cls._describe(read_config(folder, hf_overrides))
         )
         config, tensors = open_checkpoint(folder, stated := read_config(folder, hf_overrides))
         with torch.device("meta"):
             loaded = make(config)
-        loaded._config["model_type"] = stated["model_type"]  # noqa: SLF001  (only loopserve knows a variant's name)
-        loaded.to(dtype).to_empty(device=device)
-        files.read_weights(tensors, loaded, loaded._family.aliases)  # noqa: SLF001
-        loaded._texts = files.read_text_files(folder)  # noqa: SLF001
+        loaded.checkpoint_config["model_type"] = stated["model_type"]  # only loopserve knows a variant's name
+        loaded.to(wanted or read_dtype("dtype", stated.get("dtype") or stated.get("torch_dtype") or "float32"))
+        files.read_weights(tensors, loaded.to_empty(device=device), loaded._family.aliases)  # noqa: SLF001
+        loaded._note_source(folder)  # noqa: SLF001
         # A Hub id alone would name another revision's weights, and PEFT would look for "demo" on the Hub.
         is_hub_id = model != "demo" and isinstance(model, str) and not os.path.lexists(os.path.expanduser(model))
         loaded.name_or_path = os.fspath(model if is_hub_id and revision is None else folder)
         return loaded
 
+    def _note_source(self, folder: Path) -> None:
+        base, digest = base_folder(folder), files.weights_digest(self, self._targets)
+        self._source = Source(folder, has_adapter(folder), dict(read_config(base)), digest)
+        self._tokenizer_files = files.read_tokenizer_files(folder, base)
+        self._code_files = files.read_code_files(base, self.checkpoint_config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # PEFT sets it on the model that it has just adapted
+            self._check_adapters(value)
+            self._describe_base(value)
+        super().__setattr__(name, value)
+
+    def _check_adapters(self, configs: Mapping[str, Any]) -> None:
+        """Refuses adapters that would not load back as the function that they train."""
+        for config in configs.values():
+            check_adapter_config(config.to_dict(), "PEFT's config")
+        if self._source is not None:
+            self._source.check_as_base(self.checkpoint_config, files.weights_digest(self, self._targets))
+
+    def _describe_base(self, configs: Mapping[str, Any]) -> None:
+        """Puts into PEFT's configs what a saved adapter needs to load on the same base, in the same way."""
+        embeddings = (self.get_submodule(name.removesuffix(".weight")) for name in self._family.aliases.values())
+        changes_tied_pair = any(type(module) is not nn.Embedding for module in embeddings)
+        for config in configs.values():
+            if changes_tied_pair:
+                config.ensure_weight_tying = True
+            if self._source is not None and (repo := hub_id(self._source.folder)):
+                config.base_model_name_or_path, config.revision = repo, self._source.folder.name
+
+    def fingerprint(self) -> dict[str, str]:
+        """Digests of the config, the tokenizer's files and the weights without adapters, to tell runs apart by."""
+        texts = {"config": self.checkpoint_config, "tokenizer": self._tokenizer_files}
+        digests = {
+            name: hashlib.sha256(repr(sorted(each.items())).encode()).hexdigest() for name, each in texts.items()
+        }
+        return digests | {"weights": files.weights_digest(self, self._targets)}
+
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None
     ) -> None:
         """Write a folder that `LLM` loads, with the tokenizer of the checkpoint `tokenizer`, or else the loaded one."""
-        texts = self._texts
+        path, tokenizer_files = Path(folder).expanduser(), self._tokenizer_files
         if tokenizer is not None:
-            texts = files.read_text_files(locate(tokenizer, weights=False))
-            if "tokenizer.json" not in texts:
+            tokenizer_files = files.read_tokenizer_files(found := locate(tokenizer, weights=False), base_folder(found))
+            if "tokenizer.json" not in tokenizer_files:
                 raise CheckpointError(f"{tokenizer} has no tokenizer.json")
-        files.write_checkpoint(Path(folder).expanduser(), self, self._config, texts)
+        config = {name: value for name, value in self.checkpoint_config.items() if name != MERGED_MARK}
+        if hasattr(self, "peft_config"):
+            if self._source is not None and path.resolve() == self._source.folder.resolve():
+                raise CheckpointError(
+                    f"{folder} is the adapter's base, so a saved adapter would be added twice. Save to another folder"
+                )
+            config[MERGED_MARK] = True
+        files.write_checkpoint(path, self, config, self._code_files | tokenizer_files, self._targets)
 
 
-def check_dtype(name: str, dtype: object) -> None:
-    if dtype not in DTYPES:
-        raise Checker(ConfigError).refuse(name, "one of " + ", ".join(map(str, DTYPES)), dtype)
+def read_dtype(name: str, dtype: object) -> torch.dtype:
+    """A dtype, or its name as in "bfloat16"."""
+    for each in DTYPES:
+        if dtype in (each, str(each), str(each).removeprefix("torch.")):
+            return each
+    raise Checker(ConfigError).refuse(name, "one of " + ", ".join(map(str, DTYPES)), dtype)

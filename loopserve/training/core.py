@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from loopserve.checkpoint.adapters import merged_weights
 from loopserve.layers.rope import Rope
 from loopserve.shapes import ModelShape
 from loopserve.training.layers import Layer, Loop, RmsNorm, widen
@@ -51,9 +52,9 @@ class Core(nn.Module):
 
     def _gate(self, h: Tensor) -> Tensor:
         """Runs in float32 even under autocast, since rounding moves exits."""
-        gate = self.early_exit_gate
+        gate = dict(merged_weights(self.early_exit_gate))
         with torch.autocast(h.device.type, enabled=False):
-            return F.linear(widen(h), widen(gate.weight), widen(gate.bias))[..., 0]
+            return F.linear(widen(h), widen(gate["weight"]), widen(gate["bias"]))[..., 0]
 
     def _cos_sin(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Computed on each call, because `to(torch.bfloat16)` would round a registered buffer."""

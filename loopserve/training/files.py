@@ -1,38 +1,63 @@
 """Reading a checkpoint into a module, and writing one from it."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from loopserve.checkpoint import TensorFiles, base_folder, tokenizer_folder
+from loopserve.checkpoint import TensorFiles, tokenizer_folder
 from loopserve.checkpoint.adapters import merged_weights
-from loopserve.jsonfile import read_text
+from loopserve.checkpoint.location import hub_id
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import read_json, read_text
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
 from loopserve.text.tokenizer_files import read_tokenizer
+from loopserve.training.saving import GENERATION_CONFIG, TOKENIZER_FILES, staged
 
-_TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
+_NAMED_CLASS = re.compile(r'"([\w-]+)\.\w+"')  # "module.Class" in an auto_map; another repository's has a slash
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.\s+import\s+([\w ,]+)|from\s+\.(\w+)\s+import)", re.MULTILINE)
+_PEFT_PART = re.compile(r"\.(base_layer|original_module|token_adapter)\b")  # under which PEFT keeps the base's weights
+
+_log = logging.getLogger(__name__)
 
 
-def read_text_files(folder: Path) -> dict[str, str]:
-    """The tokenizer, chat template and stop tokens, by file name. Their folder may be gone by the time of a save."""
-    text = tokenizer_folder(folder)
-    names = _TEXT_FILES if (text / "tokenizer.json").exists() else (*_TEXT_FILES, "vocab.json", "merges.txt")
-    paths = [text / name for name in names] + [base_folder(folder) / "generation_config.json"]
-    texts = {path.name: read_text(path) for path in paths if path.exists()}
-    if not texts.keys() & {"tokenizer.json", "vocab.json"} and (converted := read_tokenizer(text)):
-        texts["tokenizer.json"] = converted[0].to_str()  # from a SentencePiece model
-    return texts
+def read_tokenizer_files(folder: Path, base: Path) -> dict[str, bytes]:
+    """The tokenizer, chat templates and stop tokens, by file name. Their folder may be gone by the time of a save."""
+    source = tokenizer_folder(folder, base)
+    paths = {name: source / name for name in TOKENIZER_FILES} | {GENERATION_CONFIG: base / GENERATION_CONFIG}
+    found = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    if not found.keys() & {"tokenizer.json", "vocab.json"} and (converted := read_tokenizer(source)):
+        found["tokenizer.json"] = converted[0].to_str().encode()  # from a SentencePiece model
+    return found | read_code_files(source, read_json(source / "tokenizer_config.json", optional=True))
+
+
+def read_code_files(folder: Path, config: Mapping[str, Any]) -> dict[str, bytes]:
+    """The Python files that the config's `auto_map` names, and those that they import. They are copied, never run."""
+    found: dict[str, bytes] = {}
+    modules = _NAMED_CLASS.findall(json.dumps(config.get("auto_map")))
+    for module in modules:  # grows with each file's imports
+        name = f"{module}.py"
+        try:
+            if not (folder / name).exists() and (repo := hub_id(folder)):
+                from loopserve.checkpoint import hub  # slow to import
+
+                hub.fetch_file(repo, folder, name)
+            text = read_text(folder / name)
+        except CheckpointError as error:
+            _log.warning("A saved copy will lack %s, which transformers needs for its auto_map: %s", name, error)
+            continue
+        found[name] = text.encode()
+        imported = re.findall(r"\w+", " ".join(map(" ".join, _RELATIVE_IMPORT.findall(text))))
+        modules += sorted(set(imported).difference(modules))
+    return found
 
 
 def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, str]) -> None:
@@ -43,11 +68,38 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
         weights.write(name, tensor, written)
 
 
-def write_checkpoint(folder: Path, module: nn.Module, config: Mapping[str, Any], texts: Mapping[str, str]) -> None:
-    tensors = {name: weight.detach().cpu().contiguous() for name, weight in merged_weights(module)}
+@torch.no_grad()
+def weights_digest(module: nn.Module, names: Container[str]) -> str:
+    """Tells whether the named weights have changed, apart from any adapter.
+
+    It sums the bits of each row in bfloat16, on the weights' device. So it is quick, and the same for a float32 model
+    and its bfloat16 copy.
+    """
+    digest = hashlib.sha256()
+    weights = {_PEFT_PART.sub("", name): weight for name, weight in module.named_parameters()}
+    for name in sorted(name for name in weights if name in names):
+        digest.update(weights[name].bfloat16().view(torch.int16).sum(-1, dtype=torch.int16).cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write_checkpoint(
+    folder: Path,
+    module: nn.Module,
+    config: Mapping[str, Any],
+    others: Mapping[str, bytes],
+    targets: Mapping[str, Target],
+) -> None:
+    """`others` are further files, by name. `targets` are the weights that the folder must have."""
+    with torch.no_grad():
+        tensors = {name: weight.detach().cpu().contiguous() for name, weight in merged_weights(module)}
+    for name, target in targets.items():
+        if name not in tensors or tensors[name].shape != target.shape:
+            raise CheckpointError(f"the model cannot be saved: its config needs {name} of shape {list(target.shape)}")
     dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
-    settings = json.dumps({**config, "dtype": dtype, "torch_dtype": dtype}, indent=2) + "\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    for name, text in {**texts, "config.json": settings}.items():
-        (folder / name).write_text(text, encoding="utf-8", newline="")
+    settings = {**config, "dtype": dtype, "torch_dtype": dtype}
+    settings.pop("transformers_weights", None)  # it names the file that the weights were loaded from
+    with staged(folder) as staging:
+        save_file(tensors, staging / "model.safetensors", metadata={"format": "pt"})
+        for name, data in {**others, "config.json": (json.dumps(settings, indent=2) + "\n").encode()}.items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(data)

@@ -17,10 +17,10 @@ from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.training import inputs
-from loopserve.training.base import Scores, Trainable, Unrolled, check_dtype
+from loopserve.training.base import Scores, Trainable, Unrolled, read_dtype
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
-from loopserve.training.parameters import add_parameters, build_spec
+from loopserve.training.parameters import add_parameters, build_spec, refuse_skipped_work
 from loopserve.training.passes import ExactPass, Pass
 from loopserve.worker.platform import auto_dtype, choose_device, choose_platform
 
@@ -49,8 +49,8 @@ class TrainableModel(Trainable):
         self,
         config: Mapping[str, Any],
         *,
-        engine_dtype: torch.dtype | None = None,
-        seed: int = 0,
+        engine_dtype: torch.dtype | str | None = None,
+        seed: int | None = 0,
         loop_limit: int | None = None,
     ) -> None:
         """Random weights, from torch's global generator, for the contents of a config.json.
@@ -58,9 +58,8 @@ class TrainableModel(Trainable):
         `engine_dtype`, `seed` and `loop_limit` are the engine's `dtype`, `seed` and `loop_limit`, with its defaults.
         """
         super().__init__(config)
-        if engine_dtype is not None:
-            check_dtype("engine_dtype", engine_dtype)
-        self.engine_dtype, self.seed = engine_dtype, Checker(ConfigError).integer("seed", seed, 0, 2**31 - 1)
+        self.engine_dtype = None if engine_dtype in (None, "auto") else read_dtype("engine_dtype", engine_dtype)
+        self.seed = 0 if seed is None else Checker(ConfigError).integer("seed", seed, 0, 2**31 - 1)
         if loop_limit is not None:
             loops, most = self._shape.num_loops, MAX_LOOPS if self._shape.loop_limit > 1 else 1
             extra = Checker(ConfigError).integer("this model's loop_limit", loop_limit, loops, most) - loops
@@ -73,11 +72,11 @@ class TrainableModel(Trainable):
         model: str | os.PathLike[str] = "demo",
         *,
         device: str | torch.device = "cpu",
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | str = torch.float32,
         revision: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
-        engine_dtype: torch.dtype | None = None,
-        seed: int = 0,
+        engine_dtype: torch.dtype | str | None = None,
+        seed: int | None = 0,
         loop_limit: int | None = None,
     ) -> Self:
         """Load "demo", a folder or a Hub id. `dtype` is that of the parameters."""
@@ -104,6 +103,9 @@ class TrainableModel(Trainable):
         if name == "prepare_inputs_for_generation":  # PEFT looks it up for `task_type="CAUSAL_LM"`
             raise AttributeError(f"a TrainableModel has no {name}: leave task_type out of PEFT's config")
         return super().__getattr__(name)
+
+    def enable_input_require_grads(self) -> None:
+        """PEFT would otherwise hook the embedding for this. Gradients reach the adapters without it."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.get_submodule(self._embedding)
@@ -133,7 +135,7 @@ class TrainableModel(Trainable):
             samples = inputs.read_rollouts(self._shape, prompt_ids, completion_ids, exit_depths)
         temperatures, packing = inputs.temperatures(temperature, len(samples)), pack(samples)
         size = len(samples), max(len(each.tokens) - each.prompt_length for each in samples)
-        dtype = self.engine_dtype or auto_dtype(self._config, self._weight.device)
+        dtype = self.engine_dtype or auto_dtype(self.checkpoint_config, self._weight.device)
         if self.engine_dtype is None and self._weight.dtype == torch.float64:
             dtype = torch.float64
         with torch.autocast(self._weight.device.type, enabled=False):
@@ -181,6 +183,8 @@ class TrainableModel(Trainable):
         return next(self.get_input_embeddings().parameters())
 
     def _spec(self, dtype: torch.dtype) -> LoopSpec:
+        refuse_skipped_work(self, self._targets)
+        self._describe_base(getattr(self, "peft_config", {}))  # an adapter may have been added since the first
         return build_spec(self, self._family, dtype, self._weight.device)
 
     def _score(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from loopserve.checkpoint.adapters import merged_weights
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model
 from loopserve.models.ouro import Ouro
@@ -37,7 +38,7 @@ class TrainableOuro(Trainable):
         model: str | os.PathLike[str] = "demo",
         *,
         device: str | torch.device = "cpu",
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | str = torch.float32,
         revision: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
     ) -> Self:
@@ -91,7 +92,10 @@ class TrainableOuro(Trainable):
         return self.model.embed_tokens.weight.device
 
     def _logits(self, states: Tensor) -> Tensor:
-        return widen(F.linear(states, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(states))
+        if self.lm_head is not None:
+            return widen(self.lm_head(states))
+        embedding = dict(merged_weights(self.model.embed_tokens))["weight"]  # an adapter on it is on the head too
+        return widen(F.linear(states, embedding.to(self.model.embed_tokens.weight.dtype)))
 
     def _pad(self, rows: Sequence[Sequence[int]], least: int = 1) -> Tensor:
         """On the right, where causal attention hides the padding."""

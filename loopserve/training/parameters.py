@@ -1,17 +1,20 @@
 """A family's parameters: as modules under the checkpoint's names, and as the `LoopSpec` that the kernels run."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint.adapters import merged_weights
-from loopserve.errors import CheckpointError
+from loopserve.checkpoint.adapters import is_plain_matrix, merged_weights
+from loopserve.errors import CheckpointError, ConfigError
 from loopserve.layers.loader import some
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.training.base import INITIAL_STD
+
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
@@ -56,6 +59,28 @@ def _module(root: nn.Module, path: str) -> nn.Module:
 def _attach(root: nn.Module, path: str, module: nn.Module) -> None:
     parent, _, name = path.rpartition(".")
     _module(root, parent).add_module(name, module)
+
+
+def refuse_skipped_work(root: nn.Module, weights: Iterable[str]) -> None:
+    """The modules that hold these weights are never called, so whatever a call would add to them is refused."""
+    holders = {name.partition(".")[0] for name in weights}
+    for name, module in root.named_modules():
+        if name.partition(".")[0] not in holders:  # the root is called, and so may be a subclass's own modules
+            continue
+        attributes = vars(module)
+        is_matrix = isinstance(module, nn.Linear | nn.Embedding)
+        if any(attributes[table] for table in _HOOK_TABLES):
+            problem, remedy = "a hook", "Hooks on the model itself and on its parameters work"
+        elif "forward" in attributes or (is_matrix and not is_plain_matrix(module)):
+            problem, remedy = "a forward of its own", "Change its parameters instead, or use LoRA"
+        elif isinstance(module, nn.Dropout) and module.p and module.training:
+            problem, remedy = "dropout", "Set lora_dropout=0"
+        else:
+            continue
+        raise ConfigError(
+            f"{name} has {problem}, which would never run: a TrainableModel gives its weights to the engine's kernels "
+            f"and does not call its modules. {remedy}."
+        )
 
 
 def build_spec(root: nn.Module, family: Model, dtype: torch.dtype, device: torch.device) -> LoopSpec:

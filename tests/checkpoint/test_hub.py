@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.suites import prepared
 from loopserve.checkpoint import locate, read_config
-from loopserve.checkpoint.location import has_own_adapter
+from loopserve.checkpoint.location import base_folder
 from loopserve.errors import CheckpointError
 from tests.checkpoint.fake_hub import REPO, FakeHub
 
@@ -138,14 +138,17 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, monkeypatch):
     assert read_config(folder) == {"base": True}
 
 
-def test_a_whole_model_on_the_hub_is_loaded_without_the_adapter_beside_it(hub, caplog):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"adapter"}
-    hub.publish(SMALL | SINGLE | adapter)
-    folder = locate(REPO, accept=read_config)
-    assert sorted(hub.downloads) == sorted(SMALL | SINGLE) and "without the adapter" in caplog.text
-    for name, data in adapter.items():  # as another client may fetch them
-        (folder / name).write_bytes(data)
-    assert not has_own_adapter(folder)
+def test_an_adapters_base_goes_to_the_download_dir(hub, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": REPO}))
+    locate(tmp_path, accept=read_config, download_dir=tmp_path / "elsewhere")
+    assert list((tmp_path / "elsewhere").rglob("model.safetensors")) and not (tmp_path / "cache").exists()
+
+
+def test_an_adapter_on_the_hub_goes_on_its_base_and_not_on_the_whole_model_beside_it(hub, tmp_path):
+    settings = json.dumps({"base_model_name_or_path": str(tmp_path)}).encode()
+    hub.publish(SMALL | SINGLE | {"adapter_config.json": settings, "adapter_model.safetensors": b"adapter"})
+    assert base_folder(locate(REPO)) == tmp_path
+    assert "adapter_model.safetensors" in hub.downloads and "model.safetensors" not in hub.downloads
 
 
 def test_a_sentencepiece_model_is_fetched_only_if_it_is_needed(hub):

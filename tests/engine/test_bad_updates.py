@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, EngineStateError, SamplingParams
+from loopserve.engine import updates
 from loopserve.layers.weights import Target
-from tests.checkpoints import DEMO
+from loopserve.training import TrainableModel
+from tests.checkpoints import DEMO, edit_config, write_tiny_llama
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
 WEIGHTS = load_file(DEMO / "model.safetensors")
@@ -128,3 +130,57 @@ def test_a_named_pipe_is_refused_and_not_waited_for(make_llm, tmp_path, name):
     with pytest.raises(CheckpointError, match="not a regular file"):
         llm.engine.update_weights(tmp_path)
     assert_untouched(llm)
+
+
+@pytest.mark.parametrize("form", ["folder", "module"])
+@pytest.mark.parametrize(
+    "changes", [{"rope_theta": 77.0}, {"rms_norm_eps": 0.1}, {"total_ut_steps": 3}, {"early_exit_threshold": 0.9}]
+)
+def test_weights_of_a_model_with_another_config_are_refused(make_llm, tmp_path, form, changes):
+    llm, source = make_llm(), TrainableModel.from_pretrained(hf_overrides=changes)
+    if form == "folder":
+        source.save_pretrained(source := tmp_path)
+    ((name, value),) = changes.items()
+    with pytest.raises(CheckpointError, match=f"it has {name}={value} instead of"):
+        llm.engine.update_weights(source)
+    assert_untouched(llm)
+    (overridden := make_llm(hf_overrides=changes).engine).update_weights(source)
+    overridden.update_weights(DEMO)  # the engine's overrides hold for an update too
+    assert overridden.stats().weight_version == 2
+
+
+def test_a_config_counts_by_its_meaning_and_not_its_spelling(make_llm, tmp_path):
+    llm, folder = make_llm(), shutil.copytree(DEMO, tmp_path / "model")
+    rope = {"rope_type": "default", "rope_theta": 1000}
+    edit_config(folder, rope_theta=None, rope_parameters=rope, head_dim=None, max_position_embeddings=9, use_cache=0)
+    llm.engine.update_weights(folder)
+    edit_config(folder, eos_token_id=[256, 7])
+    with pytest.raises(CheckpointError, match="eos_token_id 7"):
+        llm.engine.update_weights(folder)
+    assert llm.engine.stats().weight_version == 1
+
+
+@pytest.mark.parametrize("form", ["mapping", "folder", "stream"])
+def test_one_value_of_a_tied_head_that_differs_is_found(make_llm, device, monkeypatch, tmp_path, form):
+    monkeypatch.setattr(updates, "_COMPARED_AT_ONCE", 1000)
+    engine = make_llm(write_tiny_llama(tmp_path / "model", tie_word_embeddings=True), device).engine
+    embedding = torch.randn(264, 96)
+    pair = {"model.embed_tokens.weight": embedding, HEAD: embedding.double()}
+    engine.update_weights(in_form(form, pair, tmp_path))
+    pair[HEAD][263, 95] += 1e-3
+    with pytest.raises(CheckpointError, match="differs from the tensor that it is tied to"):
+        engine.update_weights(in_form(form, pair, tmp_path))
+
+
+def test_a_tied_pair_that_a_stream_sends_through_one_buffer_is_compared(make_llm, device, tmp_path):
+    engine, buffer = make_llm(write_tiny_llama(tmp_path, tie_word_embeddings=True), device).engine, torch.ones(264, 96)
+    with pytest.raises(CheckpointError, match="differs from the tensor that it is tied to"):
+        engine.update_weights((name, buffer.add_(1)) for name in ("model.embed_tokens.weight", HEAD))
+
+
+@pytest.mark.parametrize("form", ["folder", "module"])
+def test_a_tied_model_also_replaces_a_head_that_the_engine_stores_apart(make_llm, tmp_path, form):
+    engine = make_llm(write_tiny_llama(tmp_path / "untied")).engine
+    tied = write_tiny_llama(tmp_path / "tied", seed=1, tie_word_embeddings=True)
+    engine.update_weights(tied if form == "folder" else TrainableModel.from_pretrained(tied))
+    assert torch.equal(engine.worker.spec.head.weight, make_llm(tied).engine.worker.spec.embedding)

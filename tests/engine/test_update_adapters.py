@@ -1,11 +1,13 @@
 """`update_weights` with a module, a PEFT model and an adapter's folder. The oracle is PEFT's own forward pass."""
 
 import asyncio
+import shutil
 
 import pytest
 import torch
 
 from loopserve import AsyncLLM, CheckpointError
+from tests.checkpoints import edit_config, write_tiny_llama
 from tests.conftest import SMALL
 from tests.models.oracles import GREEDY, assert_greedy_as
 from tests.replicas.conftest import make_replicated  # noqa: F401
@@ -51,13 +53,27 @@ def test_adapters_never_add_up(make_llm, tiny_llama, tmp_path):
         assert_serves(llm, model)
 
 
-def test_an_adapter_of_another_folder_goes_on_the_engines_checkpoint(make_llm, tiny_llama, tmp_path, caplog):
-    llm, model = make_llm(tiny_llama), adapted(tiny_llama, "q_proj")
-    model.peft_config["default"].base_model_name_or_path = str(tmp_path)
-    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+def test_an_adapter_needs_the_base_that_the_engine_was_loaded_from(make_llm, tiny_llama, tmp_path):
+    llm, base = make_llm(tiny_llama), shutil.copytree(tiny_llama, tmp_path / "copy")
+    (model := adapted(base, "q_proj")).save_pretrained(tmp_path / "adapter")
     llm.engine.update_weights(tmp_path / "adapter")
-    assert f"was trained on {tmp_path}" in caplog.text
+    for change, cause in (
+        (lambda: edit_config(base, rope_theta=7), "which differs"),
+        (lambda: write_tiny_llama(base, seed=1), "which differs"),
+        (lambda: shutil.rmtree(base), "not on this machine"),
+    ):
+        change()
+        with pytest.raises(CheckpointError, match=cause):
+            llm.engine.update_weights(tmp_path / "adapter")
     assert_serves(llm, model)
+
+
+def test_an_adapter_that_untied_the_head_leaves_nothing_behind(make_llm, tmp_path):
+    base = write_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
+    adapted(base, "lm_head").save_pretrained(tmp_path / "first")
+    (second := adapted(base, "q_proj")).save_pretrained(tmp_path / "second")
+    (llm := make_llm(tmp_path / "first")).engine.update_weights(tmp_path / "second")
+    assert_serves(llm, second)
 
 
 def test_a_bad_model_changes_nothing(make_llm, tiny_llama):
@@ -80,6 +96,10 @@ def test_replicas_take_a_model_and_a_folder(make_replicated, tiny_llama, tmp_pat
     assert_serves(llm, first)
     second.save_pretrained(tmp_path)
     llm.update_weights(tmp_path)
+    other = write_tiny_llama(tmp_path / "other", rope_theta=7.0)
+    for source in (other, load(other)):
+        with pytest.raises(CheckpointError, match=r"another model.*rope_"):
+            llm.update_weights(source)
     assert_serves(llm, second)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from loopserve import InvalidRequestError, SamplingParams
+from loopserve import CheckpointError, InvalidRequestError, SamplingParams
 from loopserve.bench.shapes import SHAPES
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models import model_from_config
@@ -134,3 +134,24 @@ def test_its_template_gives_the_tool_format(make_llm, checkpoints, tmp_path):
     assert [(call.name, call.arguments) for call in sample.tool_calls] == [("now", "{}")]
     assert "<tool_call>\n<function=now>\n</function>\n</tool_call>" in sample.text
     assert 11 in llm.engine.info.eos
+
+
+def test_the_gates_scale_is_applied(make_llm, device, tmp_path):
+    model, scale = random_dory(), 70.0
+    overrides = {"attention_output_gate_logit_scale_init": scale}  # transformers always takes the root of the width
+    llm = make_llm(write_published(model, tmp_path), device, hf_overrides=overrides)
+    for layer in model.model.layers:
+        layer.self_attn.s_gate.data *= (scale / DORY["hidden_size"] ** 0.5) ** 0.5
+    assert_greedy_as(lambda ids: model(ids).logits, llm.generate(PROMPTS, GREEDY), 2)
+
+
+def test_pefts_adapter_on_the_scaled_head_is_refused(make_llm, tmp_path):
+    peft, model = pytest.importorskip("peft"), random_dory()
+    model.name_or_path = str(write_published(model, tmp_path / "base"))
+    llm = make_llm(model.name_or_path)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match="after logit_scale"):
+        make_llm(tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match="LoRA on DoryLMHead"):
+        llm.engine.update_weights(adapted)

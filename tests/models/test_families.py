@@ -4,6 +4,7 @@ import pytest
 
 from loopserve import CheckpointError, SamplingParams
 from loopserve.models import model_from_config
+from tests.checkpoints import edit_config
 from tests.families import CONFIGS, FULL, GRANITE, SIZES, SLIDING
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as, saved_by_transformers
 
@@ -83,7 +84,8 @@ def test_nanbeige_is_llama_called_once_per_loop(make_llm, device, tmp_path, chan
             state = before_norm[-1] if changes.get("skip_loop_final_norm") else normed
         return llama.lm_head(normed)
 
-    llm = make_llm(tmp_path, device, hf_overrides={"model_type": "nanbeige", **changes})
+    edit_config(tmp_path, **changes)
+    llm = make_llm(tmp_path, device, hf_overrides={"model_type": "nanbeige"})
     params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
     assert_greedy_as(forward, llm.generate(PROMPTS, params), loops)
 

@@ -109,5 +109,5 @@ def test_what_a_two_way_prompt_makes_meaningless_is_refused(make_llm, checkpoint
 
 
 def test_by_default_the_longest_prompt_fits_a_tick(make_llm, checkpoints):
-    options = {"max_num_batched_tokens": 2048, "hf_overrides": {"max_position_embeddings": 4096}}
+    options = {"max_num_batched_tokens": None, "hf_overrides": {"max_position_embeddings": 4096}}
     assert make_llm(checkpoints("hrm_text"), **options).engine.info.capacity.prefill_rows == 4096

@@ -332,7 +332,7 @@ def test_bad_models_are_refused():
     with pytest.raises(CheckpointError, match="GraniteHybrid models cannot be trained: their Mamba layers"):
         TrainableModel(CONFIGS["granite"])
     with pytest.raises(ConfigError, match="engine_dtype must be one of"):
-        TrainableModel(TINY, engine_dtype="bfloat16")
+        TrainableModel(TINY, engine_dtype="int8")
     with pytest.raises(ConfigError, match="device must be"):
         TrainableModel.from_pretrained("demo", device="gpu")
     for config in (TINY, TINY | {"model_type": "llama"}):

@@ -21,7 +21,17 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         self.generation_config = GenerationConfig(**tokens)
         # The tables themselves are shared, so the model sees each module that PEFT replaces. It is no child of this.
         shared = {table: getattr(model, table) for table in ("_modules", "_parameters", "_buffers")}
-        self.__dict__.update(shared, trainable=model)
+        self.__dict__.update(shared, trainable=model, checkpoint_config=model.checkpoint_config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # the model checks its adapters when it gets this
+            self.trainable.peft_config = value
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "peft_config":
+            del self.trainable.peft_config
+        super().__delattr__(name)
 
     def forward(
         self, rollouts: list[list[list[int]]], temperature: float, entropy: bool, **_: object
@@ -33,6 +43,9 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
     def save_pretrained(self, folder: str | os.PathLike[str], is_main_process: bool = True, **_: object) -> None:
         if is_main_process:
             self.trainable.save_pretrained(folder)
+
+    def enable_input_require_grads(self) -> None:
+        self.trainable.enable_input_require_grads()
 
     def get_input_embeddings(self) -> Any:
         return self.trainable.get_input_embeddings()

@@ -1,0 +1,168 @@
+"""Opens what `update_weights` is given, and refuses weights that belong to another model or another base."""
+
+import os
+from collections.abc import Container, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from loopserve.checkpoint import TensorFiles, base_folder, eos_token_ids, locate, read_config
+from loopserve.checkpoint.adapters import merged_weights
+from loopserve.checkpoint.config import stated_eos_ids
+from loopserve.checkpoint.fp8 import WidenedFiles
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter, named_base
+from loopserve.checkpoint.location import base_at_hand, has_adapter, hub_id
+from loopserve.checkpoint.overrides import with_overrides
+from loopserve.checks import Checker
+from loopserve.config import EngineConfig
+from loopserve.engine.protocol import NamedTensors
+from loopserve.errors import CheckpointError
+from loopserve.jsonfile import read_json
+from loopserve.models import model_from_config
+from loopserve.models.comparison import config_difference
+from loopserve.models.loading import OwnNames, open_checkpoint, same_weights, tensor_names
+from loopserve.models.names import without_wrappers
+from loopserve.text.tokenizer import Tokenizer
+
+
+class Loaded(NamedTuple):
+    """The checkpoint that an engine started from. For an adapter, that is its base."""
+
+    folder: Path
+    config: Mapping[str, Any]
+
+
+class ModuleWeights:
+    """A module's weights. Adapters are merged anew on each pass, so that no second copy of the model is held."""
+
+    def __init__(self, module: nn.Module, aliases: Mapping[str, str]) -> None:
+        self._module, self._aliases = module, aliases
+
+    @torch.no_grad()
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        """A tied pair comes under both names, since the engine may store the two apart."""
+        tied, found = (*self._aliases, *self._aliases.values()), {}
+        for name, weight in merged_weights(self._module):
+            if (bare := without_wrappers(name)) in tied:
+                found[bare] = weight
+            yield name, weight
+        for present, absent in _absent_partners(self._aliases, found).items():
+            yield absent, found[present]
+
+
+class _BothOfAPair(TensorFiles):
+    """Gives a tied pair under both names, since the engine may store the two apart."""
+
+    def __init__(self, files: TensorFiles, aliases: Mapping[str, str]) -> None:
+        self._files, self._copies = files, _absent_partners(aliases, files.shapes)
+        self.shapes = files.shapes | {absent: files.shapes[present] for present, absent in self._copies.items()}
+        self.dtypes = files.dtypes | {absent: files.dtypes[present] for present, absent in self._copies.items()}
+
+    def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        for stored, tensor in self._files.read(progress):
+            names = (stored, self._copies[stored]) if stored in self._copies else (stored,)
+            yield from ((name, tensor) for name in names if only is None or name in only)
+
+
+def _absent_partners(aliases: Mapping[str, str], names: Container[str]) -> dict[str, str]:
+    """For each tied pair of which `names` has one, maps that one to the other."""
+    pairs = [*aliases.items(), *((embedding, head) for head, embedding in aliases.items())]
+    return {present: absent for present, absent in pairs if present in names and absent not in names}
+
+
+def open_weights(
+    source: NamedTensors, options: EngineConfig, loaded: Loaded | None = None
+) -> TensorFiles | Iterable[Any]:
+    """The files of a folder, or else the entries that the caller gave. Without `loaded`, `options` lead to it."""
+    if isinstance(source, nn.Module):
+        if (stated := _module_config(source)) is None:
+            return ModuleWeights(source, {})
+        config = _checked(stated, "the module", options, loaded or _find(options))
+        return ModuleWeights(source, model_from_config(config).aliases)
+    if isinstance(source, str | os.PathLike):
+        if not Path(source).is_dir():
+            raise CheckpointError(f"{source} is not a folder")
+        return _open_folder(Path(source), options, loaded)
+    if not isinstance(source, Iterable):
+        wanted = "a module, (name, tensor) pairs, a mapping or a folder"
+        raise Checker(CheckpointError).refuse("the weights", wanted, source)
+    return source.items() if isinstance(source, Mapping) else source
+
+
+def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> TensorFiles:
+    base, adapted = folder, has_adapter(folder)
+    if is_adapter(file_names(folder)) or (adapted and hub_id(folder)):
+        base, adapted = _checked_base(folder, loaded := loaded or _find(options)), True
+    stated = read_json(base / "config.json", optional=not adapted)
+    if "model_type" not in stated:  # only tensors, which are judged by their names and shapes
+        return WidenedFiles(TensorFiles(folder), stated)
+    config = _checked(stated, f"config.json in {base}", options, loaded := loaded or _find(options))
+    _check_eos(base, config, loaded)
+    model = model_from_config(config)
+    if adapted:
+        return _BothOfAPair(open_checkpoint(folder, config, base)[1], model.aliases)
+    files = OwnNames(WidenedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
+    return _BothOfAPair(files, model.aliases)
+
+
+def _find(options: EngineConfig) -> Loaded:
+    folder = locate(options.model, revision=options.revision, weights=False, download_dir=options.download_dir)
+    return Loaded(
+        base := base_folder(folder, download_dir=options.download_dir), dict(read_config(base, options.hf_overrides))
+    )
+
+
+def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
+    """That of the outermost model of loopserve's or transformers' within any wrappers."""
+    for each in module.modules():
+        if isinstance(config := vars(each).get("checkpoint_config"), Mapping):
+            return config
+        if getattr(config := vars(each).get("config"), "model_type", None) and hasattr(config, "to_dict"):
+            return dict(config.to_dict())
+    return None
+
+
+def _checked(stated: Mapping[str, Any], label: str, options: EngineConfig, loaded: Loaded) -> dict[str, Any]:
+    """The config that the engine's options would make of `stated`. It must describe the model that is running."""
+    config = dict(with_overrides(stated, options.hf_overrides))
+    if loaded.config["model_type"].startswith(f"{config['model_type']}."):  # a plug-in's variant of that family
+        config["model_type"] = loaded.config["model_type"]
+    if difference := config_difference(config, loaded.config):
+        raise CheckpointError(
+            f"{label} describes another model than the engine's: it has {difference}. "
+            "An update changes only weights, so start a new engine for this model."
+        )
+    return config
+
+
+def _check_eos(folder: Path, config: Mapping[str, Any], loaded: Loaded) -> None:
+    unknown = stated_eos_ids(folder / "config.json", config) - eos_token_ids(*loaded)
+    if unknown and (tokenizer := Tokenizer.load(loaded.folder)):  # trainers copy the tokenizer's into the config
+        unknown -= tokenizer.eos_token_ids
+    if unknown := unknown - model_from_config(loaded.config).stop_tokens:
+        raise CheckpointError(
+            f"config.json in {folder} has the eos_token_id {min(unknown)}, at which the engine does not stop. "
+            "An update changes only weights, so start a new engine for this model."
+        )
+
+
+def _checked_base(adapter: Path, loaded: Loaded) -> Path:
+    """The engine's checkpoint, and not its present weights, which may hold an adapter already.
+
+    The base that the adapter names is only compared with it, and never downloaded or served.
+    """
+    if (name := named_base(adapter)[0]) is None:
+        return loaded.folder
+    if (named := base_at_hand(adapter, loaded.folder)) is None:
+        raise CheckpointError(
+            f"the adapter {adapter} was trained on {name}, which is not on this machine. If that is the engine's "
+            f"checkpoint, set base_model_name_or_path in its {ADAPTER_CONFIG} to {loaded.folder}."
+        )
+    if not same_weights(named, loaded.folder) or config_difference(read_config(named), read_config(loaded.folder)):
+        raise CheckpointError(
+            f"the adapter {adapter} was trained on {name}, and the engine was loaded from {loaded.folder}, which "
+            "differs. Pass the PEFT model itself or a merged checkpoint, or start a new engine from the adapter."
+        )
+    return loaded.folder
