@@ -18,7 +18,8 @@ from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_BODY
 class Body(BaseModel):
     """Null means the default. A field that is not declared is refused, unless it cannot change the answer."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    # Frozen, because pydantic otherwise makes a deep copy of each default that is a model, for every request.
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
     ignored: ClassVar[frozenset[str]] = frozenset()
     """Fields that are accepted and ignored, because they never change the answer."""

@@ -16,8 +16,6 @@ from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.schemas import GenerationBody, one_or_many
 from loopserve.text import Tokenizer
 
-LIST_SETTINGS = ("logit_bias", "allowed_token_ids", "stop", "stop_token_ids", "exit_trace")
-
 _START = Cursor()
 _USUAL_ANSWER = 1024  # tokens
 
@@ -32,13 +30,12 @@ class Size(NamedTuple):
         return Size(self.tokens + other.tokens, self.logprobs + other.logprobs)
 
 
-def check_samples(outputs: Iterable[RequestOutput]) -> None:
-    for output in outputs:
-        for sample in output.outputs:
-            if sample.finish_reason == "error":
-                if sample.stop_reason == NO_TOKEN_LEFT:  # the request's own settings conflict, so a retry is no use
-                    raise ApiError(400, NO_TOKEN_LEFT)
-                raise ApiError(500, str(sample.stop_reason))
+def check_samples(samples: Iterable[CompletionOutput]) -> None:
+    for sample in samples:
+        if sample.finish_reason == "error":
+            if sample.stop_reason == NO_TOKEN_LEFT:  # the request's own settings conflict, so a retry is no use
+                raise ApiError(400, NO_TOKEN_LEFT)
+            raise ApiError(500, str(sample.stop_reason))
 
 
 class Call(ABC):
@@ -54,6 +51,8 @@ class Call(ABC):
     prompts: list[Prompt]
     params: SamplingParams
     echoes = has_tools = False
+    copied_entries = 0
+    """The entries of the lists among the settings, which the engine copies for each prompt, if there are several."""
     _repeats_prompt = True
     """Whether a choice's first part has the prompt's token ids and scores, if the client has asked for them."""
 
@@ -112,11 +111,6 @@ class Call(ABC):
         return min(request.group.max_tokens, max(_USUAL_ANSWER, self.params.min_tokens))
 
     @property
-    def copied_entries(self) -> int:
-        """The entries of the lists among the settings, over all prompts. The engine copies them for each."""
-        return len(self.prompts) * sum(len(getattr(self.params, name) or ()) for name in LIST_SETTINGS)
-
-    @property
     def is_constrained(self) -> bool:
         return self.has_tools or self.params.structured_outputs is not None
 
@@ -160,15 +154,15 @@ class Call(ABC):
         for number, output in unread.items():
             if self.params.prompt_logprobs is not None and output.prompt_logprobs is None and not output.finished:
                 continue  # the first sample brings the prompt's scores, and every choice starts with them
-            check_samples([output])
+            check_samples(samples := self._with_news(number, output))
             if number not in self._prompts_counted:
                 self._prompts_counted.add(number)
                 self._prompt_tokens += len(output.prompt_token_ids)
                 self._cached_tokens += output.num_cached_tokens
                 self.beside_choices = self._about_prompt(output)
                 yield from self._openings(output)
-            for index, sample in enumerate(output.outputs, number * self.params.n):
-                since = self._read.get(index, _START)
+            for sample in samples:
+                since = self._read.get(index := number * self.params.n + sample.index, _START)
                 if since is not None and (sample.until != since or sample.finish_reason):
                     yield self._choice(index, output, sample, since)
 
@@ -176,10 +170,16 @@ class Call(ABC):
         """How many tokens `choices` would yield."""
         count = 0
         for number, output in unread.items():
-            for index, sample in enumerate(output.outputs, number * self.params.n):
-                if (since := self._read.get(index, _START)) is not None:
+            for sample in self._with_news(number, output):
+                if (since := self._read.get(number * self.params.n + sample.index, _START)) is not None:
                     count += sample.until.tokens - since.tokens
         return count
+
+    def _with_news(self, number: int, output: RequestOutput) -> list[CompletionOutput]:
+        """The samples of a prompt that may have something to send. A look at all `n` for each chunk is quadratic."""
+        if len(output.outputs) == 1 or number not in self._prompts_counted:
+            return output.outputs
+        return [output.outputs[index] for index in sorted(output.changed)]
 
     def usage(self) -> Json:
         """The token counts of what `choices` has yielded so far."""

@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from loopserve.engine.logprobs import read_once
 from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
-from loopserve.server.calls import LIST_SETTINGS, Call
+from loopserve.params import SamplingParams
+from loopserve.server.calls import Call
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import CompletionBody, one_or_many
 from loopserve.server.settings import MAX_COPIED_ENTRIES
 from loopserve.text import Tokenizer
+
+_LIST_SETTINGS = ("logit_bias", "allowed_token_ids", "stop", "stop_token_ids", "exit_trace")
 
 
 class CompletionCall(Call):
@@ -40,13 +43,8 @@ class CompletionCall(Call):
             max_tokens=body.max_tokens if self.shows_output else 1,
             prompt_logprobs=body.logprobs if scores_echo else body.prompt_logprobs,
         )
-        if (copied := self.copied_entries) > MAX_COPIED_ENTRIES:
-            longest = max(LIST_SETTINGS, key=lambda name: len(getattr(self.params, name) or ()))
-            message = (
-                f"each prompt takes a copy of {longest} and the other lists, which makes {copied} entries, and the "
-                f"limit is {MAX_COPIED_ENTRIES}: send fewer prompts in a call"
-            )
-            raise ApiError(400, message, longest)
+        if len(self.prompts) > 1:
+            self.copied_entries = _count_copies(self.params, len(self.prompts))
         self._offsets: dict[int, Offsets] = {}
         self._lengths = Counter[int]()  # the characters that each choice has sent
         self._echo_lengths: dict[int, int] = {}
@@ -114,6 +112,18 @@ class CompletionCall(Call):
 
     def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool) -> Offsets:
         return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None)
+
+
+def _count_copies(params: SamplingParams, prompts: int) -> int:
+    lengths = {name: len(getattr(params, name) or ()) for name in _LIST_SETTINGS}
+    if (entries := prompts * sum(lengths.values())) > MAX_COPIED_ENTRIES:
+        longest = max(lengths, key=lengths.__getitem__)
+        message = (
+            f"each prompt takes a copy of {longest} and the other lists, which makes {entries} entries, and the "
+            f"limit is {MAX_COPIED_ENTRIES}: send fewer prompts in a call"
+        )
+        raise ApiError(400, message, longest)
+    return entries
 
 
 def _with_depths(prompts: list[Json], given: object) -> list[Json]:

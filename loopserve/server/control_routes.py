@@ -30,6 +30,7 @@ class UpdateBody(Body):
 
     model_path: str
     abort_all_requests: bool = False
+    keep_kv: bool = False
 
 
 async def _read_body(request: Request, service: Service, parse: Callable[[bytes], T]) -> T:
@@ -116,7 +117,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
         body = await _read_body(request, service, UpdateBody.parse)
         folder = _folder_below(service.settings.weights_root, body.model_path)
         try:
-            await llm.update_weights(folder, mode="abort" if body.abort_all_requests else "keep")
+            await llm.update_weights(folder, keep_kv=body.keep_kv, mode="abort" if body.abort_all_requests else "keep")
         except CheckpointError as error:
             raise ApiError(400, str(error), "model_path") from None
         version, complete = llm.stats().weight_version, llm.engine.weights_complete

@@ -104,7 +104,8 @@ class Reply(Response):
             if samples > (limit := service.samples.limit):
                 raise ApiError(400, f"n times the number of prompts is {samples}, and the limit is {limit}", "n")
             self._reservation.take(service.samples, samples)
-            self._reservation.take(service.bytes, call.copied_entries * ENTRY_BYTES)
+            if call.copied_entries:
+                self._reservation.take(service.bytes, call.copied_entries * ENTRY_BYTES)
             if call.is_constrained:
                 requests, size = await service.intake.compile(received, self._prepare)
             else:
@@ -136,7 +137,8 @@ class Reply(Response):
 
     async def _whole(self, stream: OutputStream) -> None:
         outputs, _ = await stream.read()
-        check_samples(outputs.values())  # while the status can still say so
+        for output in outputs.values():
+            check_samples(output.outputs)  # while the status can still say so
         parts, is_light = self._call.answer(outputs), self._is_small and not self._call.scores_tokens
         data, is_all = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
         length = [(b"content-length", b"%d" % len(data))] if is_all else []

@@ -210,3 +210,20 @@ def test_weights_are_read_only_below_the_root(serve, server, tmp_path):
     assert server.engine.stats().weight_version == 0
     rootless = serve(enable_control=True).post("/update_weights_from_disk", {"model_path": str(root / "same")})
     assert rootless.status == 403 and "--weights-root" in rootless.error["message"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"keep_kv": False}, {"keep_kv": True}], ids=str)
+def test_an_update_rebuilds_the_kv_of_open_requests_unless_it_is_kept(server, fields):
+    stream, brake = under_way(server)
+    server.control("/pause?mode=keep")
+    server.control("/update_weights_from_disk", {"model_path": "same", **fields})
+    stats = server.thread.call(server.engine.stats).result()
+    assert (stats.slots_used, stats.waiting) == ((1, 0) if fields.get("keep_kv") else (0, 1))
+    brake.release()
+    server.control("/resume")
+    assert joined(events(stream.result().data), "text").startswith(WORKING)
+
+
+def test_a_pause_cannot_both_wait_and_keep(server):
+    assert server.post("/pause?mode=keep&wait_for_inflight_requests=true").error["param"] == "mode"
+    assert server.thread.stepping

@@ -20,7 +20,7 @@ from loopserve.server.settings import (
     MAX_TOKENIZE,
     MAX_URL_BYTES,
 )
-from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, until
+from tests.server.harness import ENDLESS, PATIENCE, SUM, WORKING, Brake, events, joined, until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WIDE = {"prompt": "1" * 100, "echo": True, "logprobs": 20, "n": 64, "max_tokens": 1, "max_loops": 1}
@@ -198,3 +198,13 @@ def test_the_url_and_the_headers_are_limited(demo):
         start = b"GET /health HTTP/1.1\r\nendless: "
         connection.sendall(start.ljust(MAX_URL_BYTES + 2 * MAX_HEADER_BYTES + 1, b"a"))
         assert connection.recv(4096).startswith(b"HTTP/1.1 431")
+
+
+def test_a_stream_looks_only_at_the_samples_that_have_news(serve, monkeypatch):
+    server, n, seen = serve(engine={"max_num_seqs": 2}), 48, []
+    monkeypatch.setattr("loopserve.server.calls.check_samples", seen.extend)
+    body = {"prompt": SUM, "n": n, "max_tokens": 2, "max_loops": 1, "temperature": 0, "logprobs": 0}
+    chunks = events(server.post(COMPLETIONS, body | {"stream": True}).data)
+    ends = [choice["index"] for chunk in chunks for choice in chunk["choices"] if choice["finish_reason"]]
+    assert (sorted(ends), len(joined(chunks, "exit_depths"))) == (list(range(n)), 2 * n)
+    assert n <= len(seen) <= 3 * n  # all at first, and then each for each of its tokens

@@ -111,3 +111,44 @@ def test_trls_client_reads_each_route(demo, monkeypatch):
     for found in (chat, text, tokens):
         assert (found["prompt_ids"], found["completion_ids"]) == ([ids], [list(b"245")] * 2)
         assert found["logprob_token_ids"][0] == [[token] for token in b"245"]
+
+
+def test_the_checkpoints_settings_fill_what_each_route_leaves_out_or_null(serve, tmp_path):
+    folder = shutil.copytree(DEMO, tmp_path / "model")
+    stated = {"do_sample": False, "temperature": 1000, "max_new_tokens": 5, "min_new_tokens": 4}
+    (folder / "generation_config.json").write_text(json.dumps(stated))
+    server = serve(folder)
+
+    def text(path, settings):
+        if path == IDS:
+            answer = server.control(IDS, {"token_ids": list(SUM.encode()), "sampling_params": settings})
+            return bytes(answer["choices"][0]["token_ids"]).decode()
+        if path == "/v1/responses":
+            return server.control(path, {"input": SUM} | settings)["output"][0]["content"][0]["text"]
+        (choice,) = server.control(path, ({"prompt": SUM} if path == TEXT else {"messages": MESSAGES}) | settings)[
+            "choices"
+        ]
+        return choice["text"] if path == TEXT else choice["message"]["content"]
+
+    for path, length in (
+        *((path, "max_tokens") for path in (TEXT, CHAT, IDS)),
+        (CHAT, "max_completion_tokens"),
+        ("/v1/responses", "max_output_tokens"),
+    ):
+        found = [
+            text(path, settings) for settings in ({}, {length: None, "temperature": None}, {length: 7}, {length: 2})
+        ]
+        assert found == [WORKING[:5], WORKING[:5], WORKING[:7], WORKING[:2]], path
+    assert text(TEXT, {"echo": True, "max_tokens": 0}) == SUM
+    assert text(TEXT, {"completion": WORKING}) == WORKING
+
+
+def test_the_servers_seed_repeats_its_samples_and_minus_one_is_no_seed(serve):
+    def samples(server, **fields):
+        body = {"prompt": SUM, "temperature": 100, "max_tokens": 8, "ignore_eos": True} | fields
+        return [server.control(TEXT, body)["choices"][0]["text"] for _ in range(2)]
+
+    first, second = serve(engine={"seed": 7}), serve(engine={"seed": 7})
+    one, two = samples(first)
+    assert one != two and samples(second, seed=-1) == [one, two]
+    assert len({*samples(first, seed=3), *samples(second, seed=3)}) == 1
