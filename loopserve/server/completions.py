@@ -25,10 +25,14 @@ class CompletionCall(Call):
 
     def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
-        prompts = [
+        prompts: list[Json] = [
             {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": body.cache_salt}
             for prompt in one_or_many("prompt", body.prompt)
         ]
+        if body.end_of_turn_ids:
+            if any("prompt" in prompt for prompt in prompts):
+                raise ApiError(400, "end_of_turn_ids needs the prompt as token ids", "end_of_turn_ids")
+            prompts = [prompt | {"end_of_turn_ids": body.end_of_turn_ids} for prompt in prompts]
         self.prompts = self._with_completions(_with_depths(prompts, body.prompt_exit_depths))
         if body.best_of not in (None, body.n):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")

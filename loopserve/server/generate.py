@@ -42,6 +42,7 @@ class _Sent(Body):
 
     token_ids: list[int] = Field(fail_fast=True)
     prompt_exit_depths: SkipValidation[list[int] | None] = None
+    end_of_turn_ids: SkipValidation[list[int] | None] = None
     sampling_params: _Sampling = _Sampling.model_validate({})
     model: str | None = None
     request_id: Label | None = None
@@ -56,6 +57,7 @@ class GenerateBody(GenerationBody):
 
     token_ids: list[int]
     prompt_exit_depths: list[int] | None
+    end_of_turn_ids: list[int] | None
     max_tokens: int | None
     logprobs: int | None
 
@@ -79,7 +81,7 @@ class GenerateCall(Call):
     def __init__(self, body: GenerateBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
         prompt = {"prompt_token_ids": body.token_ids, "prompt_exit_depths": body.prompt_exit_depths}
-        self.prompts = [prompt | {"cache_salt": body.cache_salt}]
+        self.prompts = [prompt | {"end_of_turn_ids": body.end_of_turn_ids or [], "cache_salt": body.cache_salt}]
         self.params = body.sampling()
         self.formatter = IdFormatter(tokenizer, as_ids=True)
         self.head["output_mode"] = "tokens"

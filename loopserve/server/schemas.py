@@ -166,6 +166,7 @@ class CompletionBody(GenerationBody):
 
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     prompt_exit_depths: SkipValidation[list[int] | list[list[int]] | None] = None
+    end_of_turn_ids: SkipValidation[list[int] | None] = None
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False

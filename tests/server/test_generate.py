@@ -100,3 +100,15 @@ def test_bad_bodies_are_refused_by_field(serve):
         answer = server.post("/v1/completions", {"prompt": prompt, "prompt_exit_depths": depths})
         assert (answer.status, answer.error["param"]) == (400, "prompt_exit_depths")
     assert [server.post(ROUTE, good | change).status for change in ({"model": "other"}, {})] == [404, 200]
+
+
+def test_a_turn_ends_at_the_token_that_its_continuation_names(demo):
+    ids, end, greedy = list(SUM.encode()), {"end_of_turn_ids": [ord("-")]}, {"temperature": 0}
+    for path, body in (
+        (ROUTE, {"token_ids": ids, "sampling_params": greedy}),
+        ("/v1/completions", {"prompt": ids} | greedy),
+    ):
+        (choice,) = demo.control(path, body | end | {"return_token_ids": True})["choices"]
+        assert (bytes(choice["token_ids"]), choice["finish_reason"]) == (b"245-", "stop")
+        assert demo.post(path, body | {"end_of_turn_ids": "-"}).error["param"] == "end_of_turn_ids"
+    assert demo.post("/v1/completions", {"prompt": SUM} | end).error["param"] == "end_of_turn_ids"
