@@ -111,7 +111,7 @@ def _user_lines(terminal: Terminal) -> Iterator[str]:
     while True:
         terminal.line()
         try:
-            line = input("> " if typed else "")
+            line = input("> " if typed else "").removeprefix("\ufeff").removesuffix("\r")  # as Windows pipes it
         except EOFError:
             if typed:
                 terminal.line()

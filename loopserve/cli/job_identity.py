@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from loopserve.cli.job import Job
+from loopserve.cli.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
 from loopserve.params import SamplingParams
 
@@ -20,7 +21,7 @@ _MAY_CHANGE = {
 
 def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
     """Plain JSON values, by the name that a refusal shows. Defaults are left out, so a new setting changes nothing."""
-    rows = ((row.text, row.token_ids, row.messages, row.settings, row.body, row.error is None) for row in job.entries)
+    rows = ((row.text, row.token_ids, row.messages, _settings(row), row.body, row.error is None) for row in job.entries)
     identity = {
         "the input": _digest(json.dumps(row).encode() for row in rows),
         "the ids or kept columns": _digest(json.dumps(row.carried).encode() for row in job.entries),
@@ -37,6 +38,11 @@ def job_identity(job: Job, config: EngineConfig) -> dict[str, Any]:
                 identity[f"--{name.replace('_', '-')}"] = value
     result: dict[str, Any] = json.loads(json.dumps(identity, default=str))
     return result
+
+
+def _settings(row: PromptEntry) -> dict[str, Any]:
+    """A row's `model` only checks the model's name."""
+    return {name: value for name, value in row.settings.items() if name != "model"}
 
 
 def _digest(parts: Iterable[bytes]) -> str:

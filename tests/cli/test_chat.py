@@ -31,6 +31,10 @@ def test_a_turn_sees_the_system_message_and_earlier_answers(run, tmp_path):
     assert answers(out) == ["120", "123", "(the conversation is forgotten)", "145"]
 
 
+def test_a_piped_turn_keeps_its_spaces_and_loses_what_windows_adds(run):
+    assert ">  12+34 " in run("chat", "--max-tokens", 1, stdin="\ufeff 12+34 \r\n").out.splitlines()
+
+
 def test_a_refused_turn_is_left_out_and_the_chat_goes_on(run, tmp_path):
     model = demo_with_template(tmp_path, "{{ messages | map(attribute='content') | join('+') }}=")
     status, out, err = run("chat", "-m", model, "--max-model-len", 64, "--max-tokens", 8, stdin=f"{'1' * 99}\n12+34\n")
