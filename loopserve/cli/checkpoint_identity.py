@@ -28,7 +28,7 @@ def checkpoint_identity(config: EngineConfig) -> dict[str, str | None]:
     folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
     digest = hashlib.sha256(b"demo" if config.model == "demo" else b"")  # results name the demo, and not its folder
     with ThreadPoolExecutor() as threads:
-        for each in dict.fromkeys((folder, base_folder(folder))):
+        for each in dict.fromkeys((folder, base_folder(folder, download_dir=config.download_dir))):
             paths = _matching(each, _FILES if (each / "tokenizer.json").exists() else _FILES + _OLDER_VOCABULARY)
             if commit := _hub_commit(each):
                 digest.update(commit.encode())

@@ -109,8 +109,13 @@ def generate(
         raise InputError("--ray-address needs --replicas")
     columns = Columns(prompt_column, keep_columns or (), completion=completion_column, ignore=ignored_columns or ())
     if input_file is None:
-        reading = {"--input-format": None if input_format == "auto" else input_format, "--encoding": encoding}
-        reading |= {"--keep-column": keep_columns, "--served-model-name": served_names, **dict(columns.flags)}
+        reading: dict[str, object] = {
+            **dict(columns.flags),
+            "--keep-column": keep_columns,
+            "--input-format": None if input_format == "auto" else input_format,
+            "--encoding": encoding,
+            "--served-model-name": served_names,
+        }
         if flag := next((flag for flag, value in reading.items() if value is not None), None):
             raise InputError(f"{flag} needs --input")
     if output_file is None and (resume or keep_columns):

@@ -40,7 +40,7 @@ def run_prompts(
     """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
     each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
     # Submit twice as many samples as can run, so that a freed slot always finds a request waiting.
-    max_samples = replicas * 2 * engine.config.max_num_seqs
+    max_samples = replicas * 2 * engine.info.capacity.slots
     submitted = samples = 0
     running: dict[str, int] = {}
     try:
@@ -180,7 +180,7 @@ class Job:
         options = {name: settings[name] for name in CHAT_OPTIONS if settings.get(name, []) != []}
         if not self.chat and system is None and not options:
             return prompt
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        fields: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if "messages" not in fields:
             cause = "--chat" if self.chat else "system" if row_system else None if system is None else "--system"
             if cause is None:

@@ -62,7 +62,6 @@ class Columns:
 
     prompt: str | None = None
     keep: Sequence[str] = ()
-    chat: bool = False
     completion: str | None = None
     answer: str | None = None
     usual: Sequence[str] = ()
