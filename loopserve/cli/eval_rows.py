@@ -16,7 +16,7 @@ from loopserve.cli.result_formats import carried_fields
 from loopserve.cli.terminal import InputError, count, note
 from loopserve.errors import InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher
-from loopserve.evaluation.few_shot import example_stops, label_stops
+from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
 from loopserve.evaluation.samples import Query, is_greedy, scoring_query
 from loopserve.evaluation.settings import SWEPT, Setting
@@ -154,7 +154,7 @@ def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) 
         text = engine.tokenizer.decode(prepared.prompt_token_ids) if given_as_ids else prepared.prompt
         if "messages" in prompt and isinstance(content := prompt["messages"][-1].get("content"), str):
             stops = label_stops(content)
-    return reply_query(engine, prompt, params, text, stops + example_stops(text))
+    return reply_query(engine, prompt, params, text, stops + example_stops(text), bare_words=bare_answer_words(text))
 
 
 def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: bool) -> Texts:

@@ -31,9 +31,8 @@ class Matcher:
 
     def check(self, reference: str) -> None:
         """Raises `InvalidRequestError` for a reference that nothing could match, or that may be misread."""
-        if self.mode_for(reference) != "number":
-            return
-        if _AMBIGUOUS.fullmatch(reference.strip()) or not (is_math(reference) or self.grade(reference, [reference])[1]):
+        is_ambiguous = self.mode in ("auto", "number") and _AMBIGUOUS.fullmatch(reference.strip())
+        if is_ambiguous or (self.mode == "number" and not is_math(reference) and not _has_value(reference)):
             raise InvalidRequestError(
                 f"the answer {reprlib.repr(reference)} is not a number such as -1,234.5, or a formula. Write a decimal "
                 "with a point and a list as '2, 5', or compare text with --match exact"
@@ -50,7 +49,12 @@ class Matcher:
             math = [each for each in references if self.mode_for(each) == "number"]
         if not math or _tidy(reply) in (_tidy(each) for each in references if each not in math):
             return Verdict(_tidy(reply), _tidy(reply) in map(_tidy, references))
-        return compare_math(reply, tuple(math))
+        verdict = compare_math(reply, tuple(math))
+        return verdict._replace(correct=verdict.correct or _tidy(reply) in map(_tidy, math))
+
+
+def _has_value(text: str) -> bool:
+    return compare_math(text, (text,)).correct
 
 
 def _last_match(pattern: re.Pattern[str], text: str) -> str:

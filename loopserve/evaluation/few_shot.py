@@ -9,8 +9,11 @@ _LABEL = re.compile(
     rf"(?P<name>[#* \t]{{0,8}}{_NAME})(?:(?P<space> ?#?)(?P<number>\d+))?"
     r"(?P<end>\*{0,2}[:\uff1a]\*{0,2}|(?(number)[.)](?= )|(?!))|$)"
 )
+_USUAL_NAMES = ("Q", "Question", "Problem", "Exercise")
+_DIGITS = "123456789"
 _LAST_WORD = re.compile(r"(?:[^\W\d_]+|[^\w\s]{1,3})\Z")
 _ARROWS = ("=", "->", "=>", "-->", "→")
+_MOST_BARE_WORDS = 3
 _LONGEST_PAIR = 40  # characters in a line such as `cat: chat`
 
 
@@ -19,12 +22,12 @@ class _Label(NamedTuple):
     start: str
     """The label up to its number, or all of it if it has none."""
     is_numbered: bool
-    is_alone: bool
-    """Whether nothing follows it on its line."""
+    words: int
+    """How many follow it on its line."""
 
     @property
-    def stops(self) -> list[str]:
-        return [f"\n{self.start}{digit}" for digit in (range(1, 10) if self.is_numbered else [""])]
+    def is_alone(self) -> bool:
+        return not self.words
 
 
 def example_stops(prompt: str) -> list[str]:
@@ -38,12 +41,14 @@ def example_stops(prompt: str) -> list[str]:
     *earlier, last = labels
     repeats = [label for label in earlier if label.start == last.start]
     if repeats and last.is_alone and last.line - repeats[-1].line > 1 and _opening_label(labels) == last:
-        return last.stops + _unlabelled_question_stops(prompt, lines, repeats[-1])
+        return _stops(last, labels) + _unlabelled_question_stops(prompt, lines, repeats[-1])
     if stops := label_stops(prompt):
         return stops
     if _has_one_line_examples(lines, prompt):
         return ["\n"]
-    return earlier[-1].stops if earlier and last.is_alone and not repeats else []  # Question: and Answer:, once
+    return (
+        _stops(earlier[-1], labels) if earlier and last.is_alone and not repeats else []
+    )  # Question: and Answer:, once
 
 
 def label_stops(prompt: str) -> list[str]:
@@ -52,7 +57,29 @@ def label_stops(prompt: str) -> list[str]:
     if not labels or not any(label.start == labels[-1].start for label in labels[:-1]):
         return []
     opening = _opening_label(labels)
-    return [] if opening == labels[-1] and opening.is_alone else opening.stops
+    return [] if opening == labels[-1] and opening.is_alone else _stops(opening, labels)
+
+
+def bare_answer_words(prompt: str) -> int:
+    """If each example's answer is just a few words after its label, the most that one has. Otherwise 0."""
+    labels = _labels(_lines(prompt))
+    answers = [label for label in labels[:-1] if label.start == labels[-1].start]
+    if not answers or not labels[-1].is_alone:
+        return 0
+    opening = _opening_label(labels).start
+    starts = {label.line for label in labels if label.start == opening != labels[-1].start}
+    are_bare = all(0 < label.words <= _MOST_BARE_WORDS and label.line + 1 in starts for label in answers)
+    return max(label.words for label in answers) if are_bare else 0
+
+
+def _stops(opening: _Label, labels: list[_Label]) -> list[str]:
+    """Models also go on under another usual name, as with `Question:` after `Q:`, unless the prompt gives it a role."""
+    taken = {label.start.rstrip(": ") for label in labels if label.start != opening.start}
+    starts = [
+        f"{name}{end}" for name in _USUAL_NAMES if name not in taken for end in (":", *map(" {}".format, _DIGITS))
+    ]
+    starts += [opening.start + digit for digit in _DIGITS] if opening.is_numbered else [opening.start]
+    return [f"\n{start}" for start in dict.fromkeys(starts)]
 
 
 def _lines(prompt: str) -> list[str]:
@@ -66,7 +93,7 @@ def _labels(lines: list[str]) -> list[_Label]:
         found = _LABEL.match(line)
         if found and (found["end"] or line.startswith("#")) and found["name"].strip("#* \t").lower() != "step":
             start = found["name"] + found["space"] if found["number"] else found[0]
-            labels.append(_Label(at, start, bool(found["number"]), found.end() == len(line)))
+            labels.append(_Label(at, start, bool(found["number"]), len(line[found.end() :].split())))
     return labels if labels and labels[-1].line == len(lines) - 1 else []
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.evaluation.endings import Ending, opens_thought
 from loopserve.evaluation.samples import Query
-from loopserve.outputs import CompletionOutput, RequestOutput
+from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def reply_query(
     params: SamplingParams,
     prompt_text: str,
     example_stops: Sequence[str],
+    *,
+    bare_words: int = 0,
     think_end: str | None = None,
 ) -> Query:
     """A query whose reply ends at the end of the turn, at a stop string of `params`, or at one of `example_stops`."""
@@ -44,7 +46,7 @@ def reply_query(
         return Query(prompt, params)
     constraint = params.structured_outputs or {}
     if "json" in constraint or "json_object" in constraint:
-        example_stops = ()  # a JSON value has one end, whatever lines it takes
+        example_stops, bare_words = (), 0  # a JSON value has one end, whatever lines it takes
     hidden = {
         text: token
         for text in (*(params.stop or ()), think_end or "")
@@ -59,27 +61,26 @@ def reply_query(
         skip_special_tokens=params.skip_special_tokens and think_end not in hidden,
     )
     stops = tuple(dict.fromkeys([*(params.stop or ()), *example_stops]))
-    ending = Ending(stops, params.include_stop_str_in_output, opens_thought(prompt_text), think_end)
+    ending = Ending(stops, params.include_stop_str_in_output, opens_thought(prompt_text), think_end, bare_words)
     return Query(prompt, params, ending)
 
 
 def run_queries(queries: Sequence[Query], launch: Launch) -> Generator[tuple[int, RequestOutput, bool], None, None]:
     """Each output as it comes, with the index of its query and whether it is that query's result.
 
-    The engine's stop strings also apply inside a thought. So a query that they stop there runs again without them, and
-    `Sample.of` trims its text. Its seed makes it draw the same tokens.
+    The engine knows only plain stop strings. A query that one of them ends too soon, as inside a thought, runs again
+    with fewer, and `Sample.of` trims its text. Its seed makes it draw the same tokens.
     """
-    again = []
-    for index, output in launch([query.prompt for query in queries], list(map(_with_stops, queries))):
-        if output.finished and any(_stopped_in_thought(each, queries[index].ending) for each in output.outputs):
-            again.append(index)
-            yield index, output, False
-        else:
-            yield index, _checked(output), output.finished
-    if again:
-        prompts, params = [queries[at].prompt for at in again], [replace(queries[at].params, stop=[]) for at in again]
-        for index, output in launch(prompts, params):
-            yield again[index], _checked(output), output.finished
+    pending = dict(enumerate(map(_first_params, queries)))
+    while pending:
+        indexes, params, pending = list(pending), list(pending.values()), {}
+        for at, output in launch([queries[index].prompt for index in indexes], params):
+            index = indexes[at]
+            if output.finished and (stops := _fewer_stops(output, queries[index].ending)) is not None:
+                pending[index] = replace(params[at], stop=stops)
+            elif output.finished:
+                _refuse_full_pool(output)
+            yield index, output, output.finished and index not in pending
 
 
 def generate(llm: "LLM", queries: Sequence[Query]) -> list[RequestOutput]:
@@ -89,30 +90,36 @@ def generate(llm: "LLM", queries: Sequence[Query]) -> list[RequestOutput]:
     return [results[index] for index in range(len(queries))]
 
 
-def _with_stops(query: Query) -> SamplingParams:
+def _first_params(query: Query) -> SamplingParams:
     ending, params = query.ending, query.params
-    if not ending.stops:
+    if not (ending.stops or ending.bare_words):
         return params
     if ending.in_thought or ending.think_end is not None:
         return replace(params, stop=[])
-    # The constraint decides where its answer ends, so any next example in it is trimmed afterwards.
-    return params if params.structured_outputs is not None else replace(params, stop=list(ending.stops))
+    if params.structured_outputs is not None:  # a next example inside a constrained answer is trimmed afterwards
+        return params
+    return replace(params, stop=[*ending.stops, "\n"] if ending.bare_words else list(ending.stops))
 
 
-def _stopped_in_thought(sample: CompletionOutput, ending: Ending) -> bool:
-    """The white space between a thought and its answer counts as part of the thought."""
-    if sample.finish_reason != "stop" or not isinstance(sample.stop_reason, str):
-        return False
-    answer = ending.answer(sample.text)
-    return not answer and answer != sample.text
+def _fewer_stops(output: RequestOutput, ending: Ending) -> list[str] | None:
+    """The stop strings for another run. None if every sample has ended where it should."""
+    stops = None
+    for sample in output.outputs:
+        if sample.finish_reason != "stop" or not isinstance(stop := sample.stop_reason, str):
+            continue
+        answer = ending.answer(sample.text)
+        if not answer and answer != sample.text:  # inside the thought, or in the white space after it
+            return []
+        if stop not in ending.stops and not ending.trim(sample.text + stop)[1]:  # the line was no bare answer
+            stops = list(ending.stops)
+    return stops
 
 
-def _checked(output: RequestOutput) -> RequestOutput:
+def _refuse_full_pool(output: RequestOutput) -> None:
     """The engine gives a reason with "length" only if the KV pool has cut the sample."""
-    for sample in output.outputs if output.finished else ():
+    for sample in output.outputs:
         if sample.finish_reason == "length" and sample.stop_reason is not None:
             raise ConfigError(
                 f"an answer filled the KV pool after {len(sample.token_ids):,} tokens, so the score would depend on "
                 "the memory. Raise kv_cache_memory_bytes, or limit the answers with max_tokens or max_model_len"
             )
-    return output

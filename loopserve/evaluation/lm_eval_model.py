@@ -161,7 +161,7 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
         # Where a stop string of the task covers the next example, the response ends exactly where lm-eval's would.
         stops = [stop for stop in label_stops(text) if not any(given in stop for given in params.stop or ())]
         prompt, seeded = {"prompt_token_ids": context}, replace(params, seed=seed)
-        return reply_query(self.llm.engine, prompt, seeded, text, stops, self._think_end)
+        return reply_query(self.llm.engine, prompt, seeded, text, stops, think_end=self._think_end)
 
     def _generation_params(self, request: Instance) -> SamplingParams:
         task_settings = dict(request.args[1])

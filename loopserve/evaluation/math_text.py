@@ -15,6 +15,7 @@ _COMMAND = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w*\{[^{}]*\}|\\[a-zA-Z]
 _WORD = re.compile(r"[^\W\d_]{2}|[^\x00-\x7f]|[\n:\"'#@?`]")
 _ARITHMETIC = re.compile(r"-?[0-9.]+(?: ?[-+*/=] ?-?[0-9.]+)*%?")
 _CODE = re.compile(r"\w+(?:[-./]\w+)*")  # such as B12, 2024-05-01 or 1.2.3
+_LIST = re.compile(r"\[?-?[0-9.]+(?:[, ]+-?[0-9.]+){2,}\]?|-?[0-9.]+[, ]+-?[0-9.]+")  # its order may count
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?\.?")
 
 
@@ -75,6 +76,8 @@ def is_math(answer: str) -> bool:
     text = _apply(_PROSE, _plain_numbers(answer))
     if _CODE.fullmatch(text.rstrip(".")):
         return bool(_NUMBER.fullmatch(text))
+    if _LIST.fullmatch(text):
+        return False
     return _is_formula(text) and bool(re.search(r"[0-9]|\\[a-zA-Z]|^\$.+\$$", text))
 
 

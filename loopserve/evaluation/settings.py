@@ -64,7 +64,7 @@ def plan_sweep(
     settings = []
     if not (rules or thresholds or depths):
         settings = [Setting(depth) for quarter in (1, 2, 3) if (depth := full * quarter // 4)]
-        rules = {own: ()} if own in DEFAULT_THRESHOLDS else {}
+        rules = {own: ()} if own in info.exit_rules else {}
     elif not (rules or thresholds):
         settings = [Setting(depth) for depth in depths]
     elif not rules and own in DEFAULT_THRESHOLDS:

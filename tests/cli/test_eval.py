@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from loopserve import SamplingParams
+from loopserve.checkpoint import locate
 from loopserve.cli import eval_runner
 from loopserve.engine import Engine
 from loopserve.evaluation import plot
@@ -305,6 +306,12 @@ def test_by_default_only_the_context_ends_an_answer(evaluate):
     assert (line["tokens"], line["truncated"], line["correct"]) == (260, 1, 0)
 
 
+def test_the_checkpoints_sampling_settings_are_not_read(evaluate, tmp_path):
+    folder = shutil.copytree(locate("demo"), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 9, "max_new_tokens": 1, "num_beams": 4}')
+    assert evaluate("--model", folder, "--max-loops", 4, "--limit", 2)[1][0]["accuracy"] == 1
+
+
 def test_a_row_is_sampled_and_graded_the_same_beside_any_other_rows(grade):
     rows = [forced("It is 12.", 12), {"prompt": "96+149-30=", "answer": 215}]
     others = [forced("x", name) for name in ("Paris", "Rome", "Oslo")]
@@ -360,6 +367,7 @@ SWEEP = (
 )
 KILL_AFTER_TWO = """
 import os, signal, sys
+from loopserve.checkpoint import locate
 from loopserve.cli import journal, main
 
 add, count = journal.Journal.add, iter(range(1, 99))

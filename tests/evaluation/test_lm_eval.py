@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -17,6 +18,7 @@ from loopserve.cli.journal import Journal  # noqa: E402
 from loopserve.errors import InvalidRequestError  # noqa: E402
 from loopserve.evaluation import tasks  # noqa: E402
 from loopserve.evaluation.lm_eval_model import LoopserveLM  # noqa: E402
+from loopserve.evaluation.samples import Sample  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_ENGINE = ("--max-num-seqs", 2, "--kv-cache-memory-bytes", "8MB")
@@ -137,6 +139,16 @@ def test_contexts_are_cut_to_the_model_and_never_to_the_kv_pool(make_llm):
     model.loglikelihood(long)
     model.loglikelihood_rolling(requests("loglikelihood_rolling", ("1+" * 20,), ("1+",)))
     assert model.get_model_info()["truncated_contexts"] == 2
+
+
+def test_a_context_that_attends_both_ways_is_cut_to_one_tick(make_llm, monkeypatch):
+    llm, prompts = make_llm(max_num_batched_tokens=16), []
+    scored = Sample("1", [49], [4], "length", -1.0, 1, None)
+    shape = replace(llm.engine.info.shape, prefix_lm=True)
+    monkeypatch.setattr(llm.engine, "info", replace(llm.engine.info, shape=shape))
+    model = LoopserveLM(llm, run=lambda queries: prompts.extend(query.prompt for query in queries) or [[scored]])
+    model.loglikelihood(requests("loglikelihood", ("1+" * 20, "1")))
+    assert (len(prompts[0]["prompt_token_ids"]), model.truncated_contexts) == (16, 1)
 
 
 def test_the_sweep_gives_lm_evals_own_scores_and_each_settings_own_loops(evaluate, tmp_path):

@@ -1,12 +1,14 @@
 """Where a reply ends: after its thought, at the end of its turn, and before the next example."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from loopserve import SamplingParams
 from loopserve.evaluation.endings import Ending, opens_thought
-from loopserve.evaluation.few_shot import example_stops, label_stops
-from loopserve.evaluation.generation import generate, reply_query
-from loopserve.evaluation.samples import Sample
+from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
+from loopserve.evaluation.generation import generate, reply_query, run_queries
+from loopserve.evaluation.samples import Query, Sample
 
 
 @pytest.mark.parametrize(
@@ -14,10 +16,14 @@ from loopserve.evaluation.samples import Sample
     [
         ("Q: 2+2?\nA: 4\nQ: 3+4?\nA:", " 3 and 4\nmake 7", "\nQ: 1+1?\nA: 2"),
         ("Question: a\nAnswer: b\n#### 1\n\nQuestion: c\nAnswer:", " d\n\ne\n#### 2\n", "\nQuestion: f"),
+        ("Q: a\nA: b\nQ: c\nA:", " it is d\n", "\nQuestion: e"),
+        ("In: a\nOut: yes\nIn: c\nOut:", " no", "\nOut: yes\nOut: yes"),
+        ("In: a\nOut: 4\nIn: c\nOut:", " Working:\n3+4\nis 7", "\nIn: d"),
+        ("Text: a\nQuestion: b\nText: c\n", "Question: d", "\nText: e"),
         ("Q: a\nA: Think. b\n\nQ: c\nA: Think.", " d\n", "\nQ: e"),
         ("Q: a\nA: b\nQ: c\n", "A: d", "\nQ: e"),
         ("Q: a\r\nA: b\r\nQ: c\r\nA:", " d\r", "\nQ: e"),
-        ("Problem 1: a\nSolution: b\nProblem 2: c\nSolution:", " d\nProblem solved", "\nProblem 3: e"),
+        ("Problem 1: a\nSolution: b\nProblem 2: c\nSolution:", " it is d\nProblem solved", "\nProblem 3: e"),
         ("Problem 1: 2+2=4\nProblem 2: 3+3=", "6", "\nProblem 3: 1+1=2"),
         ("Problem:\na\n\nSolution:\nb\n\nProblem:\nc\n\nSolution:", "\nd\n", "\nProblem:\ne"),
         ("### Task 1\na\n### Reply\nb\n### Task 2\nc\n### Reply\n", "d", "\n### Task 3\ne"),
@@ -26,7 +32,7 @@ from loopserve.evaluation.samples import Sample
         ("Q: a\nWhy: b\nResult: 1\nQ: c\nWhy:", " d\nResult: 2", "\nQ: e"),
         ("Q: a\nA: b\nStep 1: c\nStep 2: d\nQ: e\nA:", " f\nStep 1: g", "\nQ: h"),
         ("End like this.\nAnswer: N\n\nQ: a\nAnswer: 1\nQ: b\nAnswer:", " 2", "\nQ: c"),
-        ("Question: a\nA. x\nB. y\nAnswer: B\n\nQuestion: b\nA. x\nB. y\nAnswer:", " A\n", "\nQuestion: c"),
+        ("Question: a\nA. x\nB. y\nAnswer: B\n\nQuestion: b\nA. x\nB. y\nAnswer:", " A", "\n\nQuestion: c"),
         ("Question: a\nAnswer:", " b\nc", "\nQuestion: d"),
         ("What is 2+2?\nAnswer: 4\nWhat is 3+3?\nAnswer:", " 6", "\nWhat is 1+1?\nAnswer: 2"),
         ("Add 2 and 2.\nAnswer: 2+2\nis 4\n\nAdd 3 and 3.\nAnswer:", " 3+3\nis 6", "\n\nAdd 1 and 1."),
@@ -47,16 +53,17 @@ from loopserve.evaluation.samples import Sample
     ],
 )
 def test_a_reply_ends_where_the_next_example_starts(prompt, answer, more):
-    assert Ending(tuple(example_stops(prompt))).trim(answer + more) == (answer, bool(more))
+    ending = Ending(tuple(example_stops(prompt)), bare_words=bare_answer_words(prompt))
+    assert ending.trim(answer + more) == (answer, bool(more))
 
 
 def test_a_chat_stops_only_at_a_label_that_has_started_several_examples():
-    assert label_stops("Q: a\nA: b\nQ: c\nA:") == ["\nQ:"]
+    assert "\nIn:" in label_stops("In: a\nOut: b\nIn: c\nOut:")
     assert label_stops("Question: a\nAnswer:") == label_stops("2+2=4\n5+5=") == []
 
 
 def test_a_thought_may_open_in_the_prompt_or_the_reply_but_not_in_a_mention():
-    prompts = ["<think>", "<think>\nFirst,", "<think>\n\n</think>\n\n", "Reason in <think> tags. 1+1="]
+    prompts = ["<think>", "<think>\nFirst,", "<think>\n\n</think>\n\n", "Start with <think>\n1+1="]
     assert list(map(opens_thought, prompts)) == [True, True, False, False]
     replies = ["\n<think>a</think>\nb", "a</think> b", "<think>a", "<think> is a tag</think>", "the <think> tag"]
     assert list(map(Ending().answer, replies)) == ["b", "b", None, "", "the <think> tag"]
@@ -72,6 +79,17 @@ def test_a_stop_string_ends_the_answer_and_not_the_thought(make_llm, monkeypatch
     query = reply_query(llm.engine, prompt, SamplingParams(temperature=0, max_tokens=None, stop=stop), prompt, ())
     sample = Sample.of(generate(llm, [query])[0].outputs[0], query)
     assert (query.ending.answer(sample.text), sample.finish_reason) == (answer, "stop")
+
+
+@pytest.mark.parametrize(("reply", "runs"), [(" 7", 1), (" Add them.\nSo 7", 2)])
+def test_generation_stops_after_a_bare_answer_and_goes_on_after_any_other_line(reply, runs):
+    def launch(prompts, params):
+        text, stop = Ending(tuple(params[0].stop)).trim(f"{reply}\nQ: 1+1")[0], min(params[0].stop)
+        sample = SimpleNamespace(text=text, finish_reason="stop", stop_reason=stop)
+        return [(0, SimpleNamespace(finished=True, outputs=[sample]))]
+
+    *early, (_, output, is_result) = run_queries([Query("", SamplingParams(), Ending(("\nQ:",), bare_words=1))], launch)
+    assert (len(early) + 1, output.outputs[0].text, is_result) == (runs, reply, True)
 
 
 def test_generation_itself_stops_at_the_next_example_and_at_the_end_of_the_turn(make_llm, monkeypatch):
