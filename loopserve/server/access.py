@@ -15,7 +15,7 @@ from loopserve.server.settings import ServerSettings
 
 _OPEN_PATHS = ("/", "/health")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]{2,45})\]|([a-z0-9_.-]{1,254}?)\.?)(:[0-9]{1,5})?")
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]{2,45})\]|([a-z0-9_.-]{1,254}))(:[0-9]{1,5})?")
 
 
 class KeyGuard:
@@ -101,7 +101,7 @@ def _foreign(what: str, origin: str) -> ApiError:
 def _split(authority: str) -> tuple[str, str]:
     """The name and the port in a `Host` or an origin. Both are empty if it is malformed."""
     match = _AUTHORITY.fullmatch(authority)
-    return (match[1] or match[2], match[3] or "") if match else ("", "")
+    return (match[1] or match[2].removesuffix("."), match[3] or "") if match else ("", "")
 
 
 @lru_cache(maxsize=64)

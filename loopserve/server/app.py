@@ -18,7 +18,7 @@ import loopserve
 from loopserve.async_llm import AsyncLLM
 from loopserve.server.access import KeyGuard, OriginGuard
 from loopserve.server.control_routes import add_control_routes
-from loopserve.server.headers import ClientAddress, RequestId
+from loopserve.server.headers import CheckedHeaders
 from loopserve.server.openai_routes import add_openai_routes
 from loopserve.server.responses import ApiError, handle_errors, json_response
 from loopserve.server.service import Service
@@ -89,8 +89,7 @@ def make_app(service: Service) -> FastAPI:
         )
     if service.settings.api_key is None:
         app.add_middleware(OriginGuard, settings=service.settings)
-    app.add_middleware(RequestId)
-    app.add_middleware(ClientAddress)
+    app.add_middleware(CheckedHeaders)
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

@@ -99,19 +99,20 @@ def _inlined(node: Any, definitions: Json) -> Any:
     return {key: _inlined(value, definitions) for key, value in node.items()}
 
 
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+
+
 async def read_body(request: Request, reserve: Callable[[int, bool], None]) -> bytes:
     """`reserve` is given the size of each part that arrives, and whether the body has become large."""
-    too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    _check_size(int(request.headers.get("content-length", 0)))
     parts, size = [], 0
     try:
         async with asyncio.timeout(STALL_SECONDS):
             async for part in request.stream():
-                size += len(part)
-                if size > MAX_BODY_BYTES:
-                    raise too_large
                 if part:
+                    _check_size(size := size + len(part))
                     reserve(len(part), size > LARGE_BODY_BYTES)
                     parts.append(part)
     except TimeoutError:

@@ -1,7 +1,7 @@
 """Answers /v1/completions."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from loopserve.engine.logprobs import read_once
@@ -50,7 +50,7 @@ class CompletionCall(Call):
         if len(self.prompts) > 1:
             self.copied_entries = _count_copies(self.params, len(self.prompts))
         self._offsets: dict[int, Offsets] = {}
-        self._lengths = Counter[int]()  # the characters that each choice has sent
+        self._lengths: dict[int, int] = defaultdict(int)  # the characters that each choice has sent
         self._echo_lengths: dict[int, int] = {}
         self._echoed: tuple[str, Json] = ("", {})  # the latest prompt's request id and columns, which its choices share
 

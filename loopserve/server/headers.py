@@ -11,20 +11,22 @@ REQUEST_ID = "loopserve.request_id"
 """The key of a request's id in its ASGI scope."""
 
 
-def usable_id(given: object) -> str | None:
+def usable_id(given: str | None) -> str | None:
     """`given`, if it can stand in a header as it is."""
-    return given if isinstance(given, str) and re.fullmatch(r"[!-~]{1,200}", given) else None
+    return given if given and re.fullmatch(r"[!-~]{1,200}", given) else None
 
 
-class RequestId:
-    """Gives each response an X-Request-Id: the request's own, or a new one."""
+class CheckedHeaders:
+    """Checks a forwarded address, and gives each response an X-Request-Id: the request's, or a new one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope.get("headers", ())).get(b"x-request-id", b"").decode("latin-1")
-        scope[REQUEST_ID] = usable_id(given) or secrets.token_hex(16)
+        headers = dict(scope.get("headers", ()))
+        if b"x-forwarded-for" in headers and scope.get("client"):
+            _check_client(scope)
+        scope[REQUEST_ID] = usable_id(headers.get(b"x-request-id", b"").decode("latin-1")) or secrets.token_hex(16)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
@@ -34,17 +36,10 @@ class RequestId:
         await self._app(scope, receive, send_with_id)
 
 
-class ClientAddress:
+def _check_client(scope: Scope) -> None:
     """uvicorn takes the client's address from a trusted proxy's X-Forwarded-For, and logs it whatever it holds."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("client") and b"x-forwarded-for" in dict(scope["headers"]):
-            host, port = scope["client"]
-            try:
-                scope["client"] = (str(ip_address(host.partition("%")[0])), port)  # an IPv6 zone may be any text
-            except ValueError:
-                scope["client"] = ("unknown", 0)
-        await self._app(scope, receive, send)
+    host, port = scope["client"]
+    try:
+        scope["client"] = (str(ip_address(host.partition("%")[0])), port)  # an IPv6 zone may be any text
+    except ValueError:
+        scope["client"] = ("unknown", 0)

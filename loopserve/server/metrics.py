@@ -3,13 +3,14 @@
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from loopserve.async_llm import AsyncLLM
-from loopserve.outputs import RequestOutput
+from loopserve.outputs import FinishReason, RequestOutput
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
@@ -34,10 +35,9 @@ class Metrics(Collector):
         self._latency = seconds("request_latency", "From a prompt's arrival to its last token.")
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self._generated = counter("generation_tokens", "Tokens of the samples that have ended.")
-        self._samples = counter("samples_finished", "Samples that have ended.", "reason")
+        samples = counter("samples_finished", "Samples that have ended.", "reason")
+        self._samples: dict[str | None, Counter] = {reason: samples.labels(reason) for reason in get_args(FinishReason)}
         self.replies_dropped = counter("replies_dropped", "Replies whose reader stalled for too long.")
-        for reason in ("stop", "length", "abort", "error"):
-            self._samples.labels(reason)
         registry.register(self)
 
     def first_token(self, output: RequestOutput, waited: float) -> None:
@@ -46,7 +46,7 @@ class Metrics(Collector):
 
     def finished(self, output: RequestOutput, since_arrival: float, since_first_token: float) -> None:
         for sample in output.outputs:
-            self._samples.labels(sample.finish_reason).inc()
+            self._samples[sample.finish_reason].inc()
             self._generated.inc(len(sample.exit_depths))
             self._depths.update(sample.exit_depths[1:])
         if all(sample.finish_reason != "abort" for sample in output.outputs):

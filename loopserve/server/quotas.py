@@ -1,6 +1,6 @@
 """What open calls may hold together, and each call's share of it."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,14 +25,15 @@ class Reservation:
     """One call's share of some quotas. Leaving the `with` block gives back what is left."""
 
     def __init__(self) -> None:
-        self._held = Counter[Quota]()
+        self._held: dict[Quota, int] = defaultdict(int)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for quota, amount in self._held.items():
-            self.release(quota, amount)
+            quota.used -= amount
+        self._held.clear()
 
     def take(self, quota: Quota, amount: int) -> None:
         if quota.used + amount > quota.limit:
