@@ -39,6 +39,7 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "exit_threshold": engine.info.exit_threshold,
         "exit_rule": engine.info.exit_rule,
         "exit_rules": list(engine.info.exit_rules),
+        "max_logprobs": engine.config.max_logprobs,
         "max_logprobs_per_call": service.logprobs.call_limit,
         "has_chat_template": _can_chat(engine.tokenizer),
         "is_demo": _is_demo(engine.config.model),

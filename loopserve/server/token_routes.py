@@ -1,7 +1,7 @@
 """The routes /tokenize, /detokenize and /tokenizer_info, in vLLM's format."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
@@ -28,7 +28,7 @@ from loopserve.text import Tokenizer
 
 class TokenizeBody(Body):
     ignored = ABOUT_MEDIA | {"response_format", "parallel_tool_calls"}  # which are no part of the prompt
-    neutral: ClassVar = {"documents": ([],)}
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"documents": ([],)}
 
     model: str | None = None
     prompt: str | None = None

@@ -70,6 +70,12 @@ def test_the_card_tells_the_demo_under_any_name(serve, byte_model, tmp_path):
         assert (card["is_demo"], card["root"], card["parent"]) == (is_demo, str(model), None)
 
 
+def test_the_card_has_the_limit_on_logprobs(serve):
+    server = serve(engine={"max_logprobs": 2})
+    assert server.get("/v1/models/demo").json["max_logprobs"] == 2
+    assert [server.post(TEXT, {"prompt": SUM, "logprobs": count}).status for count in (2, 3)] == [200, 400]
+
+
 def test_a_prompt_past_the_context_has_openais_code(demo):
     assert demo.post(TEXT, {"prompt": "1" * 3000}).error["code"] == "context_length_exceeded"
 
