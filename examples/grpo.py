@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import grpo_checkpoints as checkpoints
 import torch
-from grpo_tasks import Problem, Rows, Sums, Task, grade, mean_loops, read_rows
+from grpo_tasks import Problem, Rows, Sums, Task, answer, grade, mean_loops, read_rows
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -27,6 +27,7 @@ from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.evaluation.plot import check_plot
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
+from loopserve.training.saving import TOKENIZER_FILES
 
 SUMS_LOOPS = 3
 MAY_CHANGE_ON_RESUME = {
@@ -49,7 +50,7 @@ def roll_out(llm: LLM, problems: list[Problem], rng: random.Random, args: argpar
     if args.loop_cost:  # the gate learns only about loops that ran, so some groups must run deeper than it would
         settings = [replace(each, exit_threshold=rng.uniform(0.2, 1)) for each in settings]
     rollouts = []
-    for problem, group in zip(problems, llm.generate([each.prompt for each in problems], settings), strict=True):
+    for problem, group in zip(problems, answer(llm, problems, settings), strict=True):
         rewards = torch.tensor([problem.reward(sample) for sample in group.outputs], dtype=torch.float64)
         advantages = (rewards - rewards.mean()) / rewards.std() if rewards.min() < rewards.max() else rewards * 0
         for each in zip(group.outputs, rewards.tolist(), advantages.tolist(), strict=True):
@@ -122,8 +123,24 @@ def load_model(llm: LLM, args: argparse.Namespace) -> Any:
     linear = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each is not head]
     config = LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules=linear)
     adapted = get_peft_model(model, config)
-    config.base_model_name_or_path = args.model
+    if args.model == "demo":  # its folder differs from one installation to the next
+        config.base_model_name_or_path = "demo"
     return adapted
+
+
+def describe_inputs(model: Any, llm: LLM, args: argparse.Namespace) -> dict[str, Any]:
+    """What --model held, since its name can come to mean other contents."""
+    folder = llm.engine.info.tokenizer_folder
+    return {
+        "the model's config": model.checkpoint_config,
+        "the adapter's base": model.weights_digest() if args.lora_rank else None,
+        "the tokenizer": digest([(folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()]),
+        "the stop tokens": sorted(llm.engine.info.eos),
+    }
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def train(llm: LLM, task: Task, progress: checkpoints.Progress, rng: random.Random, args: argparse.Namespace) -> None:
@@ -140,6 +157,7 @@ def train(llm: LLM, task: Task, progress: checkpoints.Progress, rng: random.Rand
     engine.suspend("recompute", weights="discard")
     model = load_model(llm, args)
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], fused=True)
+    checkpoints.check_inputs(progress, describe_inputs(model, llm, args))
     if progress.steps:
         checkpoints.restore(args.output / f"step-{len(progress.steps)}", model, optimizer)
     engine.update_weights(model)
@@ -216,14 +234,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("data, read and graded as by `loopserve eval`").add_argument
     add("--data", type=Path, metavar="FILE", help="prompts and answers, as JSON Lines, CSV or TSV, instead of sums")
     before = set(vars(parser.parse_args([])))
-    add("--input-format", default="auto", help="auto, jsonl or csv")
+    add("--input-format", default="auto", help="jsonl or csv, if the file's name does not say")
+    add("--encoding", help="of --data, if it is not Unicode, as in cp1250")
+    add("--ignore-column", action="append", metavar="NAME", help="a column that is data, though named like a setting")
     add("--prompt-column", help="the column or field of the prompt, if not prompt, question or problem")
     add("--answer-column", default="answer", help="the column or field of the answer")
-    add("--match", default="auto", help="compare answers by auto, exact, number or pattern")
+    add("--match", default="auto", help="compare answers by auto, exact, number (Math-Verify) or pattern")
     add("--pattern", metavar="REGEX", help="the answer is this pattern's last match, or the group in it")
     add("--chat", action="store_true", help="send each prompt as a user's chat message")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
-    add("--max-tokens", type=count, default=256, help="longest answer")
+    add("--max-tokens", type=count, default=256, help="longest answer; one that is cut gets reward 0")
     add("--stop", action="append", metavar="TEXT", help="end an answer at this text; can be repeated")
     add("--skip-bad-rows", action="store_true", help="list the rows that cannot run, and train on the others")
     need_data = sorted(vars(parser.parse_args([])).keys() - before)
@@ -256,6 +276,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def begin(args: argparse.Namespace, rng: random.Random) -> checkpoints.Progress:
     """A new run's progress, or that of the run to resume. A bad path fails here, before the training."""
     flags = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE_ON_RESUME}
+    if args.output and args.data and not args.data.is_file():
+        raise ConfigError("with --output, --data must be a file, so that --resume can tell whether it has changed")
     flags["data"] = args.data and args.data.is_file() and hashlib.sha256(args.data.read_bytes()).hexdigest()
     last = checkpoints.latest(args.output) if args.output else None
     if args.resume and not last:

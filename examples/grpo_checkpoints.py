@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from loopserve import CheckpointError, ConfigError
 from loopserve.checkpoint import TensorFiles
 from loopserve.jsonfile import read_json
+from loopserve.training.saving import staged
 
 PROGRESS, OPTIMIZER = "progress.json", "optimizer/state.safetensors"
 
@@ -27,6 +28,8 @@ class Progress:
     """The mean reward and loops of each step so far."""
     held_out: list[dict[str, float]] = field(default_factory=list)
     """The step, accuracy and mean loops of each grading."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """The contents of the model that a resumed run must find again, mostly as digests."""
 
 
 def latest(output: Path) -> Path | None:
@@ -41,12 +44,14 @@ def save(output: Path, model: Any, optimizer: torch.optim.Optimizer, progress: P
     """The new checkpoint gets its name only when it is whole, and only then is the one before it deleted."""
     partial, folder, older = output / "step-partial", output / f"step-{len(progress.steps)}", _checkpoints(output)
     shutil.rmtree(partial, ignore_errors=True)
-    (partial / OPTIMIZER).parent.mkdir(parents=True)
-    # PEFT would otherwise ask the Hub whether the vocabulary has changed.
-    model.save_pretrained(partial, **({"save_embedding_layers": False} if hasattr(model, "peft_config") else {}))
-    state = optimizer.state_dict()["state"]
-    save_file({f"{index}.{name}": state[index][name] for index in state for name in state[index]}, partial / OPTIMIZER)
-    (partial / PROGRESS).write_text(json.dumps(asdict(progress) | {"rng": rng.getstate()}), encoding="utf-8")
+    with staged(partial) as staging:
+        # PEFT would otherwise ask the Hub whether the vocabulary has changed.
+        model.save_pretrained(staging, **({"save_embedding_layers": False} if hasattr(model, "peft_config") else {}))
+        state = optimizer.state_dict()["state"]
+        (staging / OPTIMIZER).parent.mkdir()
+        tensors = {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
+        save_file(tensors, staging / OPTIMIZER)
+        (staging / PROGRESS).write_text(json.dumps(asdict(progress) | {"rng": rng.getstate()}), encoding="utf-8")
     os.rename(partial, folder)
     for each in older:
         shutil.rmtree(each)
@@ -67,6 +72,14 @@ def read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Pr
             change = "the file has changed" if name == "data" else f"it was {before}, and is now {value}"
             raise ConfigError(f"cannot resume {folder} with another --{name.replace('_', '-')}: {change}")
     return progress
+
+
+def check_inputs(progress: Progress, inputs: dict[str, Any]) -> None:
+    """Notes them for a new run, and refuses to resume with others."""
+    for name, before in progress.inputs.items():
+        if inputs[name] != before:
+            raise ConfigError(f"cannot resume, since {name} has changed in --model")
+    progress.inputs = inputs
 
 
 def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:

@@ -10,6 +10,7 @@ from loopserve.errors import CheckpointError
 from loopserve.jsonfile import refuse_lfs_pointer, regular_file
 
 _LIBRARIES = "sentencepiece", "google.protobuf", "transformers"
+_FIRST_RIGHT_CONVERSION = "5.24"  # earlier ones lose the space that SentencePiece puts before a text
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tok
     refuse_lfs_pointer(path, data)
     # One of two fixed classes, so no code that the checkpoint names can run.
     kind = transformers.LlamaTokenizer if class_name == "LlamaTokenizer" else transformers.PreTrainedTokenizerFast
+    from packaging.version import Version  # transformers needs it too
+
+    if class_name != "LlamaTokenizer" and Version(transformers.__version__) < Version(_FIRST_RIGHT_CONVERSION):
+        raise CheckpointError(
+            f"transformers {transformers.__version__} converts {path} to a tokenizer that gives wrong ids. "
+            f"Install transformers {_FIRST_RIGHT_CONVERSION} or later, as loopserve[sentencepiece] does."
+        )
     try:
         import_module("sentencepiece").SentencePieceProcessor().LoadFromSerializedProto(data)
     except RuntimeError as error:  # transformers would go on to try other formats, and report their errors

@@ -1,7 +1,6 @@
 """What the trainable models share: their results, and loading and saving."""
 
 import copy
-import hashlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -95,7 +94,7 @@ class Trainable(nn.Module):
         return loaded
 
     def _note_source(self, folder: Path) -> None:
-        base, digest = base_folder(folder), files.weights_digest(self, self._targets)
+        base, digest = base_folder(folder), self.weights_digest()
         self._source = Source(folder, has_adapter(folder), dict(read_config(base)), digest)
         self._tokenizer_files = files.read_tokenizer_files(folder, base)
         self._code_files = files.read_code_files(base, self.checkpoint_config)
@@ -111,7 +110,7 @@ class Trainable(nn.Module):
         for config in configs.values():
             check_adapter_config(config.to_dict(), "PEFT's config")
         if self._source is not None:
-            self._source.check_as_base(self.checkpoint_config, files.weights_digest(self, self._targets))
+            self._source.check_as_base(self.checkpoint_config, self.weights_digest())
 
     def _describe_base(self, configs: Mapping[str, Any]) -> None:
         """Puts into PEFT's configs what a saved adapter needs to load on the same base, in the same way."""
@@ -123,13 +122,9 @@ class Trainable(nn.Module):
             if self._source is not None and (repo := hub_id(self._source.folder)):
                 config.base_model_name_or_path, config.revision = repo, self._source.folder.name
 
-    def fingerprint(self) -> dict[str, str]:
-        """Digests of the config, the tokenizer's files and the weights without adapters, to tell runs apart by."""
-        texts = {"config": self.checkpoint_config, "tokenizer": self._tokenizer_files}
-        digests = {
-            name: hashlib.sha256(repr(sorted(each.items())).encode()).hexdigest() for name, each in texts.items()
-        }
-        return digests | {"weights": files.weights_digest(self, self._targets)}
+    def weights_digest(self) -> str:
+        """Tells one base from another: it covers the checkpoint's weights, without adapters."""
+        return files.weights_digest(self, self._targets)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None

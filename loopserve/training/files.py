@@ -25,6 +25,7 @@ from loopserve.training.saving import GENERATION_CONFIG, TOKENIZER_FILES, staged
 _NAMED_CLASS = re.compile(r'"([\w-]+)\.\w+"')  # "module.Class" in an auto_map; another repository's has a slash
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.\s+import\s+([\w ,]+)|from\s+\.(\w+)\s+import)", re.MULTILINE)
 _PEFT_PART = re.compile(r"\.(base_layer|original_module|token_adapter)\b")  # under which PEFT keeps the base's weights
+_ROWS_AT_ONCE = 1024
 
 _log = logging.getLogger(__name__)
 
@@ -72,13 +73,15 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
 def weights_digest(module: nn.Module, names: Container[str]) -> str:
     """Tells whether the named weights have changed, apart from any adapter.
 
-    It sums the bits of each row in bfloat16, on the weights' device. So it is quick, and the same for a float32 model
+    It sums the bits of each row and column in bfloat16, on the weights' device. So it is quick, and the same for a float32 model
     and its bfloat16 copy.
     """
     digest = hashlib.sha256()
     weights = {_PEFT_PART.sub("", name): weight for name, weight in module.named_parameters()}
     for name in sorted(name for name in weights if name in names):
-        digest.update(weights[name].bfloat16().view(torch.int16).sum(-1, dtype=torch.int16).cpu().numpy().tobytes())
+        for block in torch.atleast_2d(weights[name]).split(_ROWS_AT_ONCE):
+            bits = block.bfloat16().view(torch.int16).int()
+            digest.update(torch.cat([bits.sum(axis, dtype=torch.int32).flatten() for axis in (0, -1)]).cpu().numpy())
     return digest.hexdigest()
 
 

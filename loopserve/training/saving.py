@@ -37,11 +37,10 @@ def staged(folder: Path) -> Iterator[Path]:
             _refuse_mixture(Path(staging), folder)
             _move_files(Path(staging), folder)
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{folder} cannot be written: {getattr(error, 'strerror', None) or error}") from error
-    finally:
         if is_new:
             with suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was saved
+                folder.rmdir()
+        raise CheckpointError(f"{folder} cannot be written: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _refuse_mixture(staging: Path, folder: Path) -> None:

@@ -139,6 +139,17 @@ def test_a_sentencepiece_model(tmp_path, settings):
     assert_as_transformers(tmp_path)
 
 
+def test_a_conversion_gives_sentencepieces_own_ids_or_is_refused(tmp_path, monkeypatch):
+    from sentencepiece import SentencePieceProcessor
+
+    write_sentencepiece(tmp_path, tokenizer_class=None)
+    wanted = SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode("ab abc 12")
+    assert Tokenizer.load(tmp_path).encode("ab abc 12") == wanted
+    monkeypatch.setattr("transformers.__version__", "5.23.0")
+    with pytest.raises(CheckpointError, match=r"wrong ids. Install transformers 5\.24"):
+        Tokenizer.load(tmp_path)
+
+
 def test_the_trainer_saves_a_sentencepiece_tokenizer_converted(tmp_path):
     write_sentencepiece(tmp_path, **LLAMA | {"add_bos_token": True})
     TrainableOuro.from_pretrained().save_pretrained(tmp_path / "saved", tokenizer=tmp_path)

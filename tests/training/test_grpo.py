@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from argparse import Namespace
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from loopserve.training import TrainableModel
+from tests.checkpoints import DEMO, edit_config, edit_tensors
 
 SUMS = [(968, 149), (585, 277), (834, 77), (65, 978), (756, 188), (309, 497), (47, 86)]
 
@@ -63,6 +65,28 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
     assert "model.layers.0.mlp.up_proj.weight" in moved
     assert ("lm_head.weight" in moved) == ("--lora-rank" not in flags)
     assert ("model.early_exit_gate.weight" in moved) == ("--loop-cost" in flags)
+
+
+def test_a_resume_needs_the_same_model_under_the_same_name(grpo, tmp_path):
+    pytest.importorskip("peft")
+    model = shutil.copytree(DEMO, tmp_path / "model")
+    flags = ["--model", model, "--lora-rank", 2, "--output", tmp_path / "run", "--held-out", 0]
+    grpo(*flags, "--steps", 1)
+    for change, cause in (
+        (lambda: edit_config(model, rope_theta=7), "the model's config"),
+        (lambda: edit_tensors(model, lambda old: old | {"lm_head.weight": -old["lm_head.weight"]}), "adapter's base"),
+        (lambda: (model / "chat_template.jinja").write_text("other"), "the tokenizer"),
+    ):
+        change()
+        with pytest.raises(SystemExit, match=f"{cause} has changed"):
+            grpo(*flags, "--resume")
+        shutil.rmtree(model)
+        shutil.copytree(DEMO, model)
+    saved = json.loads((path := tmp_path / "run/step-1/progress.json").read_text())
+    del saved["inputs"], saved["flags"]["encoding"], saved["flags"]["ignore_column"]  # as in its first format
+    path.write_text(json.dumps(saved))
+    grpo(*flags, "--resume")
+    assert len({path.stat().st_mode for path in (tmp_path / "run/step-2").rglob("*.*")}) == 1
 
 
 def test_max_loops_may_be_above_the_models(grpo, tmp_path):

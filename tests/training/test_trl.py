@@ -1,4 +1,6 @@
 import itertools
+import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 from loopserve import CheckpointError, ConfigError
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.training import TrainableModel
+from tests.checkpoints import DEMO, write_tiny_llama
 
 trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
 
@@ -174,6 +177,83 @@ def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path
     assert torch.equal(model.model.norm.weight, before) and torch.equal(trainer.ref_model.model.norm.weight, before)
 
 
+def test_a_sample_that_a_stop_string_ended_is_not_truncated(make_llm, tiny_llama, tmp_path):
+    class Masks(LoopedGRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            self.lengths, self.counted = inputs["completion_mask"].sum(1).tolist(), inputs["num_items_in_batch"]
+            return super()._compute_loss(model, inputs)
+
+    # The answers start with "46-" and "1117-", so only the first reaches the stop string within four tokens.
+    args = config(tmp_path, max_steps=1, max_completion_length=4, mask_truncated_completions=True, logging_steps=1)
+    args.temperature, data = 0.01, Dataset.from_dict({"prompt": ["12+34-5=", "968+149-5="]})
+    rollout = LoopserveRollout(make_llm(logprobs_mode="processed"), stop="-")
+    (trainer := Masks("demo", odd_share, args, rollout_func=rollout, train_dataset=data)).train()
+    assert sorted(trainer.lengths) == [0] * GROUP + [len("46-")] * GROUP and trainer.counted == 3 * GROUP
+    log = trainer.state.log_history[0]
+    assert (log["completions/clipped_ratio"], log["completions/mean_terminated_length"]) == (0.5, 3)
+
+    rollout = LoopserveRollout(make_llm(tiny_llama, logprobs_mode="processed"), stop="-")
+    with pytest.raises(ConfigError, match="mask_truncated_completions would drop"):
+        trl.GRPOTrainer(str(tiny_llama), odd_share, args, data, rollout_func=rollout).train()
+
+
+def test_the_trainers_template_eos_and_dtype_are_used_and_saved(make_llm, tmp_path):
+    folder = shutil.copytree(DEMO, tmp_path / "model")
+    rules = json.loads((folder / "tokenizer.json").read_text()) | {"normalizer": {"type": "Lowercase"}}
+    (folder / "tokenizer.json").write_text(json.dumps(rules))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')  # it drops the normalizer
+    llm, seen = make_llm(folder, logprobs_mode="processed"), set()
+    tokenizer = AutoTokenizer.from_pretrained(folder, chat_template="{{ messages[0].content }}-5=", eos_token="-")
+
+    def note(completion_ids, **_):
+        seen.update(map(bytes, completion_ids))
+        return odd_share(completion_ids)
+
+    args = config(tmp_path, max_steps=1, temperature=0.01, model_init_kwargs={"dtype": "bfloat16"})
+    chat = [{"role": "user", "content": "12+34"}]
+    options = {"processing_class": tokenizer, "train_dataset": Dataset.from_dict({"prompt": [chat] * 2})}
+    (trainer := LoopedGRPOTrainer(folder, note, args, rollout_func=LoopserveRollout(llm), **options)).train()
+    assert seen == {b"46-"} and next(trainer.model.parameters()).dtype == torch.bfloat16
+    trainer.save_model(tmp_path / "saved")
+    (output,) = make_llm(tmp_path / "saved").chat([{"role": "user", "content": "A"}])
+    assert bytes(output.prompt_token_ids) == b"a-5="
+
+
+def test_a_resume_restores_a_synced_reference_and_refuses_another_run(make_llm, tmp_path):
+    base = write_tiny_llama(tmp_path / "base")
+    llm, checkpoint = make_llm(base, logprobs_mode="processed"), tmp_path / "checkpoint-1"
+    synced = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
+
+    def trainer(data=SUMS, rollout=None, adapter=False, **changes):
+        args = config(tmp_path, save_strategy="steps", save_steps=1, max_steps=2, max_completion_length=2, **changes)
+        options = {"rollout_func": LoopserveRollout(llm, **rollout or {}), "peft_config": lora(adapter)}
+        return LoopedGRPOTrainer(base, odd_share, args, train_dataset=data, **options)
+
+    (unbroken := trainer(**synced)).train()
+    (resumed := trainer(**synced)).train(str(checkpoint))
+    torch.testing.assert_close(resumed.ref_model.state_dict(), unbroken.ref_model.state_dict())
+    for changes, cause in (
+        (synced | {"temperature": 1.0}, "temperature: it was 0.7, and is now 1.0"),
+        (synced | {"data": SUMS.select([1, 0, 2, 3])}, "train_dataset"),
+        (synced | {"rollout": {"min_tokens": 1}}, "the rollout's settings"),
+        ({"adapter": True}, "peft_config"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            trainer(**changes).train(str(checkpoint))
+    for name in ("run", "reference"):  # the first format of a checkpoint has neither
+        (checkpoint / "state" / f"{name}.safetensors").unlink()
+    assert trainer(**synced).train(str(checkpoint)).global_step == 2
+
+    with pytest.raises(CheckpointError, match="holds a whole model"):
+        trainer(adapter=True).save_model(checkpoint)
+    for path in tmp_path.glob("checkpoint-*"):
+        shutil.rmtree(path)
+    trainer(adapter=True).train()
+    write_tiny_llama(base, seed=1)
+    with pytest.raises(ConfigError, match="the base's weights"):
+        trainer(adapter=True).train(str(checkpoint))
+
+
 def test_each_process_step_and_call_has_its_own_seeds(make_llm, tmp_path):
     class Seeds(LoopserveRollout):
         def generate(self, prompts, settings, trainer):
@@ -198,16 +278,23 @@ def test_what_cannot_work_is_refused(make_llm, tmp_path):
     llm = make_llm(logprobs_mode="processed")
     with pytest.raises(ConfigError, match="max_completion_length in GRPOConfig"):
         LoopserveRollout(llm, max_tokens=4)
+    model, templated = TrainableModel.from_pretrained(), make_llm(logprobs_mode="processed", chat_template="{{ 1 }}")
+    (larger := AutoTokenizer.from_pretrained(DEMO)).add_tokens(["<new>"])
+    usual = {"model": "demo", "args": config(tmp_path), "reward_funcs": odd_share, "train_dataset": SUMS}
     for changes, cause in (
         ({"args": config(tmp_path, entropy_coef=0.1)}, "entropy_coef.*no gradient"),
         ({"tools": [len]}, "tools is not supported"),
+        ({"args": config(tmp_path, neftune_noise_alpha=5)}, "neftune_noise_alpha"),
+        ({"args": config(tmp_path, vllm_structured_outputs_regex="1")}, "structured_outputs instead"),
+        ({"args": config(tmp_path, model_init_kwargs={"device_map": "auto"})}, "model_init_kwargs.*device_map"),
+        ({"args": config(tmp_path, model_init_kwargs={"dtype": "float16"}), "model": model}, "loaded already"),
+        ({"processing_class": larger}, "differ in the token '<new>'"),
+        ({"rollout_func": LoopserveRollout(templated), "processing_class": llm.get_tokenizer()}, "chat_template"),
         ({"rollout_func": print}, "a LoopserveRollout"),
         ({"model": torch.nn.Linear(1, 1)}, "TRL's own GRPOTrainer"),
     ):
         with pytest.raises(ConfigError, match=cause):
-            LoopedGRPOTrainer(
-                **{"model": "demo", "args": config(tmp_path), "rollout_func": LoopserveRollout(llm)} | changes
-            )
+            LoopedGRPOTrainer(**usual | {"rollout_func": LoopserveRollout(llm)} | changes)
 
 
 def test_the_rollout_is_still_where_earlier_scripts_import_it(example):

@@ -2,16 +2,26 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from loopserve.errors import ConfigError
 from loopserve.llm import LLM
 from loopserve.params import SamplingParams
+from loopserve.text.tokenizer_files import read_tokenizer
 
 _SET_BY_THE_TRAINER = {"n": "num_generations", "max_tokens": "max_completion_length"} | {
     name: name for name in ("temperature", "top_p", "top_k", "min_p")
 }
+_NOT_APPLIED = {
+    "generation_kwargs": "give LoopserveRollout fields of SamplingParams instead",
+    "vllm_structured_outputs_regex": "give LoopserveRollout structured_outputs instead",
+    **dict.fromkeys(
+        ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged", "cache_implementation"),
+        "loopserve draws the rollouts",
+    ),
+}
+_ENGINE_OPTIONS = "quantization", "kv_cache_dtype"
 
 
 class LoopserveRollout:
@@ -27,36 +37,103 @@ class LoopserveRollout:
             raise ConfigError(f"{taken} comes from the trainer: set {_SET_BY_THE_TRAINER[taken]} in GRPOConfig")
         self.llm, self._seed, self._params = llm, seed, SamplingParams(**settings)
         self._calls: Counter[tuple[int, bool]] = Counter()
+        self._checked_tokenizer: object = None
         self._sleep()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the samples, besides the trainer and its weights."""
+        config, usual = self.llm.engine.config, SamplingParams()
+        params = {field.name: getattr(self._params, field.name) for field in fields(usual)}
+        return {
+            "the rollout's settings": {name: value for name, value in params.items() if value != getattr(usual, name)},
+            "the rollout's seed": self._seed,
+            "the engine's seed": config.seed or 0,
+            **{f"the engine's {name}": getattr(config, name) for name in _ENGINE_OPTIONS},
+        }
+
+    def check(self, trainer: Any) -> None:
+        """Refuses settings of the trainer that the rollouts would not follow."""
+        for name, remedy in _NOT_APPLIED.items():
+            if getattr(trainer.args, name, None):
+                raise ConfigError(f"{name} is not supported: {remedy}")
+        if trainer.args.repetition_penalty != 1:
+            raise ConfigError("repetition_penalty is not supported: the trainer scores tokens without it")
+        tokenizer = getattr(trainer, "processing_class", None)
+        if tokenizer is None:
+            return
+        if self.llm.engine.config.chat_template not in (None, tokenizer.chat_template):
+            raise ConfigError(
+                "the LLM's chat_template is not that of the trainer's processing_class. Set it there alone"
+            )
+        if tokenizer is not self._checked_tokenizer:
+            self._check_vocabulary(tokenizer)
+            self._checked_tokenizer = tokenizer
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt `num_generations` times, so each gets one sample and its own seed."""
-        params, seeds = self._with_config(trainer.args), self._seeds(trainer)
+        self.check(trainer)
+        params, seeds = self._with_config(trainer), self._seeds(trainer)
         settings = [replace(params, seed=seeds.getrandbits(63)) for _ in prompts]
         self.llm.engine.update_weights(trainer.accelerator.unwrap_model(trainer.model))
         self.llm.engine.resume()
         try:
-            return self.generate(prompts, settings, trainer)
+            result = self.generate(prompts, settings, trainer)
         finally:
             self._sleep()
+        may_stop_early = self._params.stop or self._params.stop_token_ids
+        if trainer.args.mask_truncated_completions and may_stop_early and "truncated" not in result:
+            raise ConfigError(
+                "mask_truncated_completions would drop each sample that stop or stop_token_ids has ended, since TRL "
+                "looks for a final EOS. Use LoopedGRPOTrainer, and have any generate of your own return `truncated`"
+            )
+        return result
 
     def generate(self, prompts: list[Any], settings: list[SamplingParams], trainer: Any) -> dict[str, Any]:
         """Runs while the engine is awake. A subclass may play several turns here."""
         if isinstance(prompts[0], str):
-            outputs = self.llm.generate(prompts, settings)
+            outputs = self.llm.generate([self._encode(text) for text in prompts], settings)
         else:
-            outputs = self.llm.chat(prompts, settings, chat_template_kwargs=trainer.args.chat_template_kwargs)
+            outputs = self.llm.chat(
+                prompts,
+                settings,
+                chat_template=trainer.processing_class.get_chat_template(),
+                chat_template_kwargs=trainer.args.chat_template_kwargs,
+            )
         samples = [output.outputs[0] for output in outputs]
-        return {
+        result: dict[str, Any] = {
             "prompt_ids": [output.prompt_token_ids for output in outputs],
             "completion_ids": [sample.token_ids for sample in samples],  # with any final EOS, as TRL needs
             "logprobs": [sample.token_logprobs for sample in samples],
             "exit_depths": [sample.exit_depths for sample in samples],  # TRL also gives these to reward functions
         }
+        if getattr(trainer, "reads_truncated", False):
+            result["truncated"] = [sample.finish_reason != "stop" for sample in samples]
+        return result
 
-    def _with_config(self, args: Any) -> SamplingParams:
-        if args.repetition_penalty != 1 or args.generation_kwargs:
-            raise ConfigError("this rollout function does not apply repetition_penalty or generation_kwargs")
+    def _encode(self, text: str) -> Any:
+        """As in TRL, a prompt that starts with the BOS token gets no second one."""
+        tokenizer = self.llm.engine.tokenizer
+        if tokenizer is None or not (bos := tokenizer.named_tokens.get("bos_token")) or not text.startswith(bos):
+            return text
+        return {"prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+
+    def _check_vocabulary(self, tokenizer: Any) -> None:
+        """The engine encodes the prompts, and the trainer decodes the completions. Only the trainer pads."""
+        folder = self.llm.engine.info.tokenizer_folder
+        if folder is None or (found := read_tokenizer(folder)) is None:
+            return
+        differing = {text for text, _ in found[0].get_vocab().items() ^ tokenizer.get_vocab().items()}
+        # transformers adds the named tokens that a vocabulary lacks, such as a class's default for unknown text.
+        if differing := differing - {tokenizer.pad_token, tokenizer.unk_token}:
+            raise ConfigError(
+                f"processing_class is not the engine's tokenizer: they differ in the token {min(differing)!r}. "
+                "Save it into the checkpoint, and load the LLM from there"
+            )
+
+    def _with_config(self, trainer: Any) -> SamplingParams:
+        args, ends = trainer.args, () if self._params.ignore_eos else getattr(trainer, "eos_token_ids", ())
+        more_ends = sorted({*ends} - {None, *self.llm.engine.info.eos})  # of the trainer's tokenizer and template
         return replace(
             self._params,
             temperature=args.temperature,
@@ -64,6 +141,7 @@ class LoopserveRollout:
             top_k=args.top_k or 0,
             min_p=args.min_p or 0.0,
             max_tokens=args.max_completion_length,
+            stop_token_ids=[*(self._params.stop_token_ids or ()), *more_ends],
         )
 
     def _seeds(self, trainer: Any) -> random.Random:

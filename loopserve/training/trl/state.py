@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,24 @@ from torch import Tensor
 from transformers import Trainer
 
 from loopserve.errors import CheckpointError
+from loopserve.training.saving import staged
 
 _FOLDER = "state"  # loaders take the safetensors files at a checkpoint's top level for weights
 _PICKLES = ("optimizer.pt", "pytorch_model*.bin", "adapter_model.bin", "*/adapter_model.bin")
 
 
 class SafetensorsTrainer(Trainer):  # type: ignore[misc]
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Half a checkpoint is deleted, since a resume would take it for the latest."""
+        folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+        is_new = not folder.exists()
+        try:
+            super()._save_checkpoint(model, trial)
+        except BaseException:
+            if is_new and self.args.should_save and not (folder / "trainer_state.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         folder = Path(resume_from_checkpoint)
         if pickles := [path for pattern in _PICKLES for path in folder.glob(pattern)]:
@@ -27,30 +40,30 @@ class SafetensorsTrainer(Trainer):  # type: ignore[misc]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.args.should_save:
-            _write(output_dir, "optimizer", self.optimizer.state_dict())
-            _write(output_dir, "scheduler", self.lr_scheduler.state_dict())
+            write_state(output_dir, "optimizer", self.optimizer.state_dict())
+            write_state(output_dir, "scheduler", self.lr_scheduler.state_dict())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         for name, owner in (("optimizer", self.optimizer), ("scheduler", self.lr_scheduler)):
-            if (state := _read(checkpoint, name)) is not None:
+            if (state := read_state(checkpoint, name)) is not None:
                 owner.load_state_dict(state)
 
     def _save_scaler(self, output_dir: str) -> None:
         if self.args.should_save and self.accelerator.scaler is not None:
-            _write(output_dir, "scaler", self.accelerator.scaler.state_dict())
+            write_state(output_dir, "scaler", self.accelerator.scaler.state_dict())
 
     def _load_scaler(self, checkpoint: str | None) -> None:
-        if self.accelerator.scaler is not None and (state := _read(checkpoint, "scaler")) is not None:
+        if self.accelerator.scaler is not None and (state := read_state(checkpoint, "scaler")) is not None:
             self.accelerator.scaler.load_state_dict(state)
 
     def _save_rng_state(self, output_dir: str) -> None:
         state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
         if self.args.device.type == "cuda":
             state["cuda"] = torch.cuda.get_rng_state(self.args.device)
-        _write(output_dir, f"rng_{self.args.process_index}", state)
+        write_state(output_dir, f"rng_{self.args.process_index}", state)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if (state := _read(checkpoint, f"rng_{self.args.process_index}")) is None:
+        if (state := read_state(checkpoint, f"rng_{self.args.process_index}")) is None:
             return
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
@@ -59,7 +72,7 @@ class SafetensorsTrainer(Trainer):  # type: ignore[misc]
             torch.cuda.set_rng_state(state["cuda"], self.args.device)
 
 
-def _write(checkpoint: str, name: str, state: object) -> None:
+def write_state(checkpoint: str, name: str, state: object) -> None:
     """The file's metadata holds the rest as JSON, with each container's type, since JSON has no tuples or int keys."""
     tensors: dict[str, Tensor] = {}
 
@@ -79,11 +92,11 @@ def _write(checkpoint: str, name: str, state: object) -> None:
         raise CheckpointError(f"the {name}'s state holds a {type(value).__name__}, which only a pickle could store")
 
     text, path = json.dumps(encode(state)), _path(checkpoint, name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, path, metadata={"state": text})
+    with staged(path.parent) as staging:
+        save_file(tensors, staging / path.name, metadata={"state": text})
 
 
-def _read(checkpoint: str | None, name: str) -> Any:
+def read_state(checkpoint: str | None, name: str) -> Any:
     """None if there is no such file, as after `save_only_model`."""
     if checkpoint is None or not (path := _path(checkpoint, name)).exists():
         return None

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +14,18 @@ from torch.nn import functional as F
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.callbacks import SyncRefModelCallback
 
-from loopserve.checkpoint import base_folder
+from loopserve.checkpoint.layout import file_names, is_adapter
 from loopserve.checks import Checker
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
+from loopserve.jsonfile import read_json
+from loopserve.models.comparison import config_difference
 from loopserve.training import TrainableModel
+from loopserve.training.saving import staged
 from loopserve.training.trl.policy import Policy
+from loopserve.training.trl.resume import describe_run, refuse_other_run
 from loopserve.training.trl.rollout import LoopserveRollout
-from loopserve.training.trl.state import SafetensorsTrainer
+from loopserve.training.trl.state import SafetensorsTrainer, read_state, write_state
 
 _NO_GRADIENT = "the entropy has no gradient"
 _OWN_KERNELS = "the model runs the engine's kernels"
@@ -28,6 +33,7 @@ _WHOLE_WEIGHTS = "every process needs whole weights"
 _OWN_TURNS = "TRL would generate the later turns itself. Override LoopserveRollout.generate instead"
 _REFUSED = {
     "use_vllm": "loopserve draws the rollouts",
+    "neftune_noise_alpha": _OWN_KERNELS,
     "entropy_coef": _NO_GRADIENT,
     "use_adaptive_entropy": _NO_GRADIENT,
     "cast_lm_head_to_fp32": _OWN_KERNELS,
@@ -38,12 +44,16 @@ _REFUSED = {
     "tools": _OWN_TURNS,
     "environment_factory": _OWN_TURNS,
 }
+_MODEL_OPTIONS = "dtype", "revision", "hf_overrides", "engine_dtype", "seed", "loop_limit"
 
 _check = Checker(ConfigError)
 
 
 class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
     """Takes `GRPOTrainer`'s arguments. `model` is a `TrainableModel`, or the checkpoint to load one from."""
+
+    reads_truncated = True
+    """Asks the rollout which samples were cut off. TRL takes any that lacks a final EOS for one."""
 
     def __init__(
         self,
@@ -64,20 +74,20 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
         if options.get("processing_class") is None:
             options["processing_class"] = llm.get_tokenizer()
         policy = _as_policy(model, llm.engine, options["processing_class"], args)
-        if (
-            options.get("peft_config")
-            and os.path.isdir(base := policy.name_or_path)
-            and base_folder(Path(base)) != Path(base)
-        ):
-            raise ConfigError(f"{base} is an adapter, and cannot be the base of another. Save it merged first")
+        self._policy_config, self._base = policy.checkpoint_config, policy.trainable.weights_digest()
+        path = (folder := llm.engine.info.tokenizer_folder) and folder / "tokenizer.json"
+        self._tokenizer_json = path.read_bytes() if path and path.is_file() else None
+        self._truncated: list[bool] | None = None
         self._depths: list[list[int]] = []
         """Those of the samples that are being scored. TRL's scoring method has no argument for them."""
 
         # With an adapter, the reference is the model without it. Otherwise TRL would load one through transformers.
         own_reference = args.beta != 0 and options.get("peft_config") is None
         reference = copy.deepcopy(policy).requires_grad_(False) if own_reference else None
-        with _changed(args, model_init_kwargs=None, **({"beta": 0.0, "sync_ref_model": False} if reference else {})):
+        changes: dict[str, object] = {"beta": 0.0, "sync_ref_model": False} if reference else {}
+        with _changed(args, model_init_kwargs=_reward_model_options(reward_funcs, args), **changes):
             super().__init__(policy, reward_funcs, args, rollout_func=rollout_func, **options)
+        rollout_func.check(self)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # `accelerate launch` can set these too
             raise ConfigError(f"FSDP and DeepSpeed are not supported: {_WHOLE_WEIGHTS}")
         if reference is not None:
@@ -85,17 +95,74 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
             if args.sync_ref_model:
                 self.add_callback(SyncRefModelCallback(ref_model=self.ref_model, accelerator=self.accelerator))
 
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        self._run = describe_run(self, self._base)
+        return super().train(*arguments, **options)
+
     def _generate(self, prompts: list[Any]) -> Any:
         result = super()._generate(prompts)
         extra_fields = result[6]
         if "exit_depths" not in extra_fields:
             raise ConfigError("the rollout must return exit_depths, with a depth for each of its completion_ids")
-        self._depths = extra_fields["exit_depths"]
+        self._depths, self._truncated = extra_fields["exit_depths"], extra_fields.pop("truncated", None)
+        if self._truncated is None:
+            ends = *self.eos_token_ids, self.processing_class.pad_token_id
+            self._truncated = [ids[-1] not in ends for ids in result[1]]
+        self._log_truncated([sum(mask) for mask in result[2]] if result[2] else [len(ids) for ids in result[1]])
         return result
+
+    def _log_truncated(self, lengths: list[int]) -> None:
+        """Replaces the figures that TRL has just logged for this batch."""
+        counts, truncated = (
+            self.accelerator.gather(torch.tensor(each, device=self.accelerator.device))
+            for each in (lengths, self._truncated)
+        )
+        ended = counts[~truncated].float() if not truncated.all() else torch.zeros(1)
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        metrics["completions/clipped_ratio"][-1] = truncated.float().mean().item()
+        for name in ("mean", "min", "max"):
+            metrics[f"completions/{name}_terminated_length"][-1] = getattr(ended, name)().item()
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         """TRL shuffles and splits every entry of the batch alike, so the depths stay with their samples."""
-        return super()._generate_and_score_completions(inputs) | {"exit_depths": self._depths}
+        with _changed(self, mask_truncated_completions=False):
+            batch = super()._generate_and_score_completions(inputs)
+        if self.mask_truncated_completions:
+            ended = ~torch.tensor(self._truncated, device=self.accelerator.device)
+            mask = batch["completion_mask"] = batch["completion_mask"] * ended[:, None]
+            batch["num_items_in_batch"] = self.accelerator.gather((mask * batch.get("tool_mask", 1)).sum()).sum()
+        return batch | {"exit_depths": self._depths}
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if not self.args.should_save:
+            return
+        with staged(folder := Path(output_dir or self.args.output_dir)) as staging:
+            if (card := folder / "README.md").exists():  # PEFT adds to the model card that it finds
+                shutil.copy(card, staging)
+            super()._save(str(staging), state_dict)
+            # transformers rebuilds some tokenizers with other rules than those that the rollouts were encoded by.
+            if (tokenizer := self._tokenizer_json) is not None:
+                (staging / "tokenizer.json").write_bytes(tokenizer)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            write_state(output_dir, "run", {"config": self._policy_config, "run": self._run})
+            if self.args.sync_ref_model:
+                write_state(output_dir, "reference", dict(self.ref_model.state_dict()))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        folder = Path(checkpoint := resume_from_checkpoint)
+        if is_adapter(file_names(folder)) != hasattr(self.model, "peft_config"):
+            raise ConfigError(f"cannot resume {folder}: one of that run and this one has a peft_config")
+        saved = read_state(checkpoint, "run") or {}
+        refuse_other_run(checkpoint, saved.get("run", {}), self._run)
+        config = saved.get("config") or read_json(folder / "config.json", optional=True)
+        if config and (difference := config_difference(self._policy_config, config)):
+            raise ConfigError(f"cannot resume {folder} with another model, which has {difference}")
+        super()._load_from_checkpoint(checkpoint, model)
+        if self.args.sync_ref_model and (reference := read_state(checkpoint, "reference")) is not None:
+            self.ref_model.load_state_dict(reference)
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
         self._depths = inputs["exit_depths"]
@@ -137,14 +204,33 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
             "loop_limit": config.loop_limit,
             "hf_overrides": config.hf_overrides,
         }
-        options |= {"revision": config.revision if model == config.model else None} | (args.model_init_kwargs or {})
+        options |= {"revision": config.revision if model == config.model else None} | _model_options(args)
         model = TrainableModel.from_pretrained(model, device=args.device, **options)
+    elif args.model_init_kwargs:
+        raise ConfigError("model_init_kwargs applies to a checkpoint's name, and this model is loaded already")
     if not isinstance(model, TrainableModel):
         raise ConfigError(
             f"model must be a TrainableModel or the name of a checkpoint, got a {type(model).__name__}. "
             "For LoRA, pass peft_config. A transformers model goes to TRL's own GRPOTrainer."
         )
     return Policy(model, tokenizer, engine.info.eos)
+
+
+def _model_options(args: Any) -> dict[str, Any]:
+    """`model_init_kwargs`, as arguments of `TrainableModel.from_pretrained`."""
+    given = {name: value for name, value in (args.model_init_kwargs or {}).items() if value is not None}
+    if "torch_dtype" in given:  # transformers' other name for it
+        given.setdefault("dtype", given.pop("torch_dtype"))
+    for name in given:
+        _check.choice("each key of model_init_kwargs", name, _MODEL_OPTIONS)
+    return given
+
+
+def _reward_model_options(reward_funcs: Any, args: Any) -> dict[str, Any] | None:
+    """TRL loads a reward model that is given by name with `model_init_kwargs` too."""
+    rewards = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
+    by_name = any(isinstance(each, str) for each in rewards)
+    return {"dtype": dtype} if by_name and (dtype := _model_options(args).get("dtype")) else None
 
 
 @contextmanager

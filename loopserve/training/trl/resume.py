@@ -1,0 +1,58 @@
+"""What decides the result of a GRPO run, so that a checkpoint is resumed only by the run that wrote it."""
+
+import hashlib
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from datasets import Dataset
+
+from loopserve.errors import ConfigError
+
+_ARGUMENTS = (
+    *("seed", "data_seed", "shuffle_dataset", "world_size", "per_device_train_batch_size"),
+    *("gradient_accumulation_steps", "steps_per_generation", "num_iterations", "num_generations"),
+    *("max_completion_length", "temperature", "top_p", "top_k", "min_p", "chat_template_kwargs"),
+    *("loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "use_bias_correction_kl"),
+    *("sapo_temperature_neg", "sapo_temperature_pos", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos"),
+    *("vespo_lambda_neg", "reward_weights", "multi_objective_aggregation", "scale_rewards", "top_entropy_quantile"),
+    *("mask_truncated_completions", "off_policy_mask_threshold", "max_grad_norm", "optim"),
+    *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+)
+_ADAPTER_SETTINGS = "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"
+
+
+def describe_run(trainer: Any, base: str) -> dict[str, Any]:
+    """As JSON values. `base` is the digest of the weights before the training.
+
+    The length of the run and its learning rates are left out, as are logging and saving, since those may change.
+    """
+    args, adapter = trainer.args, getattr(trainer.model, "peft_config", {}).get("default")
+    run = {name: getattr(args, name, None) for name in _ARGUMENTS} | trainer.rollout_func.settings
+    run |= {f"the adapter's {name}": getattr(adapter, name, None) for name in _ADAPTER_SETTINGS}
+    # A checkpoint of whole weights replaces those of the base, unless they stay as the reference.
+    needs_base = adapter is not None or (args.beta != 0 and not args.sync_ref_model)
+    run |= {
+        "the base's weights": base if needs_base else None,
+        "the trained parameters": _digest([name for name, x in trainer.model.named_parameters() if x.requires_grad]),
+        "the chat template": _digest(trainer.processing_class.chat_template),
+        "the vocabulary": _digest(sorted(trainer.processing_class.get_vocab().items())),
+        "reward_funcs": trainer.reward_func_names,
+    }
+    if isinstance(data := trainer.train_dataset, Dataset):  # a stream cannot be read twice
+        run["train_dataset"] = _digest([_digest(rows) for rows in data.with_format(None).iter(1000)])
+    return dict(json.loads(json.dumps(run, default=repr)))
+
+
+def refuse_other_run(checkpoint: str, saved: Mapping[str, Any], run: Mapping[str, Any]) -> None:
+    for name, before in saved.items():
+        if name in run and run[name] != before:
+            raise ConfigError(
+                f"cannot resume {checkpoint} with a change of {name}: it was {reprlib.repr(before)}, and is now "
+                f"{reprlib.repr(run[name])}. To start another run from its weights, pass the checkpoint as the model"
+            )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
