@@ -1,4 +1,8 @@
-"""The demo takes sums as people type them."""
+"""The demo takes sums as people type them, and is right within its stated range."""
+
+import runpy
+from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +53,14 @@ def test_other_text_keeps_its_bytes(tokenizer, text):
 def test_typed_sums_get_their_answers(make_llm):
     outputs = make_llm().generate(["2 + 2 =", "2+2", *TYPED], SamplingParams(temperature=0))
     assert [output.outputs[0].text for output in outputs] == ["4", "4", *["245-30=215"] * len(TYPED)]
+
+
+def test_the_demo_is_right_at_the_top_of_its_range_and_not_far_beyond(make_llm):
+    example, llm = runpy.run_path(Path(__file__).parents[1] / "examples/demo_range.py"), make_llm()
+    kinds, params = example["kinds"](), SamplingParams(temperature=0, max_tokens=100)
+
+    def share_right(kind):
+        return example["share_right"](llm, list(islice(kinds[kind], 20)), params)
+
+    assert share_right("Highest total from 2500 to 3999") >= 0.95
+    assert share_right("Highest total from 5000 to 5994") < 0.5

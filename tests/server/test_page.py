@@ -138,14 +138,17 @@ def test_the_models_text_stays_text(browser, serve, chat):
     if chat:
         page["chat"].click()
     assert [text for text, _, _ in page.run()] == [markup, "\U0001f600!"]
-    assert page["model"].text == "<b>name</b>" and not browser.find_elements("css selector", "img, b")
+    assert page["model"].text.startswith("<b>name</b>: ") and not browser.find_elements("css selector", "img, b")
 
 
 def test_the_page_asks_for_the_key_and_shows_errors(browser, serve):
     page = Page(browser, serve(api_key="secret", engine={"max_model_len": 24}))
     assert "API key" in page["error"].text
     page.fill(key="secret", prompt="1" * 24)
-    assert page.run() == [] and "too long" in page["error"].text
+    assert page.run() == [] and "too long for this model, which holds 24 tokens" in page["error"].text
+    assert "max_model_len" not in page["error"].text
+    page.find("#error summary").click()
+    assert "max_model_len" in page["error"].text
     page.fill(prompt="12+34=")
     assert len(page.run()) == 2 and page["error"].text == ""
 
@@ -155,11 +158,23 @@ def test_stop_frees_the_request(browser, demo):
     page = Page(browser, demo)
     page.fill(prompt="731+208-654+99-17+500=")
     page["run"].click()
-    until(lambda: page["answer"].text)
+    until(lambda: len(page["answer"].text) > 3)  # with the brake on, by now a click is no longer half of a double tap
     page.run()
     demo.wait_until_idle()
     assert demo.metrics()["samples_finished_total:abort"] == 1 and page["error"].text == ""
     assert "stopped before the end" in page["summary"].text and "stopped" in page["ending"].text
+
+
+@pytest.mark.parametrize("device", ["mouse", "finger"])
+def test_a_double_click_on_run_does_not_stop_the_answer(browser, demo, device):
+    brake, page = Brake(demo.engine), Page(browser, demo)
+    if device == "mouse":
+        webdriver.ActionChains(browser, duration=0).double_click(page["run"]).perform()
+    else:  # a phone may report each tap as a first click
+        browser.execute_script("arguments[0].click(); arguments[0].click()", page["run"])
+    brake.release()
+    page.wait()
+    assert page["answer"].text.endswith("=367") and not page["ending"].text
 
 
 def test_a_page_of_another_origin_cannot_put_the_server_to_sleep(browser, serve):
@@ -169,13 +184,6 @@ def test_a_page_of_another_origin_cannot_put_the_server_to_sleep(browser, serve)
     browser.execute_script("return fetch(arguments[0], {method: 'POST', mode: 'no-cors'})", f"{server.url}/sleep")
     until(lambda: server.server.server_state.total_requests > before)
     assert server.get("/is_sleeping").json == {"is_sleeping": False}
-
-
-@pytest.mark.parametrize("typed", ["2 + 2 =", "2+2"])
-def test_the_demo_answers_a_typed_sum_on_enter(browser, demo, typed):
-    page = Page(browser, demo)
-    page.fill(prompt=typed + webdriver.Keys.ENTER)
-    assert [text for text, _, _ in page.wait()] == ["4"]
 
 
 def test_chat_starts_on_if_the_model_has_a_template(browser, serve, byte_model, tmp_path):
@@ -194,20 +202,9 @@ def test_chat_starts_on_if_the_model_has_a_template(browser, serve, byte_model, 
     assert "no chat template" in page["chat-help"].text and "no early exit" in page["threshold-help"].text
 
 
-def test_the_demo_says_which_prompts_it_cannot_do(browser, demo):
-    page = Page(browser, demo)
-    for typed, warned in (("5 - 9", True), ("5 - 4", False), (SUM + WORKING, True)):
-        page.fill(prompt=typed)
-        page.run()
-        assert ("means nothing" in page["notice"].text) == warned
-    assert page["ending"].text == "[the model wrote nothing]"
-    suits = dict.fromkeys(["What's 12 \u2212 5?", "999+0-999 = ", "1+1+1+1+1+1"], True)
-    suits |= dict.fromkeys(["2*3", "hello", "5", "1000+1", "007+1", "1.5+2", "1-2+3", "1+1+1+1+1+1+1"], False)
-    assert browser.execute_script("return arguments[0].map(suitsDemo)", [*suits]) == [*suits.values()]
-
-
-def test_an_empty_answer_is_explained(browser, serve):
-    page = Page(browser, serve(served_model_name="instruct"))
+def test_an_empty_answer_is_explained(browser, proxy):
+    proxy.replies["/v1/models"] = 200, "application/json", json.dumps({"data": [CARD | {"id": "demo"}]})
+    page = Page(browser, proxy)
     page["chat"].click()
     page.fill(prompt=SUM + WORKING)
     assert page.run() == [] and "wrote nothing, so try turning Chat on" in page["ending"].text
@@ -257,8 +254,30 @@ def test_reasoning_is_set_apart(browser, proxy, opening):
     assert page.run() == [] and "cut off while reasoning" in page["ending"].text
 
 
-def test_failures_are_told_in_plain_words(browser, proxy):
+def test_the_notice_of_a_changed_model_stays_beside_others(browser, proxy):
+    proxy.script_chat(("Hi", "content"), ("<eos>", None))
     page = Page(browser, proxy)
+    proxy.replies = {}
+    page.fill(prompt="Why?")
+    page.run()
+    assert "now runs demo" in page["notice"].text and "means nothing" in page["notice"].text
+
+
+def test_failures_are_told_in_plain_words(browser, proxy):
+    def refusal(status, **fields):
+        return status, "application/json", json.dumps({"error": {"message": "<raw_text>"} | fields})
+
+    page = Page(browser, proxy)
+    refusals = [
+        (refusal(400, code="reply_too_large"), "Max tokens is more"),
+        (refusal(400), "cannot take this prompt"),
+        (refusal(429), "busy"),
+        (refusal(503), "cannot run its model"),
+        ((200, STREAM, f"data: {refusal(500)[2]}\n\n"), "could not finish"),
+    ]
+    for reply, words in refusals:
+        proxy.replies = {"/v1/completions": reply}
+        assert page.run() == [] and words in page["error"].text and "raw_text" not in page["error"].text
     failures = [
         ((502, "text/html", "<html><h1>Bad Gateway</h1></html>"), "answered 502 Bad Gateway"),
         ((503, "application/json", '{"detail": "no upstream"}'), "answered 503"),
@@ -292,6 +311,8 @@ def test_on_a_phone_controls_are_large_and_explained(phone, serve):
     page = Page(phone, serve(api_key="secret", served_model_name="long/" + "name" * 30))
     page.fill(key="secret" + webdriver.Keys.ENTER)
     until(lambda: page["legend"].text)
+    page["chat"].click()
+    page.run()
     assert phone.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     for control in phone.find_elements("css selector", "label, button, textarea, input:not([type=checkbox])"):
         assert min(control.size.values()) >= 44, control.get_attribute("outerHTML")

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from loopserve.params import EXIT_RULES
@@ -45,15 +46,35 @@ def test_choosing_a_token_shows_its_loops(browser, demo):
     assert not browser.find_elements("css selector", "#loops, .chosen") and browser.get_log("browser") == []
 
 
+def test_a_signal_is_shown_on_its_side_of_the_threshold(browser, demo):
+    Page(browser, demo)
+    cases = [
+        (0.64412, 0.5, "0.644"),
+        (0.49996, 0.5, "0.49996"),
+        (0.50004, 0.5, "0.50004"),
+        (0.5, 0.5, "0.5"),
+        (0.99987, 0.9999, "0.99987"),
+        (0.99998, 0.5, "0.99998"),
+        (0.00099996, 0.001, "0.00099996"),
+        (9.512e-7, 0.5, "9.51e-7"),
+        (np.float32(0.9999).item(), 0.9999, "0.9999"),  # below 0.9999, but equal to it for the engine
+    ]
+    shown = browser.execute_script("return arguments[0].map(each => signalText(...each))", cases)
+    assert shown == [text for _, _, text in cases]
+    assert browser.execute_script("return meets(RULES.confidence, 0.9999, arguments[0])", cases[-1][0])
+
+
 def test_a_rule_gives_early_exit_to_a_model_without_a_gate(browser, serve, tmp_path):
     page = Page(browser, serve(write_family("nanbeige", tmp_path)))
     rules = select.Select(page["rule"])
     assert {option.get_attribute("value") for option in rules.options} == {*EXIT_RULES, "none"} - {"gate"}
     page.fill(prompt="Why?", length="3")
     rules.select_by_value("entropy")
-    assert "Higher" in page["threshold-help"].text and page["threshold"].get_attribute("max") == "5"
+    assert "Higher" in page["threshold-help"].text and "not tuned" in page["threshold-help"].text
+    page["threshold"].send_keys(webdriver.Keys.END)
+    assert page["shown"].text == "5.00"
     rules.select_by_value("confidence")
-    assert "Lower" in page["threshold-help"].text and page["shown"].text == "0.90"
+    assert "Lower" in page["threshold-help"].text and page["shown"].text == "0.9999"
     page["threshold"].send_keys(webdriver.Keys.HOME)
     assert [depth for _, depth, _ in page.run()] == [2, 1, 1]
     rules.select_by_value("none")
@@ -79,6 +100,14 @@ def test_on_a_phone_32_loops_fit_and_the_budget_is_kept(phone, serve, tmp_path):
     page.fill(length="4")
     page.run()
     assert page["summary"].text.startswith("4 tokens") and "lower Max tokens" in page["choose-help"].text
+
+
+def test_the_page_asks_for_no_more_likely_tokens_than_the_engine_allows(browser, serve):
+    page = Page(browser, serve(engine={"max_logprobs": 1}))
+    page.fill(prompt="2+2")
+    page.run()
+    page["output"].send_keys(webdriver.Keys.END)
+    assert [row[3].count("%") for row in browser.execute_script(ROWS)] == [1] * 4
 
 
 def test_a_model_of_one_loop_shows_one_prediction(browser, serve, byte_model):
