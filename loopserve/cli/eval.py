@@ -31,7 +31,7 @@ from loopserve.cli.terminal import InputError, busy, count, note
 from loopserve.cli.text_files import file_name
 from loopserve.config import EngineConfig
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
-from loopserve.params import EXIT_RULES, SamplingParams
+from loopserve.params import EXIT_RULES
 
 _OMITTED = {
     *("exit_rule", "exit_threshold", "max_loops", "exit_trace"),  # the sweep sets these
@@ -149,7 +149,7 @@ def evaluate(
     if limit is not None:
         check.integer("--limit", limit, 1)
     sweep, config = SweepFlags(rules or (), thresholds or (), depths or ()), EngineConfig(**engine.arguments())
-    params = SamplingParams(**{"max_tokens": None, **sampling.arguments()})
+    params = sampling.params({"max_tokens": None})  # unless a flag limits it, an answer runs to its end
     refuse_identical_samples(params)
     names = [str(config.model), *(served_names or ())]
     job = Job([], params, chat, 1, system, skip_bad_rows, allow_control_tokens, names)

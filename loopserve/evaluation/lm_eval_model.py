@@ -107,7 +107,7 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
 
     def get_model_info(self) -> dict[str, object]:
         """`simple_evaluate` asks for this at its end, and puts it in `config`. The counts then start anew."""
-        info = {
+        info: dict[str, object] = {
             "mean_loops": mean_loops(self._samples),
             "truncated": sum(sample.is_cut for sample in self._samples),
             "truncated_contexts": self.truncated_contexts,
@@ -178,7 +178,8 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
             elif value is not None and value != _NEUTRAL.get(name):
                 raise InvalidRequestError(f"the task's generation setting {key}={value!r} is not supported")
         stops = [*until, *(SamplingParams(stop=settings.get("stop")).stop or ()), *(self._params.stop or ())]
-        params = SamplingParams(**settings | self._settings | {"stop": stops})
+        settings |= self._settings | {"stop": stops}
+        params = SamplingParams(**settings)
         refuse_unusable(params)
         if (request.repeats or 1) > 1 and is_greedy(params):
             raise InvalidRequestError(

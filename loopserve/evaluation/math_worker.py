@@ -42,7 +42,7 @@ def _equal(reference: Any, value: Any) -> bool:
     """A percent sign that only one side has may also be a unit, so 12.5% is both 0.125 and 12.5."""
     pairs = [(reference, value)]
     if _is_percentage(reference) != _is_percentage(value):
-        pairs.append((_without_percent(reference), _without_percent(value)))
+        pairs = [(_percent_as(reference, unit), _percent_as(value, unit)) for unit in (sympy.Rational(1, 100), 1)]
     return any(verify(left, right, _decimals(left), timeout_seconds=None) for left, right in pairs)
 
 
@@ -50,8 +50,8 @@ def _is_percentage(value: Any) -> bool:
     return isinstance(value, sympy.Mul) and value.args[1:] == (_PERCENT,)
 
 
-def _without_percent(value: Any) -> Any:
-    return value.args[0] if _is_percentage(value) else value
+def _percent_as(value: Any, unit: Any) -> Any:
+    return value.args[0] * unit if _is_percentage(value) else value
 
 
 def _decimals(reference: Any) -> int:
