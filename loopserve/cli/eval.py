@@ -192,14 +192,22 @@ def evaluate(
                 return
         if isinstance(source, TaskSource):
             source.load(plot_file)
+        _check_greedy_settings(sampling, job, isinstance(source, TaskSource) and source.draws_at_random)
         llm = stack.enter_context(sweep.load(engine))
         settings = sweep.settings(llm.engine, job.params.min_loops)
         with busy("Checking prompts"):
             workloads = source.workloads(llm, max(settings, key=lambda setting: setting.max_loops))
-        if not tasks and not any(entry.settings or entry.body for entry in job.entries):
-            sampling.note_unused()
         note(f"Running {count(len(settings), 'setting')} on {', '.join(each.describe() for each in workloads)}")
         report.run(llm.engine, workloads, settings, journal)
+
+
+def _check_greedy_settings(sampling: SamplingFlags, job: Job, tasks_draw: bool) -> None:
+    """Refuses a filter such as top_p where no temperature lets it act."""
+    rows = [(entry.origin, entry.body or entry.settings) for entry in job.entries if entry.error is None]
+    for origin, settings in rows:
+        sampling.check_greedy_row(origin, settings)
+    if not (tasks_draw or any(settings.get("temperature") for _, settings in rows)):
+        sampling.note_unused()
 
 
 def _refuse(reason: str, **flags: object) -> None:

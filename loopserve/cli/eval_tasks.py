@@ -66,6 +66,10 @@ class TaskSource:
         if plot is not None:
             check_plot(plot, len(self._loaded))
 
+    @property
+    def draws_at_random(self) -> bool:
+        return any(task.draws_at_random for task in self._loaded)
+
     def workloads(self, llm: "LLM", deepest: Setting) -> Sequence[Workload]:
         from loopserve.evaluation.tasks import TaskWorkload
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from lm_eval.evaluator import evaluate
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
@@ -44,6 +45,11 @@ class LoadedTask:
     @property
     def generates(self) -> bool:
         return any(task.OUTPUT_TYPE == "generate_until" for task in self.parts["tasks"].values())
+
+    @property
+    def draws_at_random(self) -> bool:
+        settings = (task.get_config("generation_kwargs") or {} for task in self.parts["tasks"].values())
+        return any(normalize_gen_kwargs(each)["do_sample"] for each in settings)
 
 
 def load_tasks(

@@ -193,6 +193,7 @@ def test_flags_reach_the_task(evaluate, tmp_path):
         ("pick", ("--metric", "f1"), "Its metrics are acc, acc_norm"),
         ("write", ("--max-model-len", 8), "generates up to 12 tokens"),
         ("pick", ("--repetition-penalty", 2), "--repetition-penalty does not apply"),
+        ("write", ("--top-p", 0.5), "Raise --temperature"),
         ("write", ("--include-path", "nowhere"), "is not a folder"),
     ],
 )
