@@ -64,9 +64,10 @@ class Sums:
 def read_rows(args: argparse.Namespace) -> RowSource:
     """Reads the file as `loopserve eval --input` does, and refuses what it can without the model."""
     chat = args.chat or args.system is not None
-    columns = Columns(args.prompt_column, answer=args.answer_column, usual=("question", "problem"))
+    usual, ignored = ("question", "problem"), args.ignore_column or ()
+    columns = Columns(args.prompt_column, answer=args.answer_column, usual=usual, ignore=ignored)
     params = SamplingParams(max_tokens=args.max_tokens, stop=args.stop)
-    entries = read_entries(args.data, columns, args.input_format)
+    entries = read_entries(args.data, columns, args.input_format, args.encoding)
     job = Job(entries, params, chat, system=args.system, skip_bad_rows=args.skip_bad_rows, model_names=[args.model])
     return RowSource(job, args.answer_column, args.match, args.pattern, perplexity=False)
 
