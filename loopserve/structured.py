@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from functools import cached_property
+from typing import Any, NoReturn, TypedDict
+from weakref import WeakValueDictionary
 
 from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
@@ -29,8 +31,63 @@ class StructuredOutputsParams(TypedDict, total=False):
     disable_any_whitespace: bool
 
 
-def checked(value: object) -> dict[str, Any]:
-    """A copy in plain JSON types, with only the keys that are set."""
+def _refuse_change(*_: object, **__: object) -> NoReturn:
+    raise TypeError("structured_outputs cannot be changed in place, because requests share it: assign a new value")
+
+
+class _Array(list[Any]):
+    """Read-only. A deep copy is a plain list."""
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class _Object(dict[str, Any]):
+    """Read-only. A deep copy is a plain dict."""
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _Constraint(_Object):
+    @cached_property
+    def text(self) -> str:
+        return json.dumps(self)
+
+
+_in_use: WeakValueDictionary[str, _Constraint] = WeakValueDictionary()
+
+
+def as_text(constraint: Mapping[str, Any]) -> str:
+    return constraint.text if isinstance(constraint, _Constraint) else json.dumps(constraint)
+
+
+def shared(constraint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The one read-only copy of a constraint that all prompts, samples and copies of settings refer to."""
+    text = as_text(constraint)
+    if (found := _in_use.get(text)) is None:
+        found = _in_use[text] = _Constraint(json.loads(text, object_hook=_read_only_object))
+        found.text = text
+    return found
+
+
+def _read_only_object(members: dict[str, Any]) -> _Object:
+    return _Object({key: _read_only(value) for key, value in members.items()})
+
+
+def _read_only(value: Any) -> Any:
+    return _Array(map(_read_only, value)) if isinstance(value, list) else value
+
+
+def checked(value: object) -> Mapping[str, Any]:
+    """The constraint in JSON's types, with only the keys that are set."""
+    if isinstance(value, _Constraint):
+        return value
     if not isinstance(value, Mapping):
         raise _check.refuse("structured_outputs", f"a mapping with one of the keys {', '.join(KINDS)}", value)
     given = {key: own for key, own in value.items() if own is not None and own is not False and key not in _NO_EFFECT}
@@ -42,7 +99,10 @@ def checked(value: object) -> dict[str, Any]:
         )
     if len(given) > (2 if kinds[0].startswith("json") else 1):
         raise InvalidRequestError(f"structured_outputs takes one of {' and '.join(_WHITESPACE)}, and only for JSON")
-    return {key: _CHECKS.get(key, _text)(f"structured_outputs.{key}", own) for key, own in given.items()}
+    try:
+        return shared({key: _CHECKS.get(key, _text)(f"structured_outputs.{key}", part) for key, part in given.items()})
+    except RecursionError:
+        raise InvalidRequestError("structured_outputs.json is nested too deeply") from None
 
 
 def _text(name: str, value: object) -> str:
@@ -76,8 +136,6 @@ def _schema(name: str, value: Any) -> dict[str, Any]:
         copy: dict[str, Any] = json.loads(_text(name, text), object_hook=_within_limit)
     except InvalidRequestError:
         raise
-    except RecursionError:
-        raise InvalidRequestError(f"{name} is nested too deeply") from None
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
     return copy

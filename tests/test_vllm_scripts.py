@@ -112,8 +112,9 @@ def test_vllms_forms_of_prompts_and_tools(make_llm):
     results = llm.generate([TextPrompt(prompt=SUM), TokensPrompt(prompt_token_ids=ids)], params)
     results += llm.generate(SUM, clone)
     assert [result.outputs[0].text for result in results] == ["245-30", "245-30", "245"]
-    options = {"chat_template": "{{ tools[0].name }}{{ end }}", "chat_template_kwargs": {"end": "!"}}
-    assert llm.chat(CHAT, SamplingParams(max_tokens=1), tools=[{"name": "add"}], **options)[0].prompt == "add!"
+    options = {"chat_template": "{{ tools[0].function.name }}{{ end }}", "chat_template_kwargs": {"end": "!"}}
+    options |= {"tools": [{"type": "function", "function": {"name": "add"}}], "tool_choice": "none"}
+    assert llm.chat(CHAT, SamplingParams(max_tokens=1), **options)[0].prompt == "add!"
     with pytest.raises(InvalidRequestError, match="chat_template_content_format"):
         llm.chat(CHAT, chat_template_content_format="openai")
 

@@ -14,7 +14,7 @@ from typing import cast
 from loopserve.engine.request import Sample
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import ScheduledTick
-from loopserve.text.grammar import Matcher
+from loopserve.text.matcher import Matcher
 from loopserve.worker.worker import Worker
 
 WAIT_SECONDS = 0.001  # for a tick's masks, while the device works on the ticks that are queued

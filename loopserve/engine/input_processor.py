@@ -1,9 +1,8 @@
 """Checks a prompt and its settings against the model and the pool, before any work starts."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from random import Random, SystemRandom
 from typing import Any
 
@@ -18,8 +17,9 @@ from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
 from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.text import Tokenizer
-from loopserve.text.grammar import GrammarCompiler, Thinking, thinking_after
-from loopserve.text.tools import ToolUse
+from loopserve.text.grammar import GrammarCompiler, thinking_after
+from loopserve.text.reasoning import OPEN, Thinking
+from loopserve.text.replies import PlainForm
 
 _MAX_TURN_ENDS = 1  # the device's list of stop tokens has room for one beside EOS and stop_token_ids
 _TOOL_KEYS = {"tools", "tool_choice", "parallel_tool_calls"}
@@ -33,7 +33,6 @@ _PROMPT_KEYS = {  # each kind of prompt, with the other keys that may come with 
 }
 
 _check = Checker(InvalidRequestError)
-_log = logging.getLogger("loopserve.engine")
 
 
 class InputProcessor:
@@ -41,7 +40,9 @@ class InputProcessor:
         self._model, self._capacity, self._eos, self._tokenizer = model, model.capacity, model.eos, model.tokenizer
         self._context, self._max_logprobs = config.max_model_len or model.shape.max_positions, config.max_logprobs
         self._seeds = SystemRandom() if config.seed is None else Random(config.seed)
-        self._compiler = self._tokenizer and GrammarCompiler(self._tokenizer, model.shape.vocab_size, self._ends(True))
+        self._compiler = None
+        if self._tokenizer is not None:
+            self._compiler = GrammarCompiler(self._tokenizer, model.shape.vocab_size, self._ends(chat=True))
 
     def settings_for(self, prompt: Prompt, params: SamplingParams | None, draws_seed: bool = True) -> SamplingParams:
         """The request's copy of its settings. If it samples and has no seed, it takes the engine's next one."""
@@ -63,38 +64,21 @@ class InputProcessor:
         tools, choice = fields.get("tools"), fields.get("tool_choice")
         if tools is None and choice is None:
             return self._process(request_id, fields, params)
-        tools = None if tools is None else _check.items("tools", tools)
-        parallel = _check.flag("parallel_tool_calls", fields.get("parallel_tool_calls", True))
-        try:
-            use = self._needs_tokenizer("tools").tool_use(tools, choice, parallel, fields.get("chat_template"))
-            return self._process_with_tools(request_id, {**fields, "tools": use or tools}, replace(params), use)
-        except InvalidRequestError as error:
-            if choice is not None:
-                raise
-            # Without a choice, whatever a template takes as `tools` is accepted, as it is in vLLM.
-            request = self._process(request_id, {**fields, "tools": tools}, params)
-            _warn_once(f"The tools only go to the chat template, and no calls are read: {error}")
-            return request
-
-    def _process_with_tools(
-        self, request_id: str, fields: Mapping[str, Any], params: SamplingParams, use: ToolUse | None
-    ) -> Request:
-        if use is None or use.choice is None or "completion" in fields:
+        tokenizer, parallel = self._needs_tokenizer("tools"), fields.get("parallel_tool_calls", True)
+        use = tokenizer.tool_use(tools, choice, parallel, fields.get("chat_template"))
+        fields = {**fields, "tools": use}
+        if use is None or use.choice is None or "completion" in fields or self._compiler is None:
             return self._process(request_id, fields, params)
-        own = params.structured_outputs
-        if own is not None and use.may_call and self._compiler:
-            self._compiler.compile(own)  # a fault in it is not the tools'
-        tool_calls.constrain(params, use, self._needs_tokenizer("tools"))
+        given = params.structured_outputs
+        answer = tool_calls.constrain(params, use, tokenizer, self._compiler)
         text, tokens, group = self._check_all(fields, params)
+        if not (use.may_call and isinstance(group, ConstrainedGroup)):
+            return self.build(request_id, text, tokens, group)
+        group.reply_form = tool_calls.reply_form(use, group, answer)
         try:
-            request = self.build(request_id, text, tokens, group)
+            return self.build(request_id, text, tokens, group)
         except InvalidRequestError as error:
-            if not (use.may_call and self._compiler):
-                raise
-            raise tool_calls.blame(use, own, self._compiler, error) from None
-        if use.may_call:
-            request.reply_form = tool_calls.reply_form(use, text or "", group, answers_in_json=own is not None)
-        return request
+            raise tool_calls.blame(use, given, self._compiler, error) from None
 
     def _process(self, request_id: str, fields: Mapping[str, Any], params: SamplingParams) -> Request:
         return self.build(request_id, *self._check_all(fields, params))
@@ -148,9 +132,20 @@ class InputProcessor:
         if len(forced) and self._model.raw_logprobs and not open_turn:
             loop_settings.replay_if_depths_are_known(group)
         if params.structured_outputs is not None:
-            group.is_constrained = True
-            group = ConstrainedGroup(**vars(group), thinking=self._thinking(fields, tokens))
+            group = self._constrained(group, params.structured_outputs, self._thinking(fields, tokens))
         return text, tokens, group
+
+    def _constrained(self, group: SequenceGroup, constraint: Mapping[str, Any], thinking: Thinking) -> ConstrainedGroup:
+        """The device stops only at the tokens that a grammar takes as its end."""
+        ends = self._ends(chat=True)
+        answer_stops = (group.stop_tokens | group.end_of_turn) - ends
+        group.is_constrained, group.stop_tokens = True, ends
+        starts = [*constraint.get("choice", ()), constraint.get("regex", "")]
+        if thinking is Thinking.MAY_OPEN and any(start.lstrip().startswith(OPEN) for start in starts):
+            thinking = Thinking.NO  # or the answer would be taken for a thought
+        # A grammar may write a thought itself, so its reply is read like a free one.
+        form = None if "grammar" in constraint and thinking is Thinking.NO else PlainForm(thinking)
+        return ConstrainedGroup(**vars(group), thinking=thinking, answer_stops=answer_stops, reply_form=form)
 
     def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
         """The request for a group that has been checked, here or in another process. This compiles its grammar."""
@@ -286,7 +281,9 @@ class InputProcessor:
     def _end_of_turn(self, fields: Mapping[str, Any]) -> frozenset[int]:
         """The tokens other than EOS that end a reply: the chat template's, or those that a continuation names."""
         if "messages" in fields:
-            return self._ends(chat=True) - self._eos
+            template = fields.get("chat_template")
+            theirs = self._needs_tokenizer("messages").end_of_turn_under(template) if template else frozenset()
+            return (self._known(theirs) or self._ends(chat=True)) - self._eos
         if (given := fields.get("end_of_turn_ids")) is None:
             return frozenset()
         return frozenset(self._token_ids("end_of_turn_ids", _check.items("end_of_turn_ids", given, _MAX_TURN_ENDS)))
@@ -301,12 +298,10 @@ class InputProcessor:
 
     def _ends(self, chat: bool) -> frozenset[int]:
         ends = self._eos | self._tokenizer.end_of_turn_ids if chat and self._tokenizer else self._eos
-        return frozenset(token for token in ends if token < self._model.shape.vocab_size)
+        return self._known(ends)
 
-
-@lru_cache(maxsize=64)
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
+    def _known(self, tokens: frozenset[int]) -> frozenset[int]:
+        return frozenset(token for token in tokens if token < self._model.shape.vocab_size)
 
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from loopserve.engine.request import Sample
 from loopserve.plan import CONTINUES, READ
 from loopserve.scheduler.sequence import ScheduledTick
 from loopserve.text import Tokenizer
-from loopserve.text.grammar import Matcher
+from loopserve.text.matcher import Matcher
 from loopserve.worker.pinned import TickResults
 
 NOT_FINITE = "the model's logits are not finite: its weights hold NaN or infinity, or overflow this dtype"

@@ -4,15 +4,19 @@ import hashlib
 import logging
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 from loopserve.engine.logprobs import LazyLogprobs, RawLogprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
+from loopserve.params import SamplingParams
 from loopserve.plan import SequenceGroup
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
-from loopserve.text.grammar import Grammar, Matcher, Thinking
+from loopserve.text.matcher import Grammar, Matcher
+from loopserve.text.reasoning import Thinking
+from loopserve.text.replies import AnswerChecker, PlainForm
 from loopserve.text.tool_parser import ReplyForm
 
 POOL_IS_FULL = "the KV pool holds no longer sample: raise kv_cache_memory_bytes, or set max_tokens"
@@ -30,6 +34,15 @@ class ConstrainedGroup(SequenceGroup):
     """With all that a replica needs to compile the request's grammar."""
 
     thinking: Thinking
+    answer_stops: frozenset[int]
+    """The stop tokens that end only a complete answer, and so are the host's. Elsewhere they are part of it."""
+    reply_form: ReplyForm | PlainForm | None = None
+
+    def matcher(self, grammar: Grammar) -> Matcher:
+        form = self.reply_form if isinstance(self.reply_form, ReplyForm) else None
+        schema = grammar.schema if form is None else form.answer
+        new_check = None if schema is None and form is None else partial(AnswerChecker, schema, form)
+        return Matcher(grammar, new_check, self.answer_stops, self.params.min_tokens)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,8 +70,13 @@ class Sample(Sequence):
         if top is not None:
             cast(LazyLogprobs, data.logprobs).append(top)
         params, is_forced_on = self.group.params, len(data.token_ids) < len(self.group.forced)
-        if token in self.group.stop_tokens and not is_forced_on:
-            if params.include_stop_str_in_output and self.stream is not None:
+        is_stop, is_shown = token in self.group.stop_tokens and not is_forced_on, params.include_stop_str_in_output
+        if (matcher := self.matcher) is not None:  # the text that is left must be a complete answer
+            is_shown = is_shown and token in matcher.stop_tokens and matcher.is_complete_after(token)
+            if token in matcher.stop_tokens:
+                is_stop = len(data.token_ids) > params.min_tokens and (is_shown or matcher.is_complete)
+        if is_stop:
+            if is_shown and self.stream is not None:
                 data.pieces.append(self.stream.finish() + self.stream.push(token, may_stop=False))
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
             return
@@ -100,8 +118,7 @@ class Request:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
         self._depths = None if group.prompt_depths is None else group.prompt_depths.tolist()
-        self.reply_form: ReplyForm | None = None
-        """Set if the samples may call tools."""
+        self._reply_form = group.reply_form if isinstance(group, ConstrainedGroup) else None
         self.serial = 0
         """Its number among the requests that were sent to replicas. Unlike its id, that is never used again."""
         self.prompt_logprobs: dict[int, dict[int, Logprob]] = {}
@@ -113,6 +130,7 @@ class Request:
         """The indexes of the samples that have new tokens, or have ended, since the latest report."""
         self._reported: set[int] = set()  # the same, for the report before
         self._outputs: list[CompletionOutput] = []
+        matchers = [cast(ConstrainedGroup, group).matcher(grammar) if grammar else None for _ in range(params.n)]
         self.samples = [
             Sample(
                 group,
@@ -124,10 +142,10 @@ class Request:
                 wants_scores=index == 0 and params.prompt_logprobs is not None,
                 index=index,
                 owner=weakref.ref(self),
-                stream=tokenizer.stream(tokens, params.stop or (), params.skip_special_tokens) if tokenizer else None,
-                matcher=None if grammar is None else Matcher(grammar),
+                stream=_stream(tokenizer, tokens, params, matcher) if tokenizer else None,
+                matcher=matcher,
             )
-            for index in range(params.n)
+            for index, matcher in enumerate(matchers)
         ]
 
     def report(self) -> RequestOutput:
@@ -160,4 +178,11 @@ class Request:
 
     def _output(self, sample: Sample, since: Cursor) -> CompletionOutput:
         ending = sample.finish_reason, sample.stop_reason
-        return CompletionOutput(sample.index, sample.data, since, *ending, self.reply_form)
+        return CompletionOutput(sample.index, sample.data, since, *ending, self._reply_form)
+
+
+def _stream(tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, matcher: Matcher | None) -> TextStream:
+    stop, skips = params.stop or (), params.skip_special_tokens
+    if matcher is None:
+        return tokenizer.stream(prompt, stop, skips)
+    return tokenizer.answer_stream(matcher, stop, skips, params.include_stop_str_in_output)

@@ -4,32 +4,35 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from loopserve.engine.request import ConstrainedGroup
 from loopserve.errors import InvalidRequestError
 from loopserve.params import SamplingParams
-from loopserve.plan import SequenceGroup
+from loopserve.structured import shared
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler
+from loopserve.text.json_schema import Schema
+from loopserve.text.reasoning import Thinking
 from loopserve.text.tool_grammar import tool_grammar
 from loopserve.text.tool_parser import ReplyForm
 from loopserve.text.tools import ToolUse
 
 
-def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer) -> None:
-    """Change the request's copy of its settings. Its own constraint then holds for a reply that calls no tool."""
-    own = params.structured_outputs
-    if not use.may_call and (own is not None or params.ignore_eos):
-        return
-    answer = None
-    if own is not None and use.choice == "auto":
-        if "json" not in own and "json_object" not in own:
+def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compiler: GrammarCompiler) -> Schema | None:
+    """Change the request's copy of its settings. Returns the schema for a reply that calls no tool, if it has one."""
+    given = params.structured_outputs
+    if not use.may_call and (given is not None or params.ignore_eos):
+        return None
+    answer = None if given is None else compiler.compile(given).schema  # a fault in it is not the tools'
+    if given is not None and use.choice == "auto":
+        if answer is None:
             raise InvalidRequestError("with tools and tool_choice 'auto', structured_outputs must be JSON")
-        if spacing := own.keys() - {"json", "json_object"}:
+        if spacing := given.keys() - {"json", "json_object"}:
             raise InvalidRequestError(f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}")
-        answer = own.get("json", {"type": "object"})
     tag_ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
-    params.structured_outputs = {"grammar": tool_grammar(use, tag_ids, answer)}
+    params.structured_outputs = shared({"grammar": tool_grammar(use, tag_ids, answer)})
     if use.may_call and any(not tokenizer.decode([token]) for token in tag_ids.values()):
         params.skip_special_tokens = False  # the parser must see the tags, and the grammar allows no other such token
+    return answer
 
 
 def blame(use: ToolUse, own: Mapping[str, Any] | None, compiler: GrammarCompiler, error: Exception) -> Exception:
@@ -42,8 +45,8 @@ def blame(use: ToolUse, own: Mapping[str, Any] | None, compiler: GrammarCompiler
     return InvalidRequestError(f"tools{' and structured_outputs' * (own is not None)}: {error}")
 
 
-def reply_form(use: ToolUse, text: str, group: SequenceGroup, answers_in_json: bool) -> ReplyForm:
+def reply_form(use: ToolUse, group: ConstrainedGroup, answer: Schema | None) -> ReplyForm:
     """The ids of calls follow from the prompt and the seed: they differ between turns, and repeat with the request."""
     seed = group.params.seed if group.params.temperature else 0
     key = hashlib.blake2b(b"%d %b" % (seed or 0, group.prompt.tobytes()), digest_size=16).digest()
-    return ReplyForm(use, text, key, answers_in_json)
+    return ReplyForm(use, group.thinking is Thinking.IS_OPEN, key, answer)

@@ -3,15 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Name, Node, Scope
+from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -21,8 +26,14 @@ from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.inputs import ROLES
 from loopserve.jsonfile import read_text
 from loopserve.text import tool_prompts
+from loopserve.text.reasoning import OPEN
+from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_support import ToolSupport, probe
 
+MAX_TEMPLATE_CHARACTERS = 2**18  # of one that comes with a request
+CACHE_BYTES = 2**25
+_BYTES_PER_CHARACTER, _LEAST_BYTES = 32, 2**16  # of a compiled template, with room to spare
+_THINKING_HINTS = ("enable_thinking", "reasoning_effort")  # clients send them to any model
 _MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
@@ -67,7 +78,7 @@ class ChatTemplate:
             raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
         source = self._source(source, has_tools=bool(tools or extra.get("tools")))
         uses_tools = may_call or tool_prompts.has_calls(plain)
-        support = self.tool_support(source) if uses_tools or tools is not None else None
+        support = self._support(source) if uses_tools or tools is not None else None
         if support is not None and support.takes_mappings:
             plain = [tool_prompts.with_parsed_arguments(message) for message in plain]
         if masks:
@@ -91,13 +102,47 @@ class ChatTemplate:
             raise InvalidRequestError("continue_final_message needs a chat template that shows the last message")
         return text
 
+    def check_variables(self, variables: Mapping[str, Any], source: str | None, has_tools: bool, prompt: str) -> None:
+        """Refuse the `chat_template_kwargs` that had no part in a prompt."""
+        if has_tools and variables.get("tools"):
+            raise InvalidRequestError("chat_template_kwargs cannot set tools when the chat has tools")
+        read = _compile(self._source(source, has_tools or bool(variables.get("tools")))).variables
+        for name, value in variables.items():
+            if name not in read and name not in _THINKING_HINTS and value is not None:
+                known = ", ".join(sorted(read - {"messages", "add_generation_prompt"})) or "no variables"
+                raise InvalidRequestError(
+                    f"chat_template_kwargs has {reprlib.repr(name)}, which the chat template never reads. "
+                    f"It reads {known}"
+                )
+        if variables.get("enable_thinking") is False and prompt.rstrip().endswith(OPEN):
+            raise InvalidRequestError(
+                "thinking cannot be turned off, because this chat template always opens a thought"
+            )
+
     def tool_support(self, source: str | None = None) -> ToolSupport:
-        source = self._source(source, has_tools=True)
-        return _tool_support(source, self._tool_call_parser, self._assistant_role, tuple(self._defaults.items()))
+        return self._support(self._source(source, has_tools=True))
+
+    def _support(self, source: str) -> ToolSupport:
+        compiled, parser = _compile(source), self._tool_call_parser
+
+        def render(variables: dict[str, Any]) -> str | None:
+            messages = _plain_messages(variables["messages"], self._assistant_role)
+            try:
+                return compiled.template.render(self._defaults | variables | {"messages": messages})
+            except Exception:  # a template is a program, and can fail in any way
+                return None
+
+        if (support := compiled.tool_support.get(self)) is None:
+            support = probe(source, compiled.variables, render, parser and TOOL_CALL_PARSERS[parser])
+        return compiled.tool_support.setdefault(self, support)
 
     def _source(self, given: object, has_tools: bool) -> str:
-        if not isinstance(given, str | None):
-            raise _check.refuse("chat_template", "a string", given)
+        if not isinstance(given, str | None) or (given and "{{" not in given and "{%" not in given):
+            raise _check.refuse("chat_template", "the text of a Jinja template", given)
+        if given and len(given) > MAX_TEMPLATE_CHARACTERS:
+            raise InvalidRequestError(
+                f"chat_template has {len(given)} characters, and the limit is {MAX_TEMPLATE_CHARACTERS}"
+            )
         source = given or (has_tools and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise InvalidRequestError("this checkpoint has no chat template; pass a plain prompt instead of messages")
@@ -125,14 +170,8 @@ class ChatTemplate:
             # OpenAI's newer name for the system role. A template that does not know it may drop the message.
             if message["role"] == "developer" and not _DEVELOPER_ROLE.search(source):
                 message["role"] = "system"
-        try:
-            text = _compile(source).render({**self._defaults, **extra, **fixed})
-        except InvalidRequestError:
-            raise
-        except jinja2.TemplateSyntaxError as error:
-            raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
+        with _failures_refused():
+            text = _compile(source).template.render({**self._defaults, **extra, **fixed})
         self._check_roles(plain, source, text)
         return text
 
@@ -148,7 +187,7 @@ class ChatTemplate:
     def spells(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
 
-    def after_reply(self) -> list[str]:
+    def after_reply(self, source: str | None = None) -> list[str]:
         """The text that follows an assistant's reply: at the end of a chat, and before another turn."""
         reply = "ReplyMarker"
         question = {"role": "user", "content": "Hello"}
@@ -156,7 +195,7 @@ class ChatTemplate:
         texts = []
         for messages in (chat, [*chat, question]):
             try:
-                texts.append(self.render(messages, add_generation_prompt=False).partition(reply)[2])
+                texts.append(self.render(messages, add_generation_prompt=False, source=source).partition(reply)[2])
             except InvalidRequestError:
                 continue
         return texts
@@ -196,41 +235,55 @@ def _raise_exception(message: str) -> NoReturn:
     raise InvalidRequestError(f"the chat template refused the messages: {message}")
 
 
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not the text that models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _tojson
-    functions = {"raise_exception": _raise_exception, "strftime_now": lambda format: datetime.now().strftime(format)}
-    return environment.from_string(source, globals=functions)
-
-
-@lru_cache(maxsize=16)
-def _tool_support(
-    source: str, parser: str | None, assistant_role: str, defaults: tuple[tuple[str, object], ...]
-) -> ToolSupport:
+@contextmanager
+def _failures_refused() -> Iterator[None]:
     try:
-        template = _compile(source)
+        yield
+    except InvalidRequestError:
+        raise
     except jinja2.TemplateSyntaxError as error:
         raise InvalidRequestError(f"the chat template is invalid at line {error.lineno}: {error}") from error
-    except Exception as error:
+    except Exception as error:  # a template is a program, and can fail in any way
         raise InvalidRequestError(f"the chat template failed: {type(error).__name__}: {error}") from error
 
-    def render(variables: dict[str, Any]) -> str | None:
-        messages = _plain_messages(variables["messages"], assistant_role)
-        try:
-            return template.render(dict(defaults) | variables | {"messages": messages})
-        except Exception:  # a template is a program, and can fail in any way
-            return None
 
-    names = {node.name for node in template.environment.parse(source).find_all(Name)}
-    return probe(source, names, render, parser and TOOL_CALL_PARSERS[parser])
+@dataclass(eq=False)
+class _Compiled:
+    template: jinja2.Template
+    source: str
+    tool_support: WeakKeyDictionary[ChatTemplate, ToolSupport] = field(default_factory=WeakKeyDictionary)
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that it may read from outside."""
+        return (
+            meta.find_undeclared_variables(self.template.environment.parse(self.source)) - self.template.globals.keys()
+        )
+
+
+_compiled = SizedCache[_Compiled](CACHE_BYTES, lambda entry: _LEAST_BYTES + len(entry.source) * _BYTES_PER_CHARACTER)
+
+
+def _compile(source: str) -> _Compiled:
+    def make() -> _Compiled:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _tojson
+        functions = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        with _failures_refused():
+            return _Compiled(environment.from_string(source, globals=functions), source)
+
+    return _compiled.get(source, make)
 
 
 def _plain_messages(messages: object, assistant_role: str) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Tries a grammar in a process of its own first, because a thread that compiles one cannot be stopped.
+"""Limits a compilation's stack, and its time, for which a large grammar is first tried in a child process.
 
 That process runs this file as a script. So it imports nothing from loopserve, which would take a second.
 """
@@ -9,10 +9,47 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 MAX_SECONDS = 20.0  # of CPU time, which depends little on the machine's load
-STACK_BYTES = 2**29  # of address space. llguidance recurses along chains of rules, and an overflow ends the process
+# llguidance recurses along chains of rules, and an overflow ends the process. So a stack grows with the source.
+_LEAST_STACK_BYTES, _MOST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 2**25, 2**29, 2**11  # of address space
+_ALL_STACKS_BYTES = 2**30  # beyond this, a compilation waits unless it is small
+_PAGE_BYTES = 2**16
+
+T = TypeVar("T")
+
+_turns = threading.Condition()
+_stacks: list[int] = []  # the sizes of those in use
+
+
+def on_deep_stack(work: Callable[[], T], characters: int) -> T:
+    """Run the work on a thread with the stack for a source this long. It waits while others hold the memory."""
+    growth = characters * _STACK_BYTES_PER_CHARACTER // _PAGE_BYTES * _PAGE_BYTES
+    size, is_small = min(_LEAST_STACK_BYTES + growth, _MOST_STACK_BYTES), growth <= _LEAST_STACK_BYTES
+    with _turns:  # it also guards `stack_size`, which is a setting of the whole process
+        while True:
+            _turns.wait_for(lambda: is_small or sum(_stacks) + size <= _ALL_STACKS_BYTES)
+            pool, usual = ThreadPoolExecutor(1, "loopserve grammar"), threading.stack_size(size)
+            try:
+                done = pool.submit(work)
+                break
+            except RuntimeError:  # the thread cannot start, as under `ulimit`
+                if not _stacks:
+                    raise ValueError(f"the process cannot get {size >> 20} MiB of stack to compile it") from None
+            finally:
+                threading.stack_size(usual)
+            _turns.wait()
+        _stacks.append(size)
+    try:
+        with pool:
+            return done.result()
+    finally:
+        with _turns:
+            _stacks.remove(size)
+            _turns.notify_all()
 
 
 def lark_source(text: str) -> str:
@@ -55,10 +92,8 @@ def _main() -> None:
     text, is_gbnf, seconds = json.load(sys.stdin)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    threading.stack_size(STACK_BYTES)
     try:
-        with ThreadPoolExecutor(1) as pool:
-            sys.stdout.buffer.write(pool.submit(_compile, text, is_gbnf).result().encode())
+        sys.stdout.buffer.write(on_deep_stack(lambda: _compile(text, is_gbnf), len(text)).encode())
     except Exception as error:  # the converter raises no particular type
         sys.exit(str(error))
 

@@ -77,6 +77,10 @@ def is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     return any(stage["type"] == "ByteLevel" for stage in _stages(backend.pre_tokenizer) + _stages(backend.decoder))
 
 
+def has_byte_tokens(backend: tokenizers.Tokenizer) -> bool:
+    return any(stage["type"] in ("ByteLevel", "ByteFallback") for stage in _stages(backend.decoder))
+
+
 def max_token_chars(backend: tokenizers.Tokenizer) -> int | None:
     """The most input characters that one token stands for, or None if there is no limit."""
     model = backend.model

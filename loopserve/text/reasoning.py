@@ -5,6 +5,14 @@ from enum import Enum, auto
 OPEN, CLOSE = "<think>", "</think>"
 
 
+class Thinking(Enum):
+    """Whether a thought comes before the constrained text."""
+
+    NO = auto()
+    MAY_OPEN = auto()
+    IS_OPEN = auto()
+
+
 class _Part(Enum):
     UNDECIDED = auto()
     REASONING = auto()

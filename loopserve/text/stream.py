@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from codecs import utf_8_decode
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from loopserve.text.pieces import Pieces
 
@@ -25,7 +25,9 @@ class StopStrings:
         self._mark_tokens(dict(hidden))
         self._without_marks = dict.fromkeys(map(ord, self.marks.values()))
         self._sorted = sorted(self._as_given)
-        self._initials = frozenset(stop[0] for stop in self._sorted)
+        self.size = 2**12 + sum(256 + 4 * len(stop) for stop in self._sorted)
+        """An estimate, in bytes."""
+        self.initials = frozenset(stop[0] for stop in self._sorted)
         endings: dict[str, list[str]] = {}
         for stop in sorted(self._sorted, key=len, reverse=True):
             endings.setdefault(stop[-1], []).append(stop)
@@ -44,22 +46,25 @@ class StopStrings:
     def unmarked(self, text: str) -> str:
         return text.translate(self._without_marks) if self.marks else text
 
-    def scan(self, held: str, text: str) -> tuple[str, str, str | None]:
+    def scan(
+        self, held: str, text: str, counts: Callable[[int, int], bool] = lambda start, end: True
+    ) -> tuple[str, str, str | None]:
         """Add `text` to what the last scan held back. Returns the text to release, the text to hold, and the match.
 
         The stop string that is complete first wins, and of two that end together the longer one. So the result does
-        not depend on where the text was cut into pieces.
+        not depend on where the text was cut into pieces. `counts` can pass over a match, given its place in both texts.
         """
-        if not held and self._initials.isdisjoint(text):
+        if not held and self.initials.isdisjoint(text):
             return text, "", None
         whole = held + text
         start = 0
         for end, char in enumerate(text, len(held) + 1):
-            while start < end and not (whole[start] in self._initials and self._begins_a_stop(whole[start:end])):
+            while start < end and not (whole[start] in self.initials and self._begins_a_stop(whole[start:end])):
                 start += 1
             if start < end and whole.endswith(candidates := self._ending_in.get(char, ()), start, end):
-                stop = next(stop for stop in candidates if whole.endswith(stop, start, end))
-                return whole[: end - len(stop)], "", self._as_given[stop]
+                for stop in candidates:
+                    if whole.endswith(stop, start, end) and counts(end - len(stop), end):
+                        return whole[: end - len(stop)], "", self._as_given[stop]
         return whole[:start], whole[start:], None
 
     def _begins_a_stop(self, text: str) -> bool:
@@ -75,11 +80,11 @@ class TextStream:
 
     __slots__ = ("_held", "_opens_text", "_pieces", "_stops", "_unfinished", "stop_reason")
 
-    def __init__(self, pieces: Pieces, stops: StopStrings | None, opens_text: bool) -> None:
+    def __init__(self, pieces: Pieces, stops: StopStrings | None, opens_text: bool, unfinished: bytes = b"") -> None:
         self._pieces = pieces
         self._stops = stops
         self._opens_text = opens_text
-        self._unfinished = b""
+        self._unfinished = unfinished
         self._held = ""
         self.stop_reason: str | None = None
         """The stop string that has matched. Neither it nor anything after it is released."""
@@ -122,5 +127,57 @@ class TextStream:
             return text
         if self.stop_reason is not None:
             return ""
-        text, self._held, self.stop_reason = self._stops.scan(self._held, text)
+        text, self._held, self.stop_reason = self._scan(self._stops, text)
         return self._stops.unmarked(text)
+
+    def _scan(self, stops: StopStrings, text: str) -> tuple[str, str, str | None]:
+        return stops.scan(self._held, text)
+
+
+class AnswerStream(TextStream):
+    """Constrained text. A stop string ends it only where it leaves a complete answer, and is part of it elsewhere.
+
+    `is_complete_after` is that of the sample's matcher, which takes each token after this stream.
+    """
+
+    __slots__ = ("_carried", "_complete_before", "_includes_stop", "_is_complete_after", "_token")
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        stops: StopStrings,
+        is_complete_after: Callable[[int, int | None], bool],
+        includes_stop: bool,
+    ) -> None:
+        super().__init__(pieces, stops, opens_text=False)
+        self._is_complete_after: Callable[[int, int | None], bool] | None = is_complete_after
+        self._includes_stop = includes_stop
+        self._token = self._carried = 0  # the token that is being pushed, and the bytes that were unfinished before it
+        self._complete_before: list[bool] = []  # for each character that is held, and one that is unfinished
+
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        self._token, self._carried = token_id, len(self._unfinished)
+        return super().push(token_id, may_stop)
+
+    def finish(self) -> str:
+        self._is_complete_after = None  # the matcher may be in use, and is large
+        return super().finish()
+
+    def _scan(self, stops: StopStrings, text: str) -> tuple[str, str, str | None]:
+        flags, held = self._complete_before, len(self._held)
+        if self._includes_stop:
+            return stops.scan(self._held, text, lambda _, end: self._is_complete_at(text, end - held))
+        for at in range(len(flags) - held, len(text) + bool(self._unfinished)):
+            flags.append((at == len(text) or text[at] in stops.initials) and self._is_complete_at(text, at))
+        released, still_held, stop = stops.scan(self._held, text, lambda start, _: flags[start])
+        del flags[: len(released)]
+        return released, still_held, stop
+
+    def _is_complete_at(self, text: str, at: int) -> bool:
+        """After this many characters of the newest text."""
+        if self._is_complete_after is None:
+            return False
+        if at == len(text) and not self._unfinished:
+            return self._is_complete_after(self._token, None)
+        count = len(text[:at].encode()) - self._carried
+        return count >= 0 and self._is_complete_after(self._token, count)

@@ -1,8 +1,10 @@
 """A checkpoint's tokenizer."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from codecs import utf_8_decode
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,17 +14,21 @@ from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.control_tokens import ControlTokens
+from loopserve.text.matcher import Matcher
 from loopserve.text.pieces import Pieces, max_token_chars
-from loopserve.text.stream import StopStrings, TextStream
+from loopserve.text.sized_cache import SizedCache
+from loopserve.text.stream import AnswerStream, StopStrings, TextStream
 from loopserve.text.tokenizer_files import read_tokenizer
 from loopserve.text.tools import ToolUse, check_tools
+from loopserve.text.vocabulary import Vocabulary
 
 _ALWAYS_SHOWN = ("<think>", "</think>")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _LONGEST_BLANK_PROMPT = 16  # a longer prompt is taken to hold text, so that no stream has to read it all
+_STOPS_CACHE_BYTES = 2**22
 
 _check = Checker(InvalidRequestError)
-_shared_stops = lru_cache(maxsize=16)(StopStrings)
+_shared_stops = SizedCache[StopStrings](_STOPS_CACHE_BYTES, attrgetter("size"))
 
 
 class Tokenizer:
@@ -53,7 +59,8 @@ class Tokenizer:
         self.named_tokens = named_tokens
         eos = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         self.eos_token_ids = frozenset(() if eos is None else [eos])
-        self.end_of_turn_ids = _end_of_turn_ids(template, specials)
+        self._specials = specials
+        self.end_of_turn_ids = self.end_of_turn_under(None)
         self.max_token_chars = max_token_chars(backend)
 
     @classmethod
@@ -69,6 +76,13 @@ class Tokenizer:
             return None
         backend, config, named = found
         return cls(backend, ChatTemplate(folder, config, named, assistant_role, chat_template, tool_call_parser), named)
+
+    def end_of_turn_under(self, chat_template: str | None) -> frozenset[int]:
+        """`end_of_turn_ids` for another template."""
+        for text in self._template.after_reply(chat_template):
+            if found := [token for token in self._specials if text.lstrip().startswith(token)]:
+                return frozenset([self._specials[max(found, key=len)]])
+        return frozenset()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Every control token in the text counts as one. For messages, use `encode_chat`."""
@@ -125,9 +139,9 @@ class Tokenizer:
         """Whether the chat template writes or reads `<think>` tags."""
         return any(map(self._template.spells, _ALWAYS_SHOWN))
 
-    def to_json(self) -> str:
-        """As in tokenizer.json."""
-        return str(self._backend.to_str())
+    def vocabulary(self, least_size: int, ends: Collection[int]) -> Vocabulary:
+        """For grammars. This is slow."""
+        return Vocabulary(self._backend, max(least_size, self.vocab_size), ends)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._all_pieces[token_id]
@@ -173,6 +187,11 @@ class Tokenizer:
         described, may_call = (tools.described, tools.may_call) if isinstance(tools, ToolUse) else (tools, False)
         render = partial(self._template.render, messages, *options, tools=described, may_call=may_call)
         text = render()
+        if chat_template_kwargs:
+            opened = "" if continue_final_message else text
+            self._template.check_variables(chat_template_kwargs, chat_template, bool(described), opened)
+        if isinstance(tools, ToolUse) and tools.may_call and any(name not in text for name in tools.schemas):
+            raise InvalidRequestError("tools cannot be called, because the chat template leaves them out of the prompt")
         if check_text is not None:
             check_text(text)
         ids = self.encode(text, add_special_tokens)
@@ -181,11 +200,28 @@ class Tokenizer:
         return self._control_tokens.protect(text, ids, render, add_special_tokens)
 
     def stream(self, prompt_ids: Sequence[int], stop: Sequence[str], skip_special_tokens: bool) -> TextStream:
-        """A stream for the text that follows a prompt. Stop strings are looked for in that text alone."""
-        pieces = self._plain_pieces if skip_special_tokens else self._all_pieces
+        """A stream for the text that follows a prompt. Stop strings are looked for in that text alone.
+
+        If the prompt ends inside a character, the text starts with that character.
+        """
+        pieces, stops = self._pieces_and_stops(stop, skip_special_tokens)
         blank = len(prompt_ids) <= _LONGEST_BLANK_PROMPT and not any(pieces[id_] for id_ in prompt_ids)
-        stops = _shared_stops(tuple(stop), self._hidden if skip_special_tokens else ()) if stop else None
-        return TextStream(pieces, stops, opens_text=blank)
+        tail = b"".join(pieces[id_] for id_ in prompt_ids[-3:])
+        return TextStream(pieces, stops, blank, unfinished=tail[utf_8_decode(tail, "replace", False)[1] :])
+
+    def answer_stream(
+        self, matcher: Matcher, stop: Sequence[str], skip_special_tokens: bool, includes_stop: bool
+    ) -> TextStream:
+        """A stream for constrained text. It has every byte that the grammar saw, even a space at its start."""
+        pieces, stops = self._pieces_and_stops(stop, skip_special_tokens)
+        if stops is None:
+            return TextStream(pieces, None, opens_text=False)
+        return AnswerStream(pieces, stops, matcher.is_complete_after, includes_stop)
+
+    def _pieces_and_stops(self, stop: Sequence[str], skip_special_tokens: bool) -> tuple[Pieces, StopStrings | None]:
+        key = tuple(stop), self._hidden if skip_special_tokens else ()
+        stops = _shared_stops.get(key, partial(StopStrings, *key)) if stop else None
+        return self._plain_pieces if skip_special_tokens else self._all_pieces, stops
 
 
 def _control_tokens(backend: tokenizers.Tokenizer, template: ChatTemplate) -> dict[int, tokenizers.AddedToken]:
@@ -195,10 +231,3 @@ def _control_tokens(backend: tokenizers.Tokenizer, template: ChatTemplate) -> di
         for id_, token in backend.get_added_tokens_decoder().items()
         if token.special or (_TAG.fullmatch(token.content) and template.spells(token.content))
     }
-
-
-def _end_of_turn_ids(template: ChatTemplate, specials: Mapping[str, int]) -> frozenset[int]:
-    for text in template.after_reply():
-        if found := [token for token in specials if text.lstrip().startswith(token)]:
-            return frozenset([specials[max(found, key=len)]])
-    return frozenset()

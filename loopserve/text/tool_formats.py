@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any, ClassVar
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -12,6 +13,15 @@ PARAMETER_END = "\n</parameter>"
 def as_json(value: object) -> str:
     """With the separators that chat templates write, and so that models have learned."""
     return json.dumps(value, ensure_ascii=False)
+
+
+class Notation(Enum):
+    """How an XML template writes a value that is no string."""
+
+    JSON = auto()
+    PYTHON_WORDS = auto()
+    """JSON, but `None`, `True` and `False` where they are the whole value."""
+    PYTHON = auto()
 
 
 class ToolFormat:
@@ -54,7 +64,7 @@ class LlamaJson(ToolFormat):
 
 
 class Xml(ToolFormat):
-    """Qwen3-Coder and its relatives. A string stands as it is, and any other value as JSON."""
+    """Qwen3-Coder and its relatives. A string stands as it is, and any other value in the template's `Notation`."""
 
     openers = (f"{OPEN}\n",)
     closers = (f"\n</function>\n{CLOSE}",)

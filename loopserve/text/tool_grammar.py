@@ -1,96 +1,92 @@
 """The Lark grammar of a reply that may call tools, in llguidance's dialect."""
 
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from loopserve.errors import InvalidRequestError
-from loopserve.text.json_schema import NAMED_SCHEMAS, enforceable
+from loopserve.text.bare_strings import ANY, either
+from loopserve.text.json_schema import Schema
+from loopserve.text.lark_rules import Rules, moved
+from loopserve.text.python_literals import PythonLiterals
 from loopserve.text.tool_formats import OPEN, PARAMETER_END, PYTHON_TAG, LlamaJson, Xml
-from loopserve.text.tool_values import BareString, Parameter, xml_parameters
-from loopserve.text.tools import MAX_TOOLS_CHARACTERS, ToolUse
+from loopserve.text.tool_values import Parameter
+from loopserve.text.tools import ToolUse
+from loopserve.text.validation import json_string as _literal
 
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMMON = ("ANY: /(?s:.*)/", "SOME: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/")
+_TAG = PARAMETER_END.removeprefix("\n")
+_OTHER_LINES = "|".join(rf"{_TAG[:at]}([^\n{char}].*)?" for at, char in enumerate(_TAG)).replace("/", r"\/")
+_WITHOUT_END = rf"/.*(\n({_OTHER_LINES}))*/"
+"""Text without a parameter's closing tag. Beside a limit on the length, Lark's negation would cost too much."""
 
 
-def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: dict[str, Any] | None = None) -> str:
-    """`tag_ids` has the format's tags that are tokens. `answer` is the schema of a reply that calls no tool."""
-    schemas = {name: _enforceable(f"tools: in the parameters of {name!r}", own) for name, own in use.schemas.items()}
-    writer, answer = _Writer(replace(use, schemas=schemas), tag_ids), _enforceable("beside tools", answer)
+def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: Schema | None = None) -> str:
+    """`tag_ids` has the format's tags that are tokens. `answer`, simplified, is for a reply that calls no tool."""
+    writer = _Writer(use, tag_ids)
+    with _blamed("beside tools"):
+        return writer.rules.grammar(
+            writer.llama(answer) if isinstance(use.format, LlamaJson) else writer.tagged(answer)
+        )
+
+
+@contextmanager
+def _blamed(where: str) -> Iterator[None]:
     try:
-        start = writer.llama(answer) if isinstance(use.format, LlamaJson) else writer.tagged(answer)
+        yield
+    except InvalidRequestError:
+        raise
     except RecursionError:
         raise InvalidRequestError("tools are nested too deeply") from None
-    return "\n".join([f"start: {start}", *_COMMON, *writer.rules])
-
-
-def _enforceable(where: str, schema: Any) -> Any:
-    try:
-        return enforceable(schema)
-    except ValueError as error:
+    except (ValueError, TypeError, AttributeError) as error:  # the last two for a keyword with a value of another type
         raise InvalidRequestError(f"{where}, the JSON schema is invalid or not supported: {error}") from None
 
 
 class _Writer:
     def __init__(self, use: ToolUse, tag_ids: Mapping[str, int]) -> None:
         self._use, self._format, self._tag_ids = use, use.format, tag_ids
-        self.rules: list[str] = []
-        self._copied = 0  # characters of schemas that were repeated for their references
+        self.rules = Rules()
 
-    def tagged(self, answer: dict[str, Any] | None) -> str:
-        use, tag = self._use, _literal(OPEN)
+    def tagged(self, answer: Schema | None) -> str:
+        use, rules, tag = self._use, self.rules, _literal(OPEN)
         if not use.may_call:
-            return self._rule(f"SOME & ~(ANY {tag} ANY)", "TEXT") + "?"
-        gaps = _either(opener.removeprefix(OPEN) for opener in self._format.openers)
+            return rules.add(f"SOME & ~(ANY {tag} ANY)", "TEXT") + "?"
+        gaps = either([opener.removeprefix(OPEN) for opener in self._format.openers])
         bodies = " | ".join(f"{_literal(self._format.header(name))} {self._arguments(name)}" for name in use.schemas)
         closers = " | ".join(map(self._with_tokens, self._format.closers))
-        call = self._rule(f"{gaps} ({bodies}) ({closers})")
+        call = rules.add(f"{gaps} ({bodies}) ({closers})")
         opener = self._with_tokens(OPEN)
         calls = call + f" (SPACE? {opener} {call})*" * use.allows_many + " SPACE?"
         if use.choice == "required":
             return f"SPACE? {opener} {calls}"
         if answer is not None:
-            return f"SPACE? ({opener} {calls} | {self._json(answer)})"
+            return f"SPACE? ({opener} {calls} | {rules.json(answer)})"
         # A model can also spell the tag with other tokens, which reads the same and so must start a call too.
-        self.rules.append(f"spelt[lazy]: ANY {tag}")
-        return f"SOME? | (spelt{f' | SOME? {opener}' * (OPEN in self._tag_ids)}) {calls}"
+        spelt = rules.add(f"ANY {tag}", options="[lazy]")
+        return f"SOME? | ({spelt}{f' | SOME? {opener}' * (OPEN in self._tag_ids)}) {calls}"
 
-    def llama(self, answer: dict[str, Any] | None) -> str:
-        use = self._use
+    def llama(self, answer: Schema | None) -> str:
+        use, rules = self._use, self.rules
         tag = f"<[{self._tag_ids[PYTHON_TAG]}]>" if PYTHON_TAG in self._tag_ids else _literal(PYTHON_TAG)
         heads = {name: f'{{"name": "{name}"' for name in use.schemas}
-        text = self._rule(rf"SOME & ~(/\s*/ {_either([PYTHON_TAG, *heads.values()])} ANY)", "TEXT")
+        text = rules.add(rf"SOME & ~(/\s*/ {either([PYTHON_TAG, *heads.values()])} ANY)", "TEXT")
         if not use.may_call:
             return f"{text}?"
         rests = {
-            name: self._rule(f'{_literal(self._format.header(name).removeprefix(head))} {self._arguments(name)} "}}"')
+            name: rules.add(f'{_literal(self._format.header(name).removeprefix(head))} {self._arguments(name)} "}}"')
             for name, head in heads.items()
         }
-        call = self._rule(" | ".join(f"{_literal(heads[name])} {rest}" for name, rest in rests.items()))
+        call = rules.add(" | ".join(f"{_literal(heads[name])} {rest}" for name, rest in rests.items()))
         more = f" ({_literal(self._format.separator)} {call})*" * use.allows_many
         if use.choice == "required":
             return f"SPACE? {tag}? {call}{more}"
         if answer is None:
             # The lexer never backs up, so white space must be in the lexeme that competes with the text.
-            firsts = (f"{self._rule(f'SPACE? {_literal(heads[name])}', 'HEAD')} {rest}" for name, rest in rests.items())
+            firsts = (f"{rules.add(f'SPACE? {_literal(heads[name])}', 'HEAD')} {rest}" for name, rest in rests.items())
             return f"{text}? | ({' | '.join(firsts)} | {tag} {call}){more}"
         # For the same reason, a call that competes with a JSON answer must be JSON throughout.
         if isinstance(properties := answer.get("properties", {}), dict) and "parameters" not in properties:
             answer = answer | {"properties": properties | {"parameters": False}}  # or it could pass for a call
-        whole = " | ".join(self._json(_call_schema(name, schema)) for name, schema in use.schemas.items())
-        return f"SPACE? ({tag}? ({whole}){more} | {self._json(answer)})"
-
-    def _rule(self, body: str, prefix: str = "rule", options: str = "") -> str:
-        """Adds a rule, or with a prefix in capitals a lexeme, and returns its name."""
-        name = f"{prefix}_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _json(self, schema: Any) -> str:
-        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': _SPACING}, ensure_ascii=False)}")
+        whole = " | ".join(rules.json(_call_schema(name, schema)) for name, schema in use.schemas.items())
+        return f"SPACE? ({tag}? ({whole}){more} | {rules.json(answer)})"
 
     def _with_tokens(self, text: str) -> str:
         """Text that may end with a tag. One that is a token must be named by its id: no string matches it."""
@@ -101,67 +97,43 @@ class _Writer:
 
     def _arguments(self, name: str) -> str:
         schema = self._use.schemas[name]
-        if not isinstance(self._format, Xml):
-            return self._json(schema)
-        return " ".join(
-            f"({_literal(Xml.parameter(key))} {self._value(own, schema)}){'' if own.is_required else '?'}"
-            for key, own in xml_parameters(name, schema).items()
-        )
+        with _blamed(f"tools: in the parameters of {name!r}"):
+            return self._xml_arguments(name, schema) if isinstance(self._format, Xml) else self.rules.json(schema)
 
-    def _value(self, parameter: Parameter, root: dict[str, Any]) -> str:
-        """An XML parameter's value, with its closing tag."""
-        if parameter.string is not None:
-            return self._bare_string(parameter.string)
-        schema = parameter.schema
-        if '"$ref"' in json.dumps(schema):
-            self._copied += len(json.dumps(root))
-            if self._copied > MAX_TOOLS_CHARACTERS:
-                raise InvalidRequestError(
-                    "tools is too large for calls in XML, where each parameter with a $ref counts as its tool's whole "
-                    f"schema: the limit is {MAX_TOOLS_CHARACTERS} characters"
-                )
-            schema = {"$defs": {"tool": _moved(root, "/$defs/tool")}, "$ref": f"#/$defs/tool{parameter.pointer}"}
-        return f"{self._json(schema)} {_literal(PARAMETER_END)}"
+    def _xml_arguments(self, name: str, schema: Schema) -> str:
+        parameters, written = self._use.xml_parameters[name], []
+        literals = PythonLiterals(self.rules, schema, f"python_{[*self._use.schemas].index(name)}")
+        for key, parameter in parameters.items():
+            if not (value := self._value(parameter, literals)):
+                if parameter.is_required:
+                    raise ValueError(f"no value is valid for {key!r}, which is required")
+            elif key is None:
+                listed = either([other for other in parameters if other is not None] or [""])
+                before, after = map(_literal, Xml.parameter("\0").split("\0"))
+                opener = self.rules.add(rf"{before} (/[^\n>]+/ & ~{listed}) {after}", "OPENER")
+                written.append(f"({opener} ({value}))*")
+            else:
+                written.append(f"({_literal(Xml.parameter(key))} ({value})){'' if parameter.is_required else '?'}")
+        return " ".join(written)
 
-    def _bare_string(self, string: BareString) -> str:
-        if string.choices is not None:
-            body = _either(string.choices)
-        else:
-            body = "ANY" if string.longest is None else f"/(?s:.{{0,{string.longest - string.shortest}}})/"
-            if string.shortest:
-                # The closing tag must not start too early. To exclude it from all of a long text costs too much.
-                body = rf"(/(?s:.{{{string.shortest}}})/ & ~/(?s:.*\n(<.*)?)/) {body}"
-        null = ' | "null"' * string.nullable
-        return self._rule(f"({body}{null}) {_literal(PARAMETER_END)}", options="[lazy]")
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _either(texts: Iterable[str]) -> str:
-    choices = list(texts)
-    some = " | ".join(_literal(text) for text in choices if text) or '""'
-    return f"({some}){'?' * ('' in choices)}"
+    def _value(self, parameter: Parameter, literals: PythonLiterals) -> str:
+        """An XML parameter's value, with its closing tag. Any bare text also covers the other types."""
+        end, strings, bare, others = _literal(PARAMETER_END), parameter.strings, [], []
+        if strings == ANY:
+            return self.rules.add(f"ANY {end}", options="[lazy]")
+        if strings is not None:
+            bare.append(f"{strings} & {_WITHOUT_END}")
+        if parameter.words:
+            bare.append(either([*parameter.words]))
+        if parameter.types:
+            types = None if strings is None else sorted(parameter.types)
+            others.append(self.rules.json_part(parameter.root, parameter.schema, parameter.pointer, types))
+        if parameter.takes_python:
+            others += literals.containers(parameter.schema, parameter.pointer)
+        options = [self.rules.add(f"({' | '.join(bare)}) {end}", options="[lazy]")] if bare else []
+        return " | ".join(options + [f"{other} {end}" for other in others])
 
 
-def _moved(schema: Any, pointer: str) -> Any:
-    """A copy whose references find their targets once it stands at this place in another schema."""
-    if isinstance(schema, list):
-        return [_moved(item, pointer) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved: dict[str, Any] = {}
-    for key, value in schema.items():
-        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
-            moved[key] = f"#{pointer}{value[1:]}"
-        elif key in NAMED_SCHEMAS and isinstance(value, dict):
-            moved[key] = {name: _moved(own, pointer) for name, own in value.items()}
-        elif key not in ("$id", "$schema"):
-            moved[key] = value if key in ("const", "enum") else _moved(value, pointer)
-    return moved
-
-
-def _call_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
-    properties = {"name": {"const": name}, "parameters": _moved(schema, "/properties/parameters")}
+def _call_schema(name: str, schema: Schema) -> Schema:
+    properties = {"name": {"const": name}, "parameters": moved(schema, "/properties/parameters")}
     return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}

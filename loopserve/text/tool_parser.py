@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from loopserve.outputs import ReplyDelta, ToolCall, ToolCallDelta
+from loopserve.text import reasoning
+from loopserve.text.json_schema import Schema
 from loopserve.text.reasoning import ReasoningSplitter
 from loopserve.text.tool_formats import OPEN, PARAMETER_END, LlamaJson, Xml, as_json
-from loopserve.text.tool_values import Parameter, xml_parameters
+from loopserve.text.tool_values import VALUE_STARTS, Parameter
 from loopserve.text.tools import ToolUse
+from loopserve.text.validation import fault
 
 _JSON_MARKS = re.compile(r'\\.?|["{}]', re.DOTALL)
+_XML_KEY = re.compile(Xml.parameter("([^\n]*)"))
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,14 @@ class ReplyForm:
     """What the samples of one request share. Calling it with a sample's index gives that sample's parser."""
 
     use: ToolUse
-    prompt: str
+    starts_in_thought: bool
     key: bytes
     """Decides the ids of the calls."""
-    answers_in_json: bool
-    """Calls then only open a reply, since a JSON string may spell their tag."""
+    answer: Schema | None
+    """For a reply without calls, if that is JSON. Calls then only open a reply, as a string may spell their tag."""
 
-    def __call__(self, index: int) -> "ToolParser":
-        return ToolParser(self, index)
+    def __call__(self, index: int, after_thought: bool = False) -> "ToolParser":
+        return ToolParser(self, index, self.starts_in_thought and not after_thought)
 
     @cached_property
     def starts(self) -> dict[str, str]:
@@ -37,34 +41,35 @@ class ReplyForm:
 
 
 class ToolParser:
-    """A call's arguments open with its first delta, and get their last brace only once the call is whole.
+    """A call's arguments open with its first delta, and get their last brace only once the call is whole and valid.
 
     So the arguments of a call that was cut never parse. Each state consumes some of `_held`, and returns whether to
     go on without more text.
     """
 
-    def __init__(self, form: ReplyForm, index: int) -> None:
+    def __init__(self, form: ReplyForm, index: int, in_thought: bool) -> None:
         self._form, self._format, self._index = form, form.use.format, index
-        self._reasoning = ReasoningSplitter(form.prompt)
-        only_at_start = form.answers_in_json or isinstance(self._format, LlamaJson)
+        self._reasoning = ReasoningSplitter(reasoning.OPEN * in_thought)
+        only_at_start = form.answer is not None or isinstance(self._format, LlamaJson)
         self._state: Callable[[], bool] = self._call_start if only_at_start else self._text
         self._held, self._is_last = "", False
         self._content: list[str] = []
         self._deltas: list[ToolCallDelta] = []
         self.calls: list[ToolCall] = []
         self.in_call = False
+        self.fault: str | None = None
+        """What is wrong with the call at which the reading has stopped."""
         self._id = self._name = ""
         self._arguments: list[str] = []
         self._depth, self._in_string = 0, False
-        self._parameters: dict[str, Parameter] = {}
-        self._key = ""
+        self._parameter: Parameter
 
     def feed(self, text: str, last: bool) -> ReplyDelta:
-        reasoning, answer = self._reasoning.split(text, last)
+        thought, answer = self._reasoning.split(text, last)
         self._held, self._is_last = self._held + answer, last
         while self._state():
             pass
-        delta = ReplyDelta(reasoning, "".join(self._content), self._deltas)
+        delta = ReplyDelta(thought, "".join(self._content), self._deltas)
         self._content, self._deltas = [], []
         return delta
 
@@ -101,7 +106,6 @@ class ToolParser:
         self._id, self._arguments, self.in_call = f"call_{digest.hexdigest()}", ["{"], True
         self._deltas.append(ToolCallDelta(len(self.calls), "{", self._id, self._name))
         if isinstance(self._format, Xml):
-            self._parameters, self._key = xml_parameters(self._name, self._form.use.schemas[self._name]), ""
             return self._go(self._xml_key)
         self._depth, self._in_string = 1, False
         return self._go(self._json_arguments)
@@ -134,28 +138,48 @@ class ToolParser:
         if (closer := _match(self._held, self._format.closers)[0]) is None:
             return False
         self._take(len(closer))
+        if found := fault("".join(self._arguments) + "}", self._form.use.schemas[self._name]):
+            self.fault = f"in the arguments of {self._name!r}, {found}"
+            return self._go(lambda: False)
         self._add("}", ends_call=True)
         self.calls.append(ToolCall(self._id, self._name, "".join(self._arguments)))
         self.in_call = False
         return self._go(self._call_start)
 
     def _xml_key(self) -> bool:
-        keys = {Xml.parameter(key): key for key in self._parameters}
-        if (start := _match(self._held, keys)[0]) is None:
+        if (start := _XML_KEY.match(self._held)) is None:
             return self._call_end()
-        self._take(len(start))
-        self._key = keys[start]
-        self._add(f"{', ' * (len(self._arguments) > 1)}{as_json(self._key)}: ")
+        parameters = self._form.use.xml_parameters[self._name]
+        if (parameter := parameters.get(start[1]) or parameters.get(None)) is None:
+            return False
+        self._take(start.end())
+        self._parameter = parameter
+        self._add(f"{', ' * (len(self._arguments) > 1)}{as_json(start[1])}: ")
         return self._go(self._xml_value_start)
 
     def _xml_value_start(self) -> bool:
-        string = self._parameters[self._key].string
-        null, may_be_null = _match(self._held, [f"null{PARAMETER_END}"] if string and string.nullable else [])
-        if may_be_null:
+        """A value is streamed if its type is certain from the start, and is held until its end if not."""
+        parameter = self._parameter
+        word, may_be_word = _match(self._held, [word + PARAMETER_END for word in parameter.words])
+        if word is not None:
+            self._add(parameter.words[self._take(len(word)).removesuffix(PARAMETER_END)])
+            return self._go(self._xml_key)
+        if may_be_word or not self._held:
             return False
-        self._in_string = string is not None and null is None
+        is_bare = parameter.strings is not None
+        self._in_string = is_bare and not (parameter.types and self._held[0] in VALUE_STARTS)
+        if not self._in_string and (is_bare or parameter.takes_python):
+            return self._go(self._xml_whole_value)
         self._add('"' * self._in_string)
         return self._go(self._xml_value)
+
+    def _xml_whole_value(self) -> bool:
+        text, found, rest = self._held.partition(PARAMETER_END)
+        if not found:
+            return False
+        self._held = rest
+        self._add(self._parameter.read(text))
+        return self._go(self._xml_key)
 
     def _xml_value(self) -> bool:
         at = self._held.find(PARAMETER_END)

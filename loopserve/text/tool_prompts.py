@@ -47,13 +47,13 @@ def with_history_as_text(messages: list[Message], support: ToolSupport) -> list[
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Any], support: ToolSupport) -> list[Message]:
-    """They open the first user's turn, because a template may drop or refuse a system message."""
+    """They open the first user's turn that is shown, because a template may drop or refuse a system message."""
     listing = "\n".join(as_json(tool["function"]) for tool in tools)
     example = support.format.write("function_name", {"argument_name": "value"})
     text = f"You can call these functions:\n{listing}\n\nWrite a call like this:\n{example}"
-    for at, message in enumerate(messages):
-        if message["role"] == "user":
-            return [*messages[:at], message | {"content": f"{text}\n\n{message['content']}"}, *messages[at + 1 :]]
+    if turns := [at for at, message in enumerate(messages) if message["role"] == "user"]:
+        at = turns[0] if support.shows_history else turns[-1]
+        return [*messages[:at], messages[at] | {"content": f"{text}\n\n{messages[at]['content']}"}, *messages[at + 1 :]]
     at = int(messages[0]["role"] in ("system", "developer"))
     return [*messages[:at], {"role": "user", "content": text}, *messages[at:]]
 

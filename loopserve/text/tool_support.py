@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from loopserve.text.tool_formats import FORMATS, OPEN, ToolFormat, as_json
+from loopserve.text.tool_formats import FORMATS, OPEN, Notation, ToolFormat, as_json
 
-_NAME, _VALUE, _RESULT = "probe_name", "ProbeValue", "ProbeResult"
+_NAME, _QUESTION, _VALUE, _RESULT = "probe_name", "ProbeQuestion", "ProbeValue", "ProbeResult"
 _ARGUMENTS = {"key": _VALUE}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _SCHEMA}}]
@@ -17,6 +17,8 @@ _BARE_TOOLS = [{"type": "function", "function": {"name": _NAME}}]
 class ToolSupport:
     variable: str | None
     """The one from which the template reads the tools' descriptions."""
+    shows_history: bool
+    """False if it leaves out a chat's first turn."""
     shows_calls: bool
     shows_results: bool
     takes_mappings: bool
@@ -27,6 +29,7 @@ class ToolSupport:
     has_format: bool
     """False if nothing says how the model writes a call. `format` is then tagged JSON."""
     format: ToolFormat
+    notation: Notation
 
 
 def probe(
@@ -39,7 +42,7 @@ def probe(
         ids = [f"probecal{number}" for number in range(count)]  # Mistral wants nine letters or digits
         calls = [{"id": id_, "type": "function", "function": {"name": _NAME, "arguments": arguments}} for id_ in ids]
         messages = [
-            {"role": "user", "content": "Hello"},
+            {"role": "user", "content": _QUESTION},
             {"role": "assistant", "content": "", "tool_calls": calls},
             *({"role": "tool", "tool_call_id": id_, "name": _NAME, "content": _RESULT} for id_ in ids),
         ]
@@ -56,6 +59,7 @@ def probe(
         parser = _shown_format(text or "") or _described_format(source, shows_calls and text is not None)
     return ToolSupport(
         variable,
+        text is None or _QUESTION in text,
         shows_calls,
         shows_results=shows_calls if text is None else names_results and _RESULT in text,
         takes_mappings=arguments is _ARGUMENTS or not shows_calls,
@@ -63,7 +67,14 @@ def probe(
         takes_bare_tools=text is None or chat(arguments, tools=_BARE_TOOLS) is not None,
         has_format=parser is not None,
         format=FORMATS[parser or "hermes"],
+        notation=_notation(chat({"first": None, "second": [_VALUE]}) or ""),
     )
+
+
+def _notation(text: str) -> Notation:
+    if repr([_VALUE]) in text:
+        return Notation.PYTHON
+    return Notation.PYTHON_WORDS if "first>\nNone" in text else Notation.JSON
 
 
 def _shown_format(text: str) -> str | None:

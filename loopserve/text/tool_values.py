@@ -1,43 +1,65 @@
 """How each argument is written in the XML form, where only the schema gives a value's type."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import ast
+import re
+from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from loopserve.errors import InvalidRequestError
-from loopserve.text.json_schema import ASSERTIONS
-from loopserve.text.tool_formats import PARAMETER_END
+from loopserve.text.bare_strings import OTHER_TYPES, BareStrings, NotBareError
+from loopserve.text.json_schema import ASSERTIONS, Schema, target
+from loopserve.text.tool_formats import Notation, as_json
+from loopserve.text.validation import fault
 
+PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+VALUE_STARTS = "[{-0123456789"
+"""The first characters of arrays, objects and numbers."""
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_HIGHEST_MINIMUM = 64  # of a bare string's length, beyond which its lexer is too slow
-_LONGEST_CHAIN = 16  # of references and unions
-
-
-@dataclass(frozen=True)
-class BareString:
-    """A string that is written without quotes."""
-
-    choices: tuple[str, ...] | None = None
-    shortest: int = 0
-    longest: int | None = None
-    nullable: bool = False
+_PYTHON_PART = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|None|True|False""")
 
 
 @dataclass(frozen=True)
 class Parameter:
     is_required: bool
+    root: Schema
     schema: Any
     pointer: str
-    """Where `schema` lies in the tool's."""
-    string: BareString | None
-    """None if the value is written as JSON."""
+    """Where `schema` lies in `root`, the tool's."""
+    strings: str | None
+    """The Lark terminal of the strings, which are written bare. If it is None, any string is written as JSON."""
+    words: dict[str, str]
+    """Each way to write null, true or false, with its JSON."""
+    types: frozenset[str]
+    """Those of the values that are neither bare nor words."""
+    takes_python: bool
+    """Whether an array or an object may be written as Python prints it."""
+
+    def read(self, text: str) -> str:
+        """A whole value as JSON. Text that is a valid array, object or number is not a string."""
+        try:
+            value = _PYTHON_PART.sub(_part_as_json, text) if self.takes_python else text
+        except (ValueError, SyntaxError):
+            return as_json(text)
+        if self.strings is None:
+            return value
+        is_other = text == text.strip() and not fault(value, self.root, self.schema)
+        return value if is_other else as_json(text)
 
 
-def xml_parameters(name: str, root: dict[str, Any]) -> dict[str, Parameter]:
+def _part_as_json(match: re.Match[str]) -> str:
+    if not match[0].startswith("'"):
+        return PYTHON_WORDS.get(match[0], match[0])
+    value = as_json(ast.literal_eval(match[0]))
+    value.encode()  # raises for half of a surrogate pair
+    return value
+
+
+def xml_parameters(name: str, root: Schema, notation: Notation) -> dict[str | None, Parameter]:
+    """By key. None stands for any key that is not listed, if the schema allows one."""
     schema, pointer = root, ""
-    if "properties" not in root and "required" not in root and isinstance(target := _target(root, root), dict):
-        schema, pointer = {key: root[key] for key in root if key != "$ref"} | target, root["$ref"][1:]
+    if "properties" not in root and "required" not in root and isinstance(whole := target(root, root), dict):
+        schema, pointer = {key: root[key] for key in root if key != "$ref"} | whole, root["$ref"][1:]
     if others := (schema.keys() & ASSERTIONS) - _ROOT_KEYWORDS:
         raise InvalidRequestError(
             f"tools: the parameters of {name!r} have {min(others)!r} at their top, which calls in XML cannot follow"
@@ -48,55 +70,31 @@ def xml_parameters(name: str, root: dict[str, Any]) -> dict[str, Parameter]:
         raise InvalidRequestError(f"tools: the parameters of {name!r} must list each required key under properties")
     if any("\n" in key for key in properties):  # the parser could take its tag for another's
         raise InvalidRequestError(f"tools: a parameter of {name!r} has a line break in its name, which XML cannot hold")
-    needed = set(required)
-    return {
-        key: Parameter(key in needed, own, f"{pointer}/properties/{_escaped(key)}", _bare_string(own, root))
-        for key, own in properties.items()
-        if own is not False or key in needed
+    parts: dict[str | None, tuple[Any, str]] = {
+        key: (part, f"{pointer}/properties/{pointer_step(key)}") for key, part in properties.items()
     }
+    if schema.get("additionalProperties", False) is not False:
+        parts[None] = schema["additionalProperties"], f"{pointer}/additionalProperties"
+    reader, needed = BareStrings(root), set(required)
+    return {key: _parameter(key in needed, root, *part, reader, notation) for key, part in parts.items()}
 
 
-def _escaped(key: str) -> str:
+def _parameter(
+    is_required: bool, root: Schema, schema: Any, pointer: str, reader: BareStrings, notation: Notation
+) -> Parameter:
+    try:
+        strings, types = reader.of(schema)
+    except (NotBareError, RecursionError):
+        strings, types = None, OTHER_TYPES | {"string"}
+    words = {}
+    for python, word in PYTHON_WORDS.items():
+        if ("null" if word == "null" else "boolean") in types and not fault(word, root, schema):
+            words[word] = word
+            if strings is None or notation is not Notation.JSON:  # otherwise this template means the string
+                words[python] = word
+    takes_python = notation is Notation.PYTHON and bool(types & {"array", "object"})
+    return Parameter(is_required, root, schema, pointer, strings, words, types - {"null", "boolean"}, takes_python)
+
+
+def pointer_step(key: str) -> str:
     return quote(key.replace("~", "~0").replace("/", "~1"), safe="")
-
-
-def _target(schema: Mapping[str, Any], root: Any) -> Any:
-    """What the schema's `$ref` points to, if that is a plain path in the same document."""
-    reference = schema.get("$ref")
-    if not (isinstance(reference, str) and reference.startswith("#/")):
-        return None
-    for step in unquote(reference[2:]).split("/"):
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
-
-
-def _bare_string(schema: Any, root: dict[str, Any], depth: int = 0) -> BareString | None:
-    """None unless the schema allows only strings and maybe null, under limits that bare text can be held to."""
-    if not isinstance(schema, dict) or depth > _LONGEST_CHAIN:
-        return None
-    own = {key: value for key, value in schema.items() if key in ASSERTIONS}
-    match own:
-        case {"$ref": _} if len(own) == 1:
-            return _bare_string(_target(own, root), root, depth + 1)
-        case {"allOf": [only]} if len(own) == 1:
-            return _bare_string(only, root, depth + 1)
-        case {"anyOf": [other, {"type": "null"} as null] | [{"type": "null"} as null, other]} if len(own) == 1:
-            found = _bare_string(other, root, depth + 1) if null.keys() & ASSERTIONS == {"type"} else None
-            return found and replace(found, nullable=True)
-    kind = own.pop("type", None)
-    takes_null = kind in (["string", "null"], ["null", "string"])
-    if not (kind in (None, "string", ["string"]) or takes_null):
-        return None
-    if own.keys() in ({"enum"}, {"const"}):
-        values = own.get("enum", [own.get("const")])
-        texts = tuple(value for value in values if value is not None) if isinstance(values, list) else ()
-        if not texts or not all(isinstance(text, str) and PARAMETER_END not in text for text in texts):
-            return None
-        return BareString(texts, nullable=None in values and (takes_null or kind is None))
-    are_counts = all(type(value) is int and value >= 0 for value in own.values())
-    if kind is None or not (own.keys() <= {"minLength", "maxLength"} and are_counts):
-        return None
-    shortest, longest = own.get("minLength", 0), own.get("maxLength")
-    if shortest > (_HIGHEST_MINIMUM if longest is None else min(longest, _HIGHEST_MINIMUM)):
-        return None
-    return BareString(None, shortest, longest, takes_null)

@@ -4,25 +4,29 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
-from loopserve.text.tool_formats import ToolFormat
+from loopserve.text.json_schema import simplified
+from loopserve.text.tool_formats import Notation, ToolFormat
 from loopserve.text.tool_support import ToolSupport
+from loopserve.text.tool_values import Parameter, xml_parameters
 
 MAX_TOOLS = 128
 MAX_TOOLS_CHARACTERS = 2**18
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "schema")  # ours, and those of other APIs
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
-_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "additionalProperties")
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf", "minProperties", "additionalProperties")
 _CHOICES = "'none', 'auto', 'required' or {'type': 'function', 'function': {'name': ...}}"
 
 _check = Checker(InvalidRequestError)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ToolUse:
     described: list[Any]
     """The tools, as the chat template gets them."""
@@ -30,12 +34,20 @@ class ToolUse:
     choice: Literal["none", "auto", "required"] | None = None
     """None only hands the tools to the template: calls are neither constrained nor read."""
     schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """By name, the arguments of each tool that may be called."""
+    """By name, the simplified schema of each tool that may be called."""
     allows_many: bool = True
+    notation: Notation = Notation.JSON
 
     @property
     def may_call(self) -> bool:
         return self.choice in ("auto", "required")
+
+    @cached_property
+    def xml_parameters(self) -> dict[str, dict[str | None, Parameter]]:
+        return {name: xml_parameters(name, schema, self.notation) for name, schema in self.schemas.items()}
+
+
+_in_use: WeakValueDictionary[tuple[object, ...], ToolUse] = WeakValueDictionary()  # so all prompts share one copy
 
 
 def check_tools(tools: object, choice: object, parallel: object, support: ToolSupport) -> ToolUse | None:
@@ -46,13 +58,14 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
         if choice not in (None, "none", "auto"):
             raise _check.refuse("tool_choice", "'none' or 'auto' when there are no tools", choice)
         return None
-    described = _as_plain_json(described)
+    text, described = _as_plain_json(described)
     schemas: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(described):
         name, schema = _function(f"tools[{index}]", tool)
         if schemas.setdefault(name, schema) is not schema:
             raise InvalidRequestError(f"tools has more than one tool named {name!r}")
-    use = _chosen(ToolUse(described, support.format, "auto", schemas, many), "auto" if choice is None else choice)
+    use = ToolUse(described, support.format, "auto", schemas, many, support.notation)
+    use = _chosen(use, "auto" if choice is None else choice)
     if use.choice == "auto" and not support.has_format:
         reason = "knows no tools" if support.variable is None else "writes tool calls in an unknown format"
         raise InvalidRequestError(
@@ -60,18 +73,20 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
             "Set tool_choice to 'required' or name a function, or start with a chat template or a tool call parser "
             "that fits the model"
         )
-    return use if support.has_format or use.may_call else replace(use, choice=None)
+    if not (support.has_format or use.may_call):
+        use = replace(use, choice=None)
+    return _in_use.setdefault((text, use.format, use.choice, tuple(use.schemas), use.allows_many, use.notation), use)
 
 
-def _as_plain_json(tools: list[Any]) -> list[Any]:
-    """A copy, which later changes to the caller's objects cannot reach."""
+def _as_plain_json(tools: list[Any]) -> tuple[str, list[Any]]:
+    """Their text, and a copy which later changes to the caller's objects cannot reach."""
     try:
         text = json.dumps(tools, ensure_ascii=False, allow_nan=False, default=_as_dict)
         if len(text) > MAX_TOOLS_CHARACTERS:
             raise InvalidRequestError(
                 f"tools has {len(text)} characters of JSON, and the limit is {MAX_TOOLS_CHARACTERS}"
             )
-        return list(json.loads(text.encode()))
+        return text, list(json.loads(text.encode()))
     except InvalidRequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
@@ -99,7 +114,11 @@ def _function(where: str, tool: object) -> tuple[str, dict[str, Any]]:
         raise _check.refuse(f"the description of {where}", "a string", function["description"])
     if not isinstance(schema, dict | None) or (schema or {}).get("type", "object") != "object":
         raise _check.refuse(f"the parameters of {where}", "a JSON Schema of the type 'object'", schema)
-    return name, _closed({**(schema or {}), "type": "object"})
+    schema = {**(schema or {}), "type": "object"}
+    try:
+        return name, simplified(schema) if schema.get("patternProperties") else _closed(simplified(schema))
+    except ValueError as error:
+        raise InvalidRequestError(f"the schema of {where} is not supported: {error}") from None
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from loopserve.text.grammar import Matcher, Thinking
 from tests.checkpoints import write_numbering_tokenizer
 from tests.constrained import PARAMS, PROMPTS, REGEX, assert_all_same, delay_masks
 from tests.driving import assert_same, finish
+from tests.replicas.conftest import make_replicated  # noqa: F401
 
 ALONE = {"max_num_seqs": 1, "enforce_eager": True, "async_scheduling": False, "speculate": False}
 RECORD_BYTES = 2048
@@ -181,11 +182,39 @@ def test_other_settings_beside_a_constraint(make_llm, device):
         {"stop": "c"},
     )
     found = [output.outputs[0] for output in llm.generate(["1+2="] * 5, [params(abc, **own) for own in changes])]
-    assert [sample.text for sample in found] == ["a", "abc", "abc", "ab", "ab"]
+    assert [sample.text for sample in found] == ["a", "abc", "abc", "ab", "abc"]
     assert [sample.finish_reason for sample in found] == ["error", "error", "stop", "length", "stop"]
     assert "allowed_token_ids" in found[0].stop_reason and "min_tokens" in found[1].stop_reason
     with pytest.raises(InvalidRequestError, match="scoring"):
         llm.score("1+2=", "3", params(abc))
+
+
+def test_a_stop_ends_only_a_complete_answer(make_llm, device):
+    llm, comma, special = make_llm(device=device), ord(","), 260
+    endless, shown = {256: -100}, {"include_stop_str_in_output": True}
+    cases = [
+        ("(a,b,)*a,b", {"stop": ","}, ("a,b", ",")),
+        ("(a,b,)*a,b", {"stop_token_ids": [comma]}, ("a,b", comma)),
+        ("(a,b,)*a,b", {"stop_token_ids": [comma], "min_tokens": 3}, ("a,b", comma)),
+        ("(a,b,)+", {"stop": ",", **shown}, ("a,b,", ",")),
+        ("(a,b,)+", {"stop_token_ids": [comma], **shown}, ("a,b,", comma)),
+        ("a", {"skip_special_tokens": False, **shown}, ("a", None)),
+        ("aa+", {"stop_token_ids": [special], "logit_bias": {special: 100}}, ("aa", special)),
+        ("a+", {"stop_token_ids": [special], "logit_bias": {special: 100}, "min_tokens": 3}, ("aaa", special)),
+        ("a<\\|endoftext\\|>", {"stop": "<|endoftext|>", "logit_bias": {}, "max_tokens": 20}, ("a<|endoftext|>", None)),
+    ]
+    settings = [params({"regex": regex}, **{"logit_bias": endless} | changes) for regex, changes, _ in cases]
+    found = [output.outputs[0] for output in llm.generate(["1+2="] * len(cases), settings)]
+    assert [(sample.text, sample.stop_reason) for sample in found] == [wanted for _, _, wanted in cases]
+    assert {sample.finish_reason for sample in found} == {"stop"}
+
+
+def test_an_answer_that_fails_validation_ends_with_an_error_on_replicas_too(make_llm, make_replicated):  # noqa: F811
+    nines = {"logit_bias": {ord("0"): 50, ord("."): 90, ord("9"): 80, 256: -100}, "max_tokens": 24, "temperature": 0}
+    settings = params({"json": {"type": "number", "minimum": 0, "exclusiveMaximum": 1}}, **nines)
+    for llm in (make_llm(), make_replicated(2)[0]):
+        (sample,) = llm.generate("1+2=", settings)[0].outputs
+        assert (sample.finish_reason, float(sample.text)) == ("error", 1) and "exclusiveMaximum" in sample.stop_reason
 
 
 def test_a_checkpoint_whose_tokenizer_cannot_serve_is_refused(make_llm, tmp_path):
@@ -232,6 +261,9 @@ def test_the_prompt_decides_whether_a_thought_comes_first(make_llm, tmp_path):
         assert llm.engine.prepare_request("", prompt, params()).group.thinking is thinking, prompt
     eager = params({"choice": ["3"]}, logit_bias={OPEN: 100, CLOSE: 100})
     assert thinker.generate([chat()], eager)[0].outputs[0].text == "<think></think>3"
+    for llm in (plain, thinker):
+        (sample,) = llm.generate([chat()], params({"choice": ["<think>3"]}, logit_bias={OPEN: 100}))[0].outputs
+        assert sample.new_parser(0).feed(sample.text, True) == ("", "<think>3", [])
 
 
 def test_llguidance_is_not_imported_until_it_is_needed():

@@ -41,24 +41,36 @@ def test_a_seeded_request_has_one_result_everywhere(make_llm, make_replicated, t
     assert (cut.finish_reason, cut.tool_calls) == ("length", []) and "<function=now>" in cut.text
 
 
-def test_without_a_choice_tools_that_cannot_be_called_only_reach_the_template(make_llm, tool_model, caplog):
-    llm, params = make_llm(tool_model), SamplingParams(max_tokens=3, seed=1)
-    (plain,), (output,) = llm.chat(HELLO, params), llm.chat(HELLO, params, tools=TOOLS)
-    assert (output.prompt, output.outputs[0].text, output.outputs[0].tool_calls) == (
-        plain.prompt,
-        plain.outputs[0].text,
-        [],
-    )
-    assert "knows no tools" in caplog.text
+def test_tools_are_honoured_or_refused_without_a_choice_too(make_llm, tool_model):
+    llm = make_llm(tool_model)
     with pytest.raises(InvalidRequestError, match="knows no tools"):
-        llm.chat(HELLO, params, tools=TOOLS, tool_choice="auto")
-    options = {"tools": [tool("f", properties={"a": {"uniqueItems": True}})], "chat_template": TEMPLATES["hermes"]}
-    assert "uniqueItems" in llm.chat(HELLO, params, **options)[0].prompt and "uniqueItems" in caplog.text
-    with pytest.raises(InvalidRequestError, match=r"'f'.*uniqueItems"):
-        llm.chat(HELLO, params, tool_choice="auto", **options)
+        llm.chat(HELLO, tools=TOOLS)
+    unique = tool("f", properties={"a": {"uniqueItems": True}})
+    for tools, cause in (([unique], r"'f'.*uniqueItems"), ([{"name": "f"}], "object with a name")):
+        with pytest.raises(InvalidRequestError, match=cause):
+            llm.chat(HELLO, tools=tools, chat_template=TEMPLATES["hermes"])
     opens_a_call = SamplingParams(temperature=0, logit_bias={259: 50, 256: 100}, min_tokens=1)
     (sample,) = llm.chat(HELLO, opens_a_call, tools=TOOLS[:1], chat_template=TEMPLATES["hermes"])[0].outputs
     assert [call.name for call in sample.tool_calls] == ["now"]
+
+
+def test_a_chats_options_are_honoured_or_refused(make_llm, tool_model):
+    llm, params = make_llm(tool_model), SamplingParams(temperature=0, max_tokens=4, logit_bias={261: 100})
+    for options, cause in (
+        ({"chat_template_kwargs": {"documents": ["a"]}}, "'documents', which the chat template never reads"),
+        ({"chat_template_kwargs": {"tools": TOOLS}, **NOW}, "cannot set tools"),
+        ({"chat_template": "chat.jinja"}, "the text of a Jinja template"),
+        ({"chat_template": "{{ 1 }}<think>", "chat_template_kwargs": {"enable_thinking": False}}, "turned off"),
+    ):
+        with pytest.raises(InvalidRequestError, match=cause):
+            llm.chat(HELLO, params, **options)
+    hints = {"enable_thinking": False, "reasoning_effort": "low", "documents": None}
+    assert llm.chat(HELLO, params, chat_template_kwargs=hints)[0].outputs[0].finish_reason == "length"
+    ends_with_tag = "{% for m in messages %}{{ m.content }}<|python_tag|>{% endfor %}"
+    for constraint, tokens in ((None, [261]), ({"regex": "a+"}, [ord("a"), 261])):
+        params.structured_outputs = constraint
+        (sample,) = llm.chat(HELLO, params, chat_template=ends_with_tag)[0].outputs
+        assert (sample.token_ids, sample.finish_reason) == (tokens, "stop")
 
 
 def test_batch_rows_take_tools_and_formats(tmp_path):

@@ -74,11 +74,12 @@ def test_calls_are_valid_and_streamed_alike(serve, tool_model, name):
 
 def test_a_cut_call_is_not_whole(server):
     fields = {"tools": TOOLS[:2], "tool_choice": WEATHER, "logit_bias": {str(ord('"')): -20, "32": -20}}
-    for cut, reason in (({"max_tokens": 46}, "length"), ({"stop": "city"}, "stop")):
-        (choice,) = server.chat(HELLO, **fields, **cut).choices
-        assert choice.finish_reason == reason
-        with pytest.raises(json.JSONDecodeError):
-            json.loads(choice.message.tool_calls[0].function.arguments)
+    (choice,) = server.chat(HELLO, **fields, max_tokens=46).choices
+    assert choice.finish_reason == "length"
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(choice.message.tool_calls[0].function.arguments)
+    (choice,) = server.chat(HELLO, **fields, stop="city").choices
+    assert choice.finish_reason == "tool_calls" and "city" in json.loads(calls_of(choice.message)[0][2])
     body = {"input": "Hi", "tools": FLAT, "tool_choice": {"type": "function", "name": "weather"}, "stream": True}
     events = stream_events(server.post(RESPONSES, body | {"max_output_tokens": 46, "temperature": 0}).data)
     response = events[-1]["response"]

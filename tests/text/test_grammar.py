@@ -12,6 +12,7 @@ from loopserve.sampling_params import GuidedDecodingParams, StructuredOutputsPar
 from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
 from loopserve.text import Tokenizer, grammar_trial
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
+from tests.text import samples
 
 END, VOCAB = 0, 400
 TAGS = ["<think>", "</think>", "<tool_call>"]
@@ -48,6 +49,16 @@ def accepts(tokenizer, constraint, text, thinking=Thinking.NO):
         matcher.advance(token)
         assert matcher.error is None
     return matcher.allows(END)
+
+
+def walk(grammar, random):
+    """The tokens of a random answer."""
+    matcher, tokens = Matcher(grammar), []
+    while (token := random.choice([token for token in range(VOCAB) if matcher.allows(token)])) != END:
+        matcher.advance(token)
+        assert matcher.error is None
+        tokens.append(token)
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -146,7 +157,7 @@ def test_a_bad_constraint_is_refused_with_its_cause(tokenizer, constraint, cause
         start(tokenizer, constraint)
 
 
-SLOW_SCHEMA = {"patternProperties": {f"^{index}x": {} for index in range(1000)}}
+SLOW_SCHEMA = {"patternProperties": {f"^{index}x": {"type": "null"} for index in range(1000)}}
 SLOW_GBNF = "root ::= r0\n" + "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(9000)) + 'r9000 ::= "b"'
 
 
@@ -180,11 +191,47 @@ def test_vllms_forms_give_the_same_settings():
 def test_random_walks_through_a_pydantic_models_masks_parse(tokenizer):
     pydantic, random = pytest.importorskip("pydantic"), Random(0)
     point = pydantic.create_model("Point", __config__={"extra": "forbid"}, x=(int, pydantic.Field(ge=-5, le=99)))
-    texts = set()
-    for _ in range(10):
-        matcher, tokens = start(tokenizer, {"json": point}), []
-        while (token := random.choice([token for token in range(VOCAB) if matcher.allows(token)])) != END:
+    grammar = start(tokenizer, {"json": point}).grammar
+    assert len({point.model_validate_json(tokenizer.decode(walk(grammar, random))).x for _ in range(10)}) > 5
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "byte_fallback", "normalising"])
+def test_fixed_text_is_written_as_it_is_whatever_it_spells(tmp_path, kind):
+    backend = samples.KINDS.get(kind, samples.byte_level)()
+    if kind == "normalising":
+        backend.normalizer = tokenizers.normalizers.NFKC()
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.add_tokens(["<b>", tokenizers.AddedToken("[x]", lstrip=True, rstrip=True)])
+    tokenizer, random = samples.load(tmp_path, backend), Random(0)
+    compiler = GrammarCompiler(tokenizer, VOCAB, frozenset([END]))
+    parts = [*samples.SPECIALS, "<b>", " [x] ", "e\u0301", "ﬁ", "▁", " ab", "abc", "😀", "\n"]
+    for text in ["".join(random.choices(parts, k=4)) for _ in range(25)]:
+        grammar = compiler.compile({"choice": [text]})
+        stream = tokenizer.answer_stream(Matcher(grammar), (), True, False)
+        assert "".join(map(stream.push, walk(grammar, random))) == text
+    assert len(walk(compiler.compile({"choice": ["abc ab" * 200]}), random)) <= 600  # and not letter by letter
+
+
+@pytest.mark.parametrize("includes_stop", [False, True])
+def test_a_stop_string_ends_the_text_at_the_first_place_that_leaves_a_complete_answer(tmp_path, includes_stop):
+    tokenizer, random, regex, stopped = samples.load(tmp_path), Random(0), "([abé ]{2}[cé]){1,6}", set()
+    grammar = GrammarCompiler(tokenizer, VOCAB, frozenset([END])).compile({"regex": regex})
+    for _ in range(200):
+        stops = ["".join(random.choices("abcé ", k=random.randint(1, 2))) for _ in range(2)]
+        tokens, matcher = walk(grammar, random), Matcher(grammar)
+        whole, stream, text = tokenizer.decode(tokens), tokenizer.answer_stream(matcher, stops, True, includes_stop), ""
+        for token in tokens:
+            text += stream.push(token)
+            if stream.stop_reason is not None:
+                break
             matcher.advance(token)
-            tokens.append(token)
-        texts.add(json.dumps(point.model_validate_json(tokenizer.decode(tokens)).x))
-    assert len(texts) > 5
+        text += stream.finish() + (stream.stop_reason or "") * includes_stop
+        cuts = (
+            whole[: end - len(stop) * (not includes_stop)]
+            for end in range(len(whole) + 1)
+            for stop in sorted(stops, key=len, reverse=True)
+            if whole[:end].endswith(stop)
+        )
+        assert text == next((cut for cut in cuts if re.fullmatch(regex, cut)), whole), (whole, stops)
+        stopped.add(stream.stop_reason is not None)
+    assert stopped == {False, True}

@@ -173,3 +173,10 @@ def test_a_prompts_tokens_start_where_their_text_does(pair):
     for token, start in zip(ids, starts, strict=True):
         if (spelt := tokenizer.token_text(token).strip()) and spelt in text:
             assert text[start:].lstrip().startswith(spelt)
+
+
+def test_a_prompt_that_ends_inside_a_character_leaves_it_to_the_text(byte_level):
+    ids = byte_level.encode("b語c")
+    for cut, wanted in zip(range(1, 5), ("語c", "語c", "語c", "c"), strict=True):
+        stream = byte_level.stream(ids[:cut], (), True)
+        assert "".join(map(stream.push, ids[cut:])) + stream.finish() == wanted

@@ -37,11 +37,11 @@ def tokenizer(request, with_tags, tmp_path_factory):
 
 class Replies:
     def __init__(self, tokenizer, name, tools=TOOLS, choice="auto", parallel=True, answer=None):
-        self.tokenizer, use = tokenizer, tokenizer.tool_use(tools, choice, parallel, TEMPLATES[name])
+        self.tokenizer, use = tokenizer, tokenizer.tool_use(tools, choice, parallel, TEMPLATES.get(name, name))
         self.ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
         compiler = GrammarCompiler(tokenizer, 264, frozenset([END]))
         self.grammar = compiler.compile({"grammar": tool_grammar(use, self.ids, answer)})
-        self.form = ReplyForm(use, "", b"key", answer is not None)
+        self.form = ReplyForm(use, False, b"key", answer)
 
     def allows(self, text):
         """A tag outside a string is its token, and one that is marked with ^ is spelt."""
@@ -143,7 +143,7 @@ def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
     properties = {key: {"type": "string", "minLength": low, "maxLength": high} for key, (low, high) in limits.items()}
     replies, write = Replies(with_tags, "qwen3_xml", [tool("f", properties=properties)]), FORMATS["qwen3_xml"].write
     assert [replies.allows(write("f", {"short": "é" * size})) for size in range(2, 6)] == [False, True, True, False]
-    assert replies.allows(write("f", {"long": "a\nb" * 30, "longer": json.dumps("a" * 65)}))
+    assert replies.allows(write("f", {"long": "a\nb" * 30, "longer": "a" * 70}))
     assert not replies.allows(write("f", {"long": "a\n</parameter>" + "a" * 70}))
 
 
@@ -202,6 +202,8 @@ def test_the_format_comes_from_the_template_or_the_option(with_tags, tmp_path):
     use = with_tags.tool_use(TOOLS, "auto", True, only_described)
     text, _ = with_tags.encode_chat([{"role": "user", "content": "Hi"}], chat_template=only_described, tools=use)
     assert use.format is FORMATS["hermes"] and use.allows_many and text.count("plan.trip") == 1
+    with pytest.raises(InvalidRequestError, match="leaves them out"):
+        with_tags.encode_chat([{"role": "user", "content": "Hi"}], chat_template="{{ tools | length }}", tools=use)
     one = "{% for m in messages if (m.tool_calls or []) | length > 1 %}{{ raise_exception('One') }}{% endfor %}"
     assert not with_tags.tool_use(TOOLS, "auto", True, one + TEMPLATES["llama3_json"]).allows_many
     overridden = Tokenizer.load(write_tool_model(tmp_path), "assistant", TEMPLATES["hermes"], "qwen3_coder")

@@ -1,0 +1,82 @@
+"""The tokenizer as llguidance sees it: the bytes that a stream gives for each token, and how fixed text is encoded."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from types import SimpleNamespace
+
+import tokenizers
+
+from loopserve.errors import InvalidRequestError
+from loopserve.text.pieces import Pieces, has_byte_tokens
+
+_SPECIAL_MARK = b"\xff"  # llguidance's, which no UTF-8 text has
+_ENCODED_AHEAD = 256  # characters of fixed text. llguidance takes one token of it at a time, and asks again
+_CACHED_TEXTS = 4096
+
+
+class Vocabulary:
+    """A special token never stands for text. Added tokens in angle brackets count as special, and so do `ends`.
+
+    Tokens without bytes, such as those that only pad the model's head, are special too.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, size: int, ends: Collection[int]) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not has_byte_tokens(backend):
+            raise InvalidRequestError("structured_outputs needs a byte-level or byte-fallback tokenizer")
+        pieces, added = Pieces(backend), backend.get_added_tokens_decoder()
+        self.end = min(ends)
+        self.pieces = [pieces[token] for token in range(size)]
+        self.specials = {token for token, piece in enumerate(self.pieces) if not piece or token in ends} | {
+            id_ for id_, token in added.items() if token.special or (token.content[0], token.content[-1]) == ("<", ">")
+        }
+        encoder = _TextEncoder(backend, self.pieces, self.specials)
+        self.spelt = encoder.spelt
+        names = list(self.pieces)
+        for token in self.specials:
+            names[token] = _SPECIAL_MARK + (added[token].content if token in added else f"<[{token}]>").encode()
+        described = _Described(tokens=names, eos_token_id=self.end, bos_token_id=None, encode=encoder.encode)
+        self.for_llguidance = LLTokenizer(TokenizerWrapper(described), eos_token=sorted(ends))
+
+
+class _Described(SimpleNamespace):
+    """What `TokenizerWrapper` takes."""
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens: list[int] = self.encode(text)
+        return tokens
+
+
+class _TextEncoder:
+    """Encodes the text that a grammar fixes as the model would, but always into tokens that spell exactly that text.
+
+    The tokenizer itself would turn some of it into special tokens, normalise it, or put a space before it.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, pieces: list[bytes], specials: Collection[int]) -> None:
+        self._backend = tokenizers.Tokenizer(backend.model)  # without the added tokens
+        self._backend.normalizer, self._backend.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._pieces, self._specials = pieces, specials
+        self._of_byte = {piece[0]: id_ for id_, piece in enumerate(pieces) if len(piece) == 1 and id_ not in specials}
+        self._cached = lru_cache(_CACHED_TEXTS)(self._encode)
+
+    def encode(self, text: bytes) -> list[int]:
+        return self._cached(text[: 4 * _ENCODED_AHEAD].decode(errors="ignore")[:_ENCODED_AHEAD])
+
+    def spelt(self, text: bytes) -> list[int]:
+        """A token for each byte, as far as the vocabulary has one."""
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+    def _encode(self, text: str) -> list[int]:
+        for lead in ("", "\n"):  # a line break takes the space that some tokenizers start with
+            tokens, rest = self._backend.encode(lead + text, add_special_tokens=False).ids, text.encode()
+            start = len(tokens)
+            while start and tokens[start - 1] not in self._specials and rest.endswith(self._pieces[tokens[start - 1]]):
+                start -= 1
+                rest = rest.removesuffix(self._pieces[tokens[start]])
+            if not rest:
+                return list(tokens[start:])
+        if len(text) == 1:
+            return self.spelt(text.encode())
+        return self._encode(text[: len(text) // 2]) + self._encode(text[len(text) // 2 :])
