@@ -131,6 +131,7 @@ def load_model(llm: LLM, args: argparse.Namespace) -> Any:
 def describe_inputs(model: Any, llm: LLM, args: argparse.Namespace) -> dict[str, Any]:
     """What --model held, since its name can come to mean other contents."""
     folder = llm.engine.info.tokenizer_folder
+    assert folder is not None
     return {
         "the model's config": model.checkpoint_config,
         "the adapter's base": model.weights_digest() if args.lora_rank else None,

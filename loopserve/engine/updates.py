@@ -77,7 +77,7 @@ class WeightUpdater:
     def checked(self, source: NamedTensors) -> Update:
         """A folder, a module or a collection is checked whole, now. Of a stream, only the first tensor is."""
         worker = self._executor.worker
-        entries = open_weights(source, worker.config, Loaded(worker.folder, worker.hf_config))
+        entries = open_weights(source, worker.config, Loaded(worker.folder, worker.hf_config, worker.tokenizer_folder))
         if isinstance(entries, TensorFiles):
             self._loader.check_files(OwnNames(entries, self._names, keeps_others=True), whole=False)
             if sum(1 for _ in self._each_checked(entries.read())):

@@ -1,5 +1,6 @@
 """Opens what `update_weights` is given, and refuses weights that belong to another model or another base."""
 
+import filecmp
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint import TensorFiles, base_folder, eos_token_ids, locate, read_config
+from loopserve.checkpoint import TensorFiles, base_folder, eos_token_ids, locate, read_config, tokenizer_folder
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.checkpoint.config import stated_eos_ids
 from loopserve.checkpoint.fp8 import WidenedFiles
@@ -25,6 +26,9 @@ from loopserve.models.comparison import config_difference
 from loopserve.models.loading import OwnNames, open_checkpoint, same_weights, tensor_names
 from loopserve.models.names import without_wrappers
 from loopserve.text.tokenizer import Tokenizer
+from loopserve.text.tokenizer_files import read_tokenizer
+
+_ONLY_WEIGHTS = "An update changes only weights, so start a new engine for this model."
 
 
 class Loaded(NamedTuple):
@@ -32,6 +36,8 @@ class Loaded(NamedTuple):
 
     folder: Path
     config: Mapping[str, Any]
+    tokenizer_folder: Path | None = None
+    """If it is not `folder`, since an adapter may bring its own tokenizer."""
 
 
 class ModuleWeights:
@@ -100,6 +106,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> 
         return WidenedFiles(TensorFiles(folder), stated)
     config = _checked(stated, f"config.json in {base}", options, loaded := loaded or _find(options))
     _check_eos(base, config, loaded)
+    _check_vocabulary(folder, loaded)
     model = model_from_config(config)
     if adapted:
         return _BothOfAPair(open_checkpoint(folder, config, base)[1], model.aliases)
@@ -109,9 +116,8 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> 
 
 def _find(options: EngineConfig) -> Loaded:
     folder = locate(options.model, revision=options.revision, weights=False, download_dir=options.download_dir)
-    return Loaded(
-        base := base_folder(folder, download_dir=options.download_dir), dict(read_config(base, options.hf_overrides))
-    )
+    base = base_folder(folder, download_dir=options.download_dir)
+    return Loaded(base, dict(read_config(base, options.hf_overrides)), tokenizer_folder(folder, base))
 
 
 def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
@@ -119,8 +125,9 @@ def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
     for each in module.modules():
         if isinstance(config := vars(each).get("checkpoint_config"), Mapping):
             return config
-        if getattr(config := vars(each).get("config"), "model_type", None) and hasattr(config, "to_dict"):
-            return dict(config.to_dict())
+        config = vars(each).get("config")
+        if getattr(config, "model_type", None) and (to_dict := getattr(config, "to_dict", None)):
+            return dict(to_dict())
     return None
 
 
@@ -129,22 +136,38 @@ def _checked(stated: Mapping[str, Any], label: str, options: EngineConfig, loade
     config = dict(with_overrides(stated, options.hf_overrides))
     if loaded.config["model_type"].startswith(f"{config['model_type']}."):  # a plug-in's variant of that family
         config["model_type"] = loaded.config["model_type"]
-    if difference := config_difference(config, loaded.config):
+    running = model_from_config(loaded.config)
+    vocabulary = {running.vocab_option: running.shape.vocab_size}  # an adapter may grow it, so the tensors decide
+    if difference := config_difference(config | vocabulary, {**loaded.config, **vocabulary}):
         raise CheckpointError(
-            f"{label} describes another model than the engine's: it has {difference}. "
-            "An update changes only weights, so start a new engine for this model."
+            f"{label} describes another model than the engine's: it has {difference}. " + _ONLY_WEIGHTS
         )
     return config
 
 
 def _check_eos(folder: Path, config: Mapping[str, Any], loaded: Loaded) -> None:
-    unknown = stated_eos_ids(folder / "config.json", config) - eos_token_ids(*loaded)
-    if unknown and (tokenizer := Tokenizer.load(loaded.folder)):  # trainers copy the tokenizer's into the config
+    """The tokenizer's EOS counts too, since trainers copy it into the config."""
+    unknown = stated_eos_ids(folder / "config.json", config) - eos_token_ids(loaded.folder, loaded.config)
+    if unknown and (tokenizer := Tokenizer.load(loaded.tokenizer_folder or loaded.folder)):
         unknown -= tokenizer.eos_token_ids
     if unknown := unknown - model_from_config(loaded.config).stop_tokens:
         raise CheckpointError(
             f"config.json in {folder} has the eos_token_id {min(unknown)}, at which the engine does not stop. "
-            "An update changes only weights, so start a new engine for this model."
+            + _ONLY_WEIGHTS
+        )
+
+
+def _check_vocabulary(folder: Path, loaded: Loaded) -> None:
+    """The engine keeps its tokenizer, so the ids must mean the same. A trainer may have added a token to pad with."""
+    paths = folder / "tokenizer.json", (loaded.tokenizer_folder or loaded.folder) / "tokenizer.json"
+    if not all(path.is_file() for path in paths) or filecmp.cmp(*paths, shallow=False):
+        return
+    new, old = (read_tokenizer(path.parent) for path in paths)
+    assert new is not None and old is not None
+    differing = {text for text, _ in new[0].get_vocab().items() ^ old[0].get_vocab().items()}
+    if differing := differing - {new[2].get("pad_token"), old[2].get("pad_token")}:
+        raise CheckpointError(
+            f"the tokenizer in {folder} differs from the engine's in the token {min(differing)!r}. {_ONLY_WEIGHTS}"
         )
 
 

@@ -73,15 +73,16 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
 def weights_digest(module: nn.Module, names: Container[str]) -> str:
     """Tells whether the named weights have changed, apart from any adapter.
 
-    It sums the bits of each row and column in bfloat16, on the weights' device. So it is quick, and the same for a float32 model
-    and its bfloat16 copy.
+    It sums the bits of each row and column in bfloat16, on the weights' device. So it is quick, and the same for
+    a float32 model and its bfloat16 copy.
     """
     digest = hashlib.sha256()
     weights = {_PEFT_PART.sub("", name): weight for name, weight in module.named_parameters()}
     for name in sorted(name for name in weights if name in names):
         for block in torch.atleast_2d(weights[name]).split(_ROWS_AT_ONCE):
             bits = block.bfloat16().view(torch.int16).int()
-            digest.update(torch.cat([bits.sum(axis, dtype=torch.int32).flatten() for axis in (0, -1)]).cpu().numpy())
+            sums = torch.cat([bits.sum(axis, dtype=torch.int32).flatten() for axis in (0, -1)])
+            digest.update(sums.cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -11,7 +11,7 @@ from loopserve import CheckpointError, EngineStateError, SamplingParams
 from loopserve.engine import updates
 from loopserve.layers.weights import Target
 from loopserve.training import TrainableModel
-from tests.checkpoints import DEMO, edit_config, write_tiny_llama
+from tests.checkpoints import DEMO, edit_config, write_numbering_tokenizer, write_tiny_llama
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
 WEIGHTS = load_file(DEMO / "model.safetensors")
@@ -154,6 +154,9 @@ def test_a_config_counts_by_its_meaning_and_not_its_spelling(make_llm, tmp_path)
     rope = {"rope_type": "default", "rope_theta": 1000}
     edit_config(folder, rope_theta=None, rope_parameters=rope, head_dim=None, max_position_embeddings=9, use_cache=0)
     llm.engine.update_weights(folder)
+    write_numbering_tokenizer(folder, 264)
+    with pytest.raises(CheckpointError, match=r"tokenizer in .* differs from the engine's"):
+        llm.engine.update_weights(folder)
     edit_config(folder, eos_token_id=[256, 7])
     with pytest.raises(CheckpointError, match="eos_token_id 7"):
         llm.engine.update_weights(folder)

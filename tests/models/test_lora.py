@@ -112,6 +112,7 @@ def test_an_adapter_may_bring_more_tokens_and_its_own_tokenizer(make_llm, tmp_pa
     adapter.tensors |= {"lm_head.modules_to_save.weight": head.clone(), "lm_head.original_module.weight": head * 0}
     tokenizer = samples.load(adapter.save())
     llm = make_llm(adapter.folder)
+    llm.engine.update_weights(adapter.folder)
     adapter.assert_matches(llm, [279, 3])
     assert llm.generate("abc ab", GREEDY)[0].prompt_token_ids == tokenizer.encode("abc ab")
     adapter.tensors = {"lm_head.weight": head}

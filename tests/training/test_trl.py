@@ -272,7 +272,7 @@ def test_each_process_step_and_call_has_its_own_seeds(make_llm, tmp_path):
     assert seeds(Seeds(llm), step=1) == drawn[-1]  # as after a resume
 
 
-def test_what_cannot_work_is_refused(make_llm, tmp_path):
+def test_what_cannot_work_is_refused(make_llm, checkpoints, tmp_path):
     with pytest.raises(ValueError, match='logprobs_mode="processed"'):
         LoopserveRollout(make_llm())
     llm = make_llm(logprobs_mode="processed")
@@ -280,6 +280,7 @@ def test_what_cannot_work_is_refused(make_llm, tmp_path):
         LoopserveRollout(llm, max_tokens=4)
     model, templated = TrainableModel.from_pretrained(), make_llm(logprobs_mode="processed", chat_template="{{ 1 }}")
     (larger := AutoTokenizer.from_pretrained(DEMO)).add_tokens(["<new>"])
+    seeded = make_llm(huginn := checkpoints("huginn"), logprobs_mode="processed", seed=3)
     usual = {"model": "demo", "args": config(tmp_path), "reward_funcs": odd_share, "train_dataset": SUMS}
     for changes, cause in (
         ({"args": config(tmp_path, entropy_coef=0.1)}, "entropy_coef.*no gradient"),
@@ -290,6 +291,7 @@ def test_what_cannot_work_is_refused(make_llm, tmp_path):
         ({"args": config(tmp_path, model_init_kwargs={"dtype": "float16"}), "model": model}, "loaded already"),
         ({"processing_class": larger}, "differ in the token '<new>'"),
         ({"rollout_func": LoopserveRollout(templated), "processing_class": llm.get_tokenizer()}, "chat_template"),
+        ({"model": TrainableModel.from_pretrained(huginn), "rollout_func": LoopserveRollout(seeded)}, "from seed=3"),
         ({"rollout_func": print}, "a LoopserveRollout"),
         ({"model": torch.nn.Linear(1, 1)}, "TRL's own GRPOTrainer"),
     ):

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import reprlib
-from collections.abc import Mapping
-from typing import Any
-
-from datasets import Dataset
+from collections.abc import Mapping, Sized
+from typing import Any, cast
 
 from loopserve.errors import ConfigError
 
@@ -40,8 +38,8 @@ def describe_run(trainer: Any, base: str) -> dict[str, Any]:
         "the vocabulary": _digest(sorted(trainer.processing_class.get_vocab().items())),
         "reward_funcs": trainer.reward_func_names,
     }
-    if isinstance(data := trainer.train_dataset, Dataset):  # a stream cannot be read twice
-        run["train_dataset"] = _digest([_digest(rows) for rows in data.with_format(None).iter(1000)])
+    if isinstance(data := trainer.train_dataset, Sized):  # a stream may never end
+        run["train_dataset"] = _digest([_digest(rows) for rows in cast(Any, data).with_format(None).iter(1000)])
     return dict(json.loads(json.dumps(run, default=repr)))
 
 
