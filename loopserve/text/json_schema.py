@@ -197,6 +197,8 @@ def _also(schema: Schema, condition: Schema) -> None:
 
 def enforceable(schema: Any) -> Any:
     """A simplified schema as llguidance is to get it. Raises `ValueError` if it would allow other values then."""
+    if schema.get("enum") == []:
+        raise ValueError('it allows no value, because its "not" covers all or its "enum" is empty')
     keywords: set[str] = set()
 
     def fit(part: Schema) -> Schema:
