@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.executor import launch, rendezvous
@@ -178,7 +178,8 @@ def _shardable_folder(config: EngineConfig) -> Path:
     """Downloads the model, if need be, before the ranks would all do so."""
 
     def accept(folder: Path) -> None:
-        model_from_config(read_config(folder, config.hf_overrides)).narrow(config.shard(0))
+        base = base_folder(folder, download_dir=config.download_dir)
+        model_from_config(read_config(base, config.hf_overrides)).narrow(config.shard(0))
 
     return locate(config.model, revision=config.revision, weights=config.load_format != "dummy", accept=accept)
 

@@ -51,11 +51,12 @@ class Worker:
             accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
             download_dir=config.download_dir,
         )
-        self.folder, self.tokenizer_folder = base_folder(folder), tokenizer_folder(folder)
+        self.folder = base_folder(folder, download_dir=config.download_dir)
+        self.tokenizer_folder = tokenizer_folder(folder, self.folder)
         self.hf_config = read_config(self.folder, config.hf_overrides)
         self._files: TensorFiles | None = None
         if not dummy:
-            self.hf_config, self._files = open_checkpoint(folder, self.hf_config)
+            self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
         self.model = model = model_from_config(self.hf_config)
         model.shape = _with_loop_limit(model.shape, config.loop_limit)
         name = config.dtype_name

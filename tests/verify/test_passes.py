@@ -87,7 +87,7 @@ SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY}
 def test_every_family_passes(check, family, model):
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
     arms |= {"copy-states", "preemption", "copy-preemption", "speculation", "constraints"}
-    short = {"hf_overrides": {"max_position_embeddings": 40, "block_size": 40}}
+    short = {"hf_overrides": {"block_size" if family == "huginn" else "max_position_embeddings": 40}}
     report = check("simulated", *arms, model=model, options=short, exit_threshold=MIXED_EXITS.get(family))
     assert_passed(report)
     assert report.skipped.keys() == arms & SKIPPED.get(family, ONE_LOOP)
