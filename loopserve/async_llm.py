@@ -4,7 +4,7 @@ import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from loopserve.engine.thread import EngineThread
 from loopserve.errors import ConfigError, EngineDeadError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import NO_LORA
+from loopserve.vllm_arguments import GENERATE, NO_LORA, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 """What becomes of the requests that the engine has: they end now, finish first, or go on afterwards."""
@@ -70,8 +70,10 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         lora_request: None = None,
+        **vllm_keywords: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the request's output as it grows. Cancelling the task or closing the generator aborts the request."""
+        check_keywords(GENERATE, vllm_keywords)
         if lora_request is not None:
             raise InvalidRequestError(f"lora_request is not supported: {NO_LORA}")
         request_id = uuid.uuid4().hex if request_id is None else request_id
@@ -79,29 +81,30 @@ class AsyncLLM:
             raise Checker(InvalidRequestError).refuse("request_id", "a string", request_id)
         if request_id in self._open:
             raise InvalidRequestError(f"the request id {request_id!r} is already in use")
-        self._open[request_id] = own = _Open(uuid.uuid4().hex, asyncio.Event())
+        self._open[request_id] = entry = _Open(uuid.uuid4().hex, asyncio.Event())
         try:
             params = self.engine.settings_for(prompt, sampling_params)  # here, so seeds follow the order of the calls
-            request = await asyncio.to_thread(self.engine.prepare_request, own.engine_id, prompt, params)
+            request = await asyncio.to_thread(self.engine.prepare_request, entry.engine_id, prompt, params)
             with self.open_stream([request]) as stream:
-                own.submitted.set()
+                entry.submitted.set()
                 is_last = False
                 while not is_last:
                     outputs, is_last = await stream.read()
                     if is_last:
-                        self._forget(request_id, own)
+                        self._forget(request_id, entry)
                     for output in outputs.values():
                         yield replace(output, request_id=request_id)
         finally:
-            own.submitted.set()
-            self._forget(request_id, own)
+            entry.submitted.set()
+            self._forget(request_id, entry)
 
-    async def abort(self, request_id: str) -> None:
-        """End a request, if there is one. Its generator yields a last output, with the finish reason "abort"."""
-        if (own := self._open.get(request_id)) is not None:
-            await own.submitted.wait()
-            self._thread.abort([own.engine_id])
-            self._forget(request_id, own)
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End one request or many, if open. Each generator yields a last output, with the finish reason "abort"."""
+        names = [request_id] if isinstance(request_id, str) or not isinstance(request_id, Iterable) else request_id
+        for name, entry in [(name, self._open[name]) for name in names if name in self._open]:
+            await entry.submitted.wait()
+            self._thread.abort([entry.engine_id])
+            self._forget(name, entry)
 
     @contextmanager
     def open_stream(
@@ -145,8 +148,9 @@ class AsyncLLM:
         """As `llm.engine.update_weights`. An iterator is read on the engine's thread."""
         await self._control(partial(self.engine.update_weights, named_tensors, keep_kv), mode)
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(self, **vllm_keywords: object) -> bool:
         """Returns True, which is how vLLM reports success."""
+        check_keywords(RESET_PREFIX_CACHE, vllm_keywords)
         await self._control(self.engine.reset_prefix_cache)
         return True
 
@@ -166,8 +170,9 @@ class AsyncLLM:
     async def is_paused(self) -> bool:
         return _PAUSE in self._thread.pauses
 
-    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort", **vllm_keywords: object) -> None:
         """As in vLLM: level 0 only stops stepping, 1 drops KV and offloads the weights, and 2 drops both."""
+        check_keywords(SLEEP, vllm_keywords)
         if _check.integer("level", level, 0, 2) == 0:
             await self._control(partial(self._thread.pauses.add, _SLEEP), mode)
         else:
@@ -227,8 +232,8 @@ class AsyncLLM:
         if (failure := self.failure) is not None:
             raise EngineDeadError(failure)
 
-    def _forget(self, request_id: str, own: _Open) -> None:
-        if self._open.get(request_id) is own:
+    def _forget(self, request_id: str, entry: _Open) -> None:
+        if self._open.get(request_id) is entry:
             del self._open[request_id]
 
     async def _call(self, function: Callable[[], T]) -> T:

@@ -19,7 +19,7 @@ from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import NO_LORA
+from loopserve.vllm_arguments import GENERATE, NO_LORA, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 Message = Mapping[str, Any]
 Completion = str | Sequence[int]
@@ -45,12 +45,14 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        **vllm_keywords: object,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of settings or one for each. `use_tqdm` shows a progress bar.
 
         All prompts are checked before any of them runs. The results are in the order of the prompts.
         `prompt_token_ids` is older vLLM's way to give ids, and `prompts` then only label them.
         """
+        check_keywords(GENERATE, vllm_keywords)
         if lora_request is not None:
             raise InvalidRequestError(f"lora_request is not supported: {NO_LORA}")
         batch = _as_batch(prompts) if prompt_token_ids is None else _token_prompts(prompt_token_ids, prompts)
@@ -94,12 +96,14 @@ class LLM:
         chat_template_content_format: str = "auto",
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        **vllm_keywords: object,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the checkpoint's chat template.
 
         Control tokens typed in a user's or a tool's message stay text, unless `allow_control_tokens` is set.
         The three arguments for tools are OpenAI's, and each sample has its `tool_calls`.
         """
+        check_keywords(GENERATE, vllm_keywords)
         check = Checker(InvalidRequestError)
         check.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -133,17 +137,25 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self.engine.info.sampling_defaults)
 
-    def sleep(self, level: int = 1) -> None:
-        """As in vLLM: level 1 drops KV and offloads the weights, and 2 drops both."""
-        self.engine.suspend("recompute", weights=SLEEP_LEVELS[Checker(ConfigError).integer("level", level, 1, 2)])
+    def sleep(self, level: int = 1, mode: str = "keep", **vllm_keywords: object) -> None:
+        """As in vLLM: level 1 drops KV and offloads the weights, and 2 drops both.
+
+        Open requests go on after `wake_up`, so vLLM's other modes are taken only while there are none.
+        """
+        check_keywords(SLEEP, vllm_keywords)
+        check = Checker(ConfigError)
+        if check.choice("mode", mode, ("abort", "wait", "keep")) != "keep" and self.engine.has_unfinished_requests():
+            raise check.refuse("mode", '"keep" while requests are open', mode)
+        self.engine.suspend("recompute", weights=SLEEP_LEVELS[check.integer("level", level, 1, 2)])
 
     def wake_up(self, tags: Collection[str] | None = None) -> bool:
         """Returns whether all of the engine is awake."""
         self.engine.resume(tags)
         return not self.engine.is_suspended
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, **vllm_keywords: object) -> bool:
         """Returns True, which is how vLLM reports success."""
+        check_keywords(RESET_PREFIX_CACHE, vllm_keywords)
         self.engine.reset_prefix_cache()
         return True
 

@@ -7,41 +7,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias, TypeVar
 
-from loopserve.errors import LoopserveError, UnavailableNameError
+from loopserve.errors import LoopserveError, UnavailableNameError, UnknownSettingError
 
 Table: TypeAlias = Mapping[str, tuple[object, ...] | None]
 """Each name, with the values at which it changes nothing. None stands for any value."""
 
 T = TypeVar("T")
 
-ENGINE_SWITCHES: Table = dict.fromkeys(
-    (
-        "trust_remote_code",  # a checkpoint's code is never run
-        "disable_cascade_attn",
-        "disable_custom_all_reduce",
-        "disable_fastapi_docs",
-        "disable_frontend_multiprocessing",
-        "disable_log_requests",
-        "disable_log_stats",
-        "disable_uvicorn_access_log",
-        "enable_auto_tool_choice",  # it is on wherever the format of a call is known
-        "enable_chunked_prefill",
-        "enable_log_requests",
-        "enable_prompt_tokens_details",
-        "enable_request_id_headers",
-        "enable_sleep_mode",
-        "use_tqdm_on_load",
-    )
-) | dict.fromkeys(
-    (
-        "enable_expert_parallel",
-        "enable_lora",
-        "enable_return_routed_experts",
-        "return_sampling_mask",
-        "skip_tokenizer_init",
-    ),
-    (False,),
-)
+ENGINE_SWITCHES: Table = {
+    "trust_remote_code": None,  # a checkpoint's code is never run
+    **dict.fromkeys(("disable_cascade_attn", "disable_custom_all_reduce", "disable_frontend_multiprocessing")),
+    **dict.fromkeys(("enable_chunked_prefill", "enable_extensible_kv_cache", "enable_sleep_mode", "use_tqdm_on_load")),
+    **dict.fromkeys(("disable_log_requests", "enable_log_requests")),  # the server's access log has each call
+    **dict.fromkeys(("disable_fastapi_docs", "disable_log_stats", "disable_uvicorn_access_log")),  # read by `serve`
+    **dict.fromkeys(("enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_request_id_headers"), (True,)),
+    **dict.fromkeys(("enable_expert_parallel", "enable_lora", "enable_return_routed_experts"), (False,)),
+    **dict.fromkeys(("return_sampling_mask", "skip_tokenizer_init"), (False,)),
+}
 
 ENGINE: Table = {
     **ENGINE_SWITCHES,
@@ -52,14 +34,16 @@ ENGINE: Table = {
     **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
     **dict.fromkeys(("attention_config", "chat_template_config", "hf_token", "pooler_config", "profiler_config"), ()),
     **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "quantization_config", "spec_method"), ()),
-    **dict.fromkeys(("logits_processors", "structured_outputs_config"), ()),
+    **dict.fromkeys(("spec_model", "spec_tokens", "structured_outputs_config"), ()),
+    **dict.fromkeys(("offload_num_in_group", "offload_params", "offload_prefetch_step")),  # for offload_group_size
+    **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), (0,)),
     "allowed_local_media_path": ("",),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
-    "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
+    "logits_processors": ([],),
     "model_impl": ("auto", "vllm", "transformers"),
     "override_generation_config": ({},),
     "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
@@ -71,19 +55,29 @@ ENGINE: Table = {
 
 SAMPLING: Table = {
     **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
-    **dict.fromkeys(("logprob_token_ids", "prompt_logprob_start", "prompt_logprob_token_ids", "stream_interval"), ()),
-    **dict.fromkeys(("repetition_detection", "thinking_token_budget", "trace_decode_token_ids", "watermarking"), ()),
-    "bad_words": ([],),
-    "best_of": (),
+    **dict.fromkeys(("best_of", "output_kind", "prompt_logprob_token_ids"), ()),
+    **dict.fromkeys(("trace_decode_token_ids", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("early_stopping", "flat_logprobs", "skip_reading_prefix_cache", "use_beam_search"), (False,)),
+    **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
+    **dict.fromkeys(("length_penalty", "stream_interval"), (1,)),
+    **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
     "extra_args": ({},),
-    "flat_logprobs": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "routed_experts_prompt_start": (0,),
-    "skip_reading_prefix_cache": (False,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
+    "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
+    "thinking_token_budget": (-1,),
+    "watermarking": (False, True),  # in vLLM, true applies the engine's watermark if it has one
 }
+"""The server takes the same values."""
+
+GENERATE: Table = {
+    **dict.fromkeys(("mm_processor_kwargs", "session_id", "trace_headers")),
+    **dict.fromkeys(("data_parallel_rank", "priority"), (0,)),
+    **dict.fromkeys(("reasoning_parser_kwargs", "tokenization_kwargs"), ({},)),
+    **dict.fromkeys(("kv_hints", "prompt_text", "reasoning_ended"), ()),
+}
+"""The keywords of `generate` and `chat`."""
+
+SLEEP: Table = {"reset_connector": None}  # there is no external cache to reset
+RESET_PREFIX_CACHE: Table = {**SLEEP, "reset_running_requests": (False,)}
 
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
 """Arguments that also change nothing when they equal another."""
@@ -93,7 +87,7 @@ RENAMED = {"guided_decoding": "structured_outputs"}
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager"), (None,)),
-    **dict.fromkeys(("generation_config", "kv_cache_dtype", "max_logprobs"), (None,)),
+    **dict.fromkeys(("generation_config", "gpu_memory_utilization", "kv_cache_dtype", "max_logprobs"), (None,)),
     "max_model_len": (-1, "auto"),
     "quantization": ("None",),
 }
@@ -118,8 +112,31 @@ def missing_name(module: str, name: str) -> Exception:
     return AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
+def check_keywords(
+    table: Table,
+    given: Mapping[str, Any],
+    error: type[LoopserveError] = UnknownSettingError,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Refuse a name that `table` lacks, or a value that would change something. None is accepted for each name.
+
+    `options` are the call's other arguments, with their values.
+    """
+    options = options or {}
+    for name, value in given.items():
+        if name not in table:
+            close = difflib.get_close_matches(name, [*options, *table], 1)
+            hint = f". Did you mean {close[0]!r}?" if close else ""
+            raise error(f"there is no option {reprlib.repr(name)}{hint}")
+        accepted, twin = table[name], _SAME_AS.get(name)
+        same = (options[twin],) if twin else ()
+        if accepted is not None and value is not None and value not in (*accepted, *same):
+            allowed = " or ".join([*map(repr, (None, *accepted)), *([f"the same as {twin}"] if twin else ())])
+            raise error(f"{name} is not supported, except as {allowed}; got {reprlib.repr(value)}")
+
+
 def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[[type[T]], type[T]]:
-    """For a dataclass with keyword fields. None is accepted for every argument in `table`."""
+    """For a dataclass with keyword fields."""
 
     def decorate(owner: Any) -> Any:
         build, defaults = owner.__init__, {item.name: item.default for item in fields(owner)}
@@ -131,18 +148,8 @@ def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[
                     if given.get(new) is not None:
                         raise error(f"{old} is the older name of {new}: give only one")
                     given[new] = value
-            for name in given.keys() - defaults.keys():
-                if name not in table:
-                    close = difflib.get_close_matches(name, [*defaults, *table], 1)
-                    raise error(
-                        f"there is no option {reprlib.repr(name)}"
-                        + "".join(f". Did you mean {own!r}?" for own in close)
-                    )
-                value, accepted, twin = given.pop(name), table[name], _SAME_AS.get(name)
-                same = (given.get(twin, defaults[twin]),) if twin else ()
-                if accepted is not None and value is not None and value not in (*accepted, *same):
-                    allowed = " or ".join([*map(repr, (None, *accepted)), *([f"the same as {twin}"] if twin else ())])
-                    raise error(f"{name} is not supported, except as {allowed}; got {reprlib.repr(value)}")
+            if others := {name: given.pop(name) for name in given.keys() - defaults.keys()}:
+                check_keywords(table, others, error, defaults | given)
             for name in given.keys() & _UNSET.keys():
                 if isinstance(given[name], int | str | None) and given[name] in _UNSET[name]:
                     del given[name]

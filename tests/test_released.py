@@ -23,7 +23,7 @@ def test_python_names_and_arguments():
     released, found = RELEASED["python"], python_surface()
     assert_still_offered(released, found)
     added = [entry for name in released if ":" in name for entry in found[name] if entry not in released[name]]
-    assert [entry for entry in added if " =" not in entry] == [], "a new argument needs a default"
+    assert [entry for entry in added if " =" not in entry and entry[0] != "*"] == [], "a new argument needs a default"
 
 
 def test_commands_and_flags():

@@ -1,7 +1,9 @@
 """What a script or a command that was written for vLLM brings along."""
 
 import asyncio
+import itertools
 import json
+import logging
 import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -84,7 +86,7 @@ def test_vllms_ways_to_ask_for_a_default():
         EngineConfig(max_model_len=-2)
 
 
-def test_counts_with_suffixes_and_vllms_key_variable(monkeypatch, capsys):
+def test_counts_with_suffixes_and_vllms_key_variable(monkeypatch, capsys, caplog):
     pytest.importorskip("fastapi")
     seen = []
 
@@ -99,10 +101,31 @@ def test_counts_with_suffixes_and_vllms_key_variable(monkeypatch, capsys):
     for length in ("32k", "32K", "25.6k", "1M", "auto", "-1", "many", "9 --api-key own"):
         with pytest.raises(SystemExit):
             main(f"{flags} {length}".split())
-        errors = capsys.readouterr().err
+        errors = capsys.readouterr().err + caplog.text
+        caplog.clear()
         assert ("the key in VLLM_API_KEY" in errors) == ("own" not in length) and "secret" not in errors
         assert ("max_model_len must be" in errors) == (length == "many")
     assert seen == [32000, 32768, 25600, 2**20, None, None, 9]
+
+
+def test_vllms_keywords_of_a_call_change_nothing_or_are_refused(make_llm):
+    llm, params = make_llm(offload_group_size=0, gpu_memory_utilization=None), SamplingParams(temperature=0)
+    neutral = {"priority": None, "tokenization_kwargs": {}, "mm_processor_kwargs": None}
+    for call, prompt in ((llm.generate, SUM), (llm.chat, CHAT[:1])):
+        assert call(prompt, params, **neutral)[0].outputs[0].text == call(prompt, params)[0].outputs[0].text
+        with pytest.raises(InvalidRequestError, match="tokenization_kwargs is not supported"):
+            call(prompt, tokenization_kwargs={"add_special_tokens": False})
+        with pytest.raises(TypeError, match="no option 'temperature'"):
+            call(prompt, temperature=0)
+    assert llm.reset_prefix_cache(reset_running_requests=False, reset_connector=True)
+    with pytest.raises(InvalidRequestError, match="reset_running_requests is not supported"):
+        llm.reset_prefix_cache(reset_running_requests=True)
+    llm.sleep(1, mode="abort", reset_connector=True)
+    assert llm.wake_up()
+    llm.engine.add_request("open", SUM)
+    with pytest.raises(ConfigError, match="while requests are open"):
+        llm.sleep(mode="abort")
+    llm.engine.abort_request("open")
 
 
 def test_vllms_forms_of_prompts_and_tools(make_llm):
@@ -135,6 +158,18 @@ def read_serve(monkeypatch):
         return seen.pop()
 
     return read
+
+
+def test_disable_log_stats_hides_only_the_line_on_throughput(read_serve, make_llm, monkeypatch, caplog):
+    engine_log = logging.getLogger("loopserve.engine")
+    monkeypatch.setattr(engine_log, "filters", [])
+    monkeypatch.setattr("loopserve.engine.log.time", SimpleNamespace(monotonic=itertools.count(0, 4).__next__))
+    for flags, has_line in (("", True), ("--disable-log-stats", False)):
+        read_serve(flags)
+        caplog.clear()
+        with caplog.at_level("INFO", "loopserve"):
+            greedy(make_llm())
+        assert "Loaded" in caplog.text and ("tokens/s" in caplog.text) == has_line
 
 
 def test_vllms_key_variable_closes_the_server(read_serve, monkeypatch):
@@ -223,7 +258,7 @@ def test_a_chat_template_of_ones_own_and_continuing_the_final_message(make_llm, 
     with pytest.raises(InvalidRequestError, match="add_generation_prompt"):
         llm.chat(CHAT, params, continue_final_message=True)
     with pytest.raises(InvalidRequestError, match="shows the last message"):
-        llm.chat(CHAT, params, chat_template="nothing", **options)
+        llm.chat(CHAT, params, chat_template="{{ 1 }}", **options)
     with pytest.raises(CheckpointError, match=r"absent\.jinja is missing"):
         make_llm(chat_template=str(tmp_path / "absent.jinja"))
 

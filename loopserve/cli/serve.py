@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar
@@ -54,12 +55,17 @@ class ServedEngineFlags(EngineFlags):
     without_flag = ()
 
 
-def _set_uvicorn_logging(level: str | None, hides_calls: bool) -> None:
-    """From vLLM's --uvicorn-log-level and --disable-uvicorn-access-log."""
-    if level is not None:
+def _is_not_throughput(record: logging.LogRecord) -> bool:
+    return record.funcName != "after_step"  # of `ThroughputLog`
+
+
+def _follow_vllm_log_flags(given: Mapping[str, Any]) -> None:
+    if (level := given.get("uvicorn_log_level")) is not None:
         name = Checker(InputError).choice("--uvicorn-log-level", level, _UVICORN_LEVELS)
         logging.getLogger("uvicorn").setLevel(_UVICORN_LEVELS[name])
-    logging.getLogger("uvicorn.access").disabled = hides_calls
+    logging.getLogger("uvicorn.access").disabled = given.get("disable_uvicorn_access_log", False)
+    if given.get("disable_log_stats"):
+        logging.getLogger("loopserve.engine").addFilter(_is_not_throughput)
 
 
 @with_flags(log_level="info")
@@ -79,7 +85,7 @@ def serve(
     if "api_key" not in arguments:
         arguments["api_key"] = key_from_environment()
     settings = ServerSettings(**arguments, has_openapi=not engine.given.get("disable_fastapi_docs"))
-    _set_uvicorn_logging(engine.given.get("uvicorn_log_level"), engine.given.get("disable_uvicorn_access_log", False))
+    _follow_vllm_log_flags(engine.given)
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
         raise InputError(f"the server needs {', '.join(missing)}: install loopserve with its extra, loopserve[server]")
     with bind(settings.host, settings.port) as listener, engine.load() as llm:

@@ -23,9 +23,10 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h")),
-    **dict.fromkeys(("dola_layers", "watermarking_config")),
+    **dict.fromkeys(("dola_layers", "watermarking_config", "max_time")),
+    "num_return_sequences": 1,
 }
-"""transformers' other settings that change which token is drawn, each with the value at which it does nothing."""
+"""transformers' other settings that change the answer, each with the value at which it does nothing."""
 
 _WAY_OUT = 'Pass generation_config="vllm" (--generation-config vllm) to run without the settings of that file'
 
@@ -36,7 +37,7 @@ def sampling_defaults(folder: Path, mode: str) -> dict[str, Any]:
         return {}
     stated = read_json(path := folder / "generation_config.json", optional=True)
     for name, neutral in _UNSUPPORTED.items():
-        if stated.get(name) not in (None, [], neutral):
+        if stated.get(name) not in (None, [], {}, neutral):
             raise CheckpointError(f"{path} sets {name}, which is not supported. {_WAY_OUT}")
     found = {ours: stated[theirs] for theirs, ours in _HONOURED.items() if stated.get(theirs) is not None}
     if (samples := stated.get("do_sample")) is not None:

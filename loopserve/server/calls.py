@@ -47,6 +47,8 @@ class Call(ABC):
     objects: ClassVar[tuple[str, str]]
     """The `object` of a whole answer and of a chunk."""
     streams_prompt_logprobs: ClassVar[bool] = False
+    nullable: ClassVar[tuple[str, ...]] = ()
+    """The fields that a whole answer's choice has as null unless the client has asked for them, as in vLLM."""
 
     prompts: list[Prompt]
     params: SamplingParams
@@ -128,7 +130,7 @@ class Call(ABC):
         """The parts of an answer that is not streamed."""
         yield encode(self.head)[:-1] + b',"choices":['
         for number, choice in enumerate(self.choices(dict(sorted(outputs.items())))):
-            yield (b"," if number else b"") + encode(choice)
+            yield (b"," if number else b"") + encode(choice | {name: choice.get(name) for name in self.nullable})
         yield b"]," + encode({"usage": self.usage(), **self.beside_choices})[1:]
 
     def events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:

@@ -67,6 +67,7 @@ class ChatCall(ConversationCall):
     prompt_field = "messages"
     objects = ("chat.completion", "chat.completion.chunk")
     streams_prompt_logprobs = True
+    nullable = ("token_ids",)
 
     def __init__(self, body: ChatBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)

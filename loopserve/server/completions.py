@@ -22,6 +22,7 @@ class CompletionCall(Call):
     id_prefix = "cmpl-"
     prompt_field = "prompt"
     objects = ("text_completion", "text_completion")
+    nullable = ("token_ids", "prompt_token_ids", "prompt_logprobs")
 
     def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)

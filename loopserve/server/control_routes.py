@@ -59,9 +59,11 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     router = APIRouter(dependencies=[Depends(check)])
 
     @router.post("/sleep")
-    async def sleep(level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort") -> Json:
-        await llm.sleep(level, mode)
-        return await is_sleeping()
+    async def sleep(
+        level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort", reset_connector: bool = True
+    ) -> Json:
+        await llm.sleep(level, mode, reset_connector=reset_connector)
+        return await is_sleeping() | {"status": "sleeping", "level": level}
 
     @router.post("/suspend")
     async def suspend(
@@ -76,8 +78,8 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     async def wake_up(
         tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
     ) -> Json:
-        await llm.wake_up(tags or None)
-        return await is_sleeping()
+        is_awake = await llm.wake_up(tags or None)
+        return {"is_sleeping": not is_awake, "status": "awake" if is_awake else "sleeping", "tags": tags or None}
 
     @router.get("/is_sleeping")
     async def is_sleeping() -> Json:

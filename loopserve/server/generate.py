@@ -16,12 +16,7 @@ from loopserve.text import Tokenizer
 
 class _Sampling(SamplingBody):
     ignored = frozenset({"detokenize", "flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"})
-    neutral: ClassVar = {
-        **GenerationBody.neutral,
-        **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start"), (0,)),
-        "extra_args": ({},),
-        "skip_reading_prefix_cache": (False,),
-    }
+    neutral: ClassVar = GenerationBody.neutral
     hints: ClassVar = GenerationBody.hints
 
     max_tokens: int | None = None

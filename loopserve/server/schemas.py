@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from loopserve import vllm_arguments
 from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
@@ -96,14 +97,11 @@ class GenerationBody(SamplingBody):
         | {"return_weight_versions"}  # a choice always has them
     )
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("use_beam_search", "early_stopping", "loop_hidden_states"), (False,)),
-        **dict.fromkeys(("best_of", "length_penalty", "stream_interval"), (1,)),
-        **dict.fromkeys(("priority", "routed_experts_prompt_start"), (0,)),
-        **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
+        **{name: values for name, values in vllm_arguments.SAMPLING.items() if values},
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
-        "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
-        "thinking_token_budget": (-1,),
-        "watermarking": (False, True),  # in vLLM, true applies the engine's watermark if it has one
+        "best_of": (1,),
+        "loop_hidden_states": (False,),
+        "priority": (0,),
     }
     hints: ClassVar = {"loop_hidden_states": ": hidden states are for Python only"}
     length_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)

@@ -335,3 +335,19 @@ asyncio.new_event_loop().run_until_complete(anext(outputs))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0 and "MainThread" in result.stdout and "loopserve" not in result.stdout, result
+
+
+def test_abort_takes_several_ids_and_calls_take_vllms_keywords(run):
+    async def scenario(llm):
+        streams = [llm.generate(SUM, ENDLESS, name, priority=0, trace_headers=None) for name in "abc"]
+        for stream in streams:
+            await anext(stream)
+        await llm.abort(["a", "unknown"])
+        await llm.abort(name for name in "bc")
+        assert [(await last(stream)).outputs[0].finish_reason for stream in streams] == ["abort"] * 3
+        assert await llm.reset_prefix_cache(reset_running_requests=False, reset_connector=False)
+        await llm.sleep(0, reset_connector=True)
+        with pytest.raises(InvalidRequestError, match="priority is not supported"):
+            await anext(llm.generate(SUM, priority=1))
+
+    run(scenario)

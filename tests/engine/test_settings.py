@@ -48,7 +48,9 @@ def test_the_checkpoints_settings_are_the_defaults(make_llm, folder, stated, def
     assert_same(llm.generate("96+149-30=")[0], plain.generate("96+149-30=", SamplingParams(**defaults))[0])
 
 
-@pytest.mark.parametrize("stated", [{"num_beams": 4}, {"no_repeat_ngram_size": 2}, {"forced_eos_token_id": 0}])
+@pytest.mark.parametrize(
+    "stated", [{"num_beams": 4}, {"no_repeat_ngram_size": 2}, {"forced_eos_token_id": 0}, {"num_return_sequences": 2}]
+)
 def test_a_checkpoints_setting_that_cannot_be_honoured_is_refused(make_llm, folder, stated):
     with pytest.raises(CheckpointError, match=f'{next(iter(stated))}.*generation_config="vllm"'):
         make_llm(stating(folder, **stated))

@@ -139,9 +139,9 @@ def test_a_trainer_sleeps_writes_weights_and_wakes(serve, make_llm, tiny_llama, 
     server = serve(tiny_llama, "simulated", enable_control=True, weights_root=tmp_path)
     before = server.control("/v1/completions", LONG)["choices"][0]
     server.control("/sleep?level=2")
-    assert server.control("/wake_up?tags=weights") == {"is_sleeping": True}
+    assert server.control("/wake_up?tags=weights") == {"is_sleeping": True, "status": "sleeping", "tags": ["weights"]}
     assert server.control("/update_weights_from_disk", {"model_path": str(trained)})["weight_version"] == 1
-    assert server.control("/wake_up?tags=kv_cache") == {"is_sleeping": False}
+    assert server.control("/wake_up?tags=kv_cache") == {"is_sleeping": False, "status": "awake", "tags": ["kv_cache"]}
     after = server.control("/v1/completions", LONG)["choices"][0]
     assert after["token_ids"] == expected[0].outputs[0].token_ids != before["token_ids"]
     assert after["weight_versions"] == [{"version": 1, "start": 0, "end": 40}]

@@ -158,3 +158,15 @@ def test_the_servers_seed_repeats_its_samples_and_minus_one_is_no_seed(serve):
     one, two = samples(first)
     assert one != two and samples(second, seed=-1) == [one, two]
     assert len({*samples(first, seed=3), *samples(second, seed=3)}) == 1
+
+
+def test_a_choice_has_null_for_the_ids_and_scores_that_were_not_asked_for(demo):
+    choice = demo.complete(SUM).choices[0]
+    assert (choice.token_ids, choice.prompt_token_ids, choice.prompt_logprobs) == (None, None, None)
+    assert demo.chat(SUM).choices[0].token_ids is None
+
+
+def test_sleep_takes_and_gives_vllms_fields(serve):
+    server = serve(enable_control=True)
+    assert server.control("/sleep?reset_connector=true") == {"is_sleeping": True, "status": "sleeping", "level": 1}
+    assert server.control("/wake_up") == {"is_sleeping": False, "status": "awake", "tags": None}
