@@ -175,6 +175,8 @@ def evaluate(
         note("These are the demo's sums. Give your own prompts with --input, or standard tasks with --tasks.")
     report = Report(output_file, samples_file, plot_file, title)
     report.check(input_file)
+    if isinstance(source, TaskSource):
+        source.load(plot_file)
 
     with ExitStack() as stack:
         journal = None
@@ -190,8 +192,6 @@ def evaluate(
             if journal is not None and journal.is_complete:
                 report.repeat(journal)
                 return
-        if isinstance(source, TaskSource):
-            source.load(plot_file)
         _check_greedy_settings(sampling, job, isinstance(source, TaskSource) and source.draws_at_random)
         llm = stack.enter_context(sweep.load(engine))
         settings = sweep.settings(llm.engine, job.params.min_loops)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopserve.cli.eval_rows import answers_digest
+from loopserve.cli.eval_tasks import CONTENTS
 from loopserve.cli.prompt_rows import PromptEntry
 from loopserve.evaluation.samples import Query, Sample, digest, is_greedy, is_scored
 
@@ -21,7 +22,7 @@ def first_format_identity(
         "the answers": (identity.get("the answers"), answers_digest(trimmed)),
     }
     same = {name: pair[1] for name, pair in equivalents.items() if (identity.get(name), stored.get(name)) == pair}
-    return {**identity, **same}
+    return {name: value for name, value in identity.items() if name != CONTENTS} | same
 
 
 def still_holds(query: Query, index: int, stored_digest: str, samples: Sequence[Sample]) -> bool:

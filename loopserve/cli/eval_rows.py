@@ -147,14 +147,16 @@ def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) 
     """Reads the prompt as the model gets it, after the chat template."""
     if engine.tokenizer is None:
         return Query(prompt, params)
-    text, stops = prompt, []
+    text = prompt
     if not isinstance(prompt, str):
         prepared = engine.prepare_request("", prompt, params).report()
         given_as_ids = "prompt_token_ids" in prompt or prepared.prompt is None
         text = engine.tokenizer.decode(prepared.prompt_token_ids) if given_as_ids else prepared.prompt
-        if "messages" in prompt and isinstance(content := prompt["messages"][-1].get("content"), str):
-            stops = label_stops(content)
-    return reply_query(engine, prompt, params, text, stops + example_stops(text), bare_words=bare_answer_words(text))
+        if "messages" in prompt:
+            content = prompt["messages"][-1].get("content")
+            stops = label_stops(content if isinstance(content, str) else "") + label_stops(text)
+            return reply_query(engine, prompt, params, text, stops)
+    return reply_query(engine, prompt, params, text, example_stops(text), bare_words=bare_answer_words(text))
 
 
 def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: bool) -> Texts:

@@ -10,6 +10,7 @@ from loopserve.checks import Checker
 from loopserve.cli.job import Job
 from loopserve.cli.terminal import InputError
 from loopserve.evaluation.plot import check_plot
+from loopserve.evaluation.samples import digest
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.workloads import Workload
 from loopserve.params import SamplingParams
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from loopserve.evaluation.tasks import LoadedTask
     from loopserve.llm import LLM
 
+CONTENTS = "the tasks or their data have"  # a refusal goes on with "changed"
 _SUIT_SCORING = (
     "min_loops",
     "exit_delay",
@@ -49,7 +51,9 @@ class TaskSource:
             raise InputError("--tasks needs lm-eval, which is in the extra `eval`: pip install -e '.[eval]'")
 
     def identity(self) -> dict[str, Any]:
-        return {"--tasks": self.names, "--num-fewshot": self.num_fewshot, "--metric": self.metric}
+        """Call `load` first. A sampling flag replaces a task's setting even at its default value."""
+        contents = digest([sorted(self.sampling), *(task.contents(self.limit) for task in self._loaded)])
+        return {"--tasks": self.names, "--num-fewshot": self.num_fewshot, "--metric": self.metric, CONTENTS: contents}
 
     def load(self, plot: Path | None) -> None:
         """Fetches the data, so that a wrong name does not wait for the model."""

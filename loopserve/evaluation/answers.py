@@ -15,6 +15,9 @@ NO_ANSWER = Verdict(None, False)
 
 # 2,5 may be a decimal or a list, and (12) is how accountants write -12.
 _AMBIGUOUS = re.compile(r"[-+$€£¥ ]*(?![1-9]\d{0,2},\d{3}\b)\d[\d.]*,\d+ ?[%$€£¥]?|\([$€£¥]?\d[\d.]*\)")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_STATED = re.compile(r"(?i)\banswer(?: is\b:?|\**:)(?:\*\*(?=\s))?\s*(.+)|<answer>([^<]*)</answer>")
+_WRAPPED = re.compile(r'\*\*([^*]+)\*\*|"([^"]+)"|\$([^$]+)\$|\\text(?:bf)?\{([^{}]+)\}|\((\w)\)')
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,18 @@ class Matcher:
             math = [each for each in references if is_math(each) and is_math(reply)]
         else:
             math = [each for each in references if self.mode_for(each) == "number"]
-        if not math or _tidy(reply) in (_tidy(each) for each in references if each not in math):
-            return Verdict(_tidy(reply), _tidy(reply) in map(_tidy, references))
+        as_text = self._compare_text(_tidy(reply), [_tidy(each) for each in references if each not in math])
+        if not math or as_text.correct:
+            return as_text
         verdict = compare_math(reply, tuple(math))
         return verdict._replace(correct=verdict.correct or _tidy(reply) in map(_tidy, math))
+
+    def _compare_text(self, reply: str, references: list[str]) -> Verdict:
+        """Under `auto`, the answer may be boxed or stated, as a number may."""
+        if self.mode != "auto" or not references or reply in references:
+            return Verdict(reply, reply in references)
+        stated = _bare(_last_match(_BOXED, reply) or _last_match(_STATED, reply) or reply)
+        return Verdict(stated, bool(stated) and _unspaced(stated) in (_unspaced(_bare(each)) for each in references))
 
 
 def _has_value(text: str) -> bool:
@@ -61,6 +72,19 @@ def _last_match(pattern: re.Pattern[str], text: str) -> str:
     """The last match that is not blank, or the first group that took part in it."""
     parts = (next((group for group in each.groups() if group is not None), each[0]) for each in pattern.finditer(text))
     return next((part.strip() for part in reversed(list(parts)) if part.strip()), "")
+
+
+def _bare(text: str) -> str:
+    """Without a final full stop, bold type, quotes, LaTeX's text command, or the brackets of a choice such as (B)."""
+    text = text.removesuffix(".")
+    while found := _WRAPPED.fullmatch(text):
+        text = found[found.lastindex or 0].strip().removesuffix(".")
+    return text
+
+
+def _unspaced(text: str) -> str:
+    """Spaces beside punctuation do not count, as in `3, 5` and `a + b`."""
+    return re.sub(r" ?([,+=]) ?", r"\1", text)
 
 
 def _tidy(text: str) -> str:

@@ -38,7 +38,7 @@ class Ending:
         # As in the engine, the string that is complete first wins, and of two that end together the longer one.
         spans = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop, start)) >= 0]
         line, newline, _ = answer.partition("\n")
-        if newline and 0 < len(line.split()) <= self.bare_words and not line.rstrip().endswith(":"):
+        if newline and 0 < len(line.split()) <= self.bare_words and not line.rstrip().endswith((":", "!")):
             spans.append((start + len(line) + 1, start + len(line)))
         if not spans:
             return text, False

@@ -17,6 +17,8 @@ _ARITHMETIC = re.compile(r"-?[0-9.]+(?: ?[-+*/=] ?-?[0-9.]+)*%?")
 _CODE = re.compile(r"\w+(?:[-./]\w+)*")  # such as B12, 2024-05-01 or 1.2.3
 _LIST = re.compile(r"\[?-?[0-9.]+(?:[, ]+-?[0-9.]+){2,}\]?|-?[0-9.]+[, ]+-?[0-9.]+")  # its order may count
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?\.?")
+_QUALIFIER = r"(?<!result )(?<!results )(?<!ing )(?:for|per|after|in|from|over)(?: (?:the|all|those|his|her|their))?"
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
 def _rewrite(pattern: str, replacement: str | Callable[[re.Match[str]], str]) -> _Rewrite:
@@ -27,6 +29,10 @@ def _compatible(found: re.Match[str]) -> str:
     return unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/")
 
 
+def _scaled(found: re.Match[str]) -> str:
+    return f"{Decimal(found[1]).scaleb(_SCALES[found[2].lower()]):f}"
+
+
 _NUMBERS = (
     # Long runs of white space, on which Math-Verify's patterns are slow
     _rewrite(r"\s{3,}", lambda found: "\n" if "\n" in found[0] else " "),
@@ -34,6 +40,7 @@ _NUMBERS = (
     _rewrite(r"(?![0-9])\d", lambda found: str(int(found[0]))),
     # 2³, ½ and √2
     _rewrite(r"(?<=[0-9)])[⁰¹²³⁴-⁹]+", lambda found: f"^{_compatible(found)}"),
+    _rewrite(r"(?<=[0-9)])⁻([⁰¹²³⁴-⁹]+)", lambda found: f"^(-{_compatible(found)[1:]})"),
     _rewrite(r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}"),
     _rewrite(r"√([0-9]+|\w|\([^()]*\))", r"\\sqrt{\1}"),
     # 1.2e3, which is also how JSON writes small and large numbers
@@ -43,6 +50,11 @@ _NUMBERS = (
         r"(?<![0-9.,(\[])[1-9][0-9]{0,2}(?:(?:[ ,'\u2019\u00a0\u202f]|\{,\}|,\\!|\\,)[0-9]{3})+(?![0-9])",
         lambda found: re.sub(r"[^0-9]", "", found[0]),
     ),
+    # 2 million, negative 3, -.5 and 3 x 4
+    _rewrite(rf"(?i)(?<![0-9.])([0-9]+(?:\.[0-9]+)?) ({'|'.join(_SCALES)})\b", _scaled),
+    _rewrite(r"(?i)\bnegative (?=[0-9])", "-"),
+    _rewrite(r"-\.(?=[0-9])", "-0."),
+    _rewrite(r"(?<=[0-9]) x (?=[0-9])", " * "),
 )
 _PROSE = (
     # Currency signs. A dollar sign that has a closing one opens a formula instead.
@@ -50,12 +62,22 @@ _PROSE = (
     # Markdown's bold and italic type, which are not operators
     _rewrite(r"(?<![\w)])\*\*(?=\S)|(?<=\S)\*\*(?![\w(-])", ""),
     _rewrite(r"(?<!\S)[*_](-?[0-9][0-9.%]*)[*_](?![\w(])", r"\1"),
-    # 2 1/2
+    # 2**3 and 2 1/2
+    _rewrite(r"(?<=[0-9)])\*\*(?=[0-9(])", "^"),
     _rewrite(r"(?<![\w./])([0-9]+) ([0-9]+/[0-9]+)", r"(\1+\2)"),
 )
 _SENTENCES = (
     # Math-Verify takes the first number after any "answer", as in "To answer this, add 5" or "she answered 20".
-    _rewrite(r"(?i)answer(?![\s\"']*[:=>]|[^.\n0-9]{0,60}?\b(?:is|was|be)\b)|\Aanswer:(?=\s*[a-z]{2})", "reply"),
+    _rewrite(r"(?i)answer(?![\s\"']*[:=>]|[^.,\n0-9]{0,60}?\b(?:is|was|be)\b)|\Aanswer:(?=\s*[a-z]{2})", "reply"),
+    _rewrite(r"(?i)answer(?=[^\n0-9]{0,80}?(?:\. |\bby\b|\bnot\b))", "reply"),
+    # It looks for the stated answer only on the same line, and takes a number that is ruled out.
+    _rewrite(r"(?im)(answer(?: is)?:?)\s+(?=-?[0-9][0-9./%]*\s*$)", r"\1 "),
+    _rewrite(r"(?i)\bnot -?[0-9][0-9./]*", "not"),
+    # The last number may only describe the result, as in "192 for 16 glasses", or belong to what comes after it.
+    _rewrite(rf"([0-9]%?(?: [a-z']+){{0,6}}) {_QUALIFIER} [0-9][0-9.]*(?:st|nd|rd|th)?(?=[ -][a-z][^0-9]*\Z)", r"\1"),
+    _rewrite(r"(?is)\A([^\n0-9]*[0-9][^\n]*)\n\s*\**(?:explanation|reason(?:ing)?)\**:(?!.*answer).*", r"\1"),
+    # A sum that is only asked, as in "12 + 7 = ?", is no answer.
+    _rewrite(r"(?<![0-9.])[0-9][-+*/0-9. ]{0,60}= ?\?|(?<=hat is )[0-9][-+*/0-9. ]{0,60}\?", "?"),
     # An expression ends with its line or sentence, and before a remark in brackets.
     _rewrite(r"(?<=[0-9)])(\.?[ \t\r]*\n\s*|\. +| (?=\([0-9]))(?=[-+*(0-9])", r",\1"),
     # 3:30 is neither 3 nor 30.
@@ -64,7 +86,7 @@ _SENTENCES = (
     _rewrite(r"((?<![0-9])[:']|[\"`>~+]|\.\.\.|[^\x00-\x7f])(?=-?[0-9])", r"\1 "),
 )
 _BARE_LATEX = re.compile(r"(?<!\S)[^\s\\]*\\[a-zA-Z]\S*(?<![.,;])")
-_BOX = re.compile(r"\\boxed\s*(?!\s|\{\s*\})")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?!\s|\{\s*\})")
 _JOINED = re.compile(r"\}[\s$\\)\]]*(?:,|,? ?and|,? ?or)[\s$\\(\[]*\Z")
 _DELIMITER = re.compile(r"\$|\\[(\[]")
 

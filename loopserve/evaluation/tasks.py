@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from loopserve.llm import LLM
 from loopserve.params import SamplingParams
 
 _ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "acc_mutual_info", "math_verify")
+_PLACES = ("dataset_kwargs", "metadata")
 _SEED, _OTHER_SEED = 0, 1234  # lm-eval's defaults, so that the few-shot examples are those of its own command
 
 
@@ -50,6 +52,14 @@ class LoadedTask:
     def draws_at_random(self) -> bool:
         settings = (task.get_config("generation_kwargs") or {} for task in self.parts["tasks"].values())
         return any(normalize_gen_kwargs(each)["do_sample"] for each in settings)
+
+    def contents(self, limit: int | None) -> str:
+        """Its settings and documents as text, without the places that they were read from."""
+        parts = []
+        for task in self.parts["tasks"].values():
+            config = {name: value for name, value in task.dump_config().items() if name not in _PLACES}
+            parts.append([config, list(islice(task.eval_docs, limit))])
+        return json.dumps(parts, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
 
 
 def load_tasks(

@@ -47,6 +47,18 @@ AUTO = Matcher("auto")
         ("Answer: She has 5 and buys 3, so 8 in all.", "8"),
         ("Step 1 is done. <answer>18</answer>", "18"),
         ('{"result":18}', "18"),
+        ("He pays $192 for 16 glasses.", "192"),
+        ("There are 92 - 35 = 57 seats left after the 2nd stop.", "57"),
+        ("Adding 3 to 4 results in 7 apples.", "7"),
+        ("It costs $1.5 million.", "1500000"),
+        ("It is negative 3", "-3"),
+        ("The answer is not 5, it is 6", "6"),
+        ("The answer is found by adding 3 and 4, giving 7.", "7"),
+        ("Let the answer be x. Then 2x is 10, so 5", "5"),
+        ("Answer:\n\n18\n\nbecause 9 times 2", "18"),
+        ("18\n\nExplanation: 9 eggs times 2", "18"),
+        (r"\fbox{18}, with 2 left", "18"),
+        ("What is 12 + 7? 12 + 7 = ?", None),
         ("no idea", None),
     ],
 )
@@ -61,6 +73,9 @@ def test_the_number_in_a_reply(text, number):
         (r"\boxed{\frac{1}{2}}", "1/2", "2"),
         ("It is 2^3", "8", "3"),
         ("It is 2³", "8", "2"),
+        ("It is 2**3", "8", "2"),
+        ("It is 1.5 x 10⁻³", "0.0015", "10"),
+        ("It is -0.5", "-.5", ".5"),
         ("It takes 2 1/2 cups", "2.5", "0.5"),
         (r"It is 3\sqrt{2}.", r"\sqrt{18}", "3"),
         ("So it is 2π", r"2\pi", "2"),
@@ -91,6 +106,22 @@ def test_an_expected_number_may_be_spelt_as_people_do(answer):
 def test_an_answer_that_could_be_misread_is_refused(answer):
     with pytest.raises(InvalidRequestError, match="--match exact"):
         Matcher("number").check(answer)
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("Paris.", "Paris", "paris"),
+        ("It is not Rome.\nThe answer is **Paris**.", "Paris", "Rome"),
+        ("**Answer:** (B)", "B", "A"),
+        (r"Not A, so $\boxed{\text{B}}$", "B", "A"),
+        (r"The roots are \boxed{3,5,7}", "3, 5, 7", "3, 5"),
+        (r"So \boxed{2x}", "2x", "x"),
+    ],
+)
+def test_a_text_answer_may_be_boxed_or_stated_unless_the_comparison_is_exact(reply, right, wrong):
+    assert AUTO.grade(reply, [right]).correct and not AUTO.grade(reply, [wrong]).correct
+    assert not Matcher("exact").grade(reply, [right]).correct
 
 
 def test_each_alternative_is_compared_in_its_own_way():

@@ -218,6 +218,9 @@ def test_a_task_resumes_unless_its_data_has_changed(evaluate, tmp_path, monkeypa
     write_tasks(tmp_path, SUMS)
     _, found = evaluate("write", "--exit-threshold", 0.5, "--resume")
     assert sorted(rows[:-1]) == list(range(6)) and [line["accuracy"] for line in found] == [2 / 3] * 2
+    assert evaluate("write", "--exit-threshold", 0.5, "--resume")[1] == found
+    write_tasks(tmp_path, [document | {"a": "0"} for document in SUMS])
+    assert "have changed" in evaluate("write", "--exit-threshold", 0.5, "--resume", status=1)[0].err
 
 
 @pytest.mark.hub
