@@ -1,7 +1,8 @@
 """The engine's options."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -61,6 +62,17 @@ def _hf_overrides(value: object) -> object:
     return value
 
 
+def _loop_layers(value: object) -> list[int]:
+    """Also takes the flag's form, "12:18"."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,9}):(\d{1,9})", value)):
+        return [int(match[1]), int(match[2])]
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise _check.refuse(
+            "loop_layers", "the loop's first layer and the first after it, as in (12, 18) or 12:18", value
+        )
+    return [_check.integer("each entry of loop_layers", layer, 0) for layer in value]
+
+
 def _chat_template(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise _check.refuse("chat_template", "a Jinja template or the path of one", value)
@@ -110,6 +122,13 @@ class EngineConfig:
     )
     kv_cache_dtype: str = setting(
         "auto", "auto stores KV in the model's dtype, and int8 in 8 bits.", "NAME", check=_kv_cache_dtype
+    )
+    loop_layers: Sequence[int] | None = setting(
+        None, "Loops layers FIRST to END - 1 of a Llama, Mistral or Qwen.", "FIRST:END", check=_loop_layers
+    )
+    num_loops: int | None = setting(None, "How often those layers run. Default: 2.", "N", low=1, high=256)
+    loop_step: float | None = setting(
+        None, "A loop gives x + STEP * (layers(x) - x). Default: 1.", "STEP", low=0, high=1e6, above=True
     )
     loop_limit: int | None = setting(
         None, "Lets requests ask for up to this many loops, more than the model was trained for.", "N", low=1, high=256
@@ -174,6 +193,15 @@ class EngineConfig:
         check_settings(self, _check)
 
     @property
+    def overrides(self) -> dict[str, Any]:
+        """All the entries that replace those of config.json."""
+        overrides = dict(self.hf_overrides or {})
+        for name in ("loop_layers", "num_loops", "loop_step"):
+            if (value := getattr(self, name)) is not None and overrides.setdefault(name, value) != value:
+                raise ConfigError(f"{name} is also in hf_overrides, with another value")
+        return overrides
+
+    @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
@@ -196,6 +224,9 @@ class EngineOptions(TypedDict, total=False):
     dtype: "str | torch.dtype"
     quantization: str | None
     kv_cache_dtype: str
+    loop_layers: Sequence[int] | None
+    num_loops: int | None
+    loop_step: float | None
     loop_limit: int | None
     max_num_seqs: int | None
     max_model_len: int | None

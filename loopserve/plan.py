@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.params import SamplingParams
+from loopserve.shapes import Passes
 
 Ints: TypeAlias = NDArray[np.int32]
 
@@ -39,11 +40,11 @@ class ExitRule(IntEnum):
 
 @dataclass(eq=False, kw_only=True)
 class SequenceGroup:
-    """What the `n` samples of a request share, with every default resolved. Its loop counts include the prelude."""
+    """What the `n` samples of a request share, with every default resolved."""
 
     prompt: Ints
     prompt_depths: Ints | None = None
-    """The request's `prompt_exit_depths`, which leave the prelude out."""
+    """The request's `prompt_exit_depths`."""
     open_turn: int = 0
     """The generated tokens at the prompt's end. The samples carry that turn on, with its last token as a decode row."""
     params: SamplingParams
@@ -51,8 +52,7 @@ class SequenceGroup:
     limited_by_pool: bool = False
     """Whether `max_tokens` is what the KV pool holds, because the request set none."""
     max_loops: int
-    prelude: int = 0
-    """1 if the model has a prelude and a coda."""
+    passes: Passes = Passes()  # noqa: RUF009  (a tuple)
     has_slot_state: bool = False
     """Whether the model carries state from each position to the next, as Mamba layers do."""
     prefix_lm: bool = False
@@ -74,6 +74,10 @@ class SequenceGroup:
     """Set when a sample is first admitted, and cleared by a suspend that drops all KV."""
 
     @property
+    def max_passes(self) -> int:
+        return self.passes.of(self.max_loops)
+
+    @property
     def reports_loops(self) -> bool:
         return self.params.loop_logprobs is not None or self.params.loop_hidden_states
 
@@ -86,7 +90,7 @@ class SequenceGroup:
     def kept_logits(self) -> int:
         """The rows of logits that a sample keeps. A token's rank after each loop is known only once it is drawn."""
         if self.params.loop_logprobs is not None:
-            return self.max_loops - self.prelude
+            return self.max_loops
         return int(self.exit_rule == ExitRule.KL and not self.is_replay)
 
     @property
@@ -95,7 +99,7 @@ class SequenceGroup:
 
         Reading it out runs a coda after each loop, and a coda attends to the finished codas of all earlier positions.
         """
-        return bool(self.prelude) and self.reports_loops and not self.open_turn
+        return self.passes.has_prelude and self.reports_loops and not self.open_turn
 
 
 class NewSequence(NamedTuple):

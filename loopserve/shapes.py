@@ -1,11 +1,34 @@
 """The sizes that the engine plans with: of a model, of a rank's part of it, and of what the engine holds."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 MAMBA_CHUNK = 16  # positions from one stored state to the next
 MIN_SLIDING_MARGIN = 64
 DRAFT_ROWS = 128  # with more rows in a tick, a draft costs about as much as it can save
+
+
+Count = TypeVar("Count", int, float, NDArray[np.signedinteger[Any]])
+
+
+class Passes(NamedTuple):
+    """Converts between a position's loops and its passes, each of which stores one record.
+
+    Every loop is a pass. In a model with a prelude and a coda, the prelude is one more, and comes first. The scheduler
+    and the device count passes, and everything above them counts loops.
+    """
+
+    has_prelude: bool = False
+
+    def of(self, loops: Count, positions: int = 1) -> Count:
+        """`loops` may be the total of several positions."""
+        return loops + self.has_prelude * positions
+
+    def loops_in(self, passes: Count) -> Count:
+        return passes - self.has_prelude
 
 
 class Shard(NamedTuple):
@@ -79,8 +102,9 @@ class SlidingShape:
     window: int = 0
     """The positions that a query sees, its own included."""
     layers: int = 0
-    """Of `ModelShape.num_layers`, as the next is of `ModelShape.outer_layers`."""
+    """Number of core layers with a sliding window."""
     outer_layers: int = 0
+    """Number of prelude and coda layers with one."""
     full_pages: int = 1
     """A record's pages for the layers without a window. They come first."""
     sliding_pages: int = 0
@@ -137,9 +161,18 @@ class ModelShape:
         return self.num_loops + self.extra_loops
 
     @property
-    def prelude(self) -> int:
-        """1 if there is a prelude. The scheduler and the device count it as a position's first loop."""
-        return int(self.outer_layers > 0)
+    def has_coda(self) -> bool:
+        """Such a model has a prelude too, although one of the two may have no layers."""
+        return self.outer_layers > 0
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.has_coda)
+
+    @property
+    def records_per_token(self) -> int:
+        """Of a token that runs the default number of loops."""
+        return self.passes.of(self.num_loops)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -165,11 +198,15 @@ class Capacity:
     """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
     kept_logits: int = 0
     """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
-    prelude: int = 0
+    has_prelude: bool = False
     sliding_window: int = 0
     full_pages: int = 1
     sliding_pages: int = 0
     """With a window, `records` counts whole ones. A record that has given up its sliding pages takes less room."""
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.has_prelude)
 
     @property
     def decode_positions(self) -> int:
@@ -191,12 +228,12 @@ class Capacity:
     @property
     def records_per_row(self) -> int:
         """The most records that one decode row takes in one tick. It runs a prelude together with its first loop."""
-        return self.loops if self.copies_kv else 1 + self.prelude
+        return self.loops if self.copies_kv else self.passes.of(1)
 
     @property
     def spare_records(self) -> int:
         """A row is offered `records_per_row` in every tick, even in the middle of a token."""
-        return self.records_per_row if self.copies_kv or self.prelude else 0
+        return self.records_per_row if self.copies_kv or self.has_prelude else 0
 
     @property
     def pages_per_record(self) -> int:
@@ -209,7 +246,7 @@ class Capacity:
 
     @property
     def record_ids(self) -> int:
-        """The most records in use at once. A sequence that has trimmed ones has a window of whole ones too."""
+        """Records outside the window free their pages but keep their ids, so ids can outnumber `records`."""
         if not self.sliding_window:
             return self.records
         sequences = min(self.slots, self.records // max(self.sliding_window - 1, 1))

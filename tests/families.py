@@ -50,6 +50,7 @@ CONFIGS = {
     "hrm_text": HRM_TEXT | {"model_type": "hrm_text"},
     "qwen2": SIZES | {"model_type": "qwen2"},
     "qwen3": SIZES | {"model_type": "qwen3"},
+    "looped_qwen3": SIZES | {"model_type": "looped_qwen3", "loop_layers": [0, 1], "num_loops": 3, "loop_step": 0.5},
     "nanbeige": SIZES | {"model_type": "nanbeige", "num_loops": 2},
     "granite": GRANITE | {"model_type": "granitemoehybrid"},
     "huginn": {

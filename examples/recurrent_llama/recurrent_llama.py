@@ -17,6 +17,7 @@ from loopserve.models.raven import Raven
 
 class RecurrentLlama(Raven):
     norms_coda_input = False
+    is_shardable = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

@@ -52,9 +52,7 @@ def layouts(setup: Setup) -> Iterator[Row]:
     yield from _compare(setup, setup.preset.compared, "kv_layout", values)
     kv_cache = setup.blueprint().kv_cache
     shape = kv_cache.shape
-    records = int(
-        CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * (shape.num_loops + shape.prelude)
-    )
+    records = int(CAPPED_SHARE * capped.concurrency * (capped.prompt + capped.output) * shape.records_per_token)
     pool = records * kv_cache.record_bytes
     yield from _compare(setup, [capped], "kv_layout", values, kv_cache_memory_bytes=pool)
 

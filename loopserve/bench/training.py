@@ -54,7 +54,7 @@ def _model(llm: LLM, setup: Setup) -> TrainableModel:
     return TrainableModel.from_pretrained(
         worker.folder,
         device=setup.device,
-        hf_overrides=config.hf_overrides,
+        hf_overrides=config.overrides,
         engine_dtype=worker.dtype,
         seed=config.seed or 0,
     )

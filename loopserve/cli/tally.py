@@ -21,7 +21,7 @@ class Tally:
         self._max_loops = params.max_loops or engine.num_loops
         self._model_loops = engine.num_loops
         self._record_bytes = engine.info.record_bytes
-        self._prelude = engine.info.shape.prelude
+        self._passes = engine.info.shape.passes
         self._copies_kv = engine.config.kv_layout == "copy"
         self._started = self._ended = time.perf_counter()
         self._tokens = 0
@@ -86,8 +86,7 @@ class Tally:
 
     def _records(self) -> tuple[int, int]:
         """The records that generated positions took, and those that they would have taken at full depth."""
-        prelude = self._positions * self._prelude
-        return self._loops + prelude, self._full_loops + prelude
+        return self._passes.of(self._loops, self._positions), self._passes.of(self._full_loops, self._positions)
 
     def _kv(self) -> str:
         if self._limit() == 1:

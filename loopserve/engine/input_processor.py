@@ -94,7 +94,7 @@ class InputProcessor:
         if "completion" in fields:
             forced = np.array(self._completion(fields["completion"], text, tokens), np.int32)
             params.max_tokens, params.min_tokens = len(forced), min(params.min_tokens, len(forced))
-        max_loops, prelude = loop_settings.max_loops(params, self._model.shape), self._model.shape.prelude
+        max_loops, passes = loop_settings.max_loops(params, self._model.shape), self._model.shape.passes
         depths = episodes.checked_depths(fields.get("prompt_exit_depths"), len(tokens), max_loops)
         if (open_turn := episodes.open_turn(depths)) and params.structured_outputs is not None:
             raise InvalidRequestError(
@@ -103,7 +103,7 @@ class InputProcessor:
             )
         if self._model.shape.prefix_lm:
             self._check_bidirectional(len(tokens) - open_turn, depths, params)
-        max_tokens = self._max_tokens(len(tokens), params, max_loops + prelude)
+        max_tokens = self._max_tokens(len(tokens), params, passes.of(max_loops))
         self._resolve(params)
         end_of_turn = self._end_of_turn(fields)
         stop_tokens = self._stop_tokens(params, end_of_turn)
@@ -117,13 +117,13 @@ class InputProcessor:
             params=params,
             max_tokens=max_tokens,
             limited_by_pool=params.max_tokens is None and len(tokens) + max_tokens < self._context,
-            max_loops=max_loops + prelude,
-            prelude=prelude,
+            max_loops=max_loops,
+            passes=passes,
             has_slot_state=not self._model.shape.shares_prefixes,
             prefix_lm=self._model.shape.prefix_lm,
             stop_tokens=stop_tokens,
             end_of_turn=end_of_turn,
-            trace=loop_settings.trace(params, max_loops, max_tokens, open_turn > 0) + prelude,
+            trace=loop_settings.trace(params, max_loops, max_tokens, open_turn > 0),
             exit_rule=loop_settings.resolve_exit_rule(params, self._model),
             forced=forced,
             cache_salt=salt,
@@ -267,9 +267,9 @@ class InputProcessor:
             return tokens
         return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
 
-    def _max_tokens(self, length: int, params: SamplingParams, max_loops: int) -> int:
+    def _max_tokens(self, length: int, params: SamplingParams, max_passes: int) -> int:
         """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
-        fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_loops))
+        fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_passes))
         count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
         if length + count > fits:
             raise InvalidRequestError(

@@ -28,7 +28,7 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
         worker.platform.name,
         f", as the first of {config.ranks} ranks," if config.ranks > 1 else "",
         str(worker.dtype).removeprefix("torch."),
-        f"{records // (info.shape.num_loops + info.shape.prelude):,}",
+        f"{records // info.shape.records_per_token:,}",
         records * info.record_bytes / 2**30,
         f" Memory allows {slots} samples and {rows} prefill rows at once." if (slots, rows) != usual else "",
         f" No GPU is used, because {reason}." if reason else "",

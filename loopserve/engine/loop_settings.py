@@ -57,7 +57,7 @@ def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
 
 
 def check_output_size(group: SequenceGroup, shape: ModelShape) -> None:
-    params, loops = group.params, group.max_loops - group.prelude
+    params, loops = group.params, group.max_loops
     size = params.n * group.max_tokens * loops * bytes_for_each_loop(params, shape.hidden_size)
     if group.reports_loops and size > MAX_BYTES:
         raise InvalidRequestError(
@@ -72,6 +72,6 @@ def replay_if_depths_are_known(group: SequenceGroup) -> None:
     threshold, rule = params.exit_threshold, group.exit_rule
     off = NO_EXIT_THRESHOLDS.get(rule.name.lower())
     never_exits = rule == ExitRule.NONE or threshold is None or threshold == off
-    if not group.reports_loops and (not missing or never_exits or params.min_loops + group.prelude == group.max_loops):
+    if not group.reports_loops and (not missing or never_exits or params.min_loops == group.max_loops):
         group.trace = np.concatenate([group.trace, np.full(missing, group.max_loops, np.int32)])
         group.is_replay = True

@@ -29,7 +29,7 @@ def process_outputs(
     # The other rows have drawn a draft, which stays on the device, or have only been read out.
     has_token = (results.outcomes[:decoding] > CONTINUES).tolist()
     has_token += (tick.prefill.tasks != READ).tolist() if len(tick.prefill.slot) else ()
-    for index, (row, token, logprob, loops) in enumerate(zip(*columns, strict=True)):
+    for index, (row, token, logprob, passes) in enumerate(zip(*columns, strict=True)):
         if not has_token[row] or (running := tick.owner(row)) is None:
             continue
         sample = cast(Sample, running.sequence)
@@ -42,7 +42,8 @@ def process_outputs(
             place = sample.generated
         else:
             place = int(tick.prefill.position[prefill_row]) + 1 - len(group.prompt)
-            loops = int(tick.prefill.loops[prefill_row])
+            passes = int(tick.prefill.loops[prefill_row])
+        loops = group.passes.loops_in(passes)
         if place < 0:
             raw = _raw_logprobs(results, index, group.params.prompt_logprobs or 0)
             sample.request.prompt_logprobs[len(group.prompt) + place] = build_logprobs(raw, tokenizer)
@@ -53,10 +54,10 @@ def process_outputs(
             continue
         top = None if group.params.logprobs is None else _raw_logprobs(results, index, group.params.logprobs)
         if sample.data.loop_outputs is not None:
-            del running.loop_entries[loops - group.prelude - 1 : -1]  # a row that waited for its mask reports again
+            del running.loop_entries[loops - 1 : -1]  # a row that waited for its mask reports again
             cast(LazyLoopOutputs, sample.data.loop_outputs).append(token, running.loop_entries)
             running.loop_entries = []
-        running.scores[place] = token, loops - group.prelude, logprob, version, top
+        running.scores[place] = token, loops, logprob, version, top
         while (result := running.scores.pop(sample.generated, None)) is not None:
             sample.append(*result)
             yield sample

@@ -117,7 +117,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> 
 def _find(options: EngineConfig) -> Loaded:
     folder = locate(options.model, revision=options.revision, weights=False, download_dir=options.download_dir)
     base = base_folder(folder, download_dir=options.download_dir)
-    return Loaded(base, dict(read_config(base, options.hf_overrides)), tokenizer_folder(folder, base))
+    return Loaded(base, dict(read_config(base, options.overrides)), tokenizer_folder(folder, base))
 
 
 def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
@@ -133,7 +133,7 @@ def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
 
 def _checked(stated: Mapping[str, Any], label: str, options: EngineConfig, loaded: Loaded) -> dict[str, Any]:
     """The config that the engine's options would make of `stated`. It must describe the model that is running."""
-    config = dict(with_overrides(stated, options.hf_overrides))
+    config = dict(with_overrides(stated, options.overrides))
     if loaded.config["model_type"].startswith(f"{config['model_type']}."):  # a plug-in's variant of that family
         config["model_type"] = loaded.config["model_type"]
     running = model_from_config(loaded.config)

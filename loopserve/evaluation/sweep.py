@@ -75,12 +75,12 @@ def _grade(
 def _costs(engine: "EngineProtocol", setting: Setting, runs: Sequence[Measured]) -> Record:
     samples = [sample for run in runs for own in run.samples for sample in own]
     loops = mean_loops(samples) or float(setting.max_loops)  # an answer of one token has only its prompt's depth
-    prelude, seconds = engine.info.shape.prelude, sum(run.seconds for run in runs)
-    records = (setting.max_loops if engine.config.kv_layout == "copy" else loops) + prelude
+    shape, seconds = engine.info.shape, sum(run.seconds for run in runs)
+    records = shape.passes.of(setting.max_loops if engine.config.kv_layout == "copy" else loops)
     return {
         "mean_loops": loops,
         "kv_bytes_per_token": records * engine.info.record_bytes,
-        "kv_saved": 1 - records / (engine.num_loops + prelude),
+        "kv_saved": 1 - records / shape.records_per_token,
         "tokens": sum(len(sample.token_ids) for sample in samples),
         "decided_tokens": sum(len(sample.exit_depths[1:]) for sample in samples),
         "seconds": seconds,

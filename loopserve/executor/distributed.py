@@ -179,7 +179,7 @@ def _shardable_folder(config: EngineConfig) -> Path:
 
     def accept(folder: Path) -> None:
         base = base_folder(folder, download_dir=config.download_dir)
-        model_from_config(read_config(base, config.hf_overrides)).narrow(config.shard(0))
+        model_from_config(read_config(base, config.overrides)).narrow(config.shard(0))
 
     return locate(config.model, revision=config.revision, weights=config.load_format != "dummy", accept=accept)
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.layers.block import Branch
-from loopserve.ops import Ops, QkvWeights
+from loopserve.layers.block import ProjectedBranch
+from loopserve.ops import Matrix, Ops, QkvWeights
 from loopserve.ops.state import DeviceState
 from loopserve.shapes import ModelShape
 
 
 @dataclass(frozen=True)
-class Attention(Branch):
+class Attention(ProjectedBranch):
     layer: int
     """Its index within a record, from `places_in_record`."""
     scale: float
@@ -28,13 +28,13 @@ class Attention(Branch):
         ops.rotary(state)
         return ops.plan_attention(state)
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
         projection = QkvWeights(
             self.input.weight, self.bias, self.head_norms, self.eps, self.gains, self.gain_scale, self.output.weight
         )
         ops.project_qkv(state, projection, self.layer)
         ops.attend(state, metadata, self.layer, self.scale)
-        return state.attended
+        ops.project_branch(state, state.attended, self.output.weight, following)
 
     def key_peak(self, norm: Tensor | None, shape: ModelShape) -> float:
         """The largest channel in a head of K over its median one, as estimated from the weights."""
@@ -57,5 +57,6 @@ class SlidingAttention(Attention):
         state = state.for_sliding_layers()
         return state, Attention.build_metadata(ops, state)
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
-        return super().run(ops, *metadata)
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
+        sliding_state, plan = metadata
+        super().run(ops, sliding_state, plan, following)

@@ -75,7 +75,7 @@ class KVCache:
         """The fields of a `Capacity` that follow from the model."""
         own = self.shape.sliding
         pages = {"full_pages": own.full_pages, "sliding_pages": own.sliding_pages}
-        return {"prelude": self.shape.prelude, "sliding_window": own.window, **pages}
+        return {"has_prelude": self.shape.has_coda, "sliding_window": own.window, **pages}
 
     def pool(self, memory: Tensor) -> Tensor:
         """These bytes as the kernels see them: [page, layer, K or V, KV head, channel]."""

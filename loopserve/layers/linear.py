@@ -1,7 +1,8 @@
 """The one owner of the format of weight matrices. Other layers hand `Linear.weight` to the GEMM kernels unread."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Self
 
@@ -67,18 +68,20 @@ class Linear:
         return cls._named(weights, sum(shape.qkv_sizes), shape.hidden_size, lambda rows: qkv_rows(rows, names, shape))
 
     @classmethod
-    def stacked_qkv(cls, weights: WeightMap, name: str, shape: ModelShape) -> Self:
-        """As `qkv`, from one tensor that stacks the three. If its RoPE pairs adjacent channels, use `plain`."""
+    def stacked_qkv(cls, weights: WeightMap, name: str, shape: ModelShape, pairs_adjacent: bool = False) -> Self:
+        """As `qkv`, from one tensor that stacks the three. `pairs_adjacent` says that its RoPE pairs neighbours."""
         rows = torch.arange(sum(shape.qkv_sizes), device="cpu")
-        places = torch.cat([own.flatten() for own in qkv_rows(rows, "{}", shape).values()])
+        places = torch.cat([part.flatten() for part in qkv_rows(rows, "{}", shape).values()])
         linear = cls.plain(weights, name, len(rows), shape.hidden_size)
-        weights.targets[name] = replace(weights.targets[name], order=places.argsort())
+        weights.describe(name, order=None if pairs_adjacent else places.argsort(), sections=shape.qkv_sizes)
         return linear
 
     @classmethod
     def gate_up(cls, weights: WeightMap, names: str | tuple[str, str], shape: ModelShape) -> Self:
-        outputs = 2 * shape.intermediate_size
-        return cls._named(weights, outputs, shape.hidden_size, lambda rows: gate_up_rows(rows, names))
+        linear = cls._named(weights, 2 * shape.intermediate_size, shape.hidden_size, partial(gate_up_rows, names=names))
+        if isinstance(names, str):
+            weights.describe(names, sections=(shape.intermediate_size,) * 2)
+        return linear
 
     @classmethod
     def _named(

@@ -2,7 +2,8 @@
 
 import reprlib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -26,11 +27,23 @@ class Slice(NamedTuple):
     """A rank's part of a checkpoint tensor."""
 
     dimension: int
-    start: int
-    length: int
+    spans: Sequence[tuple[int, int]]
+    """The start and length of each piece."""
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor.narrow(self.dimension, self.start, self.length)
+        pieces = [tensor.narrow(self.dimension, start, length) for start, length in self.spans]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dimension)
+
+
+def _slice(whole: Target, part: Target, tp_rank: int) -> Slice:
+    """At most one dimension is narrower than in the whole model."""
+    dimension = next((at for at, size in enumerate(part.shape) if size != whole.shape[at]), None)
+    if dimension is None:
+        return Slice(0, [(0, whole.shape[0])])
+    starts, lengths = accumulate(whole.sections, initial=0), part.sections or [part.shape[dimension]]
+    return Slice(
+        dimension, [(start + tp_rank * length, length) for start, length in zip(starts, lengths, strict=False)]
+    )
 
 
 class WeightLoader:
@@ -43,11 +56,7 @@ class WeightLoader:
     ) -> None:
         """`targets` are those of the whole model, and `own` the parts that this rank stores, if not all."""
         self.targets, self._aliases, self.own = targets, aliases, targets if own is None else own
-        self.slices: dict[str, Slice] = {}
-        for name, target in self.own.items():  # at most one dimension is narrower than in the whole model
-            dimension = next((at for at, size in enumerate(target.shape) if size != targets[name].shape[at]), None)
-            length = target.shape[dimension or 0]
-            self.slices[name] = Slice(dimension or 0, 0 if dimension is None else tp_rank * length, length)
+        self.slices = {name: _slice(targets[name], target, tp_rank) for name, target in self.own.items()}
 
     def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
         """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from loopserve.layers.block import Branch
-from loopserve.ops import MambaWeights, Ops
+from loopserve.layers.block import ProjectedBranch
+from loopserve.ops import MambaWeights, Matrix, Ops
 from loopserve.ops.state import DeviceState
 
 
 @dataclass(frozen=True)
-class Mamba(Branch):
+class Mamba(ProjectedBranch):
     weights: MambaWeights
     layer: int
     """Its index within a slot's state."""
@@ -20,7 +18,7 @@ class Mamba(Branch):
     def build_metadata(ops: Ops, state: DeviceState) -> Any:
         return ops.plan_mamba(state)
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
         ops.linear(state, state.normed, self.input.weight, state.mamba.projected, state.counts.computed)
         ops.run_mamba(state, metadata, self.weights, self.layer)
-        return state.mamba.gated
+        ops.project_branch(state, state.mamba.gated, self.output.weight, following)

@@ -5,16 +5,16 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from loopserve.layers.block import Branch
+from loopserve.layers.block import ProjectedBranch
 from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
-from loopserve.ops import Ops
+from loopserve.ops import Matrix, Ops
 from loopserve.ops.state import DeviceState
 from loopserve.shapes import ModelShape
 
 
 @dataclass(frozen=True)
-class GatedMlp(Branch):
+class GatedMlp(ProjectedBranch):
     bias: Tensor | None = None  # of gate and up
 
     @classmethod
@@ -24,6 +24,6 @@ class GatedMlp(Branch):
             Linear.plain(weights, down, shape.hidden_size, shape.intermediate_size),
         )
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any) -> Tensor:
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
         ops.swiglu(state, self.input.weight, self.bias, self.input.gains)
-        return state.inner
+        ops.project_branch(state, state.inner, self.output.weight, following)

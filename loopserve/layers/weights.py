@@ -1,9 +1,9 @@
 """Allocates a model's weights, and maps each tensor name of a checkpoint to its place among them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ class Target:
     """None suits a norm or a matrix: activations stay near unit size."""
     order: Tensor | None = None
     """For rows that no view can reorder: the checkpoint's row for each row of `view`."""
+    sections: tuple[int, ...] = ()
+    """If the tensor stacks several matrices, the rows of each. Tensor parallelism divides each among the ranks."""
 
     def store(self, tensor: Tensor) -> None:
         self.view.copy_(self._ordered(tensor).reshape(self.view.shape))
@@ -72,6 +74,10 @@ class WeightMap:
         """After the weights were discarded. No update would write these."""
         for ones in self._ones.values():
             ones.fill_(1)
+
+    def describe(self, name: str, **fields: Any) -> None:
+        """Set more fields of a tensor's `Target`."""
+        self.targets[name] = replace(self.targets[name], **fields)
 
     def map_rows(self, views: Mapping[str, Tensor], *columns: int, noise: Noise | None = None) -> None:
         """Name some rows of a fused matrix, or without `columns` of a vector. A view may have split its rows."""

@@ -12,6 +12,7 @@ from loopserve.models.granite import GraniteHybrid
 from loopserve.models.hrm_text import HrmText
 from loopserve.models.huginn import Huginn
 from loopserve.models.llama import Llama
+from loopserve.models.looped_range import LOOPED, LoopedRange
 from loopserve.models.mistral import Mistral
 from loopserve.models.nanbeige import Nanbeige
 from loopserve.models.ouro import Ouro
@@ -35,6 +36,7 @@ _BUILT_IN: dict[str, type[Model]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
 }
+_BUILT_IN |= {LOOPED + name: family for name, family in _BUILT_IN.items() if issubclass(family, LoopedRange)}
 
 T = TypeVar("T")
 

@@ -1,8 +1,10 @@
 """Pre-norm attention and SwiGLU layers under Llama's names, run once per loop. Families override what differs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from loopserve.checkpoint.config import (
     MAX_LAYERS,
@@ -18,14 +20,15 @@ from loopserve.checkpoint.config import (
 )
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.layers.attention import Attention, SlidingAttention
-from loopserve.layers.block import Block, Branch, Stack
+from loopserve.layers.block import Block, Branch
 from loopserve.layers.kv_cache import places_in_record, with_window
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.rope import Rope
-from loopserve.layers.weights import BIAS, Noise, WeightMap, gate_up_rows, on_meta, qkv_rows
+from loopserve.layers.weights import BIAS, Noise, WeightMap, gate_up_rows, qkv_rows
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
+from loopserve.models.stages import Stage
 from loopserve.ops import Residual
 from loopserve.plan import ExitRule
 from loopserve.shapes import ModelShape, Shard
@@ -51,8 +54,7 @@ class Decoder(Model):
     biased: Collection[str] = ()
     """A layer's projections that have a bias. Q stands for K and V too, and gate for up."""
     exit_rule = ExitRule.NONE
-    shard = Shard()
-    _first_layer = 0
+    is_shardable = True
 
     def __init__(self, config: Mapping[str, Any], loops: int = 1) -> None:
         config = layered(config, self.defaults)
@@ -63,6 +65,8 @@ class Decoder(Model):
                 raise CheckpointError(f"the layer type {kind!r} in config.json is not supported")
         width, heads = size(config, "hidden_size", most=MAX_WIDTH), size(config, "num_attention_heads")
         self.depth = size(config, "num_hidden_layers", most=MAX_LAYERS)
+        self.record_groups: list[Sequence[int]] = [range(self.depth)]
+        """This rank's layers, grouped by the record that they share. The loop's come first."""
         self.shape = ModelShape(
             vocab_size=size(config, "vocab_size"),
             hidden_size=width,
@@ -87,7 +91,7 @@ class Decoder(Model):
         return config.get("sliding_window", 4096), 0 if self.layer_types else config.get("max_window_layers", 28)
 
     def _read_sliding_layers(self, config: Mapping[str, Any]) -> None:
-        self._slides, self._sliding_rope = [False] * self.depth, self.rope
+        self.slides, self._sliding_rope = [False] * self.depth, self.rope
         slides = [kind == "sliding_attention" for kind in self.layer_types]
         if slides and not any(slides):
             return
@@ -107,47 +111,23 @@ class Decoder(Model):
         window = min(check.integer("sliding_window in config.json", stated, 1), shape.max_positions)
         rope = Rope.read(config, size(config, "max_position_embeddings", 2048), shape.head_dim, "sliding_attention")
         if window < shape.max_positions or rope != self.rope:  # or else these are ordinary layers
-            self._slides, self._sliding_rope, self.shape = slides, rope, with_window(shape, window, sum(slides))
+            self.slides, self._sliding_rope, self.shape = slides, rope, with_window(shape, window, sum(slides))
 
     def narrow(self, shard: Shard) -> None:
-        shape, ways = self.shape, shard.tp_size
-        for name, count in (
-            ("attention heads", shape.num_heads),
-            ("KV heads", shape.num_kv_heads),
-            ("MLP channels", shape.intermediate_size),
-        ):
-            if count % ways:
-                raise ConfigError(f"tensor_parallel_size ({ways}) does not divide the model's {count} {name}")
+        super().narrow(shard)
         if shard.pp_size > self.depth:
             raise ConfigError(f"pipeline_parallel_size ({shard.pp_size}) is above the model's {self.depth} layers")
-        each, spare = divmod(self.depth, shard.pp_size)  # the first stages take the spare ones
-        self.shard, self._first_layer = shard, shard.pp_rank * each + min(shard.pp_rank, spare)
-        self.depth = each + (shard.pp_rank < spare)
-        self._slides = self._slides[self._first_layer :][: self.depth]
-        self.shape = replace(
-            shape,
-            sliding=replace(shape.sliding, layers=sum(self._slides)),
-            vocab_size=shape.vocab_size if shard.is_driver else 1,  # a rank without the head needs no room for logits
-            intermediate_size=shape.intermediate_size // ways,
-            num_layers=self.depth,
-            num_heads=shape.num_heads // ways,
-            num_kv_heads=shape.num_kv_heads // ways,
-        )
+        if shard.pp_size > 1:
+            each, spare = divmod(self.depth, shard.pp_size)  # the first ranks take the spare layers
+            first = shard.pp_rank * each + min(shard.pp_rank, spare)
+            self.record_groups = [layers := range(first, first + each + (shard.pp_rank < spare))]
+            sliding = replace(self.shape.sliding, layers=sum(self.slides[layer] for layer in layers))
+            self.shape = replace(self.shape, num_layers=len(layers), sliding=sliding)
 
     def build(self, weights: WeightMap) -> LoopSpec:
-        shape, blocks = self.shape, []
-        for layer in range(self.depth):
-            prefix = f"model.layers.{self._first_layer + layer}."
-            for name, branch, last in (
-                (prefix + "input_layernorm", self._mixer(weights, prefix, layer), "self_attn.o_proj"),
-                (prefix + "post_attention_layernorm", self._mlp(weights, prefix), "mlp.down_proj"),
-            ):
-                norm, residual = weights.tensor(name + ".weight", shape.hidden_size), self._residual(weights, name)
-                if last in self.biased:
-                    bias = weights.tensor(f"{prefix}{last}.bias", shape.hidden_size, noise=BIAS)
-                    residual = residual._replace(bias=bias)
-                blocks.append(Block(norm, branch, residual))
-        ends = weights if self.shard.is_driver else WeightMap(on_meta, weights.dtype)  # other ranks never read them
+        shape, ends = self.shape, self.on_driver(weights)
+        norm = ends.tensor("model.norm.weight", shape.hidden_size)
+        stages = self._stages(weights, norm)
         matrix = shape.vocab_size, shape.hidden_size
         embedding = ends.tensor("model.embed_tokens.weight", *matrix, noise=None if self.tied else Noise(0, 1))
         return LoopSpec(
@@ -157,14 +137,31 @@ class Decoder(Model):
             embedding_scale=self.embedding_scale,
             frequencies=self.rope.frequencies(shape.head_dim) * self.rotates,
             sliding_frequencies=self._sliding_rope.frequencies(shape.head_dim),
-            core=Stack(blocks, self.eps),
-            norm=ends.tensor("model.norm.weight", shape.hidden_size),
-            norms_each_loop=self.norms_each_loop,
+            stages=stages,
+            eps=self.eps,
+            head_norm=None if self.norms_each_loop else norm,
             head=Linear(embedding) if self.tied else Linear.head(ends, "lm_head.weight", *matrix),
             logit_scale=self.logit_scale,
             exit_rule=self.exit_rule,
             gate=self._gate(ends),
         )
+
+    def _stages(self, weights: WeightMap, norm: Tensor) -> list[Stage]:
+        return [Stage(self._blocks(weights, self.record_groups[0]), norm=norm if self.norms_each_loop else None)]
+
+    def _blocks(self, weights: WeightMap, layers: Sequence[int]) -> list[Block]:
+        blocks, width = [], self.shape.hidden_size
+        for layer in layers:
+            prefix = f"model.layers.{layer}."
+            for name, branch, last in (
+                (prefix + "input_layernorm", self._mixer(weights, prefix, layer), "self_attn.o_proj"),
+                (prefix + "post_attention_layernorm", self._mlp(weights, prefix), "mlp.down_proj"),
+            ):
+                norm, residual = weights.tensor(name + ".weight", width), self._residual(weights, name)
+                if last in self.biased:
+                    residual = residual._replace(bias=weights.tensor(f"{prefix}{last}.bias", width, noise=BIAS))
+                blocks.append(Block(norm, branch, residual))
+        return blocks
 
     def _mixer(self, weights: WeightMap, prefix: str, layer: int) -> Branch:
         """The branch that mixes positions."""
@@ -172,9 +169,10 @@ class Decoder(Model):
 
     def _attention(self, weights: WeightMap, prefix: str, layer: int) -> Attention:
         output = Linear.plain(weights, prefix + "o_proj.weight", self.shape.hidden_size, self.shape.query_size)
-        kind, rope = (SlidingAttention, self._sliding_rope) if self._slides[layer] else (Attention, self.rope)
+        kind, rope = (SlidingAttention, self._sliding_rope) if self.slides[layer] else (Attention, self.rope)
         scale = self.attention_scale * (rope.score_scale if self.rotates else 1)
-        place = places_in_record(self.shape, self._slides)[layer]
+        group = next(layers for layers in self.record_groups if layer in layers)
+        place = places_in_record(self.shape, [self.slides[each] for each in group])[group.index(layer)]
         bias = None
         if "self_attn.q_proj" in self.biased:
             bias = weights.allocate(sum(self.shape.qkv_sizes))

@@ -23,7 +23,7 @@ from loopserve.checkpoint.config import (
 )
 from loopserve.errors import CheckpointError
 from loopserve.layers.attention import Attention, SlidingAttention
-from loopserve.layers.block import Block, Stack
+from loopserve.layers.block import Block
 from loopserve.layers.kv_cache import places_in_record, with_window
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
@@ -31,8 +31,10 @@ from loopserve.layers.rope import Rope
 from loopserve.layers.weights import Noise, WeightMap, gate_up_rows, rotary_rows
 from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
-from loopserve.models.loop_spec import LoopSpec, OuterStages
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.models.stages import Added, Stage, ToFirstStates
 from loopserve.ops import Residual
+from loopserve.ops.state import Phase
 from loopserve.shapes import ModelShape
 
 EPS = 1e-6
@@ -65,6 +67,7 @@ def _read_layers(config: Mapping[str, Any]) -> tuple[list[bool], int, int]:
 
 class Dory(Model):
     stop_tokens = frozenset({11})
+    is_shardable = True
     rope: Rope
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -115,21 +118,24 @@ class Dory(Model):
         shape, core, depth = self.shape, self._core, len(self._slides)
         matrix, length = (shape.vocab_size, shape.hidden_size), shape.hidden_size**0.5
         norm = weights.ones(shape.hidden_size)
-        embedding = weights.tensor("model.embed_tokens.weight", *matrix)
-        head = Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", *matrix)
+        ends = self.on_driver(weights)
+        embedding = ends.tensor("model.embed_tokens.weight", *matrix)
+        head = Linear(embedding) if self._tied else Linear.head(ends, "lm_head.weight", *matrix)
         outer = self._blocks(weights, [*range(core.start), *range(core.stop, depth)])
         return LoopSpec(
             shape=shape,
+            shard=self.shard,
             embedding=embedding,
             embedding_scale=length,
             frequencies=self.rope.frequencies(shape.head_dim),
             sliding_frequencies=self._sliding_rope.frequencies(shape.head_dim),
-            core=Stack(self._blocks(weights, core), EPS, input_norm=norm),
-            outer=OuterStages(
-                prelude=Stack(outer[: 2 * core.start], EPS, input_norm=norm), coda=Stack(outer[2 * core.start :], EPS)
-            ),
-            norm=norm,
-            head=replace(head, gains=weights.tensor("lm_head.logit_scale", shape.vocab_size, noise=self._noise)),
+            stages=[
+                Stage(outer[: 2 * core.start], Phase.PRELUDE, input_norm=norm, output=ToFirstStates()),
+                Stage(self._blocks(weights, core), input=Added(), input_norm=norm),
+                Stage(outer[2 * core.start :], Phase.CODA, norm=norm),
+            ],
+            eps=EPS,
+            head=replace(head, gains=ends.tensor("lm_head.logit_scale", shape.vocab_size, noise=self._noise)),
             logit_scale=1 / (length * self._unit),
         )
 

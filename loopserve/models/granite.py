@@ -15,11 +15,10 @@ from loopserve.layers.linear import Linear
 from loopserve.layers.mamba import Mamba
 from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.weights import BIAS, Noise, WeightMap
-from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
 from loopserve.models.llama import Llama
 from loopserve.ops import MambaWeights, Residual
-from loopserve.shapes import MambaShape, Shard
+from loopserve.shapes import MambaShape
 
 _MAMBA = "mamba", "linear_attention"
 
@@ -56,6 +55,7 @@ def _read_step_limits(config: Mapping[str, Any]) -> tuple[float, float]:
 class GraniteHybrid(Decoder):
     known_layer_types = (*_MAMBA, "attention", "full_attention")
     defaults, reads_window = Llama.defaults, False
+    is_shardable = False  # because of its Mamba layers
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         if experts := config.get("num_local_experts", 8):  # transformers' default
@@ -78,9 +78,6 @@ class GraniteHybrid(Decoder):
         self._branch_scale = factor(config, "residual_multiplier", 1.0)
         self.rotates = config.get("position_embedding_type") == "rope"
         self._biased, self._step_limits = flag(config, "mamba_conv_bias", True), _read_step_limits(config)
-
-    def narrow(self, shard: Shard) -> None:
-        Model.narrow(self, shard)  # refuses: Mamba layers cannot be sharded
 
     def _mixer(self, weights: WeightMap, prefix: str, layer: int) -> Branch:
         index = self._is_mamba[:layer].count(self._is_mamba[layer])  # among the layers of its kind

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from loopserve.checkpoint.config import (
     MAX_LAYERS,
     MAX_LOOPS,
@@ -18,14 +20,15 @@ from loopserve.checkpoint.config import (
     size,
 )
 from loopserve.layers.attention import Attention
-from loopserve.layers.block import Block, Stack
+from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.layers.rope import Rope
 from loopserve.layers.weights import Noise, WeightMap
 from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
-from loopserve.models.loop_spec import InnerLoop, LoopSpec
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.models.stages import Added, Stage, ToFirstStates, ToSecondState
 from loopserve.shapes import ModelShape
 
 _PUBLISHED = {
@@ -36,6 +39,7 @@ _PUBLISHED = {
 
 
 class HrmText(Model):
+    is_shardable = True
     rope: Rope
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -71,20 +75,26 @@ class HrmText(Model):
 
     def build(self, weights: WeightMap) -> LoopSpec:
         shape, matrix = self.shape, (self.shape.vocab_size, self.shape.hidden_size)
-        embedding = weights.tensor("model.embed_tokens.weight", *matrix, noise=Noise(0, 1 / self._embedding_scale))
+        ends, norm = self.on_driver(weights), weights.ones(shape.hidden_size)
+        embedding = ends.tensor("model.embed_tokens.weight", *matrix, noise=Noise(0, 1 / self._embedding_scale))
         low, high = (self._layers(weights, f"model.{level}_module.layers.") for level in "LH")
-        *passes, core = (
-            self._stack(weights, layers, nth) for nth, layers in enumerate([low] * self._low_cycles + [high])
+        *passes, last = (
+            self._blocks(norm, layers, nth) for nth, layers in enumerate([low] * self._low_cycles + [high])
         )
+        first_low_state = ends.tensor("model.z_L_init", shape.hidden_size, noise=Noise(0, 1))
         return LoopSpec(
             shape=shape,
+            shard=self.shard,
             embedding=embedding,
             embedding_scale=self._embedding_scale,
             frequencies=self.rope.frequencies(shape.head_dim),
-            core=core,
-            inner=InnerLoop(passes, weights.tensor("model.z_L_init", shape.hidden_size, noise=Noise(0, 1))),
-            norm=weights.ones(shape.hidden_size),
-            head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", *matrix),
+            stages=[
+                Stage([], output=ToFirstStates(second=first_low_state)),
+                *(Stage(blocks, input=Added(), norm=norm, output=ToSecondState()) for blocks in passes),
+                Stage(last, input=Added(), norm=norm),
+            ],
+            eps=self._eps,
+            head=Linear(embedding) if self._tied else Linear.head(ends, "lm_head.weight", *matrix),
         )
 
     def _layers(self, weights: WeightMap, prefix: str) -> list[tuple[Attention, GatedMlp]]:
@@ -101,10 +111,10 @@ class HrmText(Model):
             )
         return layers
 
-    def _stack(self, weights: WeightMap, layers: Sequence[tuple[Attention, GatedMlp]], nth: int) -> Stack:
+    def _blocks(self, norm: Tensor, layers: Sequence[tuple[Attention, GatedMlp]], nth: int) -> list[Block]:
         """The `nth` pass of a loop, which has its own layers of the record."""
-        norm, first = weights.ones(self.shape.hidden_size), nth * self._depth
+        first = nth * self._depth
         branches = (
             own for attention, mlp in layers for own in (replace(attention, layer=first + attention.layer), mlp)
         )
-        return Stack([Block(norm, branch) for branch in branches], self._eps)
+        return [Block(norm, branch) for branch in branches]

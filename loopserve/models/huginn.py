@@ -23,6 +23,7 @@ _RETROFITS = (
 class Huginn(Raven):
     stop_tokens = frozenset({65504, 65505, 65508})
     assistant_role = "Huginn"
+    is_shardable = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
@@ -38,7 +39,7 @@ class Huginn(Raven):
 
     def _layer(self, weights: WeightMap, prefix: str, layer: int) -> list[Block]:
         shape, width, bias = self.shape, self.shape.hidden_size, None
-        qkv = Linear.plain(weights, prefix + "attn.Wqkv.weight", 3 * shape.query_size, width)
+        qkv = Linear.stacked_qkv(weights, prefix + "attn.Wqkv.weight", shape, pairs_adjacent=True)
         if self._biased:
             bias = weights.tensor(prefix + "attn.qk_bias", 2, 1, shape.num_heads, shape.head_dim, noise=BIAS).view(-1)
         output = Linear.plain(weights, prefix + "attn.proj.weight", width, shape.query_size)

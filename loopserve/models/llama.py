@@ -1,13 +1,14 @@
-"""Llama: a looped model with one loop and no gate."""
+"""Llama. Unless a range of its layers loops, it is a looped model with one loop and no gate."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from loopserve.checkpoint.config import Neutral, flag
 from loopserve.models.decoder import Decoder
+from loopserve.models.looped_range import LoopedRange
 
 
-class Llama(Decoder):
+class Llama(LoopedRange):
     defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 32000,
         "hidden_size": 4096,
@@ -19,7 +20,7 @@ class Llama(Decoder):
     reads_window: ClassVar[bool] = False
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        super().__init__(config, loops=1)
+        super().__init__(config)
         self.biased = self._read_biases(config)
 
     def _read_biases(self, config: Mapping[str, Any]) -> list[str]:

@@ -29,7 +29,7 @@ def outline(config: EngineConfig) -> Model:
     """The model that an engine would build. Its weights are fetched only if they may decide between families."""
     find = partial(locate, config.model, revision=config.revision, download_dir=config.download_dir)
     base = base_folder(find(weights=False), download_dir=config.download_dir)
-    stated = read_config(base, config.hf_overrides)
+    stated = read_config(base, config.overrides)
     model = model_from_config(stated)
     if config.load_format == "dummy" or not has_variants(stated["model_type"]):
         return model

@@ -7,8 +7,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from loopserve.checkpoint.config import (
     MAX_LAYERS,
     MAX_LOOPS,
@@ -23,12 +21,14 @@ from loopserve.checkpoint.config import (
     refuse_unsupported,
     size,
 )
-from loopserve.layers.block import Block, Stack
+from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.layers.rope import Rope
 from loopserve.layers.weights import WeightMap
 from loopserve.models.base import Model
-from loopserve.models.loop_spec import LoopSpec, OuterStages
+from loopserve.models.loop_spec import LoopSpec
+from loopserve.models.stages import Adapted, Stage, ToFirstStates
+from loopserve.ops.state import Phase
 from loopserve.plan import ExitRule
 from loopserve.shapes import ModelShape
 
@@ -80,31 +80,34 @@ class Raven(Model):
 
     def build(self, weights: WeightMap) -> LoopSpec:
         vocab, width = self.shape.vocab_size, self.shape.hidden_size
-        embedding = weights.tensor("transformer.wte.weight", vocab, width)
-        norm = weights.tensor("transformer.ln_f.weight", width)
-        coda_norm = norm if self.norms_coda_input else None
+        ends = self.on_driver(weights)
+        embedding, norm = (
+            ends.tensor("transformer.wte.weight", vocab, width),
+            ends.tensor("transformer.ln_f.weight", width),
+        )
+        core = self._blocks(weights, "core_block", self.shape.num_layers)
+        prelude = self._blocks(weights, "prelude", self._prelude_layers)
+        adapter = Linear.plain(ends, "transformer.adapter.weight", width, 2 * width)
+        coda = self._blocks(weights, "coda", self._coda_layers, self._prelude_layers)
         return LoopSpec(
             shape=self.shape,
+            shard=self.shard,
             embedding=embedding,
             embedding_scale=self._embedding_scale,
             frequencies=self.rope.frequencies(self.shape.head_dim),
-            core=self._stack(weights, "core_block", self.shape.num_layers),
-            outer=OuterStages(
-                prelude=self._stack(weights, "prelude", self._prelude_layers),
-                adapter=Linear.plain(weights, "transformer.adapter.weight", width, 2 * width),
-                coda=self._stack(weights, "coda", self._coda_layers, self._prelude_layers, coda_norm),
-                first_state_spread=self._spread,
-            ),
-            norm=norm,
-            head=Linear(embedding) if self._tied else Linear.head(weights, "lm_head.weight", vocab, width),
+            stages=[
+                Stage(prelude, Phase.PRELUDE, output=ToFirstStates(spread=self._spread)),
+                Stage(core, input=Adapted(adapter)),
+                Stage(coda, Phase.CODA, input_norm=norm if self.norms_coda_input else None, norm=norm),
+            ],
+            eps=self.eps,
+            head=Linear(embedding) if self._tied else Linear.head(ends, "lm_head.weight", vocab, width),
             exit_rule=ExitRule.STATE_CHANGE,
         )
 
-    def _stack(
-        self, weights: WeightMap, name: str, layers: int, first_layer: int = 0, input_norm: Tensor | None = None
-    ) -> Stack:
+    def _blocks(self, weights: WeightMap, name: str, layers: int, first_layer: int = 0) -> list[Block]:
         each = (self._layer(weights, f"transformer.{name}.{at}.", first_layer + at) for at in range(layers))
-        return Stack([block for blocks in each for block in blocks], self.eps, input_norm)
+        return [block for blocks in each for block in blocks]
 
     @abstractmethod
     def _layer(self, weights: WeightMap, prefix: str, layer: int) -> list[Block]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
-from loopserve.ops.state import DeviceState, Stage
+from loopserve.ops.state import DeviceState, Phase
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ class Ops(Protocol):
     def prepare_rows(self, state: DeviceState) -> None:
         """Fill in the decode rows from their slots, enter their new records in the page table, and find each row's."""
 
-    def select_stage(self, state: DeviceState, stage: Stage) -> DeviceState:
-        """The state with only the rows that are due for this stage. It is valid until the next call."""
+    def select_rows(self, state: DeviceState, phase: Phase) -> DeviceState:
+        """The state with only the rows that are due for this phase. It is valid until the next call."""
 
     def plan_attention(self, state: DeviceState) -> Any:
         """Work out, once for all layers with the same window, the metadata that `project_qkv` and `attend` need."""
@@ -147,23 +147,23 @@ class Ops(Protocol):
     def run_mamba(self, state: DeviceState, plan: Any, weights: MambaWeights, layer: int) -> None:
         """Mamba-2 from `mamba.projected` to `mamba.gated`. A slot's state moves on, and starts anew at position 0."""
 
-    def init_state(self, state: DeviceState, spread: float) -> None:
-        """After a prelude, fill `hidden` with a first state followed by `residual`.
-
-        The first state is normal noise, cut at three deviations, and hashed from `state.seed` and the position.
-        """
-
     def load_state(self, state: DeviceState) -> None:
         """Copy `hidden` to `adapter_input`, and clear `residual`."""
 
-    def start_states(self, state: DeviceState, second: Tensor | None) -> None:
-        """For the rows at depth 0, fill `hidden` with `residual` followed by `second`, or else by `residual` again."""
+    def start_states(self, state: DeviceState, spread: float | None, second: Tensor | None) -> None:
+        """For the rows at depth 0, fill both states in `hidden` with `residual`, or the second with `second`.
+
+        With a `spread`, the first is normal noise, cut at three deviations and hashed from the seed and the position.
+        """
 
     def sum_states(self, state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
         """Start `residual` from the sum of the two states in `hidden`, after `state_norm`, and fill `normed`."""
 
-    def store_state(self, state: DeviceState) -> None:
-        """Make `residual` the state in `hidden`. `change` gets the size of the change, relative to the new state's."""
+    def store_state(self, state: DeviceState, step: float) -> None:
+        """Move the state in `hidden` this share of the way to `residual`, starting from `loop_input` if there is one.
+
+        Without a `loop_input`, `change` gets the size of the move, relative to the new state's.
+        """
 
     def exit_signals(self, state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:
         """From `hidden`, in float32: fill `gate` if there is a `weight`, and `change` if there is a `loop_input`."""

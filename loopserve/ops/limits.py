@@ -23,4 +23,4 @@ UPCOMING_PARTS = 8  # parts whose records the QKV GEMM may prefetch into L2
 
 PANEL = 16  # outputs of an int8 matrix that are stored side by side, as one warp's tensor core instruction takes them
 MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
-FIRST_STATE_CUT = 3  # standard deviations at which the noise of `init_state` is truncated
+FIRST_STATE_CUT = 3  # standard deviations at which the noise of `start_states` is truncated

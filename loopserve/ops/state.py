@@ -6,7 +6,7 @@ The rows of a tick come in this order:
     rebuilt rows   prefill rows that recompute the KV of a preempted output
     prompt rows    the other prefill rows
 
-Prompt rows use prompt attention and the others decode attention. Depths count from 0, and a prelude counts as a loop.
+Prompt rows use prompt attention and the others decode attention. Depths count passes from 0, so a prelude has depth 0.
 A decode row runs its prelude in the tick of its first loop, so its depth there is 1.
 
 A slot decodes a *draft window* of consecutive positions, which is one position without speculation. The first has a
@@ -35,7 +35,9 @@ from loopserve.settings import declared
 MAX_INVERSE_TEMPERATURE = 1e20  # keeps the scaled logits finite
 
 
-class Stage(IntEnum):
+class Phase(IntEnum):
+    """When a stage runs: once before a position's loops, in every loop, or once after them."""
+
     PRELUDE = 0
     CORE = 1
     CODA = 2
@@ -67,9 +69,13 @@ def _history(new: NewSequence) -> Any:
     return new.tokens if _has_penalties(new.group.params) or new.group.is_constrained else ()
 
 
+def _trace(new: NewSequence) -> Any:
+    return new.group.passes.of(new.group.trace)
+
+
 def _kept_rows(new: NewSequence) -> Any:
     """The ids count from 1. A single row serves every loop in turn."""
-    return np.resize(new.kept_rows - 1, new.group.max_loops) if len(new.kept_rows) else ()
+    return np.resize(new.kept_rows - 1, new.group.max_passes) if len(new.kept_rows) else ()
 
 
 def _as_given(name: str) -> Callable[[NewSequence], Any]:
@@ -83,9 +89,9 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "prompt_length": (int32, lambda new: len(new.group.prompt)),
     "last_position": (int32, lambda new: len(new.group.prompt) + new.group.max_tokens - 1),  # of the last token
     "stop_count": (int32, lambda new: len(new.group.stop_tokens)),
-    "min_loops": (int32, lambda new: new.group.params.min_loops + new.group.prelude),
-    "max_loops": (int32, lambda new: new.group.max_loops),
-    "exit_delay": (int32, lambda new: min(new.group.params.exit_delay, new.group.max_loops)),
+    "min_loops": (int32, lambda new: new.group.passes.of(new.group.params.min_loops)),
+    "max_loops": (int32, lambda new: new.group.max_passes),
+    "exit_delay": (int32, lambda new: min(new.group.params.exit_delay, new.group.max_passes)),
     "trace_end": (int32, lambda new: len(new.group.prompt) + len(new.group.trace)),  # of the replayed positions
     "forced_end": (int32, lambda new: len(new.group.prompt) + len(new.group.forced)),  # of the tokens in `history`
     "exit_rule": (int32, lambda new: new.group.exit_rule),
@@ -161,7 +167,7 @@ class Rows(NamedTuple):
     hidden_row: Tensor  # its row of `hidden`
     exited: Tensor  # whether it exited in an earlier tick, and now only waits
     last: Tensor  # whether this is the position's last loop
-    ends: Tensor  # whether the position is complete after this tick, is read out or drafts, which all take a coda
+    ends: Tensor  # whether the row finishes or needs logits in this tick, so that it takes the coda
     reads: Tensor  # whether its logits go to an exit rule or into per-loop outputs
     task: Tensor  # a code from loopserve.plan
     target: Tensor  # the token to score
@@ -298,7 +304,7 @@ class DeviceState:
     counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED, host_writes=True)]
     rows: Annotated[Rows, Buffer("rows", host_writes=True)]
     new_records: Annotated[Tensor, Buffer("rows records_per_row", host_writes=True)]
-    stage_counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED)]  # of the rows that `select_stage` has listed
+    stage_counts: Annotated[Counts, Buffer("", fate=Fate.ZEROED)]  # of the rows that `select_rows` has listed
     stage_rows: Annotated[Rows, Buffer("rows")]
 
     # What carries a sequence from tick to tick.
@@ -314,9 +320,7 @@ class DeviceState:
     ]
     history: Annotated[Tensor, slot_buffer("slots positions", int32, _history)]
     """The token at each position. Only penalties and scoring read it, so other requests do not upload their prompts."""
-    trace: Annotated[
-        Tensor, slot_buffer("slots positions", int32, lambda new: new.group.trace, lambda new: len(new.group.prompt))
-    ]
+    trace: Annotated[Tensor, slot_buffer("slots positions", int32, _trace, lambda new: len(new.group.prompt))]
     page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
     record_pages: Annotated[Tensor, Buffer("pages record_ids", fate=Fate.SAVED_WITH_POOL, host_writes=True)]
     """In a model with a sliding window, the pages of each record."""

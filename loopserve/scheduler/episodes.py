@@ -20,7 +20,7 @@ def generated_loops(group: SequenceGroup) -> Ints:
     """For each position of the prompt that prefill computes: its loops if it is generated, and otherwise 0."""
     loops = np.zeros(len(group.prompt) - bool(group.open_turn), np.int32)
     if (depths := group.prompt_depths) is not None:
-        loops[: len(depths) - 1] = np.where((depths[:-1] > 0) & (depths[1:] > 0), depths[1:] + group.prelude, 0)
+        loops[: len(depths) - 1] = np.where((depths[:-1] > 0) & (depths[1:] > 0), group.passes.of(depths[1:]), 0)
     return loops
 
 
@@ -52,6 +52,6 @@ def as_preempted(group: SequenceGroup) -> SequenceGroup:
         open_turn=0,
         params=params,
         max_tokens=count + group.max_tokens,
-        trace=np.concatenate([generated_loops(group)[len(prompt) :], group.trace]),
+        trace=np.concatenate([group.passes.loops_in(generated_loops(group)[len(prompt) :]), group.trace]),
         forced=np.concatenate([turn, group.forced]) if len(group.forced) else group.forced,
     )

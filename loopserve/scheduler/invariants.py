@@ -89,8 +89,8 @@ def written_records(scheduler: Scheduler) -> Ints:
         places += [page_table, decoded]
         unwritten.append(page_table[scheduler.prefill.computed(running) :])
         if scheduler.capacity.copies_kv:  # a token takes all its records at once
-            unwritten.append(decoded[-sequence.group.max_loops :])
-        elif sequence.group.prelude:  # the coda writes into a token's first record
+            unwritten.append(decoded[-sequence.group.max_passes :])
+        elif sequence.group.passes.has_prelude:  # the coda writes into a token's first record
             unwritten.append(decoded[sequence.loops_by_position()[len(page_table) :].sum() :])
     return np.setdiff1d(np.concatenate(places, axis=None), np.concatenate(unwritten, axis=None))
 

@@ -54,17 +54,17 @@ class KVCacheManager:
         prefix = cache.acquire(scope, keys[:-1] if caches and not sequence.scores_prompt else NO_RECORDS)
         hit = prefix.end
         new = slice(hit, len(keys) - group.ends_prompt_alone if caches else hit)
-        stored = self._stored(loops, group.max_loops)
+        stored = self._stored(loops, group.max_passes)
         to_cache, own = int(stored[new].sum()), int(stored[new.stop :].sum())
         window, margin = self._capacity.sliding_window, self._capacity.sliding_margin
-        trimmed = max(0, own - (window + margin) * group.max_loops) if window else 0
+        trimmed = max(0, own - (window + margin) * group.max_passes) if window else 0
         if to_cache + self.pool.cost(own, trimmed) + headroom > self.available:
             cache.release(prefix)
             return None
 
         private = np.concatenate([self._take(to_cache), self._take(own, trimmed)])
         shared = [node.records for node in prefix.path()][::-1]
-        page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_loops)])
+        page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_passes)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
         table = page_table[new].copy()
         aliases = 0 if group.prompt_depths is None else table.size - len(distinct(table))
@@ -103,7 +103,7 @@ class KVCacheManager:
         slot, private = running.slot, self.allocations[running.slot].private
         reached = length + 1 - self._capacity.sliding_window
         loops, first = running.loops_between(self._trimmed_positions[slot], reached), self._trimmed_records[slot]
-        end = first + self._stored(loops, running.sequence.group.max_loops).sum()
+        end = first + self._stored(loops, running.sequence.group.max_passes).sum()
         self.pool.trim(private[first:end])
         self.pool.trim(self.decoded.of(slot)[max(first - len(private), 0) : max(end - len(private), 0)])
         self._trimmed_positions[slot], self._trimmed_records[slot] = reached, end
@@ -127,11 +127,11 @@ class KVCacheManager:
         node = cache.acquire(_scope(group), keys, as_prompt=False)
         # It must start after the first prompt's end, or an ordinary prompt could find some of it.
         if max(shared, at[0]) <= node.end < len(keys):
-            loops = np.where(generated, generated, group.max_loops)[shared:]
-            ends, cut = self._stored(loops, group.max_loops).cumsum(), node.end - shared
+            loops = np.where(generated, generated, group.max_passes)[shared:]
+            ends, cut = self._stored(loops, group.max_passes).cumsum(), node.end - shared
             first, end = int(ends[cut - 1]) if cut else 0, int(ends[-1])
             own = np.concatenate([allocation.private, self.decoded.of(slot)])
-            table = self.page_table_for(own[first:end], loops[cut:], group.max_loops)
+            table = self.page_table_for(own[first:end], loops[cut:], group.max_passes)
             entry = _scope(group), keys[node.end :].copy(), table, table.size - end + first
             if self.pool.are_whole(own[first:end]) and (output := cache.insert(node, *entry)):
                 node, output.is_output = output, True
@@ -181,7 +181,7 @@ class KVCacheManager:
         """
         capacity, length = self._capacity, len(group.prompt)
         tokens = min(positions + 2, length + group.max_tokens)
-        fits = not capacity.sliding_window or tokens <= capacity.tokens_in_pool(group.max_loops, cached=length)
+        fits = not capacity.sliding_window or tokens <= capacity.tokens_in_pool(group.max_passes, cached=length)
         return self._caching and fits
 
     def _take(self, count: int, trimmed: int = 0) -> Ints:
@@ -192,7 +192,7 @@ class KVCacheManager:
 
 
 def _scope(group: SequenceGroup) -> tuple[str | None, int, bytes]:
-    return group.cache_salt, group.max_loops, group.bidirectional.tobytes()
+    return group.cache_salt, group.max_passes, group.bidirectional.tobytes()
 
 
 def _prompt_keys(group: SequenceGroup) -> Keys:

@@ -45,7 +45,7 @@ class PrefillQueue:
         rows, length = PrefillRows(*block), len(group.prompt)
         rows.slot[:], rows.position[:] = running.slot, np.arange(begin, end)
         rows.token[:], rows.loops[:] = running.tokens[begin:end], running.loops[begin:end]
-        rows.ticks[:] = group.max_loops if group.prelude else rows.loops
+        rows.ticks[:] = group.max_passes if group.passes.has_prelude else rows.loops
         rows.hidden_row[:] = np.flatnonzero(self._free_hidden_rows())[: end - begin]
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = running.is_prompt[begin:end]
@@ -54,8 +54,8 @@ class PrefillQueue:
             rows.task[rows.position >= length - 1] = NOTHING
             rows.task[rows.position >= length - 1 + sequence.generated] = SCORE
         elif not sequence.generated and end == length:
-            rows.task[-1:], rows.reports_from[-1:] = SAMPLE, group.reports_loops * (1 + group.prelude)
-            rows.depth[-1:] = -group.max_loops * group.ends_prompt_alone
+            rows.task[-1:], rows.reports_from[-1:] = SAMPLE, group.reports_loops * group.passes.of(1)
+            rows.depth[-1:] = -group.max_passes * group.ends_prompt_alone
         self._rows = np.concatenate([self._rows, block], axis=1)
 
     def next_rows(self) -> PrefillRows:

@@ -35,18 +35,18 @@ class Sequence:
     def loops_by_position(self) -> Ints:
         """The loops of each position whose token and exit are known. The last token has no KV yet."""
         generated = self.generated_loops()
-        return np.where(generated, generated, self.group.max_loops)
+        return np.where(generated, generated, self.group.max_passes)
 
     def generated_loops(self) -> Ints:
         """The same, with 0 for each prompt position."""
         group, prompt = self.group, episodes.generated_loops(self.group)
         if group.is_replay:
-            return np.concatenate([prompt, group.trace])
+            return np.concatenate([prompt, group.passes.of(group.trace)])
         if not self.generated:
             return prompt
         # A token's exit depth is that of the position before it, so a turn's first depth belongs to the prompt.
         depths = self.data.exit_depths[0 if group.open_turn else 1 :]
-        return np.concatenate([prompt, np.array(depths, np.int32) + group.prelude])
+        return np.concatenate([prompt, group.passes.of(np.array(depths, np.int32))])
 
     def tokens_by_position(self) -> Ints:
         known = self.group.forced if self.group.is_replay else np.array(self.data.token_ids, np.int32)
@@ -79,7 +79,7 @@ class RunningSequence:
         """Of positions that are complete. Unlike `loops_by_position`, this does not go through the whole output."""
         group, known = self.sequence.group, len(self.loops)
         first, end = (max(position, known) + 1 - len(group.prompt) for position in (start, stop))
-        decoded = np.array(self.sequence.data.exit_depths[first:end], np.int32) + group.prelude
+        decoded = group.passes.of(np.array(self.sequence.data.exit_depths[first:end], np.int32))
         return np.concatenate([self.loops[start:stop], decoded])
 
 

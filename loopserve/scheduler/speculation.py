@@ -29,7 +29,7 @@ class Costs(NamedTuple):
 class Speculation:
     def __init__(self, capacity: Capacity, costs: Costs | None) -> None:
         self._capacity, self.costs = capacity, costs
-        self._loops = float(capacity.loops - capacity.prelude)
+        self._loops = float(capacity.passes.loops_in(capacity.loops))
         self._settled = self._loops / 2
         """The loop from which a token's draft stays right. Both are running means, and this one starts low."""
         self._quiet = 0
@@ -68,21 +68,21 @@ class Speculation:
 
     def observe(self, loops: Ints, outcomes: Ints) -> None:
         """A tick's rows, by [place in the window, sample]."""
-        final, prelude = outcomes > CONTINUES, self._capacity.prelude  # which takes no tick of its own
-        self.made += int(np.count_nonzero(loops[1:] == 1 + prelude))
+        final, passes = outcomes > CONTINUES, self._capacity.passes  # a prelude takes no tick of its own
+        self.made += int(np.count_nonzero(loops[1:] == passes.of(1)))
         accepted = np.abs(loops[1:][final[:-1] & (outcomes[1:] != REJECTED)])
         self._accepted_at += np.bincount(accepted, minlength=len(self._accepted_at))
         if len(settled := outcomes[final]):
             self.settled_at += np.bincount(settled, minlength=len(self.settled_at))
             share = 1 - DECAY ** len(settled)
-            self._settled += share * (float(settled.mean()) - prelude - self._settled)
-            self._loops += share * (float(np.abs(loops[final]).mean()) - prelude - self._loops)
+            self._settled += share * (passes.loops_in(float(settled.mean())) - self._settled)
+            self._loops += share * (passes.loops_in(float(np.abs(loops[final]).mean())) - self._loops)
 
     def _fastest(self, widest: int, samples: int, context: float, settled: float) -> int:
         assert self.costs is not None
         tick, head, row, position = self.costs
         rows = samples * row + context * position
-        apart = 1 if self._capacity.prelude else samples  # rows wait for each other before a coda
+        apart = 1 if self._capacity.has_prelude else samples  # rows wait for each other before a coda
         best, least = 1, self._loops * (tick + rows + head * (1 - (1 - 1 / self._loops) ** apart))
         for width in range(2, widest + 1):
             # A position starts once the draft before it has settled and the window has room: a soft maximum of the two.

@@ -98,7 +98,7 @@ class Call(ABC):
         tokens = prompt + n * (shown + prompt * self.body.return_token_ids)
         scored = 0 if self.body.prompt_logprobs is None else n * prompt * (self.body.prompt_logprobs + 1)
         if (loop_top := self.params.loop_logprobs) is not None:
-            scored += n * new_tokens * (request.group.max_loops - request.group.prelude) * (loop_top + 1)
+            scored += n * new_tokens * request.group.max_loops * (loop_top + 1)
         return Size(tokens, scored + (0 if top is None else n * shown * (top + 1)))
 
     @property

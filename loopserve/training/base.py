@@ -135,7 +135,8 @@ class Trainable(nn.Module):
             tokenizer_files = files.read_tokenizer_files(found := locate(tokenizer, weights=False), base_folder(found))
             if "tokenizer.json" not in tokenizer_files:
                 raise CheckpointError(f"{tokenizer} has no tokenizer.json")
-        config = {name: value for name, value in self.checkpoint_config.items() if name != MERGED_MARK}
+        config = dict(self._family.config_to_save(self.checkpoint_config))
+        config.pop(MERGED_MARK, None)
         if hasattr(self, "peft_config"):
             if self._source is not None and path.resolve() == self._source.folder.resolve():
                 raise CheckpointError(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from loopserve.layers.attention import Attention, SlidingAttention
-from loopserve.layers.block import Block, Stack
+from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.shapes import ModelShape
@@ -30,10 +30,10 @@ def project(x: Tensor, linear: Linear, bias: Tensor | None = None) -> Tensor:
     return scaled if bias is None else scaled + bias
 
 
-def layers_of(stack: Stack) -> list[tuple[Attention, list[Block]]]:
+def layers_of(blocks: Sequence[Block]) -> list[tuple[Attention, list[Block]]]:
     """Each attention block with the blocks up to the next one."""
     layers: list[tuple[Attention, list[Block]]] = []
-    for block in stack.blocks:
+    for block in blocks:
         if isinstance(block.branch, Attention):
             layers.append((block.branch, []))
         layers[-1][1].append(block)

@@ -5,7 +5,7 @@ the next, so one record for each is enough: a loop overwrites it, and what stays
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,12 +18,13 @@ from torch import Tensor
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import Ops, QkvWeights, limits
-from loopserve.ops.state import MAX_INVERSE_TEMPERATURE, Bucket, DeviceState, Masks, Stage
+from loopserve.ops.state import MAX_INVERSE_TEMPERATURE, Bucket, DeviceState, Masks, Phase
 from loopserve.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, PrefillRows
 from loopserve.shapes import Capacity
 from loopserve.training.blocks import entropies
 from loopserve.training.packing import Packing
 from loopserve.worker.commands import CommandEncoder
+from loopserve.worker.forward import Forward
 from loopserve.worker.workspace import Workspace
 
 TICK_ROWS = (16, 256, 2048)  # each size has kernels of its own to compile
@@ -51,7 +52,7 @@ class KernelRunner:
 
     def __init__(self, ops: Ops, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
         self._ops, self._spec, self._packing, count = ops, spec, packing, len(packing.token)
-        self._head = replace(spec, outer=None)  # the coda has had its own ticks by then
+        self._is_first = True
         self._device = device = spec.embedding.device
         longest = max(map(len, packing.tables)) + 1
         kv_cache = KVCache(spec.shape, spec.embedding.dtype)
@@ -60,7 +61,7 @@ class KernelRunner:
             positions=max(limits.MIN_SPAN, 1 << (longest - 1).bit_length()),
             loops=2,  # the first, or the prelude, and all the others
             prefill_rows=next((rows for rows in TICK_ROWS if rows >= count), TICK_ROWS[-1]),
-            records=count * (1 + spec.shape.prelude),
+            records=count * spec.shape.passes.of(1),
             copies_kv=False,
             **kv_cache.layout,
         )
@@ -82,25 +83,24 @@ class KernelRunner:
         """Each position's, after the last loop that it has run."""
         self._compile((ops, spec.shape, kv_cache.dtype, device, capacity.prefill_rows, capacity.positions))
 
-    def kv(self, stage: Stage, layer: int) -> Tensor:
+    def kv(self, phase: Phase, layer: int) -> Tensor:
         """Every position's, as later loops will leave it. Autograd is not told of those writes."""
         place, within = divmod(layer, self._state.pool.shape[1])
-        first = place * (self._workspace.capacity.records + 1) + self._first_record(stage)
+        first = place * (self._workspace.capacity.records + 1) + self._first_record(phase)
         return self._state.pool[first : first + len(self._hidden), within].data
 
-    def run(self, stage: Stage, is_first: bool, positions: Ints, inputs: Mapping[int, Tensor]) -> Tensor:
-        """Run a stage once, and return the residual stream. `inputs` get each layer's, by the id of its QKV weight."""
+    def run(self, phase: Phase, positions: Ints, inputs: Mapping[int, Tensor]) -> Tensor:
+        """Run a phase once, and return the residual stream. `inputs` get each layer's, by the id of its QKV weight."""
         state, width = self._state, self._spec.shape.hidden_size
         residual = state.residual.new_empty(len(positions), width)
-        for places, own, hidden in self._ticks(positions, is_first, is_late=stage == Stage.CODA):
-            ops = cast(Ops, _KeepsInputs(self._ops, inputs, places))
-            if stage == Stage.CODA:
-                self._finish(ops, self._spec)
-                hidden[:, :width] = state.coda_output[: len(own)]
-            else:
-                self._loop(ops)
-                self.gate_logits[own] = state.gate[: len(own)]
-            self._hidden[own], residual[places] = hidden, state.residual[: len(own)]
+        for places, chunk, hidden in self._ticks(positions, self._is_first, is_late=phase == Phase.CODA):
+            self._run_tick(cast(Ops, _KeepsInputs(self._ops, inputs, places)), phase)
+            if phase == Phase.CODA:
+                hidden[:, :width] = state.coda_output[: len(chunk)]
+            elif phase == Phase.CORE:
+                self.gate_logits[chunk] = state.gate[: len(chunk)]
+            self._hidden[chunk], residual[places] = hidden, state.residual[: len(chunk)]
+        self._is_first = False
         return residual
 
     def score(self, positions: Ints, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
@@ -115,17 +115,18 @@ class KernelRunner:
                 entropy[places] = entropies(state.logits[: len(own)], inverse_temperatures)
         return logprobs, entropy if with_entropy else None
 
-    def _loop(self, ops: Ops) -> None:
-        core_state, metadata = self._spec.start_loop(ops, self._state)
-        self._spec.run_core(ops, core_state, metadata)
-        self._spec.end_loop(ops, self._state)
-
-    def _finish(self, ops: Ops, spec: LoopSpec) -> None:
-        ops.decide_exits(self._state)
-        spec.compute_logits(ops, self._state)
+    def _run_tick(self, ops: Ops, phase: Phase) -> None:
+        forward = Forward(ops, self._spec, self._state)
+        if phase == Phase.CODA:
+            ops.decide_exits(self._state)  # which lists the rows for the coda
+        forward.run(phase)
+        if phase == Phase.CORE:
+            forward.end_loop()
 
     def _sample(self) -> None:
-        self._finish(self._ops, self._head)
+        """From the states as they are: any coda has had its own ticks by now."""
+        self._ops.decide_exits(self._state)
+        Forward(self._ops, self._spec, self._state).run_head(self._state)
         self._ops.sample(self._state)
 
     def _ticks(
@@ -165,8 +166,8 @@ class KernelRunner:
             self._ops.prepare_rows(self._state)
             yield places, index, hidden
 
-    def _first_record(self, stage: Stage) -> int:
-        return 1 + len(self._packing.token) * (stage == Stage.CORE and self._spec.outer is not None)
+    def _first_record(self, phase: Phase) -> int:
+        return 1 + len(self._packing.token) * (phase == Phase.CORE and self._spec.has_coda)
 
     def _fill_slots(self, temperatures: list[float]) -> None:
         """Each slot samples without filters, and is forced to take its sample's tokens."""
@@ -175,7 +176,7 @@ class KernelRunner:
         for slot, table in enumerate(packing.tables):
             tables[slot, : len(table)] = table
         history[packing.sample, packing.place + 1] = packing.target
-        records = [tables + self._first_record(stage) for stage in (Stage.PRELUDE, Stage.CORE)]
+        records = [tables + self._first_record(phase) for phase in (Phase.PRELUDE, Phase.CORE)]
         state.page_table.copy_(torch.from_numpy(np.stack(records, 1)))
         state.history.copy_(torch.from_numpy(history))
         inverses = [min(1 / temperature, MAX_INVERSE_TEMPERATURE) for temperature in temperatures]
@@ -187,7 +188,7 @@ class KernelRunner:
 
     def _compile(self, key: object) -> None:
         """Compiling all kernels side by side is several times as fast as each at its first launch."""
-        ticks: list[Callable[[], None]] = [partial(self._loop, self._ops), partial(self._finish, self._ops, self._spec)]
+        ticks = [partial(self._run_tick, self._ops, phase) for phase in Phase]
         with nullcontext(False) if key in _compiled else self._ops.compiling() as only_compiles:
             for tick in (*ticks, self._sample) if only_compiles else ():
                 tick()

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from loopserve.checkpoint.config import MAX_LOOPS
 from loopserve.checks import Checker
+from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
+from loopserve.ops.state import Phase
 from loopserve.training import inputs
 from loopserve.training.base import Scores, Trainable, Unrolled, read_dtype
 from loopserve.training.blocks import BRANCHES
@@ -78,21 +80,27 @@ class TrainableModel(Trainable):
         engine_dtype: torch.dtype | str | None = None,
         seed: int | None = 0,
         loop_limit: int | None = None,
+        loop_layers: Sequence[int] | None = None,
+        num_loops: int | None = None,
+        loop_step: float | None = None,
     ) -> Self:
-        """Load "demo", a folder or a Hub id. `dtype` is that of the parameters."""
+        """Load "demo", a folder or a Hub id. `dtype` is that of the parameters, and the rest are as in `LLM`."""
+        options = EngineConfig(
+            hf_overrides=hf_overrides, loop_layers=loop_layers, num_loops=num_loops, loop_step=loop_step
+        )
         make = partial(cls, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
-        return cls._load(make, model, choose_device(device), dtype, revision, hf_overrides)
+        return cls._load(make, model, choose_device(device), dtype, revision, options.overrides)
 
     @classmethod
     def _describe(cls, config: object) -> Model:
         family = super()._describe(config)
         spec = family.build(WeightMap(on_meta, torch.float32))
-        if spec.inner is not None or spec.shape.prefix_lm:
+        if len(spec.stages_in(Phase.CORE)) > 1 or spec.shape.prefix_lm:
             raise CheckpointError(
                 f"{type(family).__name__} models cannot be trained: "
                 "inner loops, and prompts that attend both ways, have no backward pass"
             )
-        if others := {type(block.branch) for stack in spec.stacks for block in stack.blocks} - set(BRANCHES):
+        if others := {type(block.branch) for block in spec.blocks} - set(BRANCHES):
             raise CheckpointError(
                 f"{type(family).__name__} models cannot be trained: "
                 f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"
@@ -172,7 +180,7 @@ class TrainableModel(Trainable):
                 gates.append(run.gate_logits(spec.gate)[:, None])
                 survival = survival * (1 - gates[-1].detach()[:, 0].sigmoid())
                 exited = exited | ((1 - survival >= thresholds) & (thresholds < 1))
-        if spec.outer is not None:
+        if spec.has_coda:
             run.finish()
             states = [*(run.read_out(each, np.concatenate(packing.tables)) for each in states[:-1]), run.states]
         by_position = run.logits(torch.stack(states, 1)), torch.cat(gates, 1), depths
@@ -194,7 +202,7 @@ class TrainableModel(Trainable):
         device, scored = spec.embedding.device, packing.scored
         mask = torch.ones(len(scored), dtype=torch.bool, device=device)
         if not len(scored):
-            nothing = spec.norm[:0].float()
+            nothing = spec.embedding[:0, 0].float()
             by_loop = (nothing[:, None], nothing[:, None] if spec.gate else None, mask[:, None]) if per_loop else ()
             return DetailedScores(nothing, mask, nothing.detach() if entropy else None, *by_loop)
         if spec.embedding.dtype == torch.float64:  # the engine has no such kernels
@@ -212,7 +220,9 @@ def _run(run: Pass, spec: LoopSpec, packing: Packing, mask: Tensor, entropy: boo
         run.loop(run.rows(np.flatnonzero(packing.loops >= loop).astype(np.int32)))
         if per_loop and len(going_on := scored[depths > loop]):
             # A coda attends to the final codas of earlier positions, so it can read these states only at the end.
-            early.append(run.states.index_select(0, run.rows(going_on).index) if spec.outer else run.score(going_on)[0])
+            early.append(
+                run.states.index_select(0, run.rows(going_on).index) if spec.has_coda else run.score(going_on)[0]
+            )
         if per_loop and spec.gate is not None:
             gates.append(run.gate_logits(spec.gate)[index])
     run.finish()
@@ -223,7 +233,7 @@ def _run(run: Pass, spec: LoopSpec, packing: Packing, mask: Tensor, entropy: boo
     ran = torch.from_numpy(depths[:, None] > np.arange(loops)).to(mask.device)
     columns = [logprobs] * loops
     for done, values in enumerate(early):
-        if spec.outer is not None:
+        if spec.has_coda:
             going_on = scored[depths > done + 1]
             values = run.logprobs_of(run.read_out(values, going_on), going_on)
         columns[done] = logprobs.masked_scatter(ran[:, done + 1], values)

@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from loopserve.layers.block import Block, Stack
+from loopserve.layers.block import Block
+from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import Gate, LoopSpec
+from loopserve.models.stages import Stage, run_phase
 from loopserve.ops import Ops
 from loopserve.ops.reference.stages import first_states
-from loopserve.ops.state import Stage
+from loopserve.ops.state import Phase
 from loopserve.plan import Ints
 from loopserve.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
@@ -33,52 +35,76 @@ class Pass:
     """Call `start`, then `loop` once for each loop, then `finish`."""
 
     def __init__(self, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
-        self._spec, self._packing, self._seed, self._eps = spec, packing, seed, spec.core.eps
+        self._spec, self._packing, self._seed, self._eps = spec, packing, seed, spec.eps
         self._padding = padding = Padding(packing, spec.frequencies, spec.sliding_frequencies, spec.embedding.device)
         self._everyone = np.arange(len(packing.token), dtype=np.int32)
-        self._kv: dict[tuple[Stage, int], Tensor] = {}
+        self._kv: dict[tuple[Phase, int], Tensor] = {}
         self._targets = padding.indices(packing.target)
-        inverses = widen(spec.norm).new_tensor([1 / temperature for temperature in temperatures])
+        inverses = widen(spec.embedding[:0]).new_tensor([1 / temperature for temperature in temperatures])
         self._inverse_temperatures = inverses[padding.indices(packing.sample)]
 
     def rows(self, positions: Ints | None = None, exited: Tensor | None = None) -> Rows:
         return Rows(self._padding, self._everyone if positions is None else positions, exited)
 
     def start(self) -> None:
-        spec, indices = self._spec, self._padding.indices
-        self.states = widen(F.embedding(indices(self._packing.token), spec.embedding)) * spec.embedding_scale
+        spec = self._spec
+        embedded = F.embedding(self._padding.indices(self._packing.token), spec.embedding)
+        self.states = self._second_states = widen(embedded) * spec.embedding_scale
         """Each position's state after the last loop that it has run."""
-        if spec.outer is not None:
-            self.states = self._injected = self._stage(Stage.PRELUDE, spec.outer.prelude, self.states, self.rows())
-            if (spread := spec.outer.first_state_spread) is not None:
-                places, width = indices(self._packing.place).int(), spec.shape.hidden_size
-                self.states = first_states(self._seed, places, width, spread).to(self.states.dtype)
+        self._run(Phase.PRELUDE, self.rows())
 
     def loop(self, rows: Rows) -> None:
-        spec, x = self._spec, self.states.index_select(0, rows.index)
-        if spec.outer is not None:
-            adapter, injected = spec.outer.adapter, self._injected.index_select(0, rows.index)
-            x = x + injected if adapter is None else widen(project(torch.cat([x, injected], 1), adapter))
-        x = self._stage(Stage.CORE, spec.core, x, rows)
-        if spec.outer is None and spec.norms_each_loop:
-            x = rms(x, spec.norm, self._eps)
-        self.states = self.states.index_copy(0, rows.index, x)
+        self._run(Phase.CORE, rows)
 
     def finish(self) -> None:
-        spec = self._spec
-        if spec.outer is not None:
-            x = self._stage(Stage.CODA, spec.outer.coda, self.states, self.rows())
-            self.states = rms(x, spec.norm, self._eps)
+        self._run(Phase.CODA, self.rows())
 
     def read_out(self, states: Tensor, positions: Ints) -> Tensor:
         """After `finish`: what the coda makes of these positions' earlier states, each beside the others' final KV."""
         spec, everyone_exited = self._spec, torch.ones(len(positions), dtype=torch.bool, device=states.device)
-        assert spec.outer is not None
-        rows, x = self.rows(positions, everyone_exited), rms(states, spec.outer.coda.input_norm, self._eps)
-        for attention, blocks in layers_of(spec.outer.coda):
-            kv = self._kv[Stage.CODA, attention.layer]
+        (coda,) = spec.stages_in(Phase.CODA)
+        rows, x = self.rows(positions, everyone_exited), rms(states, coda.input_norm, self._eps)
+        for attention, blocks in layers_of(coda.blocks):
+            kv = self._kv[Phase.CODA, attention.layer]
             x, _ = checkpoint(run_layer, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)
-        return rms(x, spec.norm, self._eps)
+        return rms(x, coda.norm, self._eps)
+
+    # The `Backend` of `run_phase`, for `self._rows`.
+
+    def read_state(self, stage: Stage) -> Tensor:
+        return rms(self._of_rows(self.states), stage.input_norm, self._eps)
+
+    def add_states(self, stage: Stage) -> Tensor:
+        return rms(self._of_rows(self.states) + self._of_rows(self._second_states), stage.input_norm, self._eps)
+
+    def adapt_states(self, stage: Stage, adapter: Linear) -> Tensor:
+        both = torch.cat([self._of_rows(self.states), self._of_rows(self._second_states)], 1)
+        return rms(widen(project(both, adapter)), stage.input_norm, self._eps)
+
+    def run_blocks(self, stage: Stage, stream: Tensor) -> Tensor:
+        for attention, blocks in layers_of(stage.blocks):
+            key = stage.phase, attention.layer
+            stream, self._kv[key] = run_layer(
+                self._spec.shape, self._eps, self._rows, blocks, stream, self._kv.get(key)
+            )
+        return stream
+
+    def write_state(self, stage: Stage, stream: Tensor, step: float) -> None:
+        new = rms(stream, stage.norm, self._eps)
+        if step != 1:
+            new = torch.lerp(self._of_rows(self.states), new, step)
+        self.states = self.states.index_copy(0, self._rows.index, new)
+
+    def write_second_state(self, stage: Stage, stream: Tensor) -> None:
+        self._second_states = self._second_states.index_copy(0, self._rows.index, rms(stream, stage.norm, self._eps))
+
+    def start_states(self, stage: Stage, stream: Tensor, spread: float | None, second: Tensor | None) -> None:
+        """Only a prelude gets here, which all positions run together."""
+        self.states = output = rms(stream, stage.norm, self._eps)
+        self._second_states = output if second is None else widen(second).expand_as(output)
+        if spread is not None:
+            places = self._padding.indices(self._packing.place).int()
+            self.states = first_states(self._seed, places, output.shape[1], spread).to(output.dtype)
 
     def logits(self, states: Tensor) -> Tensor:
         return widen(project(self._before_head(states), self._spec.head))
@@ -101,22 +127,19 @@ class Pass:
             return _gate_logits(self.states, gate)
 
     def _before_head(self, states: Tensor) -> Tensor:
-        spec = self._spec
-        return (states if spec.norms_each_loop else rms(states, spec.norm, self._eps)) * spec.logit_scale
+        return rms(states, self._spec.head_norm, self._eps) * self._spec.logit_scale
 
     def _head_pieces(self, states: Tensor, positions: Ints) -> list[tuple[Tensor, ...]]:
         index, step = self._padding.indices(positions), max(1, HEAD_LOGITS // self._spec.shape.vocab_size)
         columns = self._before_head(states), self._targets[index], self._inverse_temperatures[index]
         return [column.split(step) for column in columns]
 
-    def _stage(self, stage: Stage, stack: Stack, h: Tensor, rows: Rows) -> Tensor:
-        return self._run(stage, stack, rms(h, stack.input_norm, self._eps), rows)
+    def _run(self, phase: Phase, rows: Rows) -> None:
+        self._rows = rows
+        run_phase(self._spec.stages_in(phase), self)
 
-    def _run(self, stage: Stage, stack: Stack, h: Tensor, rows: Rows) -> Tensor:
-        for attention, blocks in layers_of(stack):
-            key = stage, attention.layer
-            h, self._kv[key] = run_layer(self._spec.shape, self._eps, rows, blocks, h, self._kv.get(key))
-        return h
+    def _of_rows(self, states: Tensor) -> Tensor:
+        return states.index_select(0, self._rows.index)
 
 
 class ExactPass(Pass):
@@ -137,19 +160,19 @@ class ExactPass(Pass):
     def gate_logits(self, gate: Gate) -> Tensor:
         return recomputed(_gate_logits, [self._kernels.gate_logits.clone()], self.states, gate)[0]
 
-    def _run(self, stage: Stage, stack: Stack, h: Tensor, rows: Rows) -> Tensor:
-        layers, spec = layers_of(stack), self._spec
-        keeps = torch.is_grad_enabled()
-        inputs = {id(own.input.weight): torch.empty_like(h, dtype=spec.norm.dtype) for own, _ in layers[1:] if keeps}
+    def run_blocks(self, stage: Stage, stream: Tensor) -> Tensor:
+        layers, spec, rows = layers_of(stage.blocks), self._spec, self._rows
+        later = layers[1:] if torch.is_grad_enabled() else []
+        inputs = {id(layer.input.weight): torch.empty_like(stream, dtype=spec.embedding.dtype) for layer, _ in later}
         with torch.no_grad():
-            residual = self._kernels.run(stage, not self._kv, rows.positions, inputs)
-        # Between layers `h` is a zero that takes no memory. It carries the gradient, in float32.
-        zero, layer = h.new_zeros(()).expand_as(h), partial(_layer_from, spec.shape, self._eps, rows)
+            residual = self._kernels.run(stage.phase, rows.positions, inputs)
+        # Between layers the stream is a zero that takes no memory. It carries the gradient, in float32.
+        zero, layer = stream.new_zeros(()).expand_as(stream), partial(_layer_from, spec.shape, self._eps, rows)
         for attention, blocks in layers:
-            key, kept = (stage, attention.layer), inputs.get(id(attention.input.weight))
+            key, kept = (stage.phase, attention.layer), inputs.get(id(attention.input.weight))
             results = residual if blocks is layers[-1][1] else zero, self._kernels.kv(*key)
-            h, self._kv[key] = recomputed(layer, results, blocks, h, kept, self._kv.get(key))
-        return h
+            stream, self._kv[key] = recomputed(layer, results, blocks, stream, kept, self._kv.get(key))
+        return stream
 
 
 def _layer_from(

@@ -59,7 +59,7 @@ def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
     def records(case: Case) -> int:
         """The most records that a request holds, including the new records of the ticks that are queued for it."""
         positions = len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)
-        return positions * (suite.shape.num_loops + suite.shape.prelude) + suite.shape.extra_loops
+        return positions * suite.shape.records_per_token + suite.shape.extra_loops
 
     cases = list(filter(arm.takes, suite.turns if arm.has_episodes else suite.references))
     small = max(records(case) for case in suite.references if case.built_in)

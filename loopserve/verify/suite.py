@@ -97,7 +97,7 @@ def prepare(
     shape = model.shape
     positions = min(max(case.positions for case in cases), shape.max_positions)
     config = replace(config, max_model_len=positions, max_num_seqs=MOST_SAMPLES)
-    one_request = positions * (shape.num_loops + shape.prelude) * KVCache(shape, torch.float32).record_bytes
+    one_request = positions * shape.records_per_token * KVCache(shape, torch.float32).record_bytes
 
     with closing(make_engine(replace(config, kv_cache_memory_bytes=one_request, **reference.OPTIONS))) as engine:
         tolerance = _tolerance(engine)

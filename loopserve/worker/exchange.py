@@ -1,19 +1,19 @@
 """What a tick exchanges with other ranks.
 
-Rank 0 embeds the rows. The residual then goes through the layers of every stage and returns to rank 0, which runs the
-gate, the head and the sampler. The other ranks decide nothing. They prepare the same rows from the same commands and a
-copy of rank 0's slots, so no rank can disagree about an exit.
+Rank 0 makes the input of each of the model's stages. The residual then goes through the layers on every rank and
+returns to rank 0, which keeps the states and runs the gate, the head and the sampler. The other ranks decide nothing.
+They prepare the same rows from the same commands and a copy of rank 0's slots, so no rank can disagree about an exit.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.layers.weights import Allocate
-from loopserve.ops import Matrix, Ops
+from loopserve.ops import Ops
 from loopserve.ops.state import DeviceState
 from loopserve.shapes import DRAFT_ROWS, Shard
 from loopserve.worker.communicator import Communicator, Link, Links
@@ -76,27 +76,6 @@ class _RowQueue:
         self._front.add_(1).remainder_(self._length)
 
 
-class _TensorParallelOps:
-    """`Ops` whose branch outputs are summed over the ranks of a stage.
-
-    The terms are gathered and added in rank order, because an all-reduce picks its order by the size of the batch.
-    """
-
-    def __init__(self, ops: Ops, peers: Link, own: Tensor, terms: Tensor) -> None:
-        self._ops, self._peers, self._own, self._terms = ops, peers, own, terms
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def project_branch(self, state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
-        own = self._own[: state.bucket.rows]
-        terms = self._terms.view(-1)[: len(self._terms) * own.numel()]
-        self._ops.project_branch(state, x, weight, following)
-        self._ops.export_branch(state, own)
-        self._peers.all_gather(terms, own.view(-1))
-        self._ops.import_branch(state, terms.view(-1, *own.shape))
-
-
 class Exchange:
     def __init__(
         self, communicator: Communicator | None, shard: Shard, workspace: Workspace, state: DeviceState
@@ -106,12 +85,14 @@ class Exchange:
 
         def build(allocate: Allocate) -> None:
             self._with_slots = _Packet(allocate, [workspace.span("slots"), workspace.span("windows")], state)
-            self._to_driver = _Packet(allocate, (), state)
-            self._onward = self._to_driver if shard.pp_rank + 1 == shard.pp_size else self._with_slots
+            self._residual = _Packet(allocate, (), state)
+            self._rows = workspace.span("counts"), workspace.span("rows")
+            self._onward = self._residual if shard.pp_rank + 1 == shard.pp_size else self._with_slots
             header = workspace.transfers.report[1 : report_header(workspace.capacity)]
-            self._away = _RowQueue(allocate, [workspace.span("counts"), workspace.span("rows"), header], shard.pp_size)
+            self._away = _RowQueue(allocate, [*self._rows, header], shard.pp_size)
             if self._peers is not None:
-                self._own = allocate(tuple(state.residual.shape), torch.float32)
+                self._term = allocate(tuple(state.residual.shape), torch.float32)
+                self._shared_rows = allocate((sum(map(len, self._rows)),), torch.int32)
                 self._terms = allocate((shard.tp_size, *state.residual.shape), torch.float32)
 
         if communicator is not None:
@@ -119,19 +100,41 @@ class Exchange:
             self._memory = TorchRegion(measure(build), state.pool.device)
             build(BumpAllocator(self._memory.data.zero_()))
 
-    def ops(self, ops: Ops) -> Ops:
-        return ops if self._peers is None else cast(Ops, _TensorParallelOps(ops, self._peers, self._own, self._terms))
-
     def receive(self, state: DeviceState) -> None:
         """On the other ranks, take the slots and the residual from the previous stage or from rank 0."""
         if not self._is_driver:
             self._with_slots.receive(cast(Link, self._previous or self._peers), state)
 
-    def broadcast(self, state: DeviceState) -> None:
-        """On rank 0, give them to the other ranks of the first stage."""
-        if self._is_driver and self._peers is not None:
-            self._with_slots.pack(state)
-            self._peers.broadcast(self._with_slots.words(state))
+    def share_input(self, state: DeviceState, is_first: bool) -> None:
+        """Rank 0 gives a stage's input to the ranks that share its layers. A tick's first is what `receive` takes."""
+        if self._peers is None:
+            return
+        packet = self._with_slots if is_first else self._residual
+        if self._is_driver:
+            packet.pack(state)
+            self._peers.broadcast(packet.words(state))
+        elif not is_first:
+            packet.receive(self._peers, state)
+
+    def share_rows(self) -> None:
+        """Before a coda, rank 0 gives those ranks its rows, which say who has exited."""
+        if self._peers is not None:
+            torch.cat(self._rows, out=self._shared_rows)
+            self._peers.broadcast(self._shared_rows)
+            for view, received in zip(self._rows, self._shared_rows.split(list(map(len, self._rows))), strict=True):
+                view.copy_(received)
+
+    def sum_branch(self, ops: Ops, state: DeviceState) -> None:
+        """Sum a branch's output over the ranks that share the layer.
+
+        The terms are gathered and added in rank order, because an all-reduce picks its order by the size of the batch.
+        """
+        if self._peers is not None:
+            term = self._term[: state.bucket.rows]
+            terms = self._terms.view(-1)[: len(self._terms) * term.numel()]
+            ops.export_branch(state, term)
+            self._peers.all_gather(terms, term.view(-1))
+            ops.import_branch(state, terms.view(-1, *term.shape))
 
     def pass_on(self, state: DeviceState) -> None:
         """After this rank's layers. Rank 0 only packs, and sends once the next stage is free."""
@@ -148,7 +151,7 @@ class Exchange:
     def take_back(self, state: DeviceState) -> None:
         """On a pipeline's rank 0, take the oldest tick's residual from the last stage."""
         if self._previous is not None:
-            self._to_driver.receive(self._previous, state)
+            self._residual.receive(self._previous, state)
             self._away.pop()
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from loopserve.plan import Ints, Plan
 from loopserve.worker.commands import CommandEncoder
 from loopserve.worker.communicator import Communicator
 from loopserve.worker.exchange import Exchange
+from loopserve.worker.forward import Forward
 from loopserve.worker.graphs import Buckets, Graphs
 from loopserve.worker.pinned import PinnedBuffers, TickResults, TokenMasks
 from loopserve.worker.platform import Platform
@@ -30,24 +31,25 @@ def tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Exchange, st
     exchange.receive(state)
     pinned.apply_commands()
     ops.prepare_rows(state)
-    core_state, metadata = spec.start_loop(ops, state)
-    exchange.broadcast(state)
-    spec.run_core(ops, core_state, metadata)
+    forward = Forward(ops, spec, state, exchange)
+    forward.run_loop()
     if spec.shard.runs_whole_tick:
         finish_tick(ops, spec, pinned, exchange, state)
         return
     if state.copies_kv:  # it is not known here who exits, so every row fills its deeper records
-        state.rows.last.copy_(state.rows.position >= 0)
+        state.rows.last.copy_((state.rows.position >= 0) & (state.rows.exited == 0))
         ops.copy_skipped(state)
+    forward.run_coda()
     exchange.pass_on(state)
 
 
 def finish_tick(ops: Ops, spec: LoopSpec, pinned: PinnedBuffers, exchange: Exchange, state: DeviceState) -> None:
     """Rank 0's end of the tick, from the gate to the report."""
     exchange.take_back(state)
-    spec.end_loop(ops, state)
+    forward = Forward(ops, spec, state, exchange)
+    forward.end_loop()
     ops.decide_exits(state)
-    spec.compute_logits(ops, state)
+    forward.compute_logits()
     ops.read_logits(state)
     ops.apply_penalties(state)
     ops.sample(state)
@@ -83,7 +85,7 @@ class ModelRunner:
         )
         self._exchange = exchange = Exchange(communicator, spec.shard, workspace, self.state)
 
-        parts = exchange.ops(platform.ops), spec, self._pinned, exchange
+        parts = platform.ops, spec, self._pinned, exchange
         self._work: dict[Hashable, Callable[[], None]] = {}
         for bucket in self.buckets.all:
             state = replace(self.state, bucket=bucket)

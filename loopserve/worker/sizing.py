@@ -42,7 +42,7 @@ def plan_capacity(
 ) -> Capacity:
     """`held` is the size of the weights, which are already loaded. `reserved` bytes are still to be taken."""
     shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
-    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.num_loops + shape.prelude
+    budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.records_per_token
     chooses_slots, chooses_rows = config.max_num_seqs is None, config.max_num_batched_tokens is None
     slots = config.max_num_seqs or DEFAULT_NUM_SEQS
     if chooses_slots and shape.mamba.slot_bytes:  # the slots' state may take half the memory
@@ -50,7 +50,7 @@ def plan_capacity(
     longest = Capacity(
         slots=slots,
         positions=config.max_model_len or shape.max_positions,
-        loops=shape.loop_limit + shape.prelude,
+        loops=shape.passes.of(shape.loop_limit),
         prefill_rows=config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",

@@ -16,7 +16,7 @@ from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, 
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
-from loopserve.layers.loader import WeightLoader
+from loopserve.layers.loader import Slice, WeightLoader
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
@@ -48,12 +48,12 @@ class Worker:
             config.model,
             revision=config.revision,
             weights=not dummy,
-            accept=lambda folder: model_from_config(read_config(folder, config.hf_overrides)),
+            accept=lambda folder: model_from_config(read_config(folder, config.overrides)),
             download_dir=config.download_dir,
         )
         self.folder = base_folder(folder, download_dir=config.download_dir)
         self.tokenizer_folder = tokenizer_folder(folder, self.folder)
-        self.hf_config = read_config(self.folder, config.hf_overrides)
+        self.hf_config = read_config(self.folder, config.overrides)
         self._files: TensorFiles | None = None
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
@@ -124,7 +124,7 @@ class Worker:
         )
         return {name: self.loader.own[name].view.clone()}
 
-    def weight_slices(self) -> Mapping[str, tuple[int, int, int]]:
+    def weight_slices(self) -> Mapping[str, Slice]:
         return self.loader.slices
 
     def stage_weight(self, name: str, data: bytes = b"") -> None:

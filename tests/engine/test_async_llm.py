@@ -196,7 +196,7 @@ def test_an_update_keeps_waits_for_or_aborts_open_requests(run, device, mode, re
         stall(llm.engine, until=lambda: not llm._thread.admitting or llm.engine.stats().weight_version)
         outputs = llm.generate(SUM, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
         await anext(outputs)
-        await llm.update_weights({"model.norm.weight": llm.engine.worker.spec.norm * 1.01}, mode=mode)
+        await llm.update_weights({"model.norm.weight": llm.engine.worker.spec.stages[0].norm * 1.01}, mode=mode)
         sample = (await last(outputs)).outputs[0]
         assert (sample.finish_reason, versions_of(sample)) == (reason, versions)
         assert versions_of((await last(llm.generate(SUM, GREEDY))).outputs[0]) == {1}

@@ -43,7 +43,7 @@ def test_one_result_through_preemption_and_every_suspend(make_llm, gpu_name, fam
     reference = make_llm(model, **on(gpu_name), **ALONE)
     requests, info = mixed_requests(reference, family), reference.engine.info
     wanted = reference.generate(*zip(*requests, strict=True))
-    pool = 64 * info.record_bytes * (info.shape.num_loops + info.shape.prelude)
+    pool = 64 * info.record_bytes * info.shape.records_per_token
     route = "copy" if family == "nanbeige" else "mapped"
     engine = make_llm(
         model, **on(gpu_name), kv_cache_memory_bytes=pool, max_num_batched_tokens=13, command_route=route

@@ -67,7 +67,7 @@ def test_one_result_through_sharing_preemption_and_every_suspend(make_llm, gpu_n
     reference = make_llm(model, **on(gpu_name), **ALONE, **BOTH)
     wanted, info = reference.generate(PROMPTS, settings), reference.engine.info
     chunk = 17 if info.shape.prefix_lm else 11
-    pool = 70 * info.record_bytes * (info.shape.num_loops + info.shape.prelude)
+    pool = 70 * info.record_bytes * info.shape.records_per_token
     engine = make_llm(model, **on(gpu_name), kv_cache_memory_bytes=pool, max_num_batched_tokens=chunk, **BOTH).engine
     for prompt, own in zip(PROMPTS, settings, strict=True):
         engine.add_request(prompt, prompt, own)

@@ -111,7 +111,7 @@ def test_a_weight_update_drops_the_drafts_that_ran_under_the_old_weights(make_ll
         assert engine.has_unfinished_requests()
         engine.step()
         engine._wait_for_ticks()
-    engine.update_weights({"model.norm.weight": engine.worker.spec.norm * 1.01})
+    engine.update_weights({"model.norm.weight": engine.worker.spec.stages[0].norm * 1.01})
     accepted, first = engine.stats().guesses_accepted, engine.scheduler.schedule()
     with engine.worker.platform.active():
         engine.executor.launch(first)

@@ -23,7 +23,7 @@ def endless(tokens=24, **changes):
 
 
 def records_per_position(engine):
-    return engine.num_loops + engine.info.shape.prelude
+    return engine.info.shape.records_per_token
 
 
 def started(engine, steps=9, **requests):

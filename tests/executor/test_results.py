@@ -1,5 +1,6 @@
 """Real processes over gloo give what one device gives, and each holds only its own part."""
 
+from itertools import cycle
 from math import prod
 
 import pytest
@@ -9,7 +10,18 @@ from tests.checkpoints import DEMO, MODELS
 from tests.driving import assert_same, finish
 from tests.engine.test_inside_loops import mixed_requests
 from tests.episodes import assert_same_turns, play
-from tests.executor.ranks import LAYOUTS, PP2, PROMPT, TP2_PP2, assert_matches_fixture, endless, on_all, on_ranks
+from tests.executor.ranks import (
+    LAYOUTS,
+    PP2,
+    PROMPT,
+    TP2,
+    TP2_PP2,
+    assert_matches_fixture,
+    endless,
+    on_all,
+    on_ranks,
+    start,
+)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -26,6 +38,28 @@ def test_each_family_shards(make_group, make_llm, model):
     outputs = make_group(TP2_PP2, model).generate(prompts, params)
     for output, wanted in zip(outputs, make_llm(model).generate(prompts, params), strict=True):
         assert_same(output, wanted)
+
+
+@pytest.mark.parametrize("layout", ["alias", "copy"])
+@pytest.mark.parametrize("family", ["huginn", "dory", "hrm_text", "looped_qwen3"])
+def test_models_with_several_stages_run_on_tensor_ranks(make_group, make_llm, model, layout):
+    """With early exits, drafts, per-loop outputs, and an update that rebuilds what was generated."""
+    single, llm = make_llm(model), make_group(TP2, model, kv_layout=layout, speculate=True)
+    loops = single.engine.num_loops
+    requests = [endless(14, n=2, exit_trace=[loops, 1, loops, 1, 1] * 3), endless(9, loop_logprobs=2), endless(20)]
+    llm.engine.scheduler.speculation.forced = cycle([1, 2, 2])
+    start(llm.engine, 11, **{str(index): params for index, params in enumerate(requests)})
+    llm.engine.update_weights(model)
+    outputs = finish(llm.engine)
+    for index, params in enumerate(requests):
+        assert_same(outputs[str(index)], single.generate(PROMPT, params)[0])
+    assert llm.engine.stats().guesses_made > 0
+
+
+def test_a_damped_loop_over_all_layers_runs_in_a_pipeline(make_group, make_llm, tiny_llama):
+    loops, params = {"loop_layers": (0, 2), "num_loops": 3, "loop_step": 0.5}, endless(5, exit_trace=[3, 1, 2, 3])
+    (output,) = make_group(TP2_PP2, tiny_llama, **loops).generate(PROMPT, params)
+    assert_same(output, make_llm(tiny_llama, **loops).generate(PROMPT, params)[0])
 
 
 def test_a_window_on_several_ranks(make_group, make_llm, checkpoints):

@@ -35,7 +35,7 @@ def workers(engine):
         (OURO_RANDOM, {"tensor_parallel_size": 4}, "2 KV heads"),
         ("demo", {"tensor_parallel_size": 2, "hf_overrides": {"intermediate_size": 7}}, "7 MLP channels"),
         ("demo", {"pipeline_parallel_size": 3}, "above the model's 2 layers"),
-        ("huginn", {"tensor_parallel_size": 2}, "Huginn models cannot be sharded"),
+        ("huginn", {"pipeline_parallel_size": 2}, "cannot run in a pipeline: use tensor_parallel_size"),
         ("granite", {"pipeline_parallel_size": 2}, "GraniteHybrid models cannot be sharded"),
         ("demo", {"tensor_parallel_size": 2, "device": "cuda:0,cuda:1,cuda:2"}, "3 devices, and there are 2 ranks"),
         ("demo", {"tensor_parallel_size": 2, "device": "cpu,cuda:0"}, "must name GPUs"),

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from loopserve.ops.state import Stage
+from loopserve.ops.state import Phase
 from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk_state, noise, put
 
 pytestmark = MARKS
 
 
-@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize(("prompt_start", "decoding", "decode_seqs"), [(0, 0, 0), (5, 4, 4), (270, 260, 130)])
-def test_select(stage, prompt_start, decoding, decode_seqs):
+def test_select(phase, prompt_start, decoding, decode_seqs):
     state = junk_state(torch.float32, prefill_rows=300, outer_layers=2)
     rows, sizes = state.rows, torch.tensor([3, 1, 7, 2, 4, 6])
     count, state.page_table[:] = prompt_start + int(sizes.sum()), torch.randint(300, state.page_table.shape)
@@ -34,8 +34,8 @@ def test_select(stage, prompt_start, decoding, decode_seqs):
         (state.counts.tiles, 6),
     ):
         view.fill_(value)
-    compare(state, lambda ops: ops.select_stage(state, stage))
-    assert int(state.stage_counts.tiles) == (4 if stage == Stage.CORE else 2)
+    compare(state, lambda ops: ops.select_rows(state, phase))
+    assert int(state.stage_counts.tiles) == (4 if phase == Phase.CORE else 2)
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,26 @@ def test_the_state_that_is_carried_from_loop_to_loop(dtype, width):
     for view in (state.rows.hidden_row, state.rows.tick_row):
         put(view, torch.randperm(30, device=DEVICE)[:9])
     state.residual[:9].normal_()
-    compare(state, lambda ops: ops.init_state(state, 0.6))
+    put(state.rows.depth, [0] * 9)
+    compare(state, lambda ops: ops.start_states(state, 0.6, None))
     compare(state, lambda ops: ops.load_state(state))
     state.residual[:9].normal_()
-    compare(state, lambda ops: ops.store_state(state))
+    compare(state, lambda ops: ops.store_state(state, 1.0))
     assert state.adapter_input[:9].isfinite().all()
     assert (state.change > 0).sum() == 9
+
+
+@pytest.mark.parametrize("outer_layers", [0, 2])
+def test_a_damped_loop_moves_the_state_part_of_the_way(outer_layers):
+    state = in_bucket(junk_state(torch.float32, outer_layers=outer_layers, hidden_size=40), 16)
+    state.counts.computed.fill_(3)
+    for view in (state.rows.hidden_row, state.rows.tick_row):
+        put(view, [7, 2, 9])
+    old = noise(3, 40)
+    (state.hidden if outer_layers else state.loop_input)[[7, 2, 9], :40] = old
+    state.residual[:3].normal_()
+    compare(state, lambda ops: ops.store_state(state, 0.25))
+    torch.testing.assert_close(state.hidden[[7, 2, 9], :40], 0.75 * old + 0.25 * state.residual[:3])
 
 
 def test_the_gate_reads_the_state_and_not_the_preludes_output():
@@ -76,7 +90,7 @@ def test_two_states_that_are_summed(has_second):
     state.residual[:4].normal_()
     state.hidden[[2, 4]] = noise(2, 80)
     second, *norms = noise(3, 40, dtype=torch.float16)
-    compare(state, lambda ops: ops.start_states(state, second if has_second else None))
+    compare(state, lambda ops: ops.start_states(state, None, second if has_second else None))
     assert torch.equal(state.hidden[9], torch.cat([state.residual[2], second if has_second else state.residual[2]]))
     compare(state, lambda ops: ops.sum_states(state, *((None, norms[0]) if has_second else (norms[1], None)), 1e-5))
     assert state.normed[:4].isfinite().all()

@@ -40,7 +40,7 @@ def sequence(prompt, max_tokens=4, max_loops=LOOPS, salt=None, key=0, scores=Fal
 
 
 def embed(group, token):
-    return hash((int(token), group.max_loops, int(group.cache_salt or -2)))
+    return hash((int(token), group.max_passes, int(group.cache_salt or -2)))
 
 
 def attend(values, as_prompt):
@@ -48,7 +48,7 @@ def attend(values, as_prompt):
 
 
 def exits_now(group, state, depth):
-    return depth + 1 == group.max_loops or state % 3 == 0
+    return depth + 1 == group.max_passes or state % 3 == 0
 
 
 def draw(own, state):
@@ -68,7 +68,7 @@ def alone(own):
         decodes = position >= len(given) or (position == len(given) - 1 and given[-1] > 0)
         loops_given = position < len(given) - 1 and given[position] and given[position + 1]
         stored.append([])
-        for depth in range(group.max_loops):
+        for depth in range(group.max_passes):
             stored[-1].append(state)
             state = attend((loops[min(depth, len(loops) - 1)] for loops in stored), not (decodes or loops_given))
             if exits_now(group, state, depth) if decodes else depth + 1 == loops_given:
@@ -216,7 +216,7 @@ class FakeEngine:
 
     def _take_records(self, row, offered):
         slot = self.slots[row.slot]
-        loops = slot.sequence.group.max_loops
+        loops = slot.sequence.group.max_passes
         if row.depth == 0:
             slot.page_table[row.position :] = [offered[:loops] if self.copies else offered * loops]
             return loops if self.copies else 1

@@ -265,7 +265,7 @@ def test_the_backward_pass_frees_the_kv_and_the_copied_weights(monkeypatch):
 
     def watch(runner, ops, spec, *others):
         start(runner, ops, spec, *others)
-        storages.extend(weakref.ref(own.untyped_storage()) for own in (runner._state.pool, spec.core.linears[0].weight))
+        storages.extend(weakref.ref(own.untyped_storage()) for own in (runner._state.pool, spec.loop_linears[0].weight))
 
     monkeypatch.setattr(kernels.KernelRunner, "__init__", watch)
     gc.disable()

@@ -29,7 +29,7 @@ from loopserve.ops.reference.slots import (
     prepare_rows,
     send_report,
 )
-from loopserve.ops.reference.stages import init_state, load_state, select_stage, start_states, store_state
+from loopserve.ops.reference.stages import load_state, select_rows, start_states, store_state
 
 __all__ = [
     "accept_tokens",
@@ -45,7 +45,6 @@ __all__ = [
     "export_branch",
     "gather_logit_rows",
     "import_branch",
-    "init_state",
     "linear",
     "load_state",
     "plan_attention",
@@ -58,7 +57,7 @@ __all__ = [
     "rotary",
     "run_mamba",
     "sample",
-    "select_stage",
+    "select_rows",
     "send_report",
     "start_states",
     "store_state",

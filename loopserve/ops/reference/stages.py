@@ -8,17 +8,17 @@ from torch import Tensor
 
 from loopserve.ops.limits import FIRST_STATE_CUT
 from loopserve.ops.reference.sampler import hashed
-from loopserve.ops.state import DeviceState, Stage
+from loopserve.ops.state import DeviceState, Phase
 
 
-def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
+def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
     rows, chosen, count = state.rows, state.stage_rows, int(state.counts.computed)
-    if stage == Stage.CODA:
+    if phase == Phase.CODA:
         due = rows.ends[:count] != 0
     else:
         looping = (rows.position[:count] >= 0) & (rows.exited[:count] == 0)
         depth, decodes = rows.depth[:count], state.row_index[:count] < state.counts.decoding
-        due = looping & (depth == decodes if stage == Stage.PRELUDE else depth > 0)
+        due = looping & (depth == decodes if phase == Phase.PRELUDE else depth > 0)
     row, staged = due.nonzero()[:, 0], replace(state, counts=state.stage_counts, rows=chosen)
     if not len(row):
         for name in ("decoding", "prompt_start", "computed", "tiles"):
@@ -26,9 +26,9 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
         return staged
     for name in ("position", "depth", "token", "hidden_row", "record", "table_start"):
         getattr(chosen, name)[: len(row)] = getattr(rows, name)[row]
-    if stage == Stage.PRELUDE:
+    if phase == Phase.PRELUDE:
         chosen.depth[: len(row)] = 0
-    if stage != Stage.CORE:
+    if phase != Phase.CORE:
         chosen.table_start[: len(row)] = table_start = rows.slot[row] * state.page_table.stride(0)
         chosen.record[: len(row)] = state.page_table.view(-1)[table_start + rows.position[row]]
     chosen.tick_row[: len(row)], rows.stage_row[row] = row, torch.arange(len(row), dtype=torch.int32, device=row.device)
@@ -37,7 +37,7 @@ def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
     chosen.tile_start[: len(tile)] = rows.stage_row[rows.tile_start[tile]]
     chosen.tile_rows[: len(tile)] = rows.tile_rows[tile]
     # A coda of draft windows writes several positions of a slot, as rebuilt rows do.
-    rewrites = stage == Stage.CODA and state.counts.decoding > state.counts.decode_seqs
+    rewrites = phase == Phase.CODA and state.counts.decoding > state.counts.decode_seqs
     state.stage_counts.decoding.copy_((row < state.counts.decoding).sum() * (not rewrites))
     state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
     state.stage_counts.computed.fill_(len(row))
@@ -52,29 +52,26 @@ def first_states(seed: int, position: Tensor, width: int, spread: float) -> Tens
     return noise
 
 
-def init_state(state: DeviceState, spread: float) -> None:
-    if not (count := int(state.counts.computed)):
-        return
-    noise = first_states(state.seed, state.rows.position[:count], state.residual.shape[1], spread)
-    state.hidden[state.rows.hidden_row[:count]] = torch.cat([noise, state.residual[:count]], 1)
-
-
 def load_state(state: DeviceState) -> None:
     count = int(state.counts.computed)
     state.adapter_input[:count], state.residual[:count] = state.hidden[state.rows.hidden_row[:count]], 0
 
 
-def start_states(state: DeviceState, second: Tensor | None) -> None:
+def start_states(state: DeviceState, spread: float | None, second: Tensor | None) -> None:
     row = (state.rows.depth[: int(state.counts.computed)] == 0).nonzero()[:, 0]
-    first = state.residual[row]
-    state.hidden[state.rows.hidden_row[row]] = torch.cat(
-        [first, first if second is None else second.expand_as(first)], 1
-    )
+    if len(row):
+        x = state.residual[row]
+        first = x if spread is None else first_states(state.seed, state.rows.position[row], x.shape[1], spread)
+        state.hidden[state.rows.hidden_row[row]] = torch.cat([first, x if second is None else second.expand_as(x)], 1)
 
 
-def store_state(state: DeviceState) -> None:
+def store_state(state: DeviceState, step: float) -> None:
     if not (count := int(state.counts.computed)):
         return
-    x, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
-    state.change[state.rows.tick_row[:count]] = (x - state.hidden[hidden_row, :width]).norm(dim=1) / x.norm(dim=1)
-    state.hidden[hidden_row, :width] = x
+    new, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
+    old = (state.loop_input if state.loop_input.numel() else state.hidden)[hidden_row, :width]
+    if step != 1:
+        new = old + step * (new - old)
+    if not state.loop_input.numel():
+        state.change[state.rows.tick_row[:count]] = (new - old).norm(dim=1) / new.norm(dim=1)
+    state.hidden[hidden_row, :width] = new

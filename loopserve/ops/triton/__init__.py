@@ -12,7 +12,7 @@ from loopserve.ops.triton.readout import read_logits, report_loops
 from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary, sum_states
 from loopserve.ops.triton.sampler import sample
 from loopserve.ops.triton.slots import copy_skipped, prepare_rows
-from loopserve.ops.triton.stages import init_state, load_state, select_stage, start_states, store_state
+from loopserve.ops.triton.stages import load_state, select_rows, start_states, store_state
 from loopserve.ops.triton.transfer import apply_commands, send_report
 
 __all__ = [
@@ -29,7 +29,6 @@ __all__ = [
     "export_branch",
     "gather_logit_rows",
     "import_branch",
-    "init_state",
     "linear",
     "load_state",
     "plan_attention",
@@ -42,7 +41,7 @@ __all__ = [
     "rotary",
     "run_mamba",
     "sample",
-    "select_stage",
+    "select_rows",
     "send_report",
     "start_states",
     "store_state",

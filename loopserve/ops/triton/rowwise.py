@@ -16,7 +16,7 @@ def row_shape(state: DeviceState) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, min(block // 256, 16))}
 
 
-def _loop_input(state: DeviceState) -> Tensor | None:
+def loop_input_of(state: DeviceState) -> Tensor | None:
     return state.loop_input if state.loop_input.numel() else None
 
 
@@ -109,7 +109,7 @@ def embed(
         norm,
         state.residual,
         state.normed,
-        _loop_input(state),
+        loop_input_of(state),
         float(scale),
         eps,
         PITCH=state.hidden.shape[1],
@@ -278,7 +278,7 @@ def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None)
         weight,
         bias,
         state.gate,
-        _loop_input(state),
+        loop_input_of(state),
         state.change,
         PITCH=state.hidden.shape[1],
         **row_shape(state),

@@ -8,53 +8,53 @@ import triton.language as tl
 from torch import Tensor
 
 from loopserve.ops import limits
-from loopserve.ops.state import Counts, DeviceState, Rows, Stage
+from loopserve.ops.state import Counts, DeviceState, Phase, Rows
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.rowwise import row_shape
+from loopserve.ops.triton.rowwise import loop_input_of, row_shape
 from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
 
-PRELUDE = tl.constexpr(int(Stage.PRELUDE))
-CORE = tl.constexpr(int(Stage.CORE))
-CODA = tl.constexpr(int(Stage.CODA))
+PRELUDE = tl.constexpr(int(Phase.PRELUDE))
+CORE = tl.constexpr(int(Phase.CORE))
+CODA = tl.constexpr(int(Phase.CODA))
 KEPT_MASS = tl.constexpr(math.erf(limits.FIRST_STATE_CUT / 2**0.5))
 
 
 @triton.jit
-def _due(rows: Rows, row: Value, inside: Value, decoding: Value, STAGE: tl.constexpr) -> Value:
-    if STAGE == CODA:
+def _due(rows: Rows, row: Value, inside: Value, decoding: Value, PHASE: tl.constexpr) -> Value:
+    if PHASE == CODA:
         due = tl.load(rows.ends + row, inside, 0) != 0
     else:
         looping = (tl.load(rows.position + row, inside, -1) >= 0) & (tl.load(rows.exited + row, inside, 0) == 0)
         depth = tl.load(rows.depth + row, inside, 0)
-        due = looping & (depth == (row < decoding).to(tl.int32) if STAGE == PRELUDE else depth > 0)
+        due = looping & (depth == (row < decoding).to(tl.int32) if PHASE == PRELUDE else depth > 0)
     return due
 
 
 @triton.jit(do_not_specialize=["slot_stride"])
-def _select_stage(
+def _select_rows(
     counts: Counts,
     rows: Rows,
     chosen_counts: Counts,
     chosen: Rows,
     page_table: Pointer,
     slot_stride: Value,
-    STAGE: tl.constexpr,
+    PHASE: tl.constexpr,
 ) -> None:
     count, prompt_start, tiles = tl.load(counts.computed), tl.load(counts.prompt_start), tl.load(counts.tiles)
     decoding, total, total_decoding, total_prompt_start, total_tiles = tl.load(counts.decoding), 0, 0, 0, 0
     for start in range(0, count, ROWS):
         row = start + tl.arange(0, ROWS)
-        due = _due(rows, row, row < count, decoding, STAGE)
+        due = _due(rows, row, row < count, decoding, PHASE)
         place = total + tl.cumsum(due.to(tl.int32), 0) - 1
         position = tl.load(rows.position + row, due, 0)
-        if STAGE != CORE:
+        if PHASE != CORE:
             table_start = tl.load(rows.slot + row, due, 0) * slot_stride
             record = tl.load(page_table + table_start + position, due)
         else:
             table_start, record = tl.load(rows.table_start + row, due), tl.load(rows.record + row, due)
         tl.store(chosen.position + place, position, due)
-        tl.store(chosen.depth + place, 0 if STAGE == PRELUDE else tl.load(rows.depth + row, due), due)
+        tl.store(chosen.depth + place, 0 if PHASE == PRELUDE else tl.load(rows.depth + row, due), due)
         tl.store(chosen.token + place, tl.load(rows.token + row, due), due)
         tl.store(chosen.hidden_row + place, tl.load(rows.hidden_row + row, due), due)
         tl.store(chosen.record + place, record, due)
@@ -68,12 +68,12 @@ def _select_stage(
     for start in range(0, tiles, ROWS):
         tile = start + tl.arange(0, ROWS)
         first = tl.load(rows.tile_start + tile, tile < tiles, 0)
-        due = _due(rows, first, tile < tiles, decoding, STAGE)
+        due = _due(rows, first, tile < tiles, decoding, PHASE)
         place = total_tiles + tl.cumsum(due.to(tl.int32), 0) - 1
         tl.store(chosen.tile_start + place, tl.load(rows.stage_row + first, due), due)
         tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
         total_tiles += tl.sum(due.to(tl.int32))
-    if STAGE == CODA:  # a coda of draft windows writes several positions of a slot, as rebuilt rows do
+    if PHASE == CODA:  # a coda of draft windows writes several positions of a slot, as rebuilt rows do
         total_decoding = tl.where(decoding > tl.load(counts.decode_seqs), 0, total_decoding)
     tl.store(chosen_counts.computed, total)
     tl.store(chosen_counts.decoding, total_decoding)
@@ -81,47 +81,19 @@ def _select_stage(
     tl.store(chosen_counts.tiles, total_tiles)
 
 
-def select_stage(state: DeviceState, stage: Stage) -> DeviceState:
+def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
     lists = state.counts, state.rows, state.stage_counts, state.stage_rows
     launch(
-        _select_stage,
+        _select_rows,
         (1,),
         *lists,
         state.page_table,
         state.page_table.stride(0),
-        STAGE=int(stage),
+        PHASE=int(phase),
         num_warps=8,
         num_stages=1,
     )
     return replace(state, counts=state.stage_counts, rows=state.stage_rows)
-
-
-@triton.jit(do_not_specialize=["seed"])
-def _init_state(
-    count: Pointer,
-    rows: Rows,
-    residual: Pointer,
-    hidden: Pointer,
-    seed: Value,
-    spread: Value,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, at = tl.program_id(0), tl.arange(0, BLOCK)
-    if row < tl.load(count):
-        bits = hashed(seed, seed ^ -1, tl.load(rows.position + row), at)
-        wanted = (((bits & 0x7FFFFF).to(tl.float32) + 0.5) * 2.0**-22 - 1) * KEPT_MASS
-        x = tl.zeros((BLOCK,), tl.float32)
-        for _ in range(12):  # Newton's method for erf(x) = wanted, which converges from the side of zero
-            x += (wanted - tl.erf(x)) * tl.exp(x * x) * 0.886226925452758
-        target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
-        tl.store(target, x * 2.0**0.5 * spread, at < WIDTH)
-        tl.store(target + WIDTH, tl.load(residual + row * WIDTH + at, at < WIDTH), at < WIDTH)
-
-
-def init_state(state: DeviceState, spread: float) -> None:
-    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.seed, float(spread)
-    launch(_init_state, (state.bucket.rows,), *operands, **row_shape(state))
 
 
 @triton.jit
@@ -147,12 +119,24 @@ def load_state(state: DeviceState) -> None:
 
 
 @triton.jit
+def _truncated_normal(seed: Value, position: Value, channel: Value) -> Value:
+    bits = hashed(seed, seed ^ -1, position, channel)
+    wanted = (((bits & 0x7FFFFF).to(tl.float32) + 0.5) * 2.0**-22 - 1) * KEPT_MASS
+    x = tl.zeros(channel.shape, tl.float32)
+    for _ in range(12):  # Newton's method for erf(x) = wanted, which converges from the side of zero
+        x += (wanted - tl.erf(x)) * tl.exp(x * x) * 0.886226925452758
+    return x * 2.0**0.5
+
+
+@triton.jit(do_not_specialize=["seed"])
 def _start_states(
     count: Pointer,
     rows: Rows,
     residual: Pointer,
     second: Pointer,
     hidden: Pointer,
+    seed: Value,
+    spread: Value,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -160,15 +144,20 @@ def _start_states(
     if tl.load(rows.depth + row, row < tl.load(count), 1) == 0:
         x = tl.load(residual + row * WIDTH + at, at < WIDTH)
         target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
-        tl.store(target, x, at < WIDTH)
+        if spread is None:
+            tl.store(target, x, at < WIDTH)
+        else:
+            tl.store(target, _truncated_normal(seed, tl.load(rows.position + row), at) * spread, at < WIDTH)
         if second is not None:
             x = tl.load(second + at, at < WIDTH).to(tl.float32)
         tl.store(target + WIDTH, x, at < WIDTH)
 
 
-def start_states(state: DeviceState, second: Tensor | None) -> None:
-    operands = state.counts.computed, state.rows, state.residual, second, state.hidden
-    launch(_start_states, (state.bucket.rows,), *operands, **row_shape(state))
+def start_states(state: DeviceState, spread: float | None, second: Tensor | None) -> None:
+    operands = state.counts.computed, state.rows, state.residual, second, state.hidden, state.seed
+    launch(
+        _start_states, (state.bucket.rows,), *operands, None if spread is None else float(spread), **row_shape(state)
+    )
 
 
 @triton.jit
@@ -177,19 +166,28 @@ def _store_state(
     rows: Rows,
     residual: Pointer,
     hidden: Pointer,
+    loop_input: Pointer,
     changes: Pointer,
+    step: Value,
+    PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(count):
-        target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
+        hidden_row = tl.load(rows.hidden_row + row)
+        target = hidden + hidden_row * PITCH + at
         new = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
-        change = new - tl.load(target, at < WIDTH, 0.0)
-        tl.store(changes + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
+        old = tl.load(target if loop_input is None else loop_input + hidden_row * WIDTH + at, at < WIDTH, 0.0)
+        if step is not None:
+            new = tl.fma(new - old, step, old)
+        if loop_input is None:
+            change = new - old
+            tl.store(changes + tl.load(rows.tick_row + row), tl.sqrt(tl.sum(change * change) / tl.sum(new * new)))
         tl.store(target, new, at < WIDTH)
 
 
-def store_state(state: DeviceState) -> None:
-    operands = state.counts.computed, state.rows, state.residual, state.hidden, state.change
-    launch(_store_state, (state.bucket.rows,), *operands, **row_shape(state))
+def store_state(state: DeviceState, step: float) -> None:
+    buffers = state.counts.computed, state.rows, state.residual, state.hidden, loop_input_of(state), state.change
+    damping = None if step == 1 else float(step)
+    launch(_store_state, (state.bucket.rows,), *buffers, damping, PITCH=state.hidden.shape[1], **row_shape(state))

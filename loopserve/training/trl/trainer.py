@@ -213,8 +213,7 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
             f"model must be a TrainableModel or the name of a checkpoint, got a {type(model).__name__}. "
             "For LoRA, pass peft_config. A transformers model goes to TRL's own GRPOTrainer."
         )
-    outer, seed = engine.worker.spec.outer, engine.config.seed or 0
-    if outer is not None and outer.first_state_spread and model.seed != seed:
+    if engine.worker.spec.has_random_state and model.seed != (seed := engine.config.seed or 0):
         raise ConfigError(f"the model's first states come from seed={model.seed}, and the engine's from seed={seed}")
     return Policy(model, tokenizer, engine.info.eos)
 

@@ -1,0 +1,60 @@
+"""Makes a range of a plain model's layers a loop. The layers before it are the prelude, and those after it the coda."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from loopserve.checkpoint.config import MAX_LOOPS, check, factor, size
+from loopserve.errors import CheckpointError
+from loopserve.layers.kv_cache import with_window
+from loopserve.layers.weights import WeightMap
+from loopserve.models.decoder import Decoder
+from loopserve.models.stages import Stage, ToFirstStates, ToState
+from loopserve.ops.state import Phase
+from loopserve.shapes import SlidingShape
+
+LOOPED = "looped_"
+"""Starts the `model_type` of a saved model with a range, so that other engines do not take it for the plain model."""
+
+
+class LoopedRange(Decoder):
+    """Without `loop_layers` in its config, it runs each layer once."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self._core: range | None = None
+        if (stated := config.get("loop_layers")) is None:
+            if config.get("num_loops") not in (None, 1) or config.get("loop_step") not in (None, 1):
+                raise CheckpointError(
+                    f"num_loops and loop_step need loop_layers, such as 0:{self.depth} for all layers"
+                )
+            return
+        if len(bounds := check.items("loop_layers", stated)) != 2:
+            raise check.refuse("loop_layers", "the first layer of the loop and the first after it", stated)
+        start = check.integer("the start of loop_layers", bounds[0], 0, self.depth - 1)
+        self._core = core = range(start, check.integer("the end of loop_layers", bounds[1], start + 1, self.depth))
+        self._step, loops = factor(config, "loop_step", 1.0), size(config, "num_loops", 2, MAX_LOOPS)
+        outer = [layer for layer in range(self.depth) if layer not in core]
+        self.record_groups, self.norms_each_loop = [core, outer], False
+        counts = {"num_layers": len(core), "outer_layers": len(outer), "num_loops": loops}
+        shape = replace(self.shape, extra_loops=int(loops == 1), sliding=SlidingShape(), **counts)  # type: ignore[arg-type]
+        sliding = (sum(self.slides[layer] for layer in layers) for layers in (core, outer))
+        self.shape = with_window(shape, self.shape.sliding.window, *sliding)
+
+    def config_to_save(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._core is None:
+            return config
+        kind, classes = config["model_type"].removeprefix(LOOPED), [f"Looped{type(self).__name__}ForCausalLM"]
+        kept = {name: value for name, value in config.items() if name != "auto_map"}  # that code would not loop
+        return kept | {"model_type": LOOPED + kind, "architectures": classes, "num_loops": self.shape.num_loops}
+
+    def _stages(self, weights: WeightMap, norm: Tensor) -> list[Stage]:
+        if (core := self._core) is None:
+            return super()._stages(weights, norm)
+        loop = Stage(self._blocks(weights, self.record_groups[0]), output=ToState(self._step))
+        if not self.shape.has_coda:
+            return [loop]
+        prelude = Stage(self._blocks(weights, range(core.start)), Phase.PRELUDE, output=ToFirstStates())
+        return [prelude, loop, Stage(self._blocks(weights, range(core.stop, self.depth)), Phase.CODA)]
