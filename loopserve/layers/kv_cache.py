@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class KVCache:
         return self.shape.sliding.pages * self.page_bytes
 
     @property
-    def layout(self) -> dict[str, int]:
+    def layout(self) -> dict[str, Any]:
         """The fields of a `Capacity` that follow from the model."""
         own = self.shape.sliding
         pages = {"full_pages": own.full_pages, "sliding_pages": own.sliding_pages}

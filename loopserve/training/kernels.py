@@ -188,8 +188,9 @@ class KernelRunner:
 
     def _compile(self, key: object) -> None:
         """Compiling all kernels side by side is several times as fast as each at its first launch."""
-        ticks = [partial(self._run_tick, self._ops, phase) for phase in Phase]
         with nullcontext(False) if key in _compiled else self._ops.compiling() as only_compiles:
-            for tick in (*ticks, self._sample) if only_compiles else ():
-                tick()
+            if only_compiles:
+                for phase in Phase:
+                    self._run_tick(self._ops, phase)
+                self._sample()
         _compiled.add(key)
