@@ -78,7 +78,7 @@ class Report:
             hint = "Give --output to make a run resumable" if journal is None else "To go on, add --resume"
             note(f"Interrupted after {len(done)} of {count(total, 'setting')}. {hint}")
             raise typer.Exit(INTERRUPTED)
-        self._conclude(summaries)
+        self._conclude(summaries, [self.output, self.samples])
         if failed := sum(summary["errors"] for summary in summaries):
             raise LoopserveError(f"{count(failed, 'answer')} failed. The first: {runner.first_error}")
 
@@ -90,9 +90,9 @@ class Report:
         if summaries := [json.loads(line) for row in journal.rows() for line in row.lines]:
             if "truncated_contexts" not in summaries[0]:
                 note("An earlier version graded it, in another way. Leave out --resume to run it again.")
-            self._conclude(summaries)
+            self._conclude(summaries, [self.output or self.samples])  # any other file may be another run's
 
-    def _conclude(self, summaries: Sequence[Record]) -> None:
+    def _conclude(self, summaries: Sequence[Record], files: Sequence[Path | None]) -> None:
         self._show(summaries)
         if any(summary["early_exit"] and not summary["decided_tokens"] for summary in summaries):
             note("An answer's first token comes from its prompt, which runs every loop. No exit rule can change those.")
@@ -105,7 +105,7 @@ class Report:
             set_aside(self.plot)
             with writing(self.plot):
                 figure.savefig(self.plot)
-        if paths := [str(path) for path in (self.output, self.samples, self.plot) if path and path.is_file()]:
+        if paths := [str(path) for path in (*files, self.plot) if path and path.is_file()]:
             note(f"Results are in {', '.join(paths)}")
 
     def _show(self, summaries: Sequence[Record]) -> None:

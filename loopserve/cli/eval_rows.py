@@ -147,7 +147,7 @@ def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) 
     """Reads the prompt as the model gets it, after the chat template."""
     if engine.tokenizer is None:
         return Query(prompt, params)
-    text = prompt
+    text: Any = prompt
     if not isinstance(prompt, str):
         prepared = engine.prepare_request("", prompt, params).report()
         given_as_ids = "prompt_token_ids" in prompt or prepared.prompt is None

@@ -26,7 +26,7 @@ PROMPT_OPTIONS = ("prompt_exit_depths", "end_of_turn_ids", "cache_salt")
 CONSTRAINTS = {"json_schema": "json"} | {name: name for name in ("json_object", "regex", "choice", "grammar")}
 """The flags that set `structured_outputs`, each with its key there."""
 
-_ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
+_ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "system_prompt": "system"}
 _SUPPORTED = {
     *(*declared(SamplingParams), *vllm_arguments.SAMPLING, *vllm_arguments.RENAMED),
     *(*CONSTRAINTS, *CHAT_OPTIONS, *PROMPT_OPTIONS, "system", "model"),
@@ -34,6 +34,7 @@ _SUPPORTED = {
 _UNSUPPORTED = {
     *("response_format", "reasoning_effort", "top_logprobs", "functions", "function_call", "do_sample", "num_beams"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "stop_sequences", "chat_template"),
+    *("extra_body", "generation_kwargs"),
 }
 """Settings of other programs. A row that has one is refused, since it would not get the answer that it asks for."""
 _WHOLE_NUMBER = re.compile(r" *-?[0-9]{1,15}\.0 *")

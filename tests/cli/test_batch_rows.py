@@ -204,6 +204,8 @@ def test_a_request_for_another_model_needs_that_name_served(run, batch):
         ({"prompt": "1", "temperature": "warm"}, "temperature must be a number"),
         ({"prompt": "1", "n": 1, "sampling_params": {"n": 2}}, "n is set twice"),
         ({"prompt": "1", "response_format": {}}, "the row has the unknown setting 'response_format'"),
+        ({"prompt": "1", "extra_body": {"top_k": 2}}, "the row has the unknown setting 'extra_body'"),
+        ({"prompt_token_ids": [1], "system_prompt": "a"}, "system needs a prompt as text"),
         ({"prompt": "1", "top_p": 0.9}, "top_p does nothing at the default temperature of 0"),
         ({"prompt": "1", "tools": [{}]}, "tools needs messages"),
         ({"prompt_token_ids": [1], "system": "a"}, "system needs a prompt as text"),

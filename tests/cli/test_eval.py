@@ -409,3 +409,11 @@ def test_after_ctrl_c_and_kill_9_a_run_does_only_the_rest_and_ends_like_an_unbro
     monkeypatch.setattr(Engine, "__init__", None)
     again, _ = evaluate(*SWEEP, "--resume", "--plot", "late.svg")
     assert again.out == resumed.out and "gate, by threshold" in (tmp_path / "late.svg").read_text()
+
+
+def test_a_complete_run_does_not_claim_a_samples_file_that_it_never_wrote(run, tmp_path):
+    flags, other = ("eval", "--limit", 1, "--max-loops", 4, "--output", tmp_path / "out.jsonl"), tmp_path / "other.csv"
+    assert run(*flags).status == 0
+    other.write_text("data")
+    done = run(*flags, "--samples", other, "--resume")
+    assert done.status == 0 and "other.csv" not in done.err and other.read_text() == "data"
