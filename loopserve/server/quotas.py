@@ -1,7 +1,9 @@
 """What open calls may hold together, and each call's share of it."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Self
 
 from loopserve.server.responses import ApiError
@@ -14,11 +16,32 @@ class Quota:
     unit: str
     limit: int
     used: int = 0
+    _sharers: Counter[Hashable] = field(default_factory=Counter)
 
     @property
     def call_limit(self) -> int:
         """One call may have half, so that it cannot shut out all others."""
         return self.limit // 2
+
+    def check_room(self, amount: int) -> None:
+        if self.used + amount > self.limit:
+            message = f"the queue is full: {self.used} {self.unit} are open, and the limit is {self.limit}"
+            raise ApiError(429, message, code="queue_full")
+
+    @contextmanager
+    def share(self, item: Hashable, amount: int) -> Iterator[None]:
+        """Count `item` once, for as long as any call holds it."""
+        if item not in self._sharers:
+            self.check_room(amount)
+            self.used += amount
+        self._sharers[item] += 1
+        try:
+            yield
+        finally:
+            self._sharers[item] -= 1
+            if not self._sharers[item]:
+                del self._sharers[item]
+                self.used -= amount
 
 
 class Reservation:
@@ -36,9 +59,7 @@ class Reservation:
         self._held.clear()
 
     def take(self, quota: Quota, amount: int) -> None:
-        if quota.used + amount > quota.limit:
-            message = f"the queue is full: {quota.used} {quota.unit} are open, and the limit is {quota.limit}"
-            raise ApiError(429, message, code="queue_full")
+        quota.check_room(amount)
         self.overdraw(quota, amount)
 
     def overdraw(self, quota: Quota, amount: int) -> None:

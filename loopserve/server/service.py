@@ -14,7 +14,7 @@ from loopserve.server.intake import Intake
 from loopserve.server.metrics import Metrics
 from loopserve.server.quotas import Quota
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import STALL_SECONDS, ServerSettings
+from loopserve.server.settings import GRAMMAR_BYTES_FACTOR, STALL_SECONDS, ServerSettings
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Service:
         self.names = list(dict.fromkeys([self.model, *settings.served_model_alias]))
         """What requests may call the model. Replies use the first."""
         self.bytes = Quota("bytes of requests", settings.max_open_bytes)
+        self.grammars = Quota("bytes of grammars", GRAMMAR_BYTES_FACTOR * settings.max_open_bytes)
         self.intake = Intake(self.bytes)
         self.samples = Quota("samples", settings.max_open_samples)
         self.tokens = Quota("tokens", settings.max_open_tokens)
@@ -43,6 +44,7 @@ class Service:
         yield "open_tokens", "Tokens that count against --max-open-tokens.", self.tokens.used
         yield "open_logprobs", "Log-probabilities that count against --max-open-logprobs.", self.logprobs.used
         yield "open_bytes", "Bytes that count against --max-open-bytes.", self.bytes.used
+        yield "open_grammar_bytes", "Estimated bytes of the grammars of open calls.", self.grammars.used
         yield "open_body_bytes", "Bytes of large bodies that wait or are being parsed.", self.intake.bytes.used
         unsent = sum(not stream.unfinished for stream in self._streams)
         yield "replies_unsent", "Calls whose samples have ended, and whose reader has yet to take the rest.", unsent
@@ -70,6 +72,8 @@ class Service:
         if self._closed is not None:
             raise ApiError(503, self._closed)
         with ExitStack() as stack:
+            for grammar in {matcher.grammar for request in requests if (matcher := request.samples[0].matcher)}:
+                stack.enter_context(self.grammars.share(grammar, min(grammar.size, self.grammars.call_limit)))
             try:
                 stream = stack.enter_context(self.llm.open_stream(requests, streaming, listener))
             except EngineStateError as error:

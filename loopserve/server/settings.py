@@ -30,6 +30,7 @@ MAX_PROMPTS = 4096
 MAX_MESSAGES = 16384
 MAX_COPIED_ENTRIES = 2**20  # of the lists among a call's settings, over all its prompts, since each takes a copy
 ENTRY_BYTES = 40  # for an entry of a copied dict, which takes more than one of a list
+GRAMMAR_BYTES_FACTOR = 8  # times --max-open-bytes, since the size of a compiled grammar is a high estimate
 MAX_TOKENIZE = 2**22  # characters of a prompt or a chat, and ids for /detokenize
 MAX_DETOKENIZED_BYTES = 2**25
 

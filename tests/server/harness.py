@@ -131,7 +131,7 @@ class Served:
     def wait_until_idle(self):
         until(lambda: not self.service.open_samples and not self.router.routes)
         until(lambda: self.service.tokens.used == self.service.logprobs.used == self.service.intake.bytes.used == 0)
-        until(lambda: self.service.bytes.used == 0)
+        until(lambda: self.service.bytes.used == self.service.grammars.used == 0)
         stats = self.thread.call(self.engine.stats).result()
         assert (stats.slots_used, stats.waiting, self.thread.held_samples) == (0, 0, 0)
         assert stats.records_free + stats.records_cached == stats.records_total

@@ -159,6 +159,20 @@ def test_an_open_call_counts_its_body_and_each_prompts_copy_of_its_lists(demo):
         assert demo.post(COMPLETIONS, {"prompt": SUM, "max_tokens": 1}).status == 200
 
 
+def test_a_grammar_counts_once_for_as_long_as_any_call_has_it(demo):
+    body, quota = ENDLESS | {"prompt": [SUM] * 2, "structured_outputs": {"regex": "a{1999}"}}, demo.service.grammars
+    other = {"prompt": SUM, "max_tokens": 1, "structured_outputs": {"regex": "b"}}
+    Brake(demo.engine)
+    with demo.send(body):
+        demo.wait_until_running(2)
+        quota.limit = size = demo.metrics()["open_grammar_bytes"]
+        assert demo.post(COMPLETIONS, body | {"max_tokens": 1}).status == 200
+        assert demo.post(COMPLETIONS, other).error["code"] == "queue_full"
+        assert quota.used == size > 0
+    demo.wait_until_idle()
+    assert demo.post(COMPLETIONS, other).status == 200
+
+
 def test_lists_that_too_many_prompts_would_copy_are_refused(demo):
     body = {"prompt": ["1"] * 4096, "stop": ["a"] * 100, "logit_bias": dict.fromkeys(range(200), 1)}
     assert demo.post(COMPLETIONS, body).error["param"] == "logit_bias"
