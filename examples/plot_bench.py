@@ -1,4 +1,4 @@
-"""Draw loopserve beside its baselines, from the files of `loopserve bench --output`. Needs matplotlib.
+"""Draw loopserve beside vLLM or its floor, from the files of `loopserve bench --output`. Needs matplotlib.
 
 Results of the vllm suite become bars for each workload:
 
@@ -7,7 +7,7 @@ python examples/plot_bench.py vllm.json --output vllm.png
 
 Without those, the `short` workload becomes curves:
 
-loopserve bench --workload short --suite throughput --suite stand-in --suite transformers --output short.json
+loopserve bench --workload short --output short.json
 python examples/plot_bench.py short.json --output short.png
 """
 
@@ -15,28 +15,20 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-FLOOR, EARLY, FULL, STAND_IN = (
-    "the floor, with early exit",
-    "loopserve, early exit",
-    "loopserve, full depth",
-    "stand-in for a mainstream engine, full depth",
-)
-STYLES: dict[str, dict[str, Any]] = {
-    FLOOR: {"color": "0.45", "linestyle": ":"},
-    EARLY: {"color": "#0b5cad", "marker": "o", "linewidth": 2.4},
-    FULL: {"color": "#56a5e8", "marker": "o", "linewidth": 2.4},
-    STAND_IN: {"color": "#e08a00", "marker": "s"},
+FLOOR, EARLY, FULL = "the floor, with early exit", "loopserve, early exit", "loopserve, full depth"
+CURVES = {  # the label of each column. Only files of earlier releases have the last four.
+    "tokens_per_s": EARLY,
+    "floor_tokens_per_s": FLOOR,
+    "early_exit_tokens_per_s": EARLY,
+    "full_depth_tokens_per_s": FULL,
+    "stand_in_tokens_per_s": "stand-in, full depth",
+    "transformers_tokens_per_s": "transformers: {setting}",
 }
-TRANSFORMERS_STYLES: list[dict[str, Any]] = [{"color": "#b0508f", "marker": "v"}, {"color": "#00926b", "marker": "^"}]
-ENGINE_COLUMNS = {"early_exit_tokens_per_s": EARLY, "full_depth_tokens_per_s": FULL}
-
-
 VLLM, VLLM_OPTION = "vLLM, defaults", "vLLM, best option"
 COLOURS = {
     VLLM: "#f0b95c",
@@ -61,7 +53,7 @@ def read_bars(runs: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
         else:
             label, options[workload] = VLLM_OPTION, f"\n({setting})".replace(" attention", "")
         bars[workload][label] = row["tokens_per_s"]
-    return {"{}\nat {}".format(*key) + options.get(key, ""): own for key, own in bars.items() if VLLM in own}
+    return {"{}\nat {}".format(*key) + options.get(key, ""): rates for key, rates in bars.items() if VLLM in rates}
 
 
 def draw_bars(bars: dict[str, dict[str, float]], title: str) -> Figure:
@@ -91,42 +83,26 @@ def draw_bars(bars: dict[str, dict[str, float]], title: str) -> Figure:
 def read_curves(runs: Sequence[dict[str, Any]]) -> dict[str, dict[int, float]]:
     """Tokens per second, by label and concurrency. Where two runs have the same point, the later one counts."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
-
-    def take(row: dict[str, Any], labels: dict[str, str]) -> None:
-        for column, label in labels.items():
-            if row[column] is not None:
-                curves[label][row["concurrency"]] = row[column]
-
-    for run in runs:
-        for row in run.get("transformers", []):
-            if "setting" in row:  # the others are not of `short`
-                take(row, ENGINE_COLUMNS | {"transformers_tokens_per_s": f"transformers: {row['setting']}"})
-        for row in run.get("stand-in", []):
-            take(row, ENGINE_COLUMNS | {"stand_in_tokens_per_s": STAND_IN})
-        for row in run.get("throughput", []):
-            if row["workload"] == "short":
-                take(row, {"tokens_per_s": EARLY, "floor_tokens_per_s": FLOOR})
+    for row in (
+        row for run in runs for suite in ("transformers", "stand-in", "throughput") for row in run.get(suite, [])
+    ):
+        if "concurrency" in row and row.get("workload", "short") == "short":
+            for column, label in CURVES.items():
+                if row.get(column) is not None:
+                    curves[label.format_map(row)][row["concurrency"]] = row[column]
     return dict(curves)
 
 
-def draw(curves: dict[str, dict[int, float]], title: str) -> Figure:
-    """The rates, and beside them each as a multiple of the engine's at full depth, which shows the small batches."""
-    figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
-    base = curves.get(FULL, {})
-    panels = figure.subplots(1, 2 if base else 1, squeeze=False)[0]
-    others = cycle(TRANSFORMERS_STYLES)
-    styles = {label: STYLES.get(label) or next(others) for label in curves}
-    for label in sorted(curves, key=lambda label: -max(curves[label].values())):
-        points = sorted(curves[label].items())
-        panels[0].plot(*zip(*points, strict=True), label=label, markersize=5, **styles[label])
-        if ratios := [(at, rate / base[at]) for at, rate in points if at in base]:
-            panels[1].plot(*zip(*ratios, strict=True), markersize=5, **styles[label])
-    for axes, label in zip(panels, ("tokens/s", "times loopserve at full depth"), strict=False):
-        axes.set(xlabel="concurrent requests", ylabel=label, xticks=sorted(set().union(*curves.values())))
-        axes.set_ylim(bottom=0)
-        axes.grid(axis="y", color="0.9")
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].yaxis.set_major_formatter("{x:,.0f}")
+def draw_curves(curves: dict[str, dict[int, float]], title: str) -> Figure:
+    figure = Figure(figsize=(8, 5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for label, rates in curves.items():
+        axes.plot(*zip(*sorted(rates.items()), strict=True), ":" if label == FLOOR else "o-", label=label)
+    axes.set(xlabel="concurrent requests", ylabel="tokens/s", xticks=sorted(set().union(*curves.values())))
+    axes.set_ylim(bottom=0)
+    axes.grid(axis="y", color="0.9")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     figure.suptitle(title, fontsize=11)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
@@ -151,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if bars := read_bars(runs):
         draw_bars(bars, titles.pop()).savefig(args.output)
     elif curves := read_curves(runs):
-        draw(curves, titles.pop()).savefig(args.output)
+        draw_curves(curves, titles.pop()).savefig(args.output)
     else:
         parser.error("the files hold no result of vLLM with its defaults, and none of the short workload")
 

@@ -2,26 +2,25 @@ import json
 import runpy
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.bench import host, idle, speculation, stock_settings, timing, workloads
+from loopserve.bench import host, idle, speculation, timing, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
-from loopserve.bench.suites import SUITES, measure, prepared
+from loopserve.bench.suites import measure, prepared
 from loopserve.bench.workloads import Workload
 from loopserve.cli import main
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
-from loopserve.worker.platform import Platform
 from tests.families import weight_targets
 
 OURO = model_from_config(OURO_1_4B).shape
+PLOT = Path(__file__).parents[1] / "examples/plot_bench.py"
 SMALL_DEMO = "--model=demo", "--max-num-seqs=8", "--max-num-batched-tokens=24", "--max-model-len=32"
 
 
@@ -138,16 +137,13 @@ def test_the_shapes_have_their_checkpoints_sizes(name, billions):
 
 
 def test_every_suite_reports_as_json(capsys, tmp_path):
-    code, printed = bench(
-        capsys, "--model", "demo", "--suite", "all", "--suite", "stand-in", "--json", "--output", tmp_path / "out.json"
-    )
+    code, printed = bench(capsys, "--model", "demo", "--suite", "all", "--json", "--output", tmp_path / "out.json")
     results = json.loads(printed.out)
     assert code == 0
     assert results == json.loads((tmp_path / "out.json").read_text())
     assert {name: len(rows) for name, rows in results.items() if name != "conditions"} == {
         "throughput": 2,
         "families": 1,
-        "stand-in": 1,
         "sharing": 2,
         "sampling": 1,
         "idle": 1,
@@ -165,31 +161,47 @@ def test_every_suite_reports_as_json(capsys, tmp_path):
     assert [(row["running"], row["waiting"]) for row in results["host"]] == [(32, 3), (32, 30), (32, 30)]
 
 
-def test_suites_share_an_engine_and_its_runs_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
+def test_suites_share_an_engine_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
     engines, run = [], timing.run
     monkeypatch.setattr(timing, "run", lambda engine, *rest: engines.append(engine) or run(engine, *rest))
-    suites, output = ["--suite=stand-in", "--suite=transformers", "--suite=throughput"], tmp_path / "out.json"
-    assert bench(capsys, *SMALL_DEMO, "--workload", "short", *suites, "--output", output)[0] == 0
-    assert engines == [engines[0]] * 5  # a warm-up, then two repeats each of full depth and early exit
+    output = tmp_path / "out.json"
+    assert (
+        bench(capsys, *SMALL_DEMO, "--workload=short", "--suite=throughput", "--suite=idle", "--output", output)[0] == 0
+    )
+    assert engines == [engines[0]] * 5  # a warm-up, then two repeats for each suite
 
-    results, plot = json.loads(output.read_text()), runpy.run_path(Path(__file__).parents[1] / "examples/plot_bench.py")
-    (ours,), (stand_in,), (stock,) = (results[name] for name in ("throughput", "stand-in", "transformers"))
-    assert stock["full_depth_speed_up"] == stand_in["full_depth_tokens_per_s"] / stock["transformers_tokens_per_s"]
+    results, plot = json.loads(output.read_text()), runpy.run_path(PLOT)
+    (row,) = results["throughput"]
     assert plot["read_curves"]([results]) == {
-        plot["FLOOR"]: {2: ours["floor_tokens_per_s"]},
-        plot["EARLY"]: {2: ours["tokens_per_s"]},
-        plot["FULL"]: {2: stand_in["full_depth_tokens_per_s"]},
-        plot["STAND_IN"]: {2: stand_in["stand_in_tokens_per_s"]},
-        f"transformers: {stock['setting']}": {2: stock["transformers_tokens_per_s"]},
+        plot["FLOOR"]: {2: row["floor_tokens_per_s"]},
+        plot["EARLY"]: {2: row["tokens_per_s"]},
     }
     plot["main"]([str(output), "--output", str(tmp_path / "short.svg")])
-    assert plot["STAND_IN"] in (tmp_path / "short.svg").read_text()
+    assert plot["FLOOR"] in (tmp_path / "short.svg").read_text()
 
     results["conditions"]["device"] = "another"
     (tmp_path / "other.json").write_text(json.dumps(results))
     with pytest.raises(SystemExit):
         plot["main"]([str(output), str(tmp_path / "other.json"), "--output", str(tmp_path / "short.svg")])
     assert "cannot share a figure" in capsys.readouterr().err
+
+
+def test_the_plot_reads_every_rate_in_a_file_of_format_1():
+    ours = {"concurrency": 2, "full_depth_tokens_per_s": 5.0, "early_exit_tokens_per_s": 6.0}
+    run = {
+        "stand-in": [ours | {"stand_in_tokens_per_s": 4.0, "at_least": 1.0}],
+        "transformers": [
+            ours | {"setting": "eager", "transformers_tokens_per_s": 3.0},
+            ours | {"setting": "failed", "transformers_tokens_per_s": None},
+            {"batch": 1, "tokens_per_s": 9.0, "transformers_tokens_per_s": 8.0},
+        ],
+    }
+    assert runpy.run_path(PLOT)["read_curves"]([run]) == {
+        "loopserve, early exit": {2: 6.0},
+        "loopserve, full depth": {2: 5.0},
+        "stand-in, full depth": {2: 4.0},
+        "transformers: eager": {2: 3.0},
+    }
 
 
 def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
@@ -254,19 +266,6 @@ def test_the_floor_and_the_conditions_follow_the_formats():
     assert read == 3 * layer + worker.spec.head.nbytes + 3 * 11 * 2 * 4 * (128 + 4)
 
 
-def test_a_setting_of_transformers_that_fails_leaves_the_others(capsys, monkeypatch):
-    monkeypatch.setattr(Platform, "has_graphs", True)
-    monkeypatch.setattr(Platform, "graph_pool", lambda _: None)
-    monkeypatch.setattr(Platform, "capture", lambda _, work, pool: SimpleNamespace(replay=work))
-    monkeypatch.setattr(stock_settings.Eager, "__init__", lambda *_: 1 / 0)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    _, printed = bench(capsys, *SMALL_DEMO, "--suite", "transformers", "--json")
-    failed, measured = json.loads(printed.out)["transformers"]
-    assert (failed["transformers_tokens_per_s"], failed["full_depth_speed_up"]) == (None, None)
-    assert "ZeroDivisionError" in failed["error"]
-    assert (measured["setting"], measured["error"]) == (stock_settings.Compiled.name, None)
-
-
 def test_idle_time_is_the_gaps_and_the_launches_that_were_waited_for():
     spans = (1, 3, 0), (3, 5, 0), (6, 9, 500), (9, 11, 7000)  # a launch cannot cost more than its tick
     ticks = [idle.Tick(idle.HostEvent(start), idle.HostEvent(end), late_ms) for start, end, late_ms in spans]
@@ -284,25 +283,6 @@ def test_idle_sees_every_tick_and_a_second_start_has_the_device_to_itself(device
         (row,) = measure("start", setup)
         assert 0 < row["imported_s"] < row["ready_s"] < row["first_token_s"]
         assert engine._out_of_service == "the engine is closed"
-
-
-def test_targets_stand_beside_their_figures(monkeypatch):
-    preset = workloads.PRESETS["cpu"]
-    monkeypatch.setitem(workloads.PRESETS, "cpu", replace(preset, throughput=[*preset.throughput[0].at(1, 2)]))
-    monkeypatch.setitem(SUITES, "start", lambda _: [{"first_token_s": 1.0}])
-    with prepared({"model": "demo", "device": "cpu", "max_num_seqs": 8, "max_model_len": 32}, "cpu", [], [], 1) as (
-        setup,
-        _,
-    ):
-        assert "share_at_least" not in next(measure("throughput", setup))
-        setup.has_targets = True
-        one, two = measure("throughput", setup)
-        assert (one["share_at_least"], two["share_at_least"]) == (0.6, None)
-        assert "share_of_floor share_at_least" in " ".join(one)
-        for suite in ("sampling", "idle", "stand-in", "start"):
-            assert "at_" in " ".join(next(measure(suite, setup)))
-        rollout = replace(setup, preset=preset)
-        assert [row["at_least"] for row in measure("sharing", rollout)] == [None, 1.15]
 
 
 def test_a_suite_without_rows_still_leaves_json(capsys, tmp_path):
@@ -330,11 +310,9 @@ def test_transformers_runs_beside_a_llama(capsys, tiny_llama):
         (["--suite", "x"], "--suite must be"),
         (["--vllm-python", "python"], "only for --suite vllm"),
         (["--suite", "vllm", "--vllm-python", "/no/python"], "must be a Python interpreter"),
-        (["--suite", "stand-in", "--quantization", "int8"], "has no int8"),
         (["--concurrency", 7], "no workload matches"),
         (["--suite", "transformers", "--hf-overrides", '{"model_type": "llama"}'], "needs a checkpoint"),
-        (["--suite", "transformers", "--hf-overrides", '{"model_type": "nanbeige", "num_loops": 2}'], "only Ouro"),
-        (["--suite", "stand-in", "--hf-overrides", '{"model_type": "qwen3"}'], "only Ouro and Llama"),
+        (["--suite", "transformers"], "needs a model with one loop"),
     ],
 )
 def test_bad_flags_get_one_message(capsys, arguments, cause):

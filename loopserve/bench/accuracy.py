@@ -20,7 +20,7 @@ _FLOAT32 = {"dtype": "float32", **Formats()._asdict()}
 def log_probabilities(options: Mapping[str, Any], texts: Sequence[Sequence[int]]) -> Tensor:
     """[position, token], for the positions of all texts in turn. They are scored as prompts, so at full depth.
 
-    A prompt that attends both ways cannot be, so there all but the first token is a completion.
+    A prefix LM cannot score its prompt, so it gets the first token as the prompt and the rest as a completion.
     """
     found = []
     with LLM(**{**options, **_ONE_AT_A_TIME, "max_model_len": max(map(len, texts)) + 1}) as llm:

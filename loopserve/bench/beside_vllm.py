@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from loopserve.bench.setup import Row, Setup
+from loopserve.bench.timing import median_rate
 from loopserve.bench.vllm_process import VllmError, VllmProcess
 from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.layers.kv_cache import KVCache
@@ -24,7 +25,7 @@ from loopserve.worker.worker import Worker
 class Setting(NamedTuple):
     name: str
     workloads: tuple[str, ...] | None
-    """The workloads that it is vLLM's best option for. None stands for all."""
+    """The names of the workloads that this setting is tried on. None means all."""
     options: Mapping[str, Any] = {}
     variables: Mapping[str, str] = {}
 
@@ -38,6 +39,7 @@ CASCADE = Setting(
     "cascade attention", ("fewshot", "rollout"), {"disable_cascade_attn": False}, {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 )
 FP8_KV = Setting("fp8 KV", ("long", "reasoning", "context"), {"kv_cache_dtype": "fp8"})
+SETTINGS = DEFAULTS, CASCADE, FP8_KV
 
 _MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
@@ -46,21 +48,21 @@ _log = logging.getLogger(__name__)
 
 def beside_vllm(setup: Setup) -> Iterator[Row]:
     """A row for each workload and setting. vLLM goes first, so that loopserve's rows can hold the ratios."""
-    workloads = list(filter(setup.selected, setup.preset.throughput))
+    workloads = setup.workloads
     theirs: dict[Workload, dict[str, float]] = defaultdict(dict)
     for workload, row in _vllm_rows(setup, workloads):
         if isinstance(rate := row["tokens_per_s"], float):
             theirs[workload][str(row["setting"])] = rate
         yield row
-    for kv_cache_dtype, suffix, own in (("auto", "", workloads), ("int8", ", int8 KV", FP8_KV.among(workloads))):
+    for kv_cache_dtype, suffix, group in (("auto", "", workloads), ("int8", ", int8 KV", FP8_KV.among(workloads))):
         formats = setup.formats._replace(kv_cache_dtype=kv_cache_dtype)
-        for workload in own:
+        for workload in group:
             default = theirs[workload].get(DEFAULTS.name)
             # If a setting has failed, vLLM's best is not known.
-            tried = sum(bool(setting.among([workload])) for setting in (DEFAULTS, CASCADE, FP8_KV))
+            tried = sum(bool(setting.among([workload])) for setting in SETTINGS)
             best = max(theirs[workload].values()) if len(theirs[workload]) == tried else None
             for name, variant in (("full depth", replace(workload, mix=FULL_DEPTH)), ("early exit", workload)):
-                rate = median(run.rate for run in setup.runs(variant, formats))
+                rate = median_rate(setup.runs(variant, formats))
                 ratios = {"times_vllm_defaults": default and rate / default, "times_vllm_best": best and rate / best}
                 yield _row(workload, "loopserve", name + suffix, tokens_per_s=rate, **ratios)
 
@@ -72,8 +74,8 @@ def _row(workload: Workload, engine: str, setting: str, **cells: str | float | N
 
 
 def _vllm_rows(setup: Setup, workloads: Sequence[Workload]) -> Iterator[tuple[Workload, Row]]:
-    """Each setting has one process, and those take turns on the device."""
-    settings = [setting for setting in (DEFAULTS, CASCADE, FP8_KV) if setting.among(workloads)]
+    """Each setting runs in one process. Only one process uses the device at a time."""
+    settings = [setting for setting in SETTINGS if setting.among(workloads)]
     if not settings:
         return
     setup.release()
@@ -114,7 +116,7 @@ def _vllm_rows(setup: Setup, workloads: Sequence[Workload]) -> Iterator[tuple[Wo
 def _compile(processes: Sequence[VllmProcess]) -> None:
     """Start all settings at once and end them, only to fill vLLM's compile caches, which ignore the pool's size.
 
-    A failure here costs only time: the timed start then compiles for itself, and reports a failure of its own.
+    A failure here costs only time: the timed start compiles again, and reports the error if it recurs.
     """
     for process in processes:
         process.begin()
@@ -169,7 +171,7 @@ def _longest(workloads: Sequence[Workload]) -> int:
 
 
 def _least_memory(worker: Worker, workloads: Sequence[Workload]) -> dict[str, Any]:
-    """vLLM wants room for the longest request and a few blocks more, and checks that the share given here is free."""
+    """The smallest pool that vLLM accepts: the longest request and a few blocks. It checks that the share is free."""
     shape = worker.model.shape
     token_bytes = shape.num_loops * KVCache(shape, worker.dtype).record_bytes
     return {"kv_cache_memory_bytes": (_longest(workloads) + 1024) * token_bytes, "gpu_memory_utilization": 0.05}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from statistics import median
 from typing import Any
 
 from loopserve.bench import timing
@@ -32,18 +31,18 @@ def _compare(
                     engine.resume()
                     runs[value].append(timing.run(engine, workload.requests(shape_of(engine)), workload.running))
                     engine.suspend("recompute")
-            for value, own in runs.items():
-                rates = [run.rate for run in own]
+            for value, timings in runs.items():
+                rate = timing.median_rate(timings)
                 yield {
                     "workload": workload.name,
                     "concurrency": workload.concurrency,
                     option: str(value),
-                    "tokens_per_s": median(rates),
-                    "slowest": min(rates),
-                    "fastest": max(rates),
-                    "speed_up": median(rates) / median(run.rate for run in runs[values[0]]),
-                    "peak_kv_bytes": own[0].peak_kv_bytes,
-                    "preemptions": own[0].preemptions,
+                    "tokens_per_s": rate,
+                    "slowest": min(run.rate for run in timings),
+                    "fastest": max(run.rate for run in timings),
+                    "speed_up": rate / timing.median_rate(runs[values[0]]),
+                    "peak_kv_bytes": timings[0].peak_kv_bytes,
+                    "preemptions": timings[0].preemptions,
                 }
 
 
@@ -70,23 +69,23 @@ def routes(setup: Setup) -> Iterator[Row]:
 def int8(setup: Setup) -> Iterator[Row]:
     """Each int8 format against the model's dtype, on the workloads that the user has named.
 
-    Otherwise each gets the workload that it is for: KV limits `reasoning`, and the weights limit a lone request.
+    If none is named, int8 KV runs `reasoning`, which is bound by KV, and int8 weights run a single request.
     """
-    workloads = list(filter(setup.selected, setup.preset.throughput))
+    workloads = setup.workloads
     chosen = dict.fromkeys(INT8, workloads)
     if not setup.narrowed:
         chosen = {"int8 KV": [each for each in workloads if each.name == "reasoning"], "int8 weights": setup.short[:1]}
-    plain = [each for each in workloads if any(each in own for own in chosen.values())]
+    plain = [each for each in workloads if any(each in group for group in chosen.values())]
     for setting, formats in {setup.options["dtype"]: Formats(), **INT8}.items():
         for workload in chosen.get(setting, plain):
             runs = setup.runs(workload, formats)
-            rate = median(run.rate for run in runs)
+            rate = timing.median_rate(runs)
             yield {
                 "workload": workload.name,
                 "concurrency": workload.concurrency,
                 "setting": setting,
                 "tokens_per_s": rate,
-                "speed_up": rate / median(run.rate for run in setup.runs(workload, Formats())),
+                "speed_up": rate / timing.median_rate(setup.runs(workload, Formats())),
                 "peak_kv_bytes": runs[0].peak_kv_bytes,
                 "preemptions": runs[0].preemptions,
             }

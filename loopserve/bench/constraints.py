@@ -1,22 +1,19 @@
-"""Every request under a JSON schema against none, with the same prompts, token counts and depths."""
+"""The cost of a JSON schema on every request. Prompts, token counts and depths are the same without it."""
 
 import json
 import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from random import Random
-from statistics import median
 from typing import Any
 
 import tokenizers
 
 from loopserve.bench import timing
-from loopserve.bench.serving import CONCURRENCIES
 from loopserve.bench.setup import Row, Setup, shape_of
-from loopserve.bench.workloads import Workload
+from loopserve.bench.workloads import Workload, with_params
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError, LoopserveError
 
@@ -26,7 +23,7 @@ _END = "<|endoftext|>"
 
 
 def _orders(string: dict[str, Any]) -> dict[str, Any]:
-    """It asks for more items than any output has room for, so no sample ends early."""
+    """A schema that asks for more items than any output has room for, so no sample ends early."""
     fields = {
         "id": {"type": "integer", "minimum": 0},
         "customer": string,
@@ -43,7 +40,7 @@ SCHEMAS = {"orders": _orders({"type": "string"}), "orders, maxLength 40": _order
 
 
 def constraints(setup: Setup) -> Iterator[Row]:
-    workloads = [each for each in setup.short if each.concurrency in CONCURRENCIES] or setup.short
+    workloads = setup.short_at(32, 128)
     if not workloads:
         return
     model, changes = Path(setup.options["model"]), {}
@@ -58,33 +55,26 @@ def constraints(setup: Setup) -> Iterator[Row]:
 
 
 def _compare(engine: Engine, workload: Workload, repeats: int) -> Iterator[Row]:
-    """In interleaved runs, all at temperature 1 and with the same bias."""
+    """Runs the requests with each schema and with none, all at temperature 1 and with the same bias."""
     if engine.tokenizer is None or (quote := engine.tokenizer.token_id('"')) is None:
         raise ConfigError("this suite needs a tokenizer, or a model with random weights")
     bias = {quote: math.log(shape_of(engine).vocab_size / STRING_TOKENS)}
-    plain = [
-        (prompt, replace(own, temperature=1, logit_bias=bias)) for prompt, own in workload.requests(shape_of(engine))
-    ]
+    plain = with_params(workload.requests(shape_of(engine)), temperature=1, logit_bias=bias)
     requests = {"none": plain}
     for name, schema in SCHEMAS.items():
-        requests[name] = [(prompt, replace(own, structured_outputs={"json": schema})) for prompt, own in plain]
-        engine.check_request(*requests[name][0])  # compiles it
-    runs: dict[str, list[timing.Timing]] = {name: [] for name in requests}
-    ticks = dict.fromkeys(requests, 0)
-    for name in list(requests) * repeats:
-        before = engine.stats().decode_ticks
-        runs[name].append(timing.run(engine, requests[name], workload.concurrency))
-        ticks[name] += engine.stats().decode_ticks - before
-        if runs[name][-1].tokens != runs["none"][0].tokens:
+        requests[name] = with_params(plain, structured_outputs={"json": schema})
+        engine.check_request(*requests[name][0])  # compiles the schema before the clock starts
+    runs = timing.interleaved(engine, requests, workload.concurrency, repeats)
+    for name, timings in runs.items():
+        if any(run.tokens != runs["none"][0].tokens for run in timings):
             raise LoopserveError(f"a sample ended early under the schema {name!r}, so the rates cannot be compared")
-    rates = {name: median(run.rate for run in own) for name, own in runs.items()}
-    for name, rate in rates.items():
+        rate, ticks = timing.median_rate(timings), sum(run.decode_ticks for run in timings)
         yield {
             "concurrency": workload.concurrency,
             "schema": name,
             "tokens_per_s": rate,
-            "share_of_rate": rate / rates["none"],
-            "ticks_per_token": ticks[name] / sum(run.tokens - len(plain) for run in runs[name]),
+            "share_of_rate": rate / timing.median_rate(runs["none"]),
+            "ticks_per_token": ticks / sum(run.tokens - len(plain) for run in timings),
         }
 
 

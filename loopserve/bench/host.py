@@ -62,7 +62,7 @@ def _measure(engine: Engine, clock: _HostClock, waiting: int, prompt: int, outpu
 
 
 def host(setup: Setup) -> Iterator[Row]:
-    """Each figure is over the ticks after the outputs reach the stated length, with the stated queue behind them.
+    """Each row times the ticks after the outputs reach its length, while its number of requests wait.
 
     Short outputs get longer prompts, so that the device's ticks are equally long in every case.
     """

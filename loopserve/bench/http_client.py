@@ -1,4 +1,4 @@
-"""A closed-loop client for streamed completions, light enough not to be what is measured."""
+"""A closed-loop client for streamed completions. It does little work, so that the server is the bottleneck."""
 
 import asyncio
 import json

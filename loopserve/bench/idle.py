@@ -12,8 +12,6 @@ from loopserve.bench import timing
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.engine import Engine
 
-CONCURRENCIES = (1, 32, 128)
-
 
 class HostEvent:
     """A CPU's counterpart of a CUDA event."""
@@ -29,7 +27,7 @@ class Tick(NamedTuple):
     start: Any
     end: Any
     late_ms: float
-    """The launch's duration if the GPU reached `start` before it returned, and so may have waited. Otherwise 0."""
+    """How long the launch took, if the GPU reached `start` during it and so may have waited. Otherwise 0."""
 
 
 def idle_share(ticks: Sequence[Tick]) -> float:
@@ -70,7 +68,7 @@ def _recorded(engine: Engine) -> Iterator[list[Tick]]:
 
 def idle(setup: Setup) -> Iterator[Row]:
     """Whole runs of `short`, with their prompts and the replacement of finished requests."""
-    for workload in [each for each in setup.short if each.concurrency in CONCURRENCIES] or setup.short:
+    for workload in setup.short_at(1, 32, 128):
         engine, rows = setup.engine(), []
         for _ in range(setup.repeats):
             with _recorded(engine) as ticks:

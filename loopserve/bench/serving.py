@@ -15,17 +15,15 @@ from typing import Any
 
 import tokenizers
 
-from loopserve.bench import http_client
+from loopserve.bench import http_client, timing
 from loopserve.bench.setup import Row, Setup, child_environment, shape_of
-from loopserve.bench.workloads import Workload
+from loopserve.bench.workloads import WARM_UP
 from loopserve.errors import LoopserveError
-
-CONCURRENCIES = (32, 128)
 
 
 def http(setup: Setup) -> Iterator[Row]:
     """The two engines take turns on the device, so each has the memory that it would have alone."""
-    workloads = [each for each in setup.short if each.concurrency in CONCURRENCIES] or setup.short
+    workloads = setup.short_at(32, 128)
     if not workloads:
         return
     shape, has_tokenizer = shape_of(setup.engine()), setup.engine().tokenizer is not None
@@ -38,11 +36,11 @@ def http(setup: Setup) -> Iterator[Row]:
             write_tokenizer(folder, shape.vocab_size)
             options["model"] = folder
         with _server(options, folder / "server.log") as port:
-            http_client.run(port, Workload("warm-up", 8, 4, 2).requests(shape), 2)
+            http_client.run(port, WARM_UP.requests(shape), WARM_UP.running)
             for workload, alone in zip(workloads, offline, strict=True):
                 requests = workload.requests(shape)
                 runs = [http_client.run(port, requests, workload.concurrency) for _ in range(setup.repeats)]
-                run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
+                run = timing.median_run(runs, lambda run: run.rate)
                 yield {
                     "workload": workload.name,
                     "concurrency": workload.concurrency,
@@ -72,7 +70,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
 
 @contextmanager
 def _server(options: Mapping[str, Any], log: Path) -> Iterator[int]:
-    """Yields the port."""
+    """Runs `loopserve serve` with these options, and yields its port."""
     command = [sys.executable, "-m", "loopserve", "serve", "--port=0", "--enable-control", *_flags(options)]
     environment = child_environment()
     with log.open("wb") as sink, subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:

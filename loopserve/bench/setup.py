@@ -15,7 +15,7 @@ import loopserve
 from loopserve.bench import timing
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import SHAPES
-from loopserve.bench.workloads import Preset, Workload
+from loopserve.bench.workloads import WARM_UP, Preset, Workload
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.llm import LLM
@@ -36,7 +36,7 @@ class Formats(NamedTuple):
 
 @dataclass
 class Setup:
-    """Suites that need no engine of their own share one, and its timings. Loading another engine closes it."""
+    """Suites that use the default options share one engine and its timings. `load` closes that engine."""
 
     preset: Preset
     options: Mapping[str, Any]
@@ -45,8 +45,6 @@ class Setup:
     ceilings: Ceilings
     repeats: int
     selected: Callable[[Workload], bool]
-    has_targets: bool
-    """Whether this is the model, and the kind of device, that the targets are for."""
     narrowed: bool = False
     """Whether the user has named workloads or concurrencies."""
     vllm_python: str = sys.executable
@@ -56,13 +54,22 @@ class Setup:
 
     @property
     def formats(self) -> Formats:
-        """Those that the user has chosen."""
+        """The formats that the user has chosen."""
         return Formats(**{name: value for name, value in self.options.items() if name in Formats._fields})
+
+    @property
+    def workloads(self) -> list[Workload]:
+        """The selected workloads of the `throughput` suite."""
+        return list(filter(self.selected, self.preset.throughput))
 
     @property
     def short(self) -> list[Workload]:
         """The workload named "short", at each selected concurrency."""
-        return [each for each in self.preset.throughput if each.name == "short" and self.selected(each)]
+        return [each for each in self.workloads if each.name == "short"]
+
+    def short_at(self, *concurrencies: int) -> list[Workload]:
+        """`short` at only these concurrencies, or all of `short` if none of them is selected."""
+        return [each for each in self.short if each.concurrency in concurrencies] or self.short
 
     def outline(self) -> Model:
         """The model without its weights."""
@@ -76,24 +83,12 @@ class Setup:
         """An engine that has already run a few ticks. The caller closes it."""
         self.release()
         llm = LLM(**{**self.options, **changes})
-        timing.run(llm.engine, Workload("warm-up", 8, 4, 2).requests(shape_of(llm.engine)), 2)
+        timing.run(llm.engine, WARM_UP.requests(shape_of(llm.engine)), WARM_UP.running)
         return llm
 
     def engine(self, formats: Formats | None = None) -> Engine:
-        """The shared engine, ready to run. It is loaded anew if it has other formats."""
-        engine = self._loaded(formats or self.formats)
-        if engine.is_suspended:
-            gc.collect()  # frees whatever used the device while the engine was suspended
-            engine.resume()
-        return engine
-
-    def suspended_engine(self) -> Engine:
-        """The shared engine, with only its weights on the device."""
-        engine = self._loaded(self.formats)
-        engine.suspend("recompute", weights="keep")
-        return engine
-
-    def _loaded(self, formats: Formats) -> Engine:
+        """The shared engine. It is loaded again if it has other formats."""
+        formats = formats or self.formats
         if self._shared is None or formats != self._shared_formats:
             self._shared, self._shared_formats = self.load(**formats._asdict()), formats
         return self._shared.engine
@@ -101,7 +96,7 @@ class Setup:
     def release(self) -> None:
         """Close the shared engine."""
         if self._shared is not None:
-            gc.collect()  # so that closing hands back a baseline's memory too
+            gc.collect()  # frees transformers' model, so that closing returns its memory too
             self._shared.close()
             self._shared = None
 

@@ -1,7 +1,7 @@
 """Speculation against plain decoding at full depth, on weights that are arranged to give good or bad drafts.
 
 The layers are computed but add nothing. The norm that closes a loop keeps one half of the state and shrinks the other,
-so the logits are a lasting part and a fading one. The head's scale for the fading half sets when the answer settles.
+so the logits are a lasting part and a fading one. The head's scale for the fading half sets the acceptance rate.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ FADE = 0.05
 
 
 def _disturbance(embedding: Tensor, head: Tensor, share: float) -> float:
-    """How much of the fading part leaves this share of the answers as they are."""
+    """The scale of the fading part at which this share of the greedy tokens stays unchanged, by bisection."""
     halves = zip(embedding[:2048].float().chunk(2, 1), head.float().chunk(2, 1), strict=True)
     lasting, fading = (states @ weights.T for states, weights in halves)
     low, high = 0.0, 4.0
@@ -56,7 +56,7 @@ def speculation(setup: Setup) -> Iterator[Row]:
     if setup.options.get("speculate"):
         raise ConfigError("this suite compares speculation with plain decoding: leave out --speculate")
     workloads = [replace(workload, mix=FULL_DEPTH) for workload in setup.short]
-    plain = {workload: median(run.rate for run in setup.runs(workload)) for workload in workloads}
+    plain = {workload: timing.median_rate(setup.runs(workload)) for workload in workloads}
     with setup.load(speculate=True) as llm:
         engine = llm.engine
         head = engine.worker.loader.own["lm_head.weight"].view.clone()

@@ -31,7 +31,7 @@ def _start(setup: Setup) -> list[float]:
 
 def second_start(setup: Setup) -> Iterator[Row]:
     """Each figure counts from the start of the process."""
-    setup.suspended_engine()  # the first start, unless another suite has made it
+    setup.engine()  # fills Triton's cache, unless another suite has done so
     setup.release()
     starts = sorted((_start(setup) for _ in range(setup.repeats)), key=lambda moments: moments[-1])
     yield dict(zip(("imported_s", "ready_s", "first_token_s"), starts[len(starts) // 2], strict=True))

@@ -67,7 +67,7 @@ def _until_each_has_output(engine: Engine, ids: set[str], tokens: int = 1) -> No
 
 
 def _time_moves(engine: Engine) -> dict[str, float]:
-    """Keeps the seconds of the latest move of KV in each direction, apart from unmapping and mapping the pool."""
+    """Keeps the seconds of the latest move of KV in each direction, not counting the pool's unmapping and mapping."""
     seconds: dict[str, float] = {}
 
     def timed(name: str, move: Callable[..., Any]) -> Callable[..., Any]:

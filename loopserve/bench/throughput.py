@@ -1,7 +1,6 @@
 """Tokens per second and latency, beside the floor."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from loopserve.bench import timing
 from loopserve.bench.floor import floor_seconds
 from loopserve.bench.setup import Row, Setup, shape_of
-from loopserve.bench.workloads import Workload
+from loopserve.bench.workloads import Workload, with_params
 from loopserve.engine import Engine
 
 _READOUTS: dict[str, dict[str, Any]] = {
@@ -24,7 +23,7 @@ _READOUTS: dict[str, dict[str, Any]] = {
 
 def throughput_row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
-    run = sorted(runs, key=lambda run: run.rate)[(len(runs) - 1) // 2]
+    run = timing.median_run(runs, lambda run: run.rate)
     floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.running, setup.ceilings)
     decoding = sum(run.last_token) - sum(run.first_token)
     return {
@@ -41,7 +40,7 @@ def throughput_row(setup: Setup, engine: Engine, workload: Workload, runs: list[
 
 
 def throughput(setup: Setup) -> Iterator[Row]:
-    for workload in filter(setup.selected, setup.preset.throughput):
+    for workload in setup.workloads:
         yield throughput_row(setup, setup.engine(), workload, setup.runs(workload))
 
 
@@ -50,11 +49,9 @@ def sampling(setup: Setup) -> Iterator[Row]:
     for workload in setup.short:
         engine = setup.engine()
         plain = workload.requests(shape_of(engine))
-        both = plain, [(prompt, replace(own, temperature=1, top_p=0.95, logprobs=5)) for prompt, own in plain]
-        pairs = [
-            [timing.run(engine, requests, workload.concurrency).rate for requests in both] for _ in range(setup.repeats)
-        ]
-        greedy, sampled = map(median, zip(*pairs, strict=True))
+        variants = {"greedy": plain, "sampled": with_params(plain, temperature=1, top_p=0.95, logprobs=5)}
+        runs = timing.interleaved(engine, variants, workload.concurrency, setup.repeats)
+        greedy, sampled = map(timing.median_rate, runs.values())
         yield {
             "concurrency": workload.concurrency,
             "greedy_tokens_per_s": greedy,
@@ -64,20 +61,20 @@ def sampling(setup: Setup) -> Iterator[Row]:
 
 
 def readout(setup: Setup) -> Iterator[Row]:
-    """Per-loop outputs and exit rules that read logits, against neither, in interleaved runs at the same depths."""
+    """The cost of per-loop outputs and of exit rules that read logits. All variants run at the same depths."""
     for workload in setup.short:
         engine = setup.engine()
         plain = workload.requests(shape_of(engine))
         possible = (None, *engine.info.exit_rules)
-        names = [name for name, own in _READOUTS.items() if own.get("exit_rule") in possible]
-        rates: dict[str, list[float]] = {name: [] for name in names}
-        for name in names * setup.repeats:
-            requests = [(prompt, replace(own, **_READOUTS[name])) for prompt, own in plain]
-            rates[name].append(timing.run(engine, requests, workload.concurrency).rate)
-        for name, own in rates.items():
+        variants = {
+            name: with_params(plain, **asked) for name, asked in _READOUTS.items() if asked.get("exit_rule") in possible
+        }
+        runs = timing.interleaved(engine, variants, workload.concurrency, setup.repeats)
+        for name in runs:
+            rate = timing.median_rate(runs[name])
             yield {
                 "concurrency": workload.concurrency,
                 "asked": name,
-                "tokens_per_s": median(own),
-                "share_of_rate": median(own) / median(rates["nothing"]),
+                "tokens_per_s": rate,
+                "share_of_rate": rate / timing.median_rate(runs["nothing"]),
             }

@@ -2,13 +2,17 @@
 
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import median
+from typing import TypeVar
 
 from loopserve.bench.workloads import Request
 from loopserve.engine import Engine
 from loopserve.errors import LoopserveError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Timing:
     first_token: list[float]
     """For each request, the seconds since its submission."""
     last_token: list[float]
+    decode_ticks: int
     eager_ticks: int
     preemptions: int
     peak_kv_bytes: int
@@ -63,7 +68,27 @@ def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing
         tokens,
         list(first.values()),
         last,
+        after.decode_ticks - before.decode_ticks,
         after.eager_ticks - before.eager_ticks,
         after.preemptions - before.preemptions,
         after.records_peak * after.record_bytes,
     )
+
+
+def interleaved(
+    engine: Engine, variants: Mapping[str, Sequence[Request]], concurrency: int, repeats: int
+) -> dict[str, list[Timing]]:
+    """Runs the variants in turn, so that a drift in the device's speed affects all alike."""
+    runs: dict[str, list[Timing]] = {name: [] for name in variants}
+    for name in list(variants) * repeats:
+        runs[name].append(run(engine, variants[name], concurrency))
+    return runs
+
+
+def median_rate(runs: Iterable[Timing]) -> float:
+    return median(each.rate for each in runs)
+
+
+def median_run(runs: Sequence[T], key: Callable[[T], float]) -> T:
+    """The run with the median `key`. Of two in the middle, it is the lower."""
+    return sorted(runs, key=key)[(len(runs) - 1) // 2]

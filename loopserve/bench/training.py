@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from loopserve.bench.setup import Row, Setup, shape_of
-from loopserve.bench.workloads import Request
+from loopserve.bench.timing import median_run
+from loopserve.bench.workloads import Request, with_params
 from loopserve.config import EngineConfig
 from loopserve.llm import LLM
 from loopserve.training import TrainableModel
@@ -23,7 +24,7 @@ def training(setup: Setup) -> Iterator[Row]:
     workload, longest = setup.preset.training, setup.preset.longest_trained
     with setup.load(**{"gpu_memory_utilization": ENGINE_SHARE, **setup.options}) as llm:
         shape = shape_of(llm.engine)
-        even = [(prompt, replace(own, temperature=1)) for prompt, own in workload.requests(shape)]
+        even = with_params(workload.requests(shape), temperature=1)
         ((long_prompt, _),) = replace(workload, prompt=longest - workload.output, concurrency=1).requests(shape, seed=1)
         batches = even, [(long_prompt, even[0][1]), *even[1:]]
 
@@ -42,11 +43,11 @@ def training(setup: Setup) -> Iterator[Row]:
 
         for batch in batches:
             steps = [_step(llm, model, optimizer, batch) for _ in range(setup.repeats)]
-            yield sorted(steps, key=lambda step: step["step_s"])[(len(steps) - 1) // 2]
+            yield median_run(steps, lambda step: step["step_s"])
 
 
 def _model(llm: LLM, setup: Setup) -> TrainableModel:
-    """With float32 master weights."""
+    """The trainable model, with float32 master weights."""
     config, worker = EngineConfig(**setup.options), llm.engine.worker
     if config.load_format == "dummy":
         with torch.device(setup.device):
@@ -79,9 +80,11 @@ def _step(llm: LLM, model: TrainableModel, optimizer: torch.optim.Optimizer, bat
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     with timed("forward_s"):
-        logprobs, mask = model(prompts, [own.token_ids for own in samples], [own.exit_depths for own in samples])
+        logprobs, mask = model(
+            prompts, [sample.token_ids for sample in samples], [sample.exit_depths for sample in samples]
+        )
     with timed("backward_s"):
-        drawn = logprobs.new_tensor([own.token_logprobs for own in samples])
+        drawn = logprobs.new_tensor([sample.token_logprobs for sample in samples])
         advantages = torch.linspace(-1, 1, len(batch), device=device)[:, None]
         (-(advantages * (logprobs - drawn).exp())[mask].mean()).backward()
     peak = torch.cuda.max_memory_allocated(device) - held if on_gpu else None
@@ -93,7 +96,7 @@ def _step(llm: LLM, model: TrainableModel, optimizer: torch.optim.Optimizer, bat
     with timed("resume_s"):
         engine.resume()
 
-    lengths = [len(prompt) + len(own.token_ids) for prompt, own in zip(prompts, samples, strict=True)]
+    lengths = [len(prompt) + len(sample.token_ids) for prompt, sample in zip(prompts, samples, strict=True)]
     return {
         "longest": max(lengths),
         "share_equal": float((logprobs == drawn).double().mean()),

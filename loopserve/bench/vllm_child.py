@@ -19,7 +19,7 @@ RESET_SECONDS = 5.0
 
 
 def reset_prefix_cache(llm: Any) -> None:
-    """vLLM refuses for as long as the last step's blocks are in use."""
+    """Retries, because vLLM refuses while the last step's blocks are in use."""
     deadline = time.monotonic() + RESET_SECONDS
     while not llm.reset_prefix_cache():
         if time.monotonic() > deadline:
@@ -75,7 +75,7 @@ def main(job_file: Path, results_file: Path) -> None:
         requests, running = workload["requests"], workload["running"]
         run(llm, prepare(requests[:running], max_tokens=WARM_UP_TOKENS), running)
         report({"runs": [run(llm, prepare(requests), running) for _ in range(job["repeats"])]})
-    sys.stdin.read()  # the parent ends this process together with vLLM's own
+    sys.stdin.read()  # the parent ends this process and vLLM's engine process
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def require_vllm(python: str) -> None:
 
 
 class VllmProcess:
-    """It imports vLLM at once, and leaves the device alone until `begin`. Its files go into a new folder in `home`."""
+    """The child imports vLLM at once, and takes the device at `begin`. Its files go into a new folder in `home`."""
 
     def __init__(self, python: str, home: Path, job: Mapping[str, Any], variables: Mapping[str, str]) -> None:
         folder = Path(tempfile.mkdtemp(dir=home))
@@ -104,7 +104,7 @@ class VllmProcess:
             time.sleep(0.05)
 
     def _note_descendants(self) -> None:
-        """vLLM's engine is a process of its own, which can no longer be found once its parent has died."""
+        """Remembers vLLM's engine process, which cannot be found once its parent has died."""
         with suppress(psutil.NoSuchProcess):
             self._family.update(self._root.children(recursive=True))
 

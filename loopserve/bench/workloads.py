@@ -1,8 +1,8 @@
 """What is run: seeded random prompts, with exits replayed from a seeded trace."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,10 @@ EXIT_MIX = (0.16, 0.44, 0.40)
 FULL_DEPTH = (1.0,)
 
 Request = tuple[list[int], SamplingParams]
+
+
+def with_params(requests: Sequence[Request], **changes: Any) -> list[Request]:
+    return [(prompt, replace(params, **changes)) for prompt, params in requests]
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Workload:
         return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
 
     def requests(self, shape: ModelShape, seed: int = 0) -> list[Request]:
-        """Each sample is a request of its own, because the samples of one request would share an exit trace."""
+        """Each sample is a separate request, because the samples of one request would share an exit trace."""
         random = np.random.default_rng(seed)
         depths = np.maximum(shape.num_loops - np.arange(len(self.mix))[::-1], 1)
         lengths = np.linspace(self.output, self.longest_output or self.output, self.concurrency * self.waves)
@@ -84,11 +88,15 @@ class Preset:
     longest_trained: int
     """The tokens of the one long sequence in the second batch of the `training` suite."""
     cycles: int
+    """How often the `cycles` suite suspends and resumes."""
     queues: tuple[int, int]
+    """The few and the many waiting requests of the `host` suite."""
     outputs: tuple[int, int]
+    """The short and the long output length of the `host` suite."""
 
 
 CAPPED_SHARE = 0.4
+WARM_UP = Workload("warm-up", 8, 4, 2)
 
 _SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
 _CONTEXT = Workload("context", 16384, 256, 1, waves=1)

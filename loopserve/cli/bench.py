@@ -26,8 +26,8 @@ def bench(
         list[str] | None,
         typer.Option(
             help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, all of those, speculation, readout, constraints, http, start, int8, accuracy, training, vllm, "
-            "stand-in or transformers. Can be repeated.",
+            "suspend, rebuild, all of those, speculation, readout, constraints, http, start, int8, accuracy, training, "
+            "vllm or transformers. Can be repeated.",
             metavar="NAME",
         ),
     ] = None,

@@ -83,12 +83,13 @@ def test_vllm_gets_our_requests_in_each_setting_with_the_device_to_itself(events
     assert (fp8.options.kv_cache_dtype, fp8.options.max_model_len) == ("fp8", 11)
     assert defaults.variables.VLLM_NO_USAGE_STATS == "1" and "VLLM_USE_V2_MODEL_RUNNER" not in defaults.variables
 
-    own = [event for event in events() if event.pid == defaults.pid][1:]
-    runs = [list(group) for event, group in groupby(own, lambda event: event.event) if event == "request"]
+    child_events = [event for event in events() if event.pid == defaults.pid][1:]
+    runs = [list(group) for event, group in groupby(child_events, lambda event: event.event) if event == "request"]
     assert len(runs) == 3 * len(WORKLOADS)  # a reset comes between a warm-up and each of two repeats
     for index, workload in enumerate(WORKLOADS):
         ours = [
-            (prompt, own.max_tokens, own.temperature, own.top_p) for prompt, own in workload.requests(engine.info.shape)
+            (prompt, params.max_tokens, params.temperature, params.top_p)
+            for prompt, params in workload.requests(engine.info.shape)
         ]
         for run in runs[3 * index + 1 : 3 * index + 3]:
             assert [(each.prompt, each.max_tokens, each.temperature, each.top_p) for each in run] == ours
