@@ -28,7 +28,7 @@ class Facts(NamedTuple):
 
 class Need(NamedTuple):
     met: Callable[[Facts], bool]
-    otherwise: str
+    reason_to_skip: str
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Arm:
     shows: Evidence | None = None
     needs: Need | None = None
     cache: str | None = None
-    """"cold" or "warm" lets requests share prefixes. Otherwise each has its own salt, and does all its own work."""
+    """"cold" or "warm" lets requests share prefixes. With None each has a different cache salt, so none are shared."""
     cancels: bool = False
     updates_weights: bool = False
     """Writes a weight again with the same values every few steps, so that all KV is rebuilt."""
     small_pool: bool = False
     """Makes the KV pool just large enough for the largest built-in request."""
     speculates: bool = False
-    """Forces draft windows of changing width in nearly every tick, whether or not they save time."""
+    """Forces drafts of changing width in nearly every tick, whether or not they save time."""
     compares_states: bool = False
     """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
     has_episodes: bool = False
@@ -70,7 +70,7 @@ _CONSTRAINTS = Need(lambda facts: facts.has_constraints, "there is no tokenizer 
 _SPECULATION = Need(lambda facts: facts.can_speculate, "the model or the pipeline cannot speculate")
 
 _COPY = {"kv_layout": "copy"}
-_SYNCHRONOUS = {"async_scheduling": False}
+_SYNCHRONOUS_COPY = _COPY | {"async_scheduling": False, "speculate": False}
 
 
 def _at(name: str, concurrency: int, options: Mapping[str, Any]) -> Arm:
@@ -144,10 +144,10 @@ ARMS = (
     Arm("route-copy", {"command_route": "copy"}),
     Arm("eager", {"enforce_eager": True}, needs=_GPU),
     *(_at("copy-layout", count, _COPY) for count in (16, MOST_SAMPLES)),
-    Arm("synchronous", _COPY | _SYNCHRONOUS | {"speculate": False}, needs=_GPU),
+    Arm("synchronous", _SYNCHRONOUS_COPY, needs=_GPU),
     Arm(
         "copy-states",
-        _COPY | _SYNCHRONOUS | {"speculate": False},
+        _SYNCHRONOUS_COPY,
         takes=lambda case: case.built_in and case.params.exit_trace,
         shows=evidence.REPLAYED,
         needs=_LOOPS,

@@ -15,13 +15,13 @@ SHORT = 24  # tokens; prompts up to this length are repeated to fill a batch
 SHORT_PROMPTS = 9
 TURN_TOKENS, REPLY_TOKENS = 6, 2  # generated in each turn of an episode, and given between its turns
 
-# Split-KV attention splits at multiples of MIN_SPAN. One output crosses the first, and one starts past the second.
+# Split-KV attention splits at multiples of MIN_SPAN. One output crosses MIN_SPAN, and one starts past twice that.
 LONG = (70, MIN_SPAN - 4, 2 * MIN_SPAN + 19)
 
 Draw = Callable[[Random], list[int]]
 """Makes one short prompt."""
 
-# Every three cases take the next sampler. Within those, the exit rule goes gate, delayed gate, trace.
+# Each sampler serves three cases in a row: one with the gate, one with the delayed gate and one with a trace.
 _SAMPLERS: tuple[dict[str, Any], ...] = (
     {"temperature": 0.0},
     {"temperature": 1.5},
@@ -86,7 +86,7 @@ class Case:
         return bool(self.completion or self.params.exit_rule or self.params.loop_logprobs is not None)
 
     def is_gated(self, delay: int) -> bool:
-        """Whether the family's own rule decides its exits, with this `exit_delay`."""
+        """Whether the family's default exit rule decides this case's exits, with this `exit_delay`."""
         return self.params.exit_trace is None and self.params.exit_delay == delay and not self.looks_inside
 
     @property
@@ -117,7 +117,7 @@ def varied_params(random: Random, max_tokens: int, threshold: float | None, loop
 
 
 def stopping_cases(finished: Sequence[tuple[Case, RequestOutput]]) -> list[Case]:
-    """Variants that stop on something from the middle of their own output, which no fixed stop could be sure to do."""
+    """Variants that stop on a string or token from the middle of their output. A fixed stop might never match."""
     made = []
     for case, output in [pair for pair in finished if len(pair[1].outputs[0].text) > 2][:2]:
         text = output.outputs[0].text
@@ -135,7 +135,7 @@ def constrained_cases(cases: Sequence[Case]) -> list[Case]:
 
 
 def scoring_cases(case: Case, output: RequestOutput) -> list[Case]:
-    """Variants that score a case's own output, under its exit rule and at its depths. They must give that output."""
+    """Two variants that score a case's output: under its exit rule, and at its depths. Both must reproduce it."""
     tokens, depths = output.outputs[0].token_ids, output.outputs[0].exit_depths
     variants = _variant(case, "its output scored"), _variant(case, "its output replayed", exit_trace=depths)
     return [replace(variant, completion=tokens) for variant in variants]
@@ -152,14 +152,14 @@ def first_turns(cases: Sequence[Case], positions: int) -> list[Case]:
 
 
 def next_turn(case: Case, output: RequestOutput, given: int) -> Case:
-    """The turn after this output and `given` more tokens. With none, it carries the output on."""
+    """The next turn, whose prompt is this output and `given` more tokens. With 0, it resumes the output."""
     prompt = output.continuation(case.prompt[:given])
     name = f"{case.name}, {'continued' if given else 'carried on'}"
     return replace(case, name=name, prompt=prompt["prompt_token_ids"], depths=prompt["prompt_exit_depths"])
 
 
 def reading_case(case: Case, rule: str | None, signals: Sequence[float] = ()) -> Case:
-    """A variant with per-loop outputs. Given the `signals` of all its loops, its threshold lies among them."""
+    """A variant with per-loop outputs or an exit rule. The threshold is the median of `signals` to mix exits."""
     if rule is None:
         return _variant(case, "per-loop outputs", loop_logprobs=2, loop_hidden_states=True)
     middle = sorted(set(signals))[len(set(signals)) // 2 - 1 :][:2]

@@ -26,7 +26,7 @@ class Differences:
     They are counted up to where a sample diverges.
     """
     endings: int = 0
-    """Samples with the same tokens and another text or reason for stopping."""
+    """Samples with the same tokens but a different text or reason for stopping."""
     ties: int = 0
     """Samples that diverged from the reference at a near tie. They are compared up to there."""
     largest_gap: float = 0.0
@@ -62,8 +62,8 @@ class Differences:
                 self.exits += len(exits)
         elif not cancelled:
             self.endings += _ending(sample) != _ending(wanted)
-        for own, other in zip(sample.token_logprobs[:end], wanted.token_logprobs[:end], strict=True):
-            self.logprobs += self._beyond(abs(own - other))
+        for logprob, expected in zip(sample.token_logprobs[:end], wanted.token_logprobs[:end], strict=True):
+            self.logprobs += self._beyond(abs(logprob - expected))
         self._tops((sample.logprobs or [])[:end], (wanted.logprobs or [])[:end])
         for loops in zip((sample.loop_outputs or [])[:end], (wanted.loop_outputs or [])[:end], strict=True):
             for pair in zip(*loops, strict=True):
@@ -76,12 +76,12 @@ class Differences:
             self.logprobs += self._beyond(float((found.hidden_state - wanted.hidden_state).abs().max()))
 
     def _tops(self, found: Sequence[Top], wanted: Sequence[Top]) -> None:
-        for own, other in zip_longest(found, wanted):
-            if own and other:
-                gap = max(_gap(own, other), _gap(other, own))
-                self.logprobs += self._beyond(gap) or (not self.tolerance and own != other)
+        for top, expected in zip_longest(found, wanted):
+            if top and expected:
+                gap = max(_gap(top, expected), _gap(expected, top))
+                self.logprobs += self._beyond(gap) or (not self.tolerance and top != expected)
             else:
-                self.logprobs += own != other
+                self.logprobs += top != expected
 
     def _beyond(self, gap: float) -> bool:
         gap = math.inf if math.isnan(gap) else gap
@@ -90,16 +90,16 @@ class Differences:
 
 
 def _unequal(found: Sequence[int], wanted: Sequence[int]) -> list[int]:
-    return [at for at, (own, other) in enumerate(zip_longest(found, wanted)) if own != other]
+    return [at for at, (value, expected) in enumerate(zip_longest(found, wanted)) if value != expected]
 
 
 def _ending(sample: CompletionOutput) -> tuple[object, ...]:
     return sample.text, sample.finish_reason, sample.stop_reason
 
 
-def _gap(own: Mapping[int, Logprob], other: Mapping[int, Logprob]) -> float:
+def _gap(top: Mapping[int, Logprob], other: Mapping[int, Logprob]) -> float:
     """The largest difference. A token that `other` lacks may have tied for last, so the nearest value there is used."""
     return max(
         min(abs(entry.logprob - match.logprob) for match in ([other[token]] if token in other else other.values()))
-        for token, entry in own.items()
+        for token, entry in top.items()
     )

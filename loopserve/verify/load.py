@@ -47,7 +47,7 @@ class Work(NamedTuple):
 class Observed:
     work: Work
     outputs: list[tuple[Case, RequestOutput]] = field(default_factory=list)
-    """They are in order of submission, cancelled requests included."""
+    """In order of submission, cancelled requests included."""
     most_running: int = 0
     ran_ahead: bool = False
     stalled: bool = False
@@ -58,7 +58,7 @@ def submissions(
 ) -> list[Submission]:
     """A wave of short requests that fills the batch, then at least as many again, with every case among them.
 
-    With `grows`, the wave has only the longest outputs. They end together, so they outgrow what admission left them.
+    With `grows`, the wave has only the longest outputs. Together they outgrow the pool, which forces a preemption.
     """
     fill = [case for case in cases if len(case.prompt) <= SHORT and not case.stops_early] or cases
     if grows:
@@ -77,7 +77,7 @@ def submissions(
 
 
 def warm(engine: Engine, batch: Sequence[Submission]) -> None:
-    """Put the prompts in the prefix cache. The first go in last, so they stay even if the pool cannot hold all."""
+    """Put the prompts in the prefix cache. They go in backwards, so that a full pool evicts the first ones last."""
     for index, case in enumerate(reversed(dict.fromkeys(item.case for item in batch))):
         engine.add_request(str(index), case.prompt, replace(case.params, n=1, max_tokens=1))
     while engine.has_unfinished_requests():
@@ -85,7 +85,7 @@ def warm(engine: Engine, batch: Sequence[Submission]) -> None:
 
 
 def run_first_turns(engine: Engine, batch: Sequence[Submission]) -> None:
-    """Leave their outputs in the prefix cache."""
+    """Run the first turns of episodes, to put their outputs in the prefix cache."""
     firsts = [case for case in dict.fromkeys(item.case for item in batch) if case.depths is None]
     list(engine.generate([case.request() for case in firsts], [case.params for case in firsts]))
 

@@ -20,7 +20,7 @@ OPTIONS: dict[str, Any] = {
 
 @dataclass
 class NearTies:
-    """The decisions that rounding could flip, as (sample, output index). Only there may a CPU's result differ."""
+    """The decisions that rounding could flip, as (sample, output index). A CPU's result may differ only there."""
 
     tokens: set[tuple[int, int]] = field(default_factory=set)
     exits: set[tuple[int, int]] = field(default_factory=set)
@@ -75,4 +75,4 @@ def run_alone(engine: Engine, case: Case, tolerance: float) -> Reference:
         for output in new_outputs:
             if output.finished:
                 return Reference(output, near_ties)
-            sample = sum(own.finish_reason is not None for own in output.outputs)
+            sample = sum(completion.finish_reason is not None for completion in output.outputs)

@@ -27,7 +27,7 @@ class Report:
     device: str
     dtype: str
     tolerance: float
-    """It is 0 on a GPU, where the kernels are batch-invariant."""
+    """0 on a GPU, where the kernels are batch-invariant."""
     exit_threshold: float
     cases: int
     depths: Counter[int]

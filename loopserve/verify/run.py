@@ -44,11 +44,13 @@ def verify(
         Checker(ConfigError).choice("each arm", name, [arm.name for arm in ARMS])
     arms = [arm for arm in ARMS if arm.name in settings.arms or not settings.arms]
     suite, report = prepare(config, settings, arms, make_engine)
-    report.skipped = {arm.name: arm.needs.otherwise for arm in arms if arm.needs and not arm.needs.met(suite.facts)}
+    report.skipped = {
+        arm.name: arm.needs.reason_to_skip for arm in arms if arm.needs and not arm.needs.met(suite.facts)
+    }
     on_progress(report)
     trials = [_trial(arm, suite, settings.seed) for arm in arms if arm.name not in report.skipped]
-    for own, group in _by_engine(trials, suite):
-        with closing(make_engine(own)) as engine:
+    for engine_config, group in _by_engine(trials, suite):
+        with closing(make_engine(engine_config)) as engine:
             for trial in group:
                 report.arms.append(_run(engine, trial, suite, report.tolerance))
                 on_progress(report)
@@ -61,7 +63,7 @@ def _trial(arm: Arm, suite: Suite, seed: int) -> _Trial:
         positions = len(case.prompt) + case.params.n * (case.positions - len(case.prompt) + 4)
         return positions * suite.shape.records_per_token + suite.shape.extra_loops
 
-    cases = list(filter(arm.takes, suite.turns if arm.has_episodes else suite.references))
+    cases = list(filter(arm.takes, suite.references_of(arm)))
     small = max(records(case) for case in suite.references if case.built_in)
     if arm.small_pool:
         cases = [case for case in cases if records(case) <= small]
@@ -99,11 +101,11 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     seen = ClosedLoop(engine, trial.batch, arm.concurrency, arm.updates_weights).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:
-        differences.add(case.name, output, (suite.turns if arm.has_episodes else suite.references)[case])
+        differences.add(case.name, output, suite.references_of(arm)[case])
     found = list(faults(engine, seen))
     if arm.shows and not arm.shows.holds(seen):
         found.append(arm.shows.complaint)
-    if arm.compares_states and not differences.ties:  # after a tie, the states rightly differ
+    if arm.compares_states and not differences.ties:  # states are expected to differ after a tie
         states = record_states(engine, list(filter(arm.takes, suite.references)))
         found += state_faults(states, suite.states[arm.name], tolerance)
     return ArmResult(arm.name, len(seen.outputs), seen.most_running, differences, seen.work, found)

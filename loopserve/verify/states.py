@@ -19,7 +19,7 @@ class States(NamedTuple):
 
 
 def record_states(engine: Engine, cases: Sequence[Case]) -> States:
-    """The engine must be synchronous. Only first samples run, since others may or may not share their prompt."""
+    """The engine must be synchronous. Each case runs with n=1, since further samples may share their prompt's rows."""
     before, state = engine.stats(), engine.worker.runner.state
     for index, case in enumerate(cases):
         params = replace(case.params, n=1)
@@ -43,8 +43,9 @@ def state_faults(found: States, wanted: States, tolerance: float) -> Iterator[st
     if found.rows_per_depth != wanted.rows_per_depth or found.rows.keys() != wanted.rows.keys():
         yield f"the layouts computed different rows: {found.rows_per_depth} and {wanted.rows_per_depth} per depth"
         return
-    own, other = (torch.stack([states.rows[place] for place in wanted.rows]) for states in (found, wanted))
-    equal = (own - other).abs() <= tolerance if tolerance else own.view(torch.int32) == other.view(torch.int32)
+    values, expected = (torch.stack([states.rows[place] for place in wanted.rows]) for states in (found, wanted))
+    same_bits = values.view(torch.int32) == expected.view(torch.int32)
+    equal = (values - expected).abs() <= tolerance if tolerance else same_bits
     for name, part in (("hidden states", equal[:, :-1].all(1)), ("gate values", equal[:, -1])):
         if not part.all():
             yield f"{int((~part).sum())} of {len(part)} {name} differ between the layouts"

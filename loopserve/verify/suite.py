@@ -74,15 +74,18 @@ class Settings:
 @dataclass(frozen=True)
 class Suite:
     config: EngineConfig
-    """What each arm's options are applied to. Its pool size is the most that an arm may take."""
+    """The base config, which each arm's options override. Its pool size caps every arm's pool."""
     facts: Facts
     shape: ModelShape
     record_bytes: int
     references: dict[Case, Reference]
     turns: dict[Case, Reference]
-    """The same for the turns of episodes, if an arm runs those."""
+    """The references for the turns of episodes. Empty unless an arm runs episodes."""
     states: dict[str, States]
     """The reference engine's hidden states, by the name of the arm that compares them."""
+
+    def references_of(self, arm: Arm) -> dict[Case, Reference]:
+        return self.turns if arm.has_episodes else self.references
 
 
 def prepare(
@@ -140,14 +143,14 @@ def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Sett
     has_exit_rule = model.build(WeightMap(on_meta, torch.float32)).exit_rule != ExitRule.NONE
     params = varied_params(random, settings.max_tokens, threshold if has_exit_rule else None, shape.num_loops)
     if shape.prefix_lm:
-        params = (replace(own, prompt_logprobs=None) for own in params)
+        params = (replace(each, prompt_logprobs=None) for each in params)
     cases = [
         Case(f"built-in prompt {number}", tokens, next(params), built_in=True)
         for number, tokens in enumerate(built_in_prompts(draw, random, room), 1)
     ]
     if LONG[-1] <= shape.sliding.window <= room - MIN_SPAN // 2:  # too long for the arms with a small pool
         tokens = random.choices(range(shape.vocab_size), k=shape.sliding.window + MIN_SPAN // 2)
-        cases.append(Case("a prompt past the window", tokens, next(params), built_in=False))
+        cases.append(Case("a prompt past the sliding window", tokens, next(params), built_in=False))
     for name, prompt in settings.prompts.items():
         if isinstance(prompt, str):
             if tokenizer is None:
@@ -177,7 +180,7 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
             if sample.finish_reason == "error":  # every arm would fail in the same way, and so seem to match
                 raise CheckpointError(f"{case.name}: {sample.stop_reason}")
     variants = [*stopping_cases([(case, alone.output) for case, alone in found.items()]), reading_case(cases[1], None)]
-    for case, rule in zip(cases, engine.info.exit_rules[-4:], strict=False):  # the gate is in the other cases
+    for case, rule in zip(cases, engine.info.exit_rules[-4:], strict=False):  # the other cases cover the gate
         outputs = run_alone(engine, reading_case(case, rule), 0).output.outputs[0].loop_outputs or ()
         signals = [each.exit_signal for loops in outputs for each in loops if each.exit_signal is not None]
         variants.append(reading_case(case, rule, signals))
@@ -190,7 +193,7 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
 
 
 def _turns(engine: Engine, firsts: Sequence[Case], tolerance: float) -> dict[Case, Reference]:
-    """Each first turn, a second, and from that both a third and the second carried on."""
+    """Runs four turns for each episode: the first, the second, a third, and the second resumed with no new input."""
     found = {}
     for first in firsts:
         found[first] = run_alone(engine, first, tolerance)
