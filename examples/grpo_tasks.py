@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 from sums import Sum, draw_sum, draw_sums
 
 from loopserve import LLM, CompletionOutput, ConfigError, RequestOutput, SamplingParams
-from loopserve.cli.eval_rows import RowSource
-from loopserve.cli.job import Job
-from loopserve.cli.prompt_files import read_entries
-from loopserve.cli.prompt_rows import Columns
+from loopserve.batch.job import Job
+from loopserve.batch.prompt_files import read_entries
+from loopserve.batch.prompt_rows import QUESTION_COLUMNS, Columns
 from loopserve.evaluation.endings import Ending
 from loopserve.evaluation.generation import generate
+from loopserve.evaluation.row_source import RowSource
 from loopserve.evaluation.samples import Query, Sample
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
@@ -62,10 +62,10 @@ class Sums:
 
 
 def read_rows(args: argparse.Namespace) -> RowSource:
-    """Reads the file as `loopserve eval --input` does, and refuses what it can without the model."""
+    """Reads the file as `loopserve eval --input` does, and runs the checks that need no model."""
     chat = args.chat or args.system is not None
-    usual, ignored = ("question", "problem"), args.ignore_column or ()
-    columns = Columns(args.prompt_column, answer=args.answer_column, usual=usual, ignore=ignored)
+    ignored = args.ignore_column or ()
+    columns = Columns(args.prompt_column, answer=args.answer_column, usual=QUESTION_COLUMNS, ignore=ignored)
     params = SamplingParams(max_tokens=args.max_tokens, stop=args.stop)
     entries = read_entries(args.data, columns, args.input_format, args.encoding)
     job = Job(entries, params, chat, system=args.system, skip_bad_rows=args.skip_bad_rows, model_names=[args.model])

@@ -17,6 +17,10 @@ class CheckpointError(LoopserveError, ValueError):
     """A checkpoint cannot be found or read, or asks for something that is not supported."""
 
 
+class InputError(LoopserveError, ValueError):
+    """A command's argument, a file of prompts or a place for results is refused."""
+
+
 class EngineStateError(LoopserveError, RuntimeError):
     """The call is not possible in the engine's present state."""
 

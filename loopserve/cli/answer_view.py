@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from loopserve.cli.terminal import Terminal, count
+from loopserve.batch.messages import count
+from loopserve.cli.terminal import Terminal
 from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
 from loopserve.params import SamplingParams
 

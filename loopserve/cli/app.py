@@ -11,9 +11,10 @@ import loopserve
 from loopserve.cli.bench import bench
 from loopserve.cli.chat import chat
 from loopserve.cli.eval import evaluate
+from loopserve.cli.flag_groups import TopicCommand
 from loopserve.cli.generate import generate
 from loopserve.cli.serve import ServeCommand, serve
-from loopserve.cli.terminal import complain
+from loopserve.cli.terminal import complain, showing_notes
 from loopserve.cli.verify import verify
 from loopserve.errors import LoopserveError
 
@@ -28,12 +29,12 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-app.command()(generate)
-app.command()(chat)
+app.command(cls=TopicCommand)(generate)
+app.command(cls=TopicCommand)(chat)
 app.command(cls=ServeCommand)(serve)
-app.command("eval")(evaluate)
-app.command()(bench)
-app.command()(verify)
+app.command("eval", cls=TopicCommand)(evaluate)
+app.command(cls=TopicCommand)(bench)
+app.command(cls=TopicCommand)(verify)
 
 
 def _show_version(asked: bool) -> None:
@@ -62,10 +63,11 @@ def _prepare_streams() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs one command and exits."""
+    """Runs one command and exits. Typer turns a `KeyboardInterrupt` into the status 130."""
     _prepare_streams()
     try:
-        app(arguments, prog_name="loopserve")
+        with showing_notes():
+            app(arguments, prog_name="loopserve")
     except (LoopserveError, OSError) as error:
         complain(str(error))
         sys.exit(1)

@@ -10,10 +10,13 @@ import typer
 from rich import box
 from rich.table import Table
 
-from loopserve.cli.options import EngineFlags, with_flags
-from loopserve.cli.result_file import check_output, set_aside
-from loopserve.cli.terminal import InputError, Terminal, busy, note, visible
-from loopserve.cli.text_files import STANDARD_STREAM
+from loopserve.batch.messages import note, visible
+from loopserve.batch.result_file import check_output, set_aside
+from loopserve.batch.text_files import STANDARD_STREAM
+from loopserve.cli.flag_groups import with_flags
+from loopserve.cli.options import EngineFlags
+from loopserve.cli.terminal import Terminal, busy
+from loopserve.errors import InputError
 
 if TYPE_CHECKING:
     from loopserve.bench.setup import Row

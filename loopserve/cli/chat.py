@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from loopserve.batch.interrupts import deferred_interrupt
+from loopserve.batch.job import user_turn
+from loopserve.batch.runner import check_settings, run_prompts
+from loopserve.batch.tally import Tally
 from loopserve.cli.answer_view import AnswerView
-from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import check_settings, run_prompts, user_turn
+from loopserve.cli.figures import figures
+from loopserve.cli.flag_groups import option, with_flags
 from loopserve.cli.loop_view import LoopView, parse_positions
-from loopserve.cli.options import GenerationEngineFlags, SamplingFlags, with_flags
+from loopserve.cli.options import GenerationEngineFlags, SamplingFlags
 from loopserve.cli.stream import introduce
-from loopserve.cli.tally import Tally
-from loopserve.cli.terminal import InputError, Terminal, complain
+from loopserve.cli.terminal import Terminal, complain
 from loopserve.cli.token_chooser import can_choose, choose_tokens
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InputError, InvalidRequestError
 from loopserve.outputs import CompletionOutput
 from loopserve.params import SamplingParams
 
@@ -35,9 +36,10 @@ _TOKEN_KEYS = "/token shows the last answer's tokens loop by loop, and /token N 
 def chat(
     sampling: SamplingFlags,
     engine: GenerationEngineFlags,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to start with.")] = None,
+    system: Annotated[str | None, option("Chat", "TEXT", "A system message to start with.")] = None,
     allow_control_tokens: Annotated[
-        bool, typer.Option("--allow-control-tokens", help="Read control tokens in your turns as tokens, not as text.")
+        bool,
+        option("Chat", None, "Read control tokens in your turns as tokens, not as text.", "--allow-control-tokens"),
     ] = False,
 ) -> None:
     """Talk with a model.
@@ -51,8 +53,7 @@ def chat(
         check_settings(llm.engine, params)
         # A missing template or an over-long system message would refuse every turn.
         llm.engine.check_request({"messages": [*opening, user_turn("1")]}, params)
-        if not params.temperature:
-            sampling.note_unused()
+        sampling.check_greedy((), params.temperature > 0)
         _converse(llm.engine, params, opening, allow_control_tokens)
 
 
@@ -131,16 +132,16 @@ def _answer(
     terminal: Terminal, engine: "EngineProtocol", params: SamplingParams, prompt: "Prompt"
 ) -> CompletionOutput | None:
     """Streams one reply, and returns as much of it as was shown."""
-    tally, view, sample = Tally(engine, params), None, None
+    tally, view, sample = Tally(engine.num_loops), None, None
     with deferred_interrupt() as interrupt, closing(run_prompts(engine, [prompt], params, interrupt)) as new_outputs:
         for _, output in new_outputs:
-            tally.add(output)
+            tally.add(output, params)
             sample = output.outputs[0]
             view = view or AnswerView(terminal, engine, params, output)
             view.update(sample)
     if view is not None and sample is not None:
         view.close(sample)
-    terminal.line(f"({'stopped; ' if interrupt else ''}{tally.brief()})", "dim")
+    terminal.line(f"({'stopped; ' if interrupt else ''}{', '.join(figures(tally, engine, brief=True))})", "dim")
     if interrupt.received == signal.SIGTERM:
-        raise typer.Exit(INTERRUPTED)
+        raise KeyboardInterrupt
     return sample

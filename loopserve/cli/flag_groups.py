@@ -8,14 +8,36 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
+from loopserve.batch.messages import flag_name
 from loopserve.checks import Checker
-from loopserve.cli.terminal import InputError
+from loopserve.errors import InputError
 from loopserve.settings import declared
 
 Command = Callable[..., None]
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
+REPEATS = " Can be repeated."
+
+
+def option(topic: str | None, metavar: str | None, text: str, *names: str) -> Any:
+    """A flag that --help lists under `topic`."""
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=topic)
+
+
+class TopicCommand(TyperCommand):
+    """Lists flags under their topics. Typer does so only in its boxed help, which cuts long names short."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                other = f"{parameter.param_type_name.capitalize()}s"
+                topics.setdefault(getattr(parameter, "rich_help_panel", None) or other, []).append(record)
+        for topic, records in topics.items():
+            with formatter.section(topic):
+                formatter.write_dl(records)
 
 
 class FlagSyntax(NamedTuple):
@@ -30,13 +52,16 @@ class FlagSyntax(NamedTuple):
 class FlagGroup:
     target: ClassVar[type]
     """The dataclass whose settings become flags."""
+    topics: ClassVar[Mapping[str, str]] = {}
+    """The topic that begins at a setting. It also covers the settings declared after it, up to the next topic."""
     syntax: ClassVar[Mapping[str, FlagSyntax]] = {}
     without_flag: ClassVar[Collection[str]] = ()
     extra: ClassVar[Mapping[str, tuple[Any, str | None, str]]] = {}
-    """The type, metavar and help of flags that are no settings. The group's `arguments` must turn them into some."""
+    """The type, metavar and help of flags that are not settings. The group's `arguments` converts them."""
     ignored: ClassVar[Collection[str]] = ()
-    """Hidden flags whose values `target` checks and drops. Those that take no value are also in the next."""
+    """Hidden flags whose values `target` checks and drops."""
     ignored_switches: ClassVar[Collection[str]] = ()
+    """Those of `ignored` that take no value."""
 
     def __init__(self, defaults: Mapping[str, Any] | None = None, /, **typed: Any) -> None:
         self.defaults = {name: value for name, value in (defaults or {}).items() if name in typed and value is not None}
@@ -46,32 +71,31 @@ class FlagGroup:
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `target`: the flags that were given, and the command's defaults."""
-        parsers = {name: own.parse for name, own in self.syntax.items() if own.parse}
+        parsers = {name: syntax.parse for name, syntax in self.syntax.items() if syntax.parse}
         parsers |= {name: _number_or_text for name in self.ignored if name not in self.ignored_switches}
         parsed = {name: parsers[name](value) if name in parsers else value for name, value in self.given.items()}
         return self.defaults | parsed
 
     @classmethod
     def parameters(cls, defaults: Mapping[str, object]) -> dict[str, inspect.Parameter]:
-        found = {}
+        found, topic = {}, None
         for name, (setting, kind, _) in declared(cls.target).items():
+            topic = cls.topics.get(name, topic)
             if name in cls.without_flag:
                 continue
-            syntax, flag = cls.syntax.get(name, FlagSyntax()), name.replace("_", "-")
+            syntax = cls.syntax.get(name, FlagSyntax())
             kind = syntax.kind or (kind if kind in (bool, int, float, Path) else str)
             default = defaults.get(name, getattr(cls.target, name, None))
-            names = syntax.names or [f"--{flag}/--no-{flag}" if kind is bool and default is not False else f"--{flag}"]
+            names = syntax.names or [_switch(name) if kind is bool and default is not False else flag_name(name)]
             shown = "" if default in (None, ()) or kind is bool else f" Default: {default}."
             text = setting.help + syntax.hint + shown
-            option = typer.Option(*names, help=text, metavar=setting.metavar, show_default=False)
-            found[name] = _parameter(name, Annotated[kind | None, option], None)
+            found[name] = _parameter(name, kind | None, option(topic, setting.metavar, text, *names))
         for name, (kind, metavar, text) in cls.extra.items():
-            option = typer.Option(f"--{name.replace('_', '-')}", help=text, metavar=metavar, show_default=False)
-            found[name] = _parameter(name, Annotated[kind | None, option], None)
+            topic = cls.topics.get(name, topic)
+            found[name] = _parameter(name, kind | None, option(topic, metavar, text, flag_name(name)))
         for name in cls.ignored:
-            flag, kind = name.replace("_", "-"), bool if name in cls.ignored_switches else str
-            option = typer.Option(f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", hidden=True)
-            found[name] = _parameter(name, Annotated[kind | None, option], None)
+            kind, flag = (bool, _switch(name)) if name in cls.ignored_switches else (str, flag_name(name))
+            found[name] = _parameter(name, kind | None, typer.Option(flag, hidden=True))
         return found
 
 
@@ -80,9 +104,8 @@ def with_flags(
 ) -> Callable[[Command], Command]:
     """Replaces each parameter that is annotated with a `FlagGroup` by that group's flags, and adds --log-level.
 
-    `omit` names the settings that the command would not honour. `defaults` are the command's own, by setting.
+    `omit` names the settings that the command would not honour. `defaults` replace the settings' defaults.
     """
-
     timestamps = log_level == "info"  # a command that is quiet by default shows its warnings as plain messages
 
     def decorate(command: Command) -> Command:
@@ -95,22 +118,19 @@ def with_flags(
         @functools.wraps(command)
         def run(log_level: str, **values: Any) -> None:
             _start_logging(log_level, timestamps)
-            built = {
-                name: group(defaults, **{member: values.pop(member, None) for member in members[name]})
-                for name, group in groups.items()
-            }
-            command(**values, **built)
+            for name, group in groups.items():
+                typed = {member: values.pop(member) for member in members[name] if member not in omit}
+                values[name] = group(defaults, **typed)
+            command(**values)
 
         parameters = [
             parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name])
             for name, parameter in inspect.signature(command).parameters.items()
             if name not in groups
         ]
-        parameters += [own for group in members.values() for name, own in group.items() if name not in omit]
-        option = typer.Option(
-            help=f"{', '.join(_LOG_LEVELS)}. Default: {log_level}.", metavar="LEVEL", show_default=False
-        )
-        parameters.append(_parameter("log_level", Annotated[str, option], log_level))
+        parameters += [flag for group in members.values() for name, flag in group.items() if name not in omit]
+        text = f"{', '.join(_LOG_LEVELS)}. Default: {log_level}."
+        parameters.append(_parameter("log_level", str, option(None, "LEVEL", text), log_level))
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -125,8 +145,12 @@ def _number_or_text(text: str) -> float | str:
         return text
 
 
-def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+def _switch(name: str) -> str:
+    return f"{flag_name(name)}/{flag_name(f'no_{name}')}"
+
+
+def _parameter(name: str, kind: Any, flag: Any, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
 
 
 def _start_logging(level: str, timestamps: bool) -> None:

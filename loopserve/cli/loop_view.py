@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from loopserve.cli.terminal import InputError, Terminal, count
+from loopserve.batch.messages import count
+from loopserve.cli.terminal import Terminal
+from loopserve.errors import InputError
 from loopserve.outputs import CompletionOutput, LoopOutput
 from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 
@@ -19,7 +21,7 @@ Line = tuple[str, str]
 
 EXIT_STYLE = "bold"
 _RISING = ("gate", "confidence")  # a token leaves once these reach the threshold, and once the others are below it
-_LEAST_ROOM = 16  # with less beside the figures, the likeliest tokens go below them
+_LEAST_ROOM = 16  # columns; with fewer, the likeliest tokens go on a line below the figures
 _UNLIMITED = 10**6
 
 
@@ -69,17 +71,15 @@ class LoopView:
 
     def table(self, position: int, width: int) -> tuple[list[Line], list[Line]]:
         """The heading and the rows, in lines that fit `width`."""
-        token, (loops,) = (
-            self.sample.token_ids[position],
-            (self.sample.data.loop_outputs or ())[position : position + 1],
-        )
+        token = self.sample.token_ids[position]
+        (loops,) = (self.sample.data.loop_outputs or ())[position : position + 1]
         has_signal = any(loop.exit_signal is not None for loop in loops)
         figures = [["loop", "token", self._rule if has_signal else ""]]
         for number, loop in enumerate(loops, 1):
-            own = (loop.logprobs or {}).get(token)
+            score = (loop.logprobs or {}).get(token)
             signal = self._against_threshold(loop.exit_signal) if has_signal else ""
             mark = "exit" if number == len(loops) and self._max_loops > 1 else ""
-            figures.append([str(number), _percent(own.logprob if own else -math.inf), f"{signal} {mark}".strip()])
+            figures.append([str(number), _percent(score.logprob if score else -math.inf), f"{signal} {mark}".strip()])
         signal_width = max(len(signal) for _, _, signal in figures)
         starts = [f"{number:>4} {share:>6}  {signal:{signal_width}}" for number, share, signal in figures]
 

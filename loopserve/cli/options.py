@@ -1,60 +1,60 @@
-"""The engine flags and the sampling flags. They come from the fields of `EngineConfig` and `SamplingParams`."""
+"""The flags that commands share. Most come from the fields of `EngineConfig` and `SamplingParams`."""
 
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-import typer
-
 from loopserve import vllm_arguments
-from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, with_flags
-from loopserve.cli.row_settings import CONSTRAINTS
-from loopserve.cli.terminal import InputError, note
-from loopserve.cli.text_files import read_text
+from loopserve.batch.messages import flag_name, note
+from loopserve.batch.prompt_rows import PromptEntry
+from loopserve.batch.row_settings import CONSTRAINTS
+from loopserve.batch.text_files import read_text
+from loopserve.cli.flag_groups import REPEATS, FlagGroup, FlagSyntax, option
 from loopserve.config import EngineConfig
+from loopserve.errors import InputError
 from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM
 
-__all__ = [
-    "EncodingFlag",
-    "EngineFlags",
-    "GenerationEngineFlags",
-    "IgnoredColumnsFlag",
-    "InputFormatFlag",
-    "SamplingFlags",
-    "ServedNamesFlag",
-    "with_flags",
-]
-
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?")
 _COUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmKM])")
 _FILTERS = {"top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
 """The settings that narrow a draw, each with the values that do not ask for one."""
-_REPEATS = " Can be repeated."
 
+PromptColumnFlag = Annotated[str | None, option("Input", "NAME", "The column or field that holds the prompt.")]
 InputFormatFlag = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="jsonl, csv or text. Default: by the file's name, or by a pipe's first line."),
+    str | None, option("Input", "NAME", "jsonl, csv or text. Default: by the file's name, or by a pipe's first line.")
 ]
 EncodingFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The input's encoding if it is not Unicode, as in cp1252.")
+    str | None, option("Input", "NAME", "The input's encoding if it is not Unicode, as in cp1252.")
 ]
 IgnoredColumnsFlag = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--ignore-column", metavar="NAME", help="This column is data, though named like a setting." + _REPEATS
-    ),
+    list[str] | None, option("Input", "NAME", "This column is data, though named like a setting." + REPEATS)
 ]
 ServedNamesFlag = Annotated[
-    list[str] | None,
-    typer.Option("--served-model-name", metavar="NAME", help="Also answer rows that ask for this model." + _REPEATS),
+    list[str] | None, option("Input", "NAME", "Also answer rows that ask for this model." + REPEATS)
 ]
+SkipBadRowsFlag = Annotated[
+    bool, option("Input", None, "List the rows that cannot run, and run the others.", "--skip-bad-rows")
+]
+ChatFlag = Annotated[bool, option("Chat", None, "Send each prompt as a user's chat message.", "--chat")]
+SystemFlag = Annotated[str | None, option("Chat", "TEXT", "A system message for prompts without one. Implies --chat.")]
+ControlTokensFlag = Annotated[
+    bool,
+    option("Chat", None, "Read control tokens in users' messages as tokens, not as text.", "--allow-control-tokens"),
+]
+
+
+def refuse(reason: str, **flags: object) -> None:
+    """Refuses the first of these flags that was given."""
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            raise InputError(f"{flag_name(name)} {reason}")
 
 
 def _size(text: str) -> int:
@@ -103,12 +103,21 @@ def _trace(text: str) -> list[int]:
 
 
 def _file_or_text(given: str, sign: str) -> str:
-    """Without the `sign` that every such text has, it is taken for a file's name, so that a missing file is named."""
+    """Every such text contains `sign`. A value without it is read as a file, so that a missing file is reported."""
     return given if sign in given and not os.path.exists(given) else read_text(Path(given))
 
 
 class EngineFlags(FlagGroup):
     target = EngineConfig
+    topics: ClassVar = {
+        "model": "Model",
+        "loop_layers": "Loops",
+        **dict.fromkeys(("max_num_seqs", "speculate"), "Memory and speed"),
+        "logprobs_mode": "Log-probabilities",
+        **dict.fromkeys(("seed", "generation_config"), "Sampling"),
+        "tensor_parallel_size": "Several devices",
+        "chat_template": "Chat",
+    }
     syntax: ClassVar = {
         "model": FlagSyntax(names=("--model", "-m")),
         "kv_cache_memory_bytes": FlagSyntax(str, _size),
@@ -126,8 +135,8 @@ class EngineFlags(FlagGroup):
         """`arguments` for a command that chooses all sampling settings, and so needs no generation_config.json."""
         return self.arguments() | {"generation_config": "vllm"}
 
-    def load(self) -> "LLM":
-        arguments = self.arguments()
+    def load(self, **changes: Any) -> "LLM":
+        arguments = self.arguments() | changes
         EngineConfig(**arguments)  # refuses a bad value without the wait for PyTorch
         from loopserve.llm import LLM
 
@@ -142,12 +151,19 @@ class GenerationEngineFlags(EngineFlags):
 
 class SamplingFlags(FlagGroup):
     target = SamplingParams
+    topics: ClassVar = {
+        "n": "Sampling",
+        "max_tokens": "Where answers end",
+        "logprobs": "Log-probabilities",
+        "exit_rule": "Loops",
+        "json_schema": "Structured output",
+    }
     syntax: ClassVar = {
         "n": FlagSyntax(names=("--n", "-n")),
-        "logit_bias": FlagSyntax(list[str], lambda texts: dict(map(_bias, texts)), hint=" As in 42=-5." + _REPEATS),
-        "stop": FlagSyntax(list[str], hint=_REPEATS),
-        "stop_token_ids": FlagSyntax(list[int], names=("--stop-token-id",), hint=_REPEATS),
-        "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=_REPEATS),
+        "logit_bias": FlagSyntax(list[str], lambda texts: dict(map(_bias, texts)), hint=" As in 42=-5." + REPEATS),
+        "stop": FlagSyntax(list[str], hint=REPEATS),
+        "stop_token_ids": FlagSyntax(list[int], names=("--stop-token-id",), hint=REPEATS),
+        "allowed_token_ids": FlagSyntax(list[int], names=("--allowed-token-id",), hint=REPEATS),
         "exit_trace": FlagSyntax(str, _trace),
         "json_schema": FlagSyntax(parse=lambda given: _file_or_text(given, "{")),
         "grammar": FlagSyntax(parse=lambda given: _file_or_text(given, ":")),
@@ -157,7 +173,7 @@ class SamplingFlags(FlagGroup):
         "json_schema": (str, "SCHEMA", "Answer in JSON that fits this schema: a file, or its text."),
         "json_object": (bool, None, "Answer with any JSON object."),
         "regex": (str, "REGEX", "The whole answer matches this regular expression."),
-        "choice": (list[str], "TEXT", "Answer with one of these texts." + _REPEATS),
+        "choice": (list[str], "TEXT", "Answer with one of these texts." + REPEATS),
         "grammar": (str, "GRAMMAR", "The answer follows this Lark or GBNF grammar: a file, or its text."),
     }
 
@@ -165,7 +181,7 @@ class SamplingFlags(FlagGroup):
         arguments = super().arguments()
         constraint = {name: arguments.pop(name) for name in self.extra if name in arguments}
         if len(constraint) > 1:
-            raise InputError(" and ".join(f"--{name.replace('_', '-')}" for name in constraint) + " exclude each other")
+            raise InputError(" and ".join(map(flag_name, constraint)) + " exclude each other")
         for name, value in constraint.items():
             arguments["structured_outputs"] = {CONSTRAINTS[name]: value}
         return arguments
@@ -177,22 +193,22 @@ class SamplingFlags(FlagGroup):
             unset["min_tokens"] = min(unset["min_tokens"], self.given["max_tokens"])
         return SamplingParams(**self.arguments() | unset)
 
-    def note_unused(self) -> None:
-        """For a run that is greedy, and so has no use for the flags that shape a draw.
+    def check_greedy(self, entries: Iterable[PromptEntry], draws_at_random: bool) -> None:
+        """Refuses a filter such as top_p, in a row or a flag, where the temperature is 0 only by default.
 
-        Whoever gives a filter and no temperature means to sample, so that is refused.
+        If no prompt draws at random, a note names the flags that have no effect.
         """
-        unused = [f"--{name.replace('_', '-')}" for name in self.given if name in (*_FILTERS, "seed")]
-        message = f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}"
-        if "temperature" not in self.given and _filter_in(self.given):
-            raise InputError(f"{message}, or give --temperature 0")
-        if unused and not self.given.get("temperature"):
+        for entry in () if "temperature" in self.given else entries:
+            settings = entry.body or entry.settings
+            if settings.get("temperature") is None and (name := _filter_in(settings)):
+                message = f"{name} does nothing at the default temperature of 0. Give --temperature"
+                raise InputError(f"{entry.origin}: {message}")
+        unused = [flag_name(name) for name in self.given if name in (*_FILTERS, "seed")]
+        if unused and not (draws_at_random or self.given.get("temperature")):
+            message = f"Temperature 0 always takes the likeliest token. Raise --temperature to use {', '.join(unused)}"
+            if "temperature" not in self.given and _filter_in(self.given):
+                raise InputError(f"{message}, or give --temperature 0")
             note(f"{message}.")
-
-    def check_greedy_row(self, origin: str, settings: Mapping[str, Any]) -> None:
-        """The same refusal for a greedy row's settings."""
-        if "temperature" not in self.given and settings.get("temperature") is None and (name := _filter_in(settings)):
-            raise InputError(f"{origin}: {name} does nothing at the default temperature of 0. Give --temperature")
 
 
 def _filter_in(settings: Mapping[str, Any]) -> str | None:

@@ -8,12 +8,11 @@ from itertools import takewhile
 from typing import Annotated, Any, ClassVar
 
 import typer
-from typer.core import TyperCommand
 
 from loopserve.checks import Checker
-from loopserve.cli.flag_groups import FlagGroup, FlagSyntax
-from loopserve.cli.options import EngineFlags, with_flags
-from loopserve.cli.terminal import InputError
+from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, TopicCommand, with_flags
+from loopserve.cli.options import EngineFlags
+from loopserve.errors import InputError
 from loopserve.server.settings import ServerSettings, bind, key_from_environment
 
 _PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
@@ -28,7 +27,7 @@ def _entries(text: str) -> Any:
         return [entry.strip() for entry in text.split(",")]
 
 
-class ServeCommand(TyperCommand):
+class ServeCommand(TopicCommand):
     """Reads `--served-model-name a b c` as vLLM does. Typer has no flag with a varying number of values."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -45,6 +44,11 @@ class ServeCommand(TyperCommand):
 
 class ServerFlags(FlagGroup):
     target = ServerSettings
+    topics: ClassVar = {
+        **dict.fromkeys(("host", "drain_timeout"), "Server"),
+        **dict.fromkeys(("api_key", "allowed_origins"), "Access"),
+        "max_open_samples": "Limits",
+    }
     syntax: ClassVar = dict.fromkeys(
         ("allowed_origins", "allowed_methods", "allowed_headers"),
         FlagSyntax(parse=_entries, hint=" A JSON list, or entries between commas."),

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-import typer
-
+from loopserve.batch.interrupts import deferred_interrupt
+from loopserve.batch.job import Job, Task, is_scored
+from loopserve.batch.tally import Tally
 from loopserve.cli.answer_view import AnswerView, show_legend, show_scores
-from loopserve.cli.interrupts import INTERRUPTED, deferred_interrupt
-from loopserve.cli.job import Job, Task
+from loopserve.cli.figures import figures
 from loopserve.cli.loop_view import LoopView
-from loopserve.cli.tally import Tally
 from loopserve.cli.terminal import Terminal
 from loopserve.outputs import CompletionOutput, RequestOutput
 
@@ -32,10 +31,10 @@ def introduce(terminal: Terminal, engine: "EngineProtocol") -> None:
 def stream_answers(
     engine: "EngineProtocol", job: Job, tasks: Sequence[Task], positions: Sequence[int] | None = None
 ) -> list[LoopView]:
-    """`positions` are the tokens whose loops are shown, or None for all. Returns the answers' loops if it is empty."""
+    """Shows the loops of the tokens at `positions`, or of all for None. With no positions it returns their views."""
     terminal, views = Terminal(), list[LoopView]()
     introduce(terminal, engine)
-    tally = Tally(engine, job.params)
+    tally = Tally(engine.num_loops)
     with deferred_interrupt() as interrupt, closing(job.run(engine, tasks, interrupt)) as new_outputs:
         outputs = _LatestOutputs(new_outputs, tally, tasks)
         for index, task in enumerate(tasks):
@@ -52,10 +51,9 @@ def stream_answers(
                     views.append(view)
             outputs.forget(index)
     terminal.line()
-    for line in tally.lines():
-        terminal.line(line)
+    terminal.line("\n".join(figures(tally, engine)))
     if interrupt:
-        raise typer.Exit(INTERRUPTED)
+        raise KeyboardInterrupt
     tally.raise_errors()
     return views
 
@@ -91,7 +89,7 @@ def _show_request(
             terminal.line(f"sample {number + 1} of {params.n}", "dim")
         view = None
         for output in outputs.follow(index):
-            view = view or AnswerView(terminal, engine, params, output, task.is_scored)
+            view = view or AnswerView(terminal, engine, params, output, is_scored(task.prompt))
             view.update(output.outputs[number])
             if output.outputs[number].finish_reason is not None:
                 break

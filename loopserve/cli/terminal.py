@@ -1,23 +1,18 @@
 """Writes output and errors to the terminal. Text from models, users and files is shown and never interpreted."""
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from loopserve.errors import LoopserveError
+from loopserve.batch.messages import NOTES, visible
 
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
-
-
-class InputError(LoopserveError, ValueError):
-    """An argument or a file is refused."""
-
-
-def visible(text: str) -> str:
-    """Escapes control characters, which a terminal would otherwise act on."""
-    return text.translate(_CONTROLS)
+_LOG_EVERY_SECONDS = 10.0
 
 
 class Terminal:
@@ -47,8 +42,23 @@ class Terminal:
         self.write("\n")
 
 
-def note(message: str) -> None:
-    Terminal(stderr=True).line(message)
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        Terminal(stderr=True).line(record.getMessage())
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    """Prints the library's notes to standard error as plain lines, at any --log-level."""
+    handler = _NoteHandler()
+    NOTES.setLevel(logging.WARNING)
+    NOTES.addHandler(handler)
+    NOTES.propagate = False
+    try:
+        yield
+    finally:
+        NOTES.removeHandler(handler)
+        NOTES.propagate = True
 
 
 def complain(message: str) -> None:
@@ -63,5 +73,26 @@ def busy(message: str) -> AbstractContextManager[object]:
     return console.status(message) if console.is_interactive else nullcontext()
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+@contextmanager
+def progress(total: int, title: str, may_draw: bool = True) -> Iterator[Callable[[], None]]:
+    """Gives the function to call for each finished prompt. A log gets a line now and then instead of a bar."""
+    terminal = Terminal(stderr=True)
+    if may_draw and terminal.console.is_interactive:
+        text = TextColumn("{task.description}", markup=False)
+        columns = (text, BarColumn(), MofNCompleteColumn(), "prompts,", TimeRemainingColumn(), "left")
+        with Progress(
+            *columns, console=terminal.console, redirect_stdout=False, refresh_per_second=4, transient=bool(title)
+        ) as bar:
+            task = bar.add_task(visible(title), total=total)
+            yield lambda: bar.advance(task)
+        return
+    done, logged = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, logged
+        done += 1
+        if time.monotonic() - logged >= _LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            terminal.line(f"{title + ': ' if title else ''}{done:,}/{total:,} prompts")
+
+    yield advance

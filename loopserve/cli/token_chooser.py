@@ -63,7 +63,7 @@ class TokenChooser:
     def __init__(self, views: Sequence[LoopView]) -> None:
         self._views, self._answer, self._position = views, 0, 0
         self._scroll = 0
-        """In lines, from where a table that is too tall shows its exit."""
+        """Lines scrolled. At 0, a table that is too tall shows the row of its exit."""
 
     def move(self, action: str | None) -> None:
         last = len(self._views[self._answer]) - 1

@@ -5,24 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loopserve.cli.options import EncodingFlag, EngineFlags, IgnoredColumnsFlag, InputFormatFlag, with_flags
-from loopserve.cli.prompt_files import read_prompts
-from loopserve.cli.prompt_rows import Columns, PromptEntry
-from loopserve.cli.terminal import InputError, Terminal
+from loopserve.batch.prompt_files import read_prompts
+from loopserve.batch.prompt_rows import Columns, PromptEntry
+from loopserve.cli.flag_groups import REPEATS, option, with_flags
+from loopserve.cli.options import EncodingFlag, EngineFlags, IgnoredColumnsFlag, InputFormatFlag, PromptColumnFlag
+from loopserve.cli.terminal import Terminal
 from loopserve.config import EngineConfig
+from loopserve.errors import InputError
 
 if TYPE_CHECKING:
     from loopserve.verify import Report
 
 _SET_BY_ARMS = {
-    "max_num_seqs",
-    "max_model_len",
-    "max_num_batched_tokens",
-    "kv_layout",
-    "enable_prefix_caching",
-    "enforce_eager",
-    "async_scheduling",
-    "command_route",
+    *("max_num_seqs", "max_model_len", "max_num_batched_tokens", "kv_layout", "enable_prefix_caching"),
+    *("enforce_eager", "async_scheduling", "command_route"),
 }
 
 
@@ -30,26 +26,22 @@ _SET_BY_ARMS = {
 def verify(
     engine: EngineFlags,
     input_file: Annotated[
-        Path | None,
-        typer.Option("--input", "-i", metavar="FILE", help="Add prompts from text lines, JSON Lines, CSV or TSV."),
+        Path | None, option("Input", "FILE", "Add prompts from text lines, JSON Lines, CSV or TSV.", "--input", "-i")
     ] = None,
-    prompt_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column or field that holds the prompt.")
-    ] = None,
-    ignored_columns: IgnoredColumnsFlag = None,
+    prompt_column: PromptColumnFlag = None,
+    ignore_column: IgnoredColumnsFlag = None,
     input_format: InputFormatFlag = None,
     encoding: EncodingFlag = None,
     exit_threshold: Annotated[
-        float | None,
-        typer.Option(metavar="P", help="The exit rule's threshold. Default: the model's, or 0.5 if that is off."),
+        float | None, option("Runs", "P", "The exit rule's threshold. Default: the model's, or 0.5 if that is off.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="Longest answer.")] = 16,
-    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the built-in prompts and the schedules.")] = 0,
-    arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this arm. Can be repeated.")] = None,
+    max_tokens: Annotated[int, option("Runs", "N", "Longest answer. Default: 16.")] = 16,
+    seed: Annotated[int, option("Runs", "N", "Chooses the built-in prompts and the schedules. Default: 0.")] = 0,
+    arm: Annotated[list[str] | None, option("Runs", "NAME", "Run only this arm." + REPEATS)] = None,
 ) -> None:
     """Check that results do not depend on batching, caching or scheduling."""
     config = EngineConfig(**engine.without_checkpoint_settings())
-    columns = Columns(prompt_column, ignore=ignored_columns or ())
+    columns = Columns(prompt_column, ignore=ignore_column or ())
     if input_file is None and (columns.flags or input_format or encoding):
         raise InputError("--prompt-column, --ignore-column, --input-format and --encoding need --input")
     entries = [] if input_file is None else read_prompts(input_file, columns, input_format, encoding)

@@ -1,1 +1,1 @@
-"""Accuracy against loops: what `loopserve eval` runs, and a model for lm-eval in `lm_eval_model`."""
+"""Accuracy against loops: the sweep that `loopserve eval` runs, and a model for lm-eval in `lm_eval_model`."""

@@ -1,4 +1,4 @@
-"""Generates replies that run to their end, however much memory there is and wherever a thought has a stop string."""
+"""Generates whole replies: neither the size of the KV pool nor a stop string inside a thought may cut one short."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
@@ -116,7 +116,7 @@ def _fewer_stops(output: RequestOutput, ending: Ending) -> list[str] | None:
 
 
 def _refuse_full_pool(output: RequestOutput) -> None:
-    """The engine gives a reason with "length" only if the KV pool has cut the sample."""
+    """A sample that ends with "length" has a `stop_reason` only if the KV pool has cut it."""
     for sample in output.outputs:
         if sample.finish_reason == "length" and sample.stop_reason is not None:
             raise ConfigError(

@@ -36,4 +36,4 @@ def normal_interval(sums: Sequence[float], totals: Sequence[int]) -> Interval | 
 def _ratio(sums: Sequence[float], totals: Sequence[int]) -> tuple[float, float]:
     """The pooled mean, and its variance if groups are drawn independently."""
     mean = sum(sums) / sum(totals)
-    return mean, sum((own - mean * total) ** 2 for own, total in zip(sums, totals, strict=True)) / sum(totals) ** 2
+    return mean, sum((part - mean * total) ** 2 for part, total in zip(sums, totals, strict=True)) / sum(totals) ** 2

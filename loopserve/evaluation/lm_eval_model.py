@@ -138,8 +138,8 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
             overlapping = get_rolling_token_windows(self.tok_encode(request.args[0]), prefix, self.max_length, 1)
             windows.append([(None, context, tokens) for context, tokens in map(make_disjoint_window, overlapping)])
         self.truncated_contexts += sum(len(each) > 1 for each in windows)
-        scores = iter(self._loglikelihood_tokens([window for own in windows for window in own]))
-        return [sum((next(scores)[0] for _ in own), 0.0) for own in windows]
+        scores = iter(self._loglikelihood_tokens([window for of_text in windows for window in of_text]))
+        return [sum((next(scores)[0] for _ in of_text), 0.0) for of_text in windows]
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         """A response is what follows the thought. One that was cut off is empty, unless the task set that length."""

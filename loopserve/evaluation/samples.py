@@ -1,11 +1,11 @@
 """What an evaluation asks of the engine, and what it keeps of each answer."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from loopserve.batch.identity import json_digest
+from loopserve.batch.job import is_scored, prompt_fields
 from loopserve.evaluation.endings import Ending
 from loopserve.evaluation.settings import SWEPT
 from loopserve.outputs import CompletionOutput
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     exit_depths: list[int]
     finish_reason: str
     logprob: float
-    """Of all its tokens together."""
+    """The sum over its tokens."""
     likeliest: int | None
     """How many of its tokens were the model's first choice. Only a scored completion has this."""
     error: str | None
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, sample: CompletionOutput, query: Query) -> Self:
         likeliest = None
-        if is_scored(query):
+        if is_scored(query.prompt):
             ranked = zip(sample.token_ids, sample.logprobs or (), strict=True)
             likeliest = sum(position[token].rank == 1 for token, position in ranked)
         error = str(sample.stop_reason) if sample.finish_reason == "error" else None
@@ -52,15 +52,10 @@ Run: TypeAlias = Callable[[Sequence[Query]], list[list[Sample]]]
 """Runs queries, and returns the samples of each."""
 
 
-def is_scored(query: Query) -> bool:
-    return isinstance(query.prompt, dict) and "completion" in query.prompt
-
-
 def scoring_query(prompt: Any, completion: str | list[int], params: SamplingParams) -> Query:
     """Forces the completion's tokens. Of `params`, only what decides the loops is kept."""
     kept = {name: getattr(params, name) for name in (*SWEPT, "exit_delay")}
-    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    return Query({**fields, "completion": completion}, SamplingParams(logprobs=0, seed=0, **kept))
+    return Query({**prompt_fields(prompt), "completion": completion}, SamplingParams(logprobs=0, seed=0, **kept))
 
 
 def is_greedy(params: SamplingParams) -> bool:
@@ -78,11 +73,11 @@ def prompt_seeds(prompts: Iterable[Any], salt: int = 0) -> Iterator[int]:
 
 def digest(values: object) -> str:
     """64 bits, in hexadecimal."""
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:16]
+    return json_digest([values])[:16]
 
 
 def mean_loops(samples: Iterable[Sample]) -> float | None:
-    """Each sample's first depth is the prompt's, and is left out. None if that leaves nothing."""
+    """Leaves out each sample's first depth, which is the prompt's. None if no sample has a second token."""
     loops = positions = 0
     for sample in samples:
         loops += sum(sample.exit_depths[1:])

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from loopserve.batch.messages import count, note
+from loopserve.batch.runner import check_settings
+from loopserve.config import EngineConfig
 from loopserve.errors import InvalidRequestError
 from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
-    from loopserve.engine.protocol import ModelInfo
+    from loopserve.engine.protocol import EngineProtocol, ModelInfo
 
 SWEPT = ("exit_rule", "exit_threshold", "min_loops", "max_loops")
 """The fields of `SamplingParams` that a setting decides."""
@@ -40,7 +43,7 @@ class Setting:
         )
 
     def label(self, num_loops: int) -> str:
-        loops = f"{self.max_loops} loop{'' if self.max_loops == 1 else 's'}"
+        loops = count(self.max_loops, "loop")
         if self.exit_rule is None:
             return "full depth" if self.max_loops == num_loops else loops
         return f"{self.exit_rule} {self.exit_threshold:g}" + ("" if self.max_loops == num_loops else f", max {loops}")
@@ -52,6 +55,46 @@ class Setting:
         return {"exit_rule": rule, "exit_threshold": threshold, "max_loops": self.max_loops}
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """What a sweep varies. `plan_sweep` says how the three are combined."""
+
+    rules: Mapping[str, Sequence[float]]
+    thresholds: Sequence[float]
+    depths: Sequence[int]
+
+    def __post_init__(self) -> None:
+        for rule, thresholds in self.rules.items() or [(None, self.thresholds)]:
+            for threshold in thresholds:
+                SamplingParams(exit_rule=rule, exit_threshold=threshold)
+        for depth in self.depths:
+            SamplingParams(max_loops=depth)
+
+    def identity(self) -> dict[str, Any]:
+        rules = list(map(list, self.rules.items()))
+        return {"--exit-rule": rules, "--exit-threshold": self.thresholds, "--max-loops": self.depths}
+
+    def loop_limit(self, config: EngineConfig) -> int | None:
+        """The limit to load the model with, raised if a depth needs that. No weight is read."""
+        if (deepest := max(self.depths, default=0)) and config.loop_limit is None:
+            from loopserve.models.loading import outline  # loads torch
+
+            shape = outline(config).shape
+            if 1 < shape.loop_limit < deepest:
+                replace(config, loop_limit=deepest)  # refuses a limit that is too high
+                verb = "has" if config.loop_layers else "was trained for"
+                note(f"The model {verb} {shape.num_loops} loops, so --loop-limit is raised to {deepest}.")
+                return deepest
+        return config.loop_limit
+
+    def settings(self, engine: "EngineProtocol", min_loops: int) -> list[Setting]:
+        """Refuses any that the model cannot run."""
+        settings = plan_sweep(engine.info, self.rules, self.thresholds, self.depths)
+        for setting in settings:
+            check_settings(engine, setting.apply(SamplingParams(max_tokens=1, min_loops=min_loops)))
+        return settings
+
+
 def plan_sweep(
     info: "ModelInfo", rules: Mapping[str, Sequence[float]], thresholds: Sequence[float], depths: Sequence[int]
 ) -> list[Setting]:
@@ -60,23 +103,23 @@ def plan_sweep(
     `rules` has each rule's own thresholds, which may be none. Depths without a rule or threshold are fixed depths.
     With nothing given, the sweep has three fixed depths and three thresholds of the model's own rule.
     """
-    full, own = info.shape.num_loops, info.exit_rule
+    full, model_rule = info.shape.num_loops, info.exit_rule
     settings = []
     if not (rules or thresholds or depths):
         settings = [Setting(depth) for quarter in (1, 2, 3) if (depth := full * quarter // 4)]
-        rules = {own: ()} if own in info.exit_rules else {}
+        rules = {model_rule: ()} if model_rule in info.exit_rules else {}
     elif not (rules or thresholds):
         settings = [Setting(depth) for depth in depths]
-    elif not rules and own in DEFAULT_THRESHOLDS:
-        rules = {own: ()}
+    elif not rules and model_rule in DEFAULT_THRESHOLDS:
+        rules = {model_rule: ()}
     elif not rules and set(thresholds) == {1}:  # which means "off" in every other command
         settings = [Setting(depth) for depth in depths]
     elif not rules:
         hint = f"Choose one with --exit-rule: {', '.join(info.exit_rules)}" if info.exit_rules else "It has one loop"
         raise InvalidRequestError(f"the model has no exit rule of its own for --exit-threshold to act on. {hint}")
-    for rule, own_thresholds in rules.items():
+    for rule, rule_thresholds in rules.items():
         for depth in depths or [full]:
-            for threshold in own_thresholds or thresholds or DEFAULT_THRESHOLDS[rule]:
+            for threshold in rule_thresholds or thresholds or DEFAULT_THRESHOLDS[rule]:
                 is_off = threshold == NO_EXIT_THRESHOLDS.get(rule) and rule in info.exit_rules
                 settings.append(Setting(depth) if is_off else Setting(depth, rule, threshold))
     return list(dict.fromkeys([*settings, Setting(full)]))

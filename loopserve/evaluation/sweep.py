@@ -1,9 +1,10 @@
 """Grades a workload under each setting, and compares each with full depth."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from loopserve.batch.result_formats import finite
+from loopserve.evaluation.runner import JournalledRunner, Measured
 from loopserve.evaluation.samples import Query, Sample, mean_loops
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.workloads import Grade, Record, Workload
@@ -12,26 +13,15 @@ if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
 
 
-class Measured(NamedTuple):
-    samples: list[list[Sample]]
-    tokens: int
-    seconds: float
-    """The time that `tokens` took."""
-
-
-class Runner(Protocol):
-    def __call__(self, queries: Sequence[Query], title: str) -> Measured: ...
-
-
 class Result(NamedTuple):
     place: int
-    """Of its setting in the sweep."""
+    """The index of its setting in the sweep."""
     summary: Record
     records: list[Record]
 
 
 def sweep(
-    engine: "EngineProtocol", workload: Workload, settings: Sequence[Setting], runner: Runner
+    engine: "EngineProtocol", workload: Workload, settings: Sequence[Setting], runner: JournalledRunner
 ) -> Iterator[Result]:
     """Full depth comes first, wherever it stands in `settings`."""
     full = Setting(engine.num_loops)
@@ -57,11 +47,11 @@ def sweep(
         records = [head | record for record in grade.records]
         for record, answer, before in zip(records, answers, reference, strict=False):
             record["changed"] = answer != before
-        yield Result(settings.index(setting), _finite(summary), _finite(records))
+        yield Result(settings.index(setting), finite(summary), finite(records))
 
 
 def _grade(
-    engine: "EngineProtocol", workload: Workload, setting: Setting, runner: Runner
+    engine: "EngineProtocol", workload: Workload, setting: Setting, runner: JournalledRunner
 ) -> tuple[Grade, list[Measured]]:
     title, runs = " ".join(filter(None, (workload.task, setting.label(engine.num_loops)))), []
 
@@ -73,7 +63,7 @@ def _grade(
 
 
 def _costs(engine: "EngineProtocol", setting: Setting, runs: Sequence[Measured]) -> Record:
-    samples = [sample for run in runs for own in run.samples for sample in own]
+    samples = [sample for run in runs for of_query in run.samples for sample in of_query]
     loops = mean_loops(samples) or float(setting.max_loops)  # an answer of one token has only its prompt's depth
     shape, seconds = engine.info.shape, sum(run.seconds for run in runs)
     records = shape.passes.of(setting.max_loops if engine.config.kv_layout == "copy" else loops)
@@ -99,12 +89,3 @@ def _changes(answers: Sequence[tuple[Any, Any]], reference: Sequence[tuple[Any, 
         "became_right": sum(now[1] is True and before[1] is False for now, before in pairs),
         "became_wrong": sum(now[1] is False and before[1] is True for now, before in pairs),
     }
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity and no NaN."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [item if type(item) is int else _finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

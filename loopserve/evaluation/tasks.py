@@ -69,32 +69,38 @@ def load_tasks(
     for path in include_paths:
         if not path.is_dir():
             raise ConfigError(f"--include-path {path} is not a folder")
-    with _blaming("reading --include-path"):
+    with _task_errors("reading --include-path"):
         manager = TaskManager(include_path=[str(path) for path in include_paths])
     found: dict[str, LoadedTask] = {}
     for name in [match for pattern in names for match in _matches(manager, pattern)]:
         random.seed(_SEED)
         np.random.seed(_OTHER_SEED)
-        with _blaming(f"loading {name}"):
+        with _task_errors(f"loading {name}"):
             parts = manager.load([name])
             if name in parts["groups"] and parts["groups"][name].aggregate_metric_list:
                 found[name] = LoadedTask(name, parts)
             else:
-                found |= {own: LoadedTask(own, manager.load([task])) for own, task in parts["tasks"].items()}
-        for own, task in parts["tasks"].items():
+                found |= {member: LoadedTask(member, manager.load([task])) for member, task in parts["tasks"].items()}
+        for member, task in parts["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
-                raise ConfigError(f"{own} runs code that the model writes. Run it in a sandbox with `simple_evaluate`")
+                raise ConfigError(
+                    f"{member} runs code that the model writes. Run it in a sandbox with `simple_evaluate`"
+                )
             filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
             if metric is not None and not set(metric.split(",", 1)) <= {*task.aggregation(), *filters}:
                 raise ConfigError(
-                    f"{own} has no metric {metric!r}. Its metrics are {', '.join(task.aggregation())}, "
+                    f"{member} has no metric {metric!r}. Its metrics are {', '.join(task.aggregation())}, "
                     f"and its filters {', '.join(filters)}"
                 )
             if swept := [name for name in SWEPT if name in (task.get_config("generation_kwargs") or ())]:
-                raise ConfigError(f"the sweep sets the loops, so {own} cannot have {swept[0]} in its generation_kwargs")
+                raise ConfigError(
+                    f"the sweep sets the loops, so {member} cannot have {swept[0]} in its generation_kwargs"
+                )
             default = task.get_config("num_fewshot")
             if default == 0 and num_fewshot:
-                raise ConfigError(f"{own} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {num_fewshot}")
+                raise ConfigError(
+                    f"{member} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {num_fewshot}"
+                )
             task.set_config(key="num_fewshot", value=(default or 0) if num_fewshot is None else num_fewshot)
     return list(found.values())
 
@@ -136,7 +142,7 @@ class TaskWorkload:
         np.random.seed(_OTHER_SEED)
         for task in self.loaded.parts["tasks"].values():
             task.set_fewshot_seed(_OTHER_SEED)
-        with _blaming(f"running {self.task}"):
+        with _task_errors(f"running {self.task}"):
             results = evaluate(
                 model,
                 task_dict=self.loaded.parts,
@@ -189,8 +195,8 @@ def _matches(manager: TaskManager, pattern: str) -> list[str]:
 
 
 @contextmanager
-def _blaming(doing: str) -> Iterator[None]:
-    """A task is its author's code and data, which may fail in any way, and may print."""
+def _task_errors(doing: str) -> Iterator[None]:
+    """Turns any error of a task's code or data into a `LoopserveError`, and sends what it prints to standard error."""
     try:
         with redirect_stdout(sys.stderr):
             yield

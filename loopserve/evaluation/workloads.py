@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from loopserve.batch.messages import count
 from loopserve.evaluation.answers import NO_ANSWER, Matcher
 from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
 from loopserve.evaluation.math_grader import Verdict
@@ -63,7 +64,7 @@ class Questions:
         words = {"exact": "exactly", "number": "as mathematics", "pattern": "by the pattern"}
         modes = {question.matcher.mode_for(each) for question in self.questions for each in question.expected}
         how = " or ".join(sorted(words[mode] for mode in modes))
-        return f"{len(self.questions):,} prompt{'' if len(self.questions) == 1 else 's'}, with answers compared {how}"
+        return f"{count(len(self.questions), 'prompt')}, with answers compared {how}"
 
     def grade(self, setting: Setting, run: Run) -> Grade:
         seeds = prompt_seeds(question.query.prompt for question in self.questions)
@@ -75,8 +76,8 @@ class Questions:
             [self._record(question, index, sample) for index, sample in enumerate(samples)]
             for question, samples in zip(self.questions, run(queries), strict=True)
         ]
-        right, totals = [sum(record["correct"] for record in own) for own in graded], list(map(len, graded))
-        accuracy, records = sum(right) / sum(totals), [record for own in graded for record in own]
+        right, totals = [sum(record["correct"] for record in group) for group in graded], list(map(len, graded))
+        accuracy, records = sum(right) / sum(totals), [record for group in graded for record in group]
         extra: Record = {"correct": sum(right), "no_answer": sum(not record["extracted"] for record in records)}
         extra["grading_timeouts"] = sum(record["grading_timed_out"] for record in records)
         if max(totals) > 1:
@@ -113,7 +114,7 @@ class Texts:
     task: None = None
 
     def describe(self) -> str:
-        return f"{len(self.texts):,} text{'' if len(self.texts) == 1 else 's'}"
+        return count(len(self.texts), "text")
 
     def grade(self, setting: Setting, run: Run) -> Grade:
         queries = [each._replace(params=setting.apply(each.params)) for text in self.texts for each in text.windows]
@@ -122,7 +123,7 @@ class Texts:
             samples = [next(results)[0] for _ in text.windows]
             tokens, logprob = sum(len(each.token_ids) for each in samples), sum(each.logprob for each in samples)
             error = next((each.error for each in samples if each.error), None)
-            own: Record = {
+            scores: Record = {
                 "tokens": tokens,
                 "logprob": math.nan if error else logprob,
                 "perplexity": math.nan if error else _exp(-logprob / tokens),
@@ -131,7 +132,7 @@ class Texts:
                 "error": error,
                 "exit_depths": [depth for each in samples for depth in each.exit_depths],
             }
-            records.append(text.record | own)
+            records.append(text.record | scores)
         losses, totals = [-record["logprob"] for record in records], [max(record["tokens"], 1) for record in records]
         perplexity, bounds = _exp(sum(losses) / sum(totals)), normal_interval(losses, totals)
         interval = None if bounds is None else (max(1.0, _exp(bounds[0])), _exp(bounds[1]))
@@ -141,7 +142,7 @@ class Texts:
 
 
 def _seeded(params: SamplingParams, seed: int) -> SamplingParams:
-    """Every setting draws from the same noise, so that a changed answer is the loops' doing."""
+    """Every setting draws from the same noise, so that only the loops can change an answer."""
     return replace(params, seed=seed) if params.seed is None else params
 
 

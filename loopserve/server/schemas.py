@@ -13,7 +13,7 @@ from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from loopserve import vllm_arguments
-from loopserve.params import MAX_LOGIT_BIAS, MAX_LOGPROBS, SamplingParams
+from loopserve.params import MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import MAX_LABEL, MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
@@ -151,7 +151,7 @@ class GenerationBody(SamplingBody):
     def sampling(self, **resolved: Any) -> SamplingParams:
         """`resolved` holds the settings that each route names or defaults in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
-        given.update(logit_bias=_by_token_id(given["logit_bias"]), stop=None if given["stop"] == "" else given["stop"])
+        given["stop"] = None if given["stop"] == "" else given["stop"]
         constraint, *others = [each for each in self.constraints() if each is not None] or [None]
         if others:
             message = "give only one of response_format, text.format and structured_outputs"
@@ -260,10 +260,3 @@ def count_characters(value: object) -> int:
     if isinstance(value, dict | list):
         return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 0
-
-
-def _by_token_id(bias: object) -> object:
-    """JSON's keys are strings. What cannot be converted is left for `SamplingParams` to refuse."""
-    if not isinstance(bias, dict) or len(bias) > MAX_LOGIT_BIAS:
-        return bias
-    return {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import loopserve
 from loopserve import LLM, SamplingParams
-from loopserve.cli.interrupts import Interrupt
-from loopserve.cli.job import run_prompts
+from loopserve.batch.interrupts import Interrupt
+from loopserve.batch.runner import run_prompts
 from loopserve.engine import Engine
 
 RANDOM_MODEL = Path(__file__).parents[1] / "fixtures" / "ouro-random"

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from loopserve.cli.job import Job
-from loopserve.cli.prompt_files import read_prompts
+from loopserve.batch.job import Job
+from loopserve.batch.prompt_files import read_prompts
 from loopserve.params import SamplingParams
 
 QUESTION = [{"role": "user", "content": "12+34"}]
@@ -56,11 +56,11 @@ def test_the_figures_count_each_rows_own_loop_limit(run):
 
 
 def test_a_system_message_goes_to_rows_without_one(tmp_path):
-    own, added = ({"role": "system", "content": text} for text in ("own", "added"))
+    given, added = ({"role": "system", "content": text} for text in ("own", "added"))
     path = tmp_path / "in.jsonl"
-    path.write_text(lines({"prompt": "12+34"}, {"messages": QUESTION}, {"messages": [own, *QUESTION]}))
-    tasks, _ = Job(read_prompts(path), SamplingParams(), chat=False, system="added")._tasks(None)
-    assert [task.prompt["messages"] for task in tasks] == [[added, *QUESTION], [added, *QUESTION], [own, *QUESTION]]
+    path.write_text(lines({"prompt": "12+34"}, {"messages": QUESTION}, {"messages": [given, *QUESTION]}))
+    tasks, _ = Job(read_prompts(path), SamplingParams(), chat=False, system="added").check(None)
+    assert [task.prompt["messages"] for task in tasks] == [[added, *QUESTION], [added, *QUESTION], [given, *QUESTION]]
 
 
 def test_bad_rows_are_all_listed_and_keep_their_places(run, batch):
@@ -173,7 +173,7 @@ def test_a_rows_system_message_and_chat_options_reach_the_template(tmp_path):
     tools = [{"type": "function", "function": {"name": "add"}}]
     path = tmp_path / "in.jsonl"
     path.write_text(lines({"prompt": "12+34", "system": "row"}, {"messages": QUESTION, "system": "", "tools": tools}))
-    tasks, _ = Job(read_prompts(path), SamplingParams(), chat=False, system="flag")._tasks(None)
+    tasks, _ = Job(read_prompts(path), SamplingParams(), chat=False, system="flag").check(None)
     assert [task.prompt for task in tasks] == [
         {"messages": [{"role": "system", "content": "row"}, *QUESTION]},
         {"messages": [{"role": "system", "content": "flag"}, *QUESTION], "tools": tools},

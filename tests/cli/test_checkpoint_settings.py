@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import loopserve
-from loopserve.cli import checkpoint_identity as identities
+from loopserve.batch import identity as identities
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from tests.checkpoints import FIXTURES

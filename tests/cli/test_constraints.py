@@ -47,8 +47,8 @@ def test_a_rows_constraint_replaces_the_flags(run, tmp_path):
     requests = [chat, chat | {"structured_outputs": {"regex": "c"}}, chat | {"response_format": schema}]
     requests = [{"url": "/v1/chat/completions", "method": "POST", "body": body} for body in requests]
     found = []
-    for name, own in (("rows", rows), ("requests", requests)):
-        (source := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    for name, records in (("rows", rows), ("requests", requests)):
+        (source := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
         status, out, err = run("generate", "--input", source, "--regex", "a", "--output", "-")
         assert status == 0, err
         found += map(json.loads, out.splitlines())

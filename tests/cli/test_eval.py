@@ -14,9 +14,8 @@ import pytest
 
 from loopserve import SamplingParams
 from loopserve.checkpoint import locate
-from loopserve.cli import eval_runner
 from loopserve.engine import Engine
-from loopserve.evaluation import plot
+from loopserve.evaluation import plot, runner
 
 SUMS = {"12+34=": 46, "96+149-30=": 215, "512-87+260-5=": 680, "731+708=": 1439, "5+5=": 11}  # the last is wrong
 TIMED = ("seconds", "tokens_per_second")
@@ -77,16 +76,16 @@ def test_each_setting_has_the_figures_of_a_run_of_its_own(evaluate, make_llm, tm
 
     full, samples = direct(exit_threshold=1)[1], lines(tmp_path / "samples.jsonl")
     for line, row in zip(found, result.out.splitlines()[1:], strict=True):
-        own, numbers = direct(**{name: line[name] for name in ("exit_rule", "exit_threshold", "max_loops")})
-        depths = [depth for sample in own for depth in sample.exit_depths[1:]]
+        outputs, numbers = direct(**{name: line[name] for name in ("exit_rule", "exit_threshold", "max_loops")})
+        depths = [depth for sample in outputs for depth in sample.exit_depths[1:]]
         right = [number == str(answer) for number, answer in zip(numbers, SUMS.values(), strict=True)]
         changed = [now != before for now, before in zip(numbers, full, strict=True)]
         assert line["mean_loops"] == pytest.approx(sum(depths) / len(depths))
         assert line["kv_bytes_per_token"] == pytest.approx(line["mean_loops"] * llm.engine.info.record_bytes)
         assert line["interval"][0] <= line["accuracy"] == sum(right) / 5 < line["interval"][1]
         assert line["changed"] == sum(changed)
-        assert line["truncated"] == sum(sample.finish_reason == "length" for sample in own)
-        assert line["tokens"] == sum(len(sample.token_ids) for sample in own)
+        assert line["truncated"] == sum(sample.finish_reason == "length" for sample in outputs)
+        assert line["tokens"] == sum(len(sample.token_ids) for sample in outputs)
         assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"])
         assert (
             row.startswith(line["setting"]) and f"{line['accuracy']:.1%}" in row and f"{line['mean_loops']:.2f}" in row
@@ -96,7 +95,7 @@ def test_each_setting_has_the_figures_of_a_run_of_its_own(evaluate, make_llm, tm
             for each in samples
             if each["setting"] == line["setting"]
         ]
-        assert kept == list(zip("01234", (sample.text for sample in own), right, changed, strict=True))
+        assert kept == list(zip("01234", (sample.text for sample in outputs), right, changed, strict=True))
     assert (found[1]["mean_loops"], found[1]["accuracy"], found[1]["truncated"]) == (4, 0.6, 1)
     assert found[3]["became_wrong"] > 0
 
@@ -104,7 +103,7 @@ def test_each_setting_has_the_figures_of_a_run_of_its_own(evaluate, make_llm, tm
 def test_without_arguments_it_sweeps_the_demo_and_can_plot_it(run, tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr(
-        "loopserve.cli.eval_report.draw", lambda *given: figures.append(plot.draw(*given)) or figures[0]
+        "loopserve.evaluation.report.draw", lambda *given: figures.append(plot.draw(*given)) or figures[0]
     )
     result = run(
         "eval",
@@ -142,14 +141,14 @@ def test_rules_take_their_own_thresholds_and_depths_may_pass_the_trained_one(eva
 
 def test_no_setting_finds_its_prompts_in_the_prefix_cache(evaluate, sums, monkeypatch):
     sums.write_text("prompt,answer\n111+222+333+4=,670\n")
-    cached, run_prompts = [], eval_runner.run_prompts
+    cached, run_prompts = [], runner.run_prompts
 
     def watched(*given):
         for index, output in run_prompts(*given):
             cached.append(output.num_cached_tokens if output.prompt else 0)
             yield index, output
 
-    monkeypatch.setattr(eval_runner, "run_prompts", watched)
+    monkeypatch.setattr(runner, "run_prompts", watched)
     evaluate("--exit-threshold", "0.2,0.5", "--max-tokens", 2)
     assert set(cached) == {0}
 
@@ -337,14 +336,14 @@ def test_no_figure_depends_on_the_size_of_the_kv_pool(evaluate, sums):
 
 def test_a_journal_of_format_1_resumes_and_only_answers_that_end_elsewhere_run_again(evaluate, tmp_path, monkeypatch):
     """Its rows have mostly text answers, and one has a space before it. The journal lacks row 3."""
-    fixture, rows, add = Path(__file__).parents[1] / "fixtures" / "eval-journal-1", [], eval_runner.Journal.add
+    fixture, rows, add = Path(__file__).parents[1] / "fixtures" / "eval-journal-1", [], runner.Journal.add
     flags = ("--input", fixture / "in.csv", "--max-loops", 4)
     evaluate(*flags)
     whole = untimed(tmp_path / "out.jsonl")
     (tmp_path / "out.jsonl").write_text("")
     before, _, after = (fixture / "unfinished.journal").read_text().rpartition("stop")
     (tmp_path / ".out.jsonl.journal").write_text(f"{before}length{after}")  # as if row 1 had reached 256 tokens
-    monkeypatch.setattr(eval_runner.Journal, "add", lambda journal, row: (rows.append(row.row), add(journal, row)))
+    monkeypatch.setattr(runner.Journal, "add", lambda journal, row: (rows.append(row.row), add(journal, row)))
     evaluate(*flags, "--resume")
     assert sorted(rows[:-1]) == [1, 3] and untimed(tmp_path / "out.jsonl") == whole
 
@@ -368,8 +367,8 @@ SWEEP = (
 )
 KILL_AFTER_TWO = """
 import os, signal, sys
-from loopserve.checkpoint import locate
-from loopserve.cli import journal, main
+from loopserve.batch import journal
+from loopserve.cli import main
 
 add, count = journal.Journal.add, iter(range(1, 99))
 journal.Journal.add = lambda *given: (add(*given), next(count) == 2 and os.kill(os.getpid(), signal.SIGKILL))
@@ -382,7 +381,7 @@ def test_after_ctrl_c_and_kill_9_a_run_does_only_the_rest_and_ends_like_an_unbro
 ):
     output, samples = tmp_path / "out.jsonl", tmp_path / "samples.jsonl"
     evaluate(*SWEEP)
-    whole, rows, add = (untimed(output), samples.read_bytes()), [], eval_runner.Journal.add
+    whole, rows, add = (untimed(output), samples.read_bytes()), [], runner.Journal.add
 
     def counted(journal, row):
         add(journal, row)
@@ -390,7 +389,7 @@ def test_after_ctrl_c_and_kill_9_a_run_does_only_the_rest_and_ends_like_an_unbro
         if len(rows) == 7:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(eval_runner.Journal, "add", counted)
+    monkeypatch.setattr(runner.Journal, "add", counted)
     result, found = evaluate(*SWEEP, status=130)
     assert "full depth" in result.out and "add --resume" in result.err and len(found) == 1
     flags = ["eval", "--device", "cpu", "-i", sums, "-o", output, "--kv-cache-memory-bytes", "8MB", *SWEEP, "--resume"]

@@ -159,3 +159,16 @@ def test_a_closed_pipe_is_quiet():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "eval", "serve"])
+def test_help_lists_each_flag_under_a_topic(run, command):
+    sections = dict(section.split(":\n", 1) for section in run(command, "--help").out.split("\n\n") if ":\n" in section)
+    assert "--loop-layers" in sections["Loops"] and "--max-num-seqs" in sections["Memory and speed"]
+    assert re.findall(r"--[a-z-]+", sections["Options"]) == ["--log-level", "--help"]
+
+
+def test_notes_are_shown_once_at_any_log_level(run, caplog):
+    err = run("generate", "--seed", 1, "--log-level", "error", "1+1=").err
+    assert err == "Temperature 0 always takes the likeliest token. Raise --temperature to use --seed.\n"
+    assert not caplog.records

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from loopserve.cli import result_file
-from loopserve.cli.journal import open_journal
+from loopserve.batch import result_file
+from loopserve.batch.journal import open_journal
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs named pipes")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from loopserve.cli.prompt_files import PromptEntry, read_prompts
-from loopserve.cli.prompt_rows import Columns
-from loopserve.cli.terminal import InputError
+from loopserve.batch.prompt_files import PromptEntry, read_prompts
+from loopserve.batch.prompt_rows import Columns
+from loopserve.errors import InputError
 
 PROMPTS = ["12+34=", "Café, déjà vu; 5 €", 'two\nlines with "quotes"']
 
@@ -208,9 +208,9 @@ def test_what_a_prompt_says_does_not_change_its_encoding(tmp_path, text):
 
 
 @pytest.mark.parametrize("options", [{"form": "csv"}, {"columns": Columns("prompt")}])
-def test_a_flag_makes_a_pipe_with_a_title_a_table(tmp_path, capsys, options):
+def test_a_flag_makes_a_pipe_with_a_title_a_table(tmp_path, caplog, options):
     assert [entry.text for entry in read(tmp_path, "in", "Words\n\nprompt\npolite\n", **options)] == ["polite"]
-    assert "the header is line 3, under a title of 1 line" in capsys.readouterr().err
+    assert "the header is line 3, under a title of 1 line" in caplog.text
 
 
 def test_any_text_comes_back_from_a_table_as_it_was_written(tmp_path):

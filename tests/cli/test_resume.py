@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import loopserve
-from loopserve.cli.journal import Journal, open_journal
+from loopserve.batch.journal import Journal, open_journal
 from loopserve.engine import Engine
 from tests.checkpoints import FIXTURES
 

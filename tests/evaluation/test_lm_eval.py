@@ -14,7 +14,7 @@ from lm_eval.defaults import default_gen_kwargs  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
 from loopserve import SamplingParams  # noqa: E402
-from loopserve.cli.journal import Journal  # noqa: E402
+from loopserve.batch.journal import Journal  # noqa: E402
 from loopserve.errors import InvalidRequestError  # noqa: E402
 from loopserve.evaluation import tasks  # noqa: E402
 from loopserve.evaluation.lm_eval_model import LoopserveLM  # noqa: E402
@@ -52,8 +52,8 @@ def write_tasks(folder, documents):
     (folder / "data.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
     data = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
     common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "fewshot_split": "test"}
-    for name, own in KINDS.items():
-        config = {"task": name, "doc_to_text": "{{q}}", "target_delimiter": "", **common, **own}
+    for name, kind in KINDS.items():
+        config = {"task": name, "doc_to_text": "{{q}}", "target_delimiter": "", **common, **kind}
         (folder / f"{name}.yaml").write_text(json.dumps(config))
     group = {"group": "both", "task": ["pick"], "aggregate_metric_list": [{"metric": "acc"}]}
     (folder / "both.yaml").write_text(json.dumps(group))
@@ -82,7 +82,7 @@ def evaluate(run, tmp_path):
 
 
 def requests(kind, *arguments):
-    return [Instance(kind, {}, own, at) for at, own in enumerate(arguments)]
+    return [Instance(kind, {}, each, at) for at, each in enumerate(arguments)]
 
 
 def test_log_likelihoods_honour_the_exit_rule(make_llm):
@@ -91,8 +91,8 @@ def test_log_likelihoods_honour_the_exit_rule(make_llm):
         model = LoopserveLM(llm, **settings)
         sample = llm.generate("96+149-30=", SamplingParams(temperature=0, max_tokens=8, **settings))[0].outputs[0]
         pairs = ("96+149-30=", sample.text), ("96+149-30=", "99"), ("96+149-30=", "")
-        own, wrong, empty = model.loglikelihood(requests("loglikelihood", *pairs))
-        assert own == (pytest.approx(sample.cumulative_logprob, abs=1e-4), True)
+        right, wrong, empty = model.loglikelihood(requests("loglikelihood", *pairs))
+        assert right == (pytest.approx(sample.cumulative_logprob, abs=1e-4), True)
         assert not wrong[1] and empty == (0, True)
         (rolling,) = model.loglikelihood_rolling(requests("loglikelihood_rolling", ("1+2+3=3+3=6",)))
         scored = llm.score([[model.prefix_token_id]], [list(b"1+2+3=3+3=6")], SamplingParams(**settings))[0].outputs[0]
@@ -237,7 +237,7 @@ def test_smollm2_answers_as_in_lm_evals_hf_model(make_llm, tmp_path):
         results = lm_eval.simple_evaluate(
             model, task_manager=manager, bootstrap_iters=0, gen_kwargs={"max_gen_toks": 6}, **options
         )
-        samples = (sample for own in results["samples"].values() for sample in own)
+        samples = (sample for of_task in results["samples"].values() for sample in of_task)
         flat = (each if isinstance(each, tuple) else [each] for sample in samples for (each,) in sample["resps"])
         return [value for each in flat for value in each]
 

@@ -1,25 +1,22 @@
 """Runs a sweep into its table, its results files and its plot."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-from rich.filesize import decimal
-
-from loopserve.cli.batch import frozen_heap, is_csv
-from loopserve.cli.eval_runner import JournalledRunner
-from loopserve.cli.interrupts import INTERRUPTED, Interrupt, deferred_interrupt
-from loopserve.cli.journal import FinishedRow, Journal
-from loopserve.cli.result_file import check_output, is_standard_output, open_results, set_aside, writing
-from loopserve.cli.result_formats import Records
-from loopserve.cli.terminal import InputError, Terminal, count, note
-from loopserve.errors import LoopserveError
+from loopserve.batch.interrupts import Interrupt
+from loopserve.batch.journal import FinishedRow, Journal
+from loopserve.batch.messages import Progress, count, note
+from loopserve.batch.result_file import check_output, is_csv, is_standard_output, open_results, set_aside, writing
+from loopserve.batch.result_formats import Records
+from loopserve.batch.runner import failure, long_run
+from loopserve.errors import InputError
 from loopserve.evaluation.math_grader import MAX_SECONDS
 from loopserve.evaluation.plot import check_plot, draw, is_share
+from loopserve.evaluation.runner import JournalledRunner
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.sweep import sweep
 from loopserve.evaluation.workloads import Record, Workload
@@ -36,6 +33,8 @@ class Report:
     samples: Path | None
     plot: Path | None
     title: str
+    show: Callable[[Sequence[Record]], None]
+    """Takes the summaries of the settings that have finished."""
 
     def check(self, source: Path | None) -> None:
         seen: dict[object, str] = {}
@@ -54,33 +53,34 @@ class Report:
         workloads: Sequence[Workload],
         settings: Sequence[Setting],
         journal: Journal | None,
+        progress: Progress,
     ) -> None:
+        """After Ctrl-C or SIGTERM it shows the settings that have finished, and raises `KeyboardInterrupt`."""
         done: dict[int, Record] = {}
         total = len(workloads) * len(settings)
-        with frozen_heap(), deferred_interrupt() as interrupt:
-            if journal is not None:
-                journal.start()
-            runner = JournalledRunner(engine, journal, interrupt)
-            with ExitStack() as stack, suppress(KeyboardInterrupt):
+        with long_run(journal) as interrupt:
+            runner = JournalledRunner(engine, journal, interrupt, progress)
+            with ExitStack() as stack:
                 output, samples = (_RecordFile(path, stack, interrupt) for path in (self.output, self.samples))
+                stack.enter_context(suppress(KeyboardInterrupt))
                 for number, workload in enumerate(workloads):
                     for place, summary, records in sweep(engine, workload, settings, runner):
                         samples.add(len(done), records)
                         done[number * len(settings) + place] = summary
                         output.add(number * len(settings) + place, [summary])
                         name = " ".join(filter(None, (summary.get("task"), summary["setting"])))
-                        note(f"[{len(done)}/{total}] {name}: {_value(summary, summary['value'])}")
+                        note(f"[{len(done)}/{total}] {name}: {format_value(summary, summary['value'])}")
             summaries = [done[place] for place in sorted(done)]
             if journal is not None and len(done) == total:
                 journal.finish(FinishedRow(0, [json.dumps(summary) for summary in summaries], []))
         if len(done) < total:
-            self._show(summaries)
+            self.show(summaries)
             hint = "Give --output to make a run resumable" if journal is None else "To go on, add --resume"
             note(f"Interrupted after {len(done)} of {count(total, 'setting')}. {hint}")
-            raise typer.Exit(INTERRUPTED)
+            raise KeyboardInterrupt
         self._conclude(summaries, [self.output, self.samples])
         if failed := sum(summary["errors"] for summary in summaries):
-            raise LoopserveError(f"{count(failed, 'answer')} failed. The first: {runner.first_error}")
+            raise failure(failed, runner.first_error)
 
     def repeat(self, journal: Journal) -> None:
         """Shows a complete run again, from the summaries that its journal has kept."""
@@ -93,7 +93,7 @@ class Report:
             self._conclude(summaries, [self.output or self.samples])  # any other file may be another run's
 
     def _conclude(self, summaries: Sequence[Record], files: Sequence[Path | None]) -> None:
-        self._show(summaries)
+        self.show(summaries)
         if any(summary["early_exit"] and not summary["decided_tokens"] for summary in summaries):
             note("An answer's first token comes from its prompt, which runs every loop. No exit rule can change those.")
         if any(summary["truncated"] and "grading_timeouts" in summary for summary in summaries):
@@ -107,16 +107,6 @@ class Report:
                 figure.savefig(self.plot)
         if paths := [str(path) for path in (*files, self.plot) if path and path.is_file()]:
             note(f"Results are in {', '.join(paths)}")
-
-    def _show(self, summaries: Sequence[Record]) -> None:
-        terminal = Terminal(stderr=any(path and is_standard_output(path) for path in (self.output, self.samples)))
-        for task in dict.fromkeys(summary.get("task") for summary in summaries):
-            header, *rows = _table([summary for summary in summaries if summary.get("task") == task])
-            if task is not None:
-                terminal.line(f"\n{task}", "bold")
-            terminal.line(header, "bold")
-            for row in rows:
-                terminal.line(row)
 
 
 class _RecordFile:
@@ -136,38 +126,7 @@ class _RecordFile:
         self._writer.add(place, [self._form.line(record) for record in records])
 
 
-def _table(summaries: Sequence[Record]) -> list[str]:
-    rows = list(map(_cells, summaries))
-    if any(summary.get("truncated_contexts") for summary in summaries):
-        for row, summary in zip(rows, summaries, strict=True):
-            row["Contexts cut"] = f"{summary['truncated_contexts']:,}"
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines]
-
-
-def _cells(summary: Record) -> dict[str, str]:
-    metric, speed, interval = summary["metric"], summary["tokens_per_second"], summary["interval"]
-    cells = {
-        "Setting": summary["setting"],
-        metric.capitalize() if metric in ("accuracy", "perplexity") else metric: _value(summary, summary["value"]),
-        "95% interval": "-".join(_value(summary, bound) for bound in interval).replace("%-", "-") if interval else "-",
-    }
-    if summary["accuracy"] is not None and not is_share(summary):
-        cells["Top-1"] = f"{summary['accuracy']:.1%}"
-    cells |= {
-        "Mean loops": f"{summary['mean_loops']:.2f}",
-        "KV/token": decimal(round(summary["kv_bytes_per_token"])),
-        "Tokens/s": "-" if speed is None else f"{speed:,.0f}",
-    }
-    if summary["changed"] is not None:
-        gained, lost = summary["became_right"], summary["became_wrong"]
-        moves = f" (+{gained:,} -{lost:,})" if gained or lost else ""
-        cells |= {"Changed": f"{summary['changed']:,}{moves}", "Cut off": f"{summary['truncated']:,}"}
-    return cells
-
-
-def _value(summary: Record, value: float | None) -> str:
+def format_value(summary: Record, value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.1%}" if is_share(summary) else f"{value:,.3f}" if abs(value) < 1e6 else f"{value:.3e}"

@@ -12,11 +12,10 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-import typer
-
-from loopserve.cli.interrupts import INTERRUPTED, Interrupt
-from loopserve.cli.terminal import InputError, note
-from loopserve.cli.text_files import STANDARD_STREAM
+from loopserve.batch.interrupts import Interrupt
+from loopserve.batch.messages import note
+from loopserve.batch.text_files import STANDARD_STREAM
+from loopserve.errors import InputError
 
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
@@ -25,6 +24,10 @@ _POLL_SECONDS = 0.05
 
 def is_standard_output(path: Path) -> bool:
     return path == STANDARD_STREAM or _descriptor(path) == 1
+
+
+def is_csv(path: Path) -> bool:
+    return path.suffix.lower() == ".csv"
 
 
 def is_stream(path: Path) -> bool:
@@ -136,14 +139,14 @@ def _descriptor(path: Path) -> int | None:
 
 
 def _open(path: Path, interrupt: Interrupt) -> BinaryIO:
-    """Opened by name, a redirected stream would be emptied, and would not share its position with standard error."""
+    """Duplicates a descriptor. Opening it by name would empty a redirected stream, and give it a second position."""
     if (descriptor := _descriptor(path)) is not None:
         return os.fdopen(os.dup(descriptor), "wb")
     return _open_pipe(path, interrupt) if path.is_fifo() else path.open("wb")
 
 
 def _open_pipe(path: Path, interrupt: Interrupt) -> BinaryIO:
-    """A plain `open` would wait for a reader without a word, and sleep through a deferred Ctrl-C."""
+    """Polls for a reader. A plain `open` would wait silently, and would not notice a deferred Ctrl-C."""
     has_waited = False
     while not interrupt:
         try:
@@ -158,7 +161,7 @@ def _open_pipe(path: Path, interrupt: Interrupt) -> BinaryIO:
         else:
             os.set_blocking(descriptor, True)
             return os.fdopen(descriptor, "wb")
-    raise typer.Exit(INTERRUPTED)
+    raise KeyboardInterrupt
 
 
 def _status(source: Path) -> os.stat_result:

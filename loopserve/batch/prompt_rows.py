@@ -8,14 +8,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from loopserve.cli.row_settings import cell_value, collect_settings, setting_name
-from loopserve.cli.tables import fold
-from loopserve.cli.terminal import InputError, count
+from loopserve.batch.messages import count
+from loopserve.batch.row_settings import cell_value, collect_settings, setting_name
+from loopserve.batch.tables import fold
+from loopserve.errors import InputError
 from loopserve.inputs import ROLES
 
 _ID_FIELDS = ("id", "custom_id")
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _MOST_LISTED = 20
+
+QUESTION_COLUMNS = ("question", "problem")
+"""What data sets with answers usually call their prompts."""
 
 Cells = Sequence[tuple[str, Any]]
 
@@ -65,7 +69,7 @@ class Columns:
     completion: str | None = None
     answer: str | None = None
     usual: Sequence[str] = ()
-    """Further columns to take the prompt from, if none is named and a row has none of ours."""
+    """Further columns to take the prompt from, if none is named and a row has no standard one."""
     ignore: Sequence[str] = ()
     """Columns that are data, whatever their names."""
 
@@ -86,7 +90,7 @@ class Columns:
 
     @cached_property
     def not_settings(self) -> set[str]:
-        """A column that is kept is a setting all the same, so that results can show what they were made with."""
+        """The columns that a flag gives another role. A kept column is still a setting, so results can show it."""
         return {fold(name) for flag, name in self.flags if flag != "--keep-column"}
 
 
@@ -240,7 +244,7 @@ def _messages(name: str, value: object) -> list[Any]:
     for at, message in enumerate(value):
         if not isinstance(role := message.get("role"), str) or not role:
             raise InputError(f"{name}[{at}] needs a role, such as 'user', and has {reprlib.repr(message)}")
-        # A template may have roles of its own, so only what looks like a slip is refused without it.
+        # A chat template may define further roles, so only a likely misspelling is refused here.
         if role not in ROLES and (near := difflib.get_close_matches(fold(role[:80]), ROLES, 1, 0.75)):
             raise InputError(f"{name}[{at}] has the unknown role {reprlib.repr(role)}. Did you mean {near[0]!r}?")
     return value
@@ -258,7 +262,7 @@ def _bare_settings(row: _Fields, columns: Columns) -> Iterator[tuple[str, str, A
 
 
 def _nested_settings(row: _Fields, columns: Columns) -> Iterator[tuple[str, str, Any]]:
-    """The same for the entries of `sampling_params`, and of a `body` that is an object. An email's body is data."""
+    """The settings in `sampling_params` and in `body`. A `body` that is plain text, as an email's is, is data."""
     for place in ("body", "sampling_params"):
         if place not in row.values or place in columns.not_settings:
             continue

@@ -6,11 +6,11 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any
 
-from loopserve.cli.job import Task
-from loopserve.cli.openai_batch import failed_line
-from loopserve.cli.prompt_rows import PromptEntry
+from loopserve.batch.job import Task
+from loopserve.batch.openai_batch import failed_line
+from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.outputs import CompletionOutput, Logprob, LoopOutput, RequestOutput
 
 # JSON allows these raw, but terminals obey some of them and `str.splitlines` breaks at others.
@@ -21,18 +21,8 @@ _RESULT_FIELDS = {
     *("prompt_index", "sample_index", "prompt", "messages", "prompt_token_ids", "text", "token_ids", "exit_depths"),
     *("finish_reason", "error", "token_logprobs", "logprobs", "prompt_logprobs"),
 }
-_LOOP_FIELDS = {*_RESULT_FIELDS, "loop_outputs"}  # a kept column of this name is left alone unless it is in the way
+_LOOP_FIELDS = {*_RESULT_FIELDS, "loop_outputs"}  # only results with per-loop outputs reserve this name
 _OPENAI_FIELDS = {"id", "response", "error"}
-
-
-class ResultFormat(Protocol):
-    header: str
-
-    def lines(self, task: Task, output: RequestOutput) -> list[str]:
-        """What the prompt has finished so far."""
-
-    def skipped(self, index: int, entry: PromptEntry) -> list[str]:
-        """What stands for a bad row."""
 
 
 class JsonLines:
@@ -41,6 +31,7 @@ class JsonLines:
     header = ""
 
     def lines(self, task: Task, output: RequestOutput) -> list[str]:
+        """The lines of the samples that have finished."""
         if task.openai is None:
             taken = _RESULT_FIELDS if task.params.loop_logprobs is None else _LOOP_FIELDS
             return [_json(_record(task, output, sample, taken)) + "\n" for sample in _finished(output)]
@@ -49,6 +40,7 @@ class JsonLines:
         return [_openai_line(task.openai.result_line(task.index, output), task.entry)]
 
     def skipped(self, index: int, entry: PromptEntry) -> list[str]:
+        """The lines to write in place of a bad row."""
         if entry.body is None:
             return []
         return [_openai_line(failed_line(index, "invalid_request", str(entry.error)), entry)]
@@ -75,12 +67,11 @@ class Csv:
             "prompt_logprobs": prompt_scores,
             **({"loop_outputs": True} if loops else {}),
         }
-        self._columns = [name for name, is_wanted in wanted.items() if is_wanted]
-        self.header = "\ufeff" + _csv_row(self._columns)  # without the mark, Excel assumes the local code page
+        self._records = Records([name for name, is_wanted in wanted.items() if is_wanted])
+        self.header = self._records.header
 
     def lines(self, task: Task, output: RequestOutput) -> list[str]:
-        records = (_record(task, output, sample, self._taken) for sample in _finished(output))
-        return [_csv_row(map(record.get, self._columns)) for record in records]
+        return [self._records.line(_record(task, output, sample, self._taken)) for sample in _finished(output)]
 
     def skipped(self, index: int, entry: PromptEntry) -> list[str]:
         return []
@@ -91,6 +82,7 @@ class Records:
 
     def __init__(self, columns: Sequence[str] | None) -> None:
         self._columns = columns
+        # Without the byte-order mark, Excel assumes the local code page.
         self.header = "" if columns is None else "\ufeff" + _csv_row(columns)
 
     def line(self, record: dict[str, object]) -> str:
@@ -102,7 +94,7 @@ def _finished(output: RequestOutput) -> list[CompletionOutput]:
 
 
 def _json(value: object) -> str:
-    """The server gives long lists as generators."""
+    """Also takes generators, which the server's classes give for long lists."""
     return json.dumps(value, ensure_ascii=False, default=list).translate(_ESCAPES)
 
 
@@ -155,7 +147,7 @@ def _record(task: Task, output: RequestOutput, sample: CompletionOutput, taken: 
     if sample.finish_reason == "error":
         record["error"] = sample.stop_reason
     if sample.logprobs is not None:
-        record["token_logprobs"] = [_finite(value) for value in sample.token_logprobs]
+        record["token_logprobs"] = list(map(finite, sample.token_logprobs))
         record["logprobs"] = [_candidates(position) for position in sample.logprobs]
     if output.prompt_logprobs is not None:
         record["prompt_logprobs"] = [None if at is None else _candidates(at) for at in output.prompt_logprobs]
@@ -165,17 +157,22 @@ def _record(task: Task, output: RequestOutput, sample: CompletionOutput, taken: 
 
 
 def _loop(output: LoopOutput) -> dict[str, object]:
-    signal = None if output.exit_signal is None else _finite(output.exit_signal)
-    return {"exit_signal": signal, "logprobs": _candidates(output.logprobs or {})}
+    return {"exit_signal": finite(output.exit_signal), "logprobs": _candidates(output.logprobs or {})}
 
 
 def _candidates(position: dict[int, Logprob]) -> list[dict[str, object]]:
     return [
-        {"token_id": token, "token": score.decoded_token, "logprob": _finite(score.logprob), "rank": score.rank}
+        {"token_id": token, "token": score.decoded_token, "logprob": finite(score.logprob), "rank": score.rank}
         for token, score in sorted(position.items(), key=lambda item: item[1].rank)
     ]
 
 
-def _finite(value: float) -> float | None:
-    """JSON has no infinity."""
-    return value if math.isfinite(value) else None
+def finite(value: Any) -> Any:
+    """Replaces infinity and NaN, which JSON does not have, by None. It looks inside lists and dicts."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else finite(item) for item in value]
+    return value

@@ -1,17 +1,18 @@
-"""Runs a list of prompts through the engine, with a bounded number submitted at once."""
+"""Combines each row with the job's settings into a task, and checks it."""
 
 import os
 import reprlib
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from loopserve.cli.interrupts import Interrupt
-from loopserve.cli.openai_batch import OpenAIRow
-from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
-from loopserve.cli.row_settings import CHAT_OPTIONS, PROMPT_OPTIONS
-from loopserve.cli.terminal import InputError
-from loopserve.errors import InvalidRequestError
+from loopserve.batch.interrupts import Interrupt
+from loopserve.batch.messages import note
+from loopserve.batch.openai_batch import OpenAIRow
+from loopserve.batch.prompt_rows import PromptEntry, refuse_bad_rows
+from loopserve.batch.row_settings import CHAT_OPTIONS, PROMPT_OPTIONS
+from loopserve.batch.runner import check_settings, run_prompts
+from loopserve.errors import InputError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 
@@ -25,45 +26,21 @@ def user_turn(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def check_settings(engine: "EngineProtocol", params: SamplingParams) -> None:
-    """Refuses settings that no prompt could run with, so that the message does not blame a prompt."""
-    engine.check_request({"prompt_token_ids": [0]}, params)
+def prompt_fields(prompt: Any) -> Mapping[str, Any]:
+    """A prompt as a mapping, to which further keys can be added."""
+    return {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
 
 
-def run_prompts(
-    engine: "EngineProtocol",
-    prompts: Sequence[Any],
-    params: SamplingParams | Sequence[SamplingParams],
-    interrupt: Interrupt,
-    replicas: int = 1,
-) -> Generator[tuple[int, RequestOutput], None, None]:
-    """Each output as it comes, with its prompt's index. What is unfinished at the end is aborted."""
-    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
-    # Submit twice as many samples as can run, so that a freed slot always finds a request waiting.
-    max_samples = replicas * 2 * engine.info.capacity.slots
-    submitted = samples = 0
-    running: dict[str, int] = {}
-    try:
-        while not interrupt:
-            while submitted < len(prompts) and (
-                len(running) < 2 * replicas or samples + each[submitted].n <= max_samples
-            ):
-                engine.add_request(str(submitted), prompts[submitted], each[submitted])
-                running[str(submitted)] = submitted
-                samples += each[submitted].n
-                submitted += 1
-            if not running:
-                return
-            for output in engine.step():
-                index = running.pop(output.request_id) if output.finished else running[output.request_id]
-                samples -= each[index].n if output.finished else 0
-                yield index, output
-    except KeyboardInterrupt:
-        running.clear()  # a step was cut in half, so the engine can only be closed
-        raise
-    finally:
-        for request_id in running:
-            engine.abort_request(request_id)
+def is_scored(prompt: Any) -> bool:
+    """Whether the prompt comes with its answer's tokens, which are then scored and not drawn."""
+    return isinstance(prompt, dict) and "completion" in prompt
+
+
+def note_skipped(bad: Iterable[PromptEntry], good_rows: int) -> None:
+    for entry in bad:
+        note(f"Skipped {entry.origin}: {entry.error}")
+    if not good_rows:
+        raise InputError("every row is bad, so there is nothing to run")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,15 +54,10 @@ class Task:
     params: SamplingParams
     openai: OpenAIRow | None = None
 
-    @property
-    def is_scored(self) -> bool:
-        """Whether the answer's tokens are given, and not drawn."""
-        return isinstance(self.prompt, dict) and "completion" in self.prompt
-
 
 @dataclass(frozen=True)
 class Job:
-    """What `generate` was asked to do."""
+    """The rows to run, and the settings that apply to all of them."""
 
     entries: Sequence[PromptEntry]
     params: SamplingParams
@@ -98,15 +70,20 @@ class Job:
     """The names by which a row may ask for the model. The first is that of --model."""
 
     def check_rows(self) -> None:
-        """Refuses what can be refused without the model."""
+        """Runs the checks that need no model."""
         if not self.skip_bad_rows:
-            refuse_bad_rows(list(self._tasks(None)[1].values()))
+            self.check(None)
 
     def check(self, engine: "EngineProtocol | None") -> tuple[list[Task], dict[int, PromptEntry]]:
-        """The rows to run, and by index those to skip. Without an engine, nothing is checked against the model."""
+        """The tasks to run, and the rows to skip by their index. The checks that need a model need `engine`."""
         if engine is not None:
             check_settings(engine, self.params)
-        tasks, bad = self._tasks(engine)
+        tasks, bad = [], {}
+        for index, entry in enumerate(self.entries):
+            try:
+                tasks.append(self._task(index, entry, engine))
+            except (InputError, InvalidRequestError) as error:
+                bad[index] = replace(entry, error=str(error))
         if not self.skip_bad_rows:
             refuse_bad_rows(list(bad.values()))
         return tasks, bad
@@ -116,15 +93,6 @@ class Job:
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         prompts, params = [task.prompt for task in tasks], [task.params for task in tasks]
         return run_prompts(engine, prompts, params, interrupt, self.replicas)
-
-    def _tasks(self, engine: "EngineProtocol | None") -> tuple[list[Task], dict[int, PromptEntry]]:
-        tasks, bad = [], {}
-        for index, entry in enumerate(self.entries):
-            try:
-                tasks.append(self._task(index, entry, engine))
-            except (InputError, InvalidRequestError) as error:
-                bad[index] = replace(entry, error=str(error))
-        return tasks, bad
 
     def _task(self, index: int, entry: PromptEntry, engine: "EngineProtocol | None") -> Task:
         if entry.error is not None:
@@ -142,11 +110,10 @@ class Job:
         if task.params.loop_hidden_states:
             raise InputError("loop_hidden_states is for Python only: results have no place for hidden states")
         options = {name: entry.settings[name] for name in PROMPT_OPTIONS if name in entry.settings}
-        if entry.completion is not None and not task.is_scored:
+        if entry.completion is not None and not is_scored(task.prompt):
             options["completion"] = entry.completion
         if options:
-            fields = {"prompt": task.prompt} if isinstance(task.prompt, str) else task.prompt
-            task = replace(task, prompt={**fields, **options})
+            task = replace(task, prompt={**prompt_fields(task.prompt), **options})
         if task.openai and "messages" in task.prompt and not task.openai.is_chat:
             raise InputError("--chat and --system do not apply to a request for /v1/completions")
         is_chat = isinstance(task.prompt, dict) and "messages" in task.prompt
@@ -162,7 +129,7 @@ class Job:
         return task
 
     def _check_model(self, name: object) -> None:
-        """A folder may be spelt in another way than --model spells it."""
+        """Refuses a row that asks for another model. Two paths to one folder name the same model."""
         if name in (None, "") or name in self.model_names:
             return
         if not isinstance(name, str) or "\0" in name or _real_path(name) not in map(_real_path, self.model_names):
@@ -180,7 +147,7 @@ class Job:
         options = {name: settings[name] for name in CHAT_OPTIONS if settings.get(name, []) != []}
         if not self.chat and system is None and not options:
             return prompt
-        fields: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        fields = prompt_fields(prompt)
         if "messages" not in fields:
             cause = "--chat" if self.chat else "system" if row_system else None if system is None else "--system"
             if cause is None:

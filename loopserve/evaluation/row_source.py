@@ -1,6 +1,5 @@
 """Turns the rows of a batch file into a workload: questions with their answers, or texts to predict."""
 
-import hashlib
 import json
 import math
 import re
@@ -9,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from loopserve.batch.identity import json_digest
+from loopserve.batch.job import Job, Task, is_scored, note_skipped
+from loopserve.batch.messages import count, note
+from loopserve.batch.prompt_rows import PromptEntry, refuse_bad_rows
+from loopserve.batch.result_formats import carried_fields
 from loopserve.checks import Checker
-from loopserve.cli.job import Job, Task
-from loopserve.cli.prompt_rows import PromptEntry, refuse_bad_rows
-from loopserve.cli.result_formats import carried_fields
-from loopserve.cli.terminal import InputError, count, note
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InputError, InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
@@ -43,7 +43,13 @@ _Item = TypeVar("_Item")
 
 
 class RowSource:
-    """`column` names the answers, and is None for the perplexity of whole texts. Checks what needs no model."""
+    """The rows of a file or of the demo. Making one runs the checks that need no model.
+
+    `column` names the answers, and is None for the perplexity of whole texts.
+    """
+
+    draws_at_random = False
+    """Only a task of lm-eval can choose to sample by itself."""
 
     def __init__(self, job: Job, column: str | None, match: str, pattern: str | None, perplexity: bool) -> None:
         if column is None and job.chat:
@@ -57,7 +63,7 @@ class RowSource:
 
     def identity(self) -> dict[str, Any]:
         return {
-            "the answers": answers_digest([entry.answer for entry in self._job.entries]),
+            "the answers": json_digest([[entry.answer for entry in self._job.entries]]),
             "--match": self._matcher.mode,
             "--pattern": self._pattern,
             "--perplexity": self._perplexity,
@@ -69,10 +75,6 @@ class RowSource:
         if self._perplexity or self._column is None:
             return [_texts(llm.engine, job, deepest, self._column is not None)]
         return [_questions(llm.engine, job, deepest, self._column, self._matcher)]
-
-
-def answers_digest(answers: Sequence[Any]) -> str:
-    return hashlib.sha256(json.dumps(answers).encode()).hexdigest()
 
 
 def demo_entries(limit: int) -> list[PromptEntry]:
@@ -98,7 +100,7 @@ def _choose_matcher(mode: str, pattern: str | None) -> Matcher:
 
 
 def _note_doubtful_answers(entries: Sequence[PromptEntry], matcher: Matcher) -> None:
-    """Points out what may be a slip in a file of numbers. No grade depends on this."""
+    """Points out likely mistakes in a file of numbers. No grade depends on this."""
     answers = [(entry, answer) for entry in entries if entry.error is None for answer in _answers(entry) or ()]
     others = [(entry, answer) for entry, answer in answers if matcher.mode_for(answer) == "exact"]
     if 0 < 2 * len(others) <= len(answers):
@@ -125,7 +127,7 @@ def _check_answers(entries: Sequence[PromptEntry], column: str, matcher: Matcher
 
 def _questions(engine: "EngineProtocol", job: Job, deepest: Setting, column: str, matcher: Matcher) -> Questions:
     def question(task: Task) -> Question:
-        if task.is_scored:
+        if is_scored(task.prompt):
             raise InputError("the row gives its own completion, which only --perplexity can score")
         refuse_identical_samples(task.params)
         query = _reply_query(engine, task.prompt, task.params)
@@ -147,11 +149,13 @@ def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) 
     """Reads the prompt as the model gets it, after the chat template."""
     if engine.tokenizer is None:
         return Query(prompt, params)
-    text: Any = prompt
+    text = prompt
     if not isinstance(prompt, str):
         prepared = engine.prepare_request("", prompt, params).report()
-        given_as_ids = "prompt_token_ids" in prompt or prepared.prompt is None
-        text = engine.tokenizer.decode(prepared.prompt_token_ids) if given_as_ids else prepared.prompt
+        if "prompt_token_ids" in prompt or prepared.prompt is None:
+            text = engine.tokenizer.decode(prepared.prompt_token_ids)
+        else:
+            text = prepared.prompt
         if "messages" in prompt:
             content = prompt["messages"][-1].get("content")
             stops = label_stops(content if isinstance(content, str) else "") + label_stops(text)
@@ -208,10 +212,7 @@ def _each_row(job: Job, engine: "EngineProtocol | None", convert: Callable[[Task
         raise InputError(f"{entry.origin}: {entry.error}. A lower --max-model-len also needs less memory")
     if not job.skip_bad_rows:
         refuse_bad_rows(skipped)
-    for entry in skipped:
-        note(f"Skipped {entry.origin}: {entry.error}")
-    if not items:
-        raise InputError("every row is bad, so there is nothing to run")
+    note_skipped(skipped, len(items))
     return items
 
 

@@ -1,28 +1,32 @@
 """The hidden file beside a results file, from which a job is resumed.
 
 Its first line has the format's number, and the size of the finished results file or blanks while the job is unfinished.
-The second is the job's identity. Each further line holds one finished prompt, in the order of finishing, and goes when
-the job is complete. Format 1 differs only in its identity, which knows less of the checkpoint.
+The second is the job's identity. Each further line holds one finished prompt, in the order of finishing. These lines
+are deleted when the job is complete. Format 1 differs only in its identity, which covers less of the checkpoint.
 """
 
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from loopserve.cli.checkpoint_identity import checkpoint_identity, sampled_checkpoint_identity
-from loopserve.cli.result_file import is_stream, journal_of, move_aside, set_aside, writing
-from loopserve.cli.terminal import InputError, busy, note
+from loopserve.batch.identity import checkpoint_identity, sampled_checkpoint_identity
+from loopserve.batch.messages import note
+from loopserve.batch.result_file import is_stream, journal_of, move_aside, set_aside, writing
 from loopserve.config import EngineConfig
+from loopserve.errors import InputError
 
 _STATE = b"loopserve journal %d %20b\n"
 _STATE_LINE = re.compile(rb"loopserve journal ([12]) +([0-9]*)\n")
 _FORMAT = 2
 _ANEW = "Choose another --output, or leave out --resume to start again"
+
+Busy = Callable[[str], AbstractContextManager[object]]
+"""Shows a message for the length of a slow step."""
 
 
 class FinishedRow(NamedTuple):
@@ -48,7 +52,11 @@ def stored_identity(output: Path) -> dict[str, Any]:
 
 @contextmanager
 def open_journal(
-    output: Path, identity: Mapping[str, Any], resume: bool, config: EngineConfig | None = None
+    output: Path,
+    identity: Mapping[str, Any],
+    resume: bool,
+    config: EngineConfig | None = None,
+    busy: Busy = nullcontext,
 ) -> Iterator["Journal | None"]:
     """Takes the lock and checks a resume. Earlier results stay as they are until `start`. A stream has no journal."""
     if is_stream(output):
@@ -58,7 +66,8 @@ def open_journal(
         return
     journal = None
     try:
-        journal = Journal(output.resolve() if output.is_symlink() else output, identity, config or EngineConfig())
+        target = output.resolve() if output.is_symlink() else output
+        journal = Journal(target, identity, config or EngineConfig(), busy)
     except OSError as error:
         if resume or os.path.lexists(journal_of(output)):
             raise InputError(f"cannot write {journal_of(output)}: {error.strerror}") from error
@@ -73,17 +82,13 @@ def open_journal(
 
 
 class Journal:
-    def __init__(self, output: Path, identity: Mapping[str, Any], config: EngineConfig) -> None:
-        self._output, self._path, self._config = output, journal_of(output), config
+    def __init__(self, output: Path, identity: Mapping[str, Any], config: EngineConfig, busy: Busy) -> None:
+        self._output, self._path, self._config, self._busy = output, journal_of(output), config, busy
         self.identity = identity
         """All that decides the results, apart from the checkpoint. It may be replaced until `start`."""
         self.is_resumed = self.is_complete = False
-        self._format, self._rows_start = _FORMAT, 0
+        self.format, self._rows_start = _FORMAT, 0
         self._file = self._open()
-
-    @property
-    def is_first_format(self) -> bool:
-        return self._format == 1
 
     def resume(self) -> None:
         """Refuses another job's results. With no results yet, the job simply starts."""
@@ -94,7 +99,7 @@ class Journal:
             return
         if head.size is not None and not size:
             return
-        self._format = head.format
+        self.format = head.format
         self._check_identity(head.identity)
         if head.size not in (None, size):
             raise InputError(f"cannot resume {self._output}: it was changed after its job had finished. {_ANEW}")
@@ -111,7 +116,7 @@ class Journal:
             self._set_aside()
             self._file.seek(0)
             self._file.truncate()
-            self._write(_STATE % (self._format, b"") + identity + b"\n")
+            self._write(_STATE % (self.format, b"") + identity + b"\n")
             self._rows_start = self._file.tell()
 
     def rows(self) -> Iterator[FinishedRow]:
@@ -139,14 +144,14 @@ class Journal:
             os.fsync(results.fileno())
         with writing(self._path):
             self._file.seek(0)
-            self._write(_STATE % (self._format, b"%d" % self._output.stat().st_size))
+            self._write(_STATE % (self.format, b"%d" % self._output.stat().st_size))
             self._file.truncate(self._rows_start)
             if summary is not None:
                 self._file.seek(self._rows_start)
                 self.add(summary)
 
     def close(self) -> None:
-        """A run that was refused leaves no empty journal."""
+        """Deletes the journal if it is empty, as it is after a refusal."""
         with suppress(OSError), self._file:  # a write that failed has been reported, and would fail again here
             if not self._path.stat().st_size:
                 self._path.unlink()
@@ -168,13 +173,13 @@ class Journal:
         return file
 
     def _whole_identity(self) -> dict[str, Any]:
-        with busy("Reading the checkpoint for the journal"):
-            checkpoint = sampled_checkpoint_identity if self.is_first_format else checkpoint_identity
+        with self._busy("Reading the checkpoint for the journal"):
+            checkpoint = sampled_checkpoint_identity if self.format == 1 else checkpoint_identity
             return {**self.identity, **checkpoint(self._config)}
 
     def _check_identity(self, stored: Mapping[str, Any]) -> None:
         identity = self._whole_identity()
-        if self.is_first_format:  # its jobs never took the checkpoint's settings, and a resumed one does not either
+        if self.format == 1:  # such a job never uses the checkpoint's sampling settings
             identity.pop("--generation-config", None)
         changed = [name for name in sorted(stored.keys() | identity.keys()) if stored.get(name) != identity.get(name)]
         if changed:
@@ -183,7 +188,7 @@ class Journal:
             raise InputError(f"cannot resume {self._output}: {what} changed since it was begun{hint}. {_ANEW}")
 
     def _set_aside(self) -> None:
-        """The journal goes with the results, so that they can still be resumed."""
+        """Renames earlier results together with their journal, so that they can still be resumed."""
         head, output = _read_head(self._file), self._output
         if head and head.size is None and output.exists() and (self._file.read(1) or output.stat().st_size):
             aside = move_aside(output, "unfinished")

@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from loopserve.batch.messages import note
+from loopserve.batch.prompt_rows import Columns, PromptEntry, parse_row, refuse_bad_rows
+from loopserve.batch.row_settings import setting_name
+from loopserve.batch.tables import SEP_LINE, find_header, fold, read_rows
+from loopserve.batch.text_files import EncodingError, file_name, read_text, split_lines
 from loopserve.checks import Checker
-from loopserve.cli.prompt_rows import Columns, PromptEntry, parse_row, refuse_bad_rows
-from loopserve.cli.row_settings import setting_name
-from loopserve.cli.tables import SEP_LINE, find_header, fold, read_rows
-from loopserve.cli.terminal import InputError, note
-from loopserve.cli.text_files import EncodingError, file_name, read_text, split_lines
+from loopserve.errors import InputError
 
 _FORMATS = ("auto", "jsonl", "csv", "tsv", "text")
 _SUFFIXES = {
@@ -67,7 +68,7 @@ def read_entries(
 
 
 def _format_of_first_line(line: str, path: Path, columns: Columns) -> str:
-    """For a pipe, or a name that does not say. A .txt file is text, unless a flag names one of its columns."""
+    """The format of a pipe, or of a file without a known suffix. A .txt file is text unless a flag names a column."""
     is_json = _JSON_START.match(line) is not None
     if columns.flags:
         return "jsonl" if is_json else "csv"

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from loopserve.cli.terminal import InputError
+from loopserve.errors import InputError
 
 STANDARD_STREAM = Path("-")
 

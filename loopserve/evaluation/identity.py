@@ -1,17 +1,40 @@
-"""Resumes an evaluation from a journal of format 1, whose answers ended and were compared in other ways."""
+"""What a journal records of an evaluation and of each query, and how to read a journal of format 1.
+
+In format 1, answers ended and were compared in other ways.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loopserve.cli.eval_rows import answers_digest
-from loopserve.cli.eval_tasks import CONTENTS
-from loopserve.cli.prompt_rows import PromptEntry
-from loopserve.evaluation.samples import Query, Sample, digest, is_greedy, is_scored
+from loopserve.batch.identity import changed_settings, job_identity, json_digest
+from loopserve.batch.job import Job, is_scored
+from loopserve.batch.prompt_rows import PromptEntry
+from loopserve.config import EngineConfig
+from loopserve.evaluation.samples import Query, Sample, digest, is_greedy
+from loopserve.evaluation.task_source import CONTENTS
+from loopserve.params import SamplingParams
 
-_MAX_TOKENS = 256  # its default
+_GRADER = "the grader"  # format 1 lacks this entry
+_MAX_TOKENS = 256  # the default in format 1
+_DEFAULTS = SamplingParams()
 
 
-def first_format_identity(
+def evaluation_identity(
+    job: Job, config: EngineConfig, flags: Mapping[str, Any], stored: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`flags` holds the entries of the source and the sweep. `stored` is the identity of the run to resume, if any."""
+    identity = {**job_identity(job, config), **flags, "--max-tokens": job.params.max_tokens}
+    if stored and _GRADER not in stored:
+        return _in_first_format(identity, stored, job.entries)
+    return identity | {_GRADER: "Math-Verify"}
+
+
+def query_digest(query: Query) -> str:
+    """Covers everything that a task's file or data can change."""
+    return digest([query.prompt, changed_settings(query.params, _DEFAULTS), query.ending.stops])
+
+
+def _in_first_format(
     identity: Mapping[str, Any], stored: Mapping[str, Any], entries: Sequence[PromptEntry]
 ) -> dict[str, Any]:
     """`identity`, with the stored value wherever format 1 wrote the same job down differently."""
@@ -19,14 +42,14 @@ def first_format_identity(
     equivalents = {
         "--max-tokens": (_MAX_TOKENS, None),
         "--match": ("auto", "exact"),  # for a file in which most answers were text
-        "the answers": (identity.get("the answers"), answers_digest(trimmed)),
+        "the answers": (identity.get("the answers"), json_digest([trimmed])),
     }
     same = {name: pair[1] for name, pair in equivalents.items() if (identity.get(name), stored.get(name)) == pair}
     return {name: value for name, value in identity.items() if name != CONTENTS} | same
 
 
 def still_holds(query: Query, index: int, stored_digest: str, samples: Sequence[Sample]) -> bool:
-    """Whether the stored samples are those that the query gives. If not, it runs again.
+    """Whether samples stored in format 1 are those that the query gives. If not, it runs again.
 
     They may have been cut at the default length, have run past the end of a turn or an example, or have stopped inside
     a thought. Their seeds came from the prompt's index.
@@ -37,7 +60,7 @@ def still_holds(query: Query, index: int, stored_digest: str, samples: Sequence[
     seeds = (params.seed, index) if is_greedy(params) else (params.seed,)
     if stored_digest not in (digest([*shared, seed]) for seed in seeds):
         return False
-    return is_scored(query) or not any(
+    return is_scored(query.prompt) or not any(
         (sample.is_cut and params.max_tokens is None)
         or {*sample.token_ids[:-1]} & {*(params.stop_token_ids or ())}
         or ending.trim(sample.text)[1]

@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from loopserve.cli.terminal import InputError, count, note
+from loopserve.batch.messages import count, note
+from loopserve.errors import InputError
 
 SEP_LINE = re.compile(r'"?sep=([^ "\r\n])"?[,;\s]*', re.IGNORECASE)
 """A first line that tells Excel the separator."""
@@ -46,7 +47,7 @@ def find_header(lines: Sequence[str], columns: Collection[str]) -> Header | None
             names = list(map(fold, _cells(line, delimiter)))
             if not any(name in columns for name in names):
                 continue
-            if len(names) == 1:  # a spreadsheet quotes only its separator, and one column does not show which that is
+            if len(names) == 1:  # the separator is unknown, so unquoted cells may hold any of them
                 return Header(at, _NO_DELIMITER, names, is_spaced=False)
             return Header(at, delimiter, names, line.count(f"{delimiter} ") >= sum(map(bool, names[1:])) > 0)
     return None
@@ -82,7 +83,7 @@ def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterat
 
 
 def _check_title(lines: Sequence[str], header: Header, name: str) -> None:
-    """A cell of data can read "prompt" too. The rows above it must not be lost as a title."""
+    """Refuses a header under full rows. It may be a row of data that says "prompt", and those rows would be lost."""
     above = (line for line in lines[: header.at] if not SEP_LINE.fullmatch(line))
     widths = [sum(bool(cell.strip()) for cell in _cells(line, header.delimiter)) for line in above]
     if len(header.names) > 1 and widths[-2:] == [len(header.names)] * 2:

@@ -6,9 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loopserve.batch.job import Job
+from loopserve.batch.messages import flag_name
 from loopserve.checks import Checker
-from loopserve.cli.job import Job
-from loopserve.cli.terminal import InputError
+from loopserve.errors import InputError
 from loopserve.evaluation.plot import check_plot
 from loopserve.evaluation.samples import digest
 from loopserve.evaluation.settings import Setting
@@ -19,14 +20,9 @@ if TYPE_CHECKING:
     from loopserve.evaluation.tasks import LoadedTask
     from loopserve.llm import LLM
 
-CONTENTS = "the tasks or their data have"  # a refusal goes on with "changed"
-_SUIT_SCORING = (
-    "min_loops",
-    "exit_delay",
-    "max_tokens",
-    "stop",
-    "seed",
-)  # scoring follows these, or never reaches them
+CONTENTS = "the tasks or their data have"  # a refusal adds "changed"
+# Scoring either follows these settings or is not affected by them.
+_SUIT_SCORING = ("min_loops", "exit_delay", "max_tokens", "stop", "seed")
 
 
 @dataclass
@@ -64,9 +60,7 @@ class TaskSource:
             neutral = SamplingParams(temperature=0)
             for name, value in self.sampling.items():
                 if name not in _SUIT_SCORING and value != getattr(neutral, name):
-                    raise InputError(
-                        f"--{name.replace('_', '-')} does not apply to tasks that only score given answers"
-                    )
+                    raise InputError(f"{flag_name(name)} does not apply to tasks that only score given answers")
         if plot is not None:
             check_plot(plot, len(self._loaded))
 

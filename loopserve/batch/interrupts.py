@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-INTERRUPTED = 130
-"""The exit status of an interrupted command."""
 # Launchers that forward signals deliver one Ctrl-C twice.
 _SAME_PRESS_SECONDS = 1.0
 

@@ -1,4 +1,4 @@
-"""OpenAI's batch format. The server's own classes read each body and write each response."""
+"""OpenAI's batch format. The server's classes read each body and write each response."""
 
 import json
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from loopserve.cli.terminal import InputError
-from loopserve.errors import LoopserveError
+from loopserve.batch.runner import sample_errors
+from loopserve.errors import InputError, LoopserveError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
 from loopserve.settings import declared
@@ -40,8 +40,8 @@ class OpenAIRow:
 
     def result_line(self, index: int, output: RequestOutput) -> dict[str, object]:
         """Nothing in it depends on the time or on the batch, so a resumed job writes the same bytes."""
-        if failed := next((sample for sample in output.outputs if sample.finish_reason == "error"), None):
-            return failed_line(index, "server_error", str(failed.stop_reason))
+        if errors := sample_errors(output):
+            return failed_line(index, "server_error", errors[0])
         call = self._new_call()
         call.params = self.params
         choices, usage = list(call.choices({0: output})), call.usage()

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from loopserve import vllm_arguments
-from loopserve.cli.tables import fold
-from loopserve.cli.terminal import InputError
+from loopserve.batch.tables import fold
+from loopserve.errors import InputError
 from loopserve.params import SamplingParams
 from loopserve.settings import declared
 
