@@ -41,8 +41,8 @@ class LoopOutput:
             other.exit_signal,
         ):
             return False
-        own, theirs = self.hidden_state, other.hidden_state
-        return own is theirs if own is None or theirs is None else own.equal(theirs)
+        ours, theirs = self.hidden_state, other.hidden_state
+        return ours is theirs if ours is None or theirs is None else ours.equal(theirs)
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,16 +53,16 @@ def declared(owner: Any) -> dict[str, Declared]:
 def check_settings(instance: Any, check: Checker) -> None:
     """Check each setting of a dataclass, and replace it by the same value as a plain Python type."""
     values, owner = vars(instance), instance.__class__
-    for name, (own, kind, optional) in declared(owner).items():
+    for name, (rules, kind, optional) in declared(owner).items():
         if (value := values[name]) is None and optional:
             continue
-        if own.check is not None:
-            values[name] = own.check(value)
-        elif own.choices is not None:
-            values[name] = check.choice(name, value, own.choices)
+        if rules.check is not None:
+            values[name] = rules.check(value)
+        elif rules.choices is not None:
+            values[name] = check.choice(name, value, rules.choices)
         elif kind is bool:
             values[name] = check.flag(name, value)
         elif kind is int:
-            values[name] = check.integer(name, value, own.low, own.high)
+            values[name] = check.integer(name, value, rules.low, rules.high)
         elif kind is float:
-            values[name] = check.number(name, value, own.low, own.high, above=own.above)
+            values[name] = check.number(name, value, rules.low, rules.high, above=rules.above)

@@ -194,7 +194,7 @@ class Capacity:
     """Usable records, with ids from 1. Record 0 is scratch."""
     copies_kv: bool
     """The baseline `kv_layout="copy"`, in which a token takes a record for every loop when it starts."""
-    window: int = 1
+    draft_width: int = 1
     """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
     kept_logits: int = 0
     """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
@@ -210,12 +210,12 @@ class Capacity:
 
     @property
     def decode_positions(self) -> int:
-        return self.slots * self.window
+        return self.slots * self.draft_width
 
     @property
     def draft_rows(self) -> int:
         """The most decode rows in a tick that has drafts."""
-        return min(self.decode_positions, DRAFT_ROWS) if self.window > 1 else 0
+        return min(self.decode_positions, DRAFT_ROWS) if self.draft_width > 1 else 0
 
     @property
     def decode_rows(self) -> int:

@@ -39,7 +39,7 @@ def _disturbance(embedding: Tensor, head: Tensor, share: float) -> float:
 
 def arrange(engine: Engine, head: Tensor, share: float) -> None:
     """Sets weights that give the acceptance rate `share`. `head` is the random one that the engine started with."""
-    weights = {name: target.view for name, target in engine.worker.loader.own.items()}
+    weights = {name: target.view for name, target in engine.worker.loader.stored.items()}
     embedding, norm = weights["model.embed_tokens.weight"], torch.ones_like(weights["model.norm.weight"])
     scale = _disturbance(embedding, head, share) / FADE**2 if share else FADE ** (0.5 - engine.num_loops)
     head = head.clone()
@@ -59,7 +59,7 @@ def speculation(setup: Setup) -> Iterator[Row]:
     plain = {workload: timing.median_rate(setup.runs(workload)) for workload in workloads}
     with setup.load(speculate=True) as llm:
         engine = llm.engine
-        head = engine.worker.loader.own["lm_head.weight"].view.clone()
+        head = engine.worker.loader.stored["lm_head.weight"].view.clone()
         for share in SHARES:
             arrange(engine, head, share)
             for workload in workloads:

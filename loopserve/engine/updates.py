@@ -132,7 +132,7 @@ class WeightUpdater:
                     if (first := tied[own]) is not None and not _equal_as(dtype, first, tensor):
                         raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
                     # A stream may reuse the tensor's memory, but the engine has its values before the next one comes.
-                    tied[own] = self._loader.own[own].view if is_stream else tensor
+                    tied[own] = self._loader.stored[own].view if is_stream else tensor
                 yield name, tensor
 
 

@@ -61,12 +61,12 @@ class DistributedExecutor(Executor):
         assert self.worker.communicator is not None
         group.on_failure = self.worker.communicator.abort
         super().start()
-        self._slices = [{name: Slice(*part) for name, part in own.items()} for own in self.call("weight_slices")]
+        self._slices = [{name: Slice(*part) for name, part in slices.items()} for slices in self.call("weight_slices")]
         group.timeout = config.rank_timeout
 
     def call(self, method: str, *arguments: object) -> list[Any]:
-        own = partial(super().call, method, *arguments)
-        return self.group.call(lambda: own()[0], method, *arguments)
+        here = partial(super().call, method, *arguments)
+        return self.group.call(lambda: here()[0], method, *arguments)
 
     def commit(self, method: str, *arguments: object) -> None:
         with self.group.fatal_errors():

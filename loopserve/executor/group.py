@@ -71,21 +71,22 @@ class WorkerGroup:
 
     def call(
         self,
-        own: Callable[[], Any],
+        local_call: Callable[[], Any],
         method: str,
         *arguments: object,
         payloads: Mapping[int, memoryview] | None = None,
     ) -> list[Any]:
-        """Run `own` here while the other ranks run `method`, and return what each rank gave.
+        """Run `local_call` here while the other ranks run `method`, and return what each rank gave.
 
-        If any of them raises, so does this, once all have finished. The workers' time counts from the end of `own`.
+        If any of them raises, so does this, once all have finished. The workers' time counts from
+        the end of `local_call`.
         """
         with self.deadline(f"a rank did not take the call of {method}"):
             self.post(method, *arguments, payloads=payloads)
         results, raised = [], []
         with self.fatal_errors():
             try:
-                results.append(own())
+                results.append(local_call())
             except Exception as error:
                 raised.append(error)
             for remote in self.remotes:

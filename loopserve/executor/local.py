@@ -24,7 +24,7 @@ class Executor:
     def start(self) -> None:
         """Load the weights, size the KV pool by the tightest rank, and capture the graphs."""
         fitting = self.call("load_weights")
-        self.call("allocate", {name: min(own[name] for own in fitting) for name in fitting[0]})
+        self.call("allocate", {name: min(capacity[name] for capacity in fitting) for name in fitting[0]})
         if self.worker.runner.graphs.missing:
             self.capture()
 

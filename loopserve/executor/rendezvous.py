@@ -45,5 +45,5 @@ def connect(worker: Worker, rendezvous_info: Mapping[str, Any]) -> None:
         store, address = torchrun_store(), torchrun_address()
     else:
         store, address = distributed.FileStore(f"{rendezvous_info['folder']}/store", -1), "127.0.0.1"
-    own = distributed.PrefixStore(str(rendezvous_info["name"]), store)
-    worker.connect(Rendezvous(own, address, timedelta(seconds=rendezvous_info["timeout"])))
+    prefixed = distributed.PrefixStore(str(rendezvous_info["name"]), store)
+    worker.connect(Rendezvous(prefixed, address, timedelta(seconds=rendezvous_info["timeout"])))

@@ -28,16 +28,16 @@ def with_window(shape: ModelShape, window: int, layers: int, outer_layers: int =
 
 
 def page_layers(shape: ModelShape) -> int:
-    own = shape.sliding
-    full = max(shape.num_layers - own.layers, shape.outer_layers - own.outer_layers)
-    kinds = (full, own.full_pages), (max(own.layers, own.outer_layers), own.sliding_pages)
+    sliding = shape.sliding
+    full = max(shape.num_layers - sliding.layers, shape.outer_layers - sliding.outer_layers)
+    kinds = (full, sliding.full_pages), (max(sliding.layers, sliding.outer_layers), sliding.sliding_pages)
     return max(1, *(-(-layers // pages) for layers, pages in kinds if pages))
 
 
 def places_in_record(shape: ModelShape, slides: Sequence[bool]) -> list[int]:
     """The index within a record for each of the layers that share it, given which of them have the window."""
     places = {False: count(), True: count(shape.sliding.full_pages * page_layers(shape))}
-    return [next(places[own]) for own in slides]
+    return [next(places[has_window]) for has_window in slides]
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class KVCache:
     @property
     def layout(self) -> dict[str, Any]:
         """The fields of a `Capacity` that follow from the model."""
-        own = self.shape.sliding
-        pages = {"full_pages": own.full_pages, "sliding_pages": own.sliding_pages}
-        return {"has_prelude": self.shape.has_coda, "sliding_window": own.window, **pages}
+        sliding = self.shape.sliding
+        pages = {"full_pages": sliding.full_pages, "sliding_pages": sliding.sliding_pages}
+        return {"has_prelude": self.shape.has_coda, "sliding_window": sliding.window, **pages}
 
     def pool(self, memory: Tensor) -> Tensor:
         """These bytes as the kernels see them: [page, layer, K or V, KV head, channel]."""

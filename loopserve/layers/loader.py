@@ -51,28 +51,28 @@ class WeightLoader:
         self,
         targets: Mapping[str, Target],
         aliases: Mapping[str, str],
-        own: Mapping[str, Target] | None = None,
+        stored: Mapping[str, Target] | None = None,
         tp_rank: int = 0,
     ) -> None:
-        """`targets` are those of the whole model, and `own` the parts that this rank stores, if not all."""
-        self.targets, self._aliases, self.own = targets, aliases, targets if own is None else own
-        self.slices = {name: _slice(targets[name], target, tp_rank) for name, target in self.own.items()}
+        """`targets` are those of the whole model, and `stored` the parts that this rank stores, if not all."""
+        self.targets, self._aliases, self.stored = targets, aliases, targets if stored is None else stored
+        self.slices = {name: _slice(targets[name], target, tp_rank) for name, target in self.stored.items()}
 
     def resolve(self, name: object, shape: tuple[int, ...], dtype: object) -> str | None:
         """The name of the weight that such a tensor replaces, or None for a buffer that is computed instead."""
         if isinstance(name, str) and name.endswith(_COMPUTED):
             return None
-        own = self._aliases.get(name, name) if isinstance(name, str) else None
-        if own is None or own not in self.targets:
+        target = self._aliases.get(name, name) if isinstance(name, str) else None
+        if target is None or target not in self.targets:
             shown = repr(name[:200]) if isinstance(name, str) else reprlib.repr(name)
             raise CheckpointError(f"the tensor {shown} is no part of the model that config.json describes")
-        if shape != self.targets[own].shape:
+        if shape != self.targets[target].shape:
             raise CheckpointError(
-                f"the tensor {name!r} has shape {list(shape)}, but the model needs {list(self.targets[own].shape)}"
+                f"the tensor {name!r} has shape {list(shape)}, but the model needs {list(self.targets[target].shape)}"
             )
         if dtype not in _FLOAT_CODES.values():
             raise CheckpointError(f"the tensor {name!r} is {dtype}: quantised and integer weights are not supported")
-        return own
+        return target
 
     def check_files(self, files: TensorFiles, *, whole: bool) -> None:
         found = {
@@ -84,11 +84,11 @@ class WeightLoader:
 
     def write(self, name: str, tensor: Tensor, written: set[str]) -> None:
         """Write one tensor and note it in `written`. An alias gives way to a tensor under the weight's own name."""
-        own = self.resolve(name, tuple(tensor.shape), tensor.dtype)
-        if own is not None and (own == name or own not in written):
-            if own in self.own:
-                self.own[own].store(self.slices[own].of(tensor.detach()))
-            written.add(own)
+        target = self.resolve(name, tuple(tensor.shape), tensor.dtype)
+        if target is not None and (target == name or target not in written):
+            if target in self.stored:
+                self.stored[target].store(self.slices[target].of(tensor.detach()))
+            written.add(target)
 
     def random(self, device: torch.device, seed: int = 0) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(device)

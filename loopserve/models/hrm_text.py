@@ -71,7 +71,7 @@ class HrmText(Model):
 
     def own_names(self, name: str) -> Sequence[str]:
         layer, *leaf = name.rsplit(".", 3)
-        return [f"{layer}.{own}" for own in _PUBLISHED.get(".".join(leaf), ())] or [name]
+        return [f"{layer}.{part}" for part in _PUBLISHED.get(".".join(leaf), ())] or [name]
 
     def build(self, weights: WeightMap) -> LoopSpec:
         shape, matrix = self.shape, (self.shape.vocab_size, self.shape.hidden_size)
@@ -115,6 +115,6 @@ class HrmText(Model):
         """The `nth` pass of a loop, which has its own layers of the record."""
         first = nth * self._depth
         branches = (
-            own for attention, mlp in layers for own in (replace(attention, layer=first + attention.layer), mlp)
+            branch for attention, mlp in layers for branch in (replace(attention, layer=first + attention.layer), mlp)
         )
         return [Block(norm, branch) for branch in branches]

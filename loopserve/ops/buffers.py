@@ -51,5 +51,5 @@ def declarations(owner: type) -> Iterator[tuple[str, Buffer]]:
         if notes and isinstance(notes[0], Buffer) and kind is torch.Tensor:
             yield name, notes[0]
         elif hasattr(kind, "_fields"):
-            own = [(field, notes[0]) for field in kind._fields] if notes else declarations(kind)
-            yield from ((f"{name}.{field}", buffer) for field, buffer in own)
+            members = [(field, notes[0]) for field in kind._fields] if notes else declarations(kind)
+            yield from ((f"{name}.{field}", buffer) for field, buffer in members)

@@ -84,7 +84,7 @@ def _as_given(name: str) -> Callable[[NewSequence], Any]:
 
 _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     # The positions in the draft window. It is 0 until the prompt has given a token, and after the last token.
-    "window_length": (int32, lambda new: len(new.tokens) > len(new.group.prompt) and not new.group.is_replay),
+    "open_positions": (int32, lambda new: len(new.tokens) > len(new.group.prompt) and not new.group.is_replay),
     "position": (int32, lambda new: len(new.tokens) - 1),  # the first of the window
     "prompt_length": (int32, lambda new: len(new.group.prompt)),
     "last_position": (int32, lambda new: len(new.group.prompt) + new.group.max_tokens - 1),  # of the last token
@@ -118,19 +118,19 @@ if TYPE_CHECKING:
     Slots = Any
 else:  # a named tuple, because that is what Triton kernels can take
     Slots = NamedTuple(
-        "Slots", [(name, Annotated[Tensor, slot_buffer("slots", *own)]) for name, own in _SLOT_FIELDS.items()]
+        "Slots", [(name, Annotated[Tensor, slot_buffer("slots", *field)]) for name, field in _SLOT_FIELDS.items()]
     )
 
 FRESH_POSITION = {"depth": 0, "survival": 1, "since_rule": 0, "exited": 0, "draft": -1, "drafted_at": 0}
-"""The fields of `Windows` for a position that is about to run its first loop."""
+"""The fields of `DecodePositions` for a position that is about to run its first loop."""
 
 
 def _fresh(name: str, dtype: Any = int32) -> Buffer:
     return slot_buffer("decode_positions", dtype, lambda _: FRESH_POSITION[name])
 
 
-class Windows(NamedTuple):
-    """The positions of all draft windows. A position's index is its hidden row: `slot * window + position % window`."""
+class DecodePositions(NamedTuple):
+    """The positions of all draft windows. A position's index is its hidden row: `slot * width + position % width`."""
 
     token: Annotated[Tensor, slot_buffer("decode_positions", int32, lambda new: new.tokens[-1])]
     depth: Annotated[Tensor, _fresh("depth")]
@@ -291,7 +291,7 @@ class DeviceState:
     has_coda: bool
     processed_logprobs: bool
     seed: int
-    window: int  # the largest draft window
+    draft_width: int  # the largest draft window
     sliding_window: int  # the model's, or 0
     prefix_lm: bool  # whether prompt rows attend to their whole prompt
 
@@ -309,7 +309,7 @@ class DeviceState:
 
     # What carries a sequence from tick to tick.
     slots: Slots
-    windows: Windows
+    decode: DecodePositions
     stops: Annotated[Tensor, slot_buffer("slots stop_width", int32, lambda new: list(new.group.stop_tokens))]
     bias_tokens: Annotated[Tensor, slot_buffer("slots bias_width", int32, lambda new: list(_bias(new.group)))]
     bias_values: Annotated[
@@ -358,14 +358,14 @@ class DeviceState:
     attention_window: int = 0  # of the layers that this state is for
 
     def for_sliding_layers(self) -> "DeviceState":
-        own = self.sliding
+        sliding = self.sliding
         return replace(
             self,
             attention_window=self.sliding_window,
-            frequencies=own.frequencies,
-            cos_sin=own.cos_sin,
+            frequencies=sliding.frequencies,
+            cos_sin=sliding.cos_sin,
             counts=self.counts._replace(parts=self.counts.sliding_parts),
-            parts=self.parts._replace(members=own.members, **self.sliding_parts._asdict()),
+            parts=self.parts._replace(members=sliding.members, **self.sliding_parts._asdict()),
         )
 
     def layer_kv(self, layer: int) -> LayerKV:

@@ -34,7 +34,7 @@ def loops_in_keys(keys: Keys) -> Ints:
 
 
 def as_preempted(group: SequenceGroup) -> SequenceGroup:
-    """The group as the device sees it: an open turn is output that the sample gave before a preemption.
+    """A prompt that ends in generated tokens resumes on the device like a preempted request.
 
     So its last token starts as a decode row, and the penalties count the turn as they did before it was cut.
     """

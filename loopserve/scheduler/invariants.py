@@ -71,12 +71,12 @@ def check_prefixes(scheduler: Scheduler) -> None:
         allocation = kv.allocations[running.slot]
         keys = episodes.cache_keys(running.tokens, sequence.generated_loops()[: allocation.prefix.end])
         for node in allocation.prefix.path():
-            own = slice(node.start, node.end)
-            require(np.array_equal(node.tokens, keys[own]), f"slot {running.slot} shares another prompt's records")
-            require(np.array_equal(node.records, allocation.page_table[own]), f"slot {running.slot} has left its path")
+            span = slice(node.start, node.end)
+            require(np.array_equal(node.tokens, keys[span]), f"slot {running.slot} shares another prompt's records")
+            require(np.array_equal(node.records, allocation.page_table[span]), f"slot {running.slot} has left its path")
         tables.append(allocation.page_table.astype(np.int64))
     # Decode attention shares a part between rows that have the same record at its end.
-    links = np.unique(np.concatenate([NO_RECORDS, *(own[1:, 0] << 32 | own[:-1, 0] for own in tables)]))
+    links = np.unique(np.concatenate([NO_RECORDS, *(table[1:, 0] << 32 | table[:-1, 0] for table in tables)]))
     require(np.diff(links.astype(np.int64) >> 32).all(), "a record follows two different prefixes")
 
 

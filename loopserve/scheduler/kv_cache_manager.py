@@ -55,14 +55,14 @@ class KVCacheManager:
         hit = prefix.end
         new = slice(hit, len(keys) - group.ends_prompt_alone if caches else hit)
         stored = self._stored(loops, group.max_passes)
-        to_cache, own = int(stored[new].sum()), int(stored[new.stop :].sum())
+        to_cache, unshared = int(stored[new].sum()), int(stored[new.stop :].sum())
         window, margin = self._capacity.sliding_window, self._capacity.sliding_margin
-        trimmed = max(0, own - (window + margin) * group.max_passes) if window else 0
-        if to_cache + self.pool.cost(own, trimmed) + headroom > self.available:
+        trimmed = max(0, unshared - (window + margin) * group.max_passes) if window else 0
+        if to_cache + self.pool.cost(unshared, trimmed) + headroom > self.available:
             cache.release(prefix)
             return None
 
-        private = np.concatenate([self._take(to_cache), self._take(own, trimmed)])
+        private = np.concatenate([self._take(to_cache), self._take(unshared, trimmed)])
         shared = [node.records for node in prefix.path()][::-1]
         page_table = np.concatenate([*shared, self.page_table_for(private, loops[hit:], group.max_passes)])
         # The prompt enters the cache before it is computed, so that prompts which arrive together already share.
@@ -130,12 +130,12 @@ class KVCacheManager:
             loops = np.where(generated, generated, group.max_passes)[shared:]
             ends, cut = self._stored(loops, group.max_passes).cumsum(), node.end - shared
             first, end = int(ends[cut - 1]) if cut else 0, int(ends[-1])
-            own = np.concatenate([allocation.private, self.decoded.of(slot)])
-            table = self.page_table_for(own[first:end], loops[cut:], group.max_passes)
+            records = np.concatenate([allocation.private, self.decoded.of(slot)])
+            table = self.page_table_for(records[first:end], loops[cut:], group.max_passes)
             entry = _scope(group), keys[node.end :].copy(), table, table.size - end + first
-            if self.pool.are_whole(own[first:end]) and (output := cache.insert(node, *entry)):
+            if self.pool.are_whole(records[first:end]) and (output := cache.insert(node, *entry)):
                 node, output.is_output = output, True
-                self.allocations[slot] = allocation._replace(private=np.concatenate([own[:first], own[end:]]))
+                self.allocations[slot] = allocation._replace(private=np.concatenate([records[:first], records[end:]]))
                 self.decoded.clear(slot)
         cache.release(node)
 

@@ -150,7 +150,7 @@ class DraftRecords:
 
     def __init__(self, capacity: Capacity, pool: RecordPool, log: RecordLog) -> None:
         self._pool, self._log = pool, log
-        self._held = np.zeros((capacity.slots, capacity.window, capacity.loops), np.int32)  # 0 for none
+        self._held = np.zeros((capacity.slots, capacity.draft_width, capacity.loops), np.int32)  # 0 for none
         self.count = 0
 
     def of(self, slot: int) -> Ints:
@@ -159,27 +159,27 @@ class DraftRecords:
         return records
 
     def update(self, slots: Ints, new_records: Ints, used: Ints, loops: Ints, outcomes: Ints) -> None:
-        """The other arguments are indexed [place in the window, slot]. Place 0 is no draft, and is in the log."""
-        held, window = self._held[slots], self._held.shape[1]
+        """The other arguments are indexed [place in the draft window, slot]. Place 0 is no draft, and is in the log."""
+        held, width = self._held[slots], self._held.shape[1]
         self.count -= int(np.count_nonzero(held))
         behind, index, column = np.nonzero(np.arange(new_records.shape[2]) < used[1:, :, None])
         place = behind + 1
         first = np.maximum(loops - used, 0)[place, index]
         held[index, place, first + column] = new_records[place, index, column]
 
-        rejected = np.ones((len(slots), window), np.bool_)  # a place without a row in this tick counts as rejected
+        rejected = np.ones((len(slots), width), np.bool_)  # a place without a row in this tick counts as rejected
         rejected[:, : len(outcomes)] = outcomes.T == REJECTED
         wrong = held[rejected]
         self._pool.free(wrong[wrong != 0])
         held[rejected] = 0
 
         ended = np.count_nonzero(outcomes > CONTINUES, axis=0)
-        for confirmed in range(1, min(ended.max(initial=0) + 1, window)):
+        for confirmed in range(1, min(ended.max(initial=0) + 1, width)):
             moves = ended >= confirmed
             records = held[moves, confirmed]
             self._log.append(slots[moves], records, np.count_nonzero(records, axis=1))
             held[moves, confirmed] = 0
-        self._held[slots] = held[np.arange(len(slots))[:, None], (np.arange(window) + ended[:, None]) % window]
+        self._held[slots] = held[np.arange(len(slots))[:, None], (np.arange(width) + ended[:, None]) % width]
         self.count += int(np.count_nonzero(held))
 
     def free(self, slot: int) -> None:

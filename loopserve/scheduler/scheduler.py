@@ -222,9 +222,9 @@ class Scheduler:
             computed = self.prefill.computed(running)
             self.prefill.drop(slot)
         for tick in self.in_flight:
-            own = tick.holds_records & (tick.decode_slots == slot)
-            self.kv.free_unused(tick.new_records[own])
-            tick.holds_records[own] = False
+            slot_rows = tick.holds_records & (tick.decode_slots == slot)
+            self.kv.free_unused(tick.new_records[slot_rows])
+            tick.holds_records[slot_rows] = False
             tick.by_slot[slot] = None  # or the queued tick would keep a finished sample's outputs alive
         self.kv.free(slot, computed)
         self.kept_logits.free(running.kept_rows)

@@ -52,10 +52,10 @@ class Speculation:
     def widest(self, samples: int, records: int) -> int:
         """Drafts get only rows and records that are to spare."""
         capacity, drops, self.drops_drafts = self._capacity, self.drops_drafts, False
-        if drops or not samples or capacity.window == 1:
+        if drops or not samples or capacity.draft_width == 1:
             return 1
         rows = min(capacity.draft_rows, records // (capacity.loops + 4 * capacity.records_per_row))
-        return max(1, min(capacity.window, rows // samples))
+        return max(1, min(capacity.draft_width, rows // samples))
 
     def choose(self, widest: int, samples: int, context: float) -> int:
         """`context` is the samples' length, all together."""

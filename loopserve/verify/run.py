@@ -19,7 +19,7 @@ from loopserve.verify.load import ClosedLoop, Submission, run_first_turns, submi
 from loopserve.verify.report import ArmResult, Report
 from loopserve.verify.states import record_states, state_faults
 from loopserve.verify.suite import MakeEngine, Settings, Suite, prepare
-from loopserve.worker.sizing import MAX_WINDOW
+from loopserve.worker.sizing import MAX_DRAFT_WIDTH
 
 
 class _Trial(NamedTuple):
@@ -96,7 +96,7 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     engine.reset_prefix_cache()
     if arm.cache == "warm":
         (run_first_turns if arm.has_episodes else warm)(engine, trial.batch)
-    widths = Random(arm.name).choices((1, 2, 3, MAX_WINDOW), weights=(1, 2, 2, 10), k=97)
+    widths = Random(arm.name).choices((1, 2, 3, MAX_DRAFT_WIDTH), weights=(1, 2, 2, 10), k=97)
     engine.scheduler.speculation.forced = cycle(widths) if arm.speculates else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency, arm.updates_weights).run()
     differences = Differences(tolerance)

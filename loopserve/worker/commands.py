@@ -15,20 +15,22 @@ _COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs"
 class CommandEncoder:
     def __init__(self, workspace: Workspace) -> None:
         self._capacity = workspace.capacity
-        self._start = {name: workspace.address(name) for name, own in DECLARED.items() if own.host_writes}
+        self._start = {name: workspace.address(name) for name, buffer in DECLARED.items() if buffer.host_writes}
         self._counts = np.array([self._start[f"counts.{name}"] for name in _COUNTS], np.int32)
         self._pages_stride = workspace.buffers["record_pages"].stride(0)
-        initial = [(name, own, own.initial) for name, own in DECLARED.items() if own.initial is not None]
-        scalars = [(name, own, value) for name, own, value in initial if own.ndim == 1]
+        initial = [(name, buffer, buffer.initial) for name, buffer in DECLARED.items() if buffer.initial is not None]
+        scalars = [(name, buffer, value) for name, buffer, value in initial if buffer.ndim == 1]
         self._scalar_values = [value for _, _, value in scalars]
         self._scalar_starts = np.array([self._start[name] for name, _, _ in scalars], np.int32)
-        self._is_by_slot = np.array([own.dims == "slots" for _, own, _ in scalars])
+        self._is_by_slot = np.array([buffer.dims == "slots" for _, buffer, _ in scalars])
         # Unlike numpy, struct refuses a float for a field that is declared as an integer.
-        self._scalars = struct.Struct("".join("f" if own.dtype == torch.float32 else "i" for _, own, _ in scalars))
+        self._scalars = struct.Struct(
+            "".join("f" if buffer.dtype == torch.float32 else "i" for _, buffer, _ in scalars)
+        )
         self._arrays = [
-            (self._start[name], workspace.buffers[name].stride(), own, value)
-            for name, own, value in initial
-            if own.ndim > 1
+            (self._start[name], workspace.buffers[name].stride(), buffer, value)
+            for name, buffer, value in initial
+            if buffer.ndim > 1
         ]
         self._addresses: list[Ints] = []
         self._values: list[Ints] = []
@@ -62,13 +64,13 @@ class CommandEncoder:
 
     def _admit(self, new: NewSequence) -> None:
         """Write the slot's part of every buffer that declares an initial value."""
-        hidden_row = new.slot * self._capacity.window + (len(new.tokens) - 1) % self._capacity.window
+        hidden_row = new.slot * self._capacity.draft_width + (len(new.tokens) - 1) % self._capacity.draft_width
         words = np.frombuffer(self._scalars.pack(*(value(new) for value in self._scalar_values)), np.int32)
         self._scatter(self._scalar_starts + np.where(self._is_by_slot, new.slot, hidden_row), words)
-        for start, strides, own, value in self._arrays:
+        for start, strides, buffer, value in self._arrays:
             if len(values := value(new)):
-                start += new.slot * strides[0] + (own.offset(new) if own.offset else 0)
-                kind = np.float32 if own.dtype == torch.float32 else np.int32
+                start += new.slot * strides[0] + (buffer.offset(new) if buffer.offset else 0)
+                kind = np.float32 if buffer.dtype == torch.float32 else np.int32
                 for index, line in enumerate(np.atleast_2d(values).astype(kind, casting="same_kind", order="C")):
                     self._put(start + index * strides[1], line.view(np.int32))
 

@@ -52,11 +52,11 @@ class Link:
         """From the group's first rank."""
         self._move(data, lambda wire: self.group.broadcast([wire]))
 
-    def all_gather(self, terms: Tensor, own: Tensor) -> None:
+    def all_gather(self, terms: Tensor, term: Tensor) -> None:
         """Every rank gets every rank's tensor, in rank order."""
         # The public `allgather` stages the result and copies it out rank by rank. The public function that does not
         # takes only groups that are registered with the default group.
-        self._move(terms, lambda wire: self.group._allgather_base(wire, own.to(wire.device)))  # noqa: SLF001
+        self._move(terms, lambda wire: self.group._allgather_base(wire, term.to(wire.device)))  # noqa: SLF001
 
     def _move(self, data: Tensor, start: Callable[[Tensor], Any]) -> None:
         if self.muted:

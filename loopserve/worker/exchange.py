@@ -84,7 +84,7 @@ class Exchange:
         self._peers, self._previous, self._next = communicator.links if communicator else Links()
 
         def build(allocate: Allocate) -> None:
-            self._with_slots = _Packet(allocate, [workspace.span("slots"), workspace.span("windows")], state)
+            self._with_slots = _Packet(allocate, [workspace.span("slots"), workspace.span("decode")], state)
             self._residual = _Packet(allocate, (), state)
             self._rows = workspace.span("counts"), workspace.span("rows")
             self._onward = self._residual if shard.pp_rank + 1 == shard.pp_size else self._with_slots

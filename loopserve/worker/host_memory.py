@@ -28,8 +28,8 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
             if controllers and "memory" not in controllers.split(","):
                 continue
             mount, limit, used, cache = _V1 if controllers else _V2
-            own = Path(name.lstrip("/"))
-            for folder in (root / mount / level for level in (own, *own.parents)):
+            cgroup = Path(name.lstrip("/"))
+            for folder in (root / mount / level for level in (cgroup, *cgroup.parents)):
                 with suppress(OSError, ValueError):  # a container may not see this level, and "max" is no limit
                     left = int((folder / limit).read_text()) - int((folder / used).read_text())
                     yield max(0, left + _sum_of(folder / "memory.stat", cache))

@@ -11,7 +11,7 @@ from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
-MAX_WINDOW = 4
+MAX_DRAFT_WIDTH = 4
 MOST_HALVINGS = 3
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
@@ -29,12 +29,12 @@ def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | No
     return next((reason for applies, reason in obstacles if applies), None)
 
 
-def widest_window(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
+def max_draft_width(config: EngineConfig, shape: ModelShape, platform: Platform) -> int:
     reason = obstacle_to_speculation(config, shape)
     if config.speculate and reason:
         raise ConfigError(f"speculate cannot be turned on: {reason}")
     wanted = platform.speculates if config.speculate is None else config.speculate
-    return min(shape.loop_limit, MAX_WINDOW) if wanted and not reason else 1
+    return min(shape.loop_limit, MAX_DRAFT_WIDTH) if wanted and not reason else 1
 
 
 def plan_capacity(
@@ -54,7 +54,7 @@ def plan_capacity(
         prefill_rows=config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
-        window=widest_window(config, shape, platform),
+        draft_width=max_draft_width(config, shape, platform),
         kept_logits=min(slots * shape.loop_limit, max(shape.loop_limit, KEPT_LOGITS_BYTES // (4 * shape.vocab_size))),
         **kv_cache.layout,
     )

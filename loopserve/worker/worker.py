@@ -27,7 +27,7 @@ from loopserve.worker.memory import BumpAllocator, Region, measure
 from loopserve.worker.model_runner import ModelRunner
 from loopserve.worker.offload import Offloader, Regions
 from loopserve.worker.platform import auto_dtype, choose_platform, shares_a_gpu
-from loopserve.worker.sizing import plan_capacity, widest_window
+from loopserve.worker.sizing import max_draft_width, plan_capacity
 from loopserve.worker.workspace import Workspace
 
 _log = logging.getLogger("loopserve.engine")
@@ -67,7 +67,7 @@ class Worker:
             raise ConfigError(
                 f"max_model_len ({config.max_model_len}) is above the model's {model.shape.max_positions} positions"
             )
-        widest_window(config, model.shape, platform)  # refuses before any weight is read
+        max_draft_width(config, model.shape, platform)  # refuses before any weight is read
         self._whole_model = WeightMap(on_meta, self.dtype)
         model.build(self._whole_model)
         if config.ranks > 1:
@@ -119,10 +119,10 @@ class Worker:
         """A copy of one norm's weights. Checks and benchmarks use it for an update that changes no result."""
         name = next(
             name
-            for name, target in self.loader.own.items()
+            for name, target in self.loader.stored.items()
             if target.view.dim() == 1 and target.order is None and target.view.shape == self.loader.targets[name].shape
         )
-        return {name: self.loader.own[name].view.clone()}
+        return {name: self.loader.stored[name].view.clone()}
 
     def weight_slices(self) -> Mapping[str, Slice]:
         return self.loader.slices
@@ -134,7 +134,7 @@ class Worker:
 
     def write_staged(self, name: str) -> None:
         if name in self.staged:
-            self.loader.own[name].store(self.staged.pop(name))
+            self.loader.stored[name].store(self.staged.pop(name))
             self.platform.synchronize()
 
     def drop_staged(self) -> None:

@@ -30,7 +30,9 @@ class Transfers(NamedTuple):
     staging: Annotated[Tensor, Buffer("staged_pages page_words")]  # for pages on their way to or from the host
 
 
-DECLARED = dict([*declarations(DeviceState), *((f"transfers.{name}", own) for name, own in declarations(Transfers))])
+DECLARED = dict(
+    [*declarations(DeviceState), *((f"transfers.{name}", buffer) for name, buffer in declarations(Transfers))]
+)
 
 
 def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
@@ -112,27 +114,28 @@ class Workspace:
     def __init__(self, allocate: Allocate, kv_cache: KVCache, capacity: Capacity) -> None:
         self.capacity, self._kv_cache = capacity, kv_cache
         sizes = buffer_sizes(kv_cache, capacity)
-        writable = {name: own for name, own in DECLARED.items() if own.host_writes}
+        writable = {name: buffer for name, buffer in DECLARED.items() if buffer.host_writes}
         # The scheduler keeps a tick's commands within these sizes.
         new_records = capacity.upload_positions * capacity.loops + capacity.decode_rows * capacity.records_per_row
         by_tick = sizes | {"record_ids": min(sizes["record_ids"], new_records)}
         uploaded = sizes | {"slots": 1, "positions": capacity.upload_positions}
         most_words = sum(
-            prod(_shape(own, uploaded if "positions" in own.dims.split() else by_tick)) for own in writable.values()
+            prod(_shape(buffer, uploaded if "positions" in buffer.dims.split() else by_tick))
+            for buffer in writable.values()
         )
         sizes["command_words"] = 1 + 2 * most_words
 
-        lengths = [_aligned(prod(_shape(own, sizes))) for own in writable.values()]
+        lengths = [_aligned(prod(_shape(buffer, sizes))) for buffer in writable.values()]
         if sum(lengths) >= 2**31:
             raise ConfigError("the page tables would pass 2^31 entries: lower max_num_seqs or max_model_len")
         self.words = allocate((sum(lengths),), torch.int32)
         """All the buffers that the host writes to, end to end, so that a command is an address and a value."""
         padded = dict(zip(writable, self.words.split(lengths), strict=True))
         self.buffers: dict[str, Tensor] = {}
-        for name, own in DECLARED.items():
-            size, kind = _shape(own, sizes), own.dtype or kv_cache.dtype
+        for name, buffer in DECLARED.items():
+            size, kind = _shape(buffer, sizes), buffer.dtype or kv_cache.dtype
             self.buffers[name] = (
-                padded[name][: prod(size)].view(kind).view(size) if own.host_writes else allocate(size, kind)
+                padded[name][: prod(size)].view(kind).view(size) if buffer.host_writes else allocate(size, kind)
             )
         self.transfers: Transfers = self._group(Transfers, "transfers")
 
@@ -149,7 +152,7 @@ class Workspace:
             has_coda=self._kv_cache.shape.has_coda,
             processed_logprobs=processed_logprobs,
             seed=seed,
-            window=self.capacity.window,
+            draft_width=self.capacity.draft_width,
             sliding_window=self.capacity.sliding_window,
             prefix_lm=self._kv_cache.shape.prefix_lm,
             pool=self._kv_cache.pool(pool),
@@ -170,8 +173,8 @@ class Workspace:
 
     def initialise(self, frequencies: Tensor, sliding_frequencies: Tensor | None = None) -> None:
         """Prepare memory that is new."""
-        for name, own in DECLARED.items():
-            if own.fate is Fate.ZEROED:
+        for name, buffer in DECLARED.items():
+            if buffer.fate is Fate.ZEROED:
                 self.buffers[name].zero_()
         self.buffers["frequencies"].copy_(frequencies)
         self.buffers["sliding.frequencies"].copy_(frequencies if sliding_frequencies is None else sliding_frequencies)
@@ -183,15 +186,15 @@ class Workspace:
         def in_use(name: str, **extents: Any) -> Tensor:
             return self.buffers[name][tuple(extents.get(dim, slice(None)) for dim in DECLARED[name].dims.split())]
 
-        for name, own in DECLARED.items():
+        for name, buffer in DECLARED.items():
             if not self.buffers[name].numel():
                 continue
-            if own.fate is Fate.SAVED_WITH_POOL:
+            if buffer.fate is Fate.SAVED_WITH_POOL:
                 yield self.buffers[name]
-            elif own.fate is Fate.SAVED and lengths:
+            elif buffer.fate is Fate.SAVED and lengths:
                 hidden_rows = self.capacity.decode_positions + 1 + prefill_rows
                 yield in_use(name, hidden_rows=slice(hidden_rows), kept_logits=slice(kept_logits))
-            elif own.fate is Fate.SAVED_BY_SLOT:
+            elif buffer.fate is Fate.SAVED_BY_SLOT:
                 yield from (in_use(name, slots=slot, positions=slice(length)) for slot, length in lengths.items())
 
     def _group(self, kind: Any, name: str) -> Any:

@@ -46,7 +46,7 @@ def test_other_formats_are_refused_with_a_pointer_to_ours(options, message):
 
 def test_every_family_stores_a_byte_for_each_number_and_stays_close(make_llm, model):
     plain, small = make_llm(model).engine, make_llm(model, **BOTH).engine
-    shape, own = plain.info.shape, small.worker.loader.own
+    shape, own = plain.info.shape, small.worker.loader.stored
     assert small.stats().record_bytes * 4 * shape.head_dim == plain.stats().record_bytes * (shape.head_dim + 4)
     matrices = {name for name, target in own.items() if isinstance(target, Int8Target)}
     spec = small.worker.spec
@@ -54,7 +54,7 @@ def test_every_family_stores_a_byte_for_each_number_and_stays_close(make_llm, mo
         id(each.weight) for each in spec.loop_linears + spec.outer_linears
     }
     for name in matrices:
-        target, original = own[name], plain.worker.loader.own[name].view.reshape(own[name].shape)
+        target, original = own[name], plain.worker.loader.stored[name].view.reshape(own[name].shape)
         stored = widen_rows(target.matrix, 0, target.matrix.shape[0], torch.float32)[target.view.flatten()]
         assert ((stored - original).abs() <= 0.5001 / 127 * original.abs().amax(1, keepdim=True)).all()
     text = [list(b"96+149-30=245-30=215")]

@@ -32,7 +32,7 @@ def observe(worker):
         "record_bytes": worker.kv_cache.record_bytes,
         "records": worker.capacity.records,
         "weights": weights,
-        "tensors": {name: list(target.shape) for name, target in worker.loader.own.items()},
+        "tensors": {name: list(target.shape) for name, target in worker.loader.stored.items()},
         "staged": len(worker.staged),
     }
 

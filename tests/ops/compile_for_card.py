@@ -31,7 +31,7 @@ from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers
 from loopserve.worker.platform import CudaPlatform, Platform
-from loopserve.worker.sizing import widest_window
+from loopserve.worker.sizing import max_draft_width
 from tests.ops.allocation import allocate_state, masks_for
 
 CARDS = {
@@ -68,10 +68,10 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
 
     model = model_from_config(config)
     spec = model.build(WeightMap(allocate, dtype, int8))
-    window = widest_window(EngineConfig(), model.shape, CudaPlatform)
+    window = max_draft_width(EngineConfig(), model.shape, CudaPlatform)
     layout = KVCache(model.shape, dtype).layout
     capacity = Capacity(
-        slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, window=window, **layout
+        slots=16, positions=1024, loops=4, prefill_rows=2240, records=15, copies_kv=True, draft_width=window, **layout
     )
     workspace, pool = allocate_state(allocate, model.shape, capacity, dtype, int8)
     state, platform = workspace.device_state(pool, masks_for(workspace)), Platform()

@@ -38,9 +38,9 @@ def test_matches_its_twin(vocab, coda, width, window):
     slots.reads[:] = (
         (slots.loop_logprobs >= 0) | (slots.loop_hidden_states != 0) | (slots.exit_rule >= ExitRule.ENTROPY)
     )
-    slots.window_length[slots.reads != 0], slots.max_loops[:], slots.trace_end[:] = 1, 4, 0
-    state.windows.exited[:], state.windows.depth[:] = 0, torch.randint(4, state.windows.depth.shape)
-    slots.exit_threshold[slots.exit_rule == ExitRule.KL], state.windows.survival[-window:] = 99, 0.7
+    slots.open_positions[slots.reads != 0], slots.max_loops[:], slots.trace_end[:] = 1, 4, 0
+    state.decode.exited[:], state.decode.depth[:] = 0, torch.randint(4, state.decode.depth.shape)
+    slots.exit_threshold[slots.exit_rule == ExitRule.KL], state.decode.survival[-window:] = 99, 0.7
     rows.reads[last], rows.depth[last], rows.exited[last], rows.task[last], rows.hidden_row[last] = 1, 2, 0, READ, 3
     state.kept_rows[:] = torch.randperm(state.kept_rows.numel(), device=DEVICE).view(-1, 4)
     state.kept_rows[5] = state.kept_rows[5, 0].clone()  # the KL rule alone keeps one row

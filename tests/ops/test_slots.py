@@ -23,23 +23,23 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1, r
         outer_layers=int(coda),
         **sizes,
     )
-    slots, windows, rows, count = state.slots, state.windows, state.rows, decode_seqs + 1
+    slots, decode, rows, count = state.slots, state.decode, state.rows, decode_seqs + 1
     decode_positions = count * window
     max_loops = torch.randint(1 + coda, 5, (count,))
     exited = (torch.rand(decode_positions) < 0.2) * (coda or window > 1)
     for view, values in (
-        (slots.window_length, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
-        (windows.token, torch.randint(3, (decode_positions,))),
-        (windows.draft, torch.randint(-1, 3, (decode_positions,))),
-        (windows.drafted_at, torch.randint(1, 4, (decode_positions,))),
+        (slots.open_positions, (torch.rand(count) < 0.8) * torch.randint(1, window + 1, (count,))),
+        (decode.token, torch.randint(3, (decode_positions,))),
+        (decode.draft, torch.randint(-1, 3, (decode_positions,))),
+        (decode.drafted_at, torch.randint(1, 4, (decode_positions,))),
         (slots.position, torch.randint(10, 14, (count,))),
         (slots.max_loops, max_loops),
-        (windows.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + exited),
+        (decode.depth, torch.randint(4, (decode_positions,)) % max_loops.repeat_interleave(window) + exited),
         (slots.min_loops, torch.randint(1, 3, (count,))),
-        (windows.survival, torch.rand(decode_positions)),
+        (decode.survival, torch.rand(decode_positions)),
         (slots.exit_threshold, torch.rand(count) * 1.3),
-        (windows.since_rule, torch.randint(2, (decode_positions,))),
-        (windows.exited, exited),
+        (decode.since_rule, torch.randint(2, (decode_positions,))),
+        (decode.exited, exited),
         (slots.exit_delay, torch.randint(2, (count,))),
         (slots.trace_end, torch.randint(8, 14, (count,))),
         (slots.last_position, torch.randint(13, 20, (count,))),
@@ -91,7 +91,7 @@ def random_tick(decode_seqs, prefill_rows, copies_kv, coda, width=1, window=1, r
 def test_bookkeeping(decoding, copies_kv, rule, coda):
     state = random_tick(decoding, 9, copies_kv, coda, rule=rule)
     compare(state, lambda ops: ops.prepare_rows(state))
-    stopped = state.slots.window_length[state.rows.slot[:decoding]] == 0
+    stopped = state.slots.open_positions[state.rows.slot[:decoding]] == 0
     idle = (stopped | (state.rows.exited[:decoding] != 0)).tolist()
     assert (state.rows.record[:decoding] == SCRATCH_RECORD).tolist() == idle
     assert (state.rows.hidden_row[:decoding] == len(state.page_table)).tolist() == idle
@@ -125,7 +125,7 @@ def test_draft_windows(decode_seqs, width, window, coda, copies_kv):
     outcomes = state.report.outcomes[:decoding].view(width, decode_seqs)
     assert ((outcomes[1:] > CONTINUES) <= (outcomes[:-1] > CONTINUES)).all()
     assert ((outcomes[1:] == REJECTED) >= (outcomes[:-1] == REJECTED)).all()
-    assert int(state.slots.window_length[state.rows.slot[:decode_seqs]].max()) == width
+    assert int(state.slots.open_positions[state.rows.slot[:decode_seqs]].max()) == width
     if width > 1:
         assert (outcomes[1] > CONTINUES).any(), "no draft window gave two tokens"
         assert ((outcomes.flatten() == REJECTED) & ~empty).any(), "no draft token was rejected"
@@ -150,7 +150,7 @@ def test_exited_rows_end_once_they_have_waited_or_a_coda_runs_anyway(waited, pre
 def test_a_constrained_row_waits_for_the_mask_of_its_own_position(coda, width, window):
     state, index = random_tick(60, 9, False, coda, width, window), torch.arange(62)
     put(state.slots.is_constrained, index % 4 > 0)
-    state.slots.window_length[state.slots.is_constrained != 0] = 1
+    state.slots.open_positions[state.slots.is_constrained != 0] = 1
     state.masks.position[:] = state.slots.position.cpu() - (index % 4 == 2).int()
     state.masks.position[index % 4 == 3], state.rows.ends[60 * width] = -1, 1
     kernels.prepare_rows(state)

@@ -52,7 +52,7 @@ def junk_state(
         prefill_rows=prefill_rows,
         records=records,
         copies_kv=copies_kv,
-        window=window,
+        draft_width=window,
         kept_logits=4 * min(slots, 16),
         **KVCache(shape, dtype).layout,
     )

@@ -111,7 +111,7 @@ class FakeEngine:
             prefill_rows=chunk,
             records=records,
             copies_kv=copies,
-            window=window,
+            draft_width=window,
             **more,
         )
         self.record_pages, self.page_owners = {}, {}

@@ -20,7 +20,9 @@ def test_random_traffic_with_drafts(copies, window):
 
 
 def fresh():
-    capacity = Capacity(slots=256, positions=2**16, loops=4, prefill_rows=8, records=2**20, copies_kv=False, window=4)
+    capacity = Capacity(
+        slots=256, positions=2**16, loops=4, prefill_rows=8, records=2**20, copies_kv=False, draft_width=4
+    )
     return Speculation(capacity, OURO)
 
 

@@ -36,11 +36,11 @@ INLINE void read_query(const Operands& operands, const Task& task, int warp, uin
   const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
   const bool wanted = column < task.members() * GROUP && task.length > 0;
   const int row = task.row_of(operands, column / GROUP);
-  const u16* own = operands.query + row * QUERY_PITCH + (task.head * GROUP + column % GROUP) * HEAD;
+  const u16* head_query = operands.query + row * QUERY_PITCH + (task.head * GROUP + column % GROUP) * HEAD;
   UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-    const u32* pair = reinterpret_cast<const u32*>(own + 16 * slice) + threadIdx.x % 4;
+    const u32* pair = reinterpret_cast<const u32*>(head_query + 16 * slice) + threadIdx.x % 4;
     query[slice] = !wanted ? make_uint2(0, 0)
-                   : INT8  ? __ldcg(reinterpret_cast<const uint2*>(own + 16 * slice) + threadIdx.x % 4)
+                   : INT8  ? __ldcg(reinterpret_cast<const uint2*>(head_query + 16 * slice) + threadIdx.x % 4)
                            : make_uint2(__ldcg(pair), __ldcg(pair + 4));
   }
 }
@@ -121,9 +121,9 @@ struct Stream {
     const int lane = threadIdx.x % 32;
     UNROLL for (int column = 0; column < COLUMNS; ++column) {
       UNROLL for (int step = 4; step < 32; step *= 2) mass[column] += __shfl_xor_sync(WARP, mass[column], step);
-      const int own = lane % 4 * 2 + column;
-      const bool wanted = own < columns;
-      float* result = result_at(first + own);
+      const int lane_column = lane % 4 * 2 + column;
+      const bool wanted = lane_column < columns;
+      float* result = result_at(first + lane_column);
       const Blend blend(BLENDS && wanted ? result[HEAD] : 0, top[column]);
       const auto put = [&](float& place, float value) { place = BLENDS ? blend(place, value) : value; };
       if (BLENDS) __syncwarp();
@@ -180,8 +180,8 @@ INLINE int channel_in(int chunk) { return min(128 * chunk + 4 * int(threadIdx.x 
 
 // The logits of the gate on four channels of a result.
 INLINE uint2 read_gate(const Operands& operands, int row, int head, int chunk) {
-  const u16* own = operands.query + row * QUERY_PITCH + (HEADS + head) * HEAD + channel_in(chunk);
-  return GATED ? __ldcg(reinterpret_cast<const uint2*>(own)) : make_uint2(0, 0);
+  const u16* gate_logits = operands.query + row * QUERY_PITCH + (HEADS + head) * HEAD + channel_in(chunk);
+  return GATED ? __ldcg(reinterpret_cast<const uint2*>(gate_logits)) : make_uint2(0, 0);
 }
 
 INLINE float gated(float value, u16 logit) {
@@ -254,8 +254,9 @@ INLINE void merge_parts(const Operands& operands, int row, int head, int parts) 
     UNROLL for (int step = 1; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, step));
     const float share = power_of_two(weight - top);
     UNROLL for (int part = 0; part < BATCH; ++part) {
-      const float own = __shfl_sync(WARP, share, base + part);
-      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) means[chunk].add(outputs[chunk][part], own, base + part < parts);
+      const float part_share = __shfl_sync(WARP, share, base + part);
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+        means[chunk].add(outputs[chunk][part], part_share, base + part < parts);
     }
   }
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
@@ -292,9 +293,9 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
         if (whole) {
           result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel, gates[piece]);
         } else {
-          const u64 own = (u64(row) * ROW_PARTS + (task.begin >> shift)) * HEADS + head;
-          *reinterpret_cast<float4*>(operands.outputs + own * HEAD + channel) = result.mean.value();
-          if (lane == 0) operands.weights[own] = result.top + __log2f(result.mean.mass);
+          const u64 part_index = (u64(row) * ROW_PARTS + (task.begin >> shift)) * HEADS + head;
+          *reinterpret_cast<float4*>(operands.outputs + part_index * HEAD + channel) = result.mean.value();
+          if (lane == 0) operands.weights[part_index] = result.top + __log2f(result.mean.mass);
         }
       }
     }
@@ -319,29 +320,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, CHUNKS > 1 ? 1 : 2) decode
   // Blocks past the first MIN_BLOCKS leave their room to the next kernel, unless there are many tasks.
   const int total = *operands.count * KV_HEADS, blocks = total > MANY_TASKS * gridDim.x ? gridDim.x : MIN_BLOCKS;
   if (blockIdx.x >= blocks) return;
-  const int warp = warp_index(), own = warp % PIPES;
+  const int warp = warp_index(), pipe = warp % PIPES;
   const Ring<1> results(pipe_barriers(PIPES));
   const Tasks tasks{results.barriers + results.BARRIER_BYTES};
   tasks.ring.init(threadIdx.x, 1, CONSUMERS);
-  if (warp < PIPES) Ring<STAGES>(pipe_barriers(own)).init(threadIdx.x % 32, 32, PIPES);
+  if (warp < PIPES) Ring<STAGES>(pipe_barriers(pipe)).init(threadIdx.x % 32, 32, PIPES);
   results.init(threadIdx.x, 32 * PIPES, 32 * MERGERS);
   __syncthreads();
   // A thread starts with 80 registers, or 128. They move by whole warpgroups, which the idle warps fill up.
   if (warp < PIPES) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 232 : 120));
-    attend(operands, own, tasks, results);
+    attend(operands, pipe, tasks, results);
   } else if (warp < 2 * PIPES) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 80 : 56));
-    load_kv(operands, own, tasks);
+    load_kv(operands, pipe, tasks);
   } else if (CHUNKS == 1) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-    if (own == 0) merge(operands, 0, tasks, results);
-    if (own == 1) schedule(operands, tasks, total, blocks);
+    if (pipe == 0) merge(operands, 0, tasks, results);
+    if (pipe == 1) schedule(operands, tasks, total, blocks);
   } else if (warp < 3 * PIPES) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
-    if (own < MERGERS) merge(operands, own, tasks, results);
+    if (pipe < MERGERS) merge(operands, pipe, tasks, results);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
-    if (own == 0) schedule(operands, tasks, total, blocks);
+    if (pipe == 0) schedule(operands, tasks, total, blocks);
   }
 }

@@ -72,18 +72,19 @@ struct Tasks {
 // vain, and the last request resets the counter. Scheduling the rows' short last parts at the end is no faster.
 INLINE void schedule(const Operands& operands, Tasks tasks, int total, int blocks) {
   const int lane = threadIdx.x % 32, static_total = STATIC_TASKS * blocks;
-  Task own = task_at(operands, lane < STATIC_TASKS ? blockIdx.x + lane * blocks : total, total);
+  Task lane_task = task_at(operands, lane < STATIC_TASKS ? blockIdx.x + lane * blocks : total, total);
   for (int nth = 0;; nth = min(nth + 1, STATIC_TASKS), tasks.ring.advance()) {
     if (lane == nth) {
       tasks.ring.wait_until_empty();
       if (nth == STATIC_TASKS && total > static_total) {
         wait_for_previous();
-        own = task_at(operands, static_total + atomicInc(operands.dealt, total - static_total + blocks - 1), total);
+        lane_task =
+            task_at(operands, static_total + atomicInc(operands.dealt, total - static_total + blocks - 1), total);
       }
-      tasks.place() = own;
+      tasks.place() = lane_task;
       arrive(tasks.ring.full());
     }
-    if (__shfl_sync(WARP, own.length, nth) == 0) return;
+    if (__shfl_sync(WARP, lane_task.length, nth) == 0) return;
   }
 }
 
@@ -134,7 +135,7 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
     const int first_new = task.row < decoding ? task.length - 1 : 0;
     const char* keys = operands.layer + task.head * 2 * HEAD;
     const char* scales = operands.layer + 2 * KV_HEADS * HEAD + task.head / 2 * 16;  // of two heads
-    const int2 own = pages_of(operands, records);
+    const int2 page_pair = pages_of(operands, records);
     if ((start += 4 * ROUND) >= end) task = tasks.next(), ++nth, start = task.begin;
     records = records_from(operands, task, start, pipe, nth);
     ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
@@ -144,7 +145,8 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
       ring.wait_until_empty();
       const u32 tile = per_lane(shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES);
       const auto record_start = [&](int position) {
-        return u64(u32(__shfl_sync(WARP, round < 2 ? own.x : own.y, round % 2 * TILE + position))) * RECORD_BYTES;
+        return u64(u32(__shfl_sync(WARP, round < 2 ? page_pair.x : page_pair.y, round % 2 * TILE + position))) *
+               RECORD_BYTES;
       };
       constexpr int LANES = PIECES > 16 ? 32 : PIECES > 8 ? 16 : 8;  // for a position
       UNROLL for (int base = 0; base < TILE; base += 32 / LANES) {

@@ -81,13 +81,14 @@ INLINE void store_swiglu(const Operands& operands, const float* sums, int row, i
   };
   const auto both = [&](int slice) { return slice < SLICES ? pack(gated(4 * slice), gated(4 * slice + 2)) : 0; };
   UNROLL for (int base = 0; base < SLICES; base += 4) {
-    const uint4 own = transposed(both(base), both(base + 1), both(base + 2), both(base + 3));
+    const uint4 packed = transposed(both(base), both(base + 1), both(base + 2), both(base + 3));
     const int slice = base + threadIdx.x % 4, n = first + 8 * slice;
     UNROLL for (int half = 0; half < 2; ++half) {
       u16* out = static_cast<u16*>(operands.out) + (u64(row + 8 * half) * N + n) / 2;
       const u32 bytes = half ? 0x7632 : 0x5410;
       if (row + 8 * half < rows && slice < SLICES && n < N)
-        *reinterpret_cast<uint2*>(out) = make_uint2(__byte_perm(own.x, own.y, bytes), __byte_perm(own.z, own.w, bytes));
+        *reinterpret_cast<uint2*>(out) =
+            make_uint2(__byte_perm(packed.x, packed.y, bytes), __byte_perm(packed.z, packed.w, bytes));
     }
   }
 }
@@ -103,9 +104,9 @@ INLINE void store_qkv(const Operands& operands, const float* sums, int row, bool
   u32 pairs[SLICES + 3] = {};
   UNROLL for (int slice = 0; slice < SLICES; ++slice) pairs[slice] = finished(slice);
   UNROLL for (int base = 0; base < SLICES; base += 4) {
-    const uint4 own = transposed(pairs[base], pairs[base + 1], pairs[base + 2], pairs[base + 3]);
+    const uint4 packed = transposed(pairs[base], pairs[base + 1], pairs[base + 2], pairs[base + 3]);
     const int slice = base + threadIdx.x % 4, n = first + 8 * slice;
-    if (wanted && slice < SLICES && n < N) *reinterpret_cast<uint4*>((n < OUT ? query : cached) + n) = own;
+    if (wanted && slice < SLICES && n < N) *reinterpret_cast<uint4*>((n < OUT ? query : cached) + n) = packed;
   }
 }
 
@@ -143,9 +144,10 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
     if (EPILOGUE == SWIGLU && top < rows) store_swiglu(operands, sums, row, rows, first);
     UNROLL for (int half = 0; half < 2; ++half) {
       if (top + 8 * half >= rows) continue;
-      const int own = row + 8 * half;
-      if (EPILOGUE == PLAIN) store_plain(operands, sums + 2 * half, own, own < rows, first, tiles.split());
-      if (EPILOGUE == QKV) store_qkv(operands, sums + 2 * half, own, own < rows, first, records[half], cos_sin[half]);
+      const int out_row = row + 8 * half;
+      if (EPILOGUE == PLAIN) store_plain(operands, sums + 2 * half, out_row, out_row < rows, first, tiles.split());
+      if (EPILOGUE == QKV)
+        store_qkv(operands, sums + 2 * half, out_row, out_row < rows, first, records[half], cos_sin[half]);
     }
   }
 }

@@ -49,8 +49,12 @@ class Upcoming(NamedTuple):
 
     @classmethod
     def records(cls, state: DeviceState, layer: int) -> Self:
-        own = state.pool[:, layer]
-        return cls(own.as_strided((len(own), state.pool.stride(1)), (own.stride(0), 1)), _L2_KV, state.parts.upcoming)
+        layer_kv = state.pool[:, layer]
+        return cls(
+            layer_kv.as_strided((len(layer_kv), state.pool.stride(1)), (layer_kv.stride(0), 1)),
+            _L2_KV,
+            state.parts.upcoming,
+        )
 
     def constants(self, blocks: int) -> dict[str, int]:
         size, stride = (count * self.pieces.element_size() for count in (self.pieces.shape[1], self.pieces.stride(0)))

@@ -24,7 +24,7 @@ INLINE void release(u32 barrier) {
 
 // Two sets of registers take turns, so that one atom is widened while the one before it is multiplied.
 INLINE void sum_span(float (&sums)[SUMS], float2 scale, int panel, Ring<X_STAGES>& x, Ring<W_STAGES>& w) {
-  const u32 own = shared_start() + W_START + panel * PANEL_BYTES + threadIdx.x % 32 * PANEL;
+  const u32 lane_start = shared_start() + W_START + panel * PANEL_BYTES + threadIdx.x % 32 * PANEL;
   u32 x_empty = 0;
   uint4 weights[2][4];
   ROLLED for (int pair = 0; pair < SPAN / (2 * ATOM); ++pair) {
@@ -32,7 +32,7 @@ INLINE void sum_span(float (&sums)[SUMS], float2 scale, int panel, Ring<X_STAGES
       const int atom = turn % ATOMS;
       const bool follows = pair > 0 || turn > 0;
       if (atom == 0) w.wait_until_full();
-      widen_atom(weights[turn], own + (w.stage * ATOMS + atom) * W_BYTES);
+      widen_atom(weights[turn], lane_start + (w.stage * ATOMS + atom) * W_BYTES);
       if (atom == ATOMS - 1) release(w.empty()), w.advance();
       if (atom == 0) x.wait_until_full();
       const u64 b = descriptor_at(shared_start() + (x.stage * ATOMS + atom) * X_BYTES);
@@ -102,10 +102,10 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
       if (EPILOGUE == SWIGLU) {
         static_cast<u16*>(operands.out)[(u64(row) * N + n) / 2] = pack(swiglu(pair.x, pair.y), 0);
       } else if (EPILOGUE == QKV) {
-        const RowFacts& own = facts[nth % BATCH];
+        const RowFacts& row_facts = facts[nth % BATCH];
         u16* out = n < OUT ? static_cast<u16*>(operands.out) + u64(row) * OUT
-                           : operands.layer + u64(u32(own.record)) * RECORD - OUT;
-        *reinterpret_cast<u32*>(out + n) = rotated(pair, own.rope);
+                           : operands.layer + u64(u32(row_facts.record)) * RECORD - OUT;
+        *reinterpret_cast<u32*>(out + n) = rotated(pair, row_facts.rope);
       } else {
         float* out = static_cast<float*>(operands.out) + tiles.split() * operands.split_stride + u64(row) * N + n;
         if (N % 2 == 0) {

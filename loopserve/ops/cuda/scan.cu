@@ -83,16 +83,16 @@ extern "C" __global__ void __launch_bounds__(128, 6 / PIECES) scan(const __grid_
     wait_for_previous();
     ROLLED for (int at = start; at < stop; ++at, turn ^= 1) {
       // A later place repeats this position's inputs, and has a time step of 0.
-      const int own = at % CHUNK;
+      const int in_chunk = at % CHUNK;
       const auto line = [&](int place) {
-        const int position = at - own + min(place, own);
-        return position < start ? operands.recent + slot * RECENT_SLOT + min(place, own) * LINE
+        const int position = at - in_chunk + min(place, in_chunk);
+        return position < start ? operands.recent + slot * RECENT_SLOT + min(place, in_chunk) * LINE
                                 : operands.inputs + u64(first + position - start) * LINE;
       };
-      const float step = lane % CHUNK <= own ? line(lane % CHUNK)[LINE - HEADS + head] : 0;
+      const float step = lane % CHUNK <= in_chunk ? line(lane % CHUNK)[LINE - HEADS + head] : 0;
       float x[4], carried[8], products[4];
       Vector c, b[4];
-      c.load(line(own) + b_at + GROUPS * STATE);
+      c.load(line(in_chunk) + b_at + GROUPS * STATE);
       UNROLL for (int nth = 0; nth < 4; ++nth) {
         b[nth].load(line(4 * warp + nth) + b_at);
         x[nth] = line(4 * nth + lane % 4)[channel];
@@ -108,19 +108,19 @@ extern "C" __global__ void __launch_bounds__(128, 6 / PIECES) scan(const __grid_
         const float before = __shfl_up_sync(WARP, elapsed, back, CHUNK);
         elapsed += lane % CHUNK >= back ? before : 0;
       }
-      const float total = __shfl_sync(WARP, elapsed, own), decay = power_of_two(-total);
+      const float total = __shfl_sync(WARP, elapsed, in_chunk), decay = power_of_two(-total);
       const float share = power_of_two(fminf(elapsed - total, 0)) * step;  // of each place in the state after `at`
       __syncthreads();
       float y = 0;
       UNROLL for (int nth = 0; nth < 4; ++nth) {
         const int place = 4 * nth + lane % 4;
-        y = fmaf(place == own ? direct : 0, x[nth], y);
+        y = fmaf(place == in_chunk ? direct : 0, x[nth], y);
         x[nth] *= __shfl_sync(WARP, share, place);
         y = fmaf(scores[place], x[nth], y);
       }
       y = fmaf(from_state, decay, warp_sums<1, 2>(&y));
       if (lane % 4 == 0) operands.out[u64(first + at - start) * PITCH + channel] = y;
-      if (own < CHUNK - 1) continue;
+      if (in_chunk < CHUNK - 1) continue;
 
       UNROLL for (Vector& state : states) state.scale(decay);
       ROLLED for (int quarter = 0; quarter < 4; ++quarter) {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from loopserve.ops.reference.slots import hidden_row_of, window_of
+from loopserve.ops.reference.slots import hidden_row_of, slots_and_places
 from loopserve.ops.state import DeviceState
 from loopserve.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
 
@@ -15,7 +15,7 @@ def decide_exits(state: DeviceState) -> None:
     reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0)
     row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
     if len(exited):
-        slot, place = (each[exited] for each in window_of(state))
+        slot, place = (each[exited] for each in slots_and_places(state))
         rows.position[exited] = position = state.slots.position[slot] + place
         rows.hidden_row[exited] = hidden_row_of(state, slot, position)
     running = rows.position[:decoding] >= 0
@@ -47,20 +47,20 @@ def decide_exits(state: DeviceState) -> None:
 
 def state_signal(state: DeviceState, row: Tensor) -> Tensor:
     """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
-    rows, survival = state.rows, state.windows.survival
+    rows, survival = state.rows, state.decode.survival
     rule = state.slots.exit_rule[rows.slot[row]]
-    own, by_gate = hidden_row_of(state, rows.slot[row], rows.position[row]), rule == ExitRule.GATE
-    survival[own] *= torch.where(by_gate, 1 - torch.sigmoid(state.gate[row]), 1)
+    hidden_row, by_gate = hidden_row_of(state, rows.slot[row], rows.position[row]), rule == ExitRule.GATE
+    survival[hidden_row] *= torch.where(by_gate, 1 - torch.sigmoid(state.gate[row]), 1)
     return torch.where(
-        by_gate, 1 - survival[own], torch.where(rule == ExitRule.STATE_CHANGE, state.change[row], torch.nan)
+        by_gate, 1 - survival[hidden_row], torch.where(rule == ExitRule.STATE_CHANGE, state.change[row], torch.nan)
     )
 
 
 def apply_exit_rule(state: DeviceState, row: Tensor, signal: Tensor) -> Tensor:
     """Returns which of these decode rows exit after the loop that they have just run, and updates their windows."""
-    rows, slots, windows = state.rows, state.slots, state.windows
+    rows, slots, decode = state.rows, state.slots, state.decode
     slot, position, loops, hidden_row = rows.slot[row], rows.position[row], rows.depth[row] + 1, rows.hidden_row[row]
-    rule, threshold, since_rule = slots.exit_rule[slot], slots.exit_threshold[slot], windows.since_rule[hidden_row]
+    rule, threshold, since_rule = slots.exit_rule[slot], slots.exit_threshold[slot], decode.since_rule[hidden_row]
     rising = (rule == ExitRule.GATE) | (rule == ExitRule.CONFIDENCE)
     is_on = (threshold >= 0) & ((threshold < 1) | (rule != ExitRule.GATE))
     holds = is_on & torch.where(rising, signal >= threshold, signal < threshold)
@@ -68,6 +68,6 @@ def apply_exit_rule(state: DeviceState, row: Tensor, signal: Tensor) -> Tensor:
     by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
     exits = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
     exits |= loops >= slots.max_loops[slot]
-    windows.since_rule[hidden_row], windows.depth[hidden_row] = since_rule, loops
-    windows.exited[hidden_row] = rows.last[row] = exits.int()
+    decode.since_rule[hidden_row], decode.depth[hidden_row] = since_rule, loops
+    decode.exited[hidden_row] = rows.last[row] = exits.int()
     return exits

@@ -31,7 +31,7 @@ def plan_mamba(state: DeviceState) -> list[Chunks]:
             chunk = list(within)
             alike[nth, len(chunk)].append(chunk)
     grouped = (torch.tensor(alike[key], device=rows.slot.device) for key in sorted(alike))
-    return [Chunks(own, rows.slot[own[:, 0]], rows.position[own[:, 0]]) for own in grouped]
+    return [Chunks(members, rows.slot[members[:, 0]], rows.position[members[:, 0]]) for members in grouped]
 
 
 def run_mamba(state: DeviceState, plan: list[Chunks], weights: MambaWeights, layer: int) -> None:

@@ -53,8 +53,8 @@ def report_loops(state: DeviceState) -> None:
         if slots.loop_hidden_states[slot]:
             parts.append(state.hidden[rows.hidden_row[row], : state.residual.shape[1]])
         if wanted >= 0 and rows.task[row] != READ:
-            own = logits[:, report.token[rows.logit_row[row]]]
-            parts += [own - log_mass, (logits > own[:, None]).sum(1).int() + 1]
+            drawn_logit = logits[:, report.token[rows.logit_row[row]]]
+            parts += [drawn_logit - log_mass, (logits > drawn_logit[:, None]).sum(1).int() + 1]
         if len(parts) > 1:
             words = torch.cat([part.view(torch.int32) for part in parts])
             size = LOOP_HEADER - 1 + len(words)

@@ -67,9 +67,11 @@ def _sample_block(state: DeviceState, block: Tensor) -> None:
         reported[~scored, token[~scored]] = 0
     drawn = ((slots.inverse_temperature[slot] > 0) & ~scored).nonzero()[:, 0]
     if len(drawn):
-        own = slot[drawn]
-        kept = _filtered(state, own, logits[drawn])
-        noise = gumbel(slots.key_low[own], slots.key_high[own], rows.position[row[drawn]], logits.shape[1])
+        drawn_slot = slot[drawn]
+        kept = _filtered(state, drawn_slot, logits[drawn])
+        noise = gumbel(
+            slots.key_low[drawn_slot], slots.key_high[drawn_slot], rows.position[row[drawn]], logits.shape[1]
+        )
         token[drawn] = (kept + noise).argmax(1)
         if state.processed_logprobs:
             reported[drawn] = kept

@@ -22,10 +22,10 @@ def send_report(report: Tensor, header: int, ring: Tensor, turn: Tensor) -> None
 
 
 def hidden_row_of(state: DeviceState, slot: Tensor, position: Tensor) -> Tensor:
-    return slot * state.window + position % state.window
+    return slot * state.draft_width + position % state.draft_width
 
 
-def window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
+def slots_and_places(state: DeviceState) -> tuple[Tensor, Tensor]:
     """Each decode row's slot, and its place in that slot's draft window."""
     decoding = int(state.counts.decoding)
     place = torch.arange(decoding, dtype=torch.int32, device=state.page_table.device) // max(
@@ -35,20 +35,20 @@ def window_of(state: DeviceState) -> tuple[Tensor, Tensor]:
 
 
 def prepare_rows(state: DeviceState) -> None:
-    rows, slots, windows, page_table = state.rows, state.slots, state.windows, state.page_table
+    rows, slots, decode, page_table = state.rows, state.slots, state.decode, state.page_table
     decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
     slot_count, loops, positions = page_table.shape
 
-    slot, place = window_of(state)
-    slots.window_length[slot] = slots.window_length[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
-    present, position = place < slots.window_length[slot], slots.position[slot] + place
+    slot, place = slots_and_places(state)
+    slots.open_positions[slot] = slots.open_positions[slot].clamp(max=decoding // max(int(state.counts.decode_seqs), 1))
+    present, position = place < slots.open_positions[slot], slots.position[slot] + place
     hidden_row = hidden_row_of(state, slot, position)
-    depth = windows.depth[hidden_row] * present
-    rows.token[:decoding] = windows.token[hidden_row] * present
-    rows.exited[:decoding] = exited = windows.exited[hidden_row] * present
+    depth = decode.depth[hidden_row] * present
+    rows.token[:decoding] = decode.token[hidden_row] * present
+    rows.exited[:decoding] = exited = decode.exited[hidden_row] * present
     running = present & (exited == 0)
     rows.position[:decoding] = torch.where(running, position, -1)
-    rows.hidden_row[:decoding] = torch.where(running, hidden_row, slot_count * state.window)
+    rows.hidden_row[:decoding] = torch.where(running, hidden_row, slot_count * state.draft_width)
     rows.penalised_row[:scheduled] = rows.slot[:scheduled]
     if decoding > state.counts.decode_seqs:
         rows.penalised_row[:decoding][place > 0] = slot_count + (place > 0).nonzero()[:, 0].int()
@@ -80,26 +80,26 @@ def prepare_rows(state: DeviceState) -> None:
 def accept_tokens(state: DeviceState) -> None:
     if not state.report.logit_rows:
         return
-    rows, slots, windows, report = state.rows, state.slots, state.windows, state.report
+    rows, slots, decode, report = state.rows, state.slots, state.decode, state.report
     decoding, decode_seqs = int(state.counts.decoding), int(state.counts.decode_seqs)
     row = report.row[: int(report.logit_rows)]
     row = row[torch.where(row < decoding, (row < decode_seqs) & (rows.task[row] != READ), rows.task[row] == SAMPLE)]
     final = torch.ones_like(row, dtype=torch.bool)  # of each window's first row
-    count = torch.where(row < decoding, slots.window_length[rows.slot[row]], 1)  # of the positions from this one on
+    count = torch.where(row < decoding, slots.open_positions[rows.slot[row]], 1)  # of the positions from this one on
     while len(row):
         slot, position, logit_row = rows.slot[row], rows.position[row] + 1, rows.logit_row[row]
-        token, final, own = report.token[logit_row], final & (rows.task[row] == SAMPLE), row < decoding
-        hidden_row = rows.hidden_row[row[own]]
-        kept = windows.draft[hidden_row] == token[own]
-        windows.drafted_at[hidden_row] = torch.where(
-            kept, windows.drafted_at[hidden_row], report.loops_run[logit_row[own]]
+        token, final, is_decode = report.token[logit_row], final & (rows.task[row] == SAMPLE), row < decoding
+        hidden_row = rows.hidden_row[row[is_decode]]
+        kept = decode.draft[hidden_row] == token[is_decode]
+        decode.drafted_at[hidden_row] = torch.where(
+            kept, decode.drafted_at[hidden_row], report.loops_run[logit_row[is_decode]]
         )
-        windows.draft[hidden_row] = token[own]
-        report.outcomes[row[own & final]] = windows.drafted_at[hidden_row][final[own]]
+        decode.draft[hidden_row] = token[is_decode]
+        report.outcomes[row[is_decode & final]] = decode.drafted_at[hidden_row][final[is_decode]]
         slots.position[slot[final]] = position[final]
 
-        accepted = (count > 1) & (windows.token[hidden_row_of(state, slot, position)] == token)
-        for behind in range(1, min(state.window, int(count.max()))):
+        accepted = (count > 1) & (decode.token[hidden_row_of(state, slot, position)] == token)
+        for behind in range(1, min(state.draft_width, int(count.max()))):
             report.outcomes[row[~accepted & (behind < count)] + behind * decode_seqs] = REJECTED
         _start_position(state, slot[~accepted], position[~accepted], token[~accepted])
         row, final, count = row[accepted] + decode_seqs, final[accepted], count[accepted] - 1
@@ -112,12 +112,12 @@ def _start_position(state: DeviceState, slot: Tensor, position: Tensor, token: T
     stops = ((state.stops[slot] == token[:, None]) & listed).any(1) & (position >= slots.forced_end[slot])
     stops |= position >= slots.last_position[slot]
     starts = ~stops & ((place == 0) | (place * state.counts.decode_seqs < state.counts.decoding))
-    slots.window_length[slot] = place + starts
+    slots.open_positions[slot] = place + starts
     slot, position, token = slot[starts], position[starts], token[starts]
     hidden_row = hidden_row_of(state, slot, position)
-    state.windows.token[hidden_row] = state.history[slot, position] = token
+    state.decode.token[hidden_row] = state.history[slot, position] = token
     for name, value in FRESH_POSITION.items():
-        getattr(state.windows, name)[hidden_row] = value
+        getattr(state.decode, name)[hidden_row] = value
 
 
 def copy_skipped(state: DeviceState) -> None:

@@ -108,8 +108,8 @@ def _merge_parts(
     written = (index < count)[:, None] & (channel < HEAD)[None, :]
     outputs = tl.load(parts.output + at[:, None] * HEAD + channel[None, :], written, 0.0, cache_modifier=".cg")
     share = tl.exp2(weight - tl.max(weight))
-    result, own = tl.sum(outputs * share[:, None], 0) / tl.sum(share), head * HEAD + channel
-    tl.store(out + own, _gated(result, query + own, channel < HEAD, HEADS * HEAD, PITCH), channel < HEAD)
+    result, offset = tl.sum(outputs * share[:, None], 0) / tl.sum(share), head * HEAD + channel
+    tl.store(out + offset, _gated(result, query + offset, channel < HEAD, HEADS * HEAD, PITCH), channel < HEAD)
 
 
 @triton.jit
@@ -172,9 +172,9 @@ def _decode(
         if length <= span:
             tl.store(out + at, _gated(result, own_query, inside, HEADS * HEAD, PITCH), inside)
         else:
-            own = (row * ROW_PARTS + order).to(tl.int64) * HEADS + head
-            tl.store(parts.output + own[:, None] * HEAD + channel[None, :], result, inside)
-            tl.store(parts.weight + own, weight, member < size)
+            part_index = (row * ROW_PARTS + order).to(tl.int64) * HEADS + head
+            tl.store(parts.output + part_index[:, None] * HEAD + channel[None, :], result, inside)
+            tl.store(parts.weight + part_index, weight, member < size)
             tl.debug_barrier()
             for nth in range(size):
                 merged = tl.load(members + nth, size > 1, own_row)
@@ -311,8 +311,8 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
     kv_heads, head_dim = state.pool.shape[3:]
     heads, rows, gpu = state.attended.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
     padded = max(16, triton.next_power_of_2(head_dim))
-    own, decoding, in_cuda = state.layer_kv(layer), _for_decode(state), _in_cuda(state)
-    operands = state.page_table, own.record_pages, own.pool, own.scales, state.query, state.attended
+    kv, decoding, in_cuda = state.layer_kv(layer), _for_decode(state), _in_cuda(state)
+    operands = state.page_table, kv.record_pages, kv.pool, kv.scales, state.query, state.attended
 
     def options(prompt: bool) -> dict[str, float]:
         tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, in_cuda, gpu)
@@ -329,7 +329,7 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
     if in_cuda:
-        decode.run(decoding, own, scale, gpu)
+        decode.run(decoding, kv, scale, gpu)
     else:
         grid = kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}

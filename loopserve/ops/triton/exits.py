@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from loopserve.ops.state import Counts, DeviceState, Masks, Rows, Slots, TickReport, Windows
+from loopserve.ops.state import Counts, DecodePositions, DeviceState, Masks, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import BLOCK, DRAFT, NOTHING, READ, RESULT_WORDS, SAMPLE
 from loopserve.plan import ExitRule
@@ -15,20 +15,23 @@ GATE, STATE_CHANGE, ENTROPY, CONFIDENCE, KL = (tl.constexpr(int(rule)) for rule 
 def state_signal(
     rows: Rows,
     slots: Slots,
-    windows: Windows,
+    decode: DecodePositions,
     row: Value,
     looping: Value,
     gate: Pointer,
     change: Pointer,
-    WINDOW: tl.constexpr,
+    DRAFT_WIDTH: tl.constexpr,
 ) -> Value:
     """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
     slot = tl.load(rows.slot + row, looping, 0)
     rule = tl.load(slots.exit_rule + slot, looping, 0)
-    own, by_gate = windows.survival + slot * WINDOW + tl.load(rows.position + row, looping, 0) % WINDOW, rule == GATE
+    stored, by_gate = (
+        decode.survival + slot * DRAFT_WIDTH + tl.load(rows.position + row, looping, 0) % DRAFT_WIDTH,
+        rule == GATE,
+    )
     # A plain multiply could be fused with the subtraction below in one kernel and not in another.
-    survival = tl.fma(tl.load(own, by_gate, 1.0), 1 - tl.sigmoid(tl.load(gate + row, by_gate, 0.0)), 0.0)
-    tl.store(own, survival, by_gate)
+    survival = tl.fma(tl.load(stored, by_gate, 1.0), 1 - tl.sigmoid(tl.load(gate + row, by_gate, 0.0)), 0.0)
+    tl.store(stored, survival, by_gate)
     return tl.where(by_gate, 1 - survival, tl.load(change + row, rule == STATE_CHANGE, float("nan")))
 
 
@@ -36,7 +39,7 @@ def state_signal(
 def apply_exit_rule(
     rows: Rows,
     slots: Slots,
-    windows: Windows,
+    decode: DecodePositions,
     row: Value,
     looping: Value,
     signal: Value,
@@ -46,7 +49,7 @@ def apply_exit_rule(
     """Returns which of the `looping` rows exit after the loop that they have just run, and updates their windows."""
     slot, loops = tl.load(rows.slot + row, looping, 0), tl.load(rows.depth + row, looping, 0) + 1
     hidden_row, position = tl.load(rows.hidden_row + row, looping, 0), tl.load(rows.position + row, looping, 0)
-    since_rule, threshold = tl.load(windows.since_rule + hidden_row), tl.load(slots.exit_threshold + slot)
+    since_rule, threshold = tl.load(decode.since_rule + hidden_row), tl.load(slots.exit_threshold + slot)
     rule = tl.load(slots.exit_rule + slot)
     is_on = (threshold >= 0) & ((threshold < 1) | (rule != GATE))
     holds = is_on & tl.where((rule == GATE) | (rule == CONFIDENCE), signal >= threshold, signal < threshold)
@@ -55,9 +58,9 @@ def apply_exit_rule(
     traced = looping & (position < tl.load(slots.trace_end + slot))
     exits = tl.where(traced, loops >= tl.load(trace + slot * positions + position, traced, 0), by_rule)
     exits = (looping & (exits | (loops >= tl.load(slots.max_loops + slot)))).to(tl.int32)
-    tl.store(windows.since_rule + hidden_row, since_rule, looping)
-    tl.store(windows.depth + hidden_row, loops, looping)
-    tl.store(windows.exited + hidden_row, exits, looping)
+    tl.store(decode.since_rule + hidden_row, since_rule, looping)
+    tl.store(decode.depth + hidden_row, loops, looping)
+    tl.store(decode.exited + hidden_row, exits, looping)
     return exits
 
 
@@ -66,7 +69,7 @@ def _decide_exits(
     counts: Counts,
     rows: Rows,
     slots: Slots,
-    windows: Windows,
+    decode: DecodePositions,
     report: TickReport,
     masks: Masks,
     gate: Pointer,
@@ -74,7 +77,7 @@ def _decide_exits(
     trace: Pointer,
     positions: Value,
     CODA: tl.constexpr,
-    WINDOW: tl.constexpr,
+    DRAFT_WIDTH: tl.constexpr,
 ) -> None:
     decoding, scheduled, waited = tl.load(counts.decoding), tl.load(counts.scheduled), tl.load(counts.waited)
     decode_seqs, running, codas, logit_rows = tl.maximum(tl.load(counts.decode_seqs), 1), 0, 0, 0
@@ -86,8 +89,8 @@ def _decide_exits(
         )
         reads = tl.load(slots.reads + tl.load(rows.slot + row, position >= 0, 0), position >= 0, 0)
         looping = (position >= 0) & (reads == 0)
-        signal = state_signal(rows, slots, windows, row, looping, gate, change, WINDOW)
-        exits = apply_exit_rule(rows, slots, windows, row, looping, signal, trace, positions)
+        signal = state_signal(rows, slots, decode, row, looping, gate, change, DRAFT_WIDTH)
+        exits = apply_exit_rule(rows, slots, decode, row, looping, signal, trace, positions)
         tl.store(rows.last + row, exits, row < decoding)
         tl.store(rows.reads + row, reads, row < decoding)
         slot = tl.load(rows.slot + row, row < decoding, 0)
@@ -112,7 +115,7 @@ def _decide_exits(
         ends = can_end & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
         slot = tl.load(rows.slot + row, row < decoding, 0)
         task = tl.load(rows.task + row, (row >= decoding) & (row < scheduled), NOTHING)
-        if WINDOW > 1:
+        if DRAFT_WIDTH > 1:
             drafts = (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0)
             task = tl.where(drafts & (tl.load(slots.is_constrained + slot) == 0), DRAFT, task)
         reads = tl.load(rows.reads + row, row < decoding, 0) != 0
@@ -120,7 +123,7 @@ def _decide_exits(
         waiting = (row < decoding) & (exited != 0)
         position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
         tl.store(rows.position + row, position, waiting)
-        tl.store(rows.hidden_row + row, slot * WINDOW + position % WINDOW, waiting)
+        tl.store(rows.hidden_row + row, slot * DRAFT_WIDTH + position % DRAFT_WIDTH, waiting)
         tl.store(rows.ends + row, (task != NOTHING).to(tl.int32), row < decoding)
         tl.store(rows.task + row, task, row < decoding)
         has_logits = task != NOTHING
@@ -141,7 +144,7 @@ def decide_exits(state: DeviceState) -> None:
         state.counts,
         state.rows,
         state.slots,
-        state.windows,
+        state.decode,
         state.report,
         state.masks,
         state.gate,
@@ -149,7 +152,7 @@ def decide_exits(state: DeviceState) -> None:
         state.trace,
         state.trace.shape[1],
         CODA=int(state.has_coda),
-        WINDOW=state.window,
+        DRAFT_WIDTH=state.draft_width,
         num_warps=8,
         num_stages=1,
     )

@@ -287,9 +287,9 @@ def _after_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> cuda_g
 
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
-    (weight, bias, head_norms, *_), own = projection, state.layer_kv(layer)
+    (weight, bias, head_norms, *_), kv = projection, state.layer_kv(layer)
     # In int8 another kernel finds the scales, because a tile seldom holds a whole head.
-    new = NewKV(own.row_pages, own.pool.flatten(1)) if own.scales is None else NewKV(state.row_index, state.new_kv)
+    new = NewKV(kv.row_pages, kv.pool.flatten(1)) if kv.scales is None else NewKV(state.row_index, state.new_kv)
     _gemm(
         state,
         state.normed,
@@ -305,5 +305,5 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
     )
     if head_norms is not None:
         norm_heads(state, new, projection)
-    if own.scales is not None:
-        quantize_kv(state, own)
+    if kv.scales is not None:
+        quantize_kv(state, kv)

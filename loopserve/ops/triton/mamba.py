@@ -100,7 +100,7 @@ def _convolve(
         length, start = tl.load(runs + run + 1) - first, tl.load(rows.position + first)
         if start >= 0:
             slot = tl.load(rows.slot + first).to(tl.int64)
-            kept, own = conv_states + slot * SLOT + channel, raw + first.to(tl.int64) * PITCH + channel
+            kept, run_inputs = conv_states + slot * SLOT + channel, raw + first.to(tl.int64) * PITCH + channel
             for top in range(0, length, BM):
                 nth = top + tl.arange(0, BM)[:, None]
                 total = tl.zeros((BM, BLOCK), tl.float32) + tl.load(step_bias + channel - CHANNELS, is_step, 0.0)
@@ -114,14 +114,14 @@ def _convolve(
                     if (top > 0) | (tap == TAPS - 1 or BM > 1):  # a decode row needs only its own input
                         wait_for_previous(PDL)
                         wanted = (channel < (LINE if tap == TAPS - 1 else CHANNELS)) & (nth < length) & (source >= 0)
-                        x += tl.load(own + source * PITCH, wanted, 0.0)
+                        x += tl.load(run_inputs + source * PITCH, wanted, 0.0)
                     total = tl.fma(x, weight, total)
                 result = tl.where(inside, total * tl.sigmoid(total), tl.clamp(_softplus(total), shortest, longest))
                 tl.store(inputs + (first + nth) * LINE + channel, result, (channel < LINE) & (nth < length))
             tl.debug_barrier()
             for back in tl.static_range(1, TAPS + 1):
                 is_new, last = inside & (back <= length), length - back
-                latest = tl.load(own + last * PITCH, is_new, 0.0)
+                latest = tl.load(run_inputs + last * PITCH, is_new, 0.0)
                 tl.store(kept + (start + last + TAPS) % TAPS * CHANNELS, latest, is_new | inside & (start == 0))
     wait_for_previous(PDL)
 
@@ -230,9 +230,9 @@ def _finish(
     weight = tl.load(norm + at, inside & (position >= 0), 0.0)
     wait_for_previous(PDL)
     if (position >= 0) & (part < GROUPS):
-        own = projected + row.to(tl.int64) * PITCH + at
-        gate = tl.load(own, inside, 0.0)
-        y = tl.load(own + GROUPS * SIZE, inside, 0.0) * gate * tl.sigmoid(gate)
+        row_start = projected + row.to(tl.int64) * PITCH + at
+        gate = tl.load(row_start, inside, 0.0)
+        y = tl.load(row_start + GROUPS * SIZE, inside, 0.0) * gate * tl.sigmoid(gate)
         tl.store(
             gated + row * GROUPS * SIZE + at, y * tl.rsqrt(tl.sum(y * y) / SIZE + eps) * weight.to(tl.float32), inside
         )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from loopserve.ops import limits
-from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
+from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.exits import CONFIDENCE, ENTROPY, KL, apply_exit_rule, state_signal
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.sampler import load_block, mass_from, max_and_min, next_best, rank_of, vocab_shape
@@ -29,7 +29,7 @@ def _read_logits(
     counts: Counts,
     rows: Rows,
     slots: Slots,
-    windows: Windows,
+    decode: DecodePositions,
     report: TickReport,
     all_logits: Pointer,
     kept_logits: Pointer,
@@ -41,7 +41,7 @@ def _read_logits(
     loops: Value,
     positions: Value,
     PRELUDE: tl.constexpr,
-    WINDOW: tl.constexpr,
+    DRAFT_WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -51,7 +51,7 @@ def _read_logits(
     if tl.load(rows.reads + row, has_logits, 0) != 0:
         slot, loop = tl.load(rows.slot + row), tl.load(rows.depth + row) - PRELUDE
         rule = tl.load(slots.exit_rule + slot)
-        signal = state_signal(rows, slots, windows, row, has_logits, gate, change, WINDOW)
+        signal = state_signal(rows, slots, decode, row, has_logits, gate, change, DRAFT_WIDTH)
         compares, keeps = (rule == KL) & (loop > 0), (rule == KL) | (tl.load(slots.loop_logprobs + slot) >= 0)
         if keeps | (rule >= ENTROPY):
             logits = all_logits + logit_row.to(tl.int64) * VOCAB
@@ -74,15 +74,15 @@ def _read_logits(
             signal = tl.where(rule == CONFIDENCE, 1 / mass, signal)
         tl.store(signals + slot, signal)
         decodes = row < tl.load(counts.decoding)
-        exits = apply_exit_rule(rows, slots, windows, row, decodes, signal, trace, positions)
+        exits = apply_exit_rule(rows, slots, decode, row, decodes, signal, trace, positions)
         tl.store(rows.last + row, exits, decodes)
         tl.store(rows.task + row, SAMPLE, (exits & tl.load(rows.can_draw + row, decodes, 0)) != 0)
 
 
 def read_logits(state: DeviceState) -> None:
-    lists = state.counts, state.rows, state.slots, state.windows, state.report
+    lists = state.counts, state.rows, state.slots, state.decode, state.report
     buffers = state.logits, state.kept_logits, state.kept_rows, state.gate, state.change, state.signal, state.trace
-    sizes = {"PRELUDE": int(state.has_coda), "WINDOW": state.window, **vocab_shape(state)}
+    sizes = {"PRELUDE": int(state.has_coda), "DRAFT_WIDTH": state.draft_width, **vocab_shape(state)}
     launch(_read_logits, (state.bucket.rows,), *lists, *buffers, *state.page_table.shape[1:], **sizes)
 
 
@@ -136,9 +136,9 @@ def _report_loops(
             entry += width
             for loop in range(scored):
                 logits = _kept(kept_logits, kept_rows + slot * loops + loop, scored > 0, VOCAB)
-                own = tl.load(logits + tl.load(report.token + logit_row * RESULT_WORDS))
-                tl.store(entry + loop, _bits(own - tl.load(logits + VOCAB)))
-                tl.store(entry + scored + loop, rank_of(logits, 0.0, own, VOCAB, BLOCK))
+                drawn_logit = tl.load(logits + tl.load(report.token + logit_row * RESULT_WORDS))
+                tl.store(entry + loop, _bits(drawn_logit - tl.load(logits + VOCAB)))
+                tl.store(entry + scored + loop, rank_of(logits, 0.0, drawn_logit, VOCAB, BLOCK))
 
 
 def report_loops(state: DeviceState) -> None:

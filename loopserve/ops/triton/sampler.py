@@ -114,10 +114,10 @@ def next_best(
 
 
 @triton.jit
-def rank_of(logits: Pointer, high: Value, own: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+def rank_of(logits: Pointer, high: Value, logit: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     higher = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
-        higher += (load_block(logits, start, high, VOCAB, BLOCK)[1] > own).to(tl.int32)
+        higher += (load_block(logits, start, high, VOCAB, BLOCK)[1] > logit).to(tl.int32)
     return tl.sum(higher) + 1
 
 
@@ -203,11 +203,11 @@ def _report(
     log_mass = tl.where(
         inverse_temperature == 0, 0.0, tl.log(mass_from(logits, high, cutoff, inverse_temperature, VOCAB, BLOCK)[0])
     )
-    own = tl.load(logits + token) - high
-    is_kept = tl.where(inverse_temperature == 0, token == chosen, own >= cutoff)  # a forced token may not be
-    tl.store(report.logprob + at, tl.where(is_kept, own * inverse_temperature - log_mass, LOWEST))
+    token_logit = tl.load(logits + token) - high
+    is_kept = tl.where(inverse_temperature == 0, token == chosen, token_logit >= cutoff)  # a forced token may not be
+    tl.store(report.logprob + at, tl.where(is_kept, token_logit * inverse_temperature - log_mass, LOWEST))
     if wanted >= 0:
-        tl.store(report.rank + at, rank_of(logits, high, own, VOCAB, BLOCK))
+        tl.store(report.rank + at, rank_of(logits, high, token_logit, VOCAB, BLOCK))
         last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
         for place in range(wanted):
             last, last_token = next_best(logits, high, last, last_token, VOCAB, BLOCK)
@@ -247,10 +247,10 @@ def _sample(
             else:
                 drawn, top, bottom = logits, high, low
                 if tl.load(slots.has_penalties + slot) != 0:
-                    own = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
-                    own_top, own_bottom = max_and_min(own, VOCAB, BLOCK, True)
-                    if own_top > LOWEST:  # with nothing to draw from, top-p's search would never end
-                        drawn, top, bottom = own, own_top, own_bottom
+                    row_logits = penalised + tl.load(rows.penalised_row + row).to(tl.int64) * VOCAB
+                    row_top, row_bottom = max_and_min(row_logits, VOCAB, BLOCK, True)
+                    if row_top > LOWEST:  # with nothing to draw from, top-p's search would never end
+                        drawn, top, bottom = row_logits, row_top, row_bottom
                 is_forced = position + 1 < tl.load(slots.forced_end + slot)
                 chosen, kept = _choose(drawn, top, bottom - top, slots, slot, position, VOCAB, BLOCK, PROCESSED)
                 token = tl.load(history + slot * positions + position + 1, is_forced, chosen)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from loopserve import plan
 from loopserve.ops import limits
-from loopserve.ops.state import Counts, DeviceState, Rows, Slots, TickReport, Windows
+from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 
 NOTHING = tl.constexpr(plan.NOTHING)
@@ -26,7 +26,7 @@ def _prepare_rows(
     counts: Counts,
     rows: Rows,
     slots: Slots,
-    windows: Windows,
+    decode: DecodePositions,
     report: TickReport,
     new_records: Pointer,
     page_table: Pointer,
@@ -35,7 +35,7 @@ def _prepare_rows(
     positions: Value,
     COPIES: tl.constexpr,
     PRELUDE: tl.constexpr,
-    WINDOW: tl.constexpr,
+    DRAFT_WIDTH: tl.constexpr,
 ) -> None:
     decoding, scheduled, decode_seqs = (
         tl.load(counts.decoding),
@@ -48,20 +48,20 @@ def _prepare_rows(
         is_decode, is_prefill = row < decoding, (row >= decoding) & (row < scheduled)
         slot = tl.load(rows.slot + row, row < scheduled, 0)
         place = row // decode_seqs
-        count = tl.minimum(tl.load(slots.window_length + slot, is_decode, 0), decoding // decode_seqs)
-        tl.store(slots.window_length + slot, count, is_decode & (place == 0))
+        count = tl.minimum(tl.load(slots.open_positions + slot, is_decode, 0), decoding // decode_seqs)
+        tl.store(slots.open_positions + slot, count, is_decode & (place == 0))
         present = is_decode & (place < count)
         position = tl.load(slots.position + slot, present, 0) + place
-        hidden_row = slot * WINDOW + position % WINDOW
+        hidden_row = slot * DRAFT_WIDTH + position % DRAFT_WIDTH
         depth = tl.where(
-            present, tl.load(windows.depth + hidden_row, present, 0), tl.load(rows.depth + row, is_prefill, 0)
+            present, tl.load(decode.depth + hidden_row, present, 0), tl.load(rows.depth + row, is_prefill, 0)
         )
-        exited = tl.load(windows.exited + hidden_row, present, 0) | tl.load(rows.exited + row, is_prefill, 0)
+        exited = tl.load(decode.exited + hidden_row, present, 0) | tl.load(rows.exited + row, is_prefill, 0)
         running = present & (exited == 0)
         position = tl.where(running, position, tl.load(rows.position + row, is_prefill, -1))
         tl.store(rows.position + row, position, is_decode)
-        tl.store(rows.token + row, tl.load(windows.token + hidden_row, present, 0), is_decode)
-        tl.store(rows.hidden_row + row, tl.where(running, hidden_row, slot_count * WINDOW), is_decode)
+        tl.store(rows.token + row, tl.load(decode.token + hidden_row, present, 0), is_decode)
+        tl.store(rows.hidden_row + row, tl.where(running, hidden_row, slot_count * DRAFT_WIDTH), is_decode)
         tl.store(rows.exited + row, exited, is_decode)
         tl.store(rows.penalised_row + row, tl.where(is_decode & (place > 0), slot_count + row, slot), row < scheduled)
 
@@ -101,14 +101,14 @@ def prepare_rows(state: DeviceState) -> None:
         state.counts,
         state.rows,
         state.slots,
-        state.windows,
+        state.decode,
         state.report,
         state.new_records,
         state.page_table,
         *state.page_table.shape,
         COPIES=state.copies_kv,
         PRELUDE=int(state.has_coda),
-        WINDOW=state.window,
+        DRAFT_WIDTH=state.draft_width,
         num_warps=8,
         num_stages=1,
     )
