@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from loopserve.text.json_schema import ASSERTIONS, NUMERIC, STRUCTURE, Schema, target, type_of, types_of
 from loopserve.text.validation import json_string
 
-ANY = "ANY"
-"""The name that a grammar must give to the terminal for any text."""
+ANY, SOME = "ANY", "SOME"
+"""The names that a grammar must give to the terminals for any text, and for any that is not empty."""
 OTHER_TYPES = frozenset({"null", "boolean", "number", "array", "object"})
 _LONGEST_TERMINAL = 2**19  # characters. References can double it at each level
 STRING_KEYWORDS = frozenset({"minLength", "maxLength", "pattern"})
@@ -103,6 +103,8 @@ def _listed(values: list[Any]) -> Values:
 def _of_length(least: Any, most: Any) -> str:
     if not (type(least) is int and type(most) in (int, type(None)) and 0 <= least <= (least if most is None else most)):
         raise NotBareError
+    if (least, most) == (1, None):
+        return SOME
     return f"/(?s:.{{{least},{'' if most is None else most}}})/"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,7 +34,9 @@ from loopserve.text.tool_support import ToolSupport, probe
 MAX_TEMPLATE_CHARACTERS = 2**18  # of one that comes with a request
 CACHE_BYTES = 2**25
 _BYTES_PER_CHARACTER, _LEAST_BYTES = 32, 2**16  # of a compiled template, with room to spare
-_THINKING_HINTS = ("enable_thinking", "reasoning_effort")  # clients send them to any model
+_CONTENT_VARIABLES = ("tools", "documents")  # by Hugging Face's convention
+_MISSPELT = 0.85  # the least similarity of two names, as difflib measures it
+_MOST_NAMES_CHECKED = 64  # each is compared with each
 _MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
@@ -103,17 +106,20 @@ class ChatTemplate:
         return text
 
     def check_variables(self, variables: Mapping[str, Any], source: str | None, has_tools: bool, prompt: str) -> None:
-        """Refuse the `chat_template_kwargs` that had no part in a prompt."""
+        """Refuse the `chat_template_kwargs` that the prompt has lost. Clients may send other templates' switches."""
         if has_tools and variables.get("tools"):
             raise InvalidRequestError("chat_template_kwargs cannot set tools when the chat has tools")
         read = _compile(self._source(source, has_tools or bool(variables.get("tools")))).variables
-        for name, value in variables.items():
-            if name not in read and name not in _THINKING_HINTS and value is not None:
-                known = ", ".join(sorted(read - {"messages", "add_generation_prompt"})) or "no variables"
-                raise InvalidRequestError(
-                    f"chat_template_kwargs has {reprlib.repr(name)}, which the chat template never reads. "
-                    f"It reads {known}"
-                )
+        unread = [name for name, value in variables.items() if name not in read and value is not None]
+        lost = [name for name in _CONTENT_VARIABLES if name in unread and variables[name]]
+        for missing in sorted(read - variables.keys() - self._defaults.keys())[:_MOST_NAMES_CHECKED]:
+            lost += get_close_matches(missing, unread[:_MOST_NAMES_CHECKED], 1, _MISSPELT)
+        if lost:
+            known = ", ".join(sorted(read - {"messages", "add_generation_prompt"})) or "no variables"
+            raise InvalidRequestError(
+                f"chat_template_kwargs has {reprlib.repr(lost[0])}, which the chat template never reads. "
+                f"It reads {known}"
+            )
         if variables.get("enable_thinking") is False and prompt.rstrip().endswith(OPEN):
             raise InvalidRequestError(
                 "thinking cannot be turned off, because this chat template always opens a thought"

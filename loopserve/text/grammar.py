@@ -30,6 +30,7 @@ CACHE_BYTES = 2**28
 _LEAST_BYTES, _BYTES_PER_CHARACTER, _BYTES_PER_SECOND, _MOST_EXPANSION = 2**20, 300, 2**28, 2**26
 _LONGEST_UNTRIED = 8192  # characters. Below this, llguidance's own limits keep the time short
 _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_LARK_PART = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|<[^<>\s]+>|(?P<json>%json\s*(?=\{))')
 
 
 class GrammarCompiler:
@@ -54,7 +55,7 @@ class GrammarCompiler:
             schema = simplified(constraint.get("json", {"type": "object"})) if kind == "JSON schema" else None
             text = constraint["grammar"].removeprefix("\ufeff") if kind == "grammar" else ""
             is_gbnf = bool(_GBNF.search(text))
-            source = text if is_gbnf else lark_source(text) if kind == "grammar" else _source(constraint, schema)
+            source = text if is_gbnf else _user_lark(text) if kind == "grammar" else _source(constraint, schema)
 
             def build() -> Grammar:
                 timely = tried(source, is_gbnf) if is_gbnf or len(source) > _LONGEST_UNTRIED else source
@@ -122,6 +123,19 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, 
     if starts_reply:
         return Thinking.MAY_OPEN
     return Thinking.IS_OPEN if text.rfind(OPEN) > text.rfind(CLOSE) else Thinking.NO
+
+
+def _user_lark(text: str) -> str:
+    """The source for a grammar in which the schema of each `%json` is rewritten like any other."""
+    parts, copied, at = [], 0, 0
+    while found := _LARK_PART.search(text, at):
+        at = found.end()
+        if found["json"]:
+            schema, at = json.JSONDecoder().raw_decode(text, at)
+            options = {"x-guidance": schema["x-guidance"]} if "x-guidance" in schema else {}
+            parts += text[copied : found.end()], json.dumps(enforceable(simplified(schema)) | options)
+            copied = at
+    return lark_source("".join(parts) + text[copied:])
 
 
 def _source(constraint: Mapping[str, Any], schema: Schema | None) -> str:

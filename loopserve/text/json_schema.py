@@ -28,9 +28,10 @@ ASSERTIONS = STRUCTURE | NUMERIC | _BY_TYPE["string"] | _IN_PLACE | {"type", "en
 """The keywords that limit a value. Any other key is a note."""
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
-_DATA = ("const", "enum", "default", "examples", "dependentRequired")
+_DATA = ("const", "enum", "default", "example", "examples", "dependentRequired")
 _COUNTS = {f"{bound}{what}" for bound in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _OLD_ITEM = re.compile(r"/items(?=/\d+(/|$))")
+_MATCHES_ALL = re.compile(r"\^?(\.\*)?|(\.\*)?\$|\^?\[\\s\\S\]\*\$?")  # but "^.*$" forbids line breaks
 _UNREACHABLE_COUNT = 2**31
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _EXACT = 2**53  # llguidance keeps numbers as doubles
@@ -111,6 +112,8 @@ def allows_all(schema: Any, of_type: str | None = None) -> bool:
     if not isinstance(schema, dict):
         return schema is True
     keywords = schema.keys() & ASSERTIONS
+    if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
+        return any(allows_all(branch, of_type) for branch in schema["anyOf"])
     return not keywords or (keywords == {"type"} and of_type in types_of(schema))
 
 
@@ -135,8 +138,10 @@ def _forbids_nothing(schema: Schema, key: str) -> bool:
         return True
     is_closed = schema.get("additionalProperties") is False and not schema.get("patternProperties")
     match key, value:
-        case ("minLength" | "minItems" | "minProperties", 0) | ("uniqueItems", False) | ("pattern", "" | ".*"):
+        case ("minLength" | "minItems" | "minProperties", 0) | ("uniqueItems", False):
             return True
+        case "pattern", str():
+            return bool(_MATCHES_ALL.fullmatch(value))
         case "uniqueItems", True:
             return schema.get("maxItems") in (0, 1)
         case "maxProperties", int() if is_closed and isinstance(listed := schema.get("properties", {}), dict):
@@ -145,6 +150,10 @@ def _forbids_nothing(schema: Schema, key: str) -> bool:
             return bool(value >= _UNREACHABLE_COUNT)
         case "format", str():
             return value not in string_formats.FORMATS and value not in string_formats.UNSUPPORTED
+        case "propertyNames", {"enum": list(names)} if is_closed and isinstance(schema.get("properties"), dict):
+            return all(name in names for name in schema["properties"]) and allows_all(
+                {key: value[key] for key in value if key != "enum"}, "string"
+            )
         case "propertyNames", _:
             return allows_all(value, "string")
         case "patternProperties", dict():
@@ -162,7 +171,9 @@ def _forbids_nothing(schema: Schema, key: str) -> bool:
                 for need in value.values()
             )
         case "if" | "then" | "else", _:
-            return "if" not in schema or _all_allow(schema.get(branch, True) for branch in ("then", "else"))
+            condition = schema.get("if")
+            branches = ["else"] if condition is False else ["then"] if allows_all(condition) else ["then", "else"]
+            return condition is None or _all_allow(schema.get(branch, True) for branch in branches)
         case "not", _:
             shares_a_type = not isinstance(value, dict) or any(name in types_of(schema) for name in types_of(value))
             return value is False or not shares_a_type
@@ -178,6 +189,9 @@ def _restate(schema: Schema) -> None:
     if "not" in schema and allows_all(schema["not"]):
         del schema["not"]
         schema["enum"] = []
+    if allows_all(schema.get("contains")) and not schema.keys() & {"minContains", "maxContains", "unevaluatedItems"}:
+        del schema["contains"]
+        _also(schema, {"minItems": 1})
     if not schema.keys() & {*_IN_PLACE, "dependencies", "dependentSchemas", "contains"}:
         if "unevaluatedProperties" in schema:
             schema["additionalProperties"] = schema.pop("unevaluatedProperties")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from loopserve.errors import InvalidRequestError
-from loopserve.text.bare_strings import ANY
+from loopserve.text.bare_strings import ANY, SOME
 from loopserve.text.json_schema import Schema, enforceable, rewritten
 
 MAX_CHARACTERS = 2**21  # a schema's parts are repeated for each reference to them
@@ -14,7 +14,7 @@ _OPTIONS |= {"json_allow_general_unicode_escapes": True}
 
 class Rules:
     def __init__(self) -> None:
-        self._lines = [f"{ANY}: /(?s:.*)/", "SOME: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/"]
+        self._lines = [f"{ANY}: /(?s:.*)/", f"{SOME}: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/"]
         self._names: dict[tuple[str, str, str], str] = {}
         self._characters = 0
 

@@ -190,7 +190,7 @@ class Tokenizer:
         if chat_template_kwargs:
             opened = "" if continue_final_message else text
             self._template.check_variables(chat_template_kwargs, chat_template, bool(described), opened)
-        if isinstance(tools, ToolUse) and tools.may_call and any(name not in text for name in tools.schemas):
+        if isinstance(tools, ToolUse) and tools.choice != "none" and any(name not in text for name in tools.schemas):
             raise InvalidRequestError("tools cannot be called, because the chat template leaves them out of the prompt")
         if check_text is not None:
             check_text(text)

@@ -1,10 +1,10 @@
 """The Lark grammar of a reply that may call tools, in llguidance's dialect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from loopserve.errors import InvalidRequestError
-from loopserve.text.bare_strings import ANY, either
+from loopserve.text.bare_strings import ANY, SOME, either
 from loopserve.text.json_schema import Schema
 from loopserve.text.lark_rules import Rules, moved
 from loopserve.text.python_literals import PythonLiterals
@@ -17,6 +17,11 @@ _TAG = PARAMETER_END.removeprefix("\n")
 _OTHER_LINES = "|".join(rf"{_TAG[:at]}([^\n{char}].*)?" for at, char in enumerate(_TAG)).replace("/", r"\/")
 _WITHOUT_END = rf"/.*(\n({_OTHER_LINES}))*/"
 """Text without a parameter's closing tag. Beside a limit on the length, Lark's negation would cost too much."""
+_UNLIKE = {  # each type's first characters, and what may follow them in a string that is to look unlike that type
+    "number": (r"0-9\-", r"[0-9.eE+\-]*([^0-9.eE+\-\n].*)?"),
+    "array": (r"\[", r"""([^\[\]{"'0-9tfnTFN\-].*)?"""),
+    "object": ("{", r"""([^"'}].*)?"""),
+}
 
 
 def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: Schema | None = None) -> str:
@@ -122,7 +127,7 @@ class _Writer:
         if strings == ANY:
             return self.rules.add(f"ANY {end}", options="[lazy]")
         if strings is not None:
-            bare.append(f"{strings} & {_WITHOUT_END}")
+            bare.append(f"{strings} & {_WITHOUT_END}" + _unlike(parameter.types) * (strings != SOME))
         if parameter.words:
             bare.append(either([*parameter.words]))
         if parameter.types:
@@ -132,6 +137,14 @@ class _Writer:
             others += literals.containers(parameter.schema, parameter.pointer)
         options = [self.rules.add(f"({' | '.join(bare)}) {end}", options="[lazy]")] if bare else []
         return " | ".join(options + [f"{other} {end}" for other in others])
+
+
+def _unlike(types: Collection[str]) -> str:
+    """A condition on limited strings. The lexer never backs up, so it would hold those types to the same limits."""
+    if not (starts := [start for kind, start in _UNLIKE.items() if kind in types]):
+        return ""
+    others = f"[^{''.join(first for first, _ in starts)}].*"
+    return f" & /(?s:{'|'.join([others, *(f'[{first}]{rest}' for first, rest in starts)])})?/"
 
 
 def _call_schema(name: str, schema: Schema) -> Schema:

@@ -34,7 +34,7 @@ class ToolUse:
     choice: Literal["none", "auto", "required"] | None = None
     """None only hands the tools to the template: calls are neither constrained nor read."""
     schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """By name, the simplified schema of each tool that may be called."""
+    """By name, the simplified schema of each tool that the model may call, and that the prompt must therefore show."""
     allows_many: bool = True
     notation: Notation = Notation.JSON
 
@@ -51,7 +51,7 @@ _in_use: WeakValueDictionary[tuple[object, ...], ToolUse] = WeakValueDictionary(
 
 
 def check_tools(tools: object, choice: object, parallel: object, support: ToolSupport) -> ToolUse | None:
-    """None if there are no tools. A `choice` of None is "auto"."""
+    """None if there are no tools. A `choice` of None is "auto", unless the template has a format that is unknown."""
     many = _check.flag("parallel_tool_calls", parallel) and support.takes_many_calls
     described = [] if tools is None else _check.items("tools", tools, MAX_TOOLS)
     if not described:
@@ -66,6 +66,8 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
             raise InvalidRequestError(f"tools has more than one tool named {name!r}")
     use = ToolUse(described, support.format, "auto", schemas, many, support.notation)
     use = _chosen(use, "auto" if choice is None else choice)
+    if choice is None and support.variable is not None and not support.has_format:
+        use = replace(use, choice=None)  # the caller reads the calls from the text, as with vLLM's `LLM.chat`
     if use.choice == "auto" and not support.has_format:
         reason = "knows no tools" if support.variable is None else "writes tool calls in an unknown format"
         raise InvalidRequestError(
@@ -73,8 +75,8 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
             "Set tool_choice to 'required' or name a function, or start with a chat template or a tool call parser "
             "that fits the model"
         )
-    if not (support.has_format or use.may_call):
-        use = replace(use, choice=None)
+    if use.choice == "none" and not support.has_format:
+        use = replace(use, choice=None, schemas={})
     return _in_use.setdefault((text, use.format, use.choice, tuple(use.schemas), use.allows_many, use.notation), use)
 
 

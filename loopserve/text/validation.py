@@ -1,7 +1,6 @@
 """Checks finished JSON with jsonschema, in bounded time, since llguidance allows a few values that it should not.
 
-Python's `re` can take exponential time under the GIL, so it sees no user's pattern. The grammar holds a string to its
-`pattern`, and llguidance's regexes match keys with `patternProperties`.
+Python's `re` can take exponential time under the GIL, so llguidance's regexes match all patterns.
 """
 
 import json
@@ -83,14 +82,19 @@ def _validator_class() -> Any:
             if type(value)(round(Fraction(value) / exact) * exact) != value:
                 yield ValidationError("not a multiple")
 
+    def pattern(validator: Any, regex: str, value: Any, _: Schema) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not _matches(regex, value):
+            yield ValidationError("no match")
+
     keywords: dict[str, Any] = Draft202012Validator.VALIDATORS | {
         "anyOf": any_of,
         "oneOf": any_of,  # llguidance takes one only if its branches exclude each other
         "multipleOf": multiple_of,
+        "pattern": pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
-    del keywords["pattern"], keywords["unevaluatedProperties"]  # both use `re`, and llguidance refuses the second
+    del keywords["unevaluatedProperties"]  # it uses `re`, and llguidance refuses it
     counted = {name: _counted(check) for name, check in keywords.items()}
     return validators.create(Draft202012Validator.META_SCHEMA, counted, type_checker=Draft202012Validator.TYPE_CHECKER)
 
@@ -121,14 +125,14 @@ def _additional_properties(validator: Any, others: Any, value: Any, schema: Sche
 
 
 @_counted
-def _matches(pattern: str, key: str) -> bool:
+def _matches(pattern: str, text: str) -> bool:
     from llguidance import LLMatcher
 
     vocabulary, compiled = _bytes_vocabulary(), _run.get().patterns
     if pattern not in compiled:
         source = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
         compiled[pattern] = LLMatcher(vocabulary, source, log_level=0)
-    tokens = [*json_string(key).encode(), vocabulary.eos_token]
+    tokens = [*json_string(text).encode(), vocabulary.eos_token]
     return compiled[pattern].validate_tokens(tokens) == len(tokens)
 
 

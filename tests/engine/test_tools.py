@@ -49,6 +49,12 @@ def test_tools_are_honoured_or_refused_without_a_choice_too(make_llm, tool_model
     for tools, cause in (([unique], r"'f'.*uniqueItems"), ([{"name": "f"}], "object with a name")):
         with pytest.raises(InvalidRequestError, match=cause):
             llm.chat(HELLO, tools=tools, chat_template=TEMPLATES["hermes"])
+    unknown = {"tools": TOOLS, "chat_template": "{{ tools | tojson }}"}
+    assert llm.chat(HELLO, SamplingParams(max_tokens=1), **unknown)[0].prompt == json.dumps(TOOLS, ensure_ascii=False)
+    with pytest.raises(InvalidRequestError, match="unknown format"):
+        llm.chat(HELLO, tool_choice="auto", **unknown)
+    with pytest.raises(InvalidRequestError, match="leaves them out"):
+        llm.chat(HELLO, tools=TOOLS, chat_template="{{ tools | length }}")
     opens_a_call = SamplingParams(temperature=0, logit_bias={259: 50, 256: 100}, min_tokens=1)
     (sample,) = llm.chat(HELLO, opens_a_call, tools=TOOLS[:1], chat_template=TEMPLATES["hermes"])[0].outputs
     assert [call.name for call in sample.tool_calls] == ["now"]
@@ -58,13 +64,14 @@ def test_a_chats_options_are_honoured_or_refused(make_llm, tool_model):
     llm, params = make_llm(tool_model), SamplingParams(temperature=0, max_tokens=4, logit_bias={261: 100})
     for options, cause in (
         ({"chat_template_kwargs": {"documents": ["a"]}}, "'documents', which the chat template never reads"),
+        ({"chat_template": "{{ enable_thinking }}", "chat_template_kwargs": {"enable_thinkng": 0}}, "enable_thinkng"),
         ({"chat_template_kwargs": {"tools": TOOLS}, **NOW}, "cannot set tools"),
         ({"chat_template": "chat.jinja"}, "the text of a Jinja template"),
         ({"chat_template": "{{ 1 }}<think>", "chat_template_kwargs": {"enable_thinking": False}}, "turned off"),
     ):
         with pytest.raises(InvalidRequestError, match=cause):
             llm.chat(HELLO, params, **options)
-    hints = {"enable_thinking": False, "reasoning_effort": "low", "documents": None}
+    hints = {"enable_thinking": False, "reasoning_effort": "low", "documents": [], "thinking": False, "date": "May"}
     assert llm.chat(HELLO, params, chat_template_kwargs=hints)[0].outputs[0].finish_reason == "length"
     ends_with_tag = "{% for m in messages %}{{ m.content }}<|python_tag|>{% endfor %}"
     for constraint, tokens in ((None, [261]), ({"regex": "a+"}, [ord("a"), 261])):

@@ -29,6 +29,9 @@ def tokenizer(tmp_path_factory):
     ("schema", "text"),
     [
         ({"propertyNames": {"type": "string", "minLength": 0, "title": "Key"}}, '{"a":1}'),
+        ({"propertyNames": {"anyOf": [{"type": "number"}, {"pattern": "^.*"}]}}, '{"a":1}'),
+        ({"properties": {"a": {}}, "additionalProperties": False, "propertyNames": {"enum": ["a"]}}, '{"a":1}'),
+        ({"contains": {}, "minItems": 1, "if": True, "else": False, "example": {"const": 2**60}}, "[1]"),
         ({"uniqueItems": False, "minContains": 2}, "[1,1]"),
         ({"uniqueItems": True, "maxItems": 1}, "[1]"),
         ({"type": "string", "uniqueItems": True, "minProperties": 3, "not": {"type": "null"}}, '"a"'),
@@ -52,6 +55,9 @@ def test_a_keyword_that_forbids_nothing_refuses_nothing(tokenizer, schema, text)
     "schema",
     [
         {"propertyNames": {"maxLength": 3}},
+        {"propertyNames": {"pattern": "^.*$"}},
+        {"properties": {"a": {}, "b": {}}, "additionalProperties": False, "propertyNames": {"enum": ["a"]}},
+        {"if": True, "then": False},
         {"uniqueItems": True},
         {"contains": {"const": 1}, "minContains": 0, "maxContains": 1},
         {"if": {"type": "null"}, "else": False},
@@ -74,6 +80,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused(tokenizer, schema):
         ({"allOf": [AGE, {"required": ["b"]}]}, '{"age":7,"b":1,"c":1}', r'{"age":7,"b":1,"ag\u0065":""}'),
         ({"type": "string", "maxLength": 3}, r'"\u00e9\ud83d\ude00\u001b"', r'"\ud83d"'),
         ({"properties": {"a": {}}, "unevaluatedProperties": False}, '{"a":1}', '{"b":1}'),
+        ({"contains": True}, "[1]", "[]"),
         ({"anyOf": [{"not": {}}, {"type": "null"}]}, "null", "1"),
         ({"prefixItems": [{"type": "null"}], "additionalItems": False}, "[null,1]", "[1]"),
         ({"$schema": DRAFT_7, "prefixItems": [{"type": "null"}]}, "[null]", "[1]"),
@@ -134,11 +141,28 @@ def test_the_validator_finds_what_the_grammar_lets_through(tokenizer):
     assert fault('{"a":null,"b":1}', patterned) is None and "no JSON" in fault("NaN", {})
 
 
+def test_a_key_that_comes_again_under_an_escape_must_match_its_pattern(tokenizer):
+    schema = {"properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"], "maxProperties": 2}
+    text = r'{"a":"2024-01-01","\u0061":"never"}'
+    assert accepts(tokenizer, {"json": schema}, text) and "against pattern" in fault(text, simplified(schema))
+
+
+def test_a_schema_in_a_grammar_follows_the_same_rules(tokenizer):
+    schema = AGE | {"propertyNames": {"type": "string"}, "x-guidance": {"whitespace_flexible": False}}
+    grammar = {
+        "grammar": f'// %json {{\nstart: "%json {{" /%json [{{]/ age # %json {{\nage: %json {json.dumps(schema)}'
+    }
+    assert accepts(tokenizer, grammar, '%json {%json {{"age":7,"b":1}')
+    for bad in (r'{"age":7,"\u0061ge":"old"}', '{"age": 7}'):
+        assert not accepts(tokenizer, grammar, "%json {%json {" + bad)
+
+
 def test_the_validator_gives_no_pattern_to_python_and_fetches_nothing(monkeypatch):
     slow, text = "^(a+)+$", "a" * 200 + "!"
     schema = {"properties": {"s": {"pattern": slow}}, "patternProperties": {slow: False}, "additionalProperties": {}}
     schema = simplified({"$schema": DRAFT_7, "anyOf": [{"type": "array", "items": {"$ref": "#"}}, schema]})
-    assert fault(json.dumps([{"s": text, text: 1}]), schema) is None and fault('{"aa":1}', schema)
+    assert fault(json.dumps([{"s": "aa", text: 1}]), schema) is None and fault('{"aa":1}', schema)
+    assert fault(json.dumps({"s": text}), schema)
     fetched = []
     monkeypatch.setattr("urllib.request.urlopen", fetched.append)
     assert "Unresolvable" in fault("1", {"$ref": "https://example.invalid/a"}) and not fetched

@@ -26,6 +26,10 @@ VALUES = [
     ({}, [{"a": [None, True, "it's", '"\n\\', {}]}, "text", "[1", 1.5]),
     ({"type": "array", "items": {"$ref": "#/$defs/Place"}}, [[], [{"name": "é", "by": None, "z": [1]}, {"name": ""}]]),
     ({"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]}, [None, {"name": "True", "by": "bus"}]),
+    ({"type": ["string", "array", "object"], "maxLength": 5}, ["[a]", "{", ["longer", "list"], {"longer": 1}]),
+    ({"type": ["string", "integer", "array"], "minLength": 5}, [12, [], "12 monkeys", "a\n1\n2"]),
+    ({"type": ["string", "array"], "minLength": 1}, ["[1] a", [1]]),
+    ({"type": ["string", "array"], "items": {"type": "string", "pattern": "^a"}}, [["a"], '["b"]']),
 ]
 SCHEMA = {
     "type": "object",
