@@ -77,7 +77,7 @@ class Sample(Sequence):
                 is_stop = len(data.token_ids) > params.min_tokens and (is_shown or matcher.is_complete)
         if is_stop:
             if is_shown and self.stream is not None:
-                data.pieces.append(self.stream.finish() + self.stream.push(token, may_stop=False))
+                data.pieces.append(self.stream.push(token, may_stop=False))
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
             return
         if self.stream is not None:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from loopserve.errors import InvalidRequestError
-from loopserve.structured import as_text
+from loopserve.structured import MAX_PROPERTIES, as_text
 from loopserve.text.grammar_trial import lark_source, on_deep_stack, tried
 from loopserve.text.json_schema import Schema, enforceable, simplified
 from loopserve.text.matcher import Grammar, Matcher, cause
@@ -29,6 +29,8 @@ CACHE_BYTES = 2**28
 # llguidance does not report a grammar's size. It grows with the source, and with the time spent expanding it.
 _LEAST_BYTES, _BYTES_PER_CHARACTER, _BYTES_PER_SECOND, _MOST_EXPANSION = 2**20, 300, 2**28, 2**26
 _LONGEST_UNTRIED = 8192  # characters. Below this, llguidance's own limits keep the time short
+# The parser has about four items for each optional property that may come next, and a mask takes several rows of them.
+_ITEMS_IN_ROW, _ITEMS_IN_STEP = 5 * MAX_PROPERTIES, 100 * MAX_PROPERTIES
 _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_PART = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|<[^<>\s]+>|(?P<json>%json\s*(?=\{))')
 
@@ -102,7 +104,8 @@ class GrammarCompiler:
 def _matcher(source: str, vocabulary: Vocabulary) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
-    matcher = LLMatcher(vocabulary.for_llguidance, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, step_max_items=_ITEMS_IN_STEP, verbose_errors=False)
+    matcher = LLMatcher(vocabulary.for_llguidance, source, log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()  # some faults show only now
     # A warning says that part of a schema would be ignored.

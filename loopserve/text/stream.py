@@ -90,10 +90,10 @@ class TextStream:
         """The stop string that has matched. Neither it nor anything after it is released."""
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
-        """Add a token, and return the text that is now safe to release. `may_stop` may turn True, and never back."""
+        """Add a token, and return the text that is now safe to release. Without `may_stop`, no stop string spans it."""
         if not may_stop and self._stops is not None:
-            stops, self._stops = self._stops, None
-            text, self._stops = self.push(token_id), stops
+            stops, held, self._stops, self._held = self._stops, self._held, None, ""
+            text, self._stops = stops.unmarked(held) + self.push(token_id), stops
             return text
         if self._stops is not None and (mark := self._stops.marks.get(token_id)):
             text, self._unfinished = self._unfinished.decode(errors="replace"), b""

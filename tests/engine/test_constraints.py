@@ -198,6 +198,7 @@ def test_a_stop_ends_only_a_complete_answer(make_llm, device):
         ("(a,b,)*a,b", {"stop_token_ids": [comma], "min_tokens": 3}, ("a,b", comma)),
         ("(a,b,)+", {"stop": ",", **shown}, ("a,b,", ",")),
         ("(a,b,)+", {"stop_token_ids": [comma], **shown}, ("a,b,", comma)),
+        ("aé+", {"stop_token_ids": ["é".encode()[1]], "stop": "ab", **shown}, ("aé", "é".encode()[1])),
         ("a", {"skip_special_tokens": False, **shown}, ("a", None)),
         ("aa+", {"stop_token_ids": [special], "logit_bias": {special: 100}}, ("aa", special)),
         ("a+", {"stop_token_ids": [special], "logit_bias": {special: 100}, "min_tokens": 3}, ("aaa", special)),

@@ -17,7 +17,7 @@ from loopserve.text.grammar import GrammarCompiler
 from loopserve.text.matcher import MAX_FIXED_BYTES
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_grammar import tool_grammar
-from tests.text.test_grammar import END, VOCAB, make_tokenizer, start
+from tests.text.test_grammar import END, VOCAB, accepts, make_tokenizer, start
 from tests.tool_samples import TEMPLATES, TOOLS
 
 
@@ -79,6 +79,11 @@ def test_a_long_run_of_fixed_text_is_refused_or_ends_its_sample(tokenizer):
     matcher = start(tokenizer, {"regex": f"[xy]a{{{MAX_FIXED_BYTES + 1}}}"})
     matcher.advance(tokenizer.encode("x")[0])
     assert "in a row" in matcher.error and not matcher._live
+
+
+def test_an_object_with_many_optional_properties_can_be_written(tokenizer):
+    schema = {"type": "object", "properties": {f"key_{index}": {"type": "integer"} for index in range(1000)}}
+    assert accepts(tokenizer, {"json": schema}, '{"key_1":1,"key_999":2}')
 
 
 def test_a_compilation_whose_thread_cannot_start_waits_for_another_or_is_refused(monkeypatch):
