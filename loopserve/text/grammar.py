@@ -64,7 +64,7 @@ class GrammarCompiler:
                 return self._build(timely, thinking, vocabulary, schema)
 
             return on_deep_stack(build, len(source))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the {kind} is invalid or not supported: {cause(str(error))}") from None
 
     def _build(self, source: str, thinking: Thinking, vocabulary: Vocabulary, schema: Schema | None) -> Grammar:
@@ -130,7 +130,8 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, 
 
 def _user_lark(text: str) -> str:
     """The source for a grammar in which the schema of each `%json` is rewritten like any other."""
-    parts, copied, at = [], 0, 0
+    parts: list[str] = []
+    copied = at = 0
     while found := _LARK_PART.search(text, at):
         at = found.end()
         if found["json"]:

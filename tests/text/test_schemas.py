@@ -155,6 +155,8 @@ def test_a_schema_in_a_grammar_follows_the_same_rules(tokenizer):
     assert accepts(tokenizer, grammar, '%json {%json {{"age":7,"b":1}')
     for bad in (r'{"age":7,"\u0061ge":"old"}', '{"age": 7}'):
         assert not accepts(tokenizer, grammar, "%json {%json {" + bad)
+    with pytest.raises(InvalidRequestError, match="the grammar is invalid"):
+        start(tokenizer, {"grammar": "start: %json " + '{"items":' * 20000})
 
 
 def test_the_validator_gives_no_pattern_to_python_and_fetches_nothing(monkeypatch):
