@@ -26,11 +26,6 @@ def merged_weights(module: nn.Module) -> _Weights:
             yield name, weight
 
 
-def is_plain_matrix(module: nn.Module) -> bool:
-    """Whether it is a linear layer or an embedding that does nothing more, such as scaling its output."""
-    return type(module).forward in (nn.Linear.forward, nn.Embedding.forward)
-
-
 def _walk(module: nn.Module, prefix: str) -> _Weights:
     # Importing peft takes seconds, and none of its modules can exist until someone has.
     return _walk_peft(module, prefix) if "peft" in sys.modules else _walk_plain(module, prefix)
@@ -66,7 +61,7 @@ def _walk_peft(module: Any, prefix: str) -> _Weights:
     kind, owner = type(module), prefix.removesuffix(".")
     if kind not in (lora.Linear, lora.Embedding, TrainableTokensLayer):
         raise _refusal(owner, f"{kind.__module__}.{kind.__name__}")
-    if not is_plain_matrix(module.get_base_layer()):
+    if type(module.get_base_layer()).forward not in (nn.Linear.forward, nn.Embedding.forward):  # it may scale, say
         raise _refusal(owner, f"LoRA on {type(module.get_base_layer()).__name__}")
     merge = _merge_rows if kind is TrainableTokensLayer else _merge_lora
     return (

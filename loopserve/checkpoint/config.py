@@ -20,7 +20,7 @@ MAX_LOOPS = 256
 Neutral: TypeAlias = Mapping[str, tuple[object, ...]]
 """Options that change the forward pass, each with the values that loopserve supports."""
 
-_IN_ANY_FAMILY: Neutral = {"is_causal": (True,), "per_layer_config": ({},)}
+_IN_ANY_FAMILY: Neutral = {"is_causal": (True,), "per_layer_config": ({},), "configuration_files": ([],)}
 
 check = Checker(CheckpointError)
 
@@ -33,12 +33,10 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
 def eos_token_ids(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
     """Every end-of-text id that the config or `generation_config.json` names."""
     generation = folder / "generation_config.json"
-    return stated_eos_ids(folder / "config.json", config) | stated_eos_ids(
-        generation, read_json(generation, optional=True)
-    )
+    return _eos_ids(folder / "config.json", config) | _eos_ids(generation, read_json(generation, optional=True))
 
 
-def stated_eos_ids(path: Path, config: Mapping[str, Any]) -> frozenset[int]:
+def _eos_ids(path: Path, config: Mapping[str, Any]) -> frozenset[int]:
     value = config.get("eos_token_id")
     entries = value if isinstance(value, list | tuple) else [value]
     ids = (check.integer(f"eos_token_id in {path}", entry) for entry in entries if entry is not None)

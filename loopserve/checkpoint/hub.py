@@ -18,6 +18,7 @@ from loopserve.checkpoint.layout import (
     file_names,
     is_adapter,
     named_base,
+    stated_weights,
     weight_files,
 )
 from loopserve.errors import CheckpointError
@@ -97,6 +98,8 @@ def _needed_weights(repo: str, folder: Path, names: Collection[str]) -> list[str
 
 
 def _fetch_weights(repo: str, folder: Path, names: set[str], cache: str | None) -> None:
+    if not is_adapter(names) and (stated := stated_weights(folder, names)) and stated.endswith(".json"):
+        _download(repo, folder, [stated], cache_dir=cache, tqdm_class=_NoBar)  # an index, which names the shards
     missing = [name for name in _needed_weights(repo, folder, names) if not (folder / name).exists()]
     if absent := set(missing) - names:
         raise CheckpointError(f"{repo} on the Hugging Face Hub lacks {min(absent)}, which its {INDEX} names")

@@ -54,7 +54,7 @@ def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, 
     Only the JSON files must be in `folder`.
     """
     if not is_adapter(names):
-        if stated := _stated_file(folder, names):
+        if stated := stated_weights(folder, names):
             return {stated: None} if _is_shard_name(stated) else {**_read_index(folder / stated)}
         names = set(names).difference(adapter_files(names))
     if _SINGLE in names:  # as in transformers, which can leave an index behind when it saves over a sharded model
@@ -74,7 +74,7 @@ def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, 
     raise CheckpointError(f"{label} has no weights: it needs {_SINGLE}, or {INDEX} and its shards")
 
 
-def _stated_file(folder: Path, names: Collection[str]) -> str | None:
+def stated_weights(folder: Path, names: Collection[str]) -> str | None:
     """The file or index that config.json names in place of the usual ones."""
     stated = read_json(folder / "config.json", optional=True).get("transformers_weights")
     if stated is None:

@@ -115,7 +115,8 @@ class MergedFiles(TensorFiles):
 
         Trained rows and a saved base layer always count for both.
         """
-        stays_tied = self._trained_merged or self._config.get("ensure_weight_tying")
+        stored_once = not {head, embedding} <= self.shapes.keys()  # or else hf_overrides may have untied them
+        stays_tied = self._config.get("ensure_weight_tying") or (self._trained_merged and stored_once)
         if stays_tied and embedding in self._changes and head not in self._changes:
             self._changes[head] = self._changes[embedding]
         elif "tokens" in self._changes.get(embedding, ()):

@@ -14,6 +14,7 @@ _DTYPE_KEYS = "dtype", "torch_dtype"
 _ROPE_KEYS = "rope_scaling", "rope_parameters"
 _READ_BY_THE_ENGINE = "model_type", "eos_token_id", "quantization_config", *_DTYPE_KEYS
 _WITHOUT_EFFECT_ON_RESULTS = "use_cache", "attn_implementation", "_attn_implementation", "pretraining_tp"
+_SWITCHED_OFF = ("sliding_window", None), ("attention_dropout", 0)  # as they are in a model that does not read them
 
 
 class Config(dict[str, Any]):
@@ -96,7 +97,8 @@ def refuse_unread_overrides(config: Mapping[str, Any], read: Callable[[Mapping[s
     paths: set[KeyPath] = set()
     read(_Recorder(config, paths))
     for path in config.overridden:
-        if path not in paths and path[0] not in (*_READ_BY_THE_ENGINE, *_WITHOUT_EFFECT_ON_RESULTS):
+        is_harmless = path[0] in _WITHOUT_EFFECT_ON_RESULTS or (path[0], config.get(str(path[0]))) in _SWITCHED_OFF
+        if path not in paths and path[0] not in _READ_BY_THE_ENGINE and not is_harmless:
             known = {".".join(map(str, each)): str(each[-1]) for each in paths}
             known |= {name: name for name in _READ_BY_THE_ENGINE}
             (nearest,) = get_close_matches(str(path[-1]), set(known.values()), 1, cutoff=0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint import TensorFiles, eos_token_ids
 from loopserve.checkpoint.fp8 import WEIGHT_SCALES
 from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
@@ -19,8 +19,6 @@ from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import some
 from loopserve.models.loading import OwnNames
 from loopserve.models.names import TensorNames, divided
-
-__all__ = ["Update", "WeightUpdater", "named_tensor", "open_weights"]
 
 _COMPARED_AT_ONCE = 2**24  # elements, so that comparing two large tensors takes little memory
 _PEFT_NAME = re.compile(
@@ -55,12 +53,17 @@ class Update(NamedTuple):
     pairs: Iterable[tuple[str, Tensor]]
     ahead: Iterable[tuple[str, Tensor]] | None
     """The same again, so that other ranks can have all of it before any weight changes. None for a stream."""
+    lone_heads: dict[str, Tensor]
+    """The tied heads that a partial update holds without their embedding. A stream adds them at its end."""
 
 
 class WeightUpdater:
     def __init__(self, executor: Executor, on_change: Callable[[], None]) -> None:
         self._executor, self._loader, self._on_change = executor, executor.worker.loader, on_change
-        self._names = TensorNames(executor.worker.model, self._loader.targets)
+        worker = executor.worker
+        self._names, self._aliases = TensorNames(worker.model, self._loader.targets), worker.model.aliases
+        eos = eos_token_ids(worker.folder, worker.hf_config) | worker.model.stop_tokens
+        self.loaded = Loaded(worker.folder, worker.hf_config, worker.tokenizer_folder, eos)
         self.version = 0
         self.unwritten: set[str] = set()
 
@@ -76,21 +79,21 @@ class WeightUpdater:
 
     def checked(self, source: NamedTensors) -> Update:
         """A folder, a module or a collection is checked whole, now. Of a stream, only the first tensor is."""
-        worker = self._executor.worker
-        entries = open_weights(source, worker.config, Loaded(worker.folder, worker.hf_config, worker.tokenizer_folder))
+        entries = open_weights(source, self._executor.worker.config, self.loaded)
+        lone: dict[str, Tensor] = {}
         if isinstance(entries, TensorFiles):
             self._loader.check_files(OwnNames(entries, self._names, keeps_others=True), whole=False)
-            if sum(1 for _ in self._each_checked(entries.read())):
-                return Update(self._renamed(entries.read()), self._renamed(entries.read()))
+            if sum(1 for _ in self._each_checked(entries.read(), lone)):
+                return Update(self._renamed(entries.read()), self._renamed(entries.read()), lone)
         elif isinstance(entries, ModuleWeights):
-            if sum(1 for _ in self._each_checked(entries)):
-                return Update(self._renamed(entries), self._renamed(entries))
+            if sum(1 for _ in self._each_checked(entries, lone)):
+                return Update(self._renamed(entries), self._renamed(entries), lone)
         elif isinstance(entries, Collection):
-            if pairs := list(self._each_checked(entries)):
-                return Update(pairs, pairs)
-        elif first := list(itertools.islice(stream := self._each_checked(entries, is_stream=True), 1)):
+            if pairs := list(self._each_checked(entries, lone)):
+                return Update(pairs, pairs, lone)
+        elif first := list(itertools.islice(stream := self._each_checked(entries, lone, is_stream=True), 1)):
             # `chain` would hold on to a list, and so to a tensor that the caller may want to free.
-            return Update(itertools.chain(iter(first), stream), None)
+            return Update(itertools.chain(iter(first), stream), None, lone)
         raise CheckpointError("the update holds no weights")
 
     def write(self, update: Update) -> None:
@@ -100,6 +103,8 @@ class WeightUpdater:
         try:
             executor.stage_weights(update.ahead or ())
             for name, tensor in update.pairs:
+                while update.lone_heads:
+                    self._check_lone_head(*update.lone_heads.popitem())
                 if update.ahead is None:
                     executor.stage_weights([(name, tensor)])
                 has_begun = True  # before the copy, which may be interrupted half way
@@ -120,20 +125,44 @@ class WeightUpdater:
         for name, tensor in map(named_tensor, entries):
             yield from divided(tensor, self._names.own(name))
 
-    def _each_checked(self, entries: Iterable[Any], is_stream: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Leaves out the buffers that the engine computes for itself."""
-        tied: dict[str, Tensor | None] = dict.fromkeys(self._executor.worker.model.aliases.values())
+    def _each_checked(
+        self, entries: Iterable[Any], lone_heads: dict[str, Tensor], is_stream: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Leaves out the buffers that the engine computes for itself, and a tied head whose embedding comes too."""
+        tied: dict[str, Tensor] = {}
+        given: set[str] = set()
         for name, tensor in self._renamed(entries):
-            if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is not None:
-                dtype = self._loader.targets[own].view.dtype
-                if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
-                    raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
-                if own in tied:
-                    if (first := tied[own]) is not None and not _equal_as(dtype, first, tensor):
-                        raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
-                    # A stream may reuse the tensor's memory, but the engine has its values before the next one comes.
-                    tied[own] = self._loader.own[own].view if is_stream else tensor
+            if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is None:
+                continue
+            dtype = self._loader.targets[own].view.dtype
+            if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
+                raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
+            if own in self._aliases.values():
+                if own in tied and not _equal_as(dtype, tied[own], tensor):
+                    raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
+                if not is_stream:
+                    tied[own] = tensor
+                elif name == own:  # a stream may reuse the memory, but the engine has the values before the next comes
+                    tied[own] = self._loader.own[own].view
+                elif own not in tied:
+                    tied[own] = tensor.detach().clone()
+            if name == own:
+                given.add(own)
                 yield name, tensor
+        for head, embedding in self._aliases.items():
+            if embedding in tied and embedding not in given:
+                if self._loader.targets.keys() - given - {embedding}:  # a whole model may keep the pair under any name
+                    lone_heads[head] = tied[embedding]
+                yield head, tied[embedding]
+
+    def _check_lone_head(self, name: str, head: Tensor) -> None:
+        """It may be an untied model's. This waits for `write`, since the engine's weights may be asleep until then."""
+        view = self._loader.own[embedding := self._aliases[name]].view
+        if embedding not in self.unwritten and not _equal_as(view.dtype, view, head):
+            raise CheckpointError(
+                f"{name!r} differs from the tensor that it is tied to in this engine. "
+                f"To change both, send {embedding!r} first or in the same call."
+            )
 
 
 def _equal_as(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint import TensorFiles, base_folder, eos_token_ids, locate, read_config, tokenizer_folder
+from loopserve.checkpoint import TensorFiles, eos_token_ids, locate, read_config
 from loopserve.checkpoint.adapters import merged_weights
-from loopserve.checkpoint.config import stated_eos_ids
 from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter, named_base
 from loopserve.checkpoint.location import base_at_hand, has_adapter, hub_id
@@ -36,8 +35,10 @@ class Loaded(NamedTuple):
 
     folder: Path
     config: Mapping[str, Any]
-    tokenizer_folder: Path | None = None
-    """If it is not `folder`, since an adapter may bring its own tokenizer."""
+    tokenizer_folder: Path
+    """An adapter may bring its own tokenizer."""
+    eos: frozenset[int]
+    """Apart from the tokenizer's."""
 
 
 class ModuleWeights:
@@ -78,14 +79,12 @@ def _absent_partners(aliases: Mapping[str, str], names: Container[str]) -> dict[
     return {present: absent for present, absent in pairs if present in names and absent not in names}
 
 
-def open_weights(
-    source: NamedTensors, options: EngineConfig, loaded: Loaded | None = None
-) -> TensorFiles | Iterable[Any]:
-    """The files of a folder, or else the entries that the caller gave. Without `loaded`, `options` lead to it."""
+def open_weights(source: NamedTensors, options: EngineConfig, loaded: Loaded) -> TensorFiles | Iterable[Any]:
+    """The files of a folder, or else the entries that the caller gave."""
     if isinstance(source, nn.Module):
         if (stated := _module_config(source)) is None:
             return ModuleWeights(source, {})
-        config = _checked(stated, "the module", options, loaded or _find(options))
+        config = _checked(stated, "the module", options, loaded)
         return ModuleWeights(source, model_from_config(config).aliases)
     if isinstance(source, str | os.PathLike):
         if not Path(source).is_dir():
@@ -97,14 +96,14 @@ def open_weights(
     return source.items() if isinstance(source, Mapping) else source
 
 
-def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> TensorFiles:
+def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorFiles:
     base, adapted = folder, has_adapter(folder)
     if is_adapter(file_names(folder)) or (adapted and hub_id(folder)):
-        base, adapted = _checked_base(folder, loaded := loaded or _find(options)), True
+        base, adapted = _checked_base(folder, options, loaded), True
     stated = read_json(base / "config.json", optional=not adapted)
     if "model_type" not in stated:  # only tensors, which are judged by their names and shapes
         return WidenedFiles(TensorFiles(folder), stated)
-    config = _checked(stated, f"config.json in {base}", options, loaded := loaded or _find(options))
+    config = _checked(stated, f"config.json in {base}", options, loaded)
     _check_eos(base, config, loaded)
     _check_vocabulary(folder, loaded)
     model = model_from_config(config)
@@ -112,12 +111,6 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded | None) -> 
         return _BothOfAPair(open_checkpoint(folder, config, base)[1], model.aliases)
     files = OwnNames(WidenedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
     return _BothOfAPair(files, model.aliases)
-
-
-def _find(options: EngineConfig) -> Loaded:
-    folder = locate(options.model, revision=options.revision, weights=False, download_dir=options.download_dir)
-    base = base_folder(folder, download_dir=options.download_dir)
-    return Loaded(base, dict(read_config(base, options.hf_overrides)), tokenizer_folder(folder, base))
 
 
 def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
@@ -146,46 +139,51 @@ def _checked(stated: Mapping[str, Any], label: str, options: EngineConfig, loade
 
 
 def _check_eos(folder: Path, config: Mapping[str, Any], loaded: Loaded) -> None:
-    """The tokenizer's EOS counts too, since trainers copy it into the config."""
-    unknown = stated_eos_ids(folder / "config.json", config) - eos_token_ids(loaded.folder, loaded.config)
-    if unknown and (tokenizer := Tokenizer.load(loaded.tokenizer_folder or loaded.folder)):
-        unknown -= tokenizer.eos_token_ids
-    if unknown := unknown - model_from_config(loaded.config).stop_tokens:
+    """The tokenizer's EOS and the end of a turn count too, since trainers copy them into the configs."""
+    unknown = eos_token_ids(folder, config) - loaded.eos
+    if unknown and (tokenizer := Tokenizer.load(loaded.tokenizer_folder)):
+        unknown -= tokenizer.eos_token_ids | tokenizer.end_of_turn_ids
+    if unknown:
         raise CheckpointError(
-            f"config.json in {folder} has the eos_token_id {min(unknown)}, at which the engine does not stop. "
-            + _ONLY_WEIGHTS
+            f"{folder} has the eos_token_id {min(unknown)}, at which the engine does not stop. {_ONLY_WEIGHTS}"
         )
 
 
 def _check_vocabulary(folder: Path, loaded: Loaded) -> None:
-    """The engine keeps its tokenizer, so the ids must mean the same. A trainer may have added a token to pad with."""
-    paths = folder / "tokenizer.json", (loaded.tokenizer_folder or loaded.folder) / "tokenizer.json"
+    """The engine keeps its tokenizer, so the ids must mean the same.
+
+    A trainer may have added a token to pad with, and transformers adds one for unknown text where its class names one.
+    """
+    paths = folder / "tokenizer.json", loaded.tokenizer_folder / "tokenizer.json"
     if not all(path.is_file() for path in paths) or filecmp.cmp(*paths, shallow=False):
         return
     new, old = (read_tokenizer(path.parent) for path in paths)
     assert new is not None and old is not None
     differing = {text for text, _ in new[0].get_vocab().items() ^ old[0].get_vocab().items()}
-    if differing := differing - {new[2].get("pad_token"), old[2].get("pad_token")}:
+    if differing := differing - {each[2].get(name) for each in (new, old) for name in ("pad_token", "unk_token")}:
         raise CheckpointError(
             f"the tokenizer in {folder} differs from the engine's in the token {min(differing)!r}. {_ONLY_WEIGHTS}"
         )
 
 
-def _checked_base(adapter: Path, loaded: Loaded) -> Path:
+def _checked_base(adapter: Path, options: EngineConfig, loaded: Loaded) -> Path:
     """The engine's checkpoint, and not its present weights, which may hold an adapter already.
 
     The base that the adapter names is only compared with it, and never downloaded or served.
     """
+    base = loaded.folder
+    if not base.is_dir() and (repo := hub_id(base)):  # replicas on other machines have loaded it
+        base = locate(repo, revision=base.name, download_dir=options.download_dir)
     if (name := named_base(adapter)[0]) is None:
-        return loaded.folder
-    if (named := base_at_hand(adapter, loaded.folder)) is None:
+        return base
+    if (named := base_at_hand(adapter, base)) is None:
         raise CheckpointError(
             f"the adapter {adapter} was trained on {name}, which is not on this machine. If that is the engine's "
             f"checkpoint, set base_model_name_or_path in its {ADAPTER_CONFIG} to {loaded.folder}."
         )
-    if not same_weights(named, loaded.folder) or config_difference(read_config(named), read_config(loaded.folder)):
+    if not same_weights(named, base) or config_difference(read_config(named), read_config(base)):
         raise CheckpointError(
             f"the adapter {adapter} was trained on {name}, and the engine was loaded from {loaded.folder}, which "
             "differs. Pass the PEFT model itself or a merged checkpoint, or start a new engine from the adapter."
         )
-    return loaded.folder
+    return base

@@ -53,7 +53,11 @@ def _open(
     files: TensorFiles = OwnNames(WidenedFiles(TensorFiles(base), config), tensor_names(model))
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
-    if adapted := base != folder or has_adapter(folder):
+    if _head_differs(files, model):
+        _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
+        config[model.tie_option] = False
+        model = family(config)
+    if base != folder or has_adapter(folder):
         if base == folder:
             _refuse_other_base(folder, config)
         before, files = files.shapes, MergedFiles(files, folder, model.aliases)
@@ -65,12 +69,15 @@ def _open(
                     "and the adapter must then hold both the embedding and the head."
                 )
             config[model.vocab_option] = rows[0]
+        if _head_differs(files, model):
+            config[model.tie_option] = False
     elif (folder / ADAPTER_CONFIG).exists():
-        _log.warning("%s is ignored, and the whole model beside it is loaded as it is.", folder / ADAPTER_CONFIG)
-    if any(_differ(files, *pair) for pair in model.aliases.items()):
-        if not adapted:
-            _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
-        config[model.tie_option] = False
+        if (named := base_at_hand(folder, folder)) is not None and same_weights(named, folder):
+            raise CheckpointError(
+                f"{folder} has an {ADAPTER_CONFIG} and its base, but no adapter_model.safetensors. "
+                f"Add that file, or remove {ADAPTER_CONFIG} to load the base."
+            )
+        _log.warning("%s has no weights, so the whole model beside it is taken as merged.", folder / ADAPTER_CONFIG)
     model = family(config)
     if model.rope is not None and model.rope.limit is not None:
         _log.warning(
@@ -114,11 +121,10 @@ def weight_targets(model: Model) -> dict[str, Target]:
     return weights.targets
 
 
-def _differ(files: TensorFiles, first: str, second: str) -> bool:
-    if not {first, second} <= files.shapes.keys():
-        return False
-    pair = (tensor for _, tensor in files.read(only=(first, second)))
-    return not torch.equal(next(pair), next(pair))
+def _head_differs(files: TensorFiles, model: Model) -> bool:
+    """Whether the files hold other values for the head than for the embedding that the model ties it to."""
+    stored = (pair for pair in model.aliases.items() if set(pair) <= files.shapes.keys())
+    return any(not torch.equal(*dict(files.read(only=pair)).values()) for pair in stored)
 
 
 class OwnNames(TensorFiles):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import as_completed, wait
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from loopserve.engine.base import BaseEngine, takes_turns
 from loopserve.engine.protocol import ModelInfo, NamedTensors
 from loopserve.engine.request import Request
 from loopserve.engine.suspend import checked_tags
+from loopserve.engine.weight_sources import Loaded
 from loopserve.errors import CheckpointError, ConfigError, EngineStateError, LoopserveError
 from loopserve.interrupts import interrupts_held
 from loopserve.outputs import EngineStats, RequestOutput
@@ -92,7 +94,7 @@ class ReplicatedEngine(BaseEngine):
         """
         _check.flag("keep_kv", keep_kv)
         self._require_idle()
-        tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors, self.config)]
+        tensors = [self._cluster.share(tensor) for tensor in serialize(named_tensors, self.config, self._loaded)]
         if not tensors:
             raise CheckpointError("the update holds no weights")
         _raise_refusal(self._ask("check_weights", *tensors))
@@ -136,6 +138,12 @@ class ReplicatedEngine(BaseEngine):
         self._out_of_service, self._requests = "the replicas are closed", {}
         with interrupts_held():
             self._release()
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        """The replicas say what they loaded, since the model's name may have come to mean another folder or commit."""
+        loaded: Loaded = next(iter(self._ask("loaded").values()))
+        return loaded
 
     def _enqueue(self, request: Request) -> None:
         self._dispatcher.add(request)

@@ -13,7 +13,8 @@ from loopserve.checkpoint import TensorFiles
 from loopserve.config import EngineConfig
 from loopserve.engine.logprobs import Entries
 from loopserve.engine.protocol import NamedTensors
-from loopserve.engine.updates import named_tensor, open_weights
+from loopserve.engine.updates import named_tensor
+from loopserve.engine.weight_sources import Loaded, open_weights
 from loopserve.errors import CheckpointError, LoopserveError
 from loopserve.outputs import EngineStats, FinishReason, Logprob, SampleData
 from loopserve.plan import SequenceGroup
@@ -68,9 +69,9 @@ class SerializedTensor(NamedTuple):
     data: NDArray[np.uint8]
 
 
-def serialize(source: NamedTensors, config: EngineConfig) -> Iterator[SerializedTensor]:
+def serialize(source: NamedTensors, config: EngineConfig, loaded: Loaded) -> Iterator[SerializedTensor]:
     """Each tensor may be a view of the caller's buffer, so copy it before asking for the next."""
-    entries = open_weights(source, config)
+    entries = open_weights(source, config, loaded)
     for name, tensor in map(named_tensor, entries.read() if isinstance(entries, TensorFiles) else entries):
         yield SerializedTensor(name, tensor.dtype, tuple(tensor.shape), _bytes(name, tensor))
 

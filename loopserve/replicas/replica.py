@@ -10,6 +10,7 @@ from loopserve.engine import Engine
 from loopserve.engine.logprobs import LazyLogprobs
 from loopserve.engine.protocol import ModelInfo
 from loopserve.engine.request import Request
+from loopserve.engine.weight_sources import Loaded
 from loopserve.errors import LoopserveError
 from loopserve.replicas.messages import (
     ReplicaStatus,
@@ -39,6 +40,9 @@ class Replica:
         except LoopserveError as error:
             return error
         return self._engine.info
+
+    def loaded(self) -> Loaded:
+        return self._engine.updater.loaded
 
     def work(self, order: WorkOrder) -> WorkReport:
         engine = self._engine

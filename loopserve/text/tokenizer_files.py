@@ -33,6 +33,11 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any], 
     if not (whole or merges or os.path.lexists(folder / "tokenizer.model")):
         return None
     config = _read_settings(folder)
+    if config.get("fast_tokenizer_files") not in (None, [], ["tokenizer.json"]):
+        raise CheckpointError(
+            f"fast_tokenizer_files in {folder / 'tokenizer_config.json'} is not supported. "
+            "Remove it, and save the file that you mean as tokenizer.json."
+        )
     kind = _class_name(folder, config)
     if not (whole or merges):
         converted = convert_sentencepiece(folder, kind)

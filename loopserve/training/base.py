@@ -109,8 +109,21 @@ class Trainable(nn.Module):
         """Refuses adapters that would not load back as the function that they train."""
         for config in configs.values():
             check_adapter_config(config.to_dict(), "PEFT's config")
+            self._refuse_tied_head(config)
         if self._source is not None:
             self._source.check_as_base(self.checkpoint_config, self.weights_digest())
+
+    def _refuse_tied_head(self, config: Any) -> None:
+        """It has no module, so PEFT would pass over its name and leave it untrained."""
+        lists = (each for each in (config.target_modules, config.modules_to_save) if each and not isinstance(each, str))
+        named = {name.rpartition(".")[2] for each in lists for name in each}
+        for pair in self._family.aliases.items():
+            head, embedding = (name.split(".")[-2] for name in pair)
+            if head in named and embedding not in named:
+                raise CheckpointError(
+                    f"PEFT's config names {head}, which in this model is tied to the embedding. "
+                    f"Name {embedding} to train both, or leave it out."
+                )
 
     def _describe_base(self, configs: Mapping[str, Any]) -> None:
         """Puts into PEFT's configs what a saved adapter needs to load on the same base, in the same way."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint.adapters import is_plain_matrix, merged_weights
+from loopserve.checkpoint.adapters import merged_weights
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.layers.loader import some
 from loopserve.layers.weights import WeightMap, on_meta
@@ -15,6 +15,7 @@ from loopserve.models.loop_spec import LoopSpec
 from loopserve.training.base import INITIAL_STD
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_KNOWN_FORWARDS = [kind.forward for kind in (nn.Module, nn.Linear, nn.Embedding, nn.Identity, nn.Dropout)]
 
 
 def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
@@ -67,11 +68,10 @@ def refuse_skipped_work(root: nn.Module, weights: Iterable[str]) -> None:
     for name, module in root.named_modules():
         if name.partition(".")[0] not in holders:  # the root is called, and so may be a subclass's own modules
             continue
-        attributes = vars(module)
-        is_matrix = isinstance(module, nn.Linear | nn.Embedding)
+        attributes, kind = vars(module), type(module)
         if any(attributes[table] for table in _HOOK_TABLES):
             problem, remedy = "a hook", "Hooks on the model itself and on its parameters work"
-        elif "forward" in attributes or (is_matrix and not is_plain_matrix(module)):
+        elif "forward" in attributes or not (kind.forward in _KNOWN_FORWARDS or kind.__module__.startswith("peft.")):
             problem, remedy = "a forward of its own", "Change its parameters instead, or use LoRA"
         elif isinstance(module, nn.Dropout) and module.p and module.training:
             problem, remedy = "dropout", "Set lora_dropout=0"

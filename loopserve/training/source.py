@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopserve.errors import CheckpointError
+from loopserve.models import model_from_config
 from loopserve.models.comparison import config_difference
 
 _REMEDY = "Save the model with save_pretrained before you add the adapter, and load that folder as the base."
@@ -24,6 +25,8 @@ class Source(NamedTuple):
             raise CheckpointError(f"{self.folder} is an adapter, and cannot be the base of another. {_REMEDY}")
         try:
             difference = config_difference(config, self.stated)
+            if (model := model_from_config(config)).aliases and not model_from_config(self.stated).aliases:
+                difference = f"{model.tie_option}=True"
         except CheckpointError as error:  # only the overrides make the checkpoint load
             difference = f"entries without which it is refused ({error})"
         if difference:

@@ -33,6 +33,7 @@ def built(config, **overrides):
         (OURO, {"rope_scaling": {"rope_type": "yarn", "factor": 2, "betafast": 8}}, "is rope_scaling.beta_fast"),
         (OURO, {"rope_scaling": {"factor": 2}}, "sets rope_scaling.factor"),  # without a type there is no scaling
         (OURO | {"rope_scaling": LINEAR}, {"rope_parameters": LINEAR}, "sets rope_parameters"),
+        (OURO, {"attention_dropout": 0.1}, "sets attention_dropout"),
         (LLAMA, {"num_loops": 2}, "this llama model does not read"),
         (CONFIGS["qwen2"], {"attention_bias": False}, "sets attention_bias"),
         (CONFIGS["qwen3"], {"mlp_bias": True}, "sets mlp_bias"),
@@ -54,7 +55,7 @@ def test_an_entry_that_would_have_no_effect_is_refused(config, overrides, cause)
 
 @pytest.mark.parametrize("config", [OURO, LLAMA, *CONFIGS.values()], ids=lambda config: config["model_type"])
 def test_entries_that_change_nothing_and_those_of_the_engine_are_accepted(config):
-    overrides = config | {"use_cache": False, "eos_token_id": 3, "dtype": "float16"}
+    overrides = config | {"use_cache": False, "eos_token_id": 3, "dtype": "float16", "attention_dropout": 0}
     assert built(config, **overrides).shape == built(config).shape
 
 
@@ -66,3 +67,7 @@ def test_ropes_base_and_the_dtype_are_set_under_either_spelling():
     assert built(LLAMA, rope_scaling={"rope_type": "dynamic", "factor": 2, "rope_theta": 7}).rope.theta == 7
     assert with_overrides({"dtype": "bfloat16"}, {"torch_dtype": "float16"})["dtype"] == "float16"
     assert LLAMA["rope_parameters"]["rope_theta"] == 5e5
+
+
+def test_a_window_that_is_off_may_be_removed():
+    assert built(qwen := CONFIGS["qwen2"] | {"sliding_window": 8}, sliding_window=None).shape == built(qwen).shape

@@ -154,6 +154,10 @@ def test_a_config_counts_by_its_meaning_and_not_its_spelling(make_llm, tmp_path)
     rope = {"rope_type": "default", "rope_theta": 1000}
     edit_config(folder, rope_theta=None, rope_parameters=rope, head_dim=None, max_position_embeddings=9, use_cache=0)
     llm.engine.update_weights(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [256, 8]}')
+    with pytest.raises(CheckpointError, match="eos_token_id 8"):
+        llm.engine.update_weights(folder)
+    (folder / "generation_config.json").unlink()
     write_numbering_tokenizer(folder, 264)
     with pytest.raises(CheckpointError, match=r"tokenizer in .* differs from the engine's"):
         llm.engine.update_weights(folder)
@@ -187,3 +191,18 @@ def test_a_tied_model_also_replaces_a_head_that_the_engine_stores_apart(make_llm
     tied = write_tiny_llama(tmp_path / "tied", seed=1, tie_word_embeddings=True)
     engine.update_weights(tied if form == "folder" else TrainableModel.from_pretrained(tied))
     assert torch.equal(engine.worker.spec.head.weight, make_llm(tied).engine.worker.spec.embedding)
+
+
+@pytest.mark.parametrize("form", ["mapping", "folder", "stream"])
+def test_a_head_without_its_tied_embedding_must_equal_it_unless_the_model_is_whole(make_llm, device, tmp_path, form):
+    engine = make_llm(folder := write_tiny_llama(tmp_path / "model", tie_word_embeddings=True), device).engine
+    head, others = torch.randn(264, 96), load_file(folder / "model.safetensors")
+    del others["model.embed_tokens.weight"]
+    for part in ({"model.embed_tokens.weight": head}, {HEAD: head}):  # a state dict, sent in parts
+        engine.update_weights(in_form(form, part, tmp_path))
+    engine.suspend("recompute", weights="offload")
+    with pytest.raises(CheckpointError, match=r"To change both, send 'model\.embed_tokens\.weight'"):
+        engine.update_weights(in_form(form, {HEAD: 2 * head}, tmp_path))
+    assert engine.weights_complete and engine.stats().weight_version == 2
+    engine.update_weights(in_form(form, {HEAD: 2 * head} | others, tmp_path))
+    assert torch.equal(engine.worker.spec.embedding.cpu(), 2 * head.to(engine.dtype))

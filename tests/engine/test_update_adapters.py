@@ -112,3 +112,10 @@ def test_async_llm_takes_a_model(tiny_llama):
             return [output async for output in llm.generate("hello there", GREEDY)][-1]
 
     assert_greedy_as(lambda ids: model(ids).logits, [asyncio.run(last_output())])
+
+
+def test_replicas_check_an_update_against_the_model_that_they_loaded(make_replicated, tmp_path):  # noqa: F811
+    llm, _ = make_replicated(model=(base := write_tiny_llama(tmp_path / "base")))
+    shutil.rmtree(base)
+    llm.update_weights(model := adapted(write_tiny_llama(tmp_path / "other", seed=1), "q_proj"))
+    assert_serves(llm, model)

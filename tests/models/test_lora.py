@@ -91,10 +91,13 @@ def test_an_adapter_beside_a_whole_model_is_merged_into_it(make_llm, tmp_path, w
     adapter.assert_matches(llm)
 
 
-def test_a_leftover_adapter_config_is_ignored(make_llm, tmp_path):
+def test_a_leftover_adapter_config_is_ignored_unless_the_model_is_its_base(make_llm, tmp_path):
     adapter = Adapter(tmp_path)
     (adapter.base / "adapter_config.json").write_text("{}")
     adapter.assert_matches(make_llm(adapter.base))
+    (adapter.base / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(adapter.base)}))
+    with pytest.raises(CheckpointError, match=r"its base, but no adapter_model\.safetensors"):
+        make_llm(adapter.base)
 
 
 def test_trained_rows_reach_a_tied_head(make_llm, tmp_path):

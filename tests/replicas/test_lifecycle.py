@@ -154,7 +154,7 @@ def test_a_failed_engine_is_dropped(make_replicated, assert_serves):
     [torch.tensor(2.0), torch.rand(3, 4).bfloat16().T, torch.rand(8)[::8], torch.nn.Parameter(torch.rand(2).double())],
 )
 def test_a_serialized_tensor_keeps_dtype_shape_and_values(tensor):
-    _, copy = deserialize(next(serialize({"name": tensor}, EngineConfig())))
+    _, copy = deserialize(next(serialize({"name": tensor}, EngineConfig(), None)))
     assert copy.dtype == tensor.dtype and torch.equal(copy, tensor)
 
 

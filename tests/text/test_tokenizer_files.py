@@ -108,6 +108,7 @@ def test_a_vocabulary_and_merges(tmp_path, settings):
 def write_sentencepiece(folder, kind="bpe", **config):
     from sentencepiece import SentencePieceTrainer
 
+    pytest.importorskip("transformers", minversion="5.24")  # the lower bound of the extra 'sentencepiece'
     write(folder, samples.byte_level(), **config)
     (folder / "tokenizer.json").unlink()
     with (folder / "tokenizer.model").open("wb") as file:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from loopserve import CheckpointError, ConfigError
+from loopserve.text import Tokenizer
 from loopserve.training import TrainableModel, TrainableOuro
 from tests.checkpoint import test_hub
 from tests.checkpoint.fake_hub import REPO
@@ -60,6 +61,49 @@ def test_an_adapter_on_a_tied_embedding(make_llm, tmp_path, kind, settings):
         assert_loads_as(tmp_path / name, model)
     (engine := make_llm(folder).engine).update_weights(tmp_path / "adapter")
     torch.testing.assert_close(engine.worker.spec.embedding, make_llm(tmp_path / "merged").engine.worker.spec.embedding)
+
+
+@pytest.mark.parametrize("case", ["tied", "untied by its weights", "untied by an override"])
+def test_an_adapter_on_the_embedding_of_a_checkpoint_that_also_stores_its_tied_head(tmp_path, case):
+    edit_config(folder := write_tiny_llama(tmp_path / "base"), tie_word_embeddings=True)
+    if case != "untied by its weights":
+        edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    overrides = {"tie_word_embeddings": case != "untied by an override"}
+    model = adapted(TrainableModel.from_pretrained(folder, hf_overrides=overrides), target_modules=["embed_tokens"])
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    assert_loads_as(tmp_path / "adapter", model)
+
+
+@pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
+def test_a_tied_head_is_trained_with_its_embedding_or_refused(tmp_path, setting):
+    folder = write_tiny_llama(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(CheckpointError, match="Name embed_tokens to train both"):
+        adapted(TrainableModel.from_pretrained(folder), **{setting: ["v_proj", "lm_head"]})
+    model = adapted(TrainableModel.from_pretrained(folder), **{setting: ["embed_tokens", "lm_head"]})
+    assert any("embed_tokens" in name for name, weight in model.named_parameters() if weight.requires_grad)
+
+
+def test_an_adapter_is_refused_where_only_an_override_ties_the_head(tmp_path):
+    folder, tie = write_tiny_llama(tmp_path), {"tie_word_embeddings": True}
+    edit_tensors(folder, lambda tensors: {name: x for name, x in tensors.items() if name != "lm_head.weight"})
+    with pytest.raises(CheckpointError, match="which give it tie_word_embeddings=True"):
+        adapted(TrainableModel.from_pretrained(folder, hf_overrides=tie))
+
+
+def test_the_files_that_a_config_names_are_read_or_refused(hub, tmp_path):
+    model = TrainableModel.from_pretrained(folder := write_tiny_llama(tmp_path))
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(model.state_dict(), "part.safetensors")}
+    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    edit_config(folder, transformers_weights="tuned.safetensors.index.json")
+    hub.publish(contents(folder))
+    assert_loads_as(REPO, model)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}))
+    with pytest.raises(CheckpointError, match="fast_tokenizer_files"):
+        Tokenizer.load(folder)
+    edit_config(folder, configuration_files=["config.4.0.0.json"])
+    with pytest.raises(CheckpointError, match="configuration_files"):
+        TrainableModel.from_pretrained(folder)
 
 
 def test_an_adapter_on_a_scaled_head(checkpoints, tmp_path):
@@ -189,6 +233,10 @@ def test_dropout_and_a_replaced_forward_are_refused():
     assert model.eval()(*ROLLOUT).mask.all()
     model.lm_head.forward = print
     with pytest.raises(ConfigError, match="lm_head has a forward of its own"):
+        model(*ROLLOUT)
+    model = TrainableModel.from_pretrained()
+    model.model.norm = torch.nn.LayerNorm(model.model.norm.weight.shape)
+    with pytest.raises(ConfigError, match=r"model\.norm has a forward of its own"):
         model(*ROLLOUT)
 
 

@@ -209,7 +209,8 @@ def test_the_trainers_template_eos_and_dtype_are_used_and_saved(make_llm, tmp_pa
         seen.update(map(bytes, completion_ids))
         return odd_share(completion_ids)
 
-    args = config(tmp_path, max_steps=1, temperature=0.01, model_init_kwargs={"dtype": "bfloat16"})
+    usual = {"dtype": "bfloat16", "attn_implementation": "sdpa", "trust_remote_code": True}
+    args = config(tmp_path, max_steps=1, temperature=0.01, model_init_kwargs=usual)
     chat = [{"role": "user", "content": "12+34"}]
     options = {"processing_class": tokenizer, "train_dataset": Dataset.from_dict({"prompt": [chat] * 2})}
     (trainer := LoopedGRPOTrainer(folder, note, args, rollout_func=LoopserveRollout(llm), **options)).train()
@@ -234,6 +235,7 @@ def test_a_resume_restores_a_synced_reference_and_refuses_another_run(make_llm, 
     torch.testing.assert_close(resumed.ref_model.state_dict(), unbroken.ref_model.state_dict())
     for changes, cause in (
         (synced | {"temperature": 1.0}, "temperature: it was 0.7, and is now 1.0"),
+        (synced | {"learning_rate": 0.5}, "learning_rate"),  # the saved scheduler would replace it
         (synced | {"data": SUMS.select([1, 0, 2, 3])}, "train_dataset"),
         (synced | {"rollout": {"min_tokens": 1}}, "the rollout's settings"),
         ({"adapter": True}, "peft_config"),

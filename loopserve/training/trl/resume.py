@@ -17,6 +17,8 @@ _ARGUMENTS = (
     *("vespo_lambda_neg", "reward_weights", "multi_objective_aggregation", "scale_rewards", "top_entropy_quantile"),
     *("mask_truncated_completions", "off_policy_mask_threshold", "max_grad_norm", "optim"),
     *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    # The saved optimizer and scheduler would put these back.
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args"),
 )
 _ADAPTER_SETTINGS = "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"
 
@@ -24,7 +26,7 @@ _ADAPTER_SETTINGS = "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rsl
 def describe_run(trainer: Any, base: str) -> dict[str, Any]:
     """As JSON values. `base` is the digest of the weights before the training.
 
-    The length of the run and its learning rates are left out, as are logging and saving, since those may change.
+    The length of the run and the shape of its schedule are left out, as are logging and saving, since those may change.
     """
     args, adapter = trainer.args, getattr(trainer.model, "peft_config", {}).get("default")
     run = {name: getattr(args, name, None) for name in _ARGUMENTS} | trainer.rollout_func.settings

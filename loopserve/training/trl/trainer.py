@@ -45,6 +45,7 @@ _REFUSED = {
     "environment_factory": _OWN_TURNS,
 }
 _MODEL_OPTIONS = "dtype", "revision", "hf_overrides", "engine_dtype", "seed", "loop_limit"
+_WITHOUT_EFFECT_ON_RESULTS = "attn_implementation", "use_cache", "trust_remote_code", "low_cpu_mem_usage"
 
 _check = Checker(ConfigError)
 
@@ -206,7 +207,7 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
         }
         options |= {"revision": config.revision if model == config.model else None} | _model_options(args)
         model = TrainableModel.from_pretrained(model, device=args.device, **options)
-    elif args.model_init_kwargs:
+    elif _model_options(args):
         raise ConfigError("model_init_kwargs applies to a checkpoint's name, and this model is loaded already")
     if not isinstance(model, TrainableModel):
         raise ConfigError(
@@ -221,7 +222,8 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
 
 def _model_options(args: Any) -> dict[str, Any]:
     """`model_init_kwargs`, as arguments of `TrainableModel.from_pretrained`."""
-    given = {name: value for name, value in (args.model_init_kwargs or {}).items() if value is not None}
+    stated = (args.model_init_kwargs or {}).items()
+    given = {name: value for name, value in stated if value is not None and name not in _WITHOUT_EFFECT_ON_RESULTS}
     if "torch_dtype" in given:  # transformers' other name for it
         given.setdefault("dtype", given.pop("torch_dtype"))
     for name in given:
