@@ -88,6 +88,11 @@ _SENTENCES = (
 _BARE_LATEX = re.compile(r"(?<!\S)[^\s\\]*\\[a-zA-Z]\S*(?<![.,;])")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?!\s|\{\s*\})")
 _JOINED = re.compile(r"\}[\s$\\)\]]*(?:,|,? ?and|,? ?or)[\s$\\(\[]*\Z")
+_VALUE = r"-?[0-9]+(?:\.[0-9]+)?+"
+_RESTATED = re.compile(
+    rf" *(?P<result>{_VALUE})[^0-9]*?\b(?:So|Therefore|Thus|Hence)\b[^0-9\n]{{0,200}}?"
+    rf"(?P<restated>{_VALUE})[ /][a-z](?:[^.\n]|\.[0-9])*\.?"
+)
 _DELIMITER = re.compile(r"\$|\\[(\[]")
 
 
@@ -114,8 +119,16 @@ def prepare(text: str) -> str:
     text = _apply(_PROSE, _plain_numbers(_marked_result(text) or text))
     if _is_formula(text) and not _DELIMITER.search(text):
         return text if _ARITHMETIC.fullmatch(text) else f"${text.rstrip('.')}$"
-    text = _apply(_SENTENCES, text)
+    text = _apply(_SENTENCES, _end_at_restated_result(text))
     return text if _DELIMITER.search(text) else _BARE_LATEX.sub(r"$\g<0>$", text)
+
+
+def _end_at_restated_result(text: str) -> str:
+    """A conclusion that starts with the last calculated value gives that value, whatever numbers it goes on with."""
+    calculation, _, rest = text.rpartition("=")
+    found = _RESTATED.fullmatch(rest) if calculation and "answer" not in rest.lower() else None
+    is_restated = found and Decimal(found["result"]) == Decimal(found["restated"])
+    return text[: len(calculation) + 1 + found.end("restated")] if found and is_restated else text
 
 
 def _marked_result(text: str) -> str | None:
