@@ -161,8 +161,7 @@ def read_serve(monkeypatch):
 
 
 def test_disable_log_stats_hides_only_the_line_on_throughput(read_serve, make_llm, monkeypatch, caplog):
-    engine_log = logging.getLogger("loopserve.engine")
-    monkeypatch.setattr(engine_log, "filters", [])
+    monkeypatch.setattr(logging.getLogger("loopserve.engine.stats"), "disabled", False)
     monkeypatch.setattr("loopserve.engine.log.time", SimpleNamespace(monotonic=itertools.count(0, 4).__next__))
     for flags, has_line in (("", True), ("--disable-log-stats", False)):
         read_serve(flags)

@@ -150,8 +150,8 @@ def _reply_query(engine: "EngineProtocol", prompt: Any, params: SamplingParams) 
     text: Any = prompt
     if not isinstance(prompt, str):
         prepared = engine.prepare_request("", prompt, params).report()
-        given_as_ids = "prompt_token_ids" in prompt or prepared.prompt is None
-        text = engine.tokenizer.decode(prepared.prompt_token_ids) if given_as_ids else prepared.prompt
+        given = None if "prompt_token_ids" in prompt else prepared.prompt
+        text = engine.tokenizer.decode(prepared.prompt_token_ids) if given is None else given
         if "messages" in prompt:
             content = prompt["messages"][-1].get("content")
             stops = label_stops(content if isinstance(content, str) else "") + label_stops(text)

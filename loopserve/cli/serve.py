@@ -55,17 +55,12 @@ class ServedEngineFlags(EngineFlags):
     without_flag = ()
 
 
-def _is_not_throughput(record: logging.LogRecord) -> bool:
-    return record.funcName != "after_step"  # of `ThroughputLog`
-
-
 def _follow_vllm_log_flags(given: Mapping[str, Any]) -> None:
     if (level := given.get("uvicorn_log_level")) is not None:
         name = Checker(InputError).choice("--uvicorn-log-level", level, _UVICORN_LEVELS)
         logging.getLogger("uvicorn").setLevel(_UVICORN_LEVELS[name])
     logging.getLogger("uvicorn.access").disabled = given.get("disable_uvicorn_access_log", False)
-    if given.get("disable_log_stats"):
-        logging.getLogger("loopserve.engine").addFilter(_is_not_throughput)
+    logging.getLogger("loopserve.engine.stats").disabled = given.get("disable_log_stats", False)
 
 
 @with_flags(log_level="info")

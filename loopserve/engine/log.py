@@ -13,7 +13,7 @@ from loopserve.worker.worker import Worker
 INTERVAL_SECONDS = 10.0
 MAX_KEY_PEAK = 16
 
-_log = logging.getLogger("loopserve.engine")
+_log, _stats_log = logging.getLogger("loopserve.engine"), logging.getLogger("loopserve.engine.stats")
 
 
 def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
@@ -59,7 +59,7 @@ class ThroughputLog:
             self.tokens, self._since = 0, now
         elif now - self._since >= INTERVAL_SECONDS:
             stats = read_stats()
-            _log.info(
+            _stats_log.info(
                 "Generating %.1f tokens/s. Samples: %d running, %d waiting. KV cache: %.1f%% in use.",
                 self.tokens / (now - self._since),
                 stats.slots_used,
