@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from loopserve.errors import InvalidRequestError
-from loopserve.structured import as_text
+from loopserve.structured import MAX_PROPERTIES, as_text
 from loopserve.text.grammar_trial import lark_source, on_deep_stack, tried
 from loopserve.text.json_schema import Schema, enforceable, simplified
 from loopserve.text.matcher import Grammar, Matcher, cause
@@ -29,7 +29,10 @@ CACHE_BYTES = 2**28
 # llguidance does not report a grammar's size. It grows with the source, and with the time spent expanding it.
 _LEAST_BYTES, _BYTES_PER_CHARACTER, _BYTES_PER_SECOND, _MOST_EXPANSION = 2**20, 300, 2**28, 2**26
 _LONGEST_UNTRIED = 8192  # characters. Below this, llguidance's own limits keep the time short
+# The parser has about four items for each optional property that may come next, and a mask takes several rows of them.
+_ITEMS_IN_ROW, _ITEMS_IN_STEP = 5 * MAX_PROPERTIES, 100 * MAX_PROPERTIES
 _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_LARK_PART = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|<[^<>\s]+>|(?P<json>%json\s*(?=\{))')
 
 
 class GrammarCompiler:
@@ -54,14 +57,14 @@ class GrammarCompiler:
             schema = simplified(constraint.get("json", {"type": "object"})) if kind == "JSON schema" else None
             text = constraint["grammar"].removeprefix("\ufeff") if kind == "grammar" else ""
             is_gbnf = bool(_GBNF.search(text))
-            source = text if is_gbnf else lark_source(text) if kind == "grammar" else _source(constraint, schema)
+            source = text if is_gbnf else _user_lark(text) if kind == "grammar" else _source(constraint, schema)
 
             def build() -> Grammar:
                 timely = tried(source, is_gbnf) if is_gbnf or len(source) > _LONGEST_UNTRIED else source
                 return self._build(timely, thinking, vocabulary, schema)
 
             return on_deep_stack(build, len(source))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the {kind} is invalid or not supported: {cause(str(error))}") from None
 
     def _build(self, source: str, thinking: Thinking, vocabulary: Vocabulary, schema: Schema | None) -> Grammar:
@@ -101,7 +104,8 @@ class GrammarCompiler:
 def _matcher(source: str, vocabulary: Vocabulary) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
-    matcher = LLMatcher(vocabulary.for_llguidance, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, step_max_items=_ITEMS_IN_STEP, verbose_errors=False)
+    matcher = LLMatcher(vocabulary.for_llguidance, source, log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()  # some faults show only now
     # A warning says that part of a schema would be ignored.
@@ -122,6 +126,20 @@ def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, 
     if starts_reply:
         return Thinking.MAY_OPEN
     return Thinking.IS_OPEN if text.rfind(OPEN) > text.rfind(CLOSE) else Thinking.NO
+
+
+def _user_lark(text: str) -> str:
+    """The source for a grammar in which the schema of each `%json` is rewritten like any other."""
+    parts: list[str] = []
+    copied = at = 0
+    while found := _LARK_PART.search(text, at):
+        at = found.end()
+        if found["json"]:
+            schema, at = json.JSONDecoder().raw_decode(text, at)
+            options = {"x-guidance": schema["x-guidance"]} if "x-guidance" in schema else {}
+            parts += text[copied : found.end()], json.dumps(enforceable(simplified(schema)) | options)
+            copied = at
+    return lark_source("".join(parts) + text[copied:])
 
 
 def _source(constraint: Mapping[str, Any], schema: Schema | None) -> str:
