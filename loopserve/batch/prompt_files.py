@@ -12,7 +12,7 @@ from loopserve.batch.messages import note
 from loopserve.batch.prompt_rows import Columns, PromptEntry, parse_row, refuse_bad_rows
 from loopserve.batch.row_settings import setting_name
 from loopserve.batch.tables import SEP_LINE, find_header, fold, read_rows
-from loopserve.batch.text_files import EncodingError, file_name, read_text, split_lines
+from loopserve.batch.text_files import file_name, read_text, split_lines
 from loopserve.checks import Checker
 from loopserve.errors import InputError
 
@@ -40,10 +40,7 @@ def read_entries(
     """Every row of a file, in order, bad ones included. A fault of the whole file raises `InputError`."""
     form = Checker(InputError).choice("--input-format", "auto" if form is None else form.lower(), _FORMATS)
     name = file_name(path)
-    try:
-        lines = split_lines(read_text(path, encoding))
-    except EncodingError as error:
-        raise InputError(f"{error}, or name its encoding, as in --encoding cp1252") from error
+    lines = split_lines(read_text(path, encoding, ", or name its encoding, as in --encoding cp1252"))
     data = _without_fence(lines)
     if (first_line := next((line for line in data if line.strip()), None)) is None:
         raise InputError(f"{name} holds no prompts")

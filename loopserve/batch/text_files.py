@@ -12,16 +12,15 @@ STANDARD_STREAM = Path("-")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-class EncodingError(InputError):
-    """A file's bytes are not text in its encoding."""
-
-
 def file_name(path: Path) -> str:
     return "standard input" if path == STANDARD_STREAM else str(path)
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The text of a file, or of standard input for `-`. Without `encoding` it is Unicode: UTF-8, UTF-16 or UTF-32."""
+def read_text(path: Path, encoding: str | None = None, advice: str = "") -> str:
+    """The text of a file, or of standard input for `-`. Without `encoding` it is Unicode: UTF-8, UTF-16 or UTF-32.
+
+    `advice` ends the error for a byte that is not valid.
+    """
     name = file_name(path)
     try:
         data = sys.stdin.buffer.read() if path == STANDARD_STREAM else path.read_bytes()
@@ -35,7 +34,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = _line_after(error.object[: error.start].decode(error.encoding, "replace"))
         label = encoding.upper().removesuffix("-SIG")
-        raise EncodingError(f"{name}, line {line}: not valid {label}. Save the file as UTF-8 text") from error
+        raise InputError(f"{name}, line {line}: not valid {label}. Save the file as UTF-8 text{advice}") from error
     except (LookupError, ValueError) as error:
         raise InputError(f"--encoding must name a text encoding, such as cp1252, got {encoding!r}") from error
     if "\0" in text:

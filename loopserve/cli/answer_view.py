@@ -43,7 +43,7 @@ class AnswerView:
         """Shows whatever `sample` has that is not shown yet."""
         for token, depth in zip(sample.token_ids[self._tokens :], sample.exit_depths[self._tokens :], strict=True):
             if self._stream is None:
-                self._write(f" {token}" if self._tokens else str(token), depth)
+                self._terminal.write(f" {token}" if self._tokens else str(token), colour(depth, self._num_loops))
             else:
                 self._depth_of_next_chars.extend([depth] * len(self._stream.push(token)))
             self._tokens += 1
@@ -52,7 +52,7 @@ class AnswerView:
         chars = [(known.popleft() if known else sample.exit_depths[-1], char) for char in sample.text[self._chars :]]
         self._chars += len(chars)
         for depth, run in groupby(chars, lambda pair: pair[0]):
-            self._write("".join(char for _, char in run), depth)
+            self._terminal.write("".join(char for _, char in run), colour(depth, self._num_loops))
 
     def close(self, sample: CompletionOutput) -> None:
         """Ends the answer, whether or not it is finished."""
@@ -71,9 +71,6 @@ class AnswerView:
             terminal.line(f"loops: {' '.join(map(str, sample.exit_depths))}")
         if sample.logprobs is not None:
             show_scores(terminal, "token", sample.token_ids, sample.logprobs, self._params.logprobs or 0)
-
-    def _write(self, text: str, depth: int) -> None:
-        self._terminal.write(text, colour(depth, self._num_loops))
 
 
 def colour(depth: int, num_loops: int) -> str:

@@ -13,7 +13,7 @@ from rich.table import Table
 from loopserve.batch.messages import note, visible
 from loopserve.batch.result_file import check_output, set_aside
 from loopserve.batch.text_files import STANDARD_STREAM
-from loopserve.cli.flag_groups import with_flags
+from loopserve.cli.flag_groups import REPEATS, option, with_flags
 from loopserve.cli.options import EngineFlags
 from loopserve.cli.terminal import Terminal, busy
 from loopserve.errors import InputError
@@ -21,40 +21,36 @@ from loopserve.errors import InputError
 if TYPE_CHECKING:
     from loopserve.bench.setup import Row
 
+_SUITES = (
+    "throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, suspend, rebuild, all "
+    "of those, speculation, readout, constraints, http, start, int8, accuracy, training, vllm or transformers."
+)
+
 
 @with_flags(omit={"tensor_parallel_size", "pipeline_parallel_size", "rank_timeout"}, model=None)
 def bench(
     engine: EngineFlags,
-    suite: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, "
-            "suspend, rebuild, all of those, speculation, readout, constraints, http, start, int8, accuracy, training, "
-            "vllm or transformers. Can be repeated.",
-            metavar="NAME",
-        ),
-    ] = None,
+    suite: Annotated[list[str] | None, option("Suites", "NAME", _SUITES + REPEATS)] = None,
     preset: Annotated[
-        str | None, typer.Option(help="gpu, or the much smaller cpu. Default: the device's.", metavar="NAME")
+        str | None, option("Suites", "NAME", "gpu, or the much smaller cpu. Default: the device's.")
     ] = None,
     workload: Annotated[
-        list[str] | None,
-        typer.Option(help="Only this workload, such as short or long. Can be repeated.", metavar="NAME"),
+        list[str] | None, option("Suites", "NAME", "Only this workload, such as short or long." + REPEATS)
     ] = None,
-    concurrency: Annotated[
-        list[int] | None, typer.Option(help="Only this concurrency. Can be repeated.", metavar="N")
-    ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is shown.", metavar="N")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.", metavar="FILE")] = None,
+    concurrency: Annotated[list[int] | None, option("Suites", "N", "Only this concurrency." + REPEATS)] = None,
+    repeats: Annotated[
+        int, option("Suites", "N", "Runs of each workload; the median is shown. Default: 3.", min=1)
+    ] = 3,
     vllm_python: Annotated[
-        str | None, typer.Option(help="The Python that has vLLM, for its suite. Default: this one.", metavar="FILE")
+        str | None, option("Suites", "FILE", "The Python that has vLLM, for its suite. Default: this one.")
     ] = None,
+    as_json: Annotated[bool, option("Output", None, "Print JSON instead of tables.", "--json")] = False,
+    output: Annotated[Path | None, option("Output", "FILE", "Also write the JSON to this file.")] = None,
 ) -> None:
-    """Measure speed against the floor that this machine's ceilings set.
+    """Measure speed, against the shortest time that this machine's bandwidth and arithmetic allow.
 
     Without --model it runs Ouro's shape with random weights. Exits always replay a seeded trace. Speculation
-    is off unless asked for, since the floor is that of plain decoding.
+    is off unless asked for, since that time is for plain decoding.
     """
     from loopserve.bench.suites import SLOW_SUITES, measure, prepared, suite_names
     from loopserve.bench.vllm_process import require_vllm
@@ -96,7 +92,7 @@ def bench(
 
 
 def _with_spinner(message: str, rows: "Iterator[Row]") -> "Iterator[Row]":
-    """The spinner is gone whenever a row is handed on, so that the row can be printed."""
+    """Stops the spinner before it yields each row, so that the row can be printed."""
     while True:
         with busy(message):
             row = next(rows, None)

@@ -104,7 +104,7 @@ def evaluate(
     allow_control_tokens: options.ControlTokensFlag = False,
 ) -> None:
     """Measure accuracy against loops, over exit rules, thresholds and depths. Without arguments, on the demo."""
-    given, chat, check = sampling.arguments(), chat or system is not None, Checker(InputError)
+    given, chat = sampling.arguments(), chat or system is not None
     if "temperature" not in sampling.given:
         del given["temperature"]  # so that a task's temperature applies
     if tasks and input_file is not None:
@@ -125,7 +125,7 @@ def evaluate(
         refuse("needs --samples", keep_column=keep_column)
         refuse("needs --output or --samples", resume=resume and output_file is None)
     if limit is not None:
-        check.integer("--limit", limit, 1)
+        Checker(InputError).integer("--limit", limit, 1)
     sweep, config = _sweep(exit_rule or (), exit_threshold or (), max_loops or ()), EngineConfig(**engine.arguments())
     params = sampling.params({"max_tokens": None})  # unless a flag limits it, an answer runs to its end
     refuse_identical_samples(params)
@@ -168,7 +168,7 @@ def evaluate(
                 return
         rows = [entry for entry in job.entries if entry.error is None]
         rows_draw = any((row.body or row.settings).get("temperature") for row in rows)
-        sampling.check_greedy(rows, rows_draw or source.draws_at_random)
+        sampling.check_greedy(rows, rows_draw or (isinstance(source, TaskSource) and source.draws_at_random))
         llm = stack.enter_context(engine.load(loop_limit=sweep.loop_limit(config), generation_config="vllm"))
         settings = sweep.settings(llm.engine, job.params.min_loops)
         with busy("Checking prompts"):

@@ -21,9 +21,9 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 REPEATS = " Can be repeated."
 
 
-def option(topic: str | None, metavar: str | None, text: str, *names: str) -> Any:
+def option(topic: str | None, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
     """A flag that --help lists under `topic`."""
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=topic)
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=topic, **more)
 
 
 class TopicCommand(TyperCommand):

@@ -57,7 +57,7 @@ class Matcher:
         return verdict._replace(correct=verdict.correct or _tidy(reply) in map(_tidy, math))
 
     def _compare_text(self, reply: str, references: list[str]) -> Verdict:
-        """Under `auto`, the answer may be boxed or stated, as a number may."""
+        """Under `auto`, the answer may also be in a box, or follow words such as "The answer is"."""
         if self.mode != "auto" or not references or reply in references:
             return Verdict(reply, reply in references)
         stated = _bare(_last_match(_BOXED, reply) or _last_match(_STATED, reply) or reply)

@@ -25,7 +25,7 @@ class _Label(NamedTuple):
     """The label up to its number, or all of it if it has none."""
     is_numbered: bool
     words: int
-    """How many follow it on its line."""
+    """The number of words after it on its line."""
 
     @property
     def name(self) -> str:
@@ -54,14 +54,14 @@ def example_stops(prompt: str) -> list[str]:
 
 
 def label_stops(prompt: str) -> list[str]:
-    """Only for examples that start with a label. These also suit a chat, whose replies do not copy the layout."""
+    """The stop strings for examples that start with a label. They also suit a chat, whose replies ignore the layout."""
     lines = _lines(prompt)
     labels = _labels(lines)
     return _stops(opening, labels) if (opening := _opening_label(labels, lines)) else []
 
 
 def bare_answer_words(prompt: str) -> int:
-    """If each example's answer is just a few words after its label, the most that one has. Otherwise 0."""
+    """The words in the longest of the examples' answers, if each is just a few words after its label. Otherwise 0."""
     lines = _lines(prompt)
     labels = _labels(lines)
     opening = _opening_label(labels, lines)
@@ -74,7 +74,7 @@ def bare_answer_words(prompt: str) -> int:
 
 
 def _stops(opening: _Label, labels: list[_Label]) -> list[str]:
-    """Models also go on under another usual name, as with `Question:` after `Q:`, unless the prompt gives it a role."""
+    """Adds the usual labels, as models also write `Question:` after `Q:`, unless the prompt uses them otherwise."""
     taken = {label.name for label in labels if label.start != opening.start and opening.name not in _USUAL_NAMES}
     starts = [
         f"{name}{end}" for name in _USUAL_NAMES if name not in taken for end in (":", *map(" {}".format, _DIGITS))
@@ -88,7 +88,7 @@ def _lines(prompt: str) -> list[str]:
 
 
 def _labels(lines: list[str]) -> list[_Label]:
-    """Steps belong to a worked answer, and start no example."""
+    """The label at the start of each line that has one. `Step 2:` belongs to a worked answer, and is left out."""
     labels = []
     for at, line in enumerate(lines):
         if line.startswith(">>> "):

@@ -142,7 +142,7 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
         return [sum((next(scores)[0] for _ in of_text), 0.0) for of_text in windows]
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
-        """A response is what follows the thought. One that was cut off is empty, unless the task set that length."""
+        """Returns the text after the thought. A response that was cut off is empty, unless the task set that length."""
         texts, params = [request.args[0] for request in requests], list(map(self._generation_params, requests))
         room = min(DEFAULT_MAX_GEN_TOKS, (self.max_length + 1) // 2)  # kept free for an answer without a limit
         tokens = [self.tok_encode(text) or [self.prefix_token_id] for text in texts]
@@ -189,7 +189,7 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
         return params
 
     def _fit(self, contexts: Sequence[tuple[list[int], int]]) -> list[list[int]]:
-        """Cuts each context's start to make room for its number of further tokens, as lm-eval's own models do."""
+        """Cuts each context's start to leave room for the tokens that follow it, as lm-eval's models do."""
         limit, info = self.max_length + 1, self.llm.engine.info
         if (most := max((more for _, more in contexts), default=0)) >= limit:
             raise InvalidRequestError(

@@ -132,7 +132,7 @@ def _end_at_restated_result(text: str) -> str:
 
 
 def _marked_result(text: str) -> str | None:
-    """A line with words is a heading in Markdown."""
+    """The value in the first line such as `#### 12`. Such a line with words is a Markdown heading, and is skipped."""
     lines = (_apply(_PROSE, _plain_numbers(line)) for line in _FINAL_LINE.findall(text))
     return next((line for line in lines if _is_formula(line) and re.search("[0-9]", line)), None)
 

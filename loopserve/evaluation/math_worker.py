@@ -33,7 +33,7 @@ def compare(reply: str, references: list[str]) -> tuple[str | None, bool]:
 
 
 def _parse(text: str) -> Any:
-    """The value, or the text of a formula that cannot be parsed. Nothing else in the text stands in for a box."""
+    """The value, or the text of a formula that cannot be parsed. If there is a box, only the box is read."""
     mode = "first_match" if text.startswith("\\boxed") else "any_match"
     return next(iter(parse(text, _TARGETS, extraction_mode=mode, parsing_timeout=None)), None)
 

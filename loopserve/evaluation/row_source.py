@@ -48,9 +48,6 @@ class RowSource:
     `column` names the answers, and is None for the perplexity of whole texts.
     """
 
-    draws_at_random = False
-    """Only a task of lm-eval can choose to sample by itself."""
-
     def __init__(self, job: Job, column: str | None, match: str, pattern: str | None, perplexity: bool) -> None:
         if column is None and job.chat:
             raise InputError("--perplexity with --chat or --system needs --answer-column")

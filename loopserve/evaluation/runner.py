@@ -2,10 +2,11 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from loopserve.batch.interrupts import Interrupt
 from loopserve.batch.journal import FinishedRow, Journal
@@ -15,8 +16,6 @@ from loopserve.errors import InputError
 from loopserve.evaluation.generation import run_queries
 from loopserve.evaluation.identity import query_digest, still_holds
 from loopserve.evaluation.samples import Query, Sample
-from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -30,7 +29,7 @@ class Measured(NamedTuple):
 
 
 class JournalledRunner:
-    """Queries are numbered through the whole sweep, which always makes the same ones in the same order."""
+    """Numbers the queries of the whole sweep for the journal. A sweep always makes the same ones in the same order."""
 
     def __init__(
         self, engine: "EngineProtocol", journal: Journal | None, interrupt: Interrupt, progress: Progress
@@ -68,10 +67,7 @@ class JournalledRunner:
         self, queries: Sequence[Query], todo: Sequence[int], first: int, title: str, parts: dict[int, Measured]
     ) -> None:
         """Stores with each query the tokens and time since the last one finished, so a resumed run's speed is right."""
-
-        def launch(prompts: list[Any], params: list[SamplingParams]) -> Iterator[tuple[int, RequestOutput]]:
-            return run_prompts(self._engine, prompts, params, self._interrupt)
-
+        launch = partial(run_prompts, self._engine, interrupt=self._interrupt)
         self._start_fresh(queries[todo[0]])
         with (
             self._progress(len(todo), title) as advance,

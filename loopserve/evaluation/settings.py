@@ -33,14 +33,7 @@ class Setting:
     exit_threshold: float | None = None
 
     def apply(self, params: SamplingParams) -> SamplingParams:
-        min_loops = params.min_loops if self.exit_rule else self.max_loops
-        return replace(
-            params,
-            min_loops=min_loops,
-            max_loops=self.max_loops,
-            exit_rule=self.exit_rule,
-            exit_threshold=self.exit_threshold,
-        )
+        return replace(params, **vars(self), min_loops=params.min_loops if self.exit_rule else self.max_loops)
 
     def label(self, num_loops: int) -> str:
         loops = count(self.max_loops, "loop")
@@ -83,7 +76,7 @@ class Sweep:
             if 1 < shape.loop_limit < deepest:
                 replace(config, loop_limit=deepest)  # refuses a limit that is too high
                 verb = "has" if config.loop_layers else "was trained for"
-                note(f"The model {verb} {shape.num_loops} loops, so --loop-limit is raised to {deepest}.")
+                note(f"The model {verb} {count(shape.num_loops, 'loop')}, so --loop-limit is raised to {deepest}.")
                 return deepest
         return config.loop_limit
 

@@ -23,7 +23,7 @@ class Result(NamedTuple):
 def sweep(
     engine: "EngineProtocol", workload: Workload, settings: Sequence[Setting], runner: JournalledRunner
 ) -> Iterator[Result]:
-    """Full depth comes first, wherever it stands in `settings`."""
+    """Runs full depth first, since the other settings are compared with it."""
     full = Setting(engine.num_loops)
     reference: list[tuple[Any, Any]] = []
     for setting in sorted(settings, key=lambda setting: setting != full):

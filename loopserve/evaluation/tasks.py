@@ -33,7 +33,7 @@ _SEED, _OTHER_SEED = 0, 1234  # lm-eval's defaults, so that the few-shot example
 
 
 class _Checked(LoopserveError):
-    """Ends a trial run."""
+    """Stops lm-eval once `TaskWorkload.check` has seen its requests."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class TaskWorkload:
         return Grade(label, value, interval, accuracy, records, {"metrics": metrics}, model.truncated_contexts)
 
     def _choose(self, keys: Sequence[str]) -> str:
-        """lm-eval's keys are `metric,filter`."""
+        """The key of the metric to show. lm-eval's keys are `metric,filter`."""
         for wanted in _ACCURACIES if self.metric is None else [self.metric]:
             if key := next((key for key in keys if wanted in (key, *key.split(",", 1))), None):
                 return key
@@ -239,7 +239,7 @@ def _is_binary(score: object) -> bool:
 
 
 def _interval(value: float, scores: Sequence[Any]) -> Interval | None:
-    """Only a metric that is the mean of its documents' scores gets one."""
+    """None unless the metric is the mean of its documents' scores."""
     if not scores or not all(isinstance(score, int | float) for score in scores):
         return None
     if not math.isclose(sum(scores) / len(scores), value, abs_tol=1e-9):

@@ -143,8 +143,8 @@ def test_no_setting_finds_its_prompts_in_the_prefix_cache(evaluate, sums, monkey
     sums.write_text("prompt,answer\n111+222+333+4=,670\n")
     cached, run_prompts = [], runner.run_prompts
 
-    def watched(*given):
-        for index, output in run_prompts(*given):
+    def watched(*given, **more):
+        for index, output in run_prompts(*given, **more):
             cached.append(output.num_cached_tokens if output.prompt else 0)
             yield index, output
 
