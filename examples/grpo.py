@@ -24,6 +24,7 @@ from torch.nn import functional as F
 
 from loopserve import LLM, CompletionOutput, ConfigError, LoopserveError
 from loopserve.checkpoint import base_folder, locate, read_config
+from loopserve.config import EngineConfig
 from loopserve.evaluation.plot import check_plot
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
@@ -107,12 +108,21 @@ def micro_batches(rollouts: list[Rollout], limit: int) -> Iterator[list[Rollout]
         yield batch
 
 
+def looped_range(args: argparse.Namespace) -> dict[str, Any]:
+    return {"loop_layers": args.loop_layers, "num_loops": args.num_loops, "loop_step": args.loop_step}
+
+
 def load_model(llm: LLM, args: argparse.Namespace) -> Any:
     """Float32 weights, which small updates do not round away. LoRA's frozen base needs no more than the engine has."""
     engine = llm.engine
     dtype = engine.dtype if args.lora_rank else torch.float32
     model = TrainableModel.from_pretrained(
-        args.model, device=engine.device, dtype=dtype, engine_dtype=engine.dtype, loop_limit=engine.loop_limit
+        args.model,
+        device=engine.device,
+        dtype=dtype,
+        engine_dtype=engine.dtype,
+        loop_limit=engine.loop_limit,
+        **looped_range(args),
     )
     if not args.lora_rank:
         return model
@@ -217,6 +227,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("model").add_argument
     add("--model", default="demo", help="demo, a folder or a Hub id")
     add("--lora-rank", type=at_least(0), default=0, help="train a LoRA adapter of this rank; 0 trains every weight")
+    add("--loop-layers", metavar="FIRST:END", help="loop layers FIRST to END - 1 of a Llama, Mistral or Qwen")
+    add("--num-loops", type=count, help="how often those layers run, if not twice")
+    add("--loop-step", type=float, metavar="STEP", help="a loop gives x + STEP * (layers(x) - x), if not with 1")
     add("--max-loops", type=count, help=f"most loops for a token: the model's, or {SUMS_LOOPS} without --data")
     add("--loop-cost", type=amount, default=0.0, help="train the exit gate, at this many nats for each loop")
     add("--device", default="auto", help="auto, cpu or cuda")
@@ -306,9 +319,10 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"{args.model} is an adapter, and cannot be the base of another. To train on, use --resume")
     memory = {"gpu_memory_utilization": args.gpu_memory_utilization}
     options: dict[str, Any] = {"kv_cache_memory_bytes": 2**28} if args.model == "demo" else memory
-    if 1 < model_from_config(read_config(base)).shape.loop_limit < (args.max_loops or 0):
+    config = read_config(folder, EngineConfig(**looped_range(args)).overrides, base)
+    if 1 < model_from_config(config).shape.loop_limit < (args.max_loops or 0):
         options["loop_limit"] = args.max_loops
-    with LLM(args.model, device=args.device, **options) as llm:
+    with LLM(args.model, device=args.device, **looped_range(args), **options) as llm:
         if args.loop_cost and llm.engine.info.exit_rule != "gate":
             raise ConfigError(f"--loop-cost trains the exit gate, and {args.model} has none")
         args.max_loops = args.max_loops or (llm.engine.num_loops if rows else min(SUMS_LOOPS, llm.engine.num_loops))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from loopserve.checkpoint.layout import adapter_loops
 from loopserve.checkpoint.location import base_folder
 from loopserve.checkpoint.overrides import with_overrides
 from loopserve.checkpoint.quantization import scale_blocks
@@ -25,9 +26,14 @@ _IN_ANY_FAMILY: Neutral = {"is_causal": (True,), "per_layer_config": ({},), "con
 check = Checker(CheckpointError)
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The contents of `config.json`, or of an adapter's base's. Each override replaces a whole top-level entry."""
-    return with_overrides(read_json(base_folder(folder) / "config.json"), overrides)
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None, base: Path | None = None) -> dict[str, Any]:
+    """The contents of `config.json`, with each override in place of a whole top-level entry.
+
+    An adapter has its base's config, with the loops that it was trained on. `base` saves looking for that folder again.
+    """
+    stated = read_json((base or base_folder(folder)) / "config.json")
+    loops = adapter_loops(folder)
+    return with_overrides(stated, {**loops, **(overrides or {})} if loops else overrides)
 
 
 def eos_token_ids(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:

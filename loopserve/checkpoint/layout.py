@@ -1,8 +1,9 @@
 """Which of a checkpoint's files hold its weights. Folders and Hub repositories follow the same rule."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
@@ -11,6 +12,9 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MERGED_MARK = "merged_adapter"
 """An entry of config.json, which says that the weights were saved with an adapter merged in."""
+LOOPED_LORA = "LOOPED_LORA"
+"""The `peft_type` of an adapter that was trained on a looped range. Its LoRA settings are in the entry `lora`."""
+LOOP_OPTIONS = "loop_layers", "num_loops", "loop_step"
 _ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -45,6 +49,25 @@ def named_base(adapter: Path) -> tuple[str | None, str | None]:
     config = read_json(adapter / ADAPTER_CONFIG)
     name = config.get("base_model_name_or_path")
     return name if isinstance(name, str) and name else None, config.get("revision")
+
+
+def adapter_loops(folder: Path) -> dict[str, Any]:
+    """The looped range that the adapter in this folder was trained on. Empty for a plain adapter, or without one."""
+    config = read_json(folder / ADAPTER_CONFIG, optional=True)
+    if config.get("peft_type") != LOOPED_LORA:
+        return {}
+    if any(config.get(name) is None for name in LOOP_OPTIONS) or not isinstance(config.get("lora"), dict):
+        raise CheckpointError(f"{folder / ADAPTER_CONFIG} is damaged: it needs {', '.join(LOOP_OPTIONS)} and lora")
+    return {name: config[name] for name in LOOP_OPTIONS}
+
+
+def lora_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An adapter's config as PEFT lays it out, whether or not the adapter has loops."""
+    return (
+        {**config["lora"], "auto_mapping": config.get("auto_mapping")}
+        if config.get("peft_type") == LOOPED_LORA
+        else config
+    )
 
 
 def weight_files(folder: Path, names: Collection[str], label: str) -> dict[str, list[str] | None]:

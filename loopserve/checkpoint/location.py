@@ -18,16 +18,16 @@ def locate(
     *,
     revision: str | None = None,
     weights: bool = True,
-    accept: Callable[[Path], object] | None = None,
+    accept: Callable[[Path, Path], object] | None = None,
     download_dir: str | os.PathLike[str] | None = None,
 ) -> Path:
     """The folder of "demo", of a local checkpoint or of a Hub id, which is downloaded if need be.
 
-    `accept` sees the folder that has the config once that is there, and may raise before any weights are fetched.
+    `accept` gets the folder and its base once their configs are there, and may raise before any weights are fetched.
     A `Path` is never taken for a Hub id or for the demo. The base of an adapter is downloaded with it.
     """
-    on_base = accept and (lambda folder: accept(base_folder(folder, download_dir=download_dir)))
-    folder = _locate(model, revision, weights, on_base, download_dir)
+    with_base = accept and (lambda folder: accept(folder, base_folder(folder, download_dir=download_dir)))
+    folder = _locate(model, revision, weights, with_base, download_dir)
     if weights:
         base_folder(folder, weights=True, download_dir=download_dir)
     return folder

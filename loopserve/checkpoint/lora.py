@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopserve.checkpoint.config import check
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, lora_settings
 from loopserve.checkpoint.tensors import FLOATS, TensorFiles
 from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
@@ -77,7 +77,7 @@ class MergedFiles(TensorFiles):
     def __init__(self, base: TensorFiles, folder: Path, tied: Mapping[str, str]) -> None:
         """`tied` maps the head's name to the embedding's, if the base shares one tensor between them."""
         self._adapter = TensorFiles(folder, adapter_files(file_names(folder)))
-        self._base, self._config = base, read_json(folder / ADAPTER_CONFIG)
+        self._base, self._config = base, lora_settings(read_json(folder / ADAPTER_CONFIG))
         check_adapter_config(self._config, folder / ADAPTER_CONFIG)
         # A TrainableModel runs on merged weights. PEFT notes the class of the model that an adapter was saved from.
         self._trained_merged = "loopserve.training." in str(self._config.get("auto_mapping"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeAlias
 
+from loopserve.checkpoint.layout import LOOP_OPTIONS
 from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
 
@@ -99,6 +100,11 @@ def refuse_unread_overrides(config: Mapping[str, Any], read: Callable[[Mapping[s
     for path in config.overridden:
         is_harmless = path[0] in _WITHOUT_EFFECT_ON_RESULTS or (path[0], config.get(str(path[0]))) in _SWITCHED_OFF
         if path not in paths and path[0] not in _READ_BY_THE_ENGINE and not is_harmless:
+            if path[0] in LOOP_OPTIONS:
+                raise CheckpointError(
+                    f"this {config.get('model_type')} model has no option {path[0]}, which loops a range of the layers "
+                    "of a Llama, Mistral or Qwen. A model that already loops takes max_loops and loop_limit."
+                )
             known = {".".join(map(str, each)): str(each[-1]) for each in paths}
             known |= {name: name for name in _READ_BY_THE_ENGINE}
             (nearest,) = get_close_matches(str(path[-1]), set(known.values()), 1, cutoff=0)

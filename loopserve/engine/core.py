@@ -272,7 +272,7 @@ def make_executor(config: EngineConfig) -> Executor:
             config.model,
             revision=config.revision,
             weights=config.load_format != "dummy",
-            accept=lambda folder: model_from_config(read_config(folder, config.overrides)),
+            accept=lambda folder, base: model_from_config(read_config(folder, config.overrides, base)),
             download_dir=config.download_dir,
         )
         config = replace(config, model=folder, revision=None)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from loopserve.checkpoint import TensorFiles, eos_token_ids, locate, read_config
+from loopserve.checkpoint import TensorFiles, eos_token_ids, locate
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.checkpoint.fp8 import WidenedFiles
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, file_names, is_adapter, named_base
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_loops, file_names, is_adapter, named_base
 from loopserve.checkpoint.location import base_at_hand, has_adapter, hub_id
 from loopserve.checkpoint.overrides import with_overrides
 from loopserve.checks import Checker
@@ -23,6 +23,7 @@ from loopserve.jsonfile import read_json
 from loopserve.models import model_from_config
 from loopserve.models.comparison import config_difference
 from loopserve.models.loading import OwnNames, open_checkpoint, same_weights, tensor_names
+from loopserve.models.looped_range import loop_options
 from loopserve.models.names import without_wrappers
 from loopserve.text.tokenizer import Tokenizer
 from loopserve.text.tokenizer_files import read_tokenizer
@@ -82,9 +83,12 @@ def _absent_partners(aliases: Mapping[str, str], names: Container[str]) -> dict[
 def open_weights(source: NamedTensors, options: EngineConfig, loaded: Loaded) -> TensorFiles | Iterable[Any]:
     """The files of a folder, or else the entries that the caller gave."""
     if isinstance(source, nn.Module):
-        if (stated := _module_config(source)) is None:
+        if (stated := module_config(source)) is None:
             return ModuleWeights(source, {})
-        config = _checked(stated, "the module", options, loaded)
+        loops = loop_options(stated)
+        if not loops and any("checkpoint_config" in vars(each) for each in source.modules()):
+            loops = dict.fromkeys(loop_options(loaded.config))  # a TrainableModel must score as the engine generates
+        config = _checked(stated, loops, "the module", options, loaded)
         return ModuleWeights(source, model_from_config(config).aliases)
     if isinstance(source, str | os.PathLike):
         if not Path(source).is_dir():
@@ -103,7 +107,11 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
     stated = read_json(base / "config.json", optional=not adapted)
     if "model_type" not in stated:  # only tensors, which are judged by their names and shapes
         return WidenedFiles(TensorFiles(folder), stated)
-    config = _checked(stated, f"config.json in {base}", options, loaded)
+    if loops := adapter_loops(folder):
+        config = _checked(stated, loops, f"the adapter {folder}", options, loaded)
+    else:  # the engine's options may have replaced the loops of the checkpoint that it started from
+        loops = {} if base.resolve() == loaded.folder.resolve() else loop_options(stated)
+        config = _checked(stated, loops, f"config.json in {base}", options, loaded)
     _check_eos(base, config, loaded)
     _check_vocabulary(folder, loaded)
     model = model_from_config(config)
@@ -113,7 +121,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
     return _BothOfAPair(files, model.aliases)
 
 
-def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
+def module_config(module: nn.Module) -> Mapping[str, Any] | None:
     """That of the outermost model of loopserve's or transformers' within any wrappers."""
     for each in module.modules():
         if isinstance(config := vars(each).get("checkpoint_config"), Mapping):
@@ -124,9 +132,14 @@ def _module_config(module: nn.Module) -> Mapping[str, Any] | None:
     return None
 
 
-def _checked(stated: Mapping[str, Any], label: str, options: EngineConfig, loaded: Loaded) -> dict[str, Any]:
-    """The config that the engine's options would make of `stated`. It must describe the model that is running."""
-    config = dict(with_overrides(stated, options.overrides))
+def _checked(
+    stated: Mapping[str, Any], loops: Mapping[str, Any], label: str, options: EngineConfig, loaded: Loaded
+) -> dict[str, Any]:
+    """The config that the engine's options would make of `stated`. It must describe the model that is running.
+
+    `loops` is the looped range that the weights were trained on. Weights without one get the engine's.
+    """
+    config = {**with_overrides(stated, options.overrides), **(loops or loop_options(loaded.config))}
     if loaded.config["model_type"].startswith(f"{config['model_type']}."):  # a plug-in's variant of that family
         config["model_type"] = loaded.config["model_type"]
     running = model_from_config(loaded.config)
@@ -181,7 +194,7 @@ def _checked_base(adapter: Path, options: EngineConfig, loaded: Loaded) -> Path:
             f"the adapter {adapter} was trained on {name}, which is not on this machine. If that is the engine's "
             f"checkpoint, set base_model_name_or_path in its {ADAPTER_CONFIG} to {loaded.folder}."
         )
-    if not same_weights(named, base) or config_difference(read_config(named), read_config(base)):
+    if not same_weights(named, base) or config_difference(*(read_json(each / "config.json") for each in (named, base))):
         raise CheckpointError(
             f"the adapter {adapter} was trained on {name}, and the engine was loaded from {loaded.folder}, which "
             "differs. Pass the PEFT model itself or a merged checkpoint, or start a new engine from the adapter."

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.checkpoint import base_folder, locate, read_config
+from loopserve.checkpoint import locate, read_config
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.executor import launch, rendezvous
@@ -177,9 +177,8 @@ def _release(held: ExitStack, owner: int) -> None:
 def _shardable_folder(config: EngineConfig) -> Path:
     """Downloads the model, if need be, before the ranks would all do so."""
 
-    def accept(folder: Path) -> None:
-        base = base_folder(folder, download_dir=config.download_dir)
-        model_from_config(read_config(base, config.overrides)).narrow(config.shard(0))
+    def accept(folder: Path, base: Path) -> None:
+        model_from_config(read_config(folder, config.overrides, base)).narrow(config.shard(0))
 
     return locate(config.model, revision=config.revision, weights=config.load_format != "dummy", accept=accept)
 

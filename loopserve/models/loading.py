@@ -28,8 +28,8 @@ _log = logging.getLogger(__name__)
 def outline(config: EngineConfig) -> Model:
     """The model that an engine would build. Its weights are fetched only if they may decide between families."""
     find = partial(locate, config.model, revision=config.revision, download_dir=config.download_dir)
-    base = base_folder(find(weights=False), download_dir=config.download_dir)
-    stated = read_config(base, config.overrides)
+    base = base_folder(folder := find(weights=False), download_dir=config.download_dir)
+    stated = read_config(folder, config.overrides, base)
     model = model_from_config(stated)
     if config.load_format == "dummy" or not has_variants(stated["model_type"]):
         return model

@@ -19,23 +19,31 @@ LOOPED = "looped_"
 """Starts the `model_type` of a saved model with a range, so that other engines do not take it for the plain model."""
 
 
+def loop_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The three options of a config's looped range, with their defaults filled in. Empty if it has no range."""
+    if (layers := config.get("loop_layers")) is None:
+        return {}
+    step, loops = factor(config, "loop_step", 1.0), size(config, "num_loops", 2, MAX_LOOPS)
+    return {"loop_layers": list(check.items("loop_layers", layers)), "num_loops": loops, "loop_step": step}
+
+
 class LoopedRange(Decoder):
     """Without `loop_layers` in its config, it runs each layer once."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._core: range | None = None
-        if (stated := config.get("loop_layers")) is None:
+        if not (options := loop_options(config)):
             if config.get("num_loops") not in (None, 1) or config.get("loop_step") not in (None, 1):
                 raise CheckpointError(
                     f"num_loops and loop_step need loop_layers, such as 0:{self.depth} for all layers"
                 )
             return
-        if len(bounds := check.items("loop_layers", stated)) != 2:
-            raise check.refuse("loop_layers", "the first layer of the loop and the first after it", stated)
+        if len(bounds := options["loop_layers"]) != 2:
+            raise check.refuse("loop_layers", "the first layer of the loop and the first after it", bounds)
         start = check.integer("the start of loop_layers", bounds[0], 0, self.depth - 1)
         self._core = core = range(start, check.integer("the end of loop_layers", bounds[1], start + 1, self.depth))
-        self._step, loops = factor(config, "loop_step", 1.0), size(config, "num_loops", 2, MAX_LOOPS)
+        self._step, loops = options["loop_step"], options["num_loops"]
         outer = [layer for layer in range(self.depth) if layer not in core]
         self.record_groups, self.norms_each_loop = [core, outer], False
         counts = {"num_layers": len(core), "outer_layers": len(outer), "num_loops": loops}
@@ -48,7 +56,7 @@ class LoopedRange(Decoder):
             return config
         kind, classes = config["model_type"].removeprefix(LOOPED), [f"Looped{type(self).__name__}ForCausalLM"]
         kept = {name: value for name, value in config.items() if name != "auto_map"}  # that code would not loop
-        return kept | {"model_type": LOOPED + kind, "architectures": classes, "num_loops": self.shape.num_loops}
+        return kept | {"model_type": LOOPED + kind, "architectures": classes} | loop_options(config)
 
     def _stages(self, weights: WeightMap, norm: Tensor) -> list[Stage]:
         if (core := self._core) is None:

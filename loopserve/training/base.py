@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loopserve.checkpoint import base_folder, locate, read_config
-from loopserve.checkpoint.layout import MERGED_MARK
+from loopserve.checkpoint.layout import MERGED_MARK, lora_settings
 from loopserve.checkpoint.location import has_adapter, hub_id
 from loopserve.checkpoint.lora import check_adapter_config
 from loopserve.checks import Checker
@@ -18,6 +18,7 @@ from loopserve.errors import CheckpointError, ConfigError
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.models.loading import open_checkpoint, weight_targets
+from loopserve.models.looped_range import loop_options
 from loopserve.training import files
 from loopserve.training.source import Source
 
@@ -79,7 +80,7 @@ class Trainable(nn.Module):
     ) -> Self:
         wanted = None if dtype == "auto" else read_dtype("dtype", dtype)
         folder = locate(
-            model, revision=revision, accept=lambda folder: cls._describe(read_config(folder, hf_overrides))
+            model, revision=revision, accept=lambda folder, base: cls._describe(read_config(folder, hf_overrides, base))
         )
         config, tensors = open_checkpoint(folder, stated := read_config(folder, hf_overrides))
         with torch.device("meta"):
@@ -108,7 +109,7 @@ class Trainable(nn.Module):
     def _check_adapters(self, configs: Mapping[str, Any]) -> None:
         """Refuses adapters that would not load back as the function that they train."""
         for config in configs.values():
-            check_adapter_config(config.to_dict(), "PEFT's config")
+            check_adapter_config(lora_settings(config.to_dict()), "PEFT's config")
             self._refuse_tied_head(config)
         if self._source is not None:
             self._source.check_as_base(self.checkpoint_config, self.weights_digest())
@@ -125,10 +126,16 @@ class Trainable(nn.Module):
                     f"Name {embedding} to train both, or leave it out."
                 )
 
-    def _describe_base(self, configs: Mapping[str, Any]) -> None:
+    def _describe_base(self, configs: dict[str, Any]) -> None:
         """Puts into PEFT's configs what a saved adapter needs to load on the same base, in the same way."""
         embeddings = (self.get_submodule(name.removesuffix(".weight")) for name in self._family.aliases.values())
         changes_tied_pair = any(type(module) is not nn.Embedding for module in embeddings)
+        loops = loop_options(self.checkpoint_config)
+        for name, config in configs.items():
+            if getattr(config, "loops", {}) != loops:
+                from loopserve.training.looped_lora import LoopedLoraConfig  # PEFT is optional
+
+                configs[name] = LoopedLoraConfig.copy_of(config, loops)
         for config in configs.values():
             if changes_tied_pair:
                 config.ensure_weight_tying = True

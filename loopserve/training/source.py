@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from loopserve.errors import CheckpointError
 from loopserve.models import model_from_config
 from loopserve.models.comparison import config_difference
+from loopserve.models.looped_range import loop_options
 
 _REMEDY = "Save the model with save_pretrained before you add the adapter, and load that folder as the base."
 
@@ -24,7 +25,7 @@ class Source(NamedTuple):
         if self.has_adapter:
             raise CheckpointError(f"{self.folder} is an adapter, and cannot be the base of another. {_REMEDY}")
         try:
-            difference = config_difference(config, self.stated)
+            difference = config_difference(config, {**self.stated, **loop_options(config)})  # the adapter has these
             if (model := model_from_config(config)).aliases and not model_from_config(self.stated).aliases:
                 difference = f"{model.tie_option}=True"
         except CheckpointError as error:  # only the overrides make the checkpoint load

@@ -48,12 +48,12 @@ class Worker:
             config.model,
             revision=config.revision,
             weights=not dummy,
-            accept=lambda folder: model_from_config(read_config(folder, config.overrides)),
+            accept=lambda folder, base: model_from_config(read_config(folder, config.overrides, base)),
             download_dir=config.download_dir,
         )
         self.folder = base_folder(folder, download_dir=config.download_dir)
         self.tokenizer_folder = tokenizer_folder(folder, self.folder)
-        self.hf_config = read_config(self.folder, config.overrides)
+        self.hf_config = read_config(folder, config.overrides, self.folder)
         self._files: TensorFiles | None = None
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)

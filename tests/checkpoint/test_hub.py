@@ -73,7 +73,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, capsys, weights, s
 
 
 def test_accept_can_refuse_before_the_weights_are_fetched(hub):
-    def refuse(folder):
+    def refuse(folder, base):
         raise CheckpointError((folder / "config.json").read_text())
 
     with pytest.raises(CheckpointError, match=r"^\{\}$"):
@@ -83,7 +83,7 @@ def test_accept_can_refuse_before_the_weights_are_fetched(hub):
 
 
 def test_weights_come_from_the_same_commit_as_the_config(hub):
-    folder = locate(REPO, accept=lambda _: hub.publish(SMALL | {"model.safetensors": b"newer"}))
+    folder = locate(REPO, accept=lambda *_: hub.publish(SMALL | {"model.safetensors": b"newer"}))
     assert (folder / "model.safetensors").read_bytes() == b"weights"
 
 
@@ -99,11 +99,11 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch, weights):
     folder = locate(REPO)
     seen = []
     hub.refusal = ("", 503, "")
-    assert locate(REPO, accept=seen.append) == folder
+    assert locate(REPO, accept=lambda folder, _: seen.append(folder)) == folder
     take_down(hub)
-    assert locate(REPO, accept=seen.append) == folder
+    assert locate(REPO, accept=lambda folder, _: seen.append(folder)) == folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert locate(REPO, accept=seen.append) == folder
+    assert locate(REPO, accept=lambda folder, _: seen.append(folder)) == folder
     assert seen == [folder] * 3
 
 
@@ -140,7 +140,7 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, monkeypatch):
 
 def test_an_adapters_base_goes_to_the_download_dir(hub, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": REPO}))
-    locate(tmp_path, accept=read_config, download_dir=tmp_path / "elsewhere")
+    locate(tmp_path, accept=lambda folder, base: read_config(folder, None, base), download_dir=tmp_path / "elsewhere")
     assert list((tmp_path / "elsewhere").rglob("model.safetensors")) and not (tmp_path / "cache").exists()
 
 

@@ -23,7 +23,7 @@ def test_demo_is_the_bundled_model_even_beside_a_folder_of_that_name(tmp_path):
 def test_a_folder_wins_over_a_hub_id_and_is_shown_to_accept(tmp_path, name):
     (tmp_path / "owner/model").mkdir(parents=True)
     seen = []
-    assert [locate(name, accept=seen.append)] == seen == [tmp_path / "owner/model"]
+    assert [locate(name, accept=lambda folder, _: seen.append(folder))] == seen == [tmp_path / "owner/model"]
 
 
 @pytest.mark.parametrize("name", ["./absent", "../absent", "~/absent", "a/b/c", "my model", Path("owner/model")])

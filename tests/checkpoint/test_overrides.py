@@ -34,10 +34,10 @@ def built(config, **overrides):
         (OURO, {"rope_scaling": {"factor": 2}}, "sets rope_scaling.factor"),  # without a type there is no scaling
         (OURO | {"rope_scaling": LINEAR}, {"rope_parameters": LINEAR}, "sets rope_parameters"),
         (OURO, {"attention_dropout": 0.1}, "sets attention_dropout"),
-        (LLAMA, {"num_loops": 2}, "this llama model does not read"),
+        (LLAMA, {"total_ut_steps": 2}, "this llama model does not read"),
         (CONFIGS["qwen2"], {"attention_bias": False}, "sets attention_bias"),
         (CONFIGS["qwen3"], {"mlp_bias": True}, "sets mlp_bias"),
-        (CONFIGS["nanbeige"] | {"loop_loss_weights": [1]}, {"num_loops": 3}, "sets num_loops"),
+        (CONFIGS["nanbeige"] | {"loop_loss_weights": [1]}, {"num_loops": 3}, "has no option num_loops"),
         (CONFIGS["huginn"], {"rope_theta": 1e4}, "is rope_base"),
         (CONFIGS["huginn"], {"init_values": {"stdev": 1}}, "is init_values.std"),
         (CONFIGS["huginn"] | {"padded_vocab_size": 264}, {"vocab_size": 300}, "sets vocab_size"),

@@ -143,7 +143,8 @@ def test_a_saved_model_keeps_its_loops_and_is_no_llama_to_others(make_llm, plain
         ({"num_loops": 2}, CheckpointError, "need loop_layers, such as 0:4"),
         ({"loop_layers": (1, 2), "hf_overrides": {"loop_layers": [0, 1]}}, ConfigError, "also in hf_overrides"),
         ({"loop_layers": (1, 2), "pipeline_parallel_size": 2}, ConfigError, "cannot run in a pipeline"),
-        ({"model": "demo", "loop_layers": (0, 1)}, CheckpointError, "loop_layers"),
+        ({"model": "demo", "loop_layers": (0, 1)}, CheckpointError, "^this ouro model has no option loop_layers"),
+        ({"model": "demo", "num_loops": 3}, CheckpointError, "no option num_loops.*max_loops"),
     ],
 )
 def test_a_bad_range_is_refused(plain, options, error, cause):

@@ -5,8 +5,10 @@ from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
+from loopserve.engine.weight_sources import module_config
 from loopserve.errors import ConfigError
 from loopserve.llm import LLM
+from loopserve.models.looped_range import loop_options
 from loopserve.params import SamplingParams
 from loopserve.text.tokenizer_files import read_tokenizer
 
@@ -59,6 +61,12 @@ class LoopserveRollout:
                 raise ConfigError(f"{name} is not supported: {remedy}")
         if trainer.args.repetition_penalty != 1:
             raise ConfigError("repetition_penalty is not supported: the trainer scores tokens without it")
+        scored, drawn = loop_options(module_config(trainer.model) or {}), loop_options(self.llm.engine.worker.hf_config)
+        if scored != drawn:
+            raise ConfigError(
+                f"the trainer's model has {scored or 'no loop_layers'}, and the engine's has {drawn or 'none'}. "
+                "Give both the same loops, and train with LoopedGRPOTrainer"
+            )
         tokenizer = getattr(trainer, "processing_class", None)
         if tokenizer is None:
             return

@@ -14,12 +14,14 @@ from torch.nn import functional as F
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.callbacks import SyncRefModelCallback
 
-from loopserve.checkpoint.layout import file_names, is_adapter
+from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint.layout import LOOP_OPTIONS, file_names, is_adapter
 from loopserve.checks import Checker
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.jsonfile import read_json
 from loopserve.models.comparison import config_difference
+from loopserve.models.looped_range import loop_options
 from loopserve.training import TrainableModel
 from loopserve.training.saving import staged
 from loopserve.training.trl.policy import Policy
@@ -44,7 +46,7 @@ _REFUSED = {
     "tools": _OWN_TURNS,
     "environment_factory": _OWN_TURNS,
 }
-_MODEL_OPTIONS = "dtype", "revision", "hf_overrides", "engine_dtype", "seed", "loop_limit"
+_MODEL_OPTIONS = "dtype", "revision", "hf_overrides", "engine_dtype", "seed", "loop_limit", *LOOP_OPTIONS
 _WITHOUT_EFFECT_ON_RESULTS = "attn_implementation", "use_cache", "trust_remote_code", "low_cpu_mem_usage"
 
 _check = Checker(ConfigError)
@@ -206,6 +208,9 @@ def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Poli
             "hf_overrides": config.hf_overrides,
         }
         options |= {"revision": config.revision if model == config.model else None} | _model_options(args)
+        if loops := loop_options(engine.worker.hf_config):  # a checkpoint without loops gets the engine's
+            stated = read_config(locate(model, revision=options["revision"], weights=False))
+            options = options if loop_options(stated) else loops | options
         model = TrainableModel.from_pretrained(model, device=args.device, **options)
     elif _model_options(args):
         raise ConfigError("model_init_kwargs applies to a checkpoint's name, and this model is loaded already")
