@@ -14,7 +14,6 @@ from loopserve.errors import (
 from loopserve.inputs import TextPrompt, TokensPrompt
 from loopserve.outputs import CompletionOutput, EngineStats, Logprob, LoopOutput, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import missing_name
 
 if TYPE_CHECKING:
     from loopserve.async_llm import AsyncLLM
@@ -49,5 +48,5 @@ _NEED_TORCH = {"LLM": "loopserve.llm", "AsyncLLM": "loopserve.async_llm", "Repli
 def __getattr__(name: str) -> object:
     """These are imported on first use, because PyTorch takes seconds to load."""
     if name not in _NEED_TORCH:
-        raise missing_name(__name__, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_NEED_TORCH[name]), name)

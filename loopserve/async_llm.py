@@ -21,7 +21,7 @@ from loopserve.engine.thread import EngineThread
 from loopserve.errors import ConfigError, EngineDeadError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import GENERATE, NO_LORA, RESET_PREFIX_CACHE, SLEEP, check_keywords
+from loopserve.vllm_arguments import GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 """What becomes of the requests that the engine has: they end now, finish first, or go on afterwards."""
@@ -68,14 +68,10 @@ class AsyncLLM:
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        *,
-        lora_request: None = None,
         **vllm_keywords: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the request's output as it grows. Cancelling the task or closing the generator aborts the request."""
         check_keywords(GENERATE, vllm_keywords)
-        if lora_request is not None:
-            raise InvalidRequestError(f"lora_request is not supported: {NO_LORA}")
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if not isinstance(request_id, str):
             raise Checker(InvalidRequestError).refuse("request_id", "a string", request_id)

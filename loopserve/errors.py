@@ -37,10 +37,6 @@ class UnknownSettingError(InvalidRequestError, TypeError):
     """The same for `SamplingParams`."""
 
 
-class UnavailableNameError(LoopserveError, ImportError):
-    """A script imports a class of vLLM's that loopserve does not have."""
-
-
 class EngineOnHoldError(EngineStateError):
     """The engine is suspended or lacks weights. Callers know it as an `EngineStateError`."""
 

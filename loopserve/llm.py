@@ -19,7 +19,7 @@ from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import GENERATE, NO_LORA, RESET_PREFIX_CACHE, SLEEP, check_keywords
+from loopserve.vllm_arguments import CHAT, GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 Message = Mapping[str, Any]
 Completion = str | Sequence[int]
@@ -39,23 +39,18 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt] | None = None,
+        prompts: Prompt | Iterable[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
-        lora_request: None = None,
-        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         **vllm_keywords: object,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of settings or one for each. `use_tqdm` shows a progress bar.
 
         All prompts are checked before any of them runs. The results are in the order of the prompts.
-        `prompt_token_ids` is older vLLM's way to give ids, and `prompts` then only label them.
         """
         check_keywords(GENERATE, vllm_keywords)
-        if lora_request is not None:
-            raise InvalidRequestError(f"lora_request is not supported: {NO_LORA}")
-        batch = _as_batch(prompts) if prompt_token_ids is None else _token_prompts(prompt_token_ids, prompts)
+        batch = _as_batch(prompts)
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
         if len(params) != len(batch):
             raise InvalidRequestError(f"there are {len(batch)} prompts and {len(params)} sets of sampling settings")
@@ -91,9 +86,7 @@ class LLM:
         chat_template: str | None = None,
         continue_final_message: bool = False,
         allow_control_tokens: bool = False,
-        lora_request: None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_content_format: str = "auto",
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         **vllm_keywords: object,
@@ -103,9 +96,7 @@ class LLM:
         Control tokens typed in a user's or a tool's message stay text, unless `allow_control_tokens` is set.
         The three arguments for tools are OpenAI's, and each sample has its `tool_calls`.
         """
-        check_keywords(GENERATE, vllm_keywords)
-        check = Checker(InvalidRequestError)
-        check.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        check_keywords(CHAT, vllm_keywords)
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -118,7 +109,7 @@ class LLM:
             "parallel_tool_calls": parallel_tool_calls,
         }
         prompts = [{"messages": conversation, **options} for conversation in (messages if many else [messages])]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer as transformers loads it, which scripts for vLLM expect."""
@@ -173,15 +164,6 @@ def _with_completion(prompt: Prompt, completion: object) -> Prompt:
     if isinstance(prompt, Mapping):
         return {**prompt, "completion": completion}
     return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "completion": completion}
-
-
-def _token_prompts(token_ids: object, texts: object) -> list[Prompt]:
-    batch = _as_batch(token_ids)
-    if texts is None:
-        return [{"prompt_token_ids": ids} for ids in batch]
-    if len(labels := _as_batch(texts)) != len(batch):
-        raise InvalidRequestError(f"there are {len(labels)} prompts and {len(batch)} lists in prompt_token_ids")
-    return [{"prompt_token_ids": ids, "prompt": label} for ids, label in zip(batch, labels, strict=True)]
 
 
 def _as_batch(prompts: Any) -> list[Prompt]:

@@ -3,6 +3,4 @@
 from loopserve.params import SamplingParams
 from loopserve.structured import StructuredOutputsParams
 
-GuidedDecodingParams = StructuredOutputsParams
-
-__all__ = ["GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["SamplingParams", "StructuredOutputsParams"]

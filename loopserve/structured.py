@@ -13,7 +13,6 @@ MAX_CONSTRAINT_CHARS = 2**19
 MAX_PROPERTIES = 4096  # of one object. The time to compile them grows with the square
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE = ("whitespace_pattern", "disable_any_whitespace")
-_NO_EFFECT = ("backend", "disable_fallback")  # there is one backend, and no fallback
 
 _check = Checker(InvalidRequestError)
 
@@ -90,7 +89,7 @@ def checked(value: object) -> Mapping[str, Any]:
         return value
     if not isinstance(value, Mapping):
         raise _check.refuse("structured_outputs", f"a mapping with one of the keys {', '.join(KINDS)}", value)
-    given = {key: own for key, own in value.items() if own is not None and own is not False and key not in _NO_EFFECT}
+    given = {key: part for key, part in value.items() if part is not None and part is not False}
     if unknown := [key for key in given if key not in (*KINDS, *_WHITESPACE)]:
         raise _check.refuse("each key of structured_outputs", f"one of {', '.join(KINDS + _WHITESPACE)}", unknown[0])
     if len(kinds := [key for key in KINDS if key in given]) != 1:

@@ -3,11 +3,11 @@
 import difflib
 import functools
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias, TypeVar
 
-from loopserve.errors import LoopserveError, UnavailableNameError, UnknownSettingError
+from loopserve.errors import LoopserveError, UnknownSettingError
 
 Table: TypeAlias = Mapping[str, tuple[object, ...] | None]
 """Each name, with the values at which it changes nothing. None stands for any value."""
@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 ENGINE_SWITCHES: Table = {
     "trust_remote_code": None,  # a checkpoint's code is never run
-    **dict.fromkeys(("disable_cascade_attn", "disable_custom_all_reduce", "disable_frontend_multiprocessing")),
+    "disable_custom_all_reduce": None,
     **dict.fromkeys(("enable_chunked_prefill", "enable_extensible_kv_cache", "enable_sleep_mode", "use_tqdm_on_load")),
-    **dict.fromkeys(("disable_log_requests", "enable_log_requests")),  # the server's access log has each call
+    "enable_log_requests": None,  # the server's access log has each call
     **dict.fromkeys(("disable_fastapi_docs", "disable_log_stats", "disable_uvicorn_access_log")),  # read by `serve`
     **dict.fromkeys(("enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_request_id_headers"), (True,)),
     **dict.fromkeys(("enable_expert_parallel", "enable_lora", "enable_return_routed_experts"), (False,)),
@@ -28,9 +28,8 @@ ENGINE_SWITCHES: Table = {
 ENGINE: Table = {
     **ENGINE_SWITCHES,
     **dict.fromkeys(("attention_backend", "block_size", "code_revision", "compilation_config", "limit_mm_per_prompt")),
-    **dict.fromkeys(("max_cudagraph_capture_size", "max_seq_len_to_capture", "swap_space")),
     **dict.fromkeys(("speculative_config", "tokenizer", "tokenizer_revision"), ()),
-    **dict.fromkeys(("guided_decoding_backend", "max_log_len", "num_scheduler_steps", "uvicorn_log_level")),
+    **dict.fromkeys(("max_cudagraph_capture_size", "max_log_len", "uvicorn_log_level")),
     **dict.fromkeys(("max_lora_rank", "max_loras", "max_parallel_loading_workers", "mm_processor_cache_gb")),
     **dict.fromkeys(("attention_config", "chat_template_config", "hf_token", "pooler_config", "profiler_config"), ()),
     **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "quantization_config", "spec_method"), ()),
@@ -49,20 +48,18 @@ ENGINE: Table = {
     "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
-    "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf", "slow"),
 }
 
 SAMPLING: Table = {
     **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
-    **dict.fromkeys(("best_of", "output_kind", "prompt_logprob_token_ids"), ()),
-    **dict.fromkeys(("trace_decode_token_ids", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("early_stopping", "flat_logprobs", "skip_reading_prefix_cache", "use_beam_search"), (False,)),
+    **dict.fromkeys(("output_kind", "prompt_logprob_token_ids", "trace_decode_token_ids"), ()),
+    **dict.fromkeys(("flat_logprobs", "skip_reading_prefix_cache"), (False,)),
     **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
-    **dict.fromkeys(("length_penalty", "stream_interval"), (1,)),
-    **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
+    **dict.fromkeys(("bad_words", "logprob_token_ids"), ([],)),
     "extra_args": ({},),
     "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
+    "stream_interval": (1,),
     "thinking_token_budget": (-1,),
     "watermarking": (False, True),  # in vLLM, true applies the engine's watermark if it has one
 }
@@ -72,18 +69,19 @@ GENERATE: Table = {
     **dict.fromkeys(("mm_processor_kwargs", "session_id", "trace_headers")),
     **dict.fromkeys(("data_parallel_rank", "priority"), (0,)),
     **dict.fromkeys(("reasoning_parser_kwargs", "tokenization_kwargs"), ({},)),
-    **dict.fromkeys(("kv_hints", "prompt_text", "reasoning_ended"), ()),
+    **dict.fromkeys(("kv_hints", "lora_request", "prompt_text", "reasoning_ended"), ()),
 }
-"""The keywords of `generate` and `chat`."""
+"""The keywords of `generate`."""
+
+CHAT: Table = {**GENERATE, "chat_template_content_format": ENGINE["chat_template_content_format"]}
 
 SLEEP: Table = {"reset_connector": None}  # there is no external cache to reset
 RESET_PREFIX_CACHE: Table = {**SLEEP, "reset_running_requests": (False,)}
 
-_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision", "best_of": "n"}
+_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
 """Arguments that also change nothing when they equal another."""
 
-RENAMED = {"guided_decoding": "structured_outputs"}
-"""Older names, which may take the place of the new."""
+_HINTS = {"lora_request": ". Pass the adapter's folder as the model, which merges it into its base"}
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager"), (None,)),
@@ -93,23 +91,14 @@ _UNSET: Mapping[str, tuple[object, ...]] = {
 }
 """Options that loopserve has too, with vLLM's ways to ask for the default."""
 
-NO_LORA = "pass the adapter's folder as the model, as in LLM(adapter_folder), which merges it into its base"
 
-_INSTEAD = {
-    "EngineArgs": "pass the same arguments to LLM",
-    "AsyncEngineArgs": "pass the same arguments to AsyncLLM",
-    "LLMEngine": "use LLM(...).engine, which has add_request, step and abort_request",
-    "AsyncLLMEngine": "use AsyncLLM",
-    "LoRARequest": NO_LORA,
-}
-"""vLLM's classes that have no namesake here."""
-
-
-def missing_name(module: str, name: str) -> Exception:
-    """For a module's `__getattr__`. `from module import name` would hide the message of an `AttributeError`."""
-    if name in _INSTEAD:
-        return UnavailableNameError(f"loopserve has no {name}: {_INSTEAD[name]}")
-    return AttributeError(f"module {module!r} has no attribute {name!r}")
+def refusal(
+    name: str, value: object, accepted: Collection[object] | None, spell: Callable[[object], str] = repr
+) -> str | None:
+    """Why an unsupported argument cannot have this value, or None if the value changes nothing, as None never does."""
+    if accepted is None or value is None or value in accepted:
+        return None
+    return f"{name} is not supported, except as {' or '.join(dict.fromkeys(map(spell, (None, *accepted))))}"
 
 
 def check_keywords(
@@ -128,26 +117,19 @@ def check_keywords(
             close = difflib.get_close_matches(name, [*options, *table], 1)
             hint = f". Did you mean {close[0]!r}?" if close else ""
             raise error(f"there is no option {reprlib.repr(name)}{hint}")
-        accepted, twin = table[name], _SAME_AS.get(name)
-        same = (options[twin],) if twin else ()
-        if accepted is not None and value is not None and value not in (*accepted, *same):
-            allowed = " or ".join([*map(repr, (None, *accepted)), *([f"the same as {twin}"] if twin else ())])
-            raise error(f"{name} is not supported, except as {allowed}; got {reprlib.repr(value)}")
+        accepted = (options[_SAME_AS[name]],) if name in _SAME_AS else table[name]
+        if message := refusal(name, value, accepted):
+            raise error(f"{message}; got {reprlib.repr(value)}{_HINTS.get(name, '')}")
 
 
 def takes_vllm_arguments(table: Table, error: type[LoopserveError]) -> Callable[[type[T]], type[T]]:
-    """For a dataclass with keyword fields."""
+    """Let a dataclass with keyword-only fields also take the arguments in `table`, which are checked and dropped."""
 
     def decorate(owner: Any) -> Any:
         build, defaults = owner.__init__, {item.name: item.default for item in fields(owner)}
 
         @functools.wraps(build)
         def __init__(self: object, **given: Any) -> None:
-            for old, new in RENAMED.items():
-                if new in defaults and (value := given.pop(old, None)) is not None:
-                    if given.get(new) is not None:
-                        raise error(f"{old} is the older name of {new}: give only one")
-                    given[new] = value
             if others := {name: given.pop(name) for name in given.keys() - defaults.keys()}:
                 check_keywords(table, others, error, defaults | given)
             for name in given.keys() & _UNSET.keys():

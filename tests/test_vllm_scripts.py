@@ -49,7 +49,7 @@ def test_each_argument_of_the_table_changes_nothing_or_is_refused(kind, table):
         if accepted is not None:
             with pytest.raises(ValueError, match=f"{name} is not supported, except as None"):
                 kind(**{name: "other"})
-    assert EngineConfig(model="a/b", tokenizer="a/b").model == "a/b" and SamplingParams(n=3, best_of=3).n == 3
+    assert EngineConfig(model="a/b", tokenizer="a/b").model == "a/b"
 
 
 def test_an_unknown_option_names_the_nearest_and_is_still_a_type_error(make_llm):
@@ -70,7 +70,7 @@ def test_a_serve_command_is_read(monkeypatch, capsys):
         raise ConfigError("stop here")
 
     monkeypatch.setattr(EngineFlags, "load", load)
-    flags = "--port 0 --trust-remote-code -tp 1 --max_model_len 99 --swap-space 4 --cpu-offload-gb 0 --seed 3"
+    flags = "--port 0 --trust-remote-code -tp 1 --max_model_len 99 --block-size 16 --cpu-offload-gb 0 --seed 3"
     for more in ("--generation-config auto", "--quantization awq"):
         with pytest.raises(SystemExit):
             main(["serve", "demo", *flags.split(), *more.split()])
@@ -196,25 +196,20 @@ def test_several_served_names_are_told_from_the_model(read_serve, flags, names):
     assert (model, [settings.served_model_name, *settings.served_model_alias]) == ("m", [*names])
 
 
-def test_older_vllms_token_ids_and_string_keys_in_logit_bias(make_llm):
-    llm, ids, params = make_llm(), list(SUM.encode()), SamplingParams(temperature=0)
-    results = llm.generate(prompt_token_ids=[ids, ids], sampling_params=params)
-    results += llm.generate("label", params, prompt_token_ids=ids)
-    assert [(each.prompt, each.outputs[0].text) for each in results] == [(None, WORKING)] * 2 + [("label", WORKING)]
-    for arguments in ({}, {"prompts": ["a", "b"], "prompt_token_ids": [ids]}, {"prompt_token_ids": "text"}):
-        with pytest.raises(InvalidRequestError, match="prompt"):
-            llm.generate(**arguments)
-    assert greedy(llm, logit_bias={"55": 100}, max_tokens=2).text == "77"
+def test_string_keys_in_logit_bias(make_llm):
+    assert greedy(make_llm(), logit_bias={"55": 100}, max_tokens=2).text == "77"
 
 
-def test_vllms_other_classes_name_what_to_use(make_llm):
-    with pytest.raises(ImportError, match=r"no LLMEngine: use LLM\(...\).engine"):
-        from loopserve import LLMEngine  # noqa: F401
-    with pytest.raises(ImportError, match="no EngineArgs: pass the same arguments to LLM"):
-        from loopserve.engine.arg_utils import EngineArgs  # noqa: F401
-    with pytest.raises(ImportError, match="no LoRARequest: pass the adapter's folder"):
-        from loopserve.lora.request import LoRARequest  # noqa: F401
+def test_arguments_that_vllm_has_retired_are_refused(make_llm):
+    with pytest.raises(ConfigError, match="no option 'swap_space'"):
+        EngineConfig(swap_space=4)
+    with pytest.raises(InvalidRequestError, match="no option 'guided_decoding'"):
+        SamplingParams(guided_decoding={"regex": "a"})
+    with pytest.raises(InvalidRequestError, match="no option 'prompt_token_ids'"):
+        make_llm().generate("label", prompt_token_ids=[1, 2])
 
+
+def test_a_lora_request_names_what_to_use(make_llm):
     async def ask(engine):
         async with AsyncLLM.from_engine(engine) as served:
             await anext(served.generate(SUM, lora_request=object()))

@@ -28,13 +28,14 @@ CONSTRAINTS = {"json_schema": "json"} | {name: name for name in ("json_object", 
 
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "system_prompt": "system"}
 _SUPPORTED = {
-    *(*declared(SamplingParams), *vllm_arguments.SAMPLING, *vllm_arguments.RENAMED),
+    *(*declared(SamplingParams), *vllm_arguments.SAMPLING),
     *(*CONSTRAINTS, *CHAT_OPTIONS, *PROMPT_OPTIONS, "system", "model"),
 }
 _UNSUPPORTED = {
     *("response_format", "reasoning_effort", "top_logprobs", "functions", "function_call", "do_sample", "num_beams"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "stop_sequences", "chat_template"),
-    *("extra_body", "generation_kwargs"),
+    *("extra_body", "generation_kwargs", "guided_decoding", "best_of", "use_beam_search", "length_penalty"),
+    *("early_stopping", "logits_processors", "truncate_prompt_tokens"),
 }
 """Settings of other programs. A row that has one is refused, since it would not get the answer that it asks for."""
 _WHOLE_NUMBER = re.compile(r" *-?[0-9]{1,15}\.0 *")
@@ -79,7 +80,6 @@ def collect_settings(given: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
             if value is False:
                 continue
             name, value = "structured_outputs", {CONSTRAINTS[name]: value}
-        name = vllm_arguments.RENAMED.get(name, name)
         if settings.setdefault(name, value) is not value and settings[name] != value:
             raise InputError(f"{name} is set twice, to different values")
     return settings

@@ -1,6 +1,7 @@
 """Reads a request's body, within limits, into a checked model."""
 
 import asyncio
+import json
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
@@ -11,8 +12,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from loopserve.server.responses import ApiError, Json, encode, invalid_field
+from loopserve.server.responses import ApiError, Json, invalid_field
 from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_BODY_ITEMS, MAX_BODY_VALUES, STALL_SECONDS
+from loopserve.vllm_arguments import refusal
 
 
 class Body(BaseModel):
@@ -26,7 +28,7 @@ class Body(BaseModel):
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Fields that are not supported, with the values at which they do nothing."""
     hints: ClassVar[Mapping[str, str]] = {}
-    """What the refusal of one of those adds."""
+    """Advice to append when a field of `neutral` is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,10 +43,8 @@ class Body(BaseModel):
                 kept[name] = value
             elif name not in cls.neutral:
                 raise ApiError(400, f"the field {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
-            elif value not in cls.neutral[name]:
-                allowed = " or ".join(encode(each).decode() for each in cls.neutral[name])
-                message = f"{name} is not supported, except as {allowed}{cls.hints.get(name, '')}"
-                raise ApiError(400, message, name, "unsupported_value")
+            elif message := refusal(name, value, cls.neutral[name], spell=json.dumps):
+                raise ApiError(400, message + cls.hints.get(name, ""), name, "unsupported_value")
         return kept
 
     @classmethod

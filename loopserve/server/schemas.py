@@ -90,7 +90,7 @@ class GenerationBody(SamplingBody):
 
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "session_id"}
-        | {"prompt_cache_key", "prompt_cache_retention", "guided_decoding_backend", *ABOUT_MEDIA}
+        | {"prompt_cache_key", "prompt_cache_retention", *ABOUT_MEDIA}
         | {"spaces_between_special_tokens"}  # in vLLM, only for tokenizers that have no tokenizer.json
         | {"return_token_offsets"}  # in vLLM, only for the routes that render a prompt
         | {"truncation_side"}  # only for truncate_prompt_tokens, which is refused
@@ -99,8 +99,8 @@ class GenerationBody(SamplingBody):
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **{name: values for name, values in vllm_arguments.SAMPLING.items() if values},
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
-        "best_of": (1,),
-        "loop_hidden_states": (False,),
+        **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+        **dict.fromkeys(("loop_hidden_states", "use_beam_search"), (False,)),
         "priority": (0,),
     }
     hints: ClassVar = {"loop_hidden_states": ": hidden states are for Python only"}

@@ -150,7 +150,7 @@ def test_a_cell_that_is_no_plain_number_is_refused(run, cell):
 
 
 def test_a_row_takes_constraints_and_vllms_neutral_fields(batch):
-    rows = {"prompt": "12+34=", "regex": "9"}, {"prompt": "12+34=", "sampling_params": {"use_beam_search": False}}
+    rows = {"prompt": "12+34=", "regex": "9"}, {"prompt": "12+34=", "sampling_params": {"flat_logprobs": False}}
     assert [line["text"] for line in batch(lines(*rows))[0]] == ["9", "46"]
 
 

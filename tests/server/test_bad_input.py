@@ -40,6 +40,8 @@ BAD_FIELDS = {
         "allowed_token_ids": [[], [264], [1.5], 3, [1] * 1025],
         "prompt_logprobs": [-1, 21, "1"],
         "guided_regex": ["a+"],
+        "guided_decoding_backend": ["xgrammar"],
+        "use_beam_search": [True],
         "temprature": [0],
         "request_id": [5, "a" * 1025],
         "cache_salt": [5, "a" * 1025],

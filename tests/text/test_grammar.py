@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from loopserve import InvalidRequestError, SamplingParams
-from loopserve.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+from loopserve.sampling_params import StructuredOutputsParams
 from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
 from loopserve.text import Tokenizer, grammar_trial
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
@@ -181,11 +181,6 @@ def test_a_reference_to_another_document_is_not_fetched(tokenizer, tmp_path):
 def test_vllms_forms_give_the_same_settings():
     wanted = SamplingParams(structured_outputs={"choice": ["a"]})
     assert SamplingParams(structured_outputs=StructuredOutputsParams(choice=("a",), regex=None)) == wanted
-    assert SamplingParams(guided_decoding=GuidedDecodingParams(choice=["a"], backend="xgrammar")) == wanted
-    assert SamplingParams(structured_outputs={"choice": ["a"]}, guided_decoding=None) == wanted
-    assert SamplingParams(structured_outputs=None, guided_decoding=None) == SamplingParams()
-    with pytest.raises(InvalidRequestError, match="give only one"):
-        SamplingParams(structured_outputs={"regex": "a"}, guided_decoding={"regex": "b"})
 
 
 def test_random_walks_through_a_pydantic_models_masks_parse(tokenizer):
