@@ -1,4 +1,4 @@
-"""Copies of an engine on Ray, behind one queue. Only `cluster`, `connection` and `head` import Ray.
+"""Copies of an engine on Ray, behind one queue. Only `cluster`, `connection`, `head` and `ray_internals` import Ray.
 
 The caller's process runs `llm`, `engine`, `dispatch` and `group`. Each replica's process runs `replica`.
 """

@@ -6,15 +6,13 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, worker
 
 from loopserve.checks import Checker
 from loopserve.errors import ConfigError
+from loopserve.replicas import ray_internals
 from loopserve.replicas.local import LocalRay
 
 _REACH_SECONDS = 5
@@ -58,8 +56,7 @@ class _RayConnection:
                 undo.callback(local.stop)
             elif address != "auto":
                 _require_reachable(address)
-            # Ray reports a dead worker on standard output, where results may be going, and has no setting for that.
-            undo.enter_context(patch.object(worker, "_worker_logs_enabled", False))
+            undo.enter_context(ray_internals.without_worker_logs())
             undo.callback(ray.shutdown)
             _join(address or local.address, is_local=address is None)
             self._address, self._local = address, local if address is None else None
@@ -82,18 +79,9 @@ def _require_reachable(address: str) -> None:
 
 
 def _join(address: str, is_local: bool) -> None:
-    """Ray reads these settings from the environment only when it is first imported, and then for the whole process.
-
-    The caller may have imported it already, or may use it later with its own settings. So they are patched instead.
-    """
-    settings: dict[str, Any] = {
-        "ENABLE_RAY_CLUSTER": False,  # or Ray swaps a loopback address for one that it finds by connecting to 8.8.8.8
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV and not is_local,
-    }
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with patch.multiple(ray_constants, **settings):
+        with ray_internals.joining(is_local):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise ConfigError(f"cannot join the Ray at {address}: {error}") from error

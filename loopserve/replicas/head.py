@@ -1,6 +1,6 @@
 """The program that runs a local Ray. It prints the address, and ends with its parent or on SIGTERM.
 
-`ray.init` has no arguments for what is switched off here, so that is done in a process that no user's code shares.
+It is a separate process, so that the settings which it changes in Ray do not affect the user's code.
 """
 
 import os
@@ -8,8 +8,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -21,22 +19,17 @@ ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-# Ray starts its API server even without a dashboard, and that asks three clouds' metadata addresses where it is
-# running, even with usage reporting off. The monitors serve autoscaling and the forwarding of logs.
-_UNWANTED: dict[str, Any] = dict.fromkeys(
-    ["start_api_server", "start_monitor", "start_log_monitor"], lambda *_, **__: None
-)
 
 
 def main(parent: int) -> None:
     os.environ.update(ENVIRONMENT)
     import ray
-    from ray._private.node import Node
+
+    from loopserve.replicas.ray_internals import starting_offline
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        # A Ray without these methods fails here, instead of starting what they start.
-        with patch.multiple(Node, **_UNWANTED):
+        with starting_offline():
             # On finding a TPU, Ray would ask Google's metadata server about it.
             context = ray.init("local", include_dashboard=False, log_to_driver=False, resources={"TPU": 0})
         print(context.address_info["gcs_address"], flush=True)
