@@ -12,13 +12,16 @@ from loopserve.errors import LoopserveError
 
 @dataclass(frozen=True)
 class Checker:
-    """Each method returns the value as a plain Python type, or raises `error`."""
+    """Each method returns the value as a plain Python type, or raises `error`.
+
+    `name` is an argument's name, which becomes the error's `param`, or a phrase such as "each entry of stop".
+    """
 
     error: type[LoopserveError]
 
     def refuse(self, name: str, wanted: str, value: object) -> LoopserveError:
         huge = isinstance(value, int) and value.bit_length() > 128
-        return self.error(f"{name} must be {wanted}, got {'a huge integer' if huge else reprlib.repr(value)}")
+        return self._error(name, f"must be {wanted}, got {'a huge integer' if huge else reprlib.repr(value)}")
 
     def integer(self, name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
         if type(value) is int and low <= value <= high:  # for long lists: the test for `Integral` is slow
@@ -54,8 +57,11 @@ class Checker:
         if isinstance(plain, str | bytes | Mapping) or not isinstance(plain, Collection):
             raise self.refuse(name, "a list", value)
         if len(plain) > most:
-            raise self.error(f"{name} has {len(plain)} entries, and the limit is {most}")
+            raise self._error(name, f"has {len(plain)} entries, and the limit is {most}")
         return list(plain)
+
+    def _error(self, name: str, fault: str) -> LoopserveError:
+        return self.error(f"{name} {fault}", name if name.isidentifier() else None)
 
 
 def _span(low: float, high: float) -> str:

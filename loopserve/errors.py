@@ -1,12 +1,23 @@
 """The errors that loopserve raises on purpose. Each message names its cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LoopserveError(Exception):
-    """Base class of every error below."""
+    """Base class of every error below. `param` is the argument or setting at fault, if one is known."""
+
+    def __init__(self, message: str = "", param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class InvalidRequestError(LoopserveError, ValueError):
     """A prompt or a sampling setting is refused. Other requests are not affected."""
+
+
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit the context."""
 
 
 class ConfigError(LoopserveError, ValueError):
@@ -34,16 +45,26 @@ class UnknownOptionError(ConfigError, TypeError):
 
 
 class UnknownSettingError(InvalidRequestError, TypeError):
-    """The same for `SamplingParams`."""
+    """`SamplingParams` or a call has no such keyword. It is a `TypeError` too."""
 
 
 class EngineOnHoldError(EngineStateError):
-    """The engine is suspended or lacks weights. Callers know it as an `EngineStateError`."""
+    """The engine is suspended or lacks weights. Users catch it as an `EngineStateError`."""
 
 
 class EngineDeadError(EngineStateError):
-    """The engine behind an `AsyncLLM` has failed or is closed. Callers know it as an `EngineStateError`."""
+    """The engine behind an `AsyncLLM` has failed or is closed. Users catch it as an `EngineStateError`."""
 
 
 class LinkError(RuntimeError):
     """Another rank could not be reached. It never leaves the engine, which fails with an `EngineStateError`."""
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Set `param` on an error that has none. It also works as a decorator."""
+    try:
+        yield
+    except LoopserveError as error:
+        error.param = error.param or param
+        raise

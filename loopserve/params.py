@@ -137,9 +137,13 @@ class SamplingParams:
         if self.seed == -1:
             self.seed = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidRequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})", "min_tokens"
+            )
         if self.max_loops is not None and self.min_loops > self.max_loops:
-            raise InvalidRequestError(f"min_loops ({self.min_loops}) is above max_loops ({self.max_loops})")
+            raise InvalidRequestError(
+                f"min_loops ({self.min_loops}) is above max_loops ({self.max_loops})", "min_loops"
+            )
 
     def clone(self) -> Self:
         """A copy that shares no list or mapping with this one."""

@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args
 
 from loopserve.checks import Checker
+from loopserve.errors import LoopserveError
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ def check_settings(instance: Any, check: Checker) -> None:
         if (value := values[name]) is None and optional:
             continue
         if rules.check is not None:
-            values[name] = rules.check(value)
+            try:
+                values[name] = rules.check(value)
+            except LoopserveError as error:  # `blaming` would add its cost to every request
+                error.param = name
+                raise
         elif rules.choices is not None:
             values[name] = check.choice(name, value, rules.choices)
         elif kind is bool:

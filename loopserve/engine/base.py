@@ -69,11 +69,13 @@ class BaseEngine(EngineProtocol):
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
     ) -> Generator[RequestOutput, None, None]:
         requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+        for index, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
             try:
-                requests.append(self.prepare_request(str(next(self._ids)), prompt, own))
+                requests.append(self.prepare_request(str(next(self._ids)), prompt, settings))
             except InvalidRequestError as error:
-                raise (InvalidRequestError(f"prompt {index}: {error}") if len(prompts) > 1 else error) from None
+                if len(prompts) > 1:
+                    error.args = (f"prompt {index}: {error}",)
+                raise
         started: list[Request] = []
         try:
             self._enqueue_all(requests, started)

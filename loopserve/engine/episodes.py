@@ -3,16 +3,15 @@
 import numpy as np
 
 from loopserve.checks import Checker
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, blaming
 from loopserve.plan import Ints
 
 _check = Checker(InvalidRequestError)
 
 
-def checked_depths(given: object, length: int, max_loops: int) -> Ints | None:
+@blaming("prompt_exit_depths")
+def checked_depths(given: object, length: int, max_loops: int) -> Ints:
     """`prompt_exit_depths`, for a prompt of `length` tokens."""
-    if given is None:
-        return None
     entries = _check.items("prompt_exit_depths", given)
     if len(entries) != length:
         raise InvalidRequestError(

@@ -13,7 +13,7 @@ from loopserve.config import EngineConfig
 from loopserve.engine import episodes, loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, PromptTooLongError, blaming
 from loopserve.params import SamplingParams
 from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.text import Tokenizer
@@ -95,11 +95,13 @@ class InputProcessor:
             forced = np.array(self._completion(fields["completion"], text, tokens), np.int32)
             params.max_tokens, params.min_tokens = len(forced), min(params.min_tokens, len(forced))
         max_loops, passes = loop_settings.max_loops(params, self._model.shape), self._model.shape.passes
-        depths = episodes.checked_depths(fields.get("prompt_exit_depths"), len(tokens), max_loops)
+        given_depths = fields.get("prompt_exit_depths")
+        depths = None if given_depths is None else episodes.checked_depths(given_depths, len(tokens), max_loops)
         if (open_turn := episodes.open_turn(depths)) and params.structured_outputs is not None:
             raise InvalidRequestError(
                 "structured_outputs cannot carry on a turn, because its grammar would start again in the middle of it. "
-                "End the prompt with a given token, whose entry of prompt_exit_depths is 0"
+                "End the prompt with a given token, whose entry of prompt_exit_depths is 0",
+                "structured_outputs",
             )
         if self._model.shape.prefix_lm:
             self._check_bidirectional(len(tokens) - open_turn, depths, params)
@@ -109,7 +111,9 @@ class InputProcessor:
         stop_tokens = self._stop_tokens(params, end_of_turn)
         allowed = params.allowed_token_ids or range(self._model.shape.vocab_size)
         if params.min_tokens and all(token in stop_tokens for token in allowed):
-            raise InvalidRequestError("min_tokens leaves no token to draw: all of allowed_token_ids are stop tokens")
+            raise InvalidRequestError(
+                "min_tokens leaves no token to draw: all of allowed_token_ids are stop tokens", "min_tokens"
+            )
         group = SequenceGroup(
             prompt=np.array(tokens, np.int32),
             prompt_depths=depths,
@@ -160,12 +164,14 @@ class InputProcessor:
         if params.prompt_logprobs is not None:
             raise InvalidRequestError(
                 f"prompt_logprobs is not possible, because {reason}, so each position would see the token that it "
-                "is to predict. Score the text as a completion instead"
+                "is to predict. Score the text as a completion instead",
+                "prompt_logprobs",
             )
         if depths is not None and depths[:length].any():
             raise InvalidRequestError(
                 f"prompt_exit_depths cannot mark a turn that given tokens follow, because {reason}, so the turn's KV "
-                "cannot be kept. Leave it out, and all the tokens are one new prompt"
+                "cannot be kept. Leave it out, and all the tokens are one new prompt",
+                "prompt_exit_depths",
             )
         if length > self._capacity.prefill_rows:
             raise InvalidRequestError(
@@ -176,7 +182,9 @@ class InputProcessor:
     def _thinking(self, fields: Mapping[str, Any], tokens: list[int]) -> Thinking:
         tokenizer = self._needs_tokenizer("structured_outputs")
         if "completion" in fields:
-            raise InvalidRequestError("structured_outputs cannot apply to scoring, where the tokens are given")
+            raise InvalidRequestError(
+                "structured_outputs cannot apply to scoring, where the tokens are given", "structured_outputs"
+            )
         template = fields.get("chat_template")
         may_think = tokenizer.knows_thinking if template is None else "think>" in template
         may_think &= (fields.get("chat_template_kwargs") or {}).get("enable_thinking") is not False
@@ -199,7 +207,8 @@ class InputProcessor:
         if self._tokenizer is None:
             raise InvalidRequestError(
                 f"{what} needs a tokenizer, and the checkpoint has no tokenizer.json. Use token ids, "
-                "or install loopserve[sentencepiece] if it has a tokenizer.model"
+                "or install loopserve[sentencepiece] if it has a tokenizer.model",
+                what if what.isidentifier() else None,
             )
         return self._tokenizer
 
@@ -223,8 +232,9 @@ class InputProcessor:
             raise InvalidRequestError("the prompt is empty")
         if len(tokens) >= self._context:
             raise self._too_long(f"{len(tokens)} tokens")
-        return text, self._token_ids("the prompt", tokens)
+        return text, self._token_ids("prompt", tokens)
 
+    @blaming("completion")
     def _completion(self, given: object, text: str | None, prompt: list[int]) -> list[int]:
         if isinstance(given, str):
             tokenizer = self._needs_tokenizer("a text completion")
@@ -242,7 +252,7 @@ class InputProcessor:
             raise InvalidRequestError("the completion is empty")
         if len(prompt) + len(tokens) > self._context:
             raise self._too_long(f"{len(prompt) + len(tokens)} tokens with its completion")
-        return self._token_ids("the completion", tokens)
+        return self._token_ids("completion", tokens)
 
     def _check_length(self, tokenizer: Tokenizer, text: str) -> None:
         if self._is_far_too_long(text, tokenizer):
@@ -255,17 +265,19 @@ class InputProcessor:
         start = text[: 16 * self._context]
         return len(start) < len(text) and len(tokenizer.encode(start)) > 2 * self._context
 
-    def _too_long(self, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
+    def _too_long(self, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"the prompt is too long: it has {size}, and max_model_len is {self._capacity.positions} tokens for "
-            "prompt and output together"
+            "prompt and output together",
+            "prompt",
         )
 
-    def _token_ids(self, owner: str, tokens: list[Any]) -> list[int]:
+    def _token_ids(self, name: str, tokens: list[Any]) -> list[int]:
         highest = self._model.shape.vocab_size - 1
-        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= highest:
+        if not tokens or (set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= highest):
             return tokens
-        return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
+        with blaming(name):
+            return [_check.integer(f"each token id of {name}", token, 0, highest) for token in tokens]
 
     def _max_tokens(self, length: int, params: SamplingParams, max_passes: int) -> int:
         """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
@@ -274,7 +286,8 @@ class InputProcessor:
         if length + count > fits:
             raise InvalidRequestError(
                 f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "
-                f"max_tokens {count}), and the engine has room for {fits}. Shorten it, or raise kv_cache_memory_bytes"
+                f"max_tokens {count}), and the engine has room for {fits}. Shorten it, or raise kv_cache_memory_bytes",
+                "prompt" if length >= fits else "max_tokens",
             )
         return count
 
@@ -315,7 +328,9 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
         if kind in prompt and prompt.keys() <= {kind, "cache_salt", "completion", *others}:
             return prompt
     if "prompt_exit_depths" in prompt and "prompt_token_ids" not in prompt:
-        raise InvalidRequestError("prompt_exit_depths needs the prompt as token ids, since it has an entry for each")
+        raise InvalidRequestError(
+            "prompt_exit_depths needs the prompt as token ids, since it has an entry for each", "prompt_exit_depths"
+        )
     raise _check.refuse(
         "a prompt's keys",
         "one of 'prompt', 'prompt_token_ids' and 'messages', and maybe 'cache_salt' or 'completion'",

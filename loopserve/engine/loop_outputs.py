@@ -53,9 +53,9 @@ class LazyLoopOutputs(Sequence[list[LoopOutput]]):
         for loop, entry in enumerate(entries):
             floats, logprobs = entry.view(np.float32), None
             if self._count is not None:
-                own = token, float(scores.view(np.float32)[loop]), int(scores[loops + loop])
+                drawn = token, float(scores.view(np.float32)[loop]), int(scores[loops + loop])
                 likeliest = entry[LOOP_HEADER:][:count].tolist() + floats[LOOP_HEADER + count :][:count].tolist()
-                logprobs = build_logprobs((*own, *likeliest), self._tokenizer)
+                logprobs = build_logprobs((*drawn, *likeliest), self._tokenizer)
             signal = float(floats[LOOP_HEADER - 1])
             state = torch.from_numpy(floats[states]) if self._has_states else None
             outputs.append(LoopOutput(logprobs, signal if math.isfinite(signal) else None, state))

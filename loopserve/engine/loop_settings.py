@@ -5,7 +5,7 @@ import numpy as np
 from loopserve.checks import Checker
 from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
 from loopserve.engine.protocol import ModelInfo
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, blaming
 from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
 from loopserve.plan import ExitRule, Ints, SequenceGroup
 from loopserve.shapes import ModelShape
@@ -17,12 +17,14 @@ def max_loops(params: SamplingParams, shape: ModelShape) -> int:
     more = ". The engine's option loop_limit (--loop-limit) allows more" if shape.loop_limit > 1 else ""
     if (params.max_loops or 0) > shape.loop_limit:
         raise InvalidRequestError(
-            f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most){more}"
+            f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most){more}",
+            "max_loops",
         )
     if params.max_loops is None and params.min_loops > shape.num_loops:
         hint = ". Raise max_loops too" if params.min_loops <= shape.loop_limit else more
         raise InvalidRequestError(
-            f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops}){hint}"
+            f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops}){hint}",
+            "min_loops",
         )
     return params.max_loops or shape.num_loops
 
@@ -33,7 +35,8 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
     for index, depth in enumerate(depths, first):
         if not params.min_loops <= depth <= max_loops:
             wanted = f"from min_loops to max_loops ({params.min_loops} to {max_loops})"
-            raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
+            with blaming("exit_trace"):
+                raise _check.refuse(f"exit_trace[{index}]", wanted, depth)
     return np.array(depths[: max_tokens - first], np.int32)
 
 
@@ -45,14 +48,18 @@ def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
     name = params.exit_rule or model.exit_rule
     if params.exit_rule is not None and name not in model.exit_rules:
         reason = f"has no gate. It can use {', '.join(model.exit_rules)}" if model.exit_rules else "has one loop"
-        raise InvalidRequestError(f"exit_rule {name!r} is not possible, because this model {reason}")
+        raise InvalidRequestError(f"exit_rule {name!r} is not possible, because this model {reason}", "exit_rule")
     if name == "none" and model.exit_rules and params.exit_threshold not in (None, NO_EXIT_THRESHOLDS["gate"]):
         rules = ", ".join(model.exit_rules)
-        raise InvalidRequestError(f"exit_threshold needs an exit_rule, because this model has no gate: one of {rules}")
+        raise InvalidRequestError(
+            f"exit_threshold needs an exit_rule, because this model has no gate: one of {rules}", "exit_threshold"
+        )
     if params.exit_threshold is None and name == model.exit_rule:
         params.exit_threshold = model.exit_threshold
     elif params.exit_threshold is None and params.loop_logprobs is None and not params.loop_hidden_states:
-        raise InvalidRequestError(f"exit_rule {name!r} needs an exit_threshold, because this model has none for it")
+        raise InvalidRequestError(
+            f"exit_rule {name!r} needs an exit_threshold, because this model has none for it", "exit_rule"
+        )
     return ExitRule[name.upper()]
 
 
@@ -62,7 +69,8 @@ def check_output_size(group: SequenceGroup, shape: ModelShape) -> None:
     if group.reports_loops and size > MAX_BYTES:
         raise InvalidRequestError(
             f"per-loop outputs for {params.n} x {group.max_tokens} tokens of {loops} loops could take "
-            f"{size / 2**30:.1f} GiB, and a request may take {MAX_BYTES // 2**30}: lower max_tokens, n or max_loops"
+            f"{size / 2**30:.1f} GiB, and a request may take {MAX_BYTES // 2**30}: lower max_tokens, n or max_loops",
+            "max_tokens",
         )
 
 

@@ -72,5 +72,5 @@ def _was_allowed(sample: Sample, matcher: Matcher, token: int) -> bool:
 
 
 def _raw_logprobs(results: TickResults, index: int, count: int) -> RawLogprobs:
-    own = int(results.token[index]), float(results.logprob[index]), int(results.rank[index])
-    return *own, *results.top_tokens[index, :count].tolist(), *results.top_logprobs[index, :count].tolist()
+    drawn = int(results.token[index]), float(results.logprob[index]), int(results.rank[index])
+    return *drawn, *results.top_tokens[index, :count].tolist(), *results.top_logprobs[index, :count].tolist()

@@ -25,9 +25,11 @@ def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compil
     answer = None if given is None else compiler.compile(given).schema  # a fault in it is not the tools'
     if given is not None and use.choice == "auto":
         if answer is None:
-            raise InvalidRequestError("with tools and tool_choice 'auto', structured_outputs must be JSON")
+            raise InvalidRequestError("with tools and tool_choice 'auto', structured_outputs must be JSON", "tools")
         if spacing := given.keys() - {"json", "json_object"}:
-            raise InvalidRequestError(f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}")
+            raise InvalidRequestError(
+                f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}", "tools"
+            )
     tag_ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
     params.structured_outputs = shared({"grammar": tool_grammar(use, tag_ids, answer)})
     if use.may_call and any(not tokenizer.decode([token]) for token in tag_ids.values()):
@@ -35,14 +37,14 @@ def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compil
     return answer
 
 
-def blame(use: ToolUse, own: Mapping[str, Any] | None, compiler: GrammarCompiler, error: Exception) -> Exception:
+def blame(use: ToolUse, constraint: Mapping[str, Any] | None, compiler: GrammarCompiler, error: Exception) -> Exception:
     """The error for a grammar of tools that did not compile, naming the schema that is at fault."""
     for name, schema in use.schemas.items():
         try:
             compiler.compile({"json": schema})
         except InvalidRequestError as cause:
-            return InvalidRequestError(f"tools: in the parameters of {name!r}, {cause}")
-    return InvalidRequestError(f"tools{' and structured_outputs' * (own is not None)}: {error}")
+            return InvalidRequestError(f"tools: in the parameters of {name!r}, {cause}", "tools")
+    return InvalidRequestError(f"tools{' and structured_outputs' * (constraint is not None)}: {error}", "tools")
 
 
 def reply_form(use: ToolUse, group: ConstrainedGroup, answer: Schema | None) -> ReplyForm:

@@ -118,9 +118,9 @@ class ReplicatedEngine(BaseEngine):
         """The replicas' counts, added up."""
         each = self.stats_by_replica()
         counts = [item.name for item in fields(EngineStats) if item.type is int]
-        sums = {name: sum(getattr(own, name) for own in each) for name in counts if name not in _SAME_ON_ALL}
+        sums = {name: sum(getattr(stats, name) for stats in each) for name in counts if name not in _SAME_ON_ALL}
         return replace(
-            each[0], rows_per_depth=tuple(map(sum, zip(*(own.rows_per_depth for own in each), strict=True))), **sums
+            each[0], rows_per_depth=tuple(map(sum, zip(*(stats.rows_per_depth for stats in each), strict=True))), **sums
         )
 
     def stats_by_replica(self) -> list[EngineStats]:
@@ -174,7 +174,7 @@ class ReplicatedEngine(BaseEngine):
         self.check_health()
         if not self._dispatcher.has_started:
             self._dispatcher.statuses = self._ask("status")
-        return {member: own for member, own in self._dispatcher.statuses.items() if member in self._group.members}
+        return {member: status for member, status in self._dispatcher.statuses.items() if member in self._group.members}
 
     @takes_turns
     def _ask(

@@ -124,8 +124,9 @@ class Reply(Response):
                 try:
                     request = service.engine.prepare_request(f"{name}-{index}", call.resolve(prompt), call.params)
                 except InvalidRequestError as error:
-                    where = f" (at index {index})" if len(call.prompts) > 1 else ""
-                    raise InvalidRequestError(f"{error}{where}") from None
+                    if len(call.prompts) > 1:
+                        error.args = (f"{error} (at index {index})",)
+                    raise
                 requests.append(request)
                 largest = largest.plus(call.size(request, request.group.max_tokens))
                 expected = expected.plus(call.size(request, new_tokens := call.expected_tokens(request)))

@@ -1,6 +1,5 @@
 """Encodes JSON responses and server-sent events, and turns exceptions into errors in OpenAI's format."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -11,13 +10,19 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
-from loopserve.errors import DeviceMemoryError, EngineDeadError, EngineStateError, InvalidRequestError, LoopserveError
+from loopserve.errors import (
+    DeviceMemoryError,
+    EngineDeadError,
+    EngineStateError,
+    InvalidRequestError,
+    LoopserveError,
+    PromptTooLongError,
+)
 from loopserve.server.settings import BATCH_BYTES
 
 Json: TypeAlias = dict[str, Any]
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
-_GRAMMAR_FAULT = re.compile(r"the (JSON schema|regex|choice|grammar) ")
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -69,18 +74,19 @@ def invalid_field(location: Sequence[int | str], message: str) -> ApiError:
 
 @contextmanager
 def naming_fields(fields: Collection[str], otherwise: str, constraint: str = "structured_outputs") -> Iterator[None]:
-    """Turn an `InvalidRequestError` into a 400 whose `param` is the first of `fields` that its message mentions.
+    """Turn an `InvalidRequestError` into a 400. Its `param` stays if it is in `fields`, or becomes `otherwise`.
 
     `constraint` is the field from which the engine's `structured_outputs` came.
     """
     try:
         yield
     except InvalidRequestError as error:
-        message = f"{constraint}: {error}" if _GRAMMAR_FAULT.match(str(error)) else str(error)
+        message, param = str(error), error.param if error.param in fields else otherwise
         if constraint != "structured_outputs":
-            message = re.sub(r"structured_outputs(\.json\b)?", constraint, message)
-        param = next((word for word in re.findall(r"\w+", message) if word in fields), otherwise)
-        code = "context_length_exceeded" if message.startswith("the prompt is too long") else None
+            message = message.replace("structured_outputs.json", constraint).replace("structured_outputs", constraint)
+        if error.param == "structured_outputs":
+            message, param = message if constraint in message else f"{constraint}: {message}", constraint
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
         raise ApiError(400, message, param, code) from None
 
 

@@ -98,17 +98,23 @@ class ChatTemplate:
         if not _check.flag("continue_final_message", continue_final_message):
             return self._run(source, plain, add_generation_prompt, extra)
         if add_generation_prompt:
-            raise InvalidRequestError("continue_final_message needs add_generation_prompt to be false")
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
+            )
         plain[-1]["content"] += _CUT_HERE
         text, found, _ = self._run(source, plain, False, extra).rpartition(_CUT_HERE)
         if not found:
-            raise InvalidRequestError("continue_final_message needs a chat template that shows the last message")
+            raise InvalidRequestError(
+                "continue_final_message needs a chat template that shows the last message", "continue_final_message"
+            )
         return text
 
     def check_variables(self, variables: Mapping[str, Any], source: str | None, has_tools: bool, prompt: str) -> None:
         """Refuse the `chat_template_kwargs` that the prompt has lost. Clients may send other templates' switches."""
         if has_tools and variables.get("tools"):
-            raise InvalidRequestError("chat_template_kwargs cannot set tools when the chat has tools")
+            raise InvalidRequestError(
+                "chat_template_kwargs cannot set tools when the chat has tools", "chat_template_kwargs"
+            )
         read = _compile(self._source(source, has_tools or bool(variables.get("tools")))).variables
         unread = [name for name, value in variables.items() if name not in read and value is not None]
         lost = [name for name in _CONTENT_VARIABLES if name in unread and variables[name]]
@@ -118,7 +124,8 @@ class ChatTemplate:
             known = ", ".join(sorted(read - {"messages", "add_generation_prompt"})) or "no variables"
             raise InvalidRequestError(
                 f"chat_template_kwargs has {reprlib.repr(lost[0])}, which the chat template never reads. "
-                f"It reads {known}"
+                f"It reads {known}",
+                "chat_template_kwargs",
             )
         if variables.get("enable_thinking") is False and prompt.rstrip().endswith(OPEN):
             raise InvalidRequestError(
@@ -171,7 +178,7 @@ class ChatTemplate:
             "add_generation_prompt": _check.flag("add_generation_prompt", add_generation_prompt),
         }
         if taken := fixed.keys() & extra.keys():
-            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}")
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs")
         for message in plain:
             # OpenAI's newer name for the system role. A template that does not know it may drop the message.
             if message["role"] == "developer" and not _DEVELOPER_ROLE.search(source):

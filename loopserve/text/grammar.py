@@ -9,7 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, blaming
 from loopserve.structured import MAX_PROPERTIES, as_text
 from loopserve.text.grammar_trial import lark_source, on_deep_stack, tried
 from loopserve.text.json_schema import Schema, enforceable, simplified
@@ -47,9 +47,12 @@ class GrammarCompiler:
     def compile(self, constraint: Mapping[str, Any], thinking: Thinking = Thinking.NO) -> Grammar:
         """`constraint` is a checked `structured_outputs`."""
         if not self._end_tokens:
-            raise InvalidRequestError("structured_outputs needs an EOS token, and the checkpoint names none")
+            raise InvalidRequestError(
+                "structured_outputs needs an EOS token, and the checkpoint names none", "structured_outputs"
+            )
         return self._cache.get((as_text(constraint), thinking), partial(self._compile, constraint, thinking))
 
+    @blaming("structured_outputs")
     def _compile(self, constraint: Mapping[str, Any], thinking: Thinking) -> Grammar:
         kind = next((kind for kind in ("regex", "choice", "grammar") if kind in constraint), "JSON schema")
         vocabulary = self._load_vocabulary()

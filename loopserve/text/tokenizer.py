@@ -191,7 +191,9 @@ class Tokenizer:
             opened = "" if continue_final_message else text
             self._template.check_variables(chat_template_kwargs, chat_template, bool(described), opened)
         if isinstance(tools, ToolUse) and tools.choice != "none" and any(name not in text for name in tools.schemas):
-            raise InvalidRequestError("tools cannot be called, because the chat template leaves them out of the prompt")
+            raise InvalidRequestError(
+                "tools cannot be called, because the chat template leaves them out of the prompt", "tools"
+            )
         if check_text is not None:
             check_text(text)
         ids = self.encode(text, add_special_tokens)

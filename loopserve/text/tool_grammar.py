@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, blaming
 from loopserve.text.bare_strings import ANY, SOME, either
 from loopserve.text.json_schema import Schema
 from loopserve.text.lark_rules import Rules, moved
@@ -24,6 +24,7 @@ _UNLIKE = {  # each type's first characters, and what may follow them in a strin
 }
 
 
+@blaming("tools")
 def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: Schema | None = None) -> str:
     """`tag_ids` has the format's tags that are tokens. `answer`, simplified, is for a reply that calls no tool."""
     writer = _Writer(use, tag_ids)

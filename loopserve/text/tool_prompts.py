@@ -64,7 +64,11 @@ def _calls(message: Message) -> Sequence[Mapping[str, Any]]:
     if not isinstance(calls, list | tuple):
         return ()
     functions = (call.get("function") if isinstance(call, Mapping) else None for call in calls)
-    return calls if all(isinstance(own, Mapping) and isinstance(own.get("name"), str) for own in functions) else ()
+    return (
+        calls
+        if all(isinstance(function, Mapping) and isinstance(function.get("name"), str) for function in functions)
+        else ()
+    )
 
 
 def _parsed(function: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -80,7 +80,7 @@ def _notation(text: str) -> Notation:
 def _shown_format(text: str) -> str | None:
     compact = "".join(text.split())
     return next(
-        (name for name, own in FORMATS.items() if "".join(own.write(_NAME, _ARGUMENTS).split()) in compact), None
+        (name for name, form in FORMATS.items() if "".join(form.write(_NAME, _ARGUMENTS).split()) in compact), None
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from loopserve.checks import Checker
-from loopserve.errors import InvalidRequestError
+from loopserve.errors import InvalidRequestError, blaming
 from loopserve.text.json_schema import simplified
 from loopserve.text.tool_formats import Notation, ToolFormat
 from loopserve.text.tool_support import ToolSupport
@@ -50,6 +50,7 @@ class ToolUse:
 _in_use: WeakValueDictionary[tuple[object, ...], ToolUse] = WeakValueDictionary()  # so all prompts share one copy
 
 
+@blaming("tools")
 def check_tools(tools: object, choice: object, parallel: object, support: ToolSupport) -> ToolUse | None:
     """None if there are no tools. A `choice` of None is "auto", unless the template has a format that is unknown."""
     many = _check.flag("parallel_tool_calls", parallel) and support.takes_many_calls
@@ -73,7 +74,8 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
         raise InvalidRequestError(
             f"tool_choice 'auto' needs a model that was trained to call tools, and this chat template {reason}. "
             "Set tool_choice to 'required' or name a function, or start with a chat template or a tool call parser "
-            "that fits the model"
+            "that fits the model",
+            "tool_choice",
         )
     if use.choice == "none" and not support.has_format:
         use = replace(use, choice=None, schemas={})
@@ -139,11 +141,15 @@ def _chosen(use: ToolUse, choice: object) -> ToolUse:
             return replace(use, choice=choice)
         case {"type": "function"}:
             return replace(use, choice="required", schemas=_named(use, [choice]), allows_many=False)
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as own}}:
-            return replace(use, choice=mode, schemas=_named(use, own))
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as listed},
+        }:
+            return replace(use, choice=mode, schemas=_named(use, listed))
     raise _check.refuse("tool_choice", _CHOICES, choice)
 
 
+@blaming("tool_choice")
 def _named(use: ToolUse, entries: Any) -> dict[str, dict[str, Any]]:
     schemas = {}
     for entry in entries:

@@ -4,6 +4,8 @@ import openai
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from loopserve import InvalidRequestError
+from loopserve.server.responses import ApiError, naming_fields
 from loopserve.server.settings import MAX_BODY_BYTES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
 from tests.checkpoints import OURO_RANDOM
 from tests.server.harness import PATIENCE, SUM, WORKING
@@ -155,3 +157,11 @@ def test_a_checkpoint_without_a_tokenizer_says_so(serve):
     for path, body in GOOD.items():
         assert "tokenizer" in server.post(path, body).error["message"]
     assert server.get("/tokenizer_info").status == 404
+
+
+def test_an_errors_param_does_not_depend_on_its_words():
+    errors = {InvalidRequestError("the model has no seed"): "prompt", InvalidRequestError("too many", "seed"): "seed"}
+    for error, param in errors.items():
+        with pytest.raises(ApiError) as caught, naming_fields({"prompt", "model", "seed"}, "prompt"):
+            raise error
+        assert caught.value.param == param
