@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from loopserve import LLM
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 
 EOS = 256  # the demo's tokenizer gives each byte its own value
 CONFIG = {
@@ -36,7 +36,7 @@ LOOP_COST = 0.01  # nats that another loop must gain
 ENTROPY_BONUS = 0.02  # keeps the gate from settling on one depth before the others are any good
 
 
-def loss_of(model: TrainableOuro, sums: Sequence[Sum], device: torch.device) -> Tensor:
+def loss_of(model: TrainableModel, sums: Sequence[Sum], device: torch.device) -> Tensor:
     """The cost expected under the gate's exits, plus the last loop's, so that full depth stays good."""
     rows = [list((each.prompt + each.answer).encode()) for each in sums]
     tokens = torch.tensor([row + [EOS] * (POSITIONS + 1 - len(row)) for row in rows], device=device)
@@ -58,10 +58,10 @@ def loss_of(model: TrainableOuro, sums: Sequence[Sum], device: torch.device) -> 
     return loss
 
 
-def train(args: argparse.Namespace) -> TrainableOuro:
+def train(args: argparse.Namespace) -> TrainableModel:
     torch.manual_seed(args.seed)
     rng, device = random.Random(args.seed), torch.device(args.device)
-    model = TrainableOuro(CONFIG).to(device)
+    model = TrainableModel(CONFIG).to(device)
     groups = [
         {"params": [weight for weight in model.parameters() if weight.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0.0))

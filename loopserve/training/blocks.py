@@ -12,10 +12,14 @@ from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
 from loopserve.shapes import ModelShape
 from loopserve.training.attention import Rows
-from loopserve.training.layers import widen
 
 BRANCHES = (Attention, SlidingAttention, GatedMlp)
 """The kinds of branch that have a gradient."""
+
+
+def widen(x: Tensor) -> Tensor:
+    """Converts to float32, unless `x` is already wider."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

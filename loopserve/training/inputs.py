@@ -39,9 +39,7 @@ class Sample(NamedTuple):
         return [False] * self.prompt_length + [depth > 0 for depth in self.depths[self.prompt_length :]]
 
 
-def read_rollouts(
-    shape: ModelShape, prompt_ids: object, completion_ids: object, exit_depths: object, least_depth: int = 0
-) -> list[Sample]:
+def read_rollouts(shape: ModelShape, prompt_ids: object, completion_ids: object, exit_depths: object) -> list[Sample]:
     prompts = _check.items("prompt_ids", prompt_ids)
     completions, exits = _check.items("completion_ids", completion_ids), _check.items("exit_depths", exit_depths)
     if not len(prompts) == len(completions) == len(exits):
@@ -53,7 +51,7 @@ def read_rollouts(
     for index, prompt in enumerate(prompts):
         tokens, depths = _prompt(shape, f"prompt_ids[{index}]", prompt)
         completion = _integers(f"completion_ids[{index}]", completions[index], 0, shape.vocab_size - 1)
-        own = _integers(f"exit_depths[{index}]", exits[index], least_depth, shape.loop_limit)
+        own = _integers(f"exit_depths[{index}]", exits[index], 0, shape.loop_limit)
         if len(own) != len(completion):
             raise InvalidRequestError(
                 f"sample {index} has {len(completion)} completion tokens and {len(own)} exit depths"

@@ -1,52 +1,48 @@
 """`TrainableModel`: any trainable family, with the engine's log-probabilities and PyTorch's gradients."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, Self, TypeAlias
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.checkpoint.config import MAX_LOOPS
+from loopserve.checkpoint.layout import MERGED_MARK
+from loopserve.checkpoint.location import has_adapter
 from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.models.loop_spec import LoopSpec
+from loopserve.models.looped_range import loop_options
 from loopserve.ops.state import Phase
-from loopserve.training import inputs
-from loopserve.training.base import Scores, Trainable, Unrolled, read_dtype
+from loopserve.training import adapters, files, inputs
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
 from loopserve.training.parameters import add_parameters, build_spec, refuse_skipped_work
 from loopserve.training.passes import ExactPass, Pass
+from loopserve.training.results import DetailedScores, Scores, Unrolled
 from loopserve.worker.platform import auto_dtype, choose_device, choose_platform
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 Prompts: TypeAlias = Sequence[Sequence[int] | Mapping[str, Any]]
 Rows: TypeAlias = Sequence[Sequence[int]] | None
 Temperatures: TypeAlias = float | Sequence[float]
 
 
-class DetailedScores(NamedTuple):
-    """What was not asked for is None. All are 0 where their mask is false."""
+class TrainableModel(nn.Module):
+    """Parameters have the checkpoint's names, so `engine.update_weights` takes them."""
 
-    logprobs: Tensor
-    mask: Tensor
-    entropy: Tensor | None = None
-    """[sample, token]: of the distribution that the token was drawn from, in nats, without a gradient."""
-    loop_logprobs: Tensor | None = None
-    """[sample, token, loop]: the token's log-probability, had it been drawn after that loop."""
-    gate_logits: Tensor | None = None
-    """[sample, token, loop], in a model with a gate. The sigmoid is the chance to exit there, having come so far."""
-    loop_mask: Tensor | None = None
-    """True for the loops that ran."""
-
-
-class TrainableModel(Trainable):
     def __init__(
         self,
         config: Mapping[str, Any],
@@ -59,8 +55,17 @@ class TrainableModel(Trainable):
 
         `engine_dtype`, `seed` and `loop_limit` are the engine's `dtype`, `seed` and `loop_limit`, with its defaults.
         """
-        super().__init__(config)
-        self.engine_dtype = None if engine_dtype in (None, "auto") else read_dtype("engine_dtype", engine_dtype)
+        super().__init__()
+        self._family = _checked_family(config)
+        self._shape, self._targets = self._family.shape, weight_targets(self._family)
+        self.checkpoint_config = copy.deepcopy(dict(config))
+        """What a save writes as config.json. `update_weights` checks it against the engine's."""
+        self._source: adapters.Source | None = None
+        self._tokenizer_files: dict[str, bytes] = {}
+        self._code_files: dict[str, bytes] = {}
+        self.name_or_path = ""
+        """The checkpoint that was loaded. PEFT writes it into a saved adapter, as its base."""
+        self.engine_dtype = None if engine_dtype in (None, "auto") else _read_dtype("engine_dtype", engine_dtype)
         self.seed = 0 if seed is None else Checker(ConfigError).integer("seed", seed, 0, 2**31 - 1)
         if loop_limit is not None:
             loops, most = self._shape.num_loops, MAX_LOOPS if self._shape.loop_limit > 1 else 1
@@ -85,27 +90,71 @@ class TrainableModel(Trainable):
         loop_step: float | None = None,
     ) -> Self:
         """Load "demo", a folder or a Hub id. `dtype` is that of the parameters, and the rest are as in `LLM`."""
-        options = EngineConfig(
+        overrides = EngineConfig(
             hf_overrides=hf_overrides, loop_layers=loop_layers, num_loops=num_loops, loop_step=loop_step
+        ).overrides
+        device, wanted = choose_device(device), None if dtype == "auto" else _read_dtype("dtype", dtype)
+        folder = locate(
+            model,
+            revision=revision,
+            accept=lambda folder, base: _checked_family(read_config(folder, overrides, base)),
         )
-        make = partial(cls, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
-        return cls._load(make, model, choose_device(device), dtype, revision, options.overrides)
+        config, tensors = open_checkpoint(folder, stated := read_config(folder, overrides))
+        with torch.device("meta"):
+            loaded = cls(config, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
+        loaded.checkpoint_config["model_type"] = stated["model_type"]  # only loopserve knows a variant's name
+        loaded.to(wanted or _read_dtype("dtype", stated.get("dtype") or stated.get("torch_dtype") or "float32"))
+        files.read_weights(tensors, loaded.to_empty(device=device), loaded._family.aliases)
+        loaded._note_source(folder)
+        # A Hub id alone would name another revision's weights, and PEFT would look for "demo" on the Hub.
+        is_hub_id = model != "demo" and isinstance(model, str) and not os.path.lexists(os.path.expanduser(model))
+        loaded.name_or_path = os.fspath(model if is_hub_id and revision is None else folder)
+        return loaded
 
-    @classmethod
-    def _describe(cls, config: object) -> Model:
-        family = super()._describe(config)
-        spec = family.build(WeightMap(on_meta, torch.float32))
-        if len(spec.stages_in(Phase.CORE)) > 1 or spec.shape.prefix_lm:
-            raise CheckpointError(
-                f"{type(family).__name__} models cannot be trained: "
-                "inner loops, and prompts that attend both ways, have no backward pass"
-            )
-        if others := {type(block.branch) for block in spec.blocks} - set(BRANCHES):
-            raise CheckpointError(
-                f"{type(family).__name__} models cannot be trained: "
-                f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"
-            )
-        return family
+    def _note_source(self, folder: Path) -> None:
+        base, digest = base_folder(folder), self.weights_digest()
+        self._source = adapters.Source(folder, has_adapter(folder), dict(read_config(base)), digest)
+        self._tokenizer_files = files.read_tokenizer_files(folder, base)
+        self._code_files = files.read_code_files(base, self.checkpoint_config)
+
+    def weights_digest(self) -> str:
+        """Tells one base from another: it covers the checkpoint's weights, without adapters."""
+        return files.weights_digest(self, self._targets)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Write a folder that `LLM` loads, with the tokenizer of the checkpoint `tokenizer`, or else the loaded one."""
+        path, tokenizer_files = Path(folder).expanduser(), self._tokenizer_files
+        if tokenizer is not None:
+            tokenizer_files = files.read_tokenizer_files(found := locate(tokenizer, weights=False), base_folder(found))
+            if "tokenizer.json" not in tokenizer_files:
+                raise CheckpointError(f"{tokenizer} has no tokenizer.json")
+        config = dict(self._family.config_to_save(self.checkpoint_config))
+        config.pop(MERGED_MARK, None)
+        if hasattr(self, "peft_config"):
+            if self._source is not None and path.resolve() == self._source.folder.resolve():
+                raise CheckpointError(
+                    f"{folder} is the adapter's base, so a saved adapter would be added twice. Save to another folder"
+                )
+            config[MERGED_MARK] = True
+        files.write_checkpoint(path, self, config, self._code_files | tokenizer_files, self._targets)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # PEFT sets it on the model that it has just adapted
+            for config in value.values():
+                adapters.check_peft_config(config, self._family.aliases)
+            if self._source is not None:
+                self._source.check_as_base(self.checkpoint_config, self.weights_digest())
+            self._complete_peft_configs(value)
+        super().__setattr__(name, value)
+
+    def _complete_peft_configs(self, configs: dict[str, Any]) -> None:
+        """PEFT keeps this same dict, and saves the configs in it."""
+        changes_tied_pair = bool(self._family.aliases) and type(self.get_input_embeddings()) is not nn.Embedding
+        for name, config in configs.items():
+            loops = loop_options(self.checkpoint_config)
+            configs[name] = adapters.config_to_save(config, self._source, loops, changes_tied_pair)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name == "prepare_inputs_for_generation":  # PEFT looks it up for `task_type="CAUSAL_LM"`
@@ -192,7 +241,7 @@ class TrainableModel(Trainable):
 
     def _spec(self, dtype: torch.dtype) -> LoopSpec:
         refuse_skipped_work(self, self._targets)
-        self._describe_base(getattr(self, "peft_config", {}))  # an adapter may have been added since the first
+        self._complete_peft_configs(getattr(self, "peft_config", {}))  # an adapter may have been added since the first
         return build_spec(self, self._family, dtype, self._weight.device)
 
     def _score(
@@ -210,6 +259,34 @@ class TrainableModel(Trainable):
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             run = ExactPass(choose_platform(device).ops, spec, packing, temperatures, self.seed)
             return _run(run, spec, packing, mask, entropy, per_loop)
+
+
+def _checked_family(config: object) -> Model:
+    """Refuses a model that has no backward pass."""
+    if not isinstance(config, Mapping):
+        wanted = "a mapping (from_pretrained takes a checkpoint's name)"
+        raise Checker(CheckpointError).refuse("config", wanted, config)
+    family = model_from_config(config)
+    spec = family.build(WeightMap(on_meta, torch.float32))
+    if len(spec.stages_in(Phase.CORE)) > 1 or spec.shape.prefix_lm:
+        raise CheckpointError(
+            f"{type(family).__name__} models cannot be trained: "
+            "inner loops, and prompts that attend both ways, have no backward pass"
+        )
+    if others := {type(block.branch) for block in spec.blocks} - set(BRANCHES):
+        raise CheckpointError(
+            f"{type(family).__name__} models cannot be trained: "
+            f"their {' and '.join(sorted(kind.__name__ for kind in others))} layers have no backward pass"
+        )
+    return family
+
+
+def _read_dtype(name: str, dtype: object) -> torch.dtype:
+    """A dtype, or its name as in "bfloat16"."""
+    for each in _DTYPES:
+        if dtype in (each, str(each), str(each).removeprefix("torch.")):
+            return each
+    raise Checker(ConfigError).refuse(name, "one of " + ", ".join(map(str, _DTYPES)), dtype)
 
 
 def _run(run: Pass, spec: LoopSpec, packing: Packing, mask: Tensor, entropy: bool, per_loop: bool) -> DetailedScores:

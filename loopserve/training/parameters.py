@@ -12,8 +12,8 @@ from loopserve.layers.loader import some
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
-from loopserve.training.base import INITIAL_STD
 
+_INITIAL_STD = 0.02
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _KNOWN_FORWARDS = [kind.forward for kind in (nn.Module, nn.Linear, nn.Embedding, nn.Identity, nn.Dropout)]
 
@@ -29,13 +29,13 @@ def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
         path, _, leaf = name.rpartition(".")
         if target.view is spec.embedding:
             # A normed branch would drown a small embedding. A tied one must suit the head.
-            std = INITIAL_STD if spec.head.weight is spec.embedding else 1 / spec.embedding_scale
+            std = _INITIAL_STD if spec.head.weight is spec.embedding else 1 / spec.embedding_scale
             _attach(
                 root, embedding := path, nn.Embedding.from_pretrained(std * torch.randn(target.shape), freeze=False)
             )
         elif len(target.shape) == 2 and leaf == "weight":
             _attach(root, path, linear := nn.Linear(*target.shape[::-1], bias=False))
-            nn.init.normal_(linear.weight, std=INITIAL_STD)
+            nn.init.normal_(linear.weight, std=_INITIAL_STD)
             head = path if target.view is spec.head.weight else head
     for name, target in weights.targets.items():
         path, _, leaf = name.rpartition(".")

@@ -22,9 +22,8 @@ from loopserve.ops.state import Phase
 from loopserve.plan import Ints
 from loopserve.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
-from loopserve.training.blocks import entropies, layers_of, project, rms, run_layer, token_logprobs
+from loopserve.training.blocks import entropies, layers_of, project, rms, run_layer, token_logprobs, widen
 from loopserve.training.kernels import KernelRunner
-from loopserve.training.layers import widen
 from loopserve.training.packing import Packing
 from loopserve.training.recompute import recomputed
 

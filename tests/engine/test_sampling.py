@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from loopserve import Logprob, SamplingParams
-from loopserve.training import TrainableOuro
 from tests.checkpoints import OURO_RANDOM
 from tests.driving import assert_same, finish
+from tests.training.plain_ouro import TrainableOuro
 
 PROMPT = [3, 4, 5, 6, 7, 8, 9, 10]
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from loopserve import CheckpointError, InvalidRequestError, SamplingParams
+from loopserve import InvalidRequestError, SamplingParams
 from loopserve.layers.kv_cache import page_layers, places_in_record, with_window
 from loopserve.shapes import ModelShape
-from loopserve.training import TrainableOuro
 from tests.driving import assert_same, finish
 
 MISTRAL = {"hf_overrides": {"model_type": "mistral", "sliding_window": 12}}
@@ -84,9 +83,3 @@ def test_a_cached_prompt_keeps_its_pages_through_an_idle_offload(make_llm, gpu_n
     (output,) = llm.generate([branch], endless(4))
     assert output.num_cached_tokens == 50
     assert_same(output, wanted, gpu_name)
-
-
-def test_the_plain_trainer_refuses_a_window():
-    window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0, "layer_types": None}
-    with pytest.raises(CheckpointError, match="use TrainableModel"):
-        TrainableOuro.from_pretrained("demo", hf_overrides=window)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from loopserve import CheckpointError
 from loopserve.checkpoint import read_config
 from loopserve.models.loading import open_checkpoint
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoints import DEMO, write_tiny_llama
 from tests.models.oracles import GREEDY
 from tests.models.test_lora import DOWN, Adapter
@@ -118,7 +118,7 @@ def test_an_adapter_is_merged_into_the_widened_base(tmp_path):
 
 def test_the_trainer_loads_it_and_saves_a_plain_checkpoint(tmp_path):
     plain = shutil.copytree(DEMO, tmp_path / "plain")
-    TrainableOuro.from_pretrained(quantise(plain, tmp_path / "fp8", "static")).save_pretrained(tmp_path / "saved")
+    TrainableModel.from_pretrained(quantise(plain, tmp_path / "fp8", "static")).save_pretrained(tmp_path / "saved")
     assert "quantization_config" not in read_config(tmp_path / "saved")
     torch.testing.assert_close(read(tmp_path / "saved"), read(plain), rtol=0, atol=0)
 

@@ -10,7 +10,7 @@ from loopserve import CheckpointError, SamplingParams
 from loopserve.checkpoint import TensorFiles, read_config
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoints import DEMO, edit_config, edit_tensors, write_tiny_llama
 from tests.families import CONFIGS, SIZES, write_family
 from tests.models.oracles import GREEDY, assert_greedy_as
@@ -154,7 +154,7 @@ def test_comparing_a_tied_pair_reads_no_other_tensor(tmp_path, monkeypatch):
 
 
 def test_training_keeps_a_head_of_its_own_too():
-    loaded = TrainableOuro.from_pretrained(hf_overrides={"tie_word_embeddings": True})
+    loaded = TrainableModel.from_pretrained(hf_overrides={"tie_word_embeddings": True})
     assert torch.equal(loaded.state_dict()[HEAD], load_file(DEMO / "model.safetensors")[HEAD].float())
 
 

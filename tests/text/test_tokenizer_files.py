@@ -8,7 +8,7 @@ from tokenizers import pre_tokenizers
 
 from loopserve.errors import CheckpointError
 from loopserve.text import Tokenizer
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 from tests.text import samples
 
 TEXTS = ["ab abc", " ab", "<s>ab</s> ab<|end|>ba", "a <new> b<more>  <pad>c <img>", "e\u0301 12\n  ab", "a <|end|> b"]
@@ -153,7 +153,7 @@ def test_a_conversion_gives_sentencepieces_own_ids_or_is_refused(tmp_path, monke
 
 def test_the_trainer_saves_a_sentencepiece_tokenizer_converted(tmp_path):
     write_sentencepiece(tmp_path, **LLAMA | {"add_bos_token": True})
-    TrainableOuro.from_pretrained().save_pretrained(tmp_path / "saved", tokenizer=tmp_path)
+    TrainableModel.from_pretrained().save_pretrained(tmp_path / "saved", tokenizer=tmp_path)
     first, second = Tokenizer.load(tmp_path), Tokenizer.load(tmp_path / "saved")
     assert [first.encode(text) for text in TEXTS] == [second.encode(text) for text in TEXTS]
 

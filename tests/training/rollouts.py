@@ -1,4 +1,4 @@
-"""Rollouts in the form that `TrainableOuro` scores."""
+"""Rollouts in the form that `TrainableModel` scores."""
 
 import torch
 

@@ -5,7 +5,7 @@ import re
 import torch
 
 from loopserve.engine import Engine
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 
 
 def table_rows(text):
@@ -40,7 +40,7 @@ def test_train_demo_learns_and_saves_a_folder_that_the_engine_grades(example, tm
     first, last = map(float, re.findall(r"loss ([\d.]+)", printed))
     assert last < first - 1
     assert list(table_rows(printed)) == ["exit_threshold=0.5"]
-    trained, demo = (TrainableOuro.from_pretrained(model).state_dict() for model in (tmp_path, "demo"))
+    trained, demo = (TrainableModel.from_pretrained(model).state_dict() for model in (tmp_path, "demo"))
     assert {name: x.shape for name, x in trained.items()} == {name: x.shape for name, x in demo.items()}
 
 

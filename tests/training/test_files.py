@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, ConfigError, SamplingParams
-from loopserve.training import TrainableModel, TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoint import test_hub
 from tests.checkpoint.fake_hub import REPO
 from tests.checkpoints import DEMO, OURO_RANDOM
@@ -16,14 +16,14 @@ hub = test_hub.hub
 
 
 def test_parameters_are_the_checkpoints_tensors():
-    model = TrainableOuro.from_pretrained("demo", dtype=torch.bfloat16)
+    model = TrainableModel.from_pretrained("demo", dtype=torch.bfloat16)
     torch.testing.assert_close(dict(model.state_dict()), load_file(DEMO / "model.safetensors"), atol=0, rtol=0)
     assert all(weight.requires_grad for weight in model.parameters())
 
 
 def test_a_saved_model_keeps_its_tokenizer_and_chat_template(make_llm, tmp_path):
     source = shutil.copytree(DEMO, tmp_path / "source")
-    model = TrainableOuro.from_pretrained(source, hf_overrides={"early_exit_threshold": 1.0})
+    model = TrainableModel.from_pretrained(source, hf_overrides={"early_exit_threshold": 1.0})
     shutil.rmtree(source)
     model.save_pretrained(tmp_path / "new" / "folder")
     llm = make_llm(tmp_path / "new" / "folder")
@@ -35,12 +35,12 @@ def test_a_saved_model_keeps_its_tokenizer_and_chat_template(make_llm, tmp_path)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_new_model_round_trips_and_runs_in_the_engine(make_llm, tmp_path, tied, dtype):
     torch.manual_seed(0)
-    model = TrainableOuro(TINY | {"tie_word_embeddings": tied, "head_dim": 8})
+    model = TrainableModel(TINY | {"tie_word_embeddings": tied, "head_dim": 8})
     for weight in model.parameters():
         torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.5)
     model.to(dtype).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == str(dtype).removeprefix("torch.")
-    loaded = TrainableOuro.from_pretrained(tmp_path)
+    loaded = TrainableModel.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.float().state_dict(), atol=0, rtol=0)
     assert ("lm_head.weight" in loaded.state_dict()) != tied
 
@@ -49,13 +49,13 @@ def test_a_new_model_round_trips_and_runs_in_the_engine(make_llm, tmp_path, tied
     assert_scores(loaded(*rollouts), wanted)
 
 
-def test_a_hub_id_loads_and_another_family_is_refused_before_its_weights_come(hub, tiny_llama):
-    for ref, folder in (("main", OURO_RANDOM), ("llama", tiny_llama)):
+def test_a_hub_id_loads_and_another_family_is_refused_before_its_weights_come(hub, checkpoints):
+    for ref, folder in (("main", OURO_RANDOM), ("other", checkpoints("hrm_text"))):
         hub.publish({name: (folder / name).read_bytes() for name in ("config.json", "model.safetensors")}, ref)
-    with pytest.raises(CheckpointError, match="needs model_type 'ouro'"):
-        TrainableOuro.from_pretrained(REPO, revision="llama")
+    with pytest.raises(CheckpointError, match="cannot be trained"):
+        TrainableModel.from_pretrained(REPO, revision="other")
     assert hub.downloads == ["config.json"]
-    fetched, local = (TrainableOuro.from_pretrained(model).state_dict() for model in (REPO, OURO_RANDOM))
+    fetched, local = (TrainableModel.from_pretrained(model).state_dict() for model in (REPO, OURO_RANDOM))
     torch.testing.assert_close(fetched, local, atol=0, rtol=0)
 
 
@@ -68,30 +68,28 @@ def test_a_models_name_leads_to_the_weights_that_it_loaded(hub):
 
 
 def test_saving_over_the_source(tmp_path):
-    model = TrainableOuro.from_pretrained(shutil.copytree(OURO_RANDOM, tmp_path / "model"))
+    model = TrainableModel.from_pretrained(shutil.copytree(OURO_RANDOM, tmp_path / "model"))
     torch.nn.init.normal_(model.get_parameter("model.norm.weight"))
     model.save_pretrained(tmp_path / "model")
-    loaded = TrainableOuro.from_pretrained(tmp_path / "model")
+    loaded = TrainableModel.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
-def test_bad_checkpoints_and_options_are_refused(tiny_llama, tmp_path):
-    with pytest.raises(CheckpointError, match="needs model_type 'ouro', got 'llama'"):
-        TrainableOuro.from_pretrained(tiny_llama)
+def test_bad_checkpoints_and_options_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match="hidden_act"):
-        TrainableOuro(TINY | {"hidden_act": "gelu"})
+        TrainableModel(TINY | {"hidden_act": "gelu"})
     with pytest.raises(CheckpointError, match="from_pretrained takes"):
-        TrainableOuro("demo")
+        TrainableModel("demo")
     with pytest.raises(CheckpointError, match="has shape"):
-        TrainableOuro.from_pretrained(hf_overrides={"intermediate_size": 100})
+        TrainableModel.from_pretrained(hf_overrides={"intermediate_size": 100})
     with pytest.raises(ConfigError, match="dtype must be one of"):
-        TrainableOuro.from_pretrained(dtype=torch.int8)
+        TrainableModel.from_pretrained(dtype=torch.int8)
     with pytest.raises(CheckpointError, match=r"no tokenizer\.json"):
-        TrainableOuro(TINY).save_pretrained(tmp_path, tokenizer=OURO_RANDOM)
+        TrainableModel(TINY).save_pretrained(tmp_path, tokenizer=OURO_RANDOM)
 
     tensors = load_file(OURO_RANDOM / "model.safetensors")
     del tensors["model.norm.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
     shutil.copy(OURO_RANDOM / "config.json", tmp_path)
     with pytest.raises(CheckpointError, match=r"lacks model\.norm\.weight"):
-        TrainableOuro.from_pretrained(tmp_path)
+        TrainableModel.from_pretrained(tmp_path)

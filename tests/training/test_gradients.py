@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from loopserve.training import TrainableOuro
+from tests.training.plain_ouro import TrainableOuro
 from tests.training.rollouts import RAGGED, TINY
 
 GATE = {"model.early_exit_gate.weight", "model.early_exit_gate.bias"}

@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from loopserve import CheckpointError, ConfigError, InvalidRequestError, SamplingParams
-from loopserve.training import TrainableModel, TrainableOuro, kernels
+from loopserve.training import TrainableModel, kernels
 from loopserve.training import model as model_module
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
 from tests.families import CONFIGS, FAMILIES, write_family
 from tests.ops import twins
+from tests.training.plain_ouro import TrainableOuro
 from tests.training.rollouts import RAGGED, TINY, assert_scores, columns
 
 TRAINABLE = [family for family in FAMILIES if family not in ("granite", "hrm_text")]

@@ -11,7 +11,7 @@ import torch
 
 from loopserve import CheckpointError, ConfigError
 from loopserve.text import Tokenizer
-from loopserve.training import TrainableModel, TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoint import test_hub
 from tests.checkpoint.fake_hub import REPO
 from tests.checkpoints import DEMO, edit_config, edit_tensors, write_tiny_llama
@@ -40,7 +40,6 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("kind", [TrainableModel, TrainableOuro])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -51,10 +50,10 @@ def contents(folder):
     ],
     ids=str,
 )
-def test_an_adapter_on_a_tied_embedding(make_llm, tmp_path, kind, settings):
+def test_an_adapter_on_a_tied_embedding(make_llm, tmp_path, settings):
     edit_config(folder := shutil.copytree(DEMO, tmp_path / "base"), tie_word_embeddings=True)
     edit_tensors(folder, lambda tensors: {name: x for name, x in tensors.items() if name != "lm_head.weight"})
-    model = adapted(base := kind.from_pretrained(folder), **settings)
+    model = adapted(base := TrainableModel.from_pretrained(folder), **settings)
     model.save_pretrained(tmp_path / "adapter")
     base.save_pretrained(tmp_path / "merged")
     for name in ("adapter", "merged"):

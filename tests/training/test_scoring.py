@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from loopserve import InvalidRequestError, SamplingParams
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoints import MODELS, OURO_RANDOM, expected
+from tests.training.plain_ouro import TrainableOuro
 from tests.training.rollouts import RAGGED, TINY, assert_scores, columns
 
 
@@ -52,7 +53,8 @@ def test_agrees_with_the_engine_under_scaled_rope(make_llm):
 
 
 def test_the_engine_takes_trained_parameters(make_llm, device, torch_device):
-    llm, model = make_llm(OURO_RANDOM, device), TrainableOuro.from_pretrained(OURO_RANDOM, device=torch_device)
+    llm = make_llm(OURO_RANDOM, device)
+    model = TrainableModel.from_pretrained(OURO_RANDOM, device=torch_device, engine_dtype="float32")
     params = SamplingParams(n=3, seed=0, exit_threshold=0.4, max_tokens=10, ignore_eos=True)
     *rollouts, before = columns(llm.generate([[5, 6, 7]], params))
     model(*rollouts).logprobs.sum().backward()
@@ -67,21 +69,21 @@ def test_the_engine_takes_trained_parameters(make_llm, device, torch_device):
 
 
 def test_a_sample_without_tokens_is_masked_out():
-    model = TrainableOuro(TINY)
+    model = TrainableModel(TINY)
     alone = model([[4]], [[3, 1]], [[2, 1]]).logprobs[0].tolist()
     assert_scores(model([[1, 2, 3], [4]], [[], [3, 1]], [[], [2, 1]]), [[], alone])
     assert model([[1, 2]], [[]], [[]]).logprobs.shape == (1, 0)
 
 
 def test_arrays_and_tensors_count_as_lists():
-    model = TrainableOuro(TINY)
+    model = TrainableModel(TINY)
     scores = model(torch.tensor([[1, 2]]), [np.array([3, 4])], ((3, 1),), torch.tensor([0.5]))
     assert torch.equal(scores.logprobs, model([[1, 2]], [[3, 4]], [[3, 1]], 0.5).logprobs)
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16 weights", "autocast"])
 def test_reduced_precision_gives_float32_scores(torch_device, autocast):
-    model = TrainableOuro.from_pretrained(device=torch_device, dtype=torch.float32 if autocast else torch.bfloat16)
+    model = TrainableModel.from_pretrained(device=torch_device, dtype=torch.float32 if autocast else torch.bfloat16)
     with torch.autocast(torch_device, torch.bfloat16, enabled=autocast):
         scores = model([list(b"72-15=")], [[*b"57", 256]], [[4, 4, 4]])
         unrolled = model.unroll(torch.tensor([list(b"72-15=")]), 0.5)
@@ -102,8 +104,8 @@ def test_reduced_precision_gives_float32_scores(torch_device, autocast):
         (([[1]], [[-100]], [[3]]), r"completion_ids\[0\] must be an integer from 0 to 6, got -100"),
         (([[1]], [[2.0]], [[3]]), r"completion_ids\[0\] must be an integer"),
         (([[1]], [[2, 2]], [[3]]), "2 completion tokens and 1 exit depths"),
-        (([[1]], [[2, 2]], [[3, 0]]), r"exit_depths\[0\] must be an integer from 1 to 3, got 0"),
-        (([[1]], [[2]], [[4]]), "from 1 to 3, got 4"),
+        (([[1]], [[2, 2]], [[3, -1]]), r"exit_depths\[0\] must be an integer from 0 to 3, got -1"),
+        (([[1]], [[2]], [[4]]), "from 0 to 3, got 4"),
         (([[1]], [[2, 2]], [[2, 3]]), "above its first entry"),
         (([[1] * 15], [[2, 2]], [[3, 3]]), "17 tokens, and the model has 16 positions"),
         ((*RAGGED, 0), "score greedy samples at temperature 1"),
@@ -115,4 +117,4 @@ def test_reduced_precision_gives_float32_scores(torch_device, autocast):
 )
 def test_bad_rollouts_are_refused(arguments, message):
     with pytest.raises(InvalidRequestError, match=message):
-        TrainableOuro(TINY)(*arguments)
+        TrainableModel(TINY)(*arguments)

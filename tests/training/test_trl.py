@@ -299,7 +299,3 @@ def test_what_cannot_work_is_refused(make_llm, checkpoints, tmp_path):
     ):
         with pytest.raises(ConfigError, match=cause):
             LoopedGRPOTrainer(**usual | {"rollout_func": LoopserveRollout(llm)} | changes)
-
-
-def test_the_rollout_is_still_where_earlier_scripts_import_it(example):
-    assert example("trl_rollout").LoopserveRollout is LoopserveRollout

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from loopserve import InvalidRequestError
-from loopserve.training import TrainableOuro
+from loopserve.training import TrainableModel
 from tests.checkpoints import MODELS, OURO_RANDOM, expected
 from tests.training.rollouts import TINY
 
 
 def test_gate_and_logits_after_each_loop():
     wanted = expected("ouro-random")["per_loop"]
-    logits, gate_logits, depths = TrainableOuro.from_pretrained(OURO_RANDOM).unroll(
+    logits, gate_logits, depths = TrainableModel.from_pretrained(OURO_RANDOM).unroll(
         torch.tensor([wanted["prompt_token_ids"]])
     )
     torch.testing.assert_close(gate_logits[0].T, torch.tensor(wanted["gate_logits"]), atol=1e-3, rtol=0)
@@ -19,7 +19,7 @@ def test_gate_and_logits_after_each_loop():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_gate_gives_the_fixtures_depths_and_tokens(torch_device, name):
-    model = TrainableOuro.from_pretrained(MODELS[name], device=torch_device)
+    model = TrainableModel.from_pretrained(MODELS[name], device=torch_device)
     plain = {"temperature", "exit_threshold", "max_tokens", "ignore_eos"}
     cases = [case for case in expected(name)["cases"] if case["params"].keys() <= plain]
     assert len({depth for case in cases for depth in case["exit_depths"]}) >= 3
@@ -36,7 +36,7 @@ def test_the_gate_gives_the_fixtures_depths_and_tokens(torch_device, name):
 
 
 def test_a_position_that_exited_gives_what_more_loops_would_have_given():
-    model, tokens = TrainableOuro.from_pretrained(OURO_RANDOM), [9, 8, 7, 6, 5, 4]
+    model, tokens = TrainableModel.from_pretrained(OURO_RANDOM), [9, 8, 7, 6, 5, 4]
     logits, _, depths = model.unroll(torch.tensor([tokens]), torch.tensor([[1.0, 0, 0, 0, 0, 0]]))
     assert depths.tolist() == [[4, 1, 1, 1, 1, 1]]
     for depth in range(1, 5):
@@ -47,7 +47,7 @@ def test_a_position_that_exited_gives_what_more_loops_would_have_given():
 
 
 def test_a_saturated_gate_does_not_exit_at_threshold_one():
-    model = TrainableOuro(TINY)
+    model = TrainableModel(TINY)
     torch.nn.init.constant_(model.get_parameter("model.early_exit_gate.bias"), 1e4)
     assert model.unroll(torch.tensor([[1, 2]]), torch.tensor([[1.0, 0.999]])).depths.tolist() == [[3, 1]]
 
@@ -69,4 +69,4 @@ def test_a_saturated_gate_does_not_exit_at_threshold_one():
 )
 def test_bad_input_is_refused(tokens, threshold, message):
     with pytest.raises(InvalidRequestError, match=message):
-        TrainableOuro(TINY).unroll(tokens, threshold)
+        TrainableModel(TINY).unroll(tokens, threshold)
