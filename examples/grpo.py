@@ -28,6 +28,7 @@ from loopserve.config import EngineConfig
 from loopserve.evaluation.plot import check_plot
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
+from loopserve.training.resuming import digest, refuse_other_run
 from loopserve.training.saving import TOKENIZER_FILES
 
 SUMS_LOOPS = 3
@@ -150,10 +151,6 @@ def describe_inputs(model: Any, llm: LLM, args: argparse.Namespace) -> dict[str,
     }
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
-
-
 def train(llm: LLM, task: Task, progress: checkpoints.Progress, rng: random.Random, args: argparse.Namespace) -> None:
     engine = llm.engine
 
@@ -168,9 +165,10 @@ def train(llm: LLM, task: Task, progress: checkpoints.Progress, rng: random.Rand
     engine.suspend("recompute", weights="discard")
     model = load_model(llm, args)
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], fused=True)
-    checkpoints.check_inputs(progress, describe_inputs(model, llm, args))
+    saved_inputs, progress.inputs = progress.inputs, describe_inputs(model, llm, args)
     if progress.steps:
-        checkpoints.restore(args.output / f"step-{len(progress.steps)}", model, optimizer)
+        refuse_other_run(folder := args.output / f"step-{len(progress.steps)}", saved_inputs, progress.inputs)
+        checkpoints.restore(folder, model, optimizer)
     engine.update_weights(model)
     engine.resume()
 

@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from loopserve import CheckpointError, ConfigError
+from loopserve import CheckpointError
 from loopserve.checkpoint import TensorFiles
 from loopserve.jsonfile import read_json
+from loopserve.training.resuming import read_state, refuse_other_run, write_state
 from loopserve.training.saving import staged
 
-PROGRESS, OPTIMIZER = "progress.json", "optimizer/state.safetensors"
+PROGRESS = "progress.json"
 
 
 @dataclass
 class Progress:
     flags: dict[str, Any]
-    """Those that a resumed run must repeat."""
+    """The flags that a resumed run must repeat."""
     steps: list[dict[str, float]] = field(default_factory=list)
     """The mean reward and loops of each step so far."""
     held_out: list[dict[str, float]] = field(default_factory=list)
@@ -47,10 +48,7 @@ def save(output: Path, model: Any, optimizer: torch.optim.Optimizer, progress: P
     with staged(partial) as staging:
         # PEFT would otherwise ask the Hub whether the vocabulary has changed.
         model.save_pretrained(staging, **({"save_embedding_layers": False} if hasattr(model, "peft_config") else {}))
-        state = optimizer.state_dict()["state"]
-        (staging / OPTIMIZER).parent.mkdir()
-        tensors = {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
-        save_file(tensors, staging / OPTIMIZER)
+        write_state(staging, "optimizer", optimizer.state_dict())
         (staging / PROGRESS).write_text(json.dumps(asdict(progress) | {"rng": rng.getstate()}), encoding="utf-8")
     os.rename(partial, folder)
     for each in older:
@@ -67,19 +65,10 @@ def read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Pr
         progress = Progress(**saved)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{folder / PROGRESS} is damaged: {error!r}") from error
-    for name, value in flags.items():
-        if (before := progress.flags.get(name)) != value:
-            change = "the file has changed" if name == "data" else f"it was {before}, and is now {value}"
-            raise ConfigError(f"cannot resume {folder} with another --{name.replace('_', '-')}: {change}")
+    options = {f"--{name.replace('_', '-')}": name for name in flags}
+    before, now = ({option: each.get(name) for option, name in options.items()} for each in (progress.flags, flags))
+    refuse_other_run(folder, before, now)
     return progress
-
-
-def check_inputs(progress: Progress, inputs: dict[str, Any]) -> None:
-    """Notes them for a new run, and refuses to resume with others."""
-    for name, before in progress.inputs.items():
-        if inputs[name] != before:
-            raise ConfigError(f"cannot resume, since {name} has changed in --model")
-    progress.inputs = inputs
 
 
 def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -91,8 +80,13 @@ def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
     else:
         for name, weight in model.named_parameters():
             weight.detach().copy_(weights[name])
+    optimizer.load_state_dict(read_state(folder, "optimizer") or optimizer.state_dict() | _first_format(folder))
+
+
+def _first_format(folder: Path) -> dict[str, Any]:
+    """Adam's state from a checkpoint of the first format, which names each tensor "<parameter's index>.<name>"."""
     state: dict[int, dict[str, torch.Tensor]] = {}
-    for key, tensor in load_file(folder / OPTIMIZER).items():
+    for key, tensor in load_file(folder / "optimizer" / "state.safetensors").items():
         index, name = key.split(".")
         state.setdefault(int(index), {})[name] = tensor
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return {"state": state}

@@ -24,7 +24,9 @@ from loopserve.models.base import Model
 from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.looped_range import loop_options
+from loopserve.ops.reference.exits import gate_survival, rule_holds
 from loopserve.ops.state import Phase
+from loopserve.plan import ExitRule
 from loopserve.training import adapters, files, inputs
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
@@ -227,8 +229,8 @@ class TrainableModel(nn.Module):
             depths = depths + ~exited
             if spec.gate is not None:
                 gates.append(run.gate_logits(spec.gate)[:, None])
-                survival = survival * (1 - gates[-1].detach()[:, 0].sigmoid())
-                exited = exited | ((1 - survival >= thresholds) & (thresholds < 1))
+                survival = gate_survival(survival, gates[-1].detach()[:, 0])
+                exited = exited | rule_holds(torch.full_like(depths, ExitRule.GATE), 1 - survival, thresholds)
         if spec.has_coda:
             run.finish()
             states = [*(run.read_out(each, np.concatenate(packing.tables)) for each in states[:-1]), run.states]

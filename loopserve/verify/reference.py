@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopserve.engine import Engine
+from loopserve.ops.reference.exits import gate_survival
 from loopserve.ops.state import DeviceState
 from loopserve.outputs import RequestOutput
 from loopserve.plan import SAMPLE, ExitRule
@@ -55,7 +56,7 @@ class NearTies:
             return float(state.signal[0])
         if rule == ExitRule.STATE_CHANGE:
             return float(state.change[0])
-        self._survival = (self._survival if loop else 1.0) * (1 - float(state.gate[0].sigmoid()))
+        self._survival = float(gate_survival(state.gate.new_tensor(self._survival if loop else 1.0), state.gate[0]))
         return 1 - self._survival
 
 

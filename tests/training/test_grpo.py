@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from loopserve.training import TrainableModel
+from loopserve.training.resuming import read_state
 from tests.checkpoints import DEMO, edit_config, edit_tensors
 
 SUMS = [(968, 149), (585, 277), (834, 77), (65, 978), (756, 188), (309, 497), (47, 86)]
@@ -48,7 +50,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
         grpo(*flags, "--output", broken, "--save-every", 1)
     with pytest.raises(SystemExit, match="step-1 is an earlier run's checkpoint"):
         grpo(*flags, "--output", broken)
-    with pytest.raises(SystemExit, match="another --seed: it was 0, and is now 1"):
+    with pytest.raises(SystemExit, match="a change of --seed: it was 0, and is now 1"):
         grpo(*flags, "--output", broken, "--resume", "--seed", 1)
     grpo(*flags, "--output", broken, "--resume")
     if "--lora-rank" in flags:
@@ -78,14 +80,20 @@ def test_a_resume_needs_the_same_model_under_the_same_name(grpo, tmp_path):
         (lambda: (model / "chat_template.jinja").write_text("other"), "the tokenizer"),
     ):
         change()
-        with pytest.raises(SystemExit, match=f"{cause} has changed"):
+        with pytest.raises(SystemExit, match=f"a change of .*{cause}"):
             grpo(*flags, "--resume")
         shutil.rmtree(model)
         shutil.copytree(DEMO, model)
     saved = json.loads((path := tmp_path / "run/step-1/progress.json").read_text())
     del saved["inputs"], saved["flags"]["encoding"], saved["flags"]["ignore_column"]  # as in its first format
     path.write_text(json.dumps(saved))
+    state = read_state(path.parent, "optimizer")["state"]
+    shutil.rmtree(path.parent / "state")
+    (path.parent / "optimizer").mkdir()
+    tensors = {f"{index}.{name}": tensor for index in state for name, tensor in state[index].items()}
+    save_file(tensors, path.parent / "optimizer/state.safetensors")
     grpo(*flags, "--resume")
+    assert read_state(tmp_path / "run/step-2", "optimizer")["state"][0]["step"] == 2
     assert len({path.stat().st_mode for path in (tmp_path / "run/step-2").rglob("*.*")}) == 1
 
 

@@ -45,12 +45,25 @@ def decide_exits(state: DeviceState) -> None:
     report.loop_words.zero_()
 
 
+def gate_survival(survival: Tensor, gate_logit: Tensor) -> Tensor:
+    """The chance of not having exited, after one more loop. The gate's signal is 1 minus this."""
+    return survival * (1 - torch.sigmoid(gate_logit))
+
+
+def rule_holds(rule: Tensor, signal: Tensor, threshold: Tensor) -> Tensor:
+    """A negative threshold turns any rule off, and a threshold of 1 turns the gate off."""
+    rising = (rule == ExitRule.GATE) | (rule == ExitRule.CONFIDENCE)
+    is_on = (threshold >= 0) & ((threshold < 1) | (rule != ExitRule.GATE))
+    return is_on & torch.where(rising, signal >= threshold, signal < threshold)
+
+
 def state_signal(state: DeviceState, row: Tensor) -> Tensor:
     """The signal of the rules that read no logits, and NaN for the others. It moves the gate's survival on."""
     rows, survival = state.rows, state.decode.survival
     rule = state.slots.exit_rule[rows.slot[row]]
     hidden_row, by_gate = hidden_row_of(state, rows.slot[row], rows.position[row]), rule == ExitRule.GATE
-    survival[hidden_row] *= torch.where(by_gate, 1 - torch.sigmoid(state.gate[row]), 1)
+    before = survival[hidden_row]
+    survival[hidden_row] = torch.where(by_gate, gate_survival(before, state.gate[row]), before)
     return torch.where(
         by_gate, 1 - survival[hidden_row], torch.where(rule == ExitRule.STATE_CHANGE, state.change[row], torch.nan)
     )
@@ -61,10 +74,7 @@ def apply_exit_rule(state: DeviceState, row: Tensor, signal: Tensor) -> Tensor:
     rows, slots, decode = state.rows, state.slots, state.decode
     slot, position, loops, hidden_row = rows.slot[row], rows.position[row], rows.depth[row] + 1, rows.hidden_row[row]
     rule, threshold, since_rule = slots.exit_rule[slot], slots.exit_threshold[slot], decode.since_rule[hidden_row]
-    rising = (rule == ExitRule.GATE) | (rule == ExitRule.CONFIDENCE)
-    is_on = (threshold >= 0) & ((threshold < 1) | (rule != ExitRule.GATE))
-    holds = is_on & torch.where(rising, signal >= threshold, signal < threshold)
-    since_rule = since_rule + ((since_rule > 0) | holds)
+    since_rule = since_rule + ((since_rule > 0) | rule_holds(rule, signal, threshold))
     by_rule = (since_rule > slots.exit_delay[slot]) & (loops >= slots.min_loops[slot])
     exits = torch.where(position < slots.trace_end[slot], loops >= state.trace[slot, position], by_rule)
     exits |= loops >= slots.max_loops[slot]

@@ -1,12 +1,10 @@
 """What decides the result of a GRPO run, so that a checkpoint is resumed only by the run that wrote it."""
 
-import hashlib
 import json
-import reprlib
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from typing import Any, cast
 
-from loopserve.errors import ConfigError
+from loopserve.training.resuming import digest
 
 _ARGUMENTS = (
     *("seed", "data_seed", "shuffle_dataset", "world_size", "per_device_train_batch_size"),
@@ -35,24 +33,11 @@ def describe_run(trainer: Any, base: str) -> dict[str, Any]:
     needs_base = adapter is not None or (args.beta != 0 and not args.sync_ref_model)
     run |= {
         "the base's weights": base if needs_base else None,
-        "the trained parameters": _digest([name for name, x in trainer.model.named_parameters() if x.requires_grad]),
-        "the chat template": _digest(trainer.processing_class.chat_template),
-        "the vocabulary": _digest(sorted(trainer.processing_class.get_vocab().items())),
+        "the trained parameters": digest([name for name, x in trainer.model.named_parameters() if x.requires_grad]),
+        "the chat template": digest(trainer.processing_class.chat_template),
+        "the vocabulary": digest(sorted(trainer.processing_class.get_vocab().items())),
         "reward_funcs": trainer.reward_func_names,
     }
     if isinstance(data := trainer.train_dataset, Sized):  # a stream may never end
-        run["train_dataset"] = _digest([_digest(rows) for rows in cast(Any, data).with_format(None).iter(1000)])
+        run["train_dataset"] = digest([digest(rows) for rows in cast(Any, data).with_format(None).iter(1000)])
     return dict(json.loads(json.dumps(run, default=repr)))
-
-
-def refuse_other_run(checkpoint: str, saved: Mapping[str, Any], run: Mapping[str, Any]) -> None:
-    for name, before in saved.items():
-        if name in run and run[name] != before:
-            raise ConfigError(
-                f"cannot resume {checkpoint} with a change of {name}: it was {reprlib.repr(before)}, and is now "
-                f"{reprlib.repr(run[name])}. To start another run from its weights, pass the checkpoint as the model"
-            )
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

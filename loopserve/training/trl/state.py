@@ -1,6 +1,5 @@
 """The state that a resumed `Trainer` needs, stored as safetensors and JSON where transformers would pickle it."""
 
-import json
 import random
 import shutil
 from pathlib import Path
@@ -8,15 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 from transformers import Trainer
 
 from loopserve.errors import CheckpointError
-from loopserve.training.saving import staged
+from loopserve.training.resuming import read_state, write_state
 
-_FOLDER = "state"  # loaders take the safetensors files at a checkpoint's top level for weights
 _PICKLES = ("optimizer.pt", "pytorch_model*.bin", "adapter_model.bin", "*/adapter_model.bin")
 
 
@@ -70,51 +65,3 @@ class SafetensorsTrainer(Trainer):  # type: ignore[misc]
         torch.set_rng_state(state["cpu"])
         if self.args.device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self.args.device)
-
-
-def write_state(checkpoint: str, name: str, state: object) -> None:
-    """The file's metadata holds the rest as JSON, with each container's type, since JSON has no tuples or int keys."""
-    tensors: dict[str, Tensor] = {}
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            # Safetensors refuses tensors that share memory.
-            tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True).contiguous()
-            return {"tensor": key}
-        if isinstance(value, dict):
-            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-        if isinstance(value, np.ndarray | np.generic):
-            return encode(value.tolist())
-        if value is None or isinstance(value, str | int | float):
-            return value
-        raise CheckpointError(f"the {name}'s state holds a {type(value).__name__}, which only a pickle could store")
-
-    text, path = json.dumps(encode(state)), _path(checkpoint, name)
-    with staged(path.parent) as staging:
-        save_file(tensors, staging / path.name, metadata={"state": text})
-
-
-def read_state(checkpoint: str | None, name: str) -> Any:
-    """None if there is no such file, as after `save_only_model`."""
-    if checkpoint is None or not (path := _path(checkpoint, name)).exists():
-        return None
-
-    def decode(value: dict[str, Any]) -> Any:
-        ((kind, content),) = value.items()
-        return (
-            file.get_tensor(content)
-            if kind == "tensor"
-            else {"dict": dict, "list": list, "tuple": tuple}[kind](content)
-        )
-
-    try:
-        with safe_open(path, "pt") as file:
-            return json.loads(file.metadata()["state"], object_hook=decode)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from error
-
-
-def _path(checkpoint: str, name: str) -> Path:
-    return Path(checkpoint, _FOLDER, f"{name}.safetensors")

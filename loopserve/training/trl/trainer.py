@@ -23,11 +23,12 @@ from loopserve.jsonfile import read_json
 from loopserve.models.comparison import config_difference
 from loopserve.models.looped_range import loop_options
 from loopserve.training import TrainableModel
+from loopserve.training.resuming import read_state, refuse_other_run, write_state
 from loopserve.training.saving import staged
 from loopserve.training.trl.policy import Policy
-from loopserve.training.trl.resume import describe_run, refuse_other_run
+from loopserve.training.trl.resume import describe_run
 from loopserve.training.trl.rollout import LoopserveRollout
-from loopserve.training.trl.state import SafetensorsTrainer, read_state, write_state
+from loopserve.training.trl.state import SafetensorsTrainer
 
 _NO_GRADIENT = "the entropy has no gradient"
 _OWN_KERNELS = "the model runs the engine's kernels"
