@@ -17,7 +17,7 @@ from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
 from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import some
-from loopserve.models.loading import OwnNames
+from loopserve.models.loading import RenamedFiles
 from loopserve.models.names import TensorNames, divided
 
 _COMPARED_AT_ONCE = 2**24  # elements, so that comparing two large tensors takes little memory
@@ -82,7 +82,7 @@ class WeightUpdater:
         entries = open_weights(source, self._executor.worker.config, self.loaded)
         lone: dict[str, Tensor] = {}
         if isinstance(entries, TensorFiles):
-            self._loader.check_files(OwnNames(entries, self._names, keeps_others=True), whole=False)
+            self._loader.check_files(RenamedFiles(entries, self._names, keeps_others=True), whole=False)
             if sum(1 for _ in self._each_checked(entries.read(), lone)):
                 return Update(self._renamed(entries.read()), self._renamed(entries.read()), lone)
         elif isinstance(entries, ModuleWeights):
@@ -123,7 +123,7 @@ class WeightUpdater:
 
     def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in map(named_tensor, entries):
-            yield from divided(tensor, self._names.own(name))
+            yield from divided(tensor, self._names.in_model(name))
 
     def _each_checked(
         self, entries: Iterable[Any], lone_heads: dict[str, Tensor], is_stream: bool = False

@@ -22,7 +22,7 @@ from loopserve.errors import CheckpointError
 from loopserve.jsonfile import read_json
 from loopserve.models import model_from_config
 from loopserve.models.comparison import config_difference
-from loopserve.models.loading import OwnNames, open_checkpoint, same_weights, tensor_names
+from loopserve.models.loading import RenamedFiles, open_checkpoint, same_weights, tensor_names
 from loopserve.models.looped_range import loop_options
 from loopserve.models.names import without_wrappers
 from loopserve.text.tokenizer import Tokenizer
@@ -117,7 +117,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
     model = model_from_config(config)
     if adapted:
         return _BothOfAPair(open_checkpoint(folder, config, base)[1], model.aliases)
-    files = OwnNames(WidenedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
+    files = RenamedFiles(WidenedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
     return _BothOfAPair(files, model.aliases)
 
 

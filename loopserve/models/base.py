@@ -37,7 +37,7 @@ class Model(ABC):
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Read config.json, and refuse what is not supported."""
 
-    def own_names(self, name: str) -> Sequence[str]:
+    def weight_names(self, name: str) -> Sequence[str]:
         """The model's name for a tensor that another layout stores. Several names divide its rows equally."""
         return [name]
 

@@ -105,7 +105,7 @@ class Dory(Model):
         self._tied = flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self._tied else {}
 
-    def own_names(self, name: str) -> Sequence[str]:
+    def weight_names(self, name: str) -> Sequence[str]:
         def layer(block: re.Match[str]) -> str:
             index, is_mlp = divmod(int(block[1]), 2)
             parts = {"mixer": ("self_attn", "mlp")[is_mlp], "attn_alpha": "lambda_1", "mlp_alpha": "lambda_2"}

@@ -69,7 +69,7 @@ class HrmText(Model):
         self._eps, self._tied = number(config, "rms_norm_eps", 1e-6), flag(config, "tie_word_embeddings")
         self.aliases = {"lm_head.weight": "model.embed_tokens.weight"} if self._tied else {}
 
-    def own_names(self, name: str) -> Sequence[str]:
+    def weight_names(self, name: str) -> Sequence[str]:
         layer, *leaf = name.rsplit(".", 3)
         return [f"{layer}.{part}" for part in _PUBLISHED.get(".".join(leaf), ())] or [name]
 

@@ -50,7 +50,7 @@ def _open(
     family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
-    files: TensorFiles = OwnNames(WidenedFiles(TensorFiles(base), config), tensor_names(model))
+    files: TensorFiles = RenamedFiles(WidenedFiles(TensorFiles(base), config), tensor_names(model))
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
     if _head_differs(files, model):
@@ -127,7 +127,7 @@ def _head_differs(files: TensorFiles, model: Model) -> bool:
     return any(not torch.equal(*dict(files.read(only=pair)).values()) for pair in stored)
 
 
-class OwnNames(TensorFiles):
+class RenamedFiles(TensorFiles):
     """The tensors under the model's names.
 
     Modules beside the model, such as a value head, are left out. An unknown tensor within it stays, to be refused.
@@ -136,7 +136,7 @@ class OwnNames(TensorFiles):
     def __init__(self, files: TensorFiles, names: TensorNames, keeps_others: bool = False) -> None:
         self._files, self._names, taken = files, dict[str, list[str]](), set(files.shapes)
         for stored in files.shapes if keeps_others else filter(names.is_inside, files.shapes):
-            self._names[stored] = own if taken.isdisjoint(own := names.own(stored)) else [stored]
+            self._names[stored] = own if taken.isdisjoint(own := names.in_model(stored)) else [stored]
             taken.update(own)
         if not self._names:  # the refusal then shows what the names are
             self._names = {name: [name] for name in files.shapes}

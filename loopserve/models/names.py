@@ -20,7 +20,7 @@ class TensorNames:
         self._model, self._forms = model, nested | bare | {name: name for name in own}
         self._first_parts = {name.partition(".")[0] for name in self._forms}
 
-    def own(self, name: str) -> list[str]:
+    def in_model(self, name: str) -> list[str]:
         """Several names divide the tensor's rows equally. An unknown name stays as it is."""
         if not isinstance(name, str):
             return [name]
@@ -34,7 +34,7 @@ class TensorNames:
     def _converted(self, name: str) -> Sequence[str]:
         if name in self._forms:
             return [name]
-        return self._model.own_names(without_wrappers(name))
+        return self._model.weight_names(without_wrappers(name))
 
 
 def without_wrappers(name: str) -> str:
