@@ -27,7 +27,7 @@ def merged_weights(module: nn.Module) -> _Weights:
 
 
 def _walk(module: nn.Module, prefix: str) -> _Weights:
-    # Importing peft takes seconds, and none of its modules can exist until someone has.
+    # Importing peft takes seconds. If it is not imported yet, the module cannot hold an adapter.
     return _walk_peft(module, prefix) if "peft" in sys.modules else _walk_plain(module, prefix)
 
 
@@ -95,7 +95,7 @@ def _merge_lora(layer: Any, owner: str, weight: Tensor) -> Tensor:
 
 
 def _merge_rows(layer: Any, owner: str, weight: Tensor) -> Tensor:
-    """For `trainable_token_indices`."""
+    """Writes in the rows that `trainable_token_indices` has trained."""
     if layer.merged and layer.disable_adapters:
         raise _refusal(owner, "trainable_token_indices that are disabled while merged")
     for adapter in [] if layer.merged else _active(layer, layer.trainable_tokens_delta):
@@ -103,8 +103,8 @@ def _merge_rows(layer: Any, owner: str, weight: Tensor) -> Tensor:
     return weight
 
 
-def _active(layer: Any, own: Any) -> list[str]:
-    return [] if layer.disable_adapters else [adapter for adapter in layer.active_adapters if adapter in own]
+def _active(layer: Any, on_layer: Any) -> list[str]:
+    return [] if layer.disable_adapters else [adapter for adapter in layer.active_adapters if adapter in on_layer]
 
 
 def _refusal(owner: str, cause: str) -> CheckpointError:

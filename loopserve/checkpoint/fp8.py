@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 WEIGHT_SCALES = ".weight_scale", ".weight_scale_inv"
-"""Both multiply the weight, whatever the second's name suggests."""
+"""Both kinds of scale multiply the weight, although one is named as an inverse."""
 _ACTIVATION_SCALES = tuple(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob"))
 _FP8 = "F8_E4M3", "F8_E5M2"
 

@@ -35,7 +35,7 @@ _SMALL_FILES = (
     INDEX,
 )
 _ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-"""A cached copy must have those of these that its repository has."""
+"""A cached copy must have each of these files that its repository has."""
 _OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
 
@@ -125,7 +125,7 @@ def _cached(repo: str, revision: str | None, weights: bool, cache: str | None) -
 
 
 def _download(repo: str, folder: Path, names: Iterable[str], **options: Any) -> None:
-    """Each file by its name, since `snapshot_download` asks for a commit's tree, which not every mirror serves."""
+    """Fetches each file by name, since `snapshot_download` asks for a commit's tree, which not every mirror serves."""
     commit = folder.name  # the branch may have moved since the first file came
     with _explained(repo, commit), ThreadPoolExecutor(8) as threads:
         list(threads.map(partial(hf_hub_download, repo, revision=commit, **options), names))

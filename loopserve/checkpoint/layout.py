@@ -34,12 +34,12 @@ def is_adapter(names: Collection[str]) -> bool:
 
 
 def whole_model_files(names: Collection[str]) -> list[str]:
-    """Those of these top-level files that hold or list weights other than an adapter's."""
+    """The top-level files that hold or list weights other than an adapter's."""
     return [name for name in names if name.endswith((".safetensors", INDEX)) and not name.startswith(_ADAPTER_PREFIX)]
 
 
 def adapter_files(names: Collection[str]) -> list[str]:
-    """Those of these top-level files that make up a PEFT adapter. Empty unless it has both its config and weights."""
+    """The top-level files that make up a PEFT adapter. Empty unless it has both its config and weights."""
     weights = [name for name in names if name.startswith(_ADAPTER_PREFIX) and name.endswith((".safetensors", ".bin"))]
     return [ADAPTER_CONFIG, *weights] if weights and ADAPTER_CONFIG in names else []
 

@@ -47,7 +47,7 @@ def base_folder(folder: Path, *, weights: bool = False, download_dir: str | os.P
         base = _locate(name, None if os.path.lexists(name) else revision, weights, None, download_dir)
     except CheckpointError as error:
         raise CheckpointError(f"base_model_name_or_path in {path} names a model that cannot be had: {error}") from error
-    if is_adapter(file_names(base)) and name != hub_id(folder):  # its own repository's weights may be still to come
+    if is_adapter(file_names(base)) and name != hub_id(folder):  # a base in the same repository may not be fetched yet
         raise CheckpointError(f"base_model_name_or_path in {path} names {name}, which is an adapter too")
     return base
 

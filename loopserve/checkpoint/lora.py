@@ -111,7 +111,7 @@ class MergedFiles(TensorFiles):
                     yield name, self._merge(name, parts.pop("whole", tensor), parts)
 
     def _untie(self, head: str, embedding: str) -> None:
-        """An adapter changes one of a tied pair alone, unless it was trained with them tied.
+        """An adapter on the embedding changes the head too only if it was trained with the two tied.
 
         Trained rows and a saved base layer always count for both.
         """
@@ -186,6 +186,6 @@ class MergedFiles(TensorFiles):
     def _trained_rows(self, weight: str) -> list[int]:
         name, rows = f"trainable_token_indices in {ADAPTER_CONFIG}", self._config.get("trainable_token_indices")
         if isinstance(rows, dict) and rows:  # by module; a tied head has those of the embedding
-            own = [each for module, each in rows.items() if weight.endswith(f"{module}.weight")]
-            rows = (own or list(rows.values()))[0]
+            matching = [each for module, each in rows.items() if weight.endswith(f"{module}.weight")]
+            rows = (matching or list(rows.values()))[0]
         return [check.integer(name, row, 0, self.shapes[weight][0] - 1) for row in check.items(name, rows)]

@@ -40,7 +40,7 @@ def with_overrides(stated: Mapping[str, Any], overrides: Mapping[str, Any] | Non
 
 
 def _move_rope_theta_up(config: Config, overrides: Mapping[str, Any]) -> None:
-    """Inside `rope_parameters` it would hide an override of `rope_theta`, and be lost to one of the scaling."""
+    """A `rope_theta` inside `rope_parameters` would hide an override of it, or be lost when that is replaced."""
     name = next((name for name in _ROPE_KEYS if config.get(name)), None)
     if name is None or not isinstance(rope := config[name], Mapping):
         return

@@ -69,7 +69,7 @@ class TensorFiles:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    """Empty if the file is gone."""
+    """What changes when the file is rewritten. Empty if the file is gone."""
     try:
         status = path.stat()
     except OSError:

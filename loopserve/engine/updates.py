@@ -52,7 +52,7 @@ def named_tensor(entry: object) -> tuple[str, Tensor]:
 class Update(NamedTuple):
     pairs: Iterable[tuple[str, Tensor]]
     ahead: Iterable[tuple[str, Tensor]] | None
-    """The same again, so that other ranks can have all of it before any weight changes. None for a stream."""
+    """A second pass over `pairs`, which other ranks receive before any weight changes. None for a stream."""
     lone_heads: dict[str, Tensor]
     """The tied heads that a partial update holds without their embedding. A stream adds them at its end."""
 
@@ -132,22 +132,23 @@ class WeightUpdater:
         tied: dict[str, Tensor] = {}
         given: set[str] = set()
         for name, tensor in self._renamed(entries):
-            if (own := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is None:
+            if (target := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is None:
                 continue
-            dtype = self._loader.targets[own].view.dtype
+            dtype = self._loader.targets[target].view.dtype
             if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
                 raise CheckpointError(f"the tensor {name!r} holds NaN, infinity or a value too large for {dtype}")
-            if own in self._aliases.values():
-                if own in tied and not _equal_as(dtype, tied[own], tensor):
+            if target in self._aliases.values():
+                if target in tied and not _equal_as(dtype, tied[target], tensor):
                     raise CheckpointError(f"{name!r} differs from the tensor that it is tied to in this engine")
                 if not is_stream:
-                    tied[own] = tensor
-                elif name == own:  # a stream may reuse the memory, but the engine has the values before the next comes
-                    tied[own] = self._loader.stored[own].view
-                elif own not in tied:
-                    tied[own] = tensor.detach().clone()
-            if name == own:
-                given.add(own)
+                    tied[target] = tensor
+                elif name == target:
+                    # A stream may reuse the memory, but the engine has the values before the next tensor comes.
+                    tied[target] = self._loader.stored[target].view
+                elif target not in tied:
+                    tied[target] = tensor.detach().clone()
+            if name == target:
+                given.add(target)
                 yield name, tensor
         for head, embedding in self._aliases.items():
             if embedding in tied and embedding not in given:
@@ -156,7 +157,7 @@ class WeightUpdater:
                 yield head, tied[embedding]
 
     def _check_lone_head(self, name: str, head: Tensor) -> None:
-        """It may be an untied model's. This waits for `write`, since the engine's weights may be asleep until then."""
+        """Refuses the head of an untied model. It runs in `write`, since the weights may be offloaded until then."""
         view = self._loader.stored[embedding := self._aliases[name]].view
         if embedding not in self.unwritten and not _equal_as(view.dtype, view, head):
             raise CheckpointError(

@@ -37,9 +37,9 @@ class Loaded(NamedTuple):
     folder: Path
     config: Mapping[str, Any]
     tokenizer_folder: Path
-    """An adapter may bring its own tokenizer."""
+    """The adapter's folder, if that has a tokenizer."""
     eos: frozenset[int]
-    """Apart from the tokenizer's."""
+    """The ids that end a text, apart from those that the tokenizer adds."""
 
 
 class ModuleWeights:
@@ -122,7 +122,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
 
 
 def module_config(module: nn.Module) -> Mapping[str, Any] | None:
-    """That of the outermost model of loopserve's or transformers' within any wrappers."""
+    """The config of the outermost loopserve or transformers model within any wrappers."""
     for each in module.modules():
         if isinstance(config := vars(each).get("checkpoint_config"), Mapping):
             return config
@@ -180,7 +180,7 @@ def _check_vocabulary(folder: Path, loaded: Loaded) -> None:
 
 
 def _checked_base(adapter: Path, options: EngineConfig, loaded: Loaded) -> Path:
-    """The engine's checkpoint, and not its present weights, which may hold an adapter already.
+    """The folder to merge an adapter into: the engine's checkpoint, since its weights may hold an adapter already.
 
     The base that the adapter names is only compared with it, and never downloaded or served.
     """

@@ -29,7 +29,7 @@ class Model(ABC):
     shard = Shard()
     rope: Rope | None = None
     exit_threshold: float = 1.0
-    """The checkpoint's default."""
+    """The checkpoint's default threshold for early exit."""
     aliases: Mapping[str, str]
     """Names that a checkpoint may also hold, each for the same tensor as another name."""
 
@@ -42,7 +42,7 @@ class Model(ABC):
         return [name]
 
     def check_tensors(self, names: Collection[str]) -> None:  # noqa: B027  (most families have nothing to check)
-        """Refuse another architecture that has the same `model_type`, and that only its tensors give away."""
+        """Refuse a checkpoint whose tensors show that it is another architecture with the same `model_type`."""
 
     def config_to_save(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """What a saved checkpoint has as config.json, given the config that the model was made from."""
@@ -77,7 +77,7 @@ class Model(ABC):
         )
 
     def on_driver(self, weights: WeightMap) -> WeightMap:
-        """For the weights outside the layers, such as the embedding and the head, which only rank 0 stores."""
+        """The map for weights that only rank 0 stores: those outside the layers, such as the embedding and head."""
         return weights if self.shard.is_driver else WeightMap(on_meta, weights.dtype)
 
     @abstractmethod

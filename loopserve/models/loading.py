@@ -90,7 +90,7 @@ def _open(
 
 
 def _refuse_other_base(folder: Path, config: Mapping[str, Any]) -> None:
-    """For an adapter beside a whole model, which may be the merged one and would then get the adapter twice."""
+    """The whole model beside an adapter must be its base. A merged one would get the adapter twice."""
     named = base_at_hand(folder, folder)
     if config.get(MERGED_MARK) if named is None else not same_weights(named, folder):
         raise CheckpointError(
@@ -100,7 +100,7 @@ def _refuse_other_base(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def same_weights(first: Path, second: Path) -> bool:
-    """Whether two folders are one, or hold the same tensors. One that cannot be read is like no other."""
+    """Whether two folders are one, or hold the same tensors. False if either cannot be read."""
     if first.resolve() == second.resolve():
         return True
     try:
@@ -136,19 +136,19 @@ class RenamedFiles(TensorFiles):
     def __init__(self, files: TensorFiles, names: TensorNames, keeps_others: bool = False) -> None:
         self._files, self._names, taken = files, dict[str, list[str]](), set(files.shapes)
         for stored in files.shapes if keeps_others else filter(names.is_inside, files.shapes):
-            self._names[stored] = own if taken.isdisjoint(own := names.in_model(stored)) else [stored]
-            taken.update(own)
+            self._names[stored] = renamed if taken.isdisjoint(renamed := names.in_model(stored)) else [stored]
+            taken.update(renamed)
         if not self._names:  # the refusal then shows what the names are
             self._names = {name: [name] for name in files.shapes}
         if unused := [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]:
             _log.warning("Tensors that are no part of the language model are not loaded: %s", some(unused))
         self.shapes, self.dtypes = {}, {}
-        for stored, own in self._names.items():
-            for name, share in divided(torch.empty(files.shapes[stored], device="meta"), own):
+        for stored, renamed in self._names.items():
+            for name, share in divided(torch.empty(files.shapes[stored], device="meta"), renamed):
                 self.shapes[name], self.dtypes[name] = tuple(share.shape), files.dtypes[stored]
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
         wanted = {name for name in self.shapes if only is None or name in only}
-        stored = {stored for stored, own in self._names.items() if not wanted.isdisjoint(own)}
+        stored = {stored for stored, renamed in self._names.items() if not wanted.isdisjoint(renamed)}
         for name, tensor in self._files.read(progress, stored):
             yield from (pair for pair in divided(tensor, self._names[name]) if pair[0] in wanted)

@@ -1,4 +1,4 @@
-"""A model's own names for a tensor that was saved or sent under another."""
+"""Maps the name under which a tensor was saved or sent to the model's name for it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,16 +12,16 @@ _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 
 class TensorNames:
     def __init__(self, model: Model, weights: Iterable[str]) -> None:
-        own = sorted({*weights, *model.aliases})
-        roots = {name.partition(".")[0] for name in own}
+        known = sorted({*weights, *model.aliases})
+        roots = {name.partition(".")[0] for name in known}
         # transformers saves a model without its head with one prefix less, and a wrapped one with one more.
-        bare = {inner: name for name in own if "." in (inner := name.partition(".")[2]) or name.startswith("model.")}
-        nested = {f"{root}.{name}": name for root in roots for name in own}
-        self._model, self._forms = model, nested | bare | {name: name for name in own}
+        bare = {inner: name for name in known if "." in (inner := name.partition(".")[2]) or name.startswith("model.")}
+        nested = {f"{root}.{name}": name for root in roots for name in known}
+        self._model, self._forms = model, nested | bare | {name: name for name in known}
         self._first_parts = {name.partition(".")[0] for name in self._forms}
 
     def in_model(self, name: str) -> list[str]:
-        """Several names divide the tensor's rows equally. An unknown name stays as it is."""
+        """The model's names for a tensor. Several names divide its rows equally. An unknown name is kept."""
         if not isinstance(name, str):
             return [name]
         found = [self._forms.get(each, "") for each in self._converted(name)]

@@ -1,4 +1,4 @@
-"""Differentiable attention over packed positions, in which each is seen with the KV of the last loop that it ran."""
+"""Differentiable attention over packed positions. Later positions see the KV of the last loop that a position ran."""
 
 from itertools import groupby
 
@@ -55,7 +55,7 @@ class Rows:
     """The positions that run one loop."""
 
     def __init__(self, padding: Padding, positions: Ints, exited: Tensor | None = None) -> None:
-        """Rows that have `exited` run on without a trace: each sees its own new KV, and the others its old one."""
+        """A row that has `exited` still runs, but only it sees its new KV. Others see the KV that it exited with."""
         self.positions, self.index, self._padding, self._exited = positions, padding.indices(positions), padding, exited
         self._places, self._cos_sin = padding.places[self.index], padding.cos_sin[self.index]
 

@@ -66,19 +66,19 @@ def run_layer(
     return h, kv
 
 
-def _attention(shape: ModelShape, rows: Rows, own: Attention, x: Tensor, kv: Tensor | None) -> tuple[Tensor, Tensor]:
-    bias = None if own.bias is None else F.pad(own.bias, (0, sum(shape.qkv_sizes) - len(own.bias)))
-    heads = project(x, own.input, bias).unflatten(1, (-1, shape.head_dim))
+def _attention(shape: ModelShape, rows: Rows, layer: Attention, x: Tensor, kv: Tensor | None) -> tuple[Tensor, Tensor]:
+    bias = None if layer.bias is None else F.pad(layer.bias, (0, sum(shape.qkv_sizes) - len(layer.bias)))
+    heads = project(x, layer.input, bias).unflatten(1, (-1, shape.head_dim))
     sizes = shape.num_heads, shape.num_heads * shape.gates_attention, shape.num_kv_heads, shape.num_kv_heads
     query, gate, key, value = heads.split(list(sizes), 1)
-    if own.head_norms is not None:
-        query, key = rms(query, own.head_norms[0], own.eps), rms(key, own.head_norms[1], own.eps)
-    window = shape.sliding.window * isinstance(own, SlidingAttention)
+    if layer.head_norms is not None:
+        query, key = rms(query, layer.head_norms[0], layer.eps), rms(key, layer.head_norms[1], layer.eps)
+    window = shape.sliding.window * isinstance(layer, SlidingAttention)
     query, key = rows.rotate(query, window), rows.rotate(key, window)
-    if own.gains is not None:
-        gains = (widen(own.gains) * own.gain_scale).square().view(-1, shape.head_dim).to(query.dtype)
+    if layer.gains is not None:
+        gains = (widen(layer.gains) * layer.gain_scale).square().view(-1, shape.head_dim).to(query.dtype)
         query, gate = query * gains[: shape.num_heads], gate * gains[shape.num_heads :]
-    attended, kv = rows.attend(query, torch.stack([key, value], 1), kv, own.scale, window)
+    attended, kv = rows.attend(query, torch.stack([key, value], 1), kv, layer.scale, window)
     return attended * gate.flatten(1).sigmoid() if shape.gates_attention else attended, kv
 
 

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
     @property
     def loops(self) -> list[int]:
-        """Of each position but the last. A token's depth is that of the position before it."""
+        """The loops of each position but the last. A token's depth is that of the position before it."""
         most = self.max_loops
         return [depth or most for depth in self.depths[1:]]
 
@@ -51,12 +51,12 @@ def read_rollouts(shape: ModelShape, prompt_ids: object, completion_ids: object,
     for index, prompt in enumerate(prompts):
         tokens, depths = _prompt(shape, f"prompt_ids[{index}]", prompt)
         completion = _integers(f"completion_ids[{index}]", completions[index], 0, shape.vocab_size - 1)
-        own = _integers(f"exit_depths[{index}]", exits[index], 0, shape.loop_limit)
-        if len(own) != len(completion):
+        generated = _integers(f"exit_depths[{index}]", exits[index], 0, shape.loop_limit)
+        if len(generated) != len(completion):
             raise InvalidRequestError(
-                f"sample {index} has {len(completion)} completion tokens and {len(own)} exit depths"
+                f"sample {index} has {len(completion)} completion tokens and {len(generated)} exit depths"
             )
-        samples.append(Sample(tokens + completion, depths + own, len(tokens)))
+        samples.append(Sample(tokens + completion, depths + generated, len(tokens)))
     return _checked(shape, samples)
 
 

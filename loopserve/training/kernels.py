@@ -33,7 +33,7 @@ _compiled: set[object] = set()
 
 
 class _KeepsInputs:
-    """Operations that first copy the residual stream for some attention layers, which their weights identify."""
+    """Wraps the operations, and copies the input of each attention layer whose QKV weight is in `inputs`."""
 
     def __init__(self, ops: Ops, inputs: Mapping[int, Tensor], places: Tensor) -> None:
         self._ops, self._inputs, self._places = ops, inputs, places
@@ -80,17 +80,20 @@ class KernelRunner:
             torch.arange(place * len(pages), (place + 1) * len(pages), out=pages)
         self._hidden = state.hidden.new_zeros(count, state.hidden.shape[1])
         self.gate_logits = state.gate.new_zeros(count)
-        """Each position's, after the last loop that it has run."""
+        """Each position's gate logit, after the last loop that it has run."""
         self._compile((ops, spec.shape, kv_cache.dtype, device, capacity.prefill_rows, capacity.positions))
 
     def kv(self, phase: Phase, layer: int) -> Tensor:
-        """Every position's, as later loops will leave it. Autograd is not told of those writes."""
+        """A view of every position's KV in one layer. Later loops overwrite it, and autograd is not told."""
         place, within = divmod(layer, self._state.pool.shape[1])
         first = place * (self._workspace.capacity.records + 1) + self._first_record(phase)
         return self._state.pool[first : first + len(self._hidden), within].data
 
     def run(self, phase: Phase, positions: Ints, inputs: Mapping[int, Tensor]) -> Tensor:
-        """Run a phase once, and return the residual stream. `inputs` get each layer's, by the id of its QKV weight."""
+        """Run a phase once, and return the residual stream.
+
+        `inputs` maps the id of a layer's QKV weight to a tensor that receives that layer's input.
+        """
         state, width = self._state, self._spec.shape.hidden_size
         residual = state.residual.new_empty(len(positions), width)
         for places, chunk, hidden in self._ticks(positions, self._is_first, is_late=phase == Phase.CODA):
@@ -107,12 +110,12 @@ class KernelRunner:
         """The log-probabilities of these positions' targets, from the states that they have now."""
         state = self._state
         logprobs, entropy = state.gate.new_empty(len(positions)), state.gate.new_empty(len(positions))
-        for places, own, _ in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
+        for places, ordered, _ in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
             self._sample()
-            logprobs[places] = state.report.logprob[: len(own)]
+            logprobs[places] = state.report.logprob[: len(ordered)]
             if with_entropy:
-                inverse_temperatures = state.slots.inverse_temperature[state.rows.slot[: len(own)]]
-                entropy[places] = entropies(state.logits[: len(own)], inverse_temperatures)
+                inverse_temperatures = state.slots.inverse_temperature[state.rows.slot[: len(ordered)]]
+                entropy[places] = entropies(state.logits[: len(ordered)], inverse_temperatures)
         return logprobs, entropy if with_entropy else None
 
     def _run_tick(self, ops: Ops, phase: Phase) -> None:
@@ -124,7 +127,7 @@ class KernelRunner:
             forward.end_loop()
 
     def _sample(self) -> None:
-        """From the states as they are: any coda has had its own ticks by now."""
+        """Samples from the present states. A coda, if the model has one, has already run."""
         self._ops.decide_exits(self._state)
         Forward(self._ops, self._spec, self._state).run_head(self._state)
         self._ops.sample(self._state)
@@ -140,18 +143,18 @@ class KernelRunner:
         for start in range(0, len(positions), capacity.prefill_rows):
             chunk = positions[start : start + capacity.prefill_rows]
             order = np.argsort(packing.is_prompt[chunk], kind="stable")
-            own, same = chunk[order], partial(np.full, len(chunk), dtype=np.int32)
+            ordered, same = chunk[order], partial(np.full, len(chunk), dtype=np.int32)
             rows = PrefillRows(
-                slot=packing.sample[own],
-                position=packing.place[own],
-                token=packing.token[own],
-                target=packing.target[own],
+                slot=packing.sample[ordered],
+                position=packing.place[ordered],
+                token=packing.token[ordered],
+                target=packing.target[ordered],
                 loops=same(1 if is_late else 3),
                 ticks=same(2 if is_late else 3),
                 task=same(task),
-                prompt=packing.is_prompt[own],
+                prompt=packing.is_prompt[ordered],
                 depth=same(0 if is_first else 1),
-                hidden_row=np.arange(len(own), dtype=np.int32),
+                hidden_row=np.arange(len(ordered), dtype=np.int32),
                 reports_from=same(0),
             )
             commands, turn = workspace.transfers.commands, workspace.transfers.command_turn
@@ -159,8 +162,8 @@ class KernelRunner:
             plan = Plan(admitted=[], decode_slots=NO_RECORDS, new_records=NO_RECORDS, prefill=rows)
             length = self._encoder.encode(plan, message)
             commands[0, :length].copy_(torch.from_numpy(message[:length]), non_blocking=True)
-            places, index = torch.from_numpy(np.stack([start + order, own])).to(self._device, non_blocking=True)
-            hidden = self._state.hidden[capacity.decode_positions + 1 :][: len(own)]
+            places, index = torch.from_numpy(np.stack([start + order, ordered])).to(self._device, non_blocking=True)
+            hidden = self._state.hidden[capacity.decode_positions + 1 :][: len(ordered)]
             torch.index_select(self._hidden, 0, index, out=hidden)
             self._ops.apply_commands(commands, turn, workspace.words)
             self._ops.prepare_rows(self._state)

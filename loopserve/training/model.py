@@ -120,7 +120,7 @@ class TrainableModel(nn.Module):
         self._code_files = files.read_code_files(base, self.checkpoint_config)
 
     def weights_digest(self) -> str:
-        """Tells one base from another: it covers the checkpoint's weights, without adapters."""
+        """A digest of the checkpoint's weights without any adapter, which tells one base from another."""
         return files.weights_digest(self, self._targets)
 
     def save_pretrained(
@@ -164,13 +164,13 @@ class TrainableModel(nn.Module):
         return super().__getattr__(name)
 
     def enable_input_require_grads(self) -> None:
-        """PEFT would otherwise hook the embedding for this. Gradients reach the adapters without it."""
+        """Does nothing, since gradients reach the adapters anyway. Without it, PEFT would hook the embedding."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.get_submodule(self._embedding)
 
     def get_output_embeddings(self) -> nn.Module | None:
-        """None if the head is the embedding."""
+        """The head's module, or None if the head is tied to the embedding."""
         return None if self._head is None else self.get_submodule(self._head)
 
     def forward(
@@ -249,7 +249,7 @@ class TrainableModel(nn.Module):
     def _score(
         self, spec: LoopSpec, packing: Packing, temperatures: list[float], entropy: bool, per_loop: bool
     ) -> DetailedScores:
-        """With one entry for each of `packing.scored`."""
+        """Flat scores, with one entry for each position in `packing.scored`."""
         device, scored = spec.embedding.device, packing.scored
         mask = torch.ones(len(scored), dtype=torch.bool, device=device)
         if not len(scored):

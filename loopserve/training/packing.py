@@ -34,11 +34,22 @@ def pack(samples: Sequence[Sample]) -> Packing:
         common = int(np.argmax(depths > 0)) - 1 if length else 0
         key = sample.max_loops, tokens[:common].tobytes()
         shared = prompts.get(key, tokens[:0])
-        own = np.arange(len(shared), length)
-        tables.append(np.concatenate([shared, count + own - len(shared)]).astype(np.int32))
-        prompts[key], count = tables[-1][:common], count + len(own)
-        is_prompt = (depths[own] == 0) | (depths[own + 1] == 0)
-        fields.append(np.stack([np.full(len(own), index), own, tokens[own], tokens[own + 1], loops[own], is_prompt]))
+        unshared = np.arange(len(shared), length)
+        tables.append(np.concatenate([shared, count + unshared - len(shared)]).astype(np.int32))
+        prompts[key], count = tables[-1][:common], count + len(unshared)
+        is_prompt = (depths[unshared] == 0) | (depths[unshared + 1] == 0)
+        fields.append(
+            np.stack(
+                [
+                    np.full(len(unshared), index),
+                    unshared,
+                    tokens[unshared],
+                    tokens[unshared + 1],
+                    loops[unshared],
+                    is_prompt,
+                ]
+            )
+        )
         scored.append(tables[-1][places])
         columns.append(places + 1 - sample.prompt_length)
     by_position = np.concatenate(fields, 1).astype(np.int32)

@@ -48,7 +48,7 @@ def add_parameters(root: nn.Module, family: Model) -> tuple[str, str | None]:
 
 
 def _module(root: nn.Module, path: str) -> nn.Module:
-    """Made empty if it is not there. Numbered modules go into a `ModuleList`."""
+    """The module at `path`, which is created empty if it is missing. Numbered modules go into a `ModuleList`."""
     parts, module = path.split(".") if path else [], root
     for part, following in zip(parts, [*parts[1:], ""], strict=False):
         if part not in dict(module.named_children()):
@@ -84,10 +84,10 @@ def refuse_skipped_work(root: nn.Module, weights: Iterable[str]) -> None:
 
 
 def build_spec(root: nn.Module, family: Model, dtype: torch.dtype, device: torch.device) -> LoopSpec:
-    """Copies today's weights as `update_weights` would write them, but under autograd."""
+    """Copies the current weights as `update_weights` would write them, but under autograd."""
 
-    def allocate(shape: tuple[int, ...], own: torch.dtype) -> Tensor:
-        buffer = torch.empty(shape, dtype=dtype if dtype == torch.float64 else own, device=device)
+    def allocate(shape: tuple[int, ...], stored_dtype: torch.dtype) -> Tensor:
+        buffer = torch.empty(shape, dtype=dtype if dtype == torch.float64 else stored_dtype, device=device)
         return buffers.setdefault(buffer.untyped_storage().data_ptr(), buffer)
 
     buffers: dict[int, Tensor] = {}

@@ -59,7 +59,7 @@ class Pass:
         self._run(Phase.CODA, self.rows())
 
     def read_out(self, states: Tensor, positions: Ints) -> Tensor:
-        """After `finish`: what the coda makes of these positions' earlier states, each beside the others' final KV."""
+        """Runs the coda on these positions' earlier states, against the others' final KV. Call `finish` first."""
         spec, everyone_exited = self._spec, torch.ones(len(positions), dtype=torch.bool, device=states.device)
         (coda,) = spec.stages_in(Phase.CODA)
         rows, x = self.rows(positions, everyone_exited), rms(states, coda.input_norm, self._eps)
@@ -98,7 +98,7 @@ class Pass:
         self._second_states = self._second_states.index_copy(0, self._rows.index, rms(stream, stage.norm, self._eps))
 
     def start_states(self, stage: Stage, stream: Tensor, spread: float | None, second: Tensor | None) -> None:
-        """Only a prelude gets here, which all positions run together."""
+        """Only a prelude calls this, and all positions run a prelude together."""
         self.states = output = rms(stream, stage.norm, self._eps)
         self._second_states = output if second is None else widen(second).expand_as(output)
         if spread is not None:
@@ -109,7 +109,7 @@ class Pass:
         return widen(project(self._before_head(states), self._spec.head))
 
     def logprobs_of(self, states: Tensor, positions: Ints) -> Tensor:
-        """Of these positions' targets, given any states for them."""
+        """The log-probabilities of these positions' targets, from the given states."""
         pieces = zip(*self._head_pieces(states, positions), strict=True)
         return torch.cat([checkpoint(token_logprobs, self._spec.head, *each, use_reentrant=False) for each in pieces])
 
@@ -121,7 +121,7 @@ class Pass:
         return self.logprobs_of(states, positions), entropy
 
     def gate_logits(self, gate: Gate) -> Tensor:
-        """Of every position, from `states`. It runs in float32 even under autocast, since rounding moves exits."""
+        """Every position's gate logit. It is computed in float32 even under autocast, since rounding moves exits."""
         with torch.autocast(self.states.device.type, enabled=False):
             return _gate_logits(self.states, gate)
 
@@ -153,7 +153,7 @@ class ExactPass(Pass):
         columns = self._head_pieces(self.states.index_select(0, self._padding.indices(positions)), positions)
         pieces = zip(values.split(len(columns[0][0])), *columns, strict=True)
         return torch.cat(
-            [recomputed(token_logprobs, [own], self._spec.head, *rest)[0] for own, *rest in pieces]
+            [recomputed(token_logprobs, [exact], self._spec.head, *rest)[0] for exact, *rest in pieces]
         ), entropy
 
     def gate_logits(self, gate: Gate) -> Tensor:

@@ -13,12 +13,12 @@ class Scores(NamedTuple):
 
 
 class DetailedScores(NamedTuple):
-    """What was not asked for is None. All are 0 where their mask is false."""
+    """A field that was not asked for is None. Values are 0 where their mask is false."""
 
     logprobs: Tensor
     mask: Tensor
     entropy: Tensor | None = None
-    """[sample, token]: of the distribution that the token was drawn from, in nats, without a gradient."""
+    """[sample, token]: the entropy of the distribution that was sampled, in nats, without a gradient."""
     loop_logprobs: Tensor | None = None
     """[sample, token, loop]: the token's log-probability, had it been drawn after that loop."""
     gate_logits: Tensor | None = None

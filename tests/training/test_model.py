@@ -46,7 +46,7 @@ def roll_out(llm, family, lengths=(9, 1, 30), tokens=12):
         for index in range(len(prompts))
     ]
     *rollouts, wanted = columns(llm.generate(prompts, settings))
-    return rollouts, [own.temperature for own in settings for _ in range(2)], wanted
+    return rollouts, [each.temperature for each in settings for _ in range(2)], wanted
 
 
 def assert_equal(scores, wanted):
@@ -186,8 +186,8 @@ def test_every_output_has_the_gradient_of_a_finite_difference(make_llm, family, 
     exact = TrainableModel.from_pretrained(model)
     plain = copy.deepcopy(exact).double()
 
-    def loss(own):
-        scores = own(*rollouts, temperatures, per_loop=True)
+    def loss(model):
+        scores = model(*rollouts, temperatures, per_loop=True)
         outputs = scores.logprobs, scores.loop_logprobs, scores.gate_logits
         return sum(mixed(each) for each in outputs if each is not None)
 
@@ -215,7 +215,9 @@ def test_per_loop_outputs_are_the_engines(make_llm, family, model):
     (sample,) = output.outputs
     scores = TrainableModel.from_pretrained(model)(*columns([output])[:3], per_loop=True, entropy=True)
     assert scores.loop_mask[0].sum(1).tolist() == sample.exit_depths == trace
-    loops = [(token, loop) for token, own in zip(sample.token_ids, sample.loop_outputs, strict=True) for loop in own]
+    loops = [
+        (token, loop) for token, outputs in zip(sample.token_ids, sample.loop_outputs, strict=True) for loop in outputs
+    ]
     wanted = [loop.logprobs[token].logprob for token, loop in loops]
     assert scores.loop_logprobs[scores.loop_mask].tolist() == pytest.approx(wanted, abs=1e-3)
     assert not scores.loop_logprobs[~scores.loop_mask].any()
@@ -229,8 +231,8 @@ def test_per_loop_outputs_are_the_engines(make_llm, family, model):
 def test_entropy_is_that_of_the_tempered_distribution():
     trained = TrainableModel.from_pretrained(OURO_RANDOM)
     logits = trained.unroll(torch.tensor([[1, 2, 3]])).logits[0, 1:, -1]
-    for own in (trained, copy.deepcopy(trained).double()):
-        entropy = own([[1, 2]], [[3, 4]], [[4, 4]], 0.5, entropy=True).entropy
+    for each in (trained, copy.deepcopy(trained).double()):
+        entropy = each([[1, 2]], [[3, 4]], [[4, 4]], 0.5, entropy=True).entropy
         assert not entropy.requires_grad
         wanted = torch.distributions.Categorical(logits=logits / 0.5).entropy()
         torch.testing.assert_close(entropy[0].float(), wanted, atol=1e-3, rtol=0)
@@ -238,9 +240,9 @@ def test_entropy_is_that_of_the_tempered_distribution():
 
 def test_unroll_equals_the_plain_ouros():
     tokens = torch.randint(100, (2, 9), generator=torch.Generator().manual_seed(0))
-    own, plain = (kind.from_pretrained(OURO_RANDOM).unroll(tokens, 0.5) for kind in (TrainableModel, TrainableOuro))
+    found, plain = (kind.from_pretrained(OURO_RANDOM).unroll(tokens, 0.5) for kind in (TrainableModel, TrainableOuro))
     assert len(plain.depths.unique()) > 1
-    torch.testing.assert_close(own, plain, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found, plain, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["huginn", "nanbeige", "dory"])
@@ -256,7 +258,9 @@ def test_unroll_without_a_gate_runs_every_loop(family, model):
 
 def test_a_groups_prompt_runs_once_and_only_rows_in_the_loop_run(monkeypatch):
     rows, run = [], kernels.KernelRunner.run
-    monkeypatch.setattr(kernels.KernelRunner, "run", lambda *own: rows.append(len(own[3])) or run(*own))
+    monkeypatch.setattr(
+        kernels.KernelRunner, "run", lambda *arguments: rows.append(len(arguments[3])) or run(*arguments)
+    )
     TrainableModel(TINY)([[1, 2, 3, 4, 5]] * 2, [[1, 2, 3], [4, 5]], [[3, 1, 2], [3, 1]])
     assert rows == [4 + 2 + 3, 4 + 2 + 1, 4 + 2]
 
@@ -266,7 +270,9 @@ def test_the_backward_pass_frees_the_kv_and_the_copied_weights(monkeypatch):
 
     def watch(runner, ops, spec, *others):
         start(runner, ops, spec, *others)
-        storages.extend(weakref.ref(own.untyped_storage()) for own in (runner._state.pool, spec.loop_linears[0].weight))
+        storages.extend(
+            weakref.ref(each.untyped_storage()) for each in (runner._state.pool, spec.loop_linears[0].weight)
+        )
 
     monkeypatch.setattr(kernels.KernelRunner, "__init__", watch)
     gc.disable()
@@ -286,7 +292,9 @@ def test_given_tokens_run_as_a_prompt_and_are_not_scored():
     whole = trained([episode])
     assert whole.mask.tolist() == [[depth > 0 for depth in depths[2:]]]
     assert torch.equal(whole.logprobs, trained([tokens[:2]], [tokens[2:]], [depths[2:]]).logprobs)
-    plain = TrainableOuro.from_pretrained(OURO_RANDOM)([tokens[:2]], [tokens[2:]], [[own or 4 for own in depths[2:]]])
+    plain = TrainableOuro.from_pretrained(OURO_RANDOM)(
+        [tokens[:2]], [tokens[2:]], [[depth or 4 for depth in depths[2:]]]
+    )
     torch.testing.assert_close(whole.logprobs, plain.logprobs * whole.mask, atol=1e-3, rtol=0)
     last_turn = trained([{name: values[:7] for name, values in episode.items()}], [[8, 9]], [[4, 1]])
     torch.testing.assert_close(last_turn.logprobs, whole.logprobs[:, 5:7], atol=1e-4, rtol=0)

@@ -24,8 +24,8 @@ def test_every_fixture_case_in_one_batch(name):
 def test_agrees_with_the_engine_on_sampled_rollouts(make_llm, device, torch_device, mode):
     rng = random.Random(0)
     settings = [
-        SamplingParams(n=2, seed=index, ignore_eos=True, **own)
-        for index, own in enumerate(
+        SamplingParams(n=2, seed=index, ignore_eos=True, **each)
+        for index, each in enumerate(
             [
                 {"temperature": 0.7, "exit_threshold": 0.3, "max_tokens": 20},
                 {"temperature": 1.5, "exit_threshold": 0.6, "max_loops": 3, "max_tokens": 13},
@@ -41,7 +41,7 @@ def test_agrees_with_the_engine_on_sampled_rollouts(make_llm, device, torch_devi
     assert {depth for depths in rollouts[2][:2] for depth in depths} == {1, 2, 3, 4}
 
     model = TrainableOuro.from_pretrained(OURO_RANDOM, device=torch_device)
-    temperature = [own.temperature for own in settings for _ in range(own.n)] if mode == "processed" else 1.0
+    temperature = [each.temperature for each in settings for _ in range(each.n)] if mode == "processed" else 1.0
     assert_scores(model(*rollouts, temperature), wanted)
 
 

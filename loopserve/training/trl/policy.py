@@ -1,4 +1,4 @@
-"""A `TrainableModel` with the face of a transformers model, which is what TRL's trainers expect."""
+"""A `TrainableModel` wrapped as a transformers model, which is what TRL's trainers expect."""
 
 import os
 from collections.abc import Collection
@@ -19,7 +19,7 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": sorted(eos)}
         super().__init__(PreTrainedConfig(name_or_path=model.name_or_path, **tokens))
         self.generation_config = GenerationConfig(**tokens)
-        # The tables themselves are shared, so the model sees each module that PEFT replaces. It is no child of this.
+        # Sharing the tables lets the model see each module that PEFT replaces, without making it a submodule.
         shared = {table: getattr(model, table) for table in ("_modules", "_parameters", "_buffers")}
         self.__dict__.update(shared, trainable=model, checkpoint_config=model.checkpoint_config)
 

@@ -22,7 +22,7 @@ _ADAPTER_SETTINGS = "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rsl
 
 
 def describe_run(trainer: Any, base: str) -> dict[str, Any]:
-    """As JSON values. `base` is the digest of the weights before the training.
+    """The run's settings as JSON values. `base` is the digest of the weights before the training.
 
     The length of the run and the shape of its schedule are left out, as are logging and saving, since those may change.
     """

@@ -153,7 +153,7 @@ class LoopserveRollout:
         )
 
     def _seeds(self, trainer: Any) -> random.Random:
-        """A stream for each process and call. It follows from the step, so a resumed run goes on with new seeds."""
+        """A random generator for each process and call. It depends on the step, so a resumed run gets new seeds."""
         moment = trainer.state.global_step, trainer.model.training
         self._calls[moment] += 1
         process = trainer.accelerator.process_index

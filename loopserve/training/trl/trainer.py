@@ -31,21 +31,21 @@ from loopserve.training.trl.rollout import LoopserveRollout
 from loopserve.training.trl.state import SafetensorsTrainer
 
 _NO_GRADIENT = "the entropy has no gradient"
-_OWN_KERNELS = "the model runs the engine's kernels"
+_ENGINE_KERNELS = "the model runs the engine's kernels"
 _WHOLE_WEIGHTS = "every process needs whole weights"
-_OWN_TURNS = "TRL would generate the later turns itself. Override LoopserveRollout.generate instead"
+_LATER_TURNS = "TRL would generate the later turns itself. Override LoopserveRollout.generate instead"
 _REFUSED = {
     "use_vllm": "loopserve draws the rollouts",
-    "neftune_noise_alpha": _OWN_KERNELS,
+    "neftune_noise_alpha": _ENGINE_KERNELS,
     "entropy_coef": _NO_GRADIENT,
     "use_adaptive_entropy": _NO_GRADIENT,
-    "cast_lm_head_to_fp32": _OWN_KERNELS,
-    "use_liger_kernel": _OWN_KERNELS,
+    "cast_lm_head_to_fp32": _ENGINE_KERNELS,
+    "use_liger_kernel": _ENGINE_KERNELS,
     "quantization_config": _WHOLE_WEIGHTS,
     "fsdp": _WHOLE_WEIGHTS,
     "deepspeed": _WHOLE_WEIGHTS,
-    "tools": _OWN_TURNS,
-    "environment_factory": _OWN_TURNS,
+    "tools": _LATER_TURNS,
+    "environment_factory": _LATER_TURNS,
 }
 _MODEL_OPTIONS = "dtype", "revision", "hf_overrides", "engine_dtype", "seed", "loop_limit", *LOOP_OPTIONS
 _WITHOUT_EFFECT_ON_RESULTS = "attn_implementation", "use_cache", "trust_remote_code", "low_cpu_mem_usage"
@@ -57,7 +57,7 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
     """Takes `GRPOTrainer`'s arguments. `model` is a `TrainableModel`, or the checkpoint to load one from."""
 
     reads_truncated = True
-    """Asks the rollout which samples were cut off. TRL takes any that lacks a final EOS for one."""
+    """Asks the rollout which samples were cut off. TRL counts every sample without a final EOS as cut off."""
 
     def __init__(
         self,
@@ -83,11 +83,11 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
         self._tokenizer_json = path.read_bytes() if path and path.is_file() else None
         self._truncated: list[bool] | None = None
         self._depths: list[list[int]] = []
-        """Those of the samples that are being scored. TRL's scoring method has no argument for them."""
+        """The exit depths of the samples that are being scored. TRL's scoring method has no argument for them."""
 
         # With an adapter, the reference is the model without it. Otherwise TRL would load one through transformers.
-        own_reference = args.beta != 0 and options.get("peft_config") is None
-        reference = copy.deepcopy(policy).requires_grad_(False) if own_reference else None
+        needs_reference = args.beta != 0 and options.get("peft_config") is None
+        reference = copy.deepcopy(policy).requires_grad_(False) if needs_reference else None
         changes: dict[str, object] = {"beta": 0.0, "sync_ref_model": False} if reference else {}
         with _changed(args, model_init_kwargs=_reward_model_options(reward_funcs, args), **changes):
             super().__init__(policy, reward_funcs, args, rollout_func=rollout_func, **options)
