@@ -26,7 +26,11 @@ def locate(
     `accept` gets the folder and its base once their configs are there, and may raise before any weights are fetched.
     A `Path` is never taken for a Hub id or for the demo. The base of an adapter is downloaded with it.
     """
-    with_base = accept and (lambda folder: accept(folder, base_folder(folder, download_dir=download_dir)))
+
+    def with_base(folder: Path) -> None:
+        if accept is not None:
+            accept(folder, base_folder(folder, download_dir=download_dir))
+
     folder = _locate(model, revision, weights, with_base, download_dir)
     if weights:
         base_folder(folder, weights=True, download_dir=download_dir)

@@ -47,7 +47,7 @@ class LoopedRange(Decoder):
         outer = [layer for layer in range(self.depth) if layer not in core]
         self.record_groups, self.norms_each_loop = [core, outer], False
         counts = {"num_layers": len(core), "outer_layers": len(outer), "num_loops": loops}
-        shape = replace(self.shape, extra_loops=int(loops == 1), sliding=SlidingShape(), **counts)  # type: ignore[arg-type]
+        shape = replace(self.shape, extra_loops=int(loops == 1), sliding=SlidingShape(), **counts)
         sliding = (sum(self.slides[layer] for layer in layers) for layers in (core, outer))
         self.shape = with_window(shape, self.shape.sliding.window, *sliding)
 

@@ -16,7 +16,8 @@ class LoopedLoraConfig(LoraConfig):  # type: ignore[misc]
     @classmethod
     def copy_of(cls, config: LoraConfig, loops: Mapping[str, Any]) -> Self:
         """The caller may use `config` for another model too, so it is not changed."""
-        vars(copied := cls()).update(vars(config), loops=loops)
+        copied = cls()
+        copied.__dict__.update(vars(config), loops=loops)
         return copied
 
     def to_dict(self) -> dict[str, Any]:

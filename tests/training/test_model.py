@@ -259,7 +259,7 @@ def test_unroll_without_a_gate_runs_every_loop(family, model):
 def test_a_groups_prompt_runs_once_and_only_rows_in_the_loop_run(monkeypatch):
     rows, run = [], kernels.KernelRunner.run
     monkeypatch.setattr(
-        kernels.KernelRunner, "run", lambda *arguments: rows.append(len(arguments[3])) or run(*arguments)
+        kernels.KernelRunner, "run", lambda *arguments: rows.append(len(arguments[2])) or run(*arguments)
     )
     TrainableModel(TINY)([[1, 2, 3, 4, 5]] * 2, [[1, 2, 3], [4, 5]], [[3, 1, 2], [3, 1]])
     assert rows == [4 + 2 + 3, 4 + 2 + 1, 4 + 2]
