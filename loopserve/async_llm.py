@@ -106,7 +106,7 @@ class AsyncLLM:
     def open_stream(
         self, requests: Sequence[Request], streaming: bool = True, listener: Listener | None = None
     ) -> Iterator[OutputStream]:
-        """The server's way in, which may change. It runs prepared requests, and aborts what is left at the end."""
+        """Run prepared requests, and abort any that are left at the end. It is for the server, and may change."""
         self._bind_and_check()
         if self._thread.lacks_weights and not self.engine.weights_complete:
             raise EngineStateError("the weights are incomplete: update all of them first")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 class LoopserveError(Exception):
     """Base class of every error below. `param` is the argument or setting at fault, if one is known."""
 
-    def __init__(self, message: str = "", param: str | None = None) -> None:
+    def __init__(self, message: object = "", param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
 

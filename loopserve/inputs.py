@@ -3,7 +3,7 @@
 from typing import NotRequired, TypedDict
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-"""Those of OpenAI's messages. A chat template may know others."""
+"""The roles of OpenAI's messages. A chat template may know others."""
 
 
 class TextPrompt(TypedDict):
@@ -14,7 +14,7 @@ class TextPrompt(TypedDict):
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
-    """Only a label."""
+    """Text to show for the prompt. It is not tokenised."""
     prompt_exit_depths: NotRequired[list[int]]
     """For each token, its entry of `exit_depths` if the model generated it, and 0 if it was given."""
     end_of_turn_ids: NotRequired[list[int]]

@@ -73,7 +73,7 @@ class ReplyParser(Protocol):
     """Reads one sample's text, piece by piece."""
 
     calls: list[ToolCall]
-    """Those that are whole."""
+    """The calls that are complete."""
     in_call: bool
 
     def feed(self, text: str, last: bool) -> ReplyDelta: ...
@@ -228,7 +228,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     """Prompt tokens that the first sample took from the prefix cache."""
     prompt_exit_depths: list[int] | None = None
-    """The prompt's, if it came with any."""
+    """The depths that came with the prompt, if any."""
     cache_salt: str | None = field(default=None, repr=False, compare=False)
     end_of_turn_ids: Collection[int] = field(default=(), repr=False, compare=False)
     changed: Collection[int] = field(default=(), repr=False, compare=False)
@@ -265,7 +265,7 @@ class EngineStats:
     record_bytes: int
     records_total: int
     records_free: int
-    """Those of finished outputs count as free, although a continuation finds them until they are needed."""
+    """Records of finished outputs count as free, although a continuation can reuse them until they are taken."""
     records_cached: int
     """Held by the prefix cache alone, and evicted when needed."""
     records_peak: int
@@ -287,7 +287,7 @@ class EngineStats:
     decode_ticks: int = 0
     """The ticks launched for each sample after its prompt, added up."""
     decoded_tokens: int = 0
-    """The tokens that those gave: all but each sample's first."""
+    """The tokens that the decode ticks gave, which are all but each sample's first."""
 
     @property
     def ticks_per_token(self) -> float:

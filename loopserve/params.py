@@ -79,7 +79,7 @@ class SamplingParams:
         0.0, "Taken off the logit of each token in the answer so far.", "X", low=-2, high=2, on_device=True
     )
     frequency_penalty: float = setting(
-        0.0, "The same, for each time that the token has occurred.", "X", low=-2, high=2, on_device=True
+        0.0, "Taken off a token's logit for each time that it has occurred.", "X", low=-2, high=2, on_device=True
     )
     repetition_penalty: float = setting(
         1.0, "Above 1, discourages tokens of the prompt and answer.", "X", low=0.01, high=100, on_device=True
@@ -104,10 +104,15 @@ class SamplingParams:
         None, "Report log-probabilities, with the N likeliest tokens.", "N", low=0, high=MAX_LOGPROBS, on_device=True
     )
     prompt_logprobs: int | None = setting(
-        None, "The same for the prompt's tokens.", "N", low=0, high=MAX_LOGPROBS, on_device=True
+        None, "Report log-probabilities for the prompt's tokens.", "N", low=0, high=MAX_LOGPROBS, on_device=True
     )
     loop_logprobs: int | None = setting(
-        None, "The same after every loop, with the exit signal.", "N", low=0, high=MAX_LOGPROBS, on_device=True
+        None,
+        "Report log-probabilities and the exit signal after every loop.",
+        "N",
+        low=0,
+        high=MAX_LOGPROBS,
+        on_device=True,
     )
     loop_hidden_states: bool = setting(False, "Report the hidden state after every loop.", on_device=True)
     exit_rule: str | None = setting(

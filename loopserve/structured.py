@@ -10,7 +10,7 @@ from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 
 MAX_CONSTRAINT_CHARS = 2**19
-MAX_PROPERTIES = 4096  # of one object. The time to compile them grows with the square
+MAX_PROPERTIES = 4096  # in one object. Compile time is quadratic in their number
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE = ("whitespace_pattern", "disable_any_whitespace")
 
@@ -18,7 +18,7 @@ _check = Checker(InvalidRequestError)
 
 
 class StructuredOutputsParams(TypedDict, total=False):
-    """Exactly one of the first five."""
+    """Give exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`."""
 
     json: Any
     """A JSON Schema: a mapping, its text, or a pydantic model class."""

@@ -1,4 +1,4 @@
-"""The half of `EngineProtocol` that is the same for every engine: the table of requests, and turns between threads."""
+"""What every engine shares of `EngineProtocol`: the table of requests, and the lock that threads take turns on."""
 
 import functools
 import itertools
@@ -59,9 +59,9 @@ class BaseEngine(EngineProtocol):
         self.callers: set[int] = set()
         """The threads that hold the lock or wait for it."""
         self.input_processor = InputProcessor(info, config)
-        self._requests: dict[str, Request] = {}  # until `step` has returned their last output
+        self._requests: dict[str, Request] = {}  # each stays until `step` has returned its last output
         self._updated: dict[Request, None] = {}
-        self._abandoned: list[Request] = []  # to be cancelled in the next turn, whichever thread takes that
+        self._abandoned: list[Request] = []  # the next thread to take the lock cancels these
         self._ids = itertools.count()
         self._out_of_service: str | None = None
 
@@ -172,7 +172,7 @@ class BaseEngine(EngineProtocol):
 
     @takes_turns
     def _cancel_abandoned(self) -> None:
-        # The last first, so that no request restarts its prefill because an earlier one with the same prefix has left.
+        # Newest first, or a request would restart its prefill when an earlier one with the same prefix leaves.
         requests = self._abandoned[::-1]
         if not self._out_of_service and (unfinished := [request for request in requests if request.unfinished]):
             with self._critical():
@@ -193,7 +193,7 @@ class BaseEngine(EngineProtocol):
 
     @contextmanager
     def _critical(self) -> Iterator[None]:
-        """The engine and its workers change state together in here. After an error they may disagree, so it stops."""
+        """Wraps a change to both the engine and its workers. An error fails the engine, as they may disagree."""
         with interrupts_held():
             try:
                 yield

@@ -33,7 +33,7 @@ class _Lane:
         self._jobs: list[Future[None]] = []
 
     def start(self) -> Future[None] | None:
-        """Start another job if samples wait. So they do not wait for a job that is stuck in one grammar."""
+        """Start another job if samples are queued, since the running job may be stuck in a slow grammar."""
         if not self.queue:
             return None
         self._jobs = [job for job in self._jobs if not job.done()]
@@ -61,7 +61,7 @@ def _advance(matcher: Matcher, token: int) -> None:
     start, grammar = time.perf_counter(), matcher.grammar
     try:
         matcher.advance(token)
-    except BaseException as error:  # a panic in Rust is no Exception
+    except BaseException as error:  # a panic in Rust does not derive from Exception
         matcher.error = repr(error)
     grammar.seconds_per_token += (time.perf_counter() - start - grammar.seconds_per_token) / 8
 
@@ -78,7 +78,7 @@ class ConstraintManager:
         self._slow = _Lane(_SLOW_THREADS, self._done, self._progress)
 
     def admit(self, tick: ScheduledTick) -> None:
-        """Before the tick is launched, since a slot still has the mask of its previous owner."""
+        """Call this before the tick is launched, since a slot still has the mask of its previous sample."""
         for new in tick.admitted:
             if new.group.is_constrained and (running := tick.by_slot[new.slot]) is not None:
                 if running.sequence in self.pending:
@@ -87,13 +87,13 @@ class ConstraintManager:
                     self._publish(new.slot, cast(Sample, running.sequence))
 
     def add(self, sample: Sample) -> None:
-        """It has a new token, and goes on."""
+        """Queue the next mask of a sample that has a new token and has not finished."""
         self.pending.add(sample)
         is_slow = cast(Matcher, sample.matcher).grammar.seconds_per_token > SLOW_SECONDS
         (self._slow if is_slow else self._fast).queue.append(sample)
 
     def compute(self) -> None:
-        """Set the threads to work, and give them a moment."""
+        """Start computing the queued masks, and wait briefly for them."""
         self._progress.clear()
         self._slow.start()
         if (job := self._fast.start()) is not None:
@@ -102,7 +102,7 @@ class ConstraintManager:
             self._progress.wait(IDLE_SECONDS)
 
     def publish(self) -> list[Sample]:
-        """Hand over the masks that are ready. Returns the samples whose matcher has failed, which it has finished."""
+        """Send the masks that are ready to the device. Finishes and returns the samples whose matcher has failed."""
         failed, slots = [], self._scheduler.running
         for _ in range(len(self._done)):
             sample = self._done.popleft()

@@ -254,7 +254,7 @@ class Engine(BaseEngine):
 
     @contextmanager
     def _transition(self, name: str) -> Iterator[None]:
-        """For work between ticks. Unlike in `_critical`, an error leaves the engine in service."""
+        """Wraps work between ticks. Unlike in `_critical`, an error leaves the engine usable."""
         with interrupts_held(), self._platform.active(), self._platform.trace(name):
             yield
 
@@ -278,7 +278,7 @@ def make_executor(config: EngineConfig) -> Executor:
         config = replace(config, model=folder, revision=None)
     if config.ranks == 1:
         return Executor(config)
-    from loopserve.executor.distributed import DistributedExecutor  # one device needs none of its imports
+    from loopserve.executor.distributed import DistributedExecutor  # slow to import, and one device does not need it
 
     return DistributedExecutor(config)
 
@@ -319,7 +319,7 @@ def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:
     spec, platform = worker.spec, worker.platform
     weights = sum(linear.nbytes for linear in spec.loop_linears)
     once = spec.head.nbytes + sum(linear.nbytes for linear in spec.outer_linears)
-    layers = spec.shape.num_layers + spec.shape.outer_layers + 4  # the rest of a tick counts as four
+    layers = spec.shape.num_layers + spec.shape.outer_layers + 4  # the rest of a tick costs about four layers
     tick = weights + layers * platform.launch_cost
     costs = Costs(tick, once, weights * platform.row_cost, worker.kv_cache.record_bytes)
     return Scheduler(worker.capacity, caching, costs)

@@ -259,7 +259,7 @@ class InputProcessor:
             raise self._too_long(f"{len(text)} characters")
 
     def _is_far_too_long(self, text: str, tokenizer: Tokenizer) -> bool:
-        """Spares tokenising all of a huge text. If a token may stand for any number of characters, try its start."""
+        """Avoids tokenising all of a huge text. If tokens have no greatest length, only its start is tokenised."""
         if tokenizer.max_token_chars:
             return len(text) > tokenizer.max_token_chars * self._context
         start = text[: 16 * self._context]
@@ -280,7 +280,7 @@ class InputProcessor:
             return [_check.integer(f"each token id of {name}", token, 0, highest) for token in tokens]
 
     def _max_tokens(self, length: int, params: SamplingParams, max_passes: int) -> int:
-        """The context cuts an output short. Unless `max_tokens` is None the pool never does, as results would vary."""
+        """Clip `max_tokens` to the context. The pool's size clips only None, or results would depend on memory."""
         fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_passes))
         count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
         if length + count > fits:

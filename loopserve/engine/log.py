@@ -17,7 +17,7 @@ _log, _stats_log = logging.getLogger("loopserve.engine"), logging.getLogger("loo
 
 
 def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
-    """A warning if the machine has a GPU that could not be used, since the CPU is far slower."""
+    """The line is a warning if the machine has a GPU that could not be used, since the CPU is far slower."""
     reason = why_no_gpu() if config.device == "auto" else None
     records, slots, rows = info.capacity.records, info.capacity.slots, info.capacity.prefill_rows
     usual = config.max_num_seqs or DEFAULT_NUM_SEQS, config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS

@@ -16,7 +16,7 @@ Entries: TypeAlias = list[RawLogprobs | dict[int, Logprob]]
 
 
 def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
-    """The position's own token first, then the most likely ones that could have been drawn."""
+    """The token at this position comes first, then the likeliest ones that could have been drawn."""
     count = (len(raw) - 3) // 2
     likeliest = zip(raw[3 : 3 + count], raw[3 + count :], range(1, count + 1), strict=True)
     return {

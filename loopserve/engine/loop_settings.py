@@ -41,7 +41,7 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
 
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
-    """The checkpoint's threshold is only for its own rule. Half of a rule is refused, since no token would leave early.
+    """The checkpoint's threshold applies only to its default rule. Any other rule needs a threshold from the request.
 
     A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report.
     """

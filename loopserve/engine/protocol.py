@@ -38,12 +38,12 @@ class ModelInfo:
     runs_ahead: bool
     """Whether the device has more ticks queued while the host reads one."""
     exit_rule: str = "none"
-    """The family's own: "gate", "state_change" or "none"."""
+    """The family's default rule: "gate", "state_change" or "none"."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The settings that `generation_config="auto"` has taken from the checkpoint."""
     tokenizer_folder: Path | None = None
     exit_rules: tuple[str, ...] = ()
-    """Those that a request may choose."""
+    """The rules that a request may choose."""
     raw_logprobs: bool = True
 
 
@@ -51,7 +51,7 @@ class EngineProtocol(Protocol):
     """Any thread may call any method. Calls take turns."""
 
     config: EngineConfig
-    """With the `max_num_seqs` and `max_num_batched_tokens` that were chosen, if none were given."""
+    """The options, with `max_num_seqs` and `max_num_batched_tokens` filled in if none were given."""
     info: ModelInfo
     tokenizer: Tokenizer | None
     num_loops: int

@@ -31,11 +31,11 @@ def noise_key(seed: int, index: int) -> int:
 
 @dataclass(eq=False, kw_only=True)
 class ConstrainedGroup(SequenceGroup):
-    """With all that a replica needs to compile the request's grammar."""
+    """A group under a constraint. It has all that a replica needs to compile the request's grammar."""
 
     thinking: Thinking
     answer_stops: frozenset[int]
-    """The stop tokens that end only a complete answer, and so are the host's. Elsewhere they are part of it."""
+    """Stop tokens that the host checks. They end a complete answer, and are ordinary tokens before that."""
     reply_form: ReplyForm | PlainForm | None = None
 
     def matcher(self, grammar: Grammar) -> Matcher:
@@ -92,7 +92,7 @@ class Sample(Sequence):
             self.finish("length", POOL_IS_FULL if self.group.limited_by_pool else None)
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
-        """Every sample ends through this."""
+        """End the sample. No other method does."""
         if self.stream is not None:
             self.data.pieces.append(self.stream.finish())
             if self.stream.stop_reason is not None and reason not in ("abort", "error"):
@@ -128,7 +128,7 @@ class Request:
         """The number of samples that have not finished."""
         self.changed: set[int] = set()
         """The indexes of the samples that have new tokens, or have ended, since the latest report."""
-        self._reported: set[int] = set()  # the same, for the report before
+        self._reported: set[int] = set()  # the samples that the previous report listed as changed
         self._outputs: list[CompletionOutput] = []
         matchers = [cast(ConstrainedGroup, group).matcher(grammar) if grammar else None for _ in range(params.n)]
         self.samples = [
@@ -154,7 +154,7 @@ class Request:
         It shares the outputs of unchanged samples with that one, so a step builds none for samples that do not run.
         """
         if self._outputs:
-            for index in self.changed | self._reported:  # the latter's `new_` fields must become empty
+            for index in self.changed | self._reported:  # `_reported` samples need their `new_` fields emptied
                 self._outputs[index] = self._output(self.samples[index], self._outputs[index].until)
         else:
             self._outputs = [self._output(sample, Cursor()) for sample in self.samples]

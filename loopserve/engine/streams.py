@@ -20,7 +20,7 @@ STREAMS_PER_ROUND = 16  # so that a round is shorter than the queued ticks, and 
 
 
 class Listener(Protocol):
-    """Hears of each request at most twice, even after its reader has left. The times are `time.monotonic`'s."""
+    """Gets a request's first token and its end, even after its reader has left. Times are from `time.monotonic`."""
 
     def first_token(self, output: RequestOutput, now: float) -> None: ...
 
@@ -35,7 +35,7 @@ class OutputStream:
         self.streaming, self.listener, self.unfinished = streaming, listener, requests
         self.changed = asyncio.Event()
         self._unread: dict[int, RequestOutput] = {}
-        self._skipped: dict[int, dict[int, Cursor]] = {}  # by request and sample: where unread outputs' news began
+        self._skipped: dict[int, dict[int, Cursor]] = {}  # by request and sample: where unread output starts
         self._error: Exception | None = None
 
     async def read(self) -> tuple[dict[int, RequestOutput], bool]:

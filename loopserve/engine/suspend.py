@@ -64,7 +64,7 @@ class SuspendManager:
         return all(self._executor.call("offloader.save", wanted.mode, wanted.weights, in_use))
 
     def release(self, wanted: Suspension, same_addresses: bool) -> None:
-        """Its second step, which cannot be undone."""
+        """A suspend's second step, which cannot be undone."""
         mode, weights, keep_graphs = wanted
         if mode == "recompute":
             self._scheduler.drop_kv()

@@ -42,7 +42,7 @@ class EngineThread:
         self.pauses: set[str] = set()
         """Reasons not to step. Only queued calls change them."""
         self.admitting = self.stepping = True
-        """Whether new requests go to the engine, and whether that may step."""
+        """Whether new requests go to the engine, and whether the engine may step."""
         self.lacks_weights = False
         """Whether incomplete weights are the only reason not to step."""
         self.failure: str | None = None
@@ -52,7 +52,7 @@ class EngineThread:
         _threads.add(self)
 
     def stop(self, wait: bool = True) -> None:
-        """After the calls that are queued. No call may follow."""
+        """Stop the thread after the calls that are queued. No call may follow."""
         self._calls.put(lambda: setattr(self, "_stopping", True))
         if wait:
             self._thread.join()
@@ -94,8 +94,8 @@ class EngineThread:
         return future
 
     def abort_now(self, request_ids: Iterable[str] | None = None) -> None:
-        """For use in a call. Without ids it aborts every request that the engine has admitted."""
-        # The last first, so that no request restarts its prefill because an earlier one with the same prefix has left.
+        """Only for a function given to `call`. Without ids, it aborts every request that the engine has admitted."""
+        # Newest first, or a request would restart its prefill when an earlier one with the same prefix leaves.
         for request_id in reversed(list(self._admitted if request_ids is None else request_ids)):
             if request_id in self._held:
                 self._admit(request_id)
@@ -103,7 +103,7 @@ class EngineThread:
                 self._buffer_outputs([last])
 
     def close_admission(self) -> Future[None]:
-        """For use in a call. Resolves when the engine has no requests left. Set `admitting` to undo it."""
+        """Only for a function given to `call`. Resolves when no request is left. Set `admitting` to undo it."""
         if self._engine.has_unfinished_requests() and not self.stepping:
             raise EngineStateError("cannot wait for requests that are on hold: use mode keep or abort")
         self.admitting, self._drained = False, Future()
@@ -153,7 +153,7 @@ class EngineThread:
                 self._admitted.pop(output.request_id, None)
 
     def _refresh_state(self) -> None:
-        """Find out what the engine can do now."""
+        """Update the public attributes from the engine's state, and admit held requests if it can step."""
         engine = self._engine
         try:
             engine.check_health()

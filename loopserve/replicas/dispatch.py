@@ -40,7 +40,7 @@ class Dispatcher:
         self._queue: deque[Request] = deque()
         self._serials, self._started = itertools.count(), False
         self.statuses: dict[ReplicaHandle, ReplicaStatus] = {}
-        """What each replica last said of itself. It is empty after a call that may have changed that."""
+        """Each replica's latest status. It is emptied by any call that may change a status."""
         self._loads = {member: _Load() for member in group.members}
 
     @property
@@ -79,7 +79,7 @@ class Dispatcher:
             self._requeue(list(self._loads.pop(member).requests.values()))
 
     def _requeue(self, requests: list[Request]) -> None:
-        """They go to the front of the queue, since results are wanted in order."""
+        """Put requests back at the front of the queue, since results are wanted in order."""
         self._queue.extendleft(sorted(requests, key=lambda request: -request.serial))
 
     def _send(self) -> None:

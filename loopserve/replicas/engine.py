@@ -88,7 +88,7 @@ class ReplicatedEngine(BaseEngine):
 
     @takes_turns
     def update_weights(self, named_tensors: NamedTensors, keep_kv: bool = False) -> None:
-        """Whatever may fail on some replicas only, or part way, comes before the first write.
+        """Every step that could fail part way, or on only some replicas, runs before the first write.
 
         No open request has started, so there is no KV for `keep_kv` to keep.
         """

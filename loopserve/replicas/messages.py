@@ -37,7 +37,7 @@ class SampleResult(NamedTuple):
     sample: int
     data: SampleData
     logprobs: Entries | None
-    """These leave `data` as plain numbers, because building and pickling objects would keep the GPU waiting."""
+    """Sent apart from `data` as plain numbers, because building and pickling objects would keep the GPU waiting."""
     finish_reason: FinishReason
     stop_reason: int | str | None
     cached_tokens: int | None
@@ -48,7 +48,7 @@ class ReplicaStatus(NamedTuple):
     is_suspended: bool
     weights_complete: bool
     refusal: LoopserveError | None
-    """Why it cannot generate now."""
+    """Why the replica cannot generate now, or None."""
     stats: EngineStats
 
 

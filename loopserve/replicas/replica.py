@@ -25,7 +25,7 @@ ROUND_SECONDS = 0.025
 
 
 class Replica:
-    """A method returns an error that leaves the engine in service. If it raises one, the replica is dropped."""
+    """Methods return the errors that leave the engine usable. If a method raises, the replica is dropped."""
 
     _engine: Engine
 

@@ -1,4 +1,4 @@
-"""Who may call the server: whoever has the key or, without one, programs and the web pages that it knows."""
+"""Who may call the server. With a key, whoever has it. Without one, programs and the allowed web pages."""
 
 import hmac
 import re
@@ -78,7 +78,7 @@ class OriginGuard:
 
 
 def refuse_web_pages(request: Request) -> None:
-    """For the control routes, which no page may call: neither the server's, nor an allowed one, nor one with a key."""
+    """Guards the control routes. No web page may call them, even an allowed one or one that has the key."""
     if _page_origin(dict(request.scope["headers"])) is not None:
         raise ApiError(403, "the control routes do not take requests from web pages")
 

@@ -54,7 +54,7 @@ class Call(ABC):
     params: SamplingParams
     echoes = has_tools = False
     copied_entries = 0
-    """The entries of the lists among the settings, which the engine copies for each prompt, if there are several."""
+    """With several prompts, the number of list entries in the settings, which the engine copies for each prompt."""
     _repeats_prompt = True
     """Whether a choice's first part has the prompt's token ids and scores, if the client has asked for them."""
 
@@ -121,7 +121,7 @@ class Call(ABC):
         return "tools" if self.has_tools and self.params.structured_outputs is None else self.body.constraint_field
 
     def drop_input(self) -> None:
-        """Free the parsed prompts, which can take many times the size of their JSON, once the engine has its own."""
+        """Free the parsed prompts, which can take many times the size of their JSON, once the engine has a copy."""
         self.prompts = []
         large = ("prompt_exit_depths", "completion", "chat_template_kwargs", "tools", "structured_outputs")
         self.body = self.body.model_copy(update=dict.fromkeys([self.prompt_field, "response_format", *large]))
@@ -178,7 +178,7 @@ class Call(ABC):
         return count
 
     def _with_news(self, number: int, output: RequestOutput) -> list[CompletionOutput]:
-        """The samples of a prompt that may have something to send. A look at all `n` for each chunk is quadratic."""
+        """The samples of a prompt that may have something to send. Checking all `n` for each chunk is quadratic."""
         if len(output.outputs) == 1 or number not in self._prompts_counted:
             return output.outputs
         return [output.outputs[index] for index in sorted(output.changed)]

@@ -118,7 +118,7 @@ class ChatCall(ConversationCall):
             message |= {"content": content or None, "tool_calls": [_tool_call(call, is_streamed) for call in calls]}
         if has_whole_calls and sample.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
-        # The SDK's stream helper joins the lists of a delta, but keeps a choice's own from its first chunk only.
+        # The SDK's stream helper joins the lists of a delta, but takes a choice's lists only from its first chunk.
         message |= {name: choice[name] for name in ("exit_depths", "token_ids") if name in choice}
         if "loop_outputs" in choice:  # it joins only lists of plain values, or of objects that have an index
             loops = enumerate(self.formatter.loops(sample.data, tokens), tokens.start)

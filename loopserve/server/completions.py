@@ -39,7 +39,7 @@ class CompletionCall(Call):
             raise ApiError(400, "best_of is not supported, except when it equals n", "best_of", "unsupported_value")
         self._adds_special_tokens = body.add_special_tokens
         self.echoes = body.echo
-        # The engine always samples a token. A call that only scores its prompt is not shown it.
+        # The engine always samples a token. It is left out of the answer if the call only scores its prompt.
         self.shows_output = not (body.echo and body.max_tokens == 0 and body.completion is None)
         scores_echo = body.echo and body.logprobs is not None
         if scores_echo and body.prompt_logprobs not in (None, body.logprobs):

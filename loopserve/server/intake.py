@@ -24,7 +24,7 @@ class Received(NamedTuple):
     executor: ThreadPoolExecutor | None
 
     async def run(self, work: Callable[[], T], is_light: bool = True) -> T:
-        """`is_light` says that the work is small if the body is."""
+        """With `is_light`, the work for a small body runs on the event loop."""
         if is_light and len(self.data) <= SMALL_BODY_BYTES:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self.executor, work)

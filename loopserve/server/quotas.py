@@ -68,7 +68,7 @@ class Reservation:
         self._held[quota] += amount
 
     def release(self, quota: Quota, amount: int) -> None:
-        """Never more than is held, since a call's samples may end after the call has."""
+        """Releases at most what is held, since a call's samples may end after the call has."""
         amount = min(amount, self._held[quota])
         quota.used -= amount
         self._held[quota] -= amount

@@ -87,7 +87,7 @@ class Reply(Response):
             self._reservation.overdraw(self._service.logprobs, actual.logprobs - reserved.logprobs)
 
     def _extend_deadline(self) -> None:
-        """Once its samples have ended, a call waits only for its reader, and not for ever."""
+        """Restart the time limit for the reader, which applies once the call's samples have ended."""
         if not self._unfinished and self._deadline is not None and not self._deadline.expired():
             self._deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
 

@@ -41,7 +41,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 
 
 async def write_body(send: Send, data: bytes, is_last: bool, on_progress: Callable[[], None]) -> None:
-    """A connection takes any amount at once, and keeps it for as long as its reader stalls. So it is given batches."""
+    """Write in batches, since a connection would buffer any amount for as long as its reader stalls."""
     for start in range(0, len(data) or 1, BATCH_BYTES):
         has_more = not is_last or start + BATCH_BYTES < len(data)
         await send({"type": "http.response.body", "body": data[start : start + BATCH_BYTES], "more_body": has_more})

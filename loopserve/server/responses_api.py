@@ -56,7 +56,7 @@ class ResponsesCall(ConversationCall):
         self._numbers, self._has_started = count(), False
 
     def answer(self, outputs: Mapping[int, RequestOutput]) -> Iterator[bytes]:
-        yield from self.events(outputs)  # which are none, unless it is streamed
+        yield from self.events(outputs)  # this yields nothing unless the answer is streamed
         yield encode(self.head | self._response)
 
     def events(self, unread: Mapping[int, RequestOutput]) -> Iterator[bytes]:

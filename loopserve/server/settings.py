@@ -86,7 +86,7 @@ class ServerSettings:
                 raise _check.refuse(flag, f"a list of {wanted}, or *", entries)
         if self.allowed_origins is None and (self.allow_credentials or self.allowed_methods or self.allowed_headers):
             raise ConfigError("the other CORS flags need --allowed-origins: without it, no other origin is allowed")
-        if not self.host:  # which a socket would take for all interfaces
+        if not self.host:  # a socket reads an empty host as all interfaces
             raise _check.refuse("--host", "a name or an address", self.host)
         for name in (self.served_model_name, *self.served_model_alias):
             if name is not None and not (isinstance(name, str) and name and name.isprintable()):
@@ -102,7 +102,7 @@ class ServerSettings:
 
 
 def key_from_environment() -> str | None:
-    """An empty variable of ours is returned, and so refused, since it is more likely a slip than a wish for no key."""
+    """An empty LOOPSERVE_API_KEY is returned, and later refused, since it is most likely a mistake."""
     if (key := os.environ.get(KEY_VARIABLE)) is None and (key := os.environ.get(VLLM_KEY_VARIABLE) or None):
         _log.info("Clients must send the key in %s.", VLLM_KEY_VARIABLE)
     return key

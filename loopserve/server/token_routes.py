@@ -27,7 +27,7 @@ from loopserve.text import Tokenizer
 
 
 class TokenizeBody(Body):
-    ignored = ABOUT_MEDIA | {"response_format", "parallel_tool_calls"}  # which are no part of the prompt
+    ignored = ABOUT_MEDIA | {"response_format", "parallel_tool_calls"}  # these do not change the prompt
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"documents": ([],)}
 
     model: str | None = None
@@ -50,7 +50,7 @@ class DetokenizeBody(Body):
 
 
 class _Answer(Response):
-    """It can be far larger than its request, so it counts against the open bytes until its reader has taken it."""
+    """An answer can be far larger than its request, so it counts against the open bytes until it is read."""
 
     def __init__(self, work: Callable[[bytes], Json], service: Service) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class _Answer(Response):
             reservation.take(service.bytes, len(data))
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            if len(data) <= BATCH_BYTES:  # which never waits for the reader
+            if len(data) <= BATCH_BYTES:  # an answer this small never waits for the reader
                 await send({"type": "http.response.body", "body": data})
                 return
             try:

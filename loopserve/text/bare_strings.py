@@ -19,9 +19,9 @@ _FLAGS = re.compile(r"\(\?[isu]+\)")
 
 class Values(NamedTuple):
     strings: str | None
-    """None if there are none."""
+    """The terminal for the schema's strings, or None if it allows none."""
     types: frozenset[str]
-    """Those of the other values, and maybe more."""
+    """The types of the values that are not strings. It may include types that the schema forbids."""
 
 
 class NotBareError(Exception):

@@ -31,12 +31,12 @@ from loopserve.text.reasoning import OPEN
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_support import ToolSupport, probe
 
-MAX_TEMPLATE_CHARACTERS = 2**18  # of one that comes with a request
+MAX_TEMPLATE_CHARACTERS = 2**18  # for a template that comes with a request
 CACHE_BYTES = 2**25
 _BYTES_PER_CHARACTER, _LEAST_BYTES = 32, 2**16  # of a compiled template, with room to spare
 _CONTENT_VARIABLES = ("tools", "documents")  # by Hugging Face's convention
 _MISSPELT = 0.85  # the least similarity of two names, as difflib measures it
-_MOST_NAMES_CHECKED = 64  # each is compared with each
+_MOST_NAMES_CHECKED = 64  # every pair of names is compared
 _MOST_ROLES_CHECKED = 16  # each takes a search of the whole prompt
 _CUT_HERE = "LOOPSERVE0CONTINUE0HERE"  # capitals and digits, which no filter of a template is likely to change
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
@@ -110,7 +110,7 @@ class ChatTemplate:
         return text
 
     def check_variables(self, variables: Mapping[str, Any], source: str | None, has_tools: bool, prompt: str) -> None:
-        """Refuse the `chat_template_kwargs` that the prompt has lost. Clients may send other templates' switches."""
+        """Refuse unread `chat_template_kwargs` that hold content or look misspelt. Other unread ones are harmless."""
         if has_tools and variables.get("tools"):
             raise InvalidRequestError(
                 "chat_template_kwargs cannot set tools when the chat has tools", "chat_template_kwargs"
@@ -277,7 +277,7 @@ class _Compiled:
 
     @cached_property
     def variables(self) -> set[str]:
-        """The names that it may read from outside."""
+        """The variables that the template may read."""
         return (
             meta.find_undeclared_variables(self.template.environment.parse(self.source)) - self.template.globals.keys()
         )

@@ -42,7 +42,7 @@ class ControlTokens:
             masked = masked.replace(f"\\u{mask:04x}", chr(mask))
         unmasked = masked.translate({mask: char for char, mask in masks.items()})
         if unmasked != text:
-            # The template reacts to the masked characters. Its reaction stands unless it changes the control tokens.
+            # Masking has changed the template's output. That is allowed unless the control tokens have changed.
             (encoding,) = self._backend.encode_batch_fast([masked], add_special_tokens=add_special_tokens)
             if found == [id_ for id_ in encoding.ids if id_ in self._tokens]:
                 return text, ids

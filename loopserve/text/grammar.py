@@ -118,7 +118,7 @@ def _matcher(source: str, vocabulary: Vocabulary) -> "LLMatcher":
 
 
 def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, may_think: bool) -> Thinking:
-    """`starts_reply` says that a chat template has just opened the assistant's turn, so any earlier tag is not its."""
+    """`starts_reply` says that a chat template has just opened the assistant's turn, so earlier tags are ignored."""
     ends = tokenizer.end_of_turn_ids
     turn = next((index for index in range(len(prompt), 0, -1) if prompt[index - 1] in ends), 0)
     text = b"".join(map(tokenizer.token_bytes, prompt[turn:])).decode(errors="replace").rstrip()

@@ -1,4 +1,4 @@
-"""Limits a compilation's stack, and its time, for which a large grammar is first tried in a child process.
+"""Limits a compilation's stack and time. To limit the time, a large grammar is first tried in a child process.
 
 That process runs this file as a script. So it imports nothing from loopserve, which would take a second.
 """

@@ -185,7 +185,7 @@ def _all_allow(schemas: Any) -> bool:
 
 
 def _restate(schema: Schema) -> None:
-    """Replace keywords that llguidance lacks or holds loosely by others that say the same."""
+    """Replace keywords that llguidance lacks, or enforces only in part, by equivalent ones."""
     if "not" in schema and allows_all(schema["not"]):
         del schema["not"]
         schema["enum"] = []

@@ -59,7 +59,7 @@ class Matcher:
         self._new_check, self._check, self._tokens_to_go = new_check, new_check and new_check(), min_tokens
         self._live: list[LLMatcher] = []  # the thought's and the answer's, for as long as the text may be either
         self._thought: LLMatcher | None = None
-        self._text = bytearray()  # the answer's
+        self._text = bytearray()  # the answer so far, without the thought
         self._checked = 0
         if stop_tokens and self.is_complete:
             self._set_stop_tokens()
@@ -86,7 +86,7 @@ class Matcher:
         return np.frombuffer(self.mask, np.int32, count)
 
     def start(self) -> None:
-        """Copying takes time, so it waits until the sample has a token."""
+        """Copy the grammar's matchers. That is slow, so it is put off until the sample has a token."""
         if self.grammar.thought is not None:
             self._thought = self.grammar.thought.deep_copy()
             self._live.append(self._thought)
@@ -133,7 +133,7 @@ class Matcher:
                 self.error = f"it fixes more than {MAX_FIXED_BYTES} bytes of text in a row"
 
     def _run(self, check: AnswerCheck) -> None:
-        """This comes before the mask that lets the answer end is published."""
+        """Check the answer, before the mask that lets it end is published."""
         text, self._checked = self._text[self._checked :].decode(errors="replace"), len(self._text)
         if (fault := check(text)) is not None:
             self.error = f"the answer is not valid under its schema: {fault}"

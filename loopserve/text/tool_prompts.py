@@ -47,7 +47,7 @@ def with_history_as_text(messages: list[Message], support: ToolSupport) -> list[
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Any], support: ToolSupport) -> list[Message]:
-    """They open the first user's turn that is shown, because a template may drop or refuse a system message."""
+    """Put the tools in the first user message that is shown, since a template may drop or refuse a system message."""
     listing = "\n".join(as_json(tool["function"]) for tool in tools)
     example = support.format.write("function_name", {"argument_name": "value"})
     text = f"You can call these functions:\n{listing}\n\nWrite a call like this:\n{example}"
@@ -59,7 +59,7 @@ def with_tools_as_text(messages: list[Message], tools: Sequence[Any], support: T
 
 
 def _calls(message: Message) -> Sequence[Mapping[str, Any]]:
-    """The message's calls, if they have OpenAI's form. Others are the template's business."""
+    """The message's calls, if they have OpenAI's form. Other forms are left to the template."""
     calls = message.get("tool_calls")
     if not isinstance(calls, list | tuple):
         return ()

@@ -16,16 +16,16 @@ _BARE_TOOLS = [{"type": "function", "function": {"name": _NAME}}]
 @dataclass(frozen=True)
 class ToolSupport:
     variable: str | None
-    """The one from which the template reads the tools' descriptions."""
+    """The variable from which the template reads the tools' descriptions."""
     shows_history: bool
-    """False if it leaves out a chat's first turn."""
+    """False if the template leaves out a chat's first turn."""
     shows_calls: bool
     shows_results: bool
     takes_mappings: bool
-    """Whether a call's arguments go to it as a mapping, or as a string of JSON."""
+    """Whether a call's arguments go to the template as a mapping, or as a string of JSON."""
     takes_many_calls: bool
     takes_bare_tools: bool
-    """False if it fails on a tool without a description or parameters."""
+    """False if the template fails on a tool without a description or parameters."""
     has_format: bool
     """False if nothing says how the model writes a call. `format` is then tagged JSON."""
     format: ToolFormat

@@ -25,13 +25,13 @@ class Parameter:
     root: Schema
     schema: Any
     pointer: str
-    """Where `schema` lies in `root`, the tool's."""
+    """Where `schema` lies in `root`, which is the tool's whole schema."""
     strings: str | None
     """The Lark terminal of the strings, which are written bare. If it is None, any string is written as JSON."""
     words: dict[str, str]
     """Each way to write null, true or false, with its JSON."""
     types: frozenset[str]
-    """Those of the values that are neither bare nor words."""
+    """The types of the values that are in neither `strings` nor `words`."""
     takes_python: bool
     """Whether an array or an object may be written as Python prints it."""
 

@@ -83,7 +83,7 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
 
 
 def _as_plain_json(tools: list[Any]) -> tuple[str, list[Any]]:
-    """Their text, and a copy which later changes to the caller's objects cannot reach."""
+    """The tools as JSON text, and a deep copy of them."""
     try:
         text = json.dumps(tools, ensure_ascii=False, allow_nan=False, default=_as_dict)
         if len(text) > MAX_TOOLS_CHARACTERS:

@@ -48,7 +48,7 @@ def fault(text: str, root: Schema, part: Any = None) -> str | None:
         error = next(errors, None)
     except _TooCostlyError:
         return f"checking it takes more than {MAX_STEPS} steps"
-    except Exception as cause:  # no JSON, or nested too deeply, or the schema is malformed
+    except Exception as cause:  # the text is not JSON or is too deep, or the schema is malformed
         return f"{type(cause).__name__}: {cause}"[:_LONGEST_MESSAGE]
     finally:
         _run.reset(token)

@@ -9,7 +9,7 @@ import tokenizers
 from loopserve.errors import InvalidRequestError
 from loopserve.text.pieces import Pieces, has_byte_tokens
 
-_SPECIAL_MARK = b"\xff"  # llguidance's, which no UTF-8 text has
+_SPECIAL_MARK = b"\xff"  # llguidance's prefix for a special token. No UTF-8 text has this byte
 _ENCODED_AHEAD = 256  # characters of fixed text. llguidance takes one token of it at a time, and asks again
 _CACHED_TEXTS = 4096
 

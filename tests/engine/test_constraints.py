@@ -181,7 +181,7 @@ def test_other_settings_beside_a_constraint(make_llm, device):
         {"max_tokens": 2},
         {"stop": "c"},
     )
-    found = [output.outputs[0] for output in llm.generate(["1+2="] * 5, [params(abc, **own) for own in changes])]
+    found = [output.outputs[0] for output in llm.generate(["1+2="] * 5, [params(abc, **change) for change in changes])]
     assert [sample.text for sample in found] == ["a", "abc", "abc", "ab", "abc"]
     assert [sample.finish_reason for sample in found] == ["error", "error", "stop", "length", "stop"]
     assert "allowed_token_ids" in found[0].stop_reason and "min_tokens" in found[1].stop_reason

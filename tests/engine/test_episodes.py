@@ -94,7 +94,7 @@ def test_a_turn_that_is_carried_on_is_read_out_through_the_coda(make_llm, checkp
     (output,) = llm.generate(cut, params(max_tokens=1, loop_logprobs=0, exit_trace=TRACE[3:]))
     token = whole.outputs[0].token_ids[-1]
     found, wanted = (
-        [loop.logprobs[token].logprob for loop in own.outputs[0].loop_outputs[-1]] for own in (output, whole)
+        [loop.logprobs[token].logprob for loop in result.outputs[0].loop_outputs[-1]] for result in (output, whole)
     )
     assert len(found) == TRACE[3]
     assert_close(found, wanted)
@@ -121,7 +121,7 @@ def test_the_same_tokens_at_other_depths_or_as_a_prompt_share_nothing(make_llm):
     (first,) = llm.generate([PROMPT], params(exit_trace=[4] * 5))
     prompt = first.continuation(REPLY)
     shallower = prompt | {"prompt_exit_depths": [0] * 6 + [4, 4, 4, 3, 4] + [0] * 5}
-    found = [llm.generate([own], params())[0] for own in (prompt["prompt_token_ids"], shallower, prompt)]
+    found = [llm.generate([variant], params())[0] for variant in (prompt["prompt_token_ids"], shallower, prompt)]
     assert hits(found) == [6, 6 + 2, 6 + 4]
 
 
@@ -235,8 +235,8 @@ def test_the_audit_notices_a_wrong_key_and_a_record_under_two_prefixes(make_llm)
 
     engine.add_request("id", first.continuation(REPLY), params(n=2))
     engine.step()
-    own, other = (allocation.page_table for allocation in engine.scheduler.kv.allocations.values())
-    record, other[-1, 0] = other[-1, 0], own[3, 0]
+    page_table, other = (allocation.page_table for allocation in engine.scheduler.kv.allocations.values())
+    record, other[-1, 0] = other[-1, 0], page_table[3, 0]
     with pytest.raises(AssertionError, match="follows two different prefixes"):
         engine.audit()
     other[-1, 0] = record

@@ -25,14 +25,14 @@ def endless(tokens=12, **changes):
 
 def mixed_requests(llm, family):
     """Generating and scoring, with and without per-loop outputs, under several rules."""
-    own, loops = {"exit_threshold": MIXED_EXITS.get(family)}, llm.engine.num_loops
+    exits, loops = {"exit_threshold": MIXED_EXITS.get(family)}, llm.engine.num_loops
     trace = [1 + 7 * index % loops for index in range(20)]
     requests = [
-        (PROMPT, endless(20, **ASKING, **own)),
+        (PROMPT, endless(20, **ASKING, **exits)),
         (PROMPT + "?", endless(20, n=2, loop_logprobs=0, exit_trace=trace)),
         ({"prompt": PROMPT, "completion": list(range(40, 60))}, endless(exit_trace=trace)),
-        ({"prompt": PROMPT[:9], "completion": list(range(40, 55))}, endless(**ASKING, **own)),
-        ({"prompt": "7", "completion": list(range(40, 55))}, endless(**own)),
+        ({"prompt": PROMPT[:9], "completion": list(range(40, 55))}, endless(**ASKING, **exits)),
+        ({"prompt": "7", "completion": list(range(40, 55))}, endless(**exits)),
     ]
     thresholds = {"kl": 0.2, "entropy": 2.0}.items() if loops > 1 else ()
     return requests + [(PROMPT[:12], endless(exit_rule=rule, exit_threshold=at)) for rule, at in thresholds]
@@ -96,11 +96,11 @@ def test_the_last_loop_is_what_was_sampled_from(make_llm, device):
     llm = make_llm(**on(device))
     sample = llm.generate(PROMPT, endless(loop_logprobs=2))[0].outputs[0]
     (last, wanted), tolerance = ([loops[-1].logprobs for loops in sample.loop_outputs], sample.logprobs), 1e-5
-    for own, other in zip(last, wanted, strict=True):
-        assert [(token, each.rank, each.decoded_token) for token, each in own.items()] == [
+    for scores, other in zip(last, wanted, strict=True):
+        assert [(token, each.rank, each.decoded_token) for token, each in scores.items()] == [
             (token, each.rank, each.decoded_token) for token, each in other.items()
         ]
-        gap = max(abs(own[token].logprob - other[token].logprob) for token in own)
+        gap = max(abs(scores[token].logprob - other[token].logprob) for token in scores)
         assert gap <= tolerance * (device != "cuda")
     assert all(each.hidden_state is None for loops in sample.loop_outputs for each in loops)
     assert pickle.loads(pickle.dumps(sample)) == sample

@@ -46,15 +46,15 @@ def test_other_formats_are_refused_with_a_pointer_to_ours(options, message):
 
 def test_every_family_stores_a_byte_for_each_number_and_stays_close(make_llm, model):
     plain, small = make_llm(model).engine, make_llm(model, **BOTH).engine
-    shape, own = plain.info.shape, small.worker.loader.stored
+    shape, targets = plain.info.shape, small.worker.loader.stored
     assert small.stats().record_bytes * 4 * shape.head_dim == plain.stats().record_bytes * (shape.head_dim + 4)
-    matrices = {name for name, target in own.items() if isinstance(target, Int8Target)}
+    matrices = {name for name, target in targets.items() if isinstance(target, Int8Target)}
     spec = small.worker.spec
-    assert {id(own[name].matrix) for name in matrices} == {
+    assert {id(targets[name].matrix) for name in matrices} == {
         id(each.weight) for each in spec.loop_linears + spec.outer_linears
     }
     for name in matrices:
-        target, original = own[name], plain.worker.loader.stored[name].view.reshape(own[name].shape)
+        target, original = targets[name], plain.worker.loader.stored[name].view.reshape(targets[name].shape)
         stored = widen_rows(target.matrix, 0, target.matrix.shape[0], torch.float32)[target.view.flatten()]
         assert ((stored - original).abs() <= 0.5001 / 127 * original.abs().amax(1, keepdim=True)).all()
     text = [list(b"96+149-30=245-30=215")]
@@ -69,8 +69,8 @@ def test_one_result_through_sharing_preemption_and_every_suspend(make_llm, gpu_n
     chunk = 17 if info.shape.prefix_lm else 11
     pool = 70 * info.record_bytes * info.shape.records_per_token
     engine = make_llm(model, **on(gpu_name), kv_cache_memory_bytes=pool, max_num_batched_tokens=chunk, **BOTH).engine
-    for prompt, own in zip(PROMPTS, settings, strict=True):
-        engine.add_request(prompt, prompt, own)
+    for prompt, setting in zip(PROMPTS, settings, strict=True):
+        engine.add_request(prompt, prompt, setting)
     found, modes = {}, cycle(["offload", "persist", "offload", "recompute"])
     while engine.has_unfinished_requests():
         for _ in range(4 * info.shape.num_loops + 3):

@@ -16,7 +16,7 @@ def params(**changes):
 def rows_of(output):
     """The positions that ran loop 1, 2, 3 and 4."""
     loops = [4] * len(output.prompt_token_ids) + output.outputs[0].exit_depths[1:]
-    return [sum(own > depth for own in loops) for depth in range(4)]
+    return [sum(count > depth for count in loops) for depth in range(4)]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,8 @@ def test_staggered_arrivals_give_the_same_results_from_the_same_rows(make_llm, d
     settings = [params(temperature=0), params(), params(exit_delay=1), params(exit_trace=TRACE)]
     wanted = make_llm(device=device, **ALONE).generate(prompts, settings)
     engine = make_llm(device=device, **options).engine
-    for prompt, own in zip(prompts, settings, strict=True):
-        engine.add_request(prompt, prompt, own)
+    for prompt, setting in zip(prompts, settings, strict=True):
+        engine.add_request(prompt, prompt, setting)
         assert not any(output.finished for output in engine.step())
     found = finish(engine)
     for prompt, reference in zip(prompts, wanted, strict=True):

@@ -65,10 +65,10 @@ def test_prompt_scores_equal_the_logprobs_of_generating_that_text(llm):
 
 
 def test_processed_logprobs_are_those_of_the_sampled_distribution(make_llm, device):
-    own = {"seed": 2, "temperature": 0.7, "top_k": 4, "logprobs": 6, "prompt_logprobs": 1}
-    raw = draw(make_llm(OURO_RANDOM, device), **own)
+    settings = {"seed": 2, "temperature": 0.7, "top_k": 4, "logprobs": 6, "prompt_logprobs": 1}
+    raw = draw(make_llm(OURO_RANDOM, device), **settings)
     llm = make_llm(OURO_RANDOM, device, logprobs_mode="processed")
-    processed = draw(llm, **own)
+    processed = draw(llm, **settings)
     assert processed.outputs[0].token_ids == raw.outputs[0].token_ids
     for before, after in zip(raw.outputs[0].logprobs, processed.outputs[0].logprobs, strict=True):
         kept = {token: math.exp(entry.logprob / 0.7) for token, entry in before.items() if entry.rank <= 4}

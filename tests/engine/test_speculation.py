@@ -38,7 +38,7 @@ def assert_nothing_is_left(engine):
 
 @pytest.mark.parametrize(("layout", "widths"), [("alias", (4,)), ("alias", (4, 2, 3, 4, 1, 4, 4)), ("copy", (3, 4, 4))])
 def test_every_kind_of_request_gives_the_same_output(make_llm, device, layout, widths):
-    params = [SamplingParams(**{"max_tokens": 14, "seed": 3} | own) for own in SETTINGS for _ in PROMPTS[1:]]
+    params = [SamplingParams(**{"max_tokens": 14, "seed": 3} | change) for change in SETTINGS for _ in PROMPTS[1:]]
     prompts = PROMPTS[1:] * len(SETTINGS)
     plain = make_llm(device=device, speculate=False)
     llm = speculating(make_llm, device=device, widths=widths, kv_layout=layout)
@@ -70,12 +70,12 @@ def test_the_demo_needs_at_most_2_6_ticks_for_a_token(make_llm, device):
 @pytest.mark.parametrize("mode", ["persist", "offload", "recompute"])
 @pytest.mark.parametrize("keep_graphs", [True, False])
 def test_a_suspend_inside_a_draft_window_loses_nothing(make_llm, make_gpu, gpu_name, mode, keep_graphs):
-    params = [SamplingParams(**{"max_tokens": 20, "seed": 1, "ignore_eos": True} | own) for own in SETTINGS[:5]]
+    params = [SamplingParams(**{"max_tokens": 20, "seed": 1, "ignore_eos": True} | change) for change in SETTINGS[:5]]
     pool = {"kv_cache_memory_bytes": 2**22}
     wanted = make_llm("demo", make_gpu(), speculate=False, **pool).generate([PROMPTS[1]] * 5, params)
     engine, done = speculating(make_llm, "demo", make_gpu(), **pool).engine, {}
-    for index, own in enumerate(params):
-        engine.add_request(str(index), PROMPTS[1], own)
+    for index, settings in enumerate(params):
+        engine.add_request(str(index), PROMPTS[1], settings)
     for _ in range(3):
         held = 0
         while held < 2:

@@ -32,7 +32,7 @@ def test_a_token_costs_only_the_loops_that_it_ran(make_llm, device):
 def test_the_device_stops_at_the_length_limit_and_at_a_stop_token(make_llm, device):
     llm = make_llm(device=device, enable_prefix_caching=False)
     settings = [{"max_tokens": 3}, {"stop_token_ids": [ord("-")]}, {"max_tokens": 1}]
-    outputs = llm.generate([SUM] * 3, [SamplingParams(temperature=0, **own) for own in settings])
+    outputs = llm.generate([SUM] * 3, [SamplingParams(temperature=0, **change) for change in settings])
     samples = [output.outputs[0] for output in outputs]
     assert [(s.text, len(s.token_ids), s.finish_reason, s.stop_reason) for s in samples] == [
         ("245", 3, "length", None),

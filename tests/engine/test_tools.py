@@ -34,7 +34,7 @@ def test_a_seeded_request_has_one_result_everywhere(make_llm, make_replicated, t
 
     async def last_output():
         async with AsyncLLM.from_engine(llm.engine) as streaming:
-            return [own async for own in streaming.generate({"messages": HELLO, **NOW}, params)][-1]
+            return [output async for output in streaming.generate({"messages": HELLO, **NOW}, params)][-1]
 
     assert [call for sample in asyncio.run(last_output()).outputs for call in sample.tool_calls] == calls
     (cut,) = llm.chat(HELLO, SamplingParams(max_tokens=22), **NOW)[0].outputs
@@ -83,7 +83,7 @@ def test_a_chats_options_are_honoured_or_refused(make_llm, tool_model):
 def test_batch_rows_take_tools_and_formats(tmp_path):
     pytest.importorskip("fastapi")
     schema = {"type": "json_schema", "json_schema": {"name": "seven", "schema": {"const": 7}}}
-    bodies = [{"messages": HELLO, "temperature": 0, **own} for own in (NOW, {"response_format": schema})]
+    bodies = [{"messages": HELLO, "temperature": 0, **fields} for fields in (NOW, {"response_format": schema})]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps({"body": body}) + "\n" for body in bodies))
     flags = ["--device", "cpu", "--kv-cache-memory-bytes", "32MB", "--enable-auto-tool-choice"]
     flags += ["--tool-call-parser", "llama3_json", "-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl")]

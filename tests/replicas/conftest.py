@@ -18,8 +18,8 @@ def make_replicated(monkeypatch):
     def make(count=2, model="demo", each=(), **options):
         """`each` has the options of single replicas."""
         actors = [InProcessActor() for _ in range(count)]
-        for actor, own in zip(actors, each, strict=False):
-            actor.replica.load = lambda common, load=actor.replica.load, own=own: load(common | own)
+        for actor, changes in zip(actors, each, strict=False):
+            actor.replica.load = lambda common, load=actor.replica.load, changes=changes: load(common | changes)
         monkeypatch.setattr(engine, "_open_cluster", lambda *_: InProcessCluster(actors))
         made.append(ReplicatedLLM(model, replicas=count, **SMALL | options))
         return made[-1], actors

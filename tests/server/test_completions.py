@@ -65,7 +65,9 @@ def test_a_batch_gives_n_choices_for_each_prompt_in_order(demo, spell):
 def test_each_setting_reaches_the_engine(serve, make_llm, setting):
     """This checkpoint has no tokenizer, so it also shows that ids alone are enough."""
     usual = {"temperature": 1, "seed": 5, "max_tokens": 12, "ignore_eos": True, "exit_threshold": 0.5}
-    outputs = make_llm(OURO_RANDOM).generate([[1, 2, 3]] * 2, [SamplingParams(**usual | own) for own in ({}, setting)])
+    outputs = make_llm(OURO_RANDOM).generate(
+        [[1, 2, 3]] * 2, [SamplingParams(**usual | change) for change in ({}, setting)]
+    )
     without, expected = ((output.outputs[0].token_ids, output.outputs[0].exit_depths) for output in outputs)
     (choice,) = serve(OURO_RANDOM).complete([1, 2, 3], extra_body=usual | setting | {"return_token_ids": True}).choices
     assert (choice.token_ids, choice.exit_depths) == expected != without
@@ -145,7 +147,7 @@ def test_echo_scores_a_prompt_as_an_evaluator_asks(demo, make_llm):
     expected = [score[token].logprob for token, score in zip(ids[1:], scores[1:], strict=True)]
     assert found.token_logprobs[1:-1] == pytest.approx(expected, abs=1e-4)
     pairs = zip(found.token_logprobs[1:], found.top_logprobs[1:], strict=True)
-    greedy = [own == max(top.values()) for own, top in pairs]
+    greedy = [logprob == max(top.values()) for logprob, top in pairs]
     assert all(greedy[9:]) and not all(greedy[:9])
 
 

@@ -35,14 +35,14 @@ def test_loop_outputs_are_the_engines_streamed_or_not(demo, make_llm, path, prom
     choice = choice_of(demo, path, **prompt, **settings)
     assert [len(loops) for loops in choice["loop_outputs"]] == choice["exit_depths"] == sample.exit_depths
     assert len(set(sample.exit_depths)) > 1
-    for token, sent, own in zip(sample.token_ids, choice["loop_outputs"], sample.loop_outputs, strict=True):
-        assert [loop["exit_signal"] for loop in sent] == [None, *(loop.exit_signal for loop in own[1:])]
+    for token, sent, loops in zip(sample.token_ids, choice["loop_outputs"], sample.loop_outputs, strict=True):
+        assert [loop["exit_signal"] for loop in sent] == [None, *(loop.exit_signal for loop in loops[1:])]
         assert [loop["logprobs"] for loop in sent] == [
             [
                 {"token_id": each, "token": score.decoded_token, "logprob": score.logprob, "rank": score.rank}
                 for each, score in loop.logprobs.items()
             ]
-            for loop in own
+            for loop in loops
         ]
         assert {loop["logprobs"][0]["token_id"] for loop in sent} == {token}
     chunks = events(demo.post(path, prompt | settings | {"stream": True}).data)

@@ -30,7 +30,7 @@ def client(make_llm):
     app.mount("/llm", create_app(llm, api_key="secret", enable_control=True, served_model_name="sums"))
 
     @app.get("/own")
-    async def own():
+    async def app_route():
         outputs = [output async for output in llm.generate(SUM, SamplingParams(temperature=0))]
         return [outputs[-1].outputs[0].text, await asyncio.ensure_future(llm.is_paused())]
 

@@ -72,7 +72,7 @@ def test_a_completions_tokens_spell_its_text_even_where_they_split_characters(se
     fields = {"seed": 0, "temperature": 9, "max_tokens": 20, "logprobs": 2, "logit_bias": bias, "echo": True}
     answer = serve(byte_model).complete(prompt, stream=stream, **fields)
     parts = [chunk.choices[0] for chunk in (answer if stream else [answer])]
-    names, offsets, own, likeliest = (
+    names, offsets, logprobs, likeliest = (
         [item for part in parts for item in getattr(part.logprobs, column)]
         for column in ("tokens", "text_offset", "token_logprobs", "top_logprobs")
     )
@@ -80,4 +80,4 @@ def test_a_completions_tokens_spell_its_text_even_where_they_split_characters(se
     data = b"".join(bytes.fromhex(name[8:]) if name.startswith("bytes:") else name.encode() for name in names)
     assert data.decode(errors="replace") == "".join(part.text for part in parts)
     assert offsets == [len(data[: at + 1].decode(errors="replace")) - 1 for at in range(len(data))]
-    assert [top[name] for name, top in zip(names[1:], likeliest[1:], strict=True)] == own[1:]
+    assert [top[name] for name, top in zip(names[1:], likeliest[1:], strict=True)] == logprobs[1:]

@@ -20,9 +20,11 @@ from tests.tool_samples import SCHEMAS, TAGS, TEMPLATES, TOOLS, tool, write_tool
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDING = {"logit_bias": {"256": 8, str(ord('"')): 5, str(ord("\n")): 2}}
-FLAT = [{"type": "function", **own["function"]} for own in TOOLS[:2]]
+FLAT = [{"type": "function", **each["function"]} for each in TOOLS[:2]]
 WEATHER = {"type": "function", "function": {"name": "weather"}}
-EVENTS = {get_args(own.model_fields["type"].annotation)[0]: own for own in get_args(get_args(ResponseStreamEvent)[0])}
+EVENTS = {
+    get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(ResponseStreamEvent)[0])
+}
 
 
 class Verdict(pydantic.BaseModel):
@@ -161,10 +163,10 @@ def test_a_response_has_reasoning_text_and_calls_and_its_events_build_it(server)
         assert [event["type"] for event in events[:2]] == ["response.created", "response.in_progress"]
         assert events[-1]["response"]["output"] == whole["output"]
         for index, item in enumerate(whole["output"]):
-            own = [event for event in events if event.get("output_index") == index]
-            assert (own[0]["type"], own[-1]["item"]) == ("response.output_item.added", item)
+            item_events = [event for event in events if event.get("output_index") == index]
+            assert (item_events[0]["type"], item_events[-1]["item"]) == ("response.output_item.added", item)
             text = item["arguments"] if item["type"] == "function_call" else item["content"][0]["text"]
-            assert "".join(event.get("delta", "") for event in own) == text
+            assert "".join(event.get("delta", "") for event in item_events) == text
         kinds, usage = [item["type"] for item in whole["output"]], whole["usage"]
         assert ("reasoning" in kinds) == (usage["output_tokens_details"]["reasoning_tokens"] > 0)
         assert usage["output_tokens"] == len(whole["exit_depths"])
@@ -183,8 +185,8 @@ def test_a_responses_logprobs_are_those_of_its_messages_tokens(server, cut):
     (chat,) = server.control(CHAT, common | {"messages": HELLO, "logprobs": True})["choices"]
     spelt = [entry["bytes"] for entry in part["logprobs"]]
     assert spelt == [[byte] for byte in part["text"].encode()] and part["text"] == ("aé<" if cut else "aé<b")
-    for own, other in zip(part["logprobs"], chat["logprobs"]["content"][1:], strict=False):
-        assert own["logprob"] == pytest.approx(other["logprob"], abs=1e-4) and len(own["top_logprobs"]) == 2
+    for entry, other in zip(part["logprobs"], chat["logprobs"]["content"][1:], strict=False):
+        assert entry["logprob"] == pytest.approx(other["logprob"], abs=1e-4) and len(entry["top_logprobs"]) == 2
     events = stream_events(server.post(RESPONSES, body | {"stream": True}).data)
     deltas = [event for event in events if event["type"] == "response.output_text.delta"]
     assert [entry["bytes"] for event in deltas for entry in event["logprobs"]] == spelt
@@ -194,7 +196,9 @@ def test_replayed_items_make_the_prompt_of_the_same_chat(serve, tool_model, monk
     template = TEMPLATES["qwen3_xml"].replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
     server, prompts = serve(tool_model, engine={"chat_template": template}), []
     submit = server.engine.submit
-    monkeypatch.setattr(server.engine, "submit", lambda own: (prompts.append(own.group.prompt.tolist()), submit(own)))
+    monkeypatch.setattr(
+        server.engine, "submit", lambda request: (prompts.append(request.group.prompt.tolist()), submit(request))
+    )
     function = {"name": "weather", "arguments": '{"city": "Rome"}'}
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "Hello"}]},

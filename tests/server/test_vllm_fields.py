@@ -22,8 +22,8 @@ def test_prompt_logprobs_are_those_of_the_python_api(demo, make_llm):
         assert first is None and choice["logprobs"] is None
         for found, scores in zip(rest, wanted[1:], strict=True):
             assert list(found) == list(map(str, scores))
-            assert [own["logprob"] for own in found.values()] == pytest.approx(
-                [own.logprob for own in scores.values()], abs=1e-4
+            assert [entry["logprob"] for entry in found.values()] == pytest.approx(
+                [entry.logprob for entry in scores.values()], abs=1e-4
             )
     assert demo.post(TEXT, body | {"stream": True}).error["param"] == "prompt_logprobs"
     assert demo.post(TEXT, {"prompt": [49] * 2000, "prompt_logprobs": 20, "n": 1024}).status == 400

@@ -62,7 +62,7 @@ class Replies:
         weights = [40 if token >= END or chr(token) in '"{}<\\\n ' else 1 for token in range(264)]
         while True:
             allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")).tolist()
-            if (token := rng.choices(allowed, [weights[own] for own in allowed])[0]) == END:
+            if (token := rng.choices(allowed, [weights[each] for each in allowed])[0]) == END:
                 return self.tokenizer.decode(tokens, skip_special_tokens=False)
             tokens.append(token)
             matcher.advance(token)
@@ -76,7 +76,7 @@ class Replies:
         for call in (call for delta in deltas for call in delta.calls):
             calls += [[call.id, call.name, ""]] * (call.id is not None)
             calls[call.number][2] += call.arguments
-        return ("".join(own.reasoning for own in deltas), "".join(own.content for own in deltas), calls), parser
+        return ("".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls), parser
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -122,7 +122,7 @@ def test_a_string_may_hold_the_closing_tags_and_a_cut_call_never_parses(tokenize
 def test_in_xml_the_schema_gives_the_type(with_tags):
     kinds = {"s": "string", "i": "integer", "n": ["string", "null"], "l": "array"}
     replies = Replies(
-        with_tags, "qwen3_xml", [tool("f", properties={key: {"type": own} for key, own in kinds.items()})]
+        with_tags, "qwen3_xml", [tool("f", properties={key: {"type": kind} for key, kind in kinds.items()})]
     )
     for arguments in ({"s": "42", "i": 42, "n": None, "l": ["a"]}, {"s": "null", "n": "nul"}, {"s": ""}, {}):
         text = FORMATS["qwen3_xml"].write("f", arguments)
@@ -151,7 +151,7 @@ def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
 def test_large_integers_are_held_to_their_schema_or_refused(with_tags, name):
     int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
     replies = Replies(with_tags, name, [tool("f", properties={"id": int64})])
-    assert [replies.allows(FORMATS[name].write("f", {"id": own})) for own in (2**62 + 1, 2**63)] == [True, False]
+    assert [replies.allows(FORMATS[name].write("f", {"id": number})) for number in (2**62 + 1, 2**63)] == [True, False]
     with pytest.raises(InvalidRequestError, match=r"'f'.*would be rounded"):
         Replies(with_tags, name, [tool("f", properties={"id": {"const": 2**62 + 1}})])
 
@@ -183,7 +183,7 @@ def test_text_before_a_call_is_content_but_a_json_answer_is_never_a_call(tokeniz
     replies = Replies(tokenizer, "hermes")
     assert replies.allows(f"One <b>moment.\n\n{call}\n") and replies.allows(f"So ^{call}")
     (_, content, calls), _ = replies.read(f"One <b>moment.\n\n{call}\n")
-    assert (content, [own[1:] for own in calls]) == ("One <b>moment.", [["now", "{}"]])
+    assert (content, [call[1:] for call in calls]) == ("One <b>moment.", [["now", "{}"]])
     answer = '{"name": "<tool_call>{"}'
     assert Replies(tokenizer, "hermes", answer={"type": "object"}).read(answer)[0] == ("", answer, [])
 
