@@ -276,8 +276,9 @@ class InputProcessor:
         highest = self._model.shape.vocab_size - 1
         if not tokens or (set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= highest):
             return tokens
+        owner = f"the {name}" if name in ("prompt", "completion") else name
         with blaming(name):
-            return [_check.integer(f"each token id of {name}", token, 0, highest) for token in tokens]
+            return [_check.integer(f"each token id of {owner}", token, 0, highest) for token in tokens]
 
     def _max_tokens(self, length: int, params: SamplingParams, max_passes: int) -> int:
         """Clip `max_tokens` to the context. The pool's size clips only None, or results would depend on memory."""
