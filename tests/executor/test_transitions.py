@@ -65,7 +65,7 @@ def test_graphs_are_deleted_and_captured_together(make_group, wanted, layout):
     engine = make_group(layout, device="simulated", **FEW_BUCKETS).engine
     once = on_ranks(engine, "captures")
     start(engine, a=endless())
-    engine.suspend("persist", keep_graphs=False)
+    engine.suspend("persist")
     assert on_all(engine, "has_graphs")
     engine.resume()
 
