@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from loopserve import CheckpointError
 from loopserve.checkpoint import TensorFiles
-from loopserve.jsonfile import read_json
+from loopserve.system.jsonfile import read_json
 from loopserve.training.resuming import read_state, refuse_other_run, write_state
 from loopserve.training.saving import staged
 

@@ -13,7 +13,7 @@ from loopserve.errors import (
 )
 from loopserve.inputs import TextPrompt, TokensPrompt
 from loopserve.outputs import CompletionOutput, EngineStats, Logprob, LoopOutput, RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.async_llm import AsyncLLM

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar, Unpack, get_args
 
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig, EngineOptions
 from loopserve.engine import Engine
 from loopserve.engine.protocol import EngineProtocol, NamedTensors, Prompt
@@ -20,8 +19,9 @@ from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.engine.thread import EngineThread
 from loopserve.errors import ConfigError, EngineDeadError, EngineStateError, InvalidRequestError
 from loopserve.outputs import EngineStats, RequestOutput
-from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings.checks import Checker
+from loopserve.settings.vllm_arguments import GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 """What becomes of the requests that the engine has: they end now, finish first, or go on afterwards."""

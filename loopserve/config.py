@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from loopserve import vllm_arguments
-from loopserve.checks import Checker
 from loopserve.errors import ConfigError, UnknownOptionError
-from loopserve.jsonfile import read_text
-from loopserve.params import MAX_LOGPROBS
-from loopserve.settings import check_settings, setting
-from loopserve.shapes import Shard
+from loopserve.planning.shapes import Shard
+from loopserve.sampling_params import MAX_LOGPROBS
+from loopserve.settings import check_settings, setting, vllm_arguments
+from loopserve.settings.checks import Checker
+from loopserve.system.jsonfile import read_text
 
 if TYPE_CHECKING:
     import torch

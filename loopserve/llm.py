@@ -11,15 +11,15 @@ from typing import Any, Self, Unpack
 from rich.console import Console
 from rich.progress import track
 
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig, EngineOptions
 from loopserve.engine import Engine
 from loopserve.engine.protocol import Prompt
 from loopserve.engine.suspend import SLEEP_LEVELS
 from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
-from loopserve.vllm_arguments import CHAT, GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings.checks import Checker
+from loopserve.settings.vllm_arguments import CHAT, GENERATE, RESET_PREFIX_CACHE, SLEEP, check_keywords
 
 Message = Mapping[str, Any]
 Completion = str | Sequence[int]

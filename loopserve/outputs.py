@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 from loopserve.inputs import TokensPrompt
+from loopserve.settings.checks import Checker
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,7 +12,7 @@ from loopserve.batch.job import Job
 from loopserve.batch.messages import flag_name
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 CHECKPOINT_SETTINGS = "the checkpoint's sampling settings"
 # A job that ran out of memory or lost its machine must be able to go on with other values of these.

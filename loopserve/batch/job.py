@@ -14,7 +14,7 @@ from loopserve.batch.row_settings import CHAT_OPTIONS, PROMPT_OPTIONS
 from loopserve.batch.runner import check_settings, run_prompts
 from loopserve.errors import InputError, InvalidRequestError
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from loopserve.batch.runner import sample_errors
 from loopserve.errors import InputError, LoopserveError
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from loopserve.batch.prompt_rows import Columns, PromptEntry, parse_row, refuse_
 from loopserve.batch.row_settings import setting_name
 from loopserve.batch.tables import SEP_LINE, find_header, fold, read_rows
 from loopserve.batch.text_files import file_name, read_text, split_lines
-from loopserve.checks import Checker
 from loopserve.errors import InputError
+from loopserve.settings.checks import Checker
 
 _FORMATS = ("auto", "jsonl", "csv", "tsv", "text")
 _SUFFIXES = {

@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from loopserve import vllm_arguments
 from loopserve.batch.tables import fold
 from loopserve.errors import InputError
-from loopserve.params import SamplingParams
-from loopserve.settings import declared
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings import declared, vllm_arguments
 
 CHAT_OPTIONS = (
     *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "allow_control_tokens"),

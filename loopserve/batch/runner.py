@@ -9,7 +9,7 @@ from loopserve.batch.interrupts import Interrupt, deferred_interrupt
 from loopserve.batch.messages import count
 from loopserve.errors import LoopserveError
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.batch.journal import Journal

@@ -4,7 +4,7 @@ import time
 
 from loopserve.batch.runner import failure, sample_errors
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 
 class Tally:

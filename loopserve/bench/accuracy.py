@@ -9,7 +9,7 @@ from torch import Tensor
 from loopserve.bench.comparisons import INT8
 from loopserve.bench.setup import Formats, Row, Setup
 from loopserve.llm import LLM
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 TEXTS, LENGTH = 8, 256
 

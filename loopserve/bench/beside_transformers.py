@@ -16,7 +16,7 @@ from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import Request, Workload
 from loopserve.checkpoint import locate
 from loopserve.errors import ConfigError
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 PROMPT, OUTPUT = 32, 64
 WARM_UP_TOKENS = 2

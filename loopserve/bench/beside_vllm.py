@@ -18,7 +18,7 @@ from loopserve.bench.timing import median_rate
 from loopserve.bench.vllm_process import VllmError, VllmProcess
 from loopserve.bench.workloads import FULL_DEPTH, Workload
 from loopserve.layers.kv_cache import KVCache
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 from loopserve.worker.worker import Worker
 
 

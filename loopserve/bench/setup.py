@@ -21,7 +21,7 @@ from loopserve.engine import Engine
 from loopserve.llm import LLM
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 from loopserve.worker.worker import Worker
 
 Row: TypeAlias = dict[str, str | int | float | None]

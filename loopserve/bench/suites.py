@@ -29,9 +29,9 @@ from loopserve.bench import (
 from loopserve.bench.floor import device_name, measure_ceilings
 from loopserve.bench.setup import Row, Setup, random_model
 from loopserve.bench.workloads import PRESETS, Workload
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
+from loopserve.settings.checks import Checker
 from loopserve.worker.platform import choose_platform
 
 SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {

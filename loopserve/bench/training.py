@@ -13,6 +13,7 @@ from loopserve.bench.timing import median_run
 from loopserve.bench.workloads import Request, with_params
 from loopserve.config import EngineConfig
 from loopserve.llm import LLM
+from loopserve.models.looped_range import loop_options
 from loopserve.training import TrainableModel
 
 ENGINE_SHARE = 0.5  # of a GPU's memory. The master weights and the optimizer's state stay beside the engine.
@@ -55,7 +56,7 @@ def _model(llm: LLM, setup: Setup) -> TrainableModel:
     return TrainableModel.from_pretrained(
         worker.folder,
         device=setup.device,
-        hf_overrides=config.overrides,
+        hf_overrides=loop_options(worker.hf_config) | config.overrides,
         engine_dtype=worker.dtype,
         seed=config.seed or 0,
     )

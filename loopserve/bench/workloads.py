@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from loopserve.params import SamplingParams
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
+from loopserve.sampling_params import SamplingParams
 
 # The share of tokens that exit two loops early, one loop early and not early. It is synthetic, and its mean for four
 # loops, 3.24, is the one reported for the real Ouro-1.4B.

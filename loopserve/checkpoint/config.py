@@ -9,9 +9,9 @@ from loopserve.checkpoint.layout import adapter_loops
 from loopserve.checkpoint.location import base_folder
 from loopserve.checkpoint.overrides import with_overrides
 from loopserve.checkpoint.quantization import scale_blocks
-from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json
+from loopserve.settings.checks import Checker
+from loopserve.system.jsonfile import read_json
 
 MAX_WIDTH = 2**15
 MAX_HEAD_DIM = 256

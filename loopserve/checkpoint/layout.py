@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json
+from loopserve.system.jsonfile import read_json
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, is_adapter, named_base
-from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
+from loopserve.settings.checks import Checker
 
 _DEMO = Path(__file__).parent.parent / "demo"
 _HOW = "Pass a folder that holds config.json and the safetensors files, a Hub id such as ByteDance/Ouro-1.4B, or demo."

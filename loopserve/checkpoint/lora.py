@@ -9,7 +9,7 @@ from loopserve.checkpoint.config import check
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_files, file_names, lora_settings
 from loopserve.checkpoint.tensors import FLOATS, TensorFiles
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json
+from loopserve.system.jsonfile import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor

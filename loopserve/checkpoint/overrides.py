@@ -5,8 +5,8 @@ from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 from loopserve.checkpoint.layout import LOOP_OPTIONS
-from loopserve.checks import Checker
 from loopserve.errors import CheckpointError, ConfigError
+from loopserve.settings.checks import Checker
 
 KeyPath: TypeAlias = tuple[object, ...]
 """The keys that lead to an entry, from the top of the config."""

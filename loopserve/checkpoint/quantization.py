@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from loopserve.checks import Checker
 from loopserve.errors import CheckpointError
+from loopserve.settings.checks import Checker
 
 Block: TypeAlias = tuple[int | None, int | None]
 """The rows and the columns of a weight that share one scale. None is all of them."""

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from loopserve.checkpoint.layout import INDEX, file_names, weight_files
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import refuse_lfs_pointer, regular_file
+from loopserve.system.jsonfile import refuse_lfs_pointer, regular_file
 
 if TYPE_CHECKING:
     import torch

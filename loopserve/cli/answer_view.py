@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from loopserve.batch.messages import count
 from loopserve.cli.terminal import Terminal
 from loopserve.outputs import CompletionOutput, Logprob, RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol

@@ -21,7 +21,7 @@ from loopserve.cli.terminal import Terminal, complain
 from loopserve.cli.token_chooser import can_choose, choose_tokens
 from loopserve.errors import InputError, InvalidRequestError
 from loopserve.outputs import CompletionOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol, Prompt

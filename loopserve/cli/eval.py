@@ -16,7 +16,6 @@ from loopserve.batch.prompt_files import read_entries
 from loopserve.batch.prompt_rows import QUESTION_COLUMNS, Columns
 from loopserve.batch.result_file import is_standard_output
 from loopserve.batch.text_files import file_name
-from loopserve.checks import Checker
 from loopserve.cli import options
 from loopserve.cli.eval_table import show_tables
 from loopserve.cli.flag_groups import REPEATS, option, with_flags
@@ -30,7 +29,8 @@ from loopserve.evaluation.row_source import DEMO_SUMS, RowSource, demo_entries, 
 from loopserve.evaluation.settings import DEFAULT_THRESHOLDS, Sweep
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
 from loopserve.evaluation.task_source import TaskSource
-from loopserve.params import EXIT_RULES
+from loopserve.sampling_params import EXIT_RULES
+from loopserve.settings.checks import Checker
 
 _OMITTED = {
     *("exit_rule", "exit_threshold", "max_loops", "exit_trace"),  # the sweep sets these

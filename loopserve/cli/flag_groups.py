@@ -11,9 +11,9 @@ import typer
 from typer.core import TyperCommand
 
 from loopserve.batch.messages import flag_name
-from loopserve.checks import Checker
 from loopserve.errors import InputError
 from loopserve.settings import declared
+from loopserve.settings.checks import Checker
 
 Command = Callable[..., None]
 

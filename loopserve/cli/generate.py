@@ -17,7 +17,6 @@ from loopserve.batch.messages import count, note
 from loopserve.batch.prompt_files import read_entries
 from loopserve.batch.prompt_rows import Columns, PromptEntry
 from loopserve.batch.result_file import check_output, is_standard_output
-from loopserve.checks import Checker
 from loopserve.cli import options
 from loopserve.cli.figures import figures
 from loopserve.cli.flag_groups import REPEATS, option, with_flags
@@ -28,6 +27,7 @@ from loopserve.cli.terminal import Terminal, busy, progress
 from loopserve.cli.token_chooser import can_choose, choose_tokens
 from loopserve.config import EngineConfig
 from loopserve.errors import InputError
+from loopserve.settings.checks import Checker
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM

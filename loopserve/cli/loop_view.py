@@ -11,7 +11,7 @@ from loopserve.batch.messages import count
 from loopserve.cli.terminal import Terminal
 from loopserve.errors import InputError
 from loopserve.outputs import CompletionOutput, LoopOutput
-from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
+from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol

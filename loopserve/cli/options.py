@@ -8,7 +8,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from loopserve import vllm_arguments
 from loopserve.batch.messages import flag_name, note
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.batch.row_settings import CONSTRAINTS
@@ -16,7 +15,8 @@ from loopserve.batch.text_files import read_text
 from loopserve.cli.flag_groups import REPEATS, FlagGroup, FlagSyntax, option
 from loopserve.config import EngineConfig
 from loopserve.errors import InputError
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings import vllm_arguments
 
 if TYPE_CHECKING:
     from loopserve.llm import LLM

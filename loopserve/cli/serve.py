@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar
 
 import typer
 
-from loopserve.checks import Checker
 from loopserve.cli.flag_groups import FlagGroup, FlagSyntax, TopicCommand, with_flags
 from loopserve.cli.options import EngineFlags
 from loopserve.errors import InputError
 from loopserve.server.settings import ServerSettings, bind, key_from_environment
+from loopserve.settings.checks import Checker
 
 _PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
 _UVICORN_LEVELS = {"critical": 50, "error": 40, "warning": 30, "info": 20, "debug": 10, "trace": 5}

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from loopserve.plan import NO_RECORDS, Ints
+from loopserve.planning.plan import NO_RECORDS, Ints
 from loopserve.scheduler.invariants import check_accounts, check_prefixes, require, written_records
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.worker.worker import Worker

@@ -15,9 +15,9 @@ from loopserve.engine.input_processor import InputProcessor
 from loopserve.engine.protocol import EngineProtocol, ModelInfo, Prompt
 from loopserve.engine.request import Request
 from loopserve.errors import EngineStateError, InvalidRequestError
-from loopserve.interrupts import interrupts_held
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
+from loopserve.system.interrupts import interrupts_held
 
 HANDOVER_SECONDS = 1e-4
 POLL_SECONDS = 0.005

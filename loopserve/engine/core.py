@@ -8,7 +8,6 @@ from typing import cast
 import torch
 
 from loopserve.checkpoint import eos_token_ids, locate, read_config
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine.audit import Auditor
 from loopserve.engine.base import BaseEngine, takes_turns
@@ -22,13 +21,14 @@ from loopserve.engine.suspend import SuspendManager, Suspension, checked_tags
 from loopserve.engine.updates import WeightUpdater
 from loopserve.errors import CheckpointError, ConfigError, EngineOnHoldError, EngineStateError
 from loopserve.executor.local import Executor
-from loopserve.interrupts import interrupts_held
 from loopserve.models import model_from_config
 from loopserve.outputs import EngineStats, RequestOutput
-from loopserve.params import MAX_STOP_TOKEN_IDS
+from loopserve.sampling_params import MAX_STOP_TOKEN_IDS
 from loopserve.scheduler.pipeline import PipelineScheduler
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.speculation import Costs
+from loopserve.settings.checks import Checker
+from loopserve.system.interrupts import interrupts_held
 from loopserve.text import Tokenizer
 from loopserve.worker.offload import WEIGHTS
 from loopserve.worker.worker import Worker

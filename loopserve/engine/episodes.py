@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError, blaming
-from loopserve.plan import Ints
+from loopserve.planning.plan import Ints
+from loopserve.settings.checks import Checker
 
 _check = Checker(InvalidRequestError)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from loopserve.errors import CheckpointError, InvalidRequestError
-from loopserve.jsonfile import read_json
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
+from loopserve.system.jsonfile import read_json
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HONOURED = {

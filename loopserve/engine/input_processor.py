@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine import episodes, loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
 from loopserve.errors import InvalidRequestError, PromptTooLongError, blaming
-from loopserve.params import SamplingParams
-from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.planning.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings.checks import Checker
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler, thinking_after
 from loopserve.text.reasoning import OPEN, Thinking

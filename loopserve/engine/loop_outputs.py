@@ -10,8 +10,8 @@ import torch
 from loopserve.engine.logprobs import build_logprobs
 from loopserve.ops.limits import LOOP_HEADER
 from loopserve.outputs import LoopOutput
-from loopserve.params import SamplingParams
-from loopserve.plan import Ints
+from loopserve.planning.plan import Ints
+from loopserve.sampling_params import SamplingParams
 from loopserve.text import Tokenizer
 
 MAX_BYTES = 2**30  # for one request

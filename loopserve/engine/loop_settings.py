@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from loopserve.checks import Checker
 from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
 from loopserve.engine.protocol import ModelInfo
 from loopserve.errors import InvalidRequestError, blaming
-from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
-from loopserve.plan import ExitRule, Ints, SequenceGroup
-from loopserve.shapes import ModelShape
+from loopserve.planning.plan import ExitRule, Ints, SequenceGroup
+from loopserve.planning.shapes import ModelShape
+from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
+from loopserve.settings.checks import Checker
 
 _check = Checker(InvalidRequestError)
 

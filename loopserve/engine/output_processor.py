@@ -7,7 +7,7 @@ from typing import cast
 from loopserve.engine.logprobs import RawLogprobs, build_logprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.engine.request import Sample
-from loopserve.plan import CONTINUES, READ
+from loopserve.planning.plan import CONTINUES, READ
 from loopserve.scheduler.sequence import ScheduledTick
 from loopserve.text import Tokenizer
 from loopserve.text.matcher import Matcher

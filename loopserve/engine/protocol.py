@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from loopserve.config import EngineConfig
 from loopserve.engine.request import Request
 from loopserve.outputs import EngineStats, RequestOutput
-from loopserve.params import SamplingParams
-from loopserve.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity, ModelShape
+from loopserve.sampling_params import SamplingParams
 from loopserve.text import Tokenizer
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import cast
 from loopserve.engine.logprobs import LazyLogprobs, RawLogprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
-from loopserve.params import SamplingParams
-from loopserve.plan import SequenceGroup
+from loopserve.planning.plan import SequenceGroup
+from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
 from loopserve.text.matcher import Grammar, Matcher

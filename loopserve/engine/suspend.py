@@ -6,10 +6,10 @@ A step that may fail ends on all ranks before the next begins, so that a failure
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
-from loopserve.checks import Checker
 from loopserve.errors import ConfigError, EngineStateError
 from loopserve.executor.local import Executor
 from loopserve.scheduler.scheduler import Scheduler
+from loopserve.settings.checks import Checker
 from loopserve.worker.offload import KV_CACHE, TAGS, WEIGHTS, InUse
 
 MODES = ("persist", "offload", "recompute")

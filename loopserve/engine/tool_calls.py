@@ -6,8 +6,8 @@ from typing import Any
 
 from loopserve.engine.request import ConstrainedGroup
 from loopserve.errors import InvalidRequestError
-from loopserve.params import SamplingParams
-from loopserve.structured import shared
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings.structured import shared
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler
 from loopserve.text.json_schema import Schema

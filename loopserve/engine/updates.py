@@ -10,15 +10,15 @@ from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids
 from loopserve.checkpoint.fp8 import WEIGHT_SCALES
-from loopserve.checks import Checker
 from loopserve.engine.protocol import NamedTensors
 from loopserve.engine.weight_sources import Loaded, ModuleWeights, open_weights
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
-from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import some
 from loopserve.models.loading import RenamedFiles
 from loopserve.models.names import TensorNames, divided
+from loopserve.settings.checks import Checker
+from loopserve.system.interrupts import interrupts_held
 
 _COMPARED_AT_ONCE = 2**24  # elements, so that comparing two large tensors takes little memory
 _PEFT_NAME = re.compile(

@@ -15,16 +15,16 @@ from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_loops, file_names, is_adapter, named_base
 from loopserve.checkpoint.location import base_at_hand, has_adapter, hub_id
 from loopserve.checkpoint.overrides import with_overrides
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json
 from loopserve.models import model_from_config
 from loopserve.models.comparison import config_difference
 from loopserve.models.loading import RenamedFiles, open_checkpoint, same_weights, tensor_names
 from loopserve.models.looped_range import loop_options
 from loopserve.models.names import without_wrappers
+from loopserve.settings.checks import Checker
+from loopserve.system.jsonfile import read_json
 from loopserve.text.tokenizer import Tokenizer
 from loopserve.text.tokenizer_files import read_tokenizer
 

@@ -8,7 +8,7 @@ from loopserve.errors import ConfigError, InvalidRequestError
 from loopserve.evaluation.endings import Ending, opens_thought
 from loopserve.evaluation.samples import Query
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol

@@ -12,7 +12,7 @@ from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
 from loopserve.evaluation.samples import Query, Sample, digest, is_greedy
 from loopserve.evaluation.task_source import CONTENTS
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 _GRADER = "the grader"  # format 1 lacks this entry
 _MAX_TOKENS = 256  # the default in format 1

@@ -19,7 +19,7 @@ from loopserve.evaluation.few_shot import label_stops
 from loopserve.evaluation.generation import context_length, generate, refuse_unusable, reply_query
 from loopserve.evaluation.samples import Query, Run, Sample, is_greedy, mean_loops, prompt_seeds, scoring_query
 from loopserve.llm import LLM
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
 
 _logger = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from loopserve.batch.job import Job, Task, is_scored, note_skipped
 from loopserve.batch.messages import count, note
 from loopserve.batch.prompt_rows import PromptEntry, refuse_bad_rows
 from loopserve.batch.result_formats import carried_fields
-from loopserve.checks import Checker
 from loopserve.errors import InputError, InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
@@ -22,8 +21,9 @@ from loopserve.evaluation.samples import Query, is_greedy, scoring_query
 from loopserve.evaluation.settings import SWEPT, Setting
 from loopserve.evaluation.sums import evaluation_sums
 from loopserve.evaluation.workloads import Question, Questions, Record, Text, Texts, Workload
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
+from loopserve.settings.checks import Checker
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol

@@ -9,7 +9,7 @@ from loopserve.batch.job import is_scored, prompt_fields
 from loopserve.evaluation.endings import Ending
 from loopserve.evaluation.settings import SWEPT
 from loopserve.outputs import CompletionOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 
 class Query(NamedTuple):

@@ -8,7 +8,7 @@ from loopserve.batch.messages import count, note
 from loopserve.batch.runner import check_settings
 from loopserve.config import EngineConfig
 from loopserve.errors import InvalidRequestError
-from loopserve.params import NO_EXIT_THRESHOLDS, SamplingParams
+from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol, ModelInfo

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from loopserve.batch.job import Job
 from loopserve.batch.messages import flag_name
-from loopserve.checks import Checker
 from loopserve.errors import InputError
 from loopserve.evaluation.plot import check_plot
 from loopserve.evaluation.samples import digest
 from loopserve.evaluation.settings import Setting
 from loopserve.evaluation.workloads import Workload
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
+from loopserve.settings.checks import Checker
 
 if TYPE_CHECKING:
     from loopserve.evaluation.tasks import LoadedTask

@@ -25,7 +25,7 @@ from loopserve.evaluation.samples import Query, Run, Sample
 from loopserve.evaluation.settings import SWEPT, Setting
 from loopserve.evaluation.workloads import Grade, Record
 from loopserve.llm import LLM
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 _ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "acc_mutual_info", "math_verify")
 _PLACES = ("dataset_kwargs", "metadata")

@@ -11,7 +11,7 @@ from loopserve.evaluation.intervals import Interval, normal_interval, wilson_int
 from loopserve.evaluation.math_grader import Verdict
 from loopserve.evaluation.samples import Query, Run, Sample, mean_loops, prompt_seeds
 from loopserve.evaluation.settings import Setting
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 Record = dict[str, Any]
 

@@ -21,11 +21,11 @@ from loopserve.executor import launch, rendezvous
 from loopserve.executor.channel import TICK
 from loopserve.executor.group import WorkerGroup
 from loopserve.executor.local import Executor
-from loopserve.interrupts import interrupts_held
 from loopserve.layers.loader import Slice
 from loopserve.models import model_from_config
 from loopserve.ops.state import Bucket
-from loopserve.plan import Ints, Plan
+from loopserve.planning.plan import Ints, Plan
+from loopserve.system.interrupts import interrupts_held
 from loopserve.worker.pinned import TickResults
 from loopserve.worker.platform import choose_device, shares_a_gpu
 from loopserve.worker.worker import Worker

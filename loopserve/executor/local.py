@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loopserve.config import EngineConfig
 from loopserve.ops.state import Bucket
-from loopserve.plan import Ints, Plan
+from loopserve.planning.plan import Ints, Plan
 from loopserve.worker.pinned import TickResults
 from loopserve.worker.worker import Worker
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from loopserve.layers.block import ProjectedBranch
 from loopserve.ops import Matrix, Ops, QkvWeights
 from loopserve.ops.state import DeviceState
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 
 @dataclass(frozen=True)

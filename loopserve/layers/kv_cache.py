@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopserve.shapes import ModelShape, SlidingShape
+from loopserve.planning.shapes import ModelShape, SlidingShape
 
 MOST_PADDING = 1 / 16  # of a record, for the sake of fewer and larger pages
 

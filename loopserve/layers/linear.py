@@ -13,7 +13,7 @@ from loopserve.layers.weights import Target, WeightMap, gate_up_rows, qkv_rows
 from loopserve.ops import Int8Matrix, Matrix
 from loopserve.ops.limits import PANEL
 from loopserve.ops.reference.int8 import quantize, widen_rows
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import Matrix, Ops
 from loopserve.ops.state import DeviceState
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 
 @dataclass(frozen=True)

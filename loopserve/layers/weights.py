@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
 

@@ -9,7 +9,7 @@ from loopserve.errors import ConfigError
 from loopserve.layers.rope import Rope
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.loop_spec import LoopSpec
-from loopserve.shapes import ModelShape, Shard
+from loopserve.planning.shapes import ModelShape, Shard
 
 
 class Model(ABC):

@@ -30,8 +30,8 @@ from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.models.stages import Stage
 from loopserve.ops import Residual
-from loopserve.plan import ExitRule
-from loopserve.shapes import ModelShape, Shard
+from loopserve.planning.plan import ExitRule
+from loopserve.planning.shapes import ModelShape, Shard
 
 
 class Decoder(Model):

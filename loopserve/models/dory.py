@@ -35,7 +35,7 @@ from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Added, Stage, ToFirstStates
 from loopserve.ops import Residual
 from loopserve.ops.state import Phase
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 EPS = 1e-6
 BRANCH_EPS = 1e-20  # a branch's output is not normed beforehand, so it may be far shorter than a state

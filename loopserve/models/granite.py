@@ -18,7 +18,7 @@ from loopserve.layers.weights import BIAS, Noise, WeightMap
 from loopserve.models.decoder import Decoder
 from loopserve.models.llama import Llama
 from loopserve.ops import MambaWeights, Residual
-from loopserve.shapes import MambaShape
+from loopserve.planning.shapes import MambaShape
 
 _MAMBA = "mamba", "linear_attention"
 

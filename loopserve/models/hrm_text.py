@@ -29,7 +29,7 @@ from loopserve.models.base import Model
 from loopserve.models.decoder import Decoder
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Added, Stage, ToFirstStates, ToSecondState
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 
 _PUBLISHED = {
     "attn.gqkv_proj.weight": [f"self_attn.{part}_proj.weight" for part in ("gate", "q", "k", "v")],

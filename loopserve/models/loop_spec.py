@@ -11,8 +11,8 @@ from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.models.stages import Stage, ToFirstStates
 from loopserve.ops.state import Phase
-from loopserve.plan import ExitRule
-from loopserve.shapes import ModelShape, Shard
+from loopserve.planning.plan import ExitRule
+from loopserve.planning.shapes import ModelShape, Shard
 
 
 class Gate(NamedTuple):

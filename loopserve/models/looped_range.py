@@ -13,7 +13,7 @@ from loopserve.layers.weights import WeightMap
 from loopserve.models.decoder import Decoder
 from loopserve.models.stages import Stage, ToFirstStates, ToState
 from loopserve.ops.state import Phase
-from loopserve.shapes import SlidingShape
+from loopserve.planning.shapes import SlidingShape
 
 LOOPED = "looped_"
 """Starts the `model_type` of a saved model with a range, so that other engines do not take it for the plain model."""

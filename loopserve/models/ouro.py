@@ -10,7 +10,7 @@ from loopserve.layers.weights import Noise, WeightMap
 from loopserve.models.decoder import Decoder
 from loopserve.models.loop_spec import Gate
 from loopserve.ops import Residual
-from loopserve.plan import ExitRule
+from loopserve.planning.plan import ExitRule
 
 
 class Ouro(Decoder):

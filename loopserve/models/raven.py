@@ -29,8 +29,8 @@ from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Adapted, Stage, ToFirstStates
 from loopserve.ops.state import Phase
-from loopserve.plan import ExitRule
-from loopserve.shapes import ModelShape
+from loopserve.planning.plan import ExitRule
+from loopserve.planning.shapes import ModelShape
 
 LOOP_LIMIT = 64
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
-from loopserve.plan import NewSequence
+from loopserve.planning.plan import NewSequence
 
 
 class Fate(Enum):

@@ -1,6 +1,6 @@
 """Sizes and constants that the host and the kernels agree on."""
 
-from loopserve.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
+from loopserve.sampling_params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
 
 SCRATCH_RECORD = 0  # takes the K and V of rows that have nothing to compute
 STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's

@@ -28,8 +28,8 @@ import numpy as np
 from torch import Tensor, float32, int32
 
 from loopserve.ops.buffers import Buffer, Fate, slot_buffer
-from loopserve.params import SamplingParams
-from loopserve.plan import ExitRule, NewSequence, SequenceGroup
+from loopserve.planning.plan import ExitRule, NewSequence, SequenceGroup
+from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
 
 MAX_INVERSE_TEMPERATURE = 1e20  # keeps the scaled logits finite
@@ -169,7 +169,7 @@ class Rows(NamedTuple):
     last: Tensor  # whether this is the position's last loop
     ends: Tensor  # whether the row finishes or needs logits in this tick, so that it takes the coda
     reads: Tensor  # whether its logits go to an exit rule or into per-loop outputs
-    task: Tensor  # a code from loopserve.plan
+    task: Tensor  # a code from loopserve.planning.plan
     target: Tensor  # the token to score
     record: Tensor  # where its K and V go
     table_start: Tensor  # the offset of page_table[slot, depth]
@@ -189,7 +189,7 @@ class TickReport(NamedTuple):
     loop_words: Tensor  # of the entries with per-loop outputs, which follow the last logit row's in `body`
     loops: Tensor  # by decode row: the loop it ran, from 1; minus its last loop if it only waited; 0 if it was empty
     used: Tensor  # by decode row: how many of its new records it took
-    outcomes: Tensor  # by decode row: a code from loopserve.plan
+    outcomes: Tensor  # by decode row: a code from loopserve.planning.plan
     body: Tensor  # all the words from here on
     row: Tensor
     token: Tensor

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import ray
 
-from loopserve.checks import Checker
 from loopserve.errors import ConfigError
 from loopserve.replicas import ray_internals
 from loopserve.replicas.local import LocalRay
+from loopserve.settings.checks import Checker
 
 _REACH_SECONDS = 5
 

@@ -10,7 +10,6 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine.base import BaseEngine, takes_turns
 from loopserve.engine.protocol import ModelInfo, NamedTensors
@@ -18,11 +17,12 @@ from loopserve.engine.request import Request
 from loopserve.engine.suspend import checked_tags
 from loopserve.engine.weight_sources import Loaded
 from loopserve.errors import CheckpointError, ConfigError, EngineStateError, LoopserveError
-from loopserve.interrupts import interrupts_held
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.replicas.dispatch import Dispatcher
 from loopserve.replicas.group import ReplicaGroup, ReplicaHandle, describe
 from loopserve.replicas.messages import ReplicaStatus, serialize
+from loopserve.settings.checks import Checker
+from loopserve.system.interrupts import interrupts_held
 
 if TYPE_CHECKING:
     from loopserve.replicas.cluster import Cluster

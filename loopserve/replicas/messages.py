@@ -17,7 +17,7 @@ from loopserve.engine.updates import named_tensor
 from loopserve.engine.weight_sources import Loaded, open_weights
 from loopserve.errors import CheckpointError, LoopserveError
 from loopserve.outputs import EngineStats, FinishReason, Logprob, SampleData
-from loopserve.plan import SequenceGroup
+from loopserve.planning.plan import SequenceGroup
 
 
 class WorkOrder(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from loopserve.plan import Ints, SequenceGroup
+from loopserve.planning.plan import Ints, SequenceGroup
 from loopserve.scheduler.prefix_cache import Keys
 
 _TOKEN_BITS = 32

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from loopserve.plan import NO_RECORDS, Ints
+from loopserve.planning.plan import NO_RECORDS, Ints
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Node, PrefixCache, distinct
 from loopserve.scheduler.records import FreeList

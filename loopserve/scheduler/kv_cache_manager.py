@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.planning.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.planning.shapes import Capacity
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache, distinct
 from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool, SlidingRecordPool
 from loopserve.scheduler.sequence import RunningSequence, Sequence
-from loopserve.shapes import Capacity
 
 TRIM_STEP = 16  # positions that leave the window before their pages are freed, all in one go
 

@@ -10,11 +10,11 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.plan import Ints, NewSequence, PrefillRows
+from loopserve.planning.plan import Ints, NewSequence, PrefillRows
+from loopserve.planning.shapes import Capacity
 from loopserve.scheduler.prefill import PrefillQueue
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick
-from loopserve.shapes import Capacity
 
 
 class PipelinePrefillQueue(PrefillQueue):

@@ -11,7 +11,7 @@ stays in the batch for `max_loops` ticks, so that it cannot overtake them.
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.plan import NOTHING, SAMPLE, SCORE, Ints, PrefillRows
+from loopserve.planning.plan import NOTHING, SAMPLE, SCORE, Ints, PrefillRows
 from loopserve.scheduler.sequence import RunningSequence
 
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.plan import NO_RECORDS, Ints
+from loopserve.planning.plan import NO_RECORDS, Ints
 from loopserve.scheduler.records import RecordPool
 
 Keys: TypeAlias = NDArray[np.signedinteger]  # one for each position: its token, marked if the position is generated

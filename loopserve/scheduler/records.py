@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from loopserve.plan import CONTINUES, NO_PAGES, REJECTED, Ints, NewPages
-from loopserve.shapes import Capacity
+from loopserve.planning.plan import CONTINUES, NO_PAGES, REJECTED, Ints, NewPages
+from loopserve.planning.shapes import Capacity
 
 
 class FreeList:

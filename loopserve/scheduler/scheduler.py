@@ -11,14 +11,14 @@ from typing import cast
 
 import numpy as np
 
-from loopserve.plan import CONTINUES, Ints, NewSequence
+from loopserve.planning.plan import CONTINUES, Ints, NewSequence
+from loopserve.planning.shapes import Capacity
 from loopserve.scheduler import episodes
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
 from loopserve.scheduler.records import FreeList
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick, Sequence
 from loopserve.scheduler.speculation import Costs, Speculation
-from loopserve.shapes import Capacity
 
 # Admission leaves each sequence room to grow by up to this many records, so that a newcomer is not preempted at once.
 HEADROOM = 64

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.outputs import SampleData
-from loopserve.plan import Ints, Plan, SequenceGroup
+from loopserve.planning.plan import Ints, Plan, SequenceGroup
 from loopserve.scheduler import episodes
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.plan import CONTINUES, REJECTED, Ints
-from loopserve.shapes import Capacity
+from loopserve.planning.plan import CONTINUES, REJECTED, Ints
+from loopserve.planning.shapes import Capacity
 
 DECAY = 0.95  # of the running means, for each token
 MARGIN = 1.02  # a wider window must be predicted to be this much faster

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from loopserve.server.responses import ApiError, Json, invalid_field
 from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_BODY_ITEMS, MAX_BODY_VALUES, STALL_SECONDS
-from loopserve.vllm_arguments import refusal
+from loopserve.settings.vllm_arguments import refusal
 
 
 class Body(BaseModel):

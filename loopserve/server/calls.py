@@ -10,7 +10,7 @@ from loopserve.engine.output_processor import NO_TOKEN_LEFT
 from loopserve.engine.protocol import Prompt
 from loopserve.engine.request import Request
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.server.logprobs import LogprobFormatter, by_token_id
 from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.schemas import GenerationBody, one_or_many

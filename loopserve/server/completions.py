@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from loopserve.engine.logprobs import read_once
 from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.server.calls import Call
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json

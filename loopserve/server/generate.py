@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from pydantic import Field, SkipValidation
 
 from loopserve.outputs import CompletionOutput, RequestOutput
-from loopserve.params import MAX_LOGPROBS
+from loopserve.sampling_params import MAX_LOGPROBS
 from loopserve.server.bodies import Body
 from loopserve.server.calls import Call
 from loopserve.server.logprobs import IdFormatter

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
-from loopserve.params import MAX_LOGPROBS
+from loopserve.sampling_params import MAX_LOGPROBS
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import ConversationBody, Effort, format_constraint

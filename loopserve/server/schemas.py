@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from loopserve import vllm_arguments
-from loopserve.params import MAX_LOGPROBS, SamplingParams
+from loopserve.sampling_params import MAX_LOGPROBS, SamplingParams
 from loopserve.server.bodies import Body
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import MAX_LABEL, MAX_MESSAGES, MAX_N, MAX_PROMPTS, MAX_TOKENIZE
+from loopserve.settings import vllm_arguments
 from loopserve.text.tools import MAX_TOOLS
 
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopserve.checks import Checker
 from loopserve.errors import ConfigError
 from loopserve.settings import setting
+from loopserve.settings.checks import Checker
 
 KEY_VARIABLE = "LOOPSERVE_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"

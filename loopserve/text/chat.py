@@ -21,11 +21,11 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from loopserve.checks import Checker
 from loopserve.config import TOOL_CALL_PARSERS
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.inputs import ROLES
-from loopserve.jsonfile import read_text
+from loopserve.settings.checks import Checker
+from loopserve.system.jsonfile import read_text
 from loopserve.text import tool_prompts
 from loopserve.text.reasoning import OPEN
 from loopserve.text.sized_cache import SizedCache

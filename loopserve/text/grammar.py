@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from loopserve.errors import InvalidRequestError, blaming
-from loopserve.structured import MAX_PROPERTIES, as_text
+from loopserve.settings.structured import MAX_PROPERTIES, as_text
 from loopserve.text.grammar_trial import lark_source, on_deep_stack, tried
 from loopserve.text.json_schema import Schema, enforceable, simplified
 from loopserve.text.matcher import Grammar, Matcher, cause

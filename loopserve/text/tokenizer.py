@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import tokenizers
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
+from loopserve.settings.checks import Checker
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.control_tokens import ControlTokens
 from loopserve.text.matcher import Matcher

@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import refuse_lfs_pointer, regular_file
+from loopserve.system.jsonfile import refuse_lfs_pointer, regular_file
 
 _LIBRARIES = "sentencepiece", "google.protobuf", "transformers"
 _FIRST_RIGHT_CONVERSION = "5.24"  # earlier ones lose the space that SentencePiece puts before a text

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json, read_text
+from loopserve.system.jsonfile import read_json, read_text
 from loopserve.text.pieces import is_byte_level
 from loopserve.text.tokenizer_conversion import convert_sentencepiece
 

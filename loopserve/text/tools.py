@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError, blaming
+from loopserve.settings.checks import Checker
 from loopserve.text.json_schema import simplified
 from loopserve.text.tool_formats import Notation, ToolFormat
 from loopserve.text.tool_support import ToolSupport

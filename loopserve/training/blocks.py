@@ -10,7 +10,7 @@ from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Rows
 
 BRANCHES = (Attention, SlidingAttention, GatedMlp)

@@ -16,9 +16,9 @@ from loopserve.checkpoint import TensorFiles, tokenizer_folder
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.checkpoint.location import hub_id
 from loopserve.errors import CheckpointError
-from loopserve.jsonfile import read_json, read_text
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
+from loopserve.system.jsonfile import read_json, read_text
 from loopserve.text.tokenizer_files import read_tokenizer
 from loopserve.training.saving import GENERATION_CONFIG, TOKENIZER_FILES, staged
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
 from loopserve.inputs import TokensPrompt
-from loopserve.params import MAX_TEMPERATURE
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
+from loopserve.sampling_params import MAX_TEMPERATURE
+from loopserve.settings.checks import Checker
 
 _check = Checker(InvalidRequestError)
 

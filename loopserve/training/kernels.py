@@ -19,8 +19,8 @@ from loopserve.layers.kv_cache import KVCache
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import Ops, QkvWeights, limits
 from loopserve.ops.state import MAX_INVERSE_TEMPERATURE, Bucket, DeviceState, Masks, Phase
-from loopserve.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, PrefillRows
-from loopserve.shapes import Capacity
+from loopserve.planning.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, PrefillRows
+from loopserve.planning.shapes import Capacity
 from loopserve.training.blocks import entropies
 from loopserve.training.packing import Packing
 from loopserve.worker.commands import CommandEncoder

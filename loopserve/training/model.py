@@ -15,7 +15,6 @@ from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.checkpoint.config import MAX_LOOPS
 from loopserve.checkpoint.layout import MERGED_MARK
 from loopserve.checkpoint.location import has_adapter
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.weights import WeightMap, on_meta
@@ -26,7 +25,8 @@ from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.looped_range import loop_options
 from loopserve.ops.reference.exits import gate_survival, rule_holds
 from loopserve.ops.state import Phase
-from loopserve.plan import ExitRule
+from loopserve.planning.plan import ExitRule
+from loopserve.settings.checks import Checker
 from loopserve.training import adapters, files, inputs
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopserve.plan import Ints
+from loopserve.planning.plan import Ints
 from loopserve.training.inputs import Sample
 
 

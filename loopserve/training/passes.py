@@ -19,8 +19,8 @@ from loopserve.models.stages import Stage, run_phase
 from loopserve.ops import Ops
 from loopserve.ops.reference.stages import first_states
 from loopserve.ops.state import Phase
-from loopserve.plan import Ints
-from loopserve.shapes import ModelShape
+from loopserve.planning.plan import Ints
+from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
 from loopserve.training.blocks import entropies, layers_of, project, rms, run_layer, token_logprobs, widen
 from loopserve.training.kernels import KernelRunner

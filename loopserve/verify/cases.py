@@ -8,7 +8,7 @@ from typing import Any
 
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.outputs import RequestOutput
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.text import Tokenizer
 
 SHORT = 24  # tokens; prompts up to this length are repeated to fill a batch

@@ -7,7 +7,7 @@ from loopserve.engine import Engine
 from loopserve.ops.reference.exits import gate_survival
 from loopserve.ops.state import DeviceState
 from loopserve.outputs import RequestOutput
-from loopserve.plan import SAMPLE, ExitRule
+from loopserve.planning.plan import SAMPLE, ExitRule
 from loopserve.verify.cases import Case
 
 OPTIONS: dict[str, Any] = {

@@ -7,10 +7,10 @@ from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
-from loopserve.checks import Checker
 from loopserve.config import DEFAULT_BATCHED_TOKENS, EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
+from loopserve.settings.checks import Checker
 from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
 from loopserve.verify.compare import Differences

@@ -9,7 +9,6 @@ from random import Random
 import torch
 
 from loopserve.checkpoint import locate, tokenizer_folder
-from loopserve.checks import Checker
 from loopserve.config import EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
@@ -18,8 +17,9 @@ from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
 from loopserve.ops.limits import MIN_SPAN
-from loopserve.plan import ExitRule
-from loopserve.shapes import ModelShape
+from loopserve.planning.plan import ExitRule
+from loopserve.planning.shapes import ModelShape
+from loopserve.settings.checks import Checker
 from loopserve.text import Tokenizer
 from loopserve.verify import reference
 from loopserve.verify.arms import MOST_SAMPLES, Arm, Facts

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from loopserve.ops.limits import PROMPT_TILE
-from loopserve.plan import Ints, NewSequence, Plan, PrefillRows
+from loopserve.planning.plan import Ints, NewSequence, Plan, PrefillRows
 from loopserve.worker.workspace import DECLARED, Workspace
 
 _COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs"

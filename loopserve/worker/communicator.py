@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, distributed
 
 from loopserve.errors import LinkError
-from loopserve.shapes import Shard
+from loopserve.planning.shapes import Shard
 
 ABORT_SECONDS = 10
 FOREVER = timedelta(days=365)

@@ -15,7 +15,7 @@ from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineCon
 from loopserve.layers.weights import Allocate
 from loopserve.ops import Ops
 from loopserve.ops.state import DeviceState
-from loopserve.shapes import DRAFT_ROWS, Shard
+from loopserve.planning.shapes import DRAFT_ROWS, Shard
 from loopserve.worker.communicator import Communicator, Link, Links
 from loopserve.worker.memory import BumpAllocator, TorchRegion, measure
 from loopserve.worker.workspace import Workspace, report_header

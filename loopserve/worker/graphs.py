@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from loopserve.ops.state import Bucket
-from loopserve.shapes import Capacity
+from loopserve.planning.shapes import Capacity
 from loopserve.worker.platform import Graph, Platform
 
 

@@ -13,7 +13,7 @@ from loopserve.config import EngineConfig
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import Ops
 from loopserve.ops.state import Bucket, DeviceState
-from loopserve.plan import Ints, Plan
+from loopserve.planning.plan import Ints, Plan
 from loopserve.worker.commands import CommandEncoder
 from loopserve.worker.communicator import Communicator
 from loopserve.worker.exchange import Exchange

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from loopserve.ops.limits import RESULT_WORDS
 from loopserve.ops.state import Masks, TickReport
-from loopserve.plan import Ints
+from loopserve.planning.plan import Ints
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace, report_header, view_report
 

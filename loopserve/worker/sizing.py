@@ -5,7 +5,7 @@ from dataclasses import replace
 from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
-from loopserve.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.worker.memory import measure
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace

@@ -20,7 +20,7 @@ from loopserve.layers.loader import Slice, WeightLoader
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.loading import open_checkpoint
-from loopserve.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.worker.communicator import Communicator, Rendezvous
 from loopserve.worker.exchange import exchange_bytes
 from loopserve.worker.memory import BumpAllocator, Region, measure

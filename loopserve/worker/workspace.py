@@ -13,8 +13,8 @@ from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
 from loopserve.ops.state import Bucket, DeviceState, Masks, TickReport
-from loopserve.params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
-from loopserve.shapes import MAMBA_CHUNK, Capacity
+from loopserve.planning.shapes import MAMBA_CHUNK, Capacity
+from loopserve.sampling_params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
 STAGING_PAGES = 512

@@ -7,7 +7,7 @@ import pytest
 
 from loopserve.batch.job import Job
 from loopserve.batch.prompt_files import read_prompts
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 
 QUESTION = [{"role": "user", "content": "12+34"}]
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from loopserve.shapes import Capacity
+from loopserve.planning.shapes import Capacity
 from loopserve.worker.graphs import Buckets
 
 

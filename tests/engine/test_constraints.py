@@ -268,5 +268,5 @@ def test_the_prompt_decides_whether_a_thought_comes_first(make_llm, tmp_path):
 
 
 def test_llguidance_is_not_imported_until_it_is_needed():
-    code = "import sys, loopserve.text.grammar, loopserve.params; sys.exit('llguidance' in sys.modules)"
+    code = "import sys, loopserve.text.grammar, loopserve.sampling_params; sys.exit('llguidance' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

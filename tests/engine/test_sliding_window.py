@@ -4,7 +4,7 @@ import pytest
 
 from loopserve import InvalidRequestError, SamplingParams
 from loopserve.layers.kv_cache import page_layers, places_in_record, with_window
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 from tests.driving import assert_same, finish
 
 MISTRAL = {"hf_overrides": {"model_type": "mistral", "sliding_window": 12}}

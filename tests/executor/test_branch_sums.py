@@ -9,7 +9,7 @@ import torch
 from loopserve.ops import reference, tiles
 from loopserve.ops.state import Bucket
 from loopserve.ops.triton import branch_sums
-from loopserve.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity, ModelShape
 from tests.ops.allocation import allocate_state, masks_for
 from tests.ops.twins import DEVICE, ON_GPU, kernels
 

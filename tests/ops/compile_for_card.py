@@ -26,7 +26,7 @@ from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
 from loopserve.ops.triton import attention, gemm, heads, mamba, rowwise
-from loopserve.shapes import Capacity
+from loopserve.planning.shapes import Capacity
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
 from loopserve.worker.pinned import PinnedBuffers

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loopserve.ops import QkvWeights
-from loopserve.shapes import SlidingShape
+from loopserve.planning.shapes import SlidingShape
 from tests.ops.test_attention import each_format, fill_page_tables, set_rows
 from tests.ops.twins import (
     DEVICE,

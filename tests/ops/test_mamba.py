@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loopserve.ops import MambaWeights
-from loopserve.shapes import MambaShape
+from loopserve.planning.shapes import MambaShape
 from tests.ops.twins import DTYPES, MARKS, compare, in_bucket, junk_state, kernels, noise, put, same_bits
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("each_kernel")]

@@ -5,7 +5,7 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.limits import LOOP_HEADER, RESULT_WORDS
-from loopserve.plan import READ, SAMPLE, ExitRule
+from loopserve.planning.plan import READ, SAMPLE, ExitRule
 from tests.ops.test_slots import random_tick
 from tests.ops.twins import DEVICE, MARKS, compare, kernels, put
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loopserve.ops import reference
-from loopserve.plan import DRAFT, READ, SAMPLE, SCORE
+from loopserve.planning.plan import DRAFT, READ, SAMPLE, SCORE
 from tests.ops.twins import DEVICE, MARKS, compare, in_bucket, junk_state, kernels, put
 
 pytestmark = MARKS

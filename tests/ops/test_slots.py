@@ -3,7 +3,7 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
-from loopserve.plan import CONTINUES, DRAFT, REJECTED, SAMPLE, ExitRule
+from loopserve.planning.plan import CONTINUES, DRAFT, REJECTED, SAMPLE, ExitRule
 from tests.ops.twins import DEVICE, MARKS, compare, junk_state, kernels, put
 
 pytestmark = MARKS

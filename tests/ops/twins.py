@@ -11,7 +11,7 @@ from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import reference
 from loopserve.ops.state import Bucket, DeviceState
-from loopserve.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.worker.memory import BumpAllocator, measure
 from tests.doubles import JUNK
 from tests.ops.allocation import allocate_state, masks_for

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopserve.engine.episodes import open_turn
-from loopserve.params import SamplingParams
-from loopserve.plan import CONTINUES, NO_RECORDS, REJECTED, SAMPLE, SCORE, SequenceGroup
+from loopserve.planning.plan import CONTINUES, NO_RECORDS, REJECTED, SAMPLE, SCORE, SequenceGroup
+from loopserve.planning.shapes import Capacity
+from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.invariants import check_accounts
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import Sequence
-from loopserve.shapes import Capacity
 
 LOOPS = 4
 VOCAB = 50

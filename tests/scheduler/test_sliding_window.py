@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
+from loopserve.planning.shapes import Capacity
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.sequence import RunningSequence, Sequence
-from loopserve.shapes import Capacity
 from tests.scheduler.fake_device import LOOPS, FakeEngine, alone, sequence
 
 LONGEST = 60

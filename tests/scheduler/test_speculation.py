@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from loopserve.plan import CONTINUES, REJECTED
+from loopserve.planning.plan import CONTINUES, REJECTED
+from loopserve.planning.shapes import Capacity
 from loopserve.scheduler.speculation import LARGE_BATCH, PAUSE, PROBE, Costs, Speculation
-from loopserve.shapes import Capacity
 from tests.scheduler.test_scheduler import run_traffic
 
 OURO = Costs(tick=3.0e9, head=2.0e8, row=1.0e7, position=196_608)  # about Ouro-1.4B's on a GPU

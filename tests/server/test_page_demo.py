@@ -6,7 +6,7 @@ import pytest
 
 from loopserve import LLM, SamplingParams
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS, evaluation_sums
-from loopserve.params import EXIT_RULES
+from loopserve.sampling_params import EXIT_RULES
 from tests.server.harness import SUM, WORKING
 from tests.server.test_page import Page
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from loopserve.params import EXIT_RULES
+from loopserve.sampling_params import EXIT_RULES
 from tests.families import write_family
 from tests.server.harness import SUM
 from tests.server.test_page import Page

@@ -9,7 +9,7 @@ import tokenizers
 
 from loopserve import InvalidRequestError, SamplingParams
 from loopserve.sampling_params import StructuredOutputsParams
-from loopserve.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
+from loopserve.settings.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
 from loopserve.text import Tokenizer, grammar_trial
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
 from tests.text import samples

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from loopserve.layers.rope import Rope
 from loopserve.models.ouro import Ouro
-from loopserve.shapes import ModelShape
+from loopserve.planning.shapes import ModelShape
 from loopserve.training import TrainableModel, inputs
 from loopserve.training.results import Scores, Unrolled
 

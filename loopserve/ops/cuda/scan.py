@@ -9,7 +9,7 @@ from torch import Tensor
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.launch import Kernel, launch
 from loopserve.ops.state import DeviceState
-from loopserve.shapes import MAMBA_CHUNK
+from loopserve.planning.shapes import MAMBA_CHUNK
 
 
 def supports(state: DeviceState) -> bool:

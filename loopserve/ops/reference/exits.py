@@ -5,7 +5,7 @@ from torch import Tensor
 
 from loopserve.ops.reference.slots import hidden_row_of, slots_and_places
 from loopserve.ops.state import DeviceState
-from loopserve.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
+from loopserve.planning.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
 
 
 def decide_exits(state: DeviceState) -> None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from loopserve.ops import MambaWeights
 from loopserve.ops.state import DeviceState
-from loopserve.shapes import MAMBA_CHUNK
+from loopserve.planning.shapes import MAMBA_CHUNK
 
 
 class Chunks(NamedTuple):

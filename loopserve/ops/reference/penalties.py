@@ -3,7 +3,7 @@
 import torch
 
 from loopserve.ops.state import DeviceState
-from loopserve.plan import DRAFT, SAMPLE
+from loopserve.planning.plan import DRAFT, SAMPLE
 
 
 def apply_penalties(state: DeviceState) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from loopserve.ops.limits import LOOP_HEADER, RESULT_WORDS
 from loopserve.ops.reference.exits import apply_exit_rule, state_signal
 from loopserve.ops.state import DeviceState
-from loopserve.plan import READ, SAMPLE, ExitRule
+from loopserve.planning.plan import READ, SAMPLE, ExitRule
 
 
 def _logit_rows(state: DeviceState, chosen: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loopserve.ops.state import DeviceState
-from loopserve.plan import DRAFT, READ, SCORE
+from loopserve.planning.plan import DRAFT, READ, SCORE
 
 _BLOCK = 64  # logit rows at a time, which bounds the temporaries
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from loopserve.ops.limits import RESULT_WORDS, SCRATCH_RECORD
 from loopserve.ops.state import FRESH_POSITION, DeviceState
-from loopserve.plan import CONTINUES, READ, REJECTED, SAMPLE
+from loopserve.planning.plan import CONTINUES, READ, REJECTED, SAMPLE
 
 
 def apply_commands(ring: Tensor, turn: Tensor, words: Tensor) -> None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from loopserve.ops.state import Counts, DecodePositions, DeviceState, Masks, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import BLOCK, DRAFT, NOTHING, READ, RESULT_WORDS, SAMPLE
-from loopserve.plan import ExitRule
+from loopserve.planning.plan import ExitRule
 
 GATE, STATE_CHANGE, ENTROPY, CONFIDENCE, KL = (tl.constexpr(int(rule)) for rule in ExitRule if rule)
 

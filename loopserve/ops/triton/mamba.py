@@ -17,7 +17,7 @@ from loopserve.ops.cuda import scan as cuda_scan
 from loopserve.ops.state import Counts, DeviceState, Rows
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import BLOCK as ROWS
-from loopserve.shapes import MAMBA_CHUNK
+from loopserve.planning.shapes import MAMBA_CHUNK
 
 CHUNK = tl.constexpr(MAMBA_CHUNK)
 

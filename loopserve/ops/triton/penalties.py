@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from loopserve import params
+from loopserve import sampling_params
 from loopserve.ops.state import DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import DRAFT, RESULT_WORDS, SAMPLE, STOP_WIDTH
 
-BIAS_WIDTH = tl.constexpr(params.MAX_LOGIT_BIAS)
-ALLOWED_WIDTH = tl.constexpr(params.MAX_ALLOWED_TOKEN_IDS)
+BIAS_WIDTH = tl.constexpr(sampling_params.MAX_LOGIT_BIAS)
+ALLOWED_WIDTH = tl.constexpr(sampling_params.MAX_ALLOWED_TOKEN_IDS)
 MASKED = tl.constexpr(-float("inf"))
 IN_PROMPT = tl.constexpr(1 << 30)  # a flag in a token's tally, whose lower bits count its uses in the output
 

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from loopserve import plan
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
+from loopserve.planning import plan
 
 NOTHING = tl.constexpr(plan.NOTHING)
 SAMPLE = tl.constexpr(plan.SAMPLE)

@@ -9,7 +9,7 @@ from loopserve.engine.weight_sources import module_config
 from loopserve.errors import ConfigError
 from loopserve.llm import LLM
 from loopserve.models.looped_range import loop_options
-from loopserve.params import SamplingParams
+from loopserve.sampling_params import SamplingParams
 from loopserve.text.tokenizer_files import read_tokenizer
 
 _SET_BY_THE_TRAINER = {"n": "num_generations", "max_tokens": "max_completion_length"} | {

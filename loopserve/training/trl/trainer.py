@@ -16,12 +16,12 @@ from trl.trainer.callbacks import SyncRefModelCallback
 
 from loopserve.checkpoint import locate, read_config
 from loopserve.checkpoint.layout import LOOP_OPTIONS, file_names, is_adapter
-from loopserve.checks import Checker
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
-from loopserve.jsonfile import read_json
 from loopserve.models.comparison import config_difference
 from loopserve.models.looped_range import loop_options
+from loopserve.settings.checks import Checker
+from loopserve.system.jsonfile import read_json
 from loopserve.training import TrainableModel
 from loopserve.training.resuming import read_state, refuse_other_run, write_state
 from loopserve.training.saving import staged

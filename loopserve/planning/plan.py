@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.params import SamplingParams
-from loopserve.shapes import Passes
+from loopserve.planning.shapes import Passes
+from loopserve.sampling_params import SamplingParams
 
 Ints: TypeAlias = NDArray[np.int32]
 

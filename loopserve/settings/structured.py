@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NoReturn, TypedDict
 from weakref import WeakValueDictionary
 
-from loopserve.checks import Checker
 from loopserve.errors import InvalidRequestError
+from loopserve.settings.checks import Checker
 
 MAX_CONSTRAINT_CHARS = 2**19
 MAX_PROPERTIES = 4096  # in one object. Compile time is quadratic in their number

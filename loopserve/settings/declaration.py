@@ -7,8 +7,8 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args
 
-from loopserve.checks import Checker
 from loopserve.errors import LoopserveError
+from loopserve.settings.checks import Checker
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reading small files, and holding back Ctrl-C."""
