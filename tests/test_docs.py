@@ -80,8 +80,8 @@ def sandbox(monkeypatch, tmp_path):
     logger.setLevel(level)
 
 
-SERVER, REPLICAS, TRAINING = (ROOT / "docs" / f"{name}.md" for name in ("server", "replicas", "training"))
-PLAIN = [page for page in PAGES if page not in (SERVER, REPLICAS, TRAINING) and python_blocks(page)]
+SERVER, PARALLEL, TRAINING = (ROOT / "docs" / f"{name}.md" for name in ("server", "parallel", "training"))
+PLAIN = [page for page in PAGES if page not in (SERVER, PARALLEL, TRAINING) and python_blocks(page)]
 
 
 @pytest.mark.parametrize("page", PLAIN, ids=name_of)
@@ -108,14 +108,14 @@ def test_the_server_examples_run_on_loopback(sandbox, make_llm):
     assert "closed" in namespace["llm"].failure
 
 
-def test_the_replica_examples_run_in_this_process(sandbox, monkeypatch):
+def test_the_parallel_examples_run_with_replicas_in_this_process(sandbox, monkeypatch):
     """Ray is slow to start, and tests/replicas/ covers it."""
 
     def open_cluster(config, replicas, address):
         return InProcessCluster([InProcessActor() for _ in range(replicas)])
 
     monkeypatch.setattr(replicated_engine, "_open_cluster", open_cluster)
-    assert [len(output.outputs) for output in run_page(REPLICAS)["rollouts"]] == [8, 8]
+    assert [len(output.outputs) for output in run_page(PARALLEL)["rollouts"]] == [8, 8]
 
 
 def test_the_training_examples_run_with_a_tiny_llama_for_trl(sandbox, monkeypatch, tiny_llama):
