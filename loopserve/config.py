@@ -162,7 +162,7 @@ class EngineConfig:
         "NAME",
         choices=("raw", "processed", "raw_logprobs", "processed_logprobs"),
     )
-    max_logprobs: int = setting(MAX_LOGPROBS, "The most likely tokens that a request may ask to see.", "N", low=-1)
+    max_logprobs: int = setting(MAX_LOGPROBS, "The largest N that a request may give for logprobs.", "N", low=-1)
     seed: int | None = setting(
         None, "Seeds the requests that have no seed, and Huginn's first state.", "N", low=0, high=2**31 - 1
     )

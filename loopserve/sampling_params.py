@@ -128,11 +128,11 @@ class SamplingParams:
     )
     min_loops: int = setting(1, "Fewest loops for a token.", "N", low=1)
     max_loops: int | None = setting(None, "Most loops for a token. Default: the model's.", "N", low=1)
-    exit_delay: int = setting(0, "Leave this many loops after the gate says so.", "N", low=0)
+    exit_delay: int = setting(0, "Leave this many loops after the exit rule says so.", "N", low=0)
     exit_trace: Sequence[int] | None = setting(
-        None, "Loops for each token, as in 4,2,3, instead of the gate.", "LIST", check=_exit_trace
+        None, "Loops for each token, as in 4,2,3, instead of the exit rule.", "LIST", check=_exit_trace
     )
-    """Another sample's `exit_depths`. Entry 0 is ignored, and past the end the gate decides."""
+    """Another sample's `exit_depths`. Entry 0 is ignored, and past the end the exit rule decides."""
 
     def __post_init__(self) -> None:
         if self.exit_threshold is not None and self.exit_rule in _BOUNDED_RULES:

@@ -19,12 +19,12 @@ from loopserve import (
     SamplingParams,
     TextPrompt,
     sampling_params,
-    vllm_arguments,
 )
 from loopserve.cli import main
 from loopserve.cli.options import EngineFlags
 from loopserve.config import EngineConfig
 from loopserve.inputs import TokensPrompt
+from loopserve.settings import vllm_arguments
 from tests.checkpoints import DEMO
 from tests.driving import assert_same
 

@@ -80,7 +80,7 @@ ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
 NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episodes"}
 TWO_WAY = {"scores", "episodes", "episodes-rebuilt", "chunk-7", "chunk-61"}
 SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
-SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY}
+SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY, "looped_qwen3": NO_EXIT_RULE}
 
 
 @pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn", "dory", "hrm_text"])  # a Qwen is a Llama
