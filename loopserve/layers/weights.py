@@ -61,6 +61,8 @@ class WeightMap:
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None, noise: Noise | None = None) -> Tensor:
         """A weight that is stored as the checkpoint has it."""
+        if name in self.targets:  # the first tensor would never be written
+            raise ValueError(f"the weight {name} is declared twice. To share it, use the first tensor again.")
         self.targets[name] = Target(shape, self.allocate(*shape, dtype=dtype), noise)
         return self.targets[name].view
 

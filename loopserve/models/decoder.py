@@ -128,6 +128,8 @@ class Decoder(Model):
         shape, ends = self.shape, self.on_driver(weights)
         norm = ends.tensor("model.norm.weight", shape.hidden_size)
         stages = self._stages(weights, norm)
+        if self.norms_each_loop and all(stage.norm is not norm for stage in stages):
+            raise ValueError("no stage ends with model.norm: set norms_each_loop = False to apply it before the head")
         matrix = shape.vocab_size, shape.hidden_size
         embedding = ends.tensor("model.embed_tokens.weight", *matrix, noise=None if self.tied else Noise(0, 1))
         return LoopSpec(

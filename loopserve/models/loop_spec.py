@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loopserve.layers.attention import Attention
+from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block
+from loopserve.layers.kv_cache import places_in_record
 from loopserve.layers.linear import Linear
-from loopserve.models.stages import Stage, ToFirstStates
+from loopserve.models.stages import Carried, Stage, ToFirstStates, ToState
 from loopserve.ops.state import Phase
 from loopserve.planning.plan import ExitRule
 from loopserve.planning.shapes import ModelShape, Shard
@@ -52,6 +53,42 @@ class LoopSpec:
             raise ValueError(
                 "a model needs at least one core stage. It needs one prelude before them and one coda after them "
                 "if shape.outer_layers is above 0, and neither otherwise"
+            )
+        self._check_states()
+        self._check_record("num_layers", self.stages_in(Phase.CORE))
+        self._check_record("outer_layers", self.stages_in(Phase.PRELUDE) + self.stages_in(Phase.CODA))
+        if self.exit_rule == ExitRule.GATE and self.gate is None:
+            raise ValueError("exit_rule is ExitRule.GATE, but the model has no gate")
+
+    def _check_states(self) -> None:
+        first, last = self.stages[0], self.stages[-1]
+        if self.has_coda or any(stage.input != Carried() for stage in self.stages):
+            if first.input != Carried() or not isinstance(first.output, ToFirstStates):
+                raise ValueError(
+                    "a prelude, or the first stage of a model with two states, "
+                    "needs input=Carried() and output=ToFirstStates()"
+                )
+            if not (self.has_coda or self.shape.has_inner_state):
+                raise ValueError("a second state needs a prelude, or shape.has_inner_state")
+        if self.has_coda and (last.input != Carried() or last.output != ToState()):
+            raise ValueError("a coda needs input=Carried(), and output=ToState() without a step")
+        *earlier, closing = self.stages_in(Phase.CORE)
+        if not isinstance(closing.output, ToState) or any(isinstance(stage.output, ToState) for stage in earlier):
+            raise ValueError("the last core stage needs output=ToState(), and no other core stage may have that")
+        if not self.has_coda and any(stage.input == Carried() for stage in self.stages[1:]):
+            raise ValueError("without a prelude, only the first stage may have input=Carried()")
+
+    def _check_record(self, size: str, stages: Sequence[Stage]) -> None:
+        """Otherwise layers would overwrite each other's KV."""
+        layers = [block.branch for stage in stages for block in stage.blocks if isinstance(block.branch, Attention)]
+        if len(layers) != (stated := getattr(self.shape, size)):
+            raise ValueError(f"shape.{size} is {stated}, but its stages have {len(layers)} attention layers")
+        places = [layer.layer for layer in layers]
+        wanted = places_in_record(self.shape, [isinstance(layer, SlidingAttention) for layer in layers])
+        if sorted(places) != sorted(wanted):
+            raise ValueError(
+                f"the layers that shape.{size} counts share a record, so their places in it must be {wanted}, "
+                f"not {places}. A Decoder takes them from record_groups."
             )
 
     @property

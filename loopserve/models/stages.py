@@ -66,6 +66,14 @@ class Stage:
     """Applied to the output."""
     output: ToState | ToSecondState | ToFirstStates = ToState()  # noqa: RUF009  (a tuple)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.input, Carried | Added | Adapted):
+            raise TypeError(f"a stage's input must be Carried(), Added() or Adapted(adapter), not {self.input!r}")
+        if not isinstance(self.output, ToState | ToSecondState | ToFirstStates):
+            raise TypeError(
+                f"a stage's output must be ToState(), ToSecondState() or ToFirstStates(), not {self.output!r}"
+            )
+
     @property
     def linears(self) -> list[Linear]:
         adapter = [self.input.adapter] if isinstance(self.input, Adapted) else []

@@ -150,8 +150,10 @@ class Ops(Protocol):
     def load_state(self, state: DeviceState) -> None:
         """Copy `hidden` to `adapter_input`, and clear `residual`."""
 
-    def start_states(self, state: DeviceState, spread: float | None, second: Tensor | None) -> None:
-        """For the rows at depth 0, fill both states in `hidden` with `residual`, or the second with `second`.
+    def start_states(
+        self, state: DeviceState, norm: Tensor | None, eps: float, spread: float | None, second: Tensor | None
+    ) -> None:
+        """For rows at depth 0, fill both states in `hidden` with `residual` after `norm`, or the second with `second`.
 
         With a `spread`, the first is normal noise, cut at three deviations and hashed from the seed and the position.
         """
@@ -159,10 +161,10 @@ class Ops(Protocol):
     def sum_states(self, state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
         """Start `residual` from the sum of the two states in `hidden`, after `state_norm`, and fill `normed`."""
 
-    def store_state(self, state: DeviceState, step: float) -> None:
-        """Move the state in `hidden` this share of the way to `residual`, starting from `loop_input` if there is one.
+    def store_state(self, state: DeviceState, norm: Tensor | None, eps: float, step: float) -> None:
+        """Move the state in `hidden` this share of the way to `residual` after `norm`.
 
-        Without a `loop_input`, `change` gets the size of the move, relative to the new state's.
+        It starts from `loop_input` if there is one. Otherwise `change` gets the move's size over the new state's.
         """
 
     def exit_signals(self, state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:

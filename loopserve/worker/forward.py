@@ -16,7 +16,8 @@ from loopserve.worker.exchange import Exchange
 Pending: TypeAlias = Residual | None
 """The residual stream is in `state.residual`. If the last branch's output is still to be added, this says how.
 
-One kernel does that addition together with the norm that follows it, which only the next step knows.
+One kernel does that addition together with the norm that follows it, which only the next step knows. A stage leaves the
+stream there as its blocks gave it, before its closing norm, because the trainer reads it.
 """
 
 
@@ -138,24 +139,20 @@ class _Driver(_Rank):
         if step == 1 and not self._spec.has_coda:
             self._add(pending, stage.norm, self._state)
         else:
-            self._close(stage, pending)
-            self._ops.store_state(self._state, step)
+            self._finish_stream(pending)
+            self._ops.store_state(self._state, stage.norm, self._spec.eps, step)
 
     def write_second_state(self, stage: Stage, pending: Pending) -> None:
         second = self._state.hidden[:, self._spec.shape.hidden_size :]
         self._add(pending, stage.norm, replace(self._state, hidden=second))
 
     def start_states(self, stage: Stage, pending: Pending, spread: float | None, second: Tensor | None) -> None:
-        self._close(stage, pending)
-        self._ops.start_states(self._state, spread, second)
+        self._finish_stream(pending)
+        self._ops.start_states(self._state, stage.norm, self._spec.eps, spread, second)
 
-    def _close(self, stage: Stage, pending: Pending) -> None:
-        """Leave the stage's output in `residual`."""
+    def _finish_stream(self, pending: Pending) -> None:
         if pending is not None:
             self._add(pending, None)
-        if stage.norm is not None:
-            self._ops.import_branch(self._state, self._state.branch[:0])
-            self._add(Residual(sum_norm=stage.norm), None)
 
 
 class _Follower(_Rank):

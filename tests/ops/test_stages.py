@@ -49,10 +49,10 @@ def test_the_state_that_is_carried_from_loop_to_loop(dtype, width):
         put(view, torch.randperm(30, device=DEVICE)[:9])
     state.residual[:9].normal_()
     put(state.rows.depth, [0] * 9)
-    compare(state, lambda ops: ops.start_states(state, 0.6, None))
+    compare(state, lambda ops: ops.start_states(state, None, 1e-5, 0.6, None))
     compare(state, lambda ops: ops.load_state(state))
     state.residual[:9].normal_()
-    compare(state, lambda ops: ops.store_state(state, 1.0))
+    compare(state, lambda ops: ops.store_state(state, None, 1e-5, 1.0))
     assert state.adapter_input[:9].isfinite().all()
     assert (state.change > 0).sum() == 9
 
@@ -66,8 +66,10 @@ def test_a_damped_loop_moves_the_state_part_of_the_way(outer_layers):
     old = noise(3, 40)
     (state.hidden if outer_layers else state.loop_input)[[7, 2, 9], :40] = old
     state.residual[:3].normal_()
-    compare(state, lambda ops: ops.store_state(state, 0.25))
-    torch.testing.assert_close(state.hidden[[7, 2, 9], :40], 0.75 * old + 0.25 * state.residual[:3])
+    norm = noise(40)
+    compare(state, lambda ops: ops.store_state(state, norm, 1e-5, 0.25))
+    output = torch.nn.functional.rms_norm(state.residual[:3], [40], norm, 1e-5)
+    torch.testing.assert_close(state.hidden[[7, 2, 9], :40], 0.75 * old + 0.25 * output)
 
 
 def test_the_gate_reads_the_state_and_not_the_preludes_output():
@@ -90,7 +92,8 @@ def test_two_states_that_are_summed(has_second):
     state.residual[:4].normal_()
     state.hidden[[2, 4]] = noise(2, 80)
     second, *norms = noise(3, 40, dtype=torch.float16)
-    compare(state, lambda ops: ops.start_states(state, None, second if has_second else None))
+    compare(state, lambda ops: ops.start_states(state, norms[0], 1e-5, None, None))
+    compare(state, lambda ops: ops.start_states(state, None, 1e-5, None, second if has_second else None))
     assert torch.equal(state.hidden[9], torch.cat([state.residual[2], second if has_second else state.residual[2]]))
     compare(state, lambda ops: ops.sum_states(state, *((None, norms[0]) if has_second else (norms[1], None)), 1e-5))
     assert state.normed[:4].isfinite().all()

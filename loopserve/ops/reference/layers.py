@@ -16,7 +16,7 @@ _SLICE = 2**18  # elements that are widened at a time, so that they stay in the 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return x if weight is None else functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
 
@@ -81,8 +81,8 @@ def embed(
         return
     embedded = _scaled(embedding[rows.token[:count]].float(), scale)
     x = torch.where(rows.depth[:count, None] == 0, embedded, _loop_states(state)[rows.hidden_row[:count]])
-    state.residual[:count] = x = _rms(x, state_norm, eps)
-    state.normed[:count] = _rms(x, norm, eps)
+    state.residual[:count] = x = rms(x, state_norm, eps)
+    state.normed[:count] = rms(x, norm, eps)
     if state.loop_input.numel():
         state.loop_input[rows.hidden_row[:count]] = x
 
@@ -90,8 +90,8 @@ def embed(
 def sum_states(state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
     if count := int(state.counts.computed):
         first, second = state.hidden[state.rows.hidden_row[:count]].chunk(2, 1)
-        state.residual[:count] = x = _rms(first + second, state_norm, eps)
-        state.normed[:count] = _rms(x, norm, eps)
+        state.residual[:count] = x = rms(first + second, state_norm, eps)
+        state.normed[:count] = rms(x, norm, eps)
 
 
 def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
@@ -108,7 +108,7 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
         (heads[:, : state.attended.shape[1] // head_dim], heads[:, -2 * kv_heads : -kv_heads])
     ):
         if head_norms is not None:
-            part[:] = _rms(part, head_norms[index], eps)
+            part[:] = rms(part, head_norms[index], eps)
         torch.view_as_complex(part.unflatten(2, (-1, 2))).mul_(cos_sin)
     query = heads[:, : -2 * kv_heads].flatten(1)
     state.query[:count] = query if gains is None else query * (gain_scale * gains.float()).square()
@@ -160,17 +160,17 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
     if not (count := int(state.counts.computed)):
         return
     residual, branch = state.residual[:count], state.branch[0, :count]
-    branch = _rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, rule.branch_eps or eps)
+    branch = rms(branch if rule.bias is None else branch + rule.bias, rule.branch_norm, rule.branch_eps or eps)
     if rule.rates is None:
         residual += _scaled(branch, rule.branch_scale)
     else:
         residual += (branch - residual) * (rule.rates.float() * rule.branch_scale).abs()
     if rule.sum_norm is not None:
-        residual[:] = _rms(residual, rule.sum_norm, eps)
+        residual[:] = rms(residual, rule.sum_norm, eps)
     if to_hidden:
-        _loop_states(state)[state.rows.hidden_row[:count]] = _rms(residual, norm, eps)
+        _loop_states(state)[state.rows.hidden_row[:count]] = rms(residual, norm, eps)
     else:
-        state.normed[:count] = _rms(residual, norm, eps)
+        state.normed[:count] = rms(residual, norm, eps)
 
 
 def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None) -> None:
@@ -186,5 +186,5 @@ def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale
     if not (logit_rows := int(state.report.logit_rows)):
         return
     state.normed[:logit_rows] = _scaled(
-        _rms(_loop_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
+        rms(_loop_states(state)[state.rows.hidden_row[state.report.row[:logit_rows]]], norm, eps), scale
     )

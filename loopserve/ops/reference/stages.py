@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopserve.ops.limits import FIRST_STATE_CUT
+from loopserve.ops.reference.layers import rms
 from loopserve.ops.reference.sampler import hashed
 from loopserve.ops.state import DeviceState, Phase
 
@@ -57,18 +58,21 @@ def load_state(state: DeviceState) -> None:
     state.adapter_input[:count], state.residual[:count] = state.hidden[state.rows.hidden_row[:count]], 0
 
 
-def start_states(state: DeviceState, spread: float | None, second: Tensor | None) -> None:
+def start_states(
+    state: DeviceState, norm: Tensor | None, eps: float, spread: float | None, second: Tensor | None
+) -> None:
     row = (state.rows.depth[: int(state.counts.computed)] == 0).nonzero()[:, 0]
     if len(row):
-        x = state.residual[row]
+        x = rms(state.residual[row], norm, eps)
         first = x if spread is None else first_states(state.seed, state.rows.position[row], x.shape[1], spread)
         state.hidden[state.rows.hidden_row[row]] = torch.cat([first, x if second is None else second.expand_as(x)], 1)
 
 
-def store_state(state: DeviceState, step: float) -> None:
+def store_state(state: DeviceState, norm: Tensor | None, eps: float, step: float) -> None:
     if not (count := int(state.counts.computed)):
         return
-    new, hidden_row, width = state.residual[:count], state.rows.hidden_row[:count], state.residual.shape[1]
+    new = rms(state.residual[:count], norm, eps)
+    hidden_row, width = state.rows.hidden_row[:count], new.shape[1]
     old = (state.loop_input if state.loop_input.numel() else state.hidden)[hidden_row, :width]
     if step != 1:
         new = old + step * (new - old)

@@ -26,7 +26,7 @@ def _rms(x: Value, weight: Value, eps: Value, WIDTH: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _normed(x: Value, norm: Pointer, eps: Value, WIDTH: tl.constexpr) -> Value:
+def with_norm(x: Value, norm: Pointer, eps: Value, WIDTH: tl.constexpr) -> Value:
     if norm is not None:
         at = tl.arange(0, x.shape[0])
         x = _rms(x, tl.load(norm + at, at < WIDTH, 0.0), eps, WIDTH)
@@ -83,9 +83,9 @@ def _embed(
         inside, fresh = at < WIDTH, tl.load(rows.depth + row) == 0
         embedded = tl.load(embedding + tl.load(rows.token + row).to(tl.int64) * WIDTH + at, inside & fresh, 0.0)
         carried = tl.load(hidden + tl.load(rows.hidden_row + row) * PITCH + at, inside & ~fresh, 0.0)
-        x = _normed(tl.where(fresh, embedded.to(tl.float32) * scale, carried), state_norm, eps, WIDTH)
+        x = with_norm(tl.where(fresh, embedded.to(tl.float32) * scale, carried), state_norm, eps, WIDTH)
         tl.store(residual + row * WIDTH + at, x, inside)
-        tl.store(normed + row * WIDTH + at, _normed(x, norm, eps, WIDTH), inside)
+        tl.store(normed + row * WIDTH + at, with_norm(x, norm, eps, WIDTH), inside)
         if loop_input is not None:
             tl.store(loop_input + tl.load(rows.hidden_row + row) * WIDTH + at, x, inside)
 
@@ -140,9 +140,9 @@ def _sum_states(
     first, inside = hidden + tl.load(hidden_row + row, wanted, 0) * 2 * WIDTH + at, at < WIDTH
     wait_for_previous(PDL)
     if wanted:
-        x = _normed(tl.load(first, inside, 0.0) + tl.load(first + WIDTH, inside, 0.0), state_norm, eps, WIDTH)
+        x = with_norm(tl.load(first, inside, 0.0) + tl.load(first + WIDTH, inside, 0.0), state_norm, eps, WIDTH)
         tl.store(residual + row * WIDTH + at, x, inside)
-        tl.store(normed + row * WIDTH + at, _normed(x, norm, eps, WIDTH), inside)
+        tl.store(normed + row * WIDTH + at, with_norm(x, norm, eps, WIDTH), inside)
 
 
 def sum_states(state: DeviceState, state_norm: Tensor | None, norm: Tensor | None, eps: float) -> None:
@@ -303,7 +303,7 @@ def _gather_logit_rows(
         x = tl.load(
             hidden + tl.load(hidden_row + tl.load(report.row + logit_row * RESULT_WORDS)) * PITCH + at, at < WIDTH, 0.0
         )
-        tl.store(normed + logit_row * WIDTH + at, _normed(x, norm, eps, WIDTH) * scale, at < WIDTH)
+        tl.store(normed + logit_row * WIDTH + at, with_norm(x, norm, eps, WIDTH) * scale, at < WIDTH)
 
 
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:

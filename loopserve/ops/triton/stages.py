@@ -10,7 +10,7 @@ from torch import Tensor
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DeviceState, Phase, Rows
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.rowwise import loop_input_of, row_shape
+from loopserve.ops.triton.rowwise import loop_input_of, row_shape, with_norm
 from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
 
@@ -133,8 +133,10 @@ def _start_states(
     count: Pointer,
     rows: Rows,
     residual: Pointer,
+    norm: Pointer,
     second: Pointer,
     hidden: Pointer,
+    eps: Value,
     seed: Value,
     spread: Value,
     WIDTH: tl.constexpr,
@@ -142,7 +144,7 @@ def _start_states(
 ) -> None:
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     if tl.load(rows.depth + row, row < tl.load(count), 1) == 0:
-        x = tl.load(residual + row * WIDTH + at, at < WIDTH)
+        x = with_norm(tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0), norm, eps, WIDTH)
         target = hidden + tl.load(rows.hidden_row + row) * 2 * WIDTH + at
         if spread is None:
             tl.store(target, x, at < WIDTH)
@@ -153,8 +155,10 @@ def _start_states(
         tl.store(target + WIDTH, x, at < WIDTH)
 
 
-def start_states(state: DeviceState, spread: float | None, second: Tensor | None) -> None:
-    operands = state.counts.computed, state.rows, state.residual, second, state.hidden, state.seed
+def start_states(
+    state: DeviceState, norm: Tensor | None, eps: float, spread: float | None, second: Tensor | None
+) -> None:
+    operands = state.counts.computed, state.rows, state.residual, norm, second, state.hidden, eps, state.seed
     launch(
         _start_states, (state.bucket.rows,), *operands, None if spread is None else float(spread), **row_shape(state)
     )
@@ -165,9 +169,11 @@ def _store_state(
     count: Pointer,
     rows: Rows,
     residual: Pointer,
+    norm: Pointer,
     hidden: Pointer,
     loop_input: Pointer,
     changes: Pointer,
+    eps: Value,
     step: Value,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -177,7 +183,7 @@ def _store_state(
     if row < tl.load(count):
         hidden_row = tl.load(rows.hidden_row + row)
         target = hidden + hidden_row * PITCH + at
-        new = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
+        new = with_norm(tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0), norm, eps, WIDTH)
         old = tl.load(target if loop_input is None else loop_input + hidden_row * WIDTH + at, at < WIDTH, 0.0)
         if step is not None:
             new = tl.fma(new - old, step, old)
@@ -187,7 +193,7 @@ def _store_state(
         tl.store(target, new, at < WIDTH)
 
 
-def store_state(state: DeviceState, step: float) -> None:
-    buffers = state.counts.computed, state.rows, state.residual, state.hidden, loop_input_of(state), state.change
+def store_state(state: DeviceState, norm: Tensor | None, eps: float, step: float) -> None:
+    buffers = state.counts.computed, state.rows, state.residual, norm, state.hidden, loop_input_of(state), state.change
     damping = None if step == 1 else float(step)
-    launch(_store_state, (state.bucket.rows,), *buffers, damping, PITCH=state.hidden.shape[1], **row_shape(state))
+    launch(_store_state, (state.bucket.rows,), *buffers, eps, damping, PITCH=state.hidden.shape[1], **row_shape(state))
