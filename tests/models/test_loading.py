@@ -9,7 +9,11 @@ from loopserve import CheckpointError, SamplingParams
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import EngineConfig
 from loopserve.layers.kv_cache import KVCache
+from loopserve.layers.linear import Linear
+from loopserve.layers.loader import WeightLoader
+from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
+from loopserve.planning.shapes import ModelShape
 from loopserve.worker.platform import Platform
 from loopserve.worker.sizing import plan_capacity
 from tests.checkpoints import DEMO
@@ -96,3 +100,14 @@ def test_chat_also_stops_at_the_end_of_a_turn(make_llm, folder):
     (answer,) = llm.chat([{"role": "user", "content": "1+2"}], GREEDY)[0].outputs
     assert (answer.token_ids, answer.finish_reason) == ([ord("3"), 256], "stop")
     assert llm.generate("1+2=", GREEDY)[0].outputs[0].finish_reason == "length"
+
+
+def test_a_rank_gets_its_share_of_each_matrix_that_a_tensor_stacks():
+    def targets(heads, kv_heads):
+        sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": 2, "hidden_size": 1, "intermediate_size": 1}
+        shape = ModelShape(vocab_size=1, num_layers=1, max_positions=1, num_loops=1, **sizes)
+        Linear.stacked_qkv(weights := WeightMap(on_meta, torch.float32), "qkv", shape)
+        return weights.targets
+
+    second_rank = WeightLoader(targets(4, 2), {}, targets(2, 1), tp_rank=1)
+    assert second_rank.slices["qkv"].of(torch.arange(16)).tolist() == [4, 5, 6, 7, 10, 11, 14, 15]
