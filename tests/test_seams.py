@@ -48,7 +48,7 @@ print(json.dumps(found))
 
 def test_one_line_gives_a_setting_its_check_its_flag_its_field_and_its_place_on_the_device(tmp_path):
     pytest.importorskip("fastapi")
-    params = shutil.copytree(Path(loopserve.__file__).parent, tmp_path / "loopserve") / "params.py"
+    params = shutil.copytree(Path(loopserve.__file__).parent, tmp_path / "loopserve") / "sampling_params.py"
     params.write_text(params.read_text().replace("    min_p: ", NEW_SETTING + "    min_p: "))
     result = subprocess.run([sys.executable, "-c", USE_OF_IT], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
