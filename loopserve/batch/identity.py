@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from loopserve.batch.messages import flag_name
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
 from loopserve.sampling_params import SamplingParams
+from loopserve.settings import changed_settings
 
 CHECKPOINT_SETTINGS = "the checkpoint's sampling settings"
 # A job that ran out of memory or lost its machine must be able to go on with other values of these.
@@ -26,7 +26,6 @@ _FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*"),
 )
-_OLDER_VOCABULARY = ("vocab.json", "merges.txt", "tokenizer.model")  # read only where there is no tokenizer.json
 _PART_BYTES = 1 << 24  # each part is hashed by one thread
 _READ_BYTES = 1 << 18
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
@@ -50,12 +49,6 @@ def job_identity(job: Job, config: EngineConfig, recommended: Mapping[str, Any] 
     return plain | ({CHECKPOINT_SETTINGS: recommended} if recommended else {})
 
 
-def changed_settings(given: Any, defaults: Any) -> dict[str, Any]:
-    """Identities leave defaults out, so that a journal stays valid when a release adds a setting."""
-    names = (field.name for field in fields(defaults))
-    return {name: value for name in names if (value := getattr(given, name)) != getattr(defaults, name)}
-
-
 def json_digest(values: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for value in values:
@@ -69,20 +62,22 @@ def checkpoint_identity(config: EngineConfig) -> dict[str, str | None]:
     The weights of a Hub model are not read, since its commit identifies them.
     """
     from loopserve.checkpoint import base_folder, locate  # loads torch
+    from loopserve.checkpoint.layout import OLDER_VOCABULARY
+    from loopserve.checkpoint.location import hub_id
 
     folder = locate(config.model, revision=config.revision, weights=False, download_dir=config.download_dir)
     digest = hashlib.sha256(b"demo" if config.model == "demo" else b"")  # results name the demo, and not its folder
     with ThreadPoolExecutor() as threads:
         for each in dict.fromkeys((folder, base_folder(folder, download_dir=config.download_dir))):
-            paths = _matching(each, _FILES if (each / "tokenizer.json").exists() else _FILES + _OLDER_VOCABULARY)
-            if commit := _hub_commit(each):
-                digest.update(commit.encode())
+            paths = _matching(each, _FILES if (each / "tokenizer.json").exists() else _FILES + OLDER_VOCABULARY)
+            if hub_id(each):
+                digest.update(each.name.encode())
                 paths = [path for path in paths if not (path.suffix == ".safetensors" and path.is_symlink())]
             sizes = {path: path.stat().st_size for path in paths}
             digest.update(repr([(path.relative_to(each).as_posix(), size) for path, size in sizes.items()]).encode())
             parts = [(path, start) for path, size in sizes.items() for start in range(0, size, _PART_BYTES)]
             digest.update(b"".join(threads.map(_hash_part, parts)))
-    return {"--model": digest.hexdigest(), "--revision": _hub_commit(folder)}
+    return {"--model": digest.hexdigest(), "--revision": folder.name if hub_id(folder) else None}
 
 
 def sampled_checkpoint_identity(config: EngineConfig) -> dict[str, str | None]:
@@ -107,11 +102,6 @@ def _row_contents(row: PromptEntry) -> tuple[object, ...]:
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-
-
-def _hub_commit(folder: Path) -> str | None:
-    is_in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.name if is_in_cache else None
 
 
 def _hash_part(part: tuple[Path, int]) -> bytes:

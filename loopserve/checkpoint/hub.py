@@ -14,6 +14,7 @@ from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-de
 from loopserve.checkpoint.layout import (
     ADAPTER_CONFIG,
     INDEX,
+    OLDER_VOCABULARY,
     adapter_files,
     file_names,
     is_adapter,
@@ -36,7 +37,6 @@ _SMALL_FILES = (
 )
 _ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 """A cached copy must have each of these files that its repository has."""
-_OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
 
 
@@ -63,7 +63,7 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
     names = {name for name in listed if "/" not in name}
     if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
-    small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + _OLDER_VOCABULARY
+    small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + OLDER_VOCABULARY
     if is_adapter(names) or adapter_files(names):
         small += (ADAPTER_CONFIG,)
     first = "config.json" if "config.json" in names else ADAPTER_CONFIG

@@ -15,6 +15,8 @@ MERGED_MARK = "merged_adapter"
 LOOPED_LORA = "LOOPED_LORA"
 """The `peft_type` of an adapter that was trained on a looped range. Its LoRA settings are in the entry `lora`."""
 LOOP_OPTIONS = "loop_layers", "num_loops", "loop_step"
+OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
+"""These are read only where there is no tokenizer.json."""
 _ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

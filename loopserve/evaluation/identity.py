@@ -6,13 +6,14 @@ In format 1, answers ended and were compared in other ways.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loopserve.batch.identity import changed_settings, job_identity, json_digest
+from loopserve.batch.identity import job_identity, json_digest
 from loopserve.batch.job import Job, is_scored
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
 from loopserve.evaluation.samples import Query, Sample, digest, is_greedy
 from loopserve.evaluation.task_source import CONTENTS
 from loopserve.sampling_params import SamplingParams
+from loopserve.settings import changed_settings
 
 _GRADER = "the grader"  # format 1 lacks this entry
 _MAX_TOKENS = 256  # the default in format 1

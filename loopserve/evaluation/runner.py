@@ -50,9 +50,10 @@ class JournalledRunner:
             if (line := self._earlier.pop(first + at, None)) is not None:
                 stored, samples, tokens, seconds = json.loads(line)
                 earlier = [Sample(*sample) for sample in samples]
-                if stored != query_digest(query) and not self._is_first_format:
+                is_same = stored == query_digest(query)
+                if not (is_same or self._is_first_format):
                     raise InputError(f"cannot resume: the prompts of {title} have changed. Leave out --resume")
-                if stored == query_digest(query) or still_holds(query, at, stored, earlier):
+                if is_same or still_holds(query, at, stored, earlier):
                     parts[at] = Measured([earlier], tokens, seconds)
         if todo := [at for at in range(len(queries)) if at not in parts]:
             self._run(queries, todo, first, title, parts)

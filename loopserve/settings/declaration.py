@@ -71,3 +71,9 @@ def check_settings(instance: Any, check: Checker) -> None:
             values[name] = check.integer(name, value, rules.low, rules.high)
         elif kind is float:
             values[name] = check.number(name, value, rules.low, rules.high, above=rules.above)
+
+
+def changed_settings(given: Any, defaults: Any) -> dict[str, Any]:
+    """A run that can be resumed stores only these, so that it stays valid when a release adds a setting."""
+    names = (item.name for item in fields(defaults))
+    return {name: value for name in names if (value := getattr(given, name)) != getattr(defaults, name)}

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from loopserve.engine.weight_sources import module_config
@@ -10,6 +10,7 @@ from loopserve.errors import ConfigError
 from loopserve.llm import LLM
 from loopserve.models.looped_range import loop_options
 from loopserve.sampling_params import SamplingParams
+from loopserve.settings import changed_settings
 from loopserve.text.tokenizer_files import read_tokenizer
 
 _SET_BY_THE_TRAINER = {"n": "num_generations", "max_tokens": "max_completion_length"} | {
@@ -45,10 +46,9 @@ class LoopserveRollout:
     @property
     def settings(self) -> dict[str, Any]:
         """What decides the samples, besides the trainer and its weights."""
-        config, usual = self.llm.engine.config, SamplingParams()
-        params = {field.name: getattr(self._params, field.name) for field in fields(usual)}
+        config = self.llm.engine.config
         return {
-            "the rollout's settings": {name: value for name, value in params.items() if value != getattr(usual, name)},
+            "the rollout's settings": changed_settings(self._params, SamplingParams()),
             "the rollout's seed": self._seed,
             "the engine's seed": config.seed or 0,
             **{f"the engine's {name}": getattr(config, name) for name in _ENGINE_OPTIONS},
