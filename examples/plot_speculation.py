@@ -10,25 +10,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 
+def job_of(row: dict[str, Any]) -> str:
+    return f"{row.get('workload', 'short')}\nat {row['concurrency']}"
+
+
+def drafts_of(row: dict[str, Any]) -> str:
+    share, exits = row["share_arranged"], ", early exits" * (row.get("exits") == "replayed")
+    return "the model's own" if share is None else f"{share:.0%} right (synthetic){exits}"
+
+
 def draw(rows: Sequence[dict[str, Any]], title: str) -> Figure:
-    figure = Figure(figsize=(7, 4.2), dpi=110, layout="constrained")
-    axes, concurrencies = figure.subplots(), sorted({row["concurrency"] for row in rows})
+    figure = Figure(figsize=(8, 4.2), dpi=110, layout="constrained")
+    jobs, kinds = (list(dict.fromkeys(map(label, rows))) for label in (job_of, drafts_of))
+    axes, width = figure.subplots(), 0.8 / len(kinds)
     axes.axhline(1, color="0.45", linestyle=":")
-    for rank, concurrency in enumerate(concurrencies):
-        points = sorted((row["share_arranged"], row["speed_up"]) for row in rows if row["concurrency"] == concurrency)
-        colour = colormaps["viridis"](0.85 * rank / max(len(concurrencies) - 1, 1))
-        axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=str(concurrency))
-    axes.set(
-        xlabel="acceptance rate of drafts after two loops (synthetic)", ylabel="times plain decoding, at full depth"
-    )
-    axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.grid(axis="y", color="0.9")
+    for rank, kind in enumerate(kinds):
+        bars = [row for row in rows if drafts_of(row) == kind]
+        places = [jobs.index(job_of(row)) + (rank + 0.5) * width - 0.4 for row in bars]
+        axes.bar(places, [row["speed_up"] for row in bars], width, label=kind)
+    axes.set_xticks(range(len(jobs)), jobs)
+    axes.set_ylabel("times plain decoding")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="concurrent requests", frameon=False)
+    axes.legend(title="drafts", frameon=False)
     figure.suptitle(title, fontsize=11)
     return figure
 

@@ -167,7 +167,8 @@ class EngineConfig:
         None, "Seeds the requests that have no seed, and Huginn's first state.", "N", low=0, high=2**31 - 1
     )
     speculate: bool | None = setting(
-        None, "Start the next tokens on drafts from early loops; the output is the same. Default: on a GPU."
+        None,
+        "Run ahead on drafts from early loops and the context; the output is the same. Default: on a GPU.",
     )
     tensor_parallel_size: int = setting(1, "Devices that share each layer.", "N", low=1)
     pipeline_parallel_size: int = setting(1, "Stages that the layers are divided among.", "N", low=1)

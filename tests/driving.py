@@ -1,10 +1,23 @@
 """Stepping an engine, and comparing what it gave."""
 
 import time
+from itertools import cycle
+from random import Random
 from threading import Event
 
 import pytest
 import torch
+
+from loopserve.planning.plan import Drafting
+from loopserve.scheduler.speculation import random_schedules
+
+
+def force_drafts(llm, block=None, rows=8):
+    """Drafts in these blocks, with this many rows for each sample, or else in all the ways that there are."""
+    capacity = llm.engine.info.capacity
+    fixed = cycle([(Drafting(capacity.passes.of(1), block, copies=15, predicts=True), rows)])
+    llm.engine.scheduler.speculation.forced = fixed if block else random_schedules(Random(0), capacity)
+    return llm
 
 
 def finish(engine):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.bench import host, idle, speculation, timing, workloads
+from loopserve.bench import host, idle, timing, workloads
 from loopserve.bench.floor import Ceilings, floor_seconds
 from loopserve.bench.shapes import HUGINN_0125, OURO_1_4B, OURO_SMALL, SHAPES
 from loopserve.bench.suites import measure, prepared
@@ -17,6 +17,7 @@ from loopserve.cli import main
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
+from loopserve.worker.platform import CudaPlatform, Platform
 from tests.families import weight_targets
 
 OURO = model_from_config(OURO_1_4B).shape
@@ -207,15 +208,17 @@ def test_the_plot_reads_every_rate_in_a_file_of_format_1():
 def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_them(capsys, monkeypatch, tmp_path):
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 4096}
     monkeypatch.setitem(SHAPES, "ouro-small", OURO_SMALL | sizes)
-    monkeypatch.setitem(
-        workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], throughput=[Workload("short", 2, 12, 16, waves=1)])
-    )
-    monkeypatch.setattr(speculation, "SHARES", (0.0, 0.6))
+    sizes = ("short", 2, 16, 16), ("editing", 40, 36, 1), ("scoring", 1, 32, 1)
+    speculated = [Workload(*each, waves=1, mix=workloads.FULL_DEPTH) for each in sizes]
+    monkeypatch.setitem(workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], speculated=speculated))
+    monkeypatch.setattr(Platform, "row_cost", CudaPlatform.row_cost)
     output = tmp_path / "out.json"
     assert bench(capsys, "--suite=speculation", "--max-num-batched-tokens=32", "--output", output)[0] == 0
-    never, often = json.loads(output.read_text())["speculation"]
-    assert never["share_measured"] < 0.02 and never["ticks_per_token"] == pytest.approx(4, abs=0.05)
-    assert often["share_measured"] == pytest.approx(0.6, abs=0.12) and 2 < often["ticks_per_token"] < 3
+    scoring, good, editing, exits, never = json.loads(output.read_text())["speculation"]
+    assert [good[f"share_loop_{loop}"] for loop in (1, 2, 3)] == pytest.approx([0.91, 0.97, 0.99], abs=0.04)
+    assert max(good["ticks_per_token"], exits["ticks_per_token"]) < 2.5
+    assert never["share_loop_3"] < 0.02 and never["ticks_per_token"] > 3.7
+    assert max(editing["ticks_per_token"], scoring["ticks_per_token"]) < 0.9
 
     plot = runpy.run_path(Path(__file__).parents[1] / "examples/plot_speculation.py")
     plot["main"]([str(output), "--output", str(tmp_path / "out.svg")])

@@ -63,7 +63,7 @@ _check = Checker(ConfigError)
 
 
 def suite_names(asked: Sequence[str]) -> list[str]:
-    """Expands "all", which leaves out the suites that are slow, start a process, run a baseline or need an Ouro."""
+    """Expands "all", which leaves out the suites that are slow, start a process or run a baseline."""
     left_out = ("speculation", "readout", "constraints", "http", "start", "transformers", *SLOW_SUITES)
     everything = [name for name in SUITES if name not in left_out]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
@@ -94,7 +94,7 @@ def prepared(
             concurrency or [workload.concurrency]
         )
 
-    known = [*preset.throughput, *preset.compared, preset.capped, *chain(*preset.families.values())]
+    known = [*preset.throughput, *preset.speculated, *preset.compared, preset.capped, *chain(*preset.families.values())]
     if not any(map(selected, known)):
         offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))
         raise ConfigError(f"no workload matches. The {preset_name} preset has: {offered}")

@@ -10,7 +10,9 @@ from typing import TypeVar
 
 from loopserve.bench.workloads import Request
 from loopserve.engine import Engine
+from loopserve.engine.protocol import Prompt
 from loopserve.errors import LoopserveError
+from loopserve.sampling_params import SamplingParams
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ class Timing:
         return self.tokens / self.seconds
 
 
-def run(engine: Engine, requests: Sequence[Request], concurrency: int) -> Timing:
+def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concurrency: int) -> Timing:
     if engine.device.type == "cuda":
         gc.collect()  # otherwise a collection of earlier garbage could stall this run
     engine.reset_prefix_cache()

@@ -76,6 +76,8 @@ class Preset:
     throughput: list[Workload]
     families: Mapping[str, list[Workload]]
     """The workloads of the `families` suite, by the name of a shape."""
+    speculated: list[Workload]
+    """The workloads of the `speculation` suite."""
     compared: list[Workload]
     """The workloads on which the copy and alias KV layouts are compared."""
     capped: Workload
@@ -124,6 +126,19 @@ PRESETS = {
             **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},
             "granite-4.0-h-350m": [_FULL],
         },
+        speculated=[
+            Workload(name, prompt, output, concurrency, waves=1, mix=FULL_DEPTH)
+            for name, prompt, output, concurrency in (
+                ("chat", 500, 256, 1),
+                ("chat", 500, 256, 8),
+                ("short", 128, 256, 32),
+                ("short", 128, 128, 128),
+                ("reasoning", 128, 1024, 64),
+                ("long", 1024, 128, 64),
+                ("editing", 500, 256, 1),
+                ("scoring", 1, 1024, 32),
+            )
+        ],
         compared=[*_SHORT.at(64), *_LONG.at(32)],
         capped=Workload("capped", 64, 384, 64, waves=1),
         in_flight=Workload("short", 128, 128, 64, waves=1),
@@ -149,6 +164,10 @@ PRESETS = {
             Workload("reasoning", 8, 8, 4, waves=1, longest_output=40),
         ],
         families={"granite-4.0-h-350m": [_SMALL_FULL]},
+        speculated=[
+            Workload(name, 64, 48, concurrency, waves=1, mix=FULL_DEPTH)
+            for name, concurrency in (("chat", 1), ("chat", 8), ("editing", 1), ("scoring", 4))
+        ],
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         capped=Workload("capped", 8, 48, 8, waves=1),
         in_flight=Workload("short", 16, 16, 8, waves=1),

@@ -1,7 +1,8 @@
 """Keeps each constrained sample's token mask on its way to the device.
 
 Threads compute the masks, and only the engine's thread publishes them. A row waits on the device until its mask is
-there, so timing changes no result.
+there, so timing changes no result. Where a grammar forces tokens, their masks are published together with the one after
+them, and the device takes those tokens as drafts.
 """
 
 import threading
@@ -26,10 +27,10 @@ _FAST_THREADS, _SLOW_THREADS = 16, 2  # a thread starts only if all others are b
 class _Lane:
     """A queue of samples that have a new token. One job drains it, since a future for each would cost too much."""
 
-    def __init__(self, threads: int, done: deque[Sample], progress: threading.Event) -> None:
+    def __init__(self, threads: int, most_forced: int, done: deque[Sample], progress: threading.Event) -> None:
         self.queue: deque[Sample] = deque()
         self._pool = ThreadPoolExecutor(threads, "loopserve grammar")
-        self._threads, self._done, self._progress = threads, done, progress
+        self._threads, self._most_forced, self._done, self._progress = threads, most_forced, done, progress
         self._jobs: list[Future[None]] = []
 
     def start(self) -> Future[None] | None:
@@ -51,31 +52,33 @@ class _Lane:
             while True:
                 sample = self.queue.popleft()
                 if (matcher := sample.matcher) is not None:  # a sample that has finished has none
-                    _advance(matcher, sample.data.token_ids[-1])
+                    _advance(matcher, sample.data.token_ids[-1], self._most_forced)
                 self._done.append(sample)
                 if not self._progress.is_set():
                     self._progress.set()
 
 
-def _advance(matcher: Matcher, token: int) -> None:
+def _advance(matcher: Matcher, token: int, most_forced: int) -> None:
     start, grammar = time.perf_counter(), matcher.grammar
     try:
         matcher.advance(token)
+        matcher.take_forced(most_forced)
     except BaseException as error:  # a panic in Rust does not derive from Exception
         matcher.error = repr(error)
-    grammar.seconds_per_token += (time.perf_counter() - start - grammar.seconds_per_token) / 8
+    seconds = (time.perf_counter() - start) / (1 + len(matcher.forced))
+    grammar.seconds_per_token += (seconds - grammar.seconds_per_token) / 8
 
 
 class ConstraintManager:
     def __init__(self, worker: Worker, scheduler: Scheduler) -> None:
         self._worker, self._scheduler = worker, scheduler
-        self._words = -(-worker.model.shape.vocab_size // 32)
         self.pending: set[Sample] = set()
         """The samples whose next mask has not been taken from the threads."""
         self._done: deque[Sample] = deque()
         self._progress = threading.Event()
-        self._fast = _Lane(_FAST_THREADS, self._done, self._progress)
-        self._slow = _Lane(_SLOW_THREADS, self._done, self._progress)
+        most_forced = worker.capacity.masks_per_slot - 1
+        self._fast = _Lane(_FAST_THREADS, most_forced, self._done, self._progress)
+        self._slow = _Lane(_SLOW_THREADS, most_forced, self._done, self._progress)
 
     def admit(self, tick: ScheduledTick) -> None:
         """Call this before the tick is launched, since a slot still has the mask of its previous sample."""
@@ -88,9 +91,15 @@ class ConstraintManager:
 
     def add(self, sample: Sample) -> None:
         """Queue the next mask of a sample that has a new token and has not finished."""
-        self.pending.add(sample)
-        is_slow = cast(Matcher, sample.matcher).grammar.seconds_per_token > SLOW_SECONDS
-        (self._slow if is_slow else self._fast).queue.append(sample)
+        matcher = cast(Matcher, sample.matcher)
+        if not matcher.forced:
+            self.pending.add(sample)
+            (self._slow if matcher.grammar.seconds_per_token > SLOW_SECONDS else self._fast).queue.append(sample)
+            return
+        matcher.forced.popleft()  # the device has the next mask already
+        if not matcher.forced and matcher.error is not None:
+            self.pending.add(sample)
+            self._done.append(sample)
 
     def compute(self) -> None:
         """Start computing the queued masks, and wait briefly for them."""
@@ -109,8 +118,8 @@ class ConstraintManager:
             self.pending.remove(sample)
             if sample.finish_reason is not None:
                 continue
-            if (error := cast(Matcher, sample.matcher).error) is not None:
-                sample.finish("error", f"the constraint of structured_outputs has failed: {error}")
+            if (matcher := cast(Matcher, sample.matcher)).error is not None and not matcher.forced:
+                sample.finish("error", f"the constraint of structured_outputs has failed: {matcher.error}")
                 failed.append(sample)
             elif (running := slots.get(sample)) is not None:
                 self._publish(running.slot, sample)
@@ -123,5 +132,7 @@ class ConstraintManager:
         self.pending.clear()
 
     def _publish(self, slot: int, sample: Sample) -> None:
-        position = len(sample.group.prompt) - 1 + sample.generated
-        self._worker.runner.masks.publish(slot, position, cast(Matcher, sample.matcher).words(self._words))
+        matcher, prompt, output = cast(Matcher, sample.matcher), sample.group.prompt, sample.data.token_ids
+        tokens = [output[-1] if output else int(prompt[-1]), *(token for token, _ in matcher.forced)]
+        masks = [*(mask for _, mask in matcher.forced), *([matcher.mask] if matcher.error is None else [])]
+        self._worker.runner.masks.publish(slot, len(prompt) - 1 + len(output), list(zip(tokens, masks, strict=False)))

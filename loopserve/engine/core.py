@@ -24,9 +24,9 @@ from loopserve.executor.local import Executor
 from loopserve.models import model_from_config
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.sampling_params import MAX_STOP_TOKEN_IDS
+from loopserve.scheduler.draft_costs import Costs
 from loopserve.scheduler.pipeline import PipelineScheduler
 from loopserve.scheduler.scheduler import Scheduler
-from loopserve.scheduler.speculation import Costs
 from loopserve.settings.checks import Checker
 from loopserve.system.interrupts import interrupts_held
 from loopserve.text import Tokenizer
@@ -96,7 +96,8 @@ class Engine(BaseEngine):
         with self._platform.trace("wait"):
             results = self.executor.collect()
         with self._platform.trace("process_outputs"):
-            tick = self.scheduler.update(results.used, results.loops, results.outcomes)
+            report = results.decode_report(self.scheduler.in_flight[0].decode_rows)
+            tick = self.scheduler.update(report, int(results.needed_rows), int(results.optional_rows))
             for sample in process_outputs(tick, results, self.updater.version, self.tokenizer):
                 if sample.finish_reason is not None:
                     self.scheduler.remove(sample)
@@ -170,7 +171,7 @@ class Engine(BaseEngine):
     @takes_turns
     def stats(self) -> EngineStats:
         scheduler, kv, runner = self.scheduler, self.scheduler.kv, self.worker.runner
-        rows = scheduler.rows_by_loop + scheduler.speculation.rows_kept
+        rows = scheduler.rows_by_loop + scheduler.tokens_by_passes[::-1].cumsum()[::-1]
         return EngineStats(
             ticks=runner.replays + runner.eager_ticks,
             graph_captures=runner.graphs.captures,
@@ -189,10 +190,10 @@ class Engine(BaseEngine):
             rows_per_depth=tuple(rows[-self.loop_limit :].tolist()),
             offloaded_bytes=self.worker.offloader.offloaded_bytes,
             weight_version=self.updater.version,
-            guesses_made=scheduler.speculation.made,
-            guesses_accepted=scheduler.speculation.accepted,
+            guesses_made=scheduler.drafts_made,
+            guesses_accepted=scheduler.drafts_accepted,
             decode_ticks=scheduler.decode_ticks,
-            decoded_tokens=scheduler.decoded_tokens,
+            decoded_tokens=int(scheduler.tokens_by_passes.sum()),
         )
 
     def check_health(self) -> None:
@@ -320,6 +321,7 @@ def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:
     weights = sum(linear.nbytes for linear in spec.loop_linears)
     once = spec.head.nbytes + sum(linear.nbytes for linear in spec.outer_linears)
     layers = spec.shape.num_layers + spec.shape.outer_layers + 4  # the rest of a tick costs about four layers
-    tick = weights + layers * platform.launch_cost
-    costs = Costs(tick, once, weights * platform.row_cost, worker.kv_cache.record_bytes)
+    row = platform.row_cost * 2 * sum(linear.elements for linear in spec.loop_linears) / weights
+    buckets = tuple(worker.runner.buckets.sizes)
+    costs = Costs(layers * platform.launch_cost, weights, once, row, worker.kv_cache.record_bytes, buckets)
     return Scheduler(worker.capacity, caching, costs)

@@ -7,7 +7,7 @@ from typing import cast
 from loopserve.engine.logprobs import RawLogprobs, build_logprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
 from loopserve.engine.request import Sample
-from loopserve.planning.plan import CONTINUES, READ
+from loopserve.planning.plan import READ
 from loopserve.scheduler.sequence import ScheduledTick
 from loopserve.text import Tokenizer
 from loopserve.text.matcher import Matcher
@@ -21,13 +21,13 @@ def process_outputs(
     tick: ScheduledTick, results: TickResults, version: int, tokenizer: Tokenizer | None
 ) -> Iterator[Sample]:
     """Yields a sample for each token that it gets. The caller removes a finished one before asking for the next."""
-    count, decoding = int(results.logit_rows), len(tick.decode_slots)
+    count, decoding = int(results.logit_rows), tick.decode_rows
     columns = (column[:count].tolist() for column in (results.row, results.token, results.logprob, results.loops_run))
     for entry in results.loop_entries():
         if (running := tick.owner(int(entry[1]))) is not None:
             running.loop_entries.append(entry)
     # The other rows have drawn a draft, which stays on the device, or have only been read out.
-    has_token = (results.outcomes[:decoding] > CONTINUES).tolist()
+    has_token = (results.outcome[:decoding] > 0).tolist()
     has_token += (tick.prefill.tasks != READ).tolist() if len(tick.prefill.slot) else ()
     for index, (row, token, logprob, passes) in enumerate(zip(*columns, strict=True)):
         if not has_token[row] or (running := tick.owner(row)) is None:
@@ -68,7 +68,8 @@ def _was_allowed(sample: Sample, matcher: Matcher, token: int) -> bool:
     params = sample.group.params
     if sample.generated < params.min_tokens and token in sample.group.stop_tokens:
         return False
-    return matcher.allows(token) and (params.allowed_token_ids is None or token in params.allowed_token_ids)
+    in_grammar = token == matcher.forced[0][0] if matcher.forced else matcher.allows(token)
+    return in_grammar and (params.allowed_token_ids is None or token in params.allowed_token_ids)
 
 
 def _raw_logprobs(results: TickResults, index: int, count: int) -> RawLogprobs:

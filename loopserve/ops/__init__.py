@@ -79,7 +79,15 @@ class Ops(Protocol):
         """Copy the report's `header` words and all its entries to `ring[turn]`, then advance `turn`."""
 
     def prepare_rows(self, state: DeviceState) -> None:
-        """Fill in the decode rows from their slots, enter their new records in the page table, and find each row's."""
+        """Give out the decode rows, enter their new records in the page table, and find each row's record.
+
+        In a draft window, positions past the slot's `draft_pass` always run. Those at it wait until they are a
+        `block`, or until no later one can run. Of those before it, the deepest run: the first is needed, and the others
+        are optional. A position that has exited needs a row if none before it waits.
+
+        Needed rows are given out in the order of the slots, and then optional ones. A slot that gets fewer than it
+        wants runs its earliest positions. Doing this twice changes nothing, which the other ranks rely on.
+        """
 
     def select_rows(self, state: DeviceState, phase: Phase) -> DeviceState:
         """The state with only the rows that are due for this phase. It is valid until the next call."""
@@ -173,7 +181,7 @@ class Ops(Protocol):
     def decide_exits(self, state: DeviceState) -> None:
         """Decide which decode rows exit, send the others one loop deeper, and list the rows that need logits.
 
-        With drafts, every decode row needs logits. So does a row that is read out, which `read_logits` decides.
+        Every row of a slot that `predicts` needs logits. So does a row that is read out, which `read_logits` decides.
 
         A constrained row that has exited waits until its mask has come.
 
@@ -206,10 +214,16 @@ class Ops(Protocol):
         """
 
     def accept_tokens(self, state: DeviceState) -> None:
-        """Verify each draft window from its first position on, and reject the rest at the first draft that changed.
+        """Verify each draft window, give its final tokens, and start its next positions.
 
-        A token is final if its position has exited and all before it are final. The last prediction starts the next
-        position, unless it ends the sample or the window is full.
+        A prediction counts from the slot's `draft_pass` on, and after an exit. All positions behind the first one that
+        differs from the next token are rejected. A token is final if it and all before it have been drawn.
+
+        Positions that have not run are started anew. The last prediction starts one, and up to `copies` more follow it,
+        on the tokens of a scored text, a grammar or the context. A stop token, the length and the window limit them.
+
+        Attention multiplies the values of a block's later positions by zero, which does not hide a NaN. So a position
+        whose logits are not finite runs once more, alone, before that is reported.
         """
 
     def copy_skipped(self, state: DeviceState) -> None:

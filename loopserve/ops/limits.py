@@ -6,6 +6,15 @@ SCRATCH_RECORD = 0  # takes the K and V of rows that have nothing to compute
 STOP_WIDTH = 2 * MAX_STOP_TOKEN_IDS  # a request's stop tokens and the checkpoint's
 RESULT_WORDS = 5 + 2 * MAX_LOGPROBS  # of one logit row in the report
 
+# A draft is copied from the place in the context that ends in the same token and has the most evidence: the sum of
+# these weights over the tokens before it, the nearest first, that are equal too. So copying resumes after an edit.
+COPY_WEIGHTS = 3, 2, 1, 1, 1, 1, 1
+MIN_EVIDENCE = 3  # each point from this one on allows two more tokens
+CONSTRAINED_WIDTH = 4  # a constrained slot starts no position beyond these, since each has to wait for its mask
+
+# A mask's stamp is one 64-bit word: its position, the token at that position, and the number of its publication.
+STAMP_BITS = 24  # of each of the first two
+
 # An entry with per-loop outputs in the report: its size, its row and the exit signal; the likeliest tokens, and their
 # log-probabilities; the hidden state; and in a token's last entry, its log-probability and rank after each loop.
 LOOP_HEADER = 3

@@ -2,7 +2,7 @@
 
 The rows of a tick come in this order:
 
-    decode rows    the device knows their token, position and depth, and the host only names their slots
+    decode rows    the host says how many there are and which slots decode, and the device gives them out
     rebuilt rows   prefill rows that recompute the KV of a preempted output
     prompt rows    the other prefill rows
 
@@ -10,9 +10,8 @@ Prompt rows use prompt attention and the others decode attention. Depths count p
 A decode row runs its prelude in the tick of its first loop, so its depth there is 1.
 
 A slot decodes a *draft window* of consecutive positions, which is one position without speculation. The first has a
-final token. Each later one runs on a draft token, which is what the position before it would give if it exited now, and
-is at least one loop behind that position. The decode rows are the first positions of all slots, then the second
-positions in the same order, and so on.
+final token, and each later one a draft token. No position is deeper than an earlier one that has not exited. A slot's
+rows are neighbours, in the order of their positions, and a position that waits for its block has none.
 
 A row that has exited may wait, without being computed, until the coda next runs, its mask has come or the positions
 before it have ended.
@@ -28,7 +27,7 @@ import numpy as np
 from torch import Tensor, float32, int32
 
 from loopserve.ops.buffers import Buffer, Fate, slot_buffer
-from loopserve.planning.plan import ExitRule, NewSequence, SequenceGroup
+from loopserve.planning.plan import Drafting, ExitRule, NewSequence, SequenceGroup
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
 
@@ -64,9 +63,7 @@ def _bias(group: SequenceGroup) -> dict[int, float]:
 
 
 def _history(new: NewSequence) -> Any:
-    if len(new.group.forced):
-        return np.concatenate([new.group.prompt, new.group.forced])
-    return new.tokens if _has_penalties(new.group.params) or new.group.is_constrained else ()
+    return np.concatenate([new.group.prompt, new.group.forced]) if len(new.group.forced) else new.tokens
 
 
 def _trace(new: NewSequence) -> Any:
@@ -82,6 +79,10 @@ def _as_given(name: str) -> Callable[[NewSequence], Any]:
     return lambda new: -1 if (value := getattr(new.group.params, name)) is None else value
 
 
+def _always(value: int) -> Callable[[NewSequence], Any]:
+    return lambda _: value
+
+
 _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     # The positions in the draft window. It is 0 until the prompt has given a token, and after the last token.
     "open_positions": (int32, lambda new: len(new.tokens) > len(new.group.prompt) and not new.group.is_replay),
@@ -95,13 +96,16 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "trace_end": (int32, lambda new: len(new.group.prompt) + len(new.group.trace)),  # of the replayed positions
     "forced_end": (int32, lambda new: len(new.group.prompt) + len(new.group.forced)),  # of the tokens in `history`
     "exit_rule": (int32, lambda new: new.group.exit_rule),
-    # Whether it needs logits after every loop. Such a slot gives no drafts.
+    # Whether it needs logits after every loop.
     "reads": (int32, lambda new: new.group.reports_loops or new.group.exit_rule >= ExitRule.ENTROPY),
     "inverse_temperature": (float32, lambda new: _inverse_temperature(new.group.params)),
     "min_p_cutoff": (float32, lambda new: _min_p_cutoff(new.group.params)),
     "top_p": (float32, lambda new: max(new.group.params.top_p, 1e-30)),
     "has_penalties": (int32, lambda new: _has_penalties(new.group.params) or new.group.is_constrained),
-    "is_constrained": (int32, lambda new: new.group.is_constrained),  # such a slot gives no drafts either
+    "is_constrained": (int32, lambda new: new.group.is_constrained),
+    "may_draft": (int32, lambda new: new.group.may_draft),
+    "runs_alone": (int32, _always(0)),  # whether its first position runs again without drafts: see `accept_tokens`
+    **{name: (int32, _always(value)) for name, value in Drafting._field_defaults.items()},
     "bias_count": (int32, lambda new: len(new.group.params.logit_bias or ())),
     "allowed_count": (int32, lambda new: len(new.group.params.allowed_token_ids or ())),  # 0 allows all tokens
     "key_low": (int32, lambda new: (new.noise_key + 2**31) % 2**32 - 2**31),  # the halves of the key, as signed words
@@ -121,7 +125,7 @@ else:  # a named tuple, because that is what Triton kernels can take
         "Slots", [(name, Annotated[Tensor, slot_buffer("slots", *field)]) for name, field in _SLOT_FIELDS.items()]
     )
 
-FRESH_POSITION = {"depth": 0, "survival": 1, "since_rule": 0, "exited": 0, "draft": -1, "drafted_at": 0}
+FRESH_POSITION = {"depth": 0, "survival": 1, "since_rule": 0, "exited": 0, "draft": -1, "drafted_at": 0, "copied": -1}
 """The fields of `DecodePositions` for a position that is about to run its first loop."""
 
 
@@ -139,6 +143,7 @@ class DecodePositions(NamedTuple):
     exited: Annotated[Tensor, _fresh("exited")]
     draft: Annotated[Tensor, _fresh("draft")]  # its latest prediction of the next token, or -1
     drafted_at: Annotated[Tensor, _fresh("drafted_at")]  # the loop after which it first made that prediction
+    copied: Annotated[Tensor, _fresh("copied")]  # the next token according to the context or a grammar, or -1
 
 
 class Counts(NamedTuple):
@@ -155,10 +160,11 @@ class Counts(NamedTuple):
     waited: Tensor  # rows that have waited since the last coda, added up over the ticks
     decode_seqs: Tensor  # slots that decode
     sliding_parts: Tensor  # `parts`, for the layers with a sliding window
+    drops_drafts: Tensor
 
 
 class Rows(NamedTuple):
-    """One word for each row. The host sends a decode row's `slot`, and a prefill row's fields up to `target`."""
+    """One word for each row. The host sends a prefill row's fields up to `target`."""
 
     slot: Tensor
     position: Tensor  # -1 while a decode row has nothing to compute
@@ -173,13 +179,17 @@ class Rows(NamedTuple):
     target: Tensor  # the token to score
     record: Tensor  # where its K and V go
     table_start: Tensor  # the offset of page_table[slot, depth]
-    can_draw: Tensor  # of a decode row: whether it needs no mask, or has it
+    mask_number: Tensor  # of a decode row: the publication that its mask is from, 0 while it has none, or 1 if free
+    places: Tensor  # of a slot's first decode row: a bit for each place in its draft window that has a row. Else 0.
     logit_row: Tensor  # its row of `logits`, if it has a task
     penalised_row: Tensor  # its row of `penalised_logits`
     stage_row: Tensor  # in the tick's list: the row's index in the stage's list
     tick_row: Tensor  # in a stage's list: the row's index in the tick's list
     tile_start: Tensor  # indexed by tile of prompt attention: its first row
     tile_rows: Tensor  # and its number of rows
+    decode_slot: Tensor  # indexed by sequence that decodes, like the next two
+    wanted_places: Tensor  # a bit for each place in its draft window that could use a row
+    needed_rows: Tensor  # how many of those rows come first, before any slot gets a row for a copied token
 
 
 class TickReport(NamedTuple):
@@ -187,9 +197,15 @@ class TickReport(NamedTuple):
 
     logit_rows: Tensor  # how many rows went through the head
     loop_words: Tensor  # of the entries with per-loop outputs, which follow the last logit row's in `body`
-    loops: Tensor  # by decode row: the loop it ran, from 1; minus its last loop if it only waited; 0 if it was empty
-    used: Tensor  # by decode row: how many of its new records it took
-    outcomes: Tensor  # by decode row: a code from loopserve.planning.plan
+    needed_rows: Tensor  # the decode rows that the slots needed, whether or not they got them
+    optional_rows: Tensor  # and those that they wanted for copied tokens
+    slot: Tensor  # this and the next six are a `DecodeReport`
+    position: Tensor
+    loops: Tensor
+    used: Tensor
+    outcome: Tensor
+    settled: Tensor
+    rejects_from: Tensor
     body: Tensor  # all the words from here on
     row: Tensor
     token: Tensor
@@ -201,10 +217,14 @@ class TickReport(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """The tokens that each constrained slot may draw next. It is host memory, which the host writes while ticks run."""
+    """The tokens that each constrained slot may draw. It is host memory, which the host writes while ticks run.
 
-    position: Tensor  # [slot]: of the row that the mask is for, or -1. It is written after the words.
-    words: Tensor  # [slot, word]: a bit for each token, the lowest first
+    A publication has the mask of a slot's next draw, and those that follow if the tokens that the grammar forces are
+    drawn. The second index is the position, modulo the masks of a slot.
+    """
+
+    stamps: Tensor  # [slot, mask], int64: see `limits.STAMP_BITS`. It is -1 for no mask, and written after the words.
+    words: Tensor  # [slot, mask, word]: a bit for each token, the lowest first
 
 
 class Parts(NamedTuple):
@@ -213,7 +233,7 @@ class Parts(NamedTuple):
     Rows that have the same records in a part share one entry of the list, so that their KV is read once.
     """
 
-    row: Annotated[Tensor, Buffer("parts")]  # one of the rows that have this part
+    row: Annotated[Tensor, Buffer("parts")]  # the longest of the rows that have this part
     order: Annotated[Tensor, Buffer("parts")]  # its index within its row
     length: Annotated[Tensor, Buffer("parts")]  # copied from its row, like the next, to save a dependent read
     table_start: Annotated[Tensor, Buffer("parts")]
@@ -319,7 +339,7 @@ class DeviceState:
         Tensor, slot_buffer("slots allowed_width", int32, lambda new: new.group.params.allowed_token_ids or ())
     ]
     history: Annotated[Tensor, slot_buffer("slots positions", int32, _history)]
-    """The token at each position. Only penalties and scoring read it, so other requests do not upload their prompts."""
+    """The token at each position, for penalties, scoring and copied drafts."""
     trace: Annotated[Tensor, slot_buffer("slots positions", int32, _trace, lambda new: len(new.group.prompt))]
     page_table: Annotated[Tensor, slot_buffer("slots loops positions", int32, lambda new: new.page_table.T)]
     record_pages: Annotated[Tensor, Buffer("pages record_ids", fate=Fate.SAVED_WITH_POOL, host_writes=True)]

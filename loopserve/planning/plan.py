@@ -21,10 +21,12 @@ SCORE = 2  # report the log-probability of the next token, which is known
 DRAFT = 3  # draw a draft token, although the row has loops left to run
 READ = 4  # only compute its logits, for an exit rule or for per-loop outputs
 
-# A decode row's outcome. A positive outcome means that the row gave a final token, and is the loop after which its
-# draft first equalled that token.
-CONTINUES = 0
-REJECTED = -1  # it ran on a wrong draft, or had no position to run
+# The flags in a decode row's outcome.
+FINAL = 1  # the row gave a final token
+COPIED = 2  # a draft of that token was found in the context, or given by a grammar
+COPIED_RIGHT = 4  # and was right
+
+NEVER = 2**20  # a `Drafting.draft_pass` that no position reaches
 
 
 class ExitRule(IntEnum):
@@ -94,6 +96,12 @@ class SequenceGroup:
         return int(self.exit_rule == ExitRule.KL and not self.is_replay)
 
     @property
+    def may_draft(self) -> bool:
+        """Logits are kept for one position of a slot. A readout's coda needs the finished codas before it."""
+        reads_logits = self.exit_rule >= ExitRule.ENTROPY
+        return not (self.reports_loops or self.kept_logits or (reads_logits and self.passes.has_prelude))
+
+    @property
     def ends_prompt_alone(self) -> bool:
         """Whether the prompt's last position starts after the others have ended, and is shared with nobody.
 
@@ -116,6 +124,19 @@ class NewSequence(NamedTuple):
     """Its rows of the kept logits."""
 
 
+class Drafting(NamedTuple):
+    """How a slot drafts. The defaults are plain decoding, and any values give the same output."""
+
+    draft_pass: int = NEVER
+    """From this pass on, a position's prediction starts the next position. It waits there until its block is full."""
+    block: int = 1
+    """How many positions take the deeper loops together."""
+    copies: int = 0
+    """The most positions that start beside a new one, on tokens from the context, a grammar or a scored text."""
+    predicts: int = 0
+    """Whether its rows predict a token after every loop. Drafts need that, and so does learning how good they are."""
+
+
 class NewPages(NamedTuple):
     """In a model with a sliding window, where the K and V of new records go."""
 
@@ -125,6 +146,7 @@ class NewPages(NamedTuple):
 
 
 NO_PAGES = NewPages(NO_RECORDS, NO_RECORDS.reshape(0, 0))
+NO_CHANGES: Ints = NO_RECORDS.reshape(0, 1 + len(Drafting._fields))
 
 
 class PrefillRows(NamedTuple):
@@ -159,22 +181,36 @@ class Plan:
 
     admitted: list[NewSequence]
     decode_slots: Ints
-    """The slot of each decode row: the slots that decode, repeated `width` times."""
+    """The slots that decode. The device gives out the decode rows in this order, and a slot may get none."""
     new_records: Ints
-    """[decode row, records per row]: the free records that each row may take."""
+    """[decode row, records per row]: the free records that each row may take. There are at least as many as slots."""
     prefill: PrefillRows
     new_pages: NewPages = NO_PAGES
-    width: int = 1
-    """The size of the draft windows in this tick. The device rejects any positions beyond it."""
+    drafting: Ints = field(default_factory=lambda: NO_CHANGES)
+    """A line for each slot that drafts differently from now on: the slot, and then its `Drafting`."""
+    drops_drafts: bool = False
+    """Whether each slot keeps only its first open position. The host has freed the records of the others."""
     overlaps: int = 0
     """In a pipeline: how many of the ticks just before it share no slot with it, and so may still be running."""
     reports_loops: bool = False
     """Whether any row may give per-loop outputs."""
 
     @property
-    def rows(self) -> int:
-        return len(self.decode_slots) + len(self.prefill.slot)
+    def decode_rows(self) -> int:
+        return len(self.new_records)
 
     @property
-    def decode_seqs(self) -> int:
-        return len(self.decode_slots) // self.width
+    def rows(self) -> int:
+        return self.decode_rows + len(self.prefill.slot)
+
+
+class DecodeReport(NamedTuple):
+    """What the device did with each decode row. A slot's rows are neighbours, in the order of their positions."""
+
+    slot: Ints
+    position: Ints
+    loops: Ints  # the pass that it ran, from 1; minus its last pass if it only waited; 0 if the row was empty
+    used: Ints  # how many of its new records it took
+    outcome: Ints  # the flags above
+    settled: Ints  # of a final token: the pass from which its prediction stayed the same, or 0 if it made only one
+    rejects_from: Ints  # if not 0, the slot's positions from this one on have lost their records

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 MAMBA_CHUNK = 16  # positions from one stored state to the next
 MIN_SLIDING_MARGIN = 64
-DRAFT_ROWS = 128  # with more rows in a tick, a draft costs about as much as it can save
+DRAFT_ROWS = 512  # the most decode rows in a tick with drafts. A row costs no less in a larger one.
+MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at once
 
 
 Count = TypeVar("Count", int, float, NDArray[np.signedinteger[Any]])
@@ -195,7 +196,7 @@ class Capacity:
     copies_kv: bool
     """The baseline `kv_layout="copy"`, in which a token takes a record for every loop when it starts."""
     draft_width: int = 1
-    """The largest draft window: the positions that one slot decodes at once. 1 means no speculation."""
+    """The largest draft window: the positions that one slot can have open. It is a power of two, and 1 for none."""
     kept_logits: int = 0
     """Rows of logits that can be kept from loop to loop, for per-loop outputs and the KL rule."""
     has_prelude: bool = False
@@ -216,6 +217,10 @@ class Capacity:
     def draft_rows(self) -> int:
         """The most decode rows in a tick that has drafts."""
         return min(self.decode_positions, DRAFT_ROWS) if self.draft_width > 1 else 0
+
+    @property
+    def masks_per_slot(self) -> int:
+        return min(self.draft_width, MASKS_AHEAD)
 
     @property
     def decode_rows(self) -> int:

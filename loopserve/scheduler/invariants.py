@@ -41,11 +41,9 @@ def check_accounts(scheduler: Scheduler) -> None:
     cached = distinct(np.concatenate([NO_RECORDS, *(node.records for node in nodes)], axis=None))
     require(len(cached) == sum(node.size for node in nodes), "a prefix has a wrong size")
 
-    drafts = [kv.drafts.of(slot) for slot in slots]
-    require(sum(map(len, drafts)) == kv.drafts.count, "the count of draft records is wrong")
-    places = [cached, *drafts]
+    places = [cached, *map(kv.open.of, slots)]
     places += [records for slot in slots for records in (kv.allocations[slot].private, kv.decoded.of(slot))]
-    places += [tick.new_records[tick.holds_records] for tick in scheduler.in_flight]
+    places += [tick.new_records for tick in scheduler.in_flight if tick.decodes.any()]
     _require_each_once("record", kv.pool.ids, used := np.concatenate(places, axis=None))
     if scheduler.capacity.sliding_window:
         _require_each_once("page", kv.pool.pages, kv.pool.pages_of(used))
@@ -84,14 +82,10 @@ def written_records(scheduler: Scheduler) -> Ints:
     """Sorted ids of records whose contents are final once the queued ticks have run."""
     kv = scheduler.kv
     places, unwritten = [NO_RECORDS, *(node.records for node in _nodes(kv.prefix_cache))], [NO_RECORDS]
-    for sequence, running in scheduler.running.items():
-        page_table, decoded = kv.allocations[running.slot].page_table, kv.decoded.of(running.slot)
-        places += [page_table, decoded]
+    for running in scheduler.running.values():
+        page_table = kv.allocations[running.slot].page_table
+        places += [page_table, kv.decoded.of(running.slot)]
         unwritten.append(page_table[scheduler.prefill.computed(running) :])
-        if scheduler.capacity.copies_kv:  # a token takes all its records at once
-            unwritten.append(decoded[-sequence.group.max_passes :])
-        elif sequence.group.passes.has_prelude:  # the coda writes into a token's first record
-            unwritten.append(decoded[sequence.loops_by_position()[len(page_table) :].sum() :])
     return np.setdiff1d(np.concatenate(places, axis=None), np.concatenate(unwritten, axis=None))
 
 

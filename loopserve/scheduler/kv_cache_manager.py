@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.planning.plan import NO_RECORDS, Ints, SequenceGroup
+from loopserve.planning.plan import NO_RECORDS, DecodeReport, Ints, SequenceGroup
 from loopserve.planning.shapes import Capacity
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache, distinct
-from loopserve.scheduler.records import DraftRecords, RecordLog, RecordPool, SlidingRecordPool
+from loopserve.scheduler.records import OpenRecords, RecordLog, RecordPool, SlidingRecordPool
 from loopserve.scheduler.sequence import RunningSequence, Sequence
 
 TRIM_STEP = 16  # positions that leave the window before their pages are freed, all in one go
@@ -36,9 +36,9 @@ class KVCacheManager:
         self.pool = SlidingRecordPool(capacity) if capacity.sliding_window else RecordPool(capacity.records)
         self.prefix_cache = PrefixCache(self.pool)
         self.allocations: dict[int, Allocation] = {}
-        """By slot. Records that a slot takes later are in `decoded` or `drafts`."""
+        """By slot. Records that a slot takes later are in `open`, and then in `decoded`."""
         self.decoded = RecordLog(capacity.slots)
-        self.drafts = DraftRecords(capacity, self.pool, self.decoded)
+        self.open = OpenRecords(capacity, self.pool, self.decoded)
         self._trimmed_positions, self._trimmed_records = np.zeros((2, capacity.slots), np.int64)
         self.queried_tokens = self.hit_tokens = self.peak_records = 0
 
@@ -83,12 +83,15 @@ class KVCacheManager:
         each = self._capacity.records_per_row
         return self._take(rows * each).reshape(rows, each)
 
-    def update(self, slots: Ints, new_records: Ints, used: Ints, loops: Ints, outcomes: Ints) -> None:
-        """Keep the records that a tick's decode rows used. All but `slots` are indexed [place in the window, slot]."""
-        self.decoded.append(slots, new_records[0], used[0])
-        self.free_unused(new_records[np.arange(new_records.shape[2]) >= used[..., None]])
-        if len(used) > 1 or self.drafts.count:
-            self.drafts.update(slots, new_records, used, loops, outcomes)
+    def update(self, report: DecodeReport, new_records: Ints, is_live: NDArray[np.bool_]) -> None:
+        """Keep the records that a tick's decode rows used, if their samples are still there."""
+        is_used = np.arange(new_records.shape[1]) < (report.used * is_live)[:, None]
+        self.open.take(report, new_records, is_used)
+        self.free_unused(new_records[~is_used])
+        if len(row := (report.rejects_from * is_live).nonzero()[0]):
+            self.open.reject(report.slot[row], report.rejects_from[row])
+        if len(row := (report.outcome * is_live).nonzero()[0]):
+            self.open.finish(report.slot[row], report.position[row])
 
     def due_for_trimming(self, lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
         """By slot, given how many of each one's positions are complete."""
@@ -146,7 +149,7 @@ class KVCacheManager:
             self.prefix_cache.invalidate(allocation.prefix, computed)
         self.pool.free(self.decoded.of(slot))
         self.decoded.clear(slot)
-        self.drafts.free(slot)
+        self.open.free(slot)
         self.pool.free(allocation.private)
         self.prefix_cache.release(allocation.prefix)
 

@@ -1,8 +1,11 @@
 """The free lists of records and pages, and the lists of the records that decoding has taken."""
 
-import numpy as np
+from typing import Any
 
-from loopserve.planning.plan import CONTINUES, NO_PAGES, REJECTED, Ints, NewPages
+import numpy as np
+from numpy.typing import NDArray
+
+from loopserve.planning.plan import NO_PAGES, DecodeReport, Ints, NewPages
 from loopserve.planning.shapes import Capacity
 
 
@@ -124,19 +127,21 @@ class SlidingRecordPool(RecordPool):
 
 
 class RecordLog:
-    """The records that each slot has used while decoding, in order. A tick appends to all its slots at once."""
+    """The records of the positions that each slot has decoded, in order. A tick appends to all its slots at once."""
 
     def __init__(self, slots: int) -> None:
         self._records = np.zeros((slots, 256), np.int32)
-        self._lengths = np.zeros(slots, np.int32)
+        self._lengths = np.zeros(slots, np.int64)
 
-    def append(self, slots: Ints, new_records: Ints, used: Ints) -> None:
-        """Give each slot the first `used` records of its row of `new_records`."""
-        columns = self._lengths[slots, None] + np.arange(new_records.shape[1])
+    def append(self, slots: Ints, records: Ints) -> None:
+        """Give each record to its slot. The records of one slot are neighbours."""
+        index, opens = np.arange(len(slots)), np.ones(len(slots), np.bool_)
+        opens[1:] = slots[1:] != slots[:-1]
+        columns = self._lengths[slots] + index - np.maximum.accumulate(index * opens)
         while columns.max(initial=0) >= self._records.shape[1]:
             self._records = np.concatenate([self._records, np.zeros_like(self._records)], axis=1)
-        self._records[slots[:, None], columns] = new_records
-        self._lengths[slots] += used
+        self._records[slots, columns] = records
+        self._lengths += np.bincount(slots, minlength=len(self._lengths))
 
     def of(self, slot: int) -> Ints:
         return self._records[slot, : self._lengths[slot]]
@@ -145,46 +150,43 @@ class RecordLog:
         self._lengths[slot] = 0
 
 
-class DraftRecords:
-    """The records of draft positions. They join their slot's log if the draft is accepted, and are freed if not."""
+class OpenRecords:
+    """The records of the positions in the draft windows. They join the log with a final token, or are freed."""
 
     def __init__(self, capacity: Capacity, pool: RecordPool, log: RecordLog) -> None:
-        self._pool, self._log = pool, log
-        self._held = np.zeros((capacity.slots, capacity.draft_width, capacity.loops), np.int32)  # 0 for none
-        self.count = 0
+        self._pool, self._log, self._width = pool, log, capacity.draft_width
+        self._held = np.zeros((capacity.slots, self._width, capacity.loops), np.int32)  # by position modulo width
+        self._positions = np.zeros((capacity.slots, self._width), np.int32)
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self._held))
 
     def of(self, slot: int) -> Ints:
         held = self._held[slot]
         records: Ints = held[held != 0]
         return records
 
-    def update(self, slots: Ints, new_records: Ints, used: Ints, loops: Ints, outcomes: Ints) -> None:
-        """The other arguments are indexed [place in the draft window, slot]. Place 0 is no draft, and is in the log."""
-        held, width = self._held[slots], self._held.shape[1]
-        self.count -= int(np.count_nonzero(held))
-        behind, index, column = np.nonzero(np.arange(new_records.shape[2]) < used[1:, :, None])
-        place = behind + 1
-        first = np.maximum(loops - used, 0)[place, index]
-        held[index, place, first + column] = new_records[place, index, column]
+    def take(self, report: DecodeReport, new_records: Ints, is_used: NDArray[np.bool_]) -> None:
+        row, column = is_used.nonzero()
+        slot, position = report.slot[row], report.position[row]
+        first = np.maximum(report.loops[row] - report.used[row], 0)
+        self._held[slot, position % self._width, first + column] = new_records[row, column]
+        self._positions[slot, position % self._width] = position
 
-        rejected = np.ones((len(slots), width), np.bool_)  # a place without a row in this tick counts as rejected
-        rejected[:, : len(outcomes)] = outcomes.T == REJECTED
-        wrong = held[rejected]
-        self._pool.free(wrong[wrong != 0])
-        held[rejected] = 0
+    def finish(self, slots: Ints, positions: Ints) -> None:
+        records = self._held[slots, positions % self._width]
+        self._held[slots, positions % self._width] = 0
+        row, column = records.nonzero()
+        self._log.append(slots[row], records[row, column])
 
-        ended = np.count_nonzero(outcomes > CONTINUES, axis=0)
-        for confirmed in range(1, min(ended.max(initial=0) + 1, width)):
-            moves = ended >= confirmed
-            records = held[moves, confirmed]
-            self._log.append(slots[moves], records, np.count_nonzero(records, axis=1))
-            held[moves, confirmed] = 0
-        self._held[slots] = held[np.arange(len(slots))[:, None], (np.arange(width) + ended[:, None]) % width]
-        self.count += int(np.count_nonzero(held))
+    def reject(self, slots: Ints, starts: NDArray[np.signedinteger[Any]]) -> int:
+        """Free the records of each slot's positions from its start on. Returns how many there were."""
+        index, place = (self._positions[slots] >= starts[:, None]).nonzero()
+        records = self._held[slots[index], place]
+        self._held[slots[index], place] = 0
+        self._pool.free(freed := records[records != 0])
+        return len(freed)
 
     def free(self, slot: int) -> None:
-        if self.count:
-            records = self.of(slot)
-            self._pool.free(records)
-            self._held[slot] = 0
-            self.count -= len(records)
+        self._pool.free(self.of(slot))
+        self._held[slot] = 0

@@ -10,15 +10,17 @@ from operator import neg
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from loopserve.planning.plan import CONTINUES, Ints, NewSequence
+from loopserve.planning.plan import DecodeReport, Ints, NewSequence
 from loopserve.planning.shapes import Capacity
 from loopserve.scheduler import episodes
+from loopserve.scheduler.draft_costs import Costs
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
 from loopserve.scheduler.records import FreeList
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick, Sequence
-from loopserve.scheduler.speculation import Costs, Speculation
+from loopserve.scheduler.speculation import Speculation
 
 # Admission leaves each sequence room to grow by up to this many records, so that a newcomer is not preempted at once.
 HEADROOM = 64
@@ -41,9 +43,11 @@ class Scheduler:
         self._lengths = np.zeros(capacity.slots, np.int64)
         self._prefilling: list[RunningSequence] = []
         self._reporting = 0  # running sequences that give per-loop outputs
-        self.preemptions = self.decode_ticks = self.decoded_tokens = 0
-        self.rows_by_loop = np.zeros(capacity.loops + 1, np.int64)
-        """The rows that have run each loop, drafts aside. Entry 0 counts those that ran none."""
+        self._drops_drafts = False  # whether the next tick must tell the device
+        self._is_draft = np.zeros((capacity.slots, capacity.draft_width), np.bool_)  # how each open position started
+        self.preemptions = self.decode_ticks = self.drafts_made = self.drafts_accepted = 0
+        self.rows_by_loop, self.tokens_by_passes = np.zeros((2, capacity.loops + 1), np.int64)
+        """The prefill rows that have run each pass, and the decoded tokens that took so many."""
 
     @property
     def has_requests_under_way(self) -> bool:
@@ -78,55 +82,73 @@ class Scheduler:
         while np.count_nonzero(self.is_decoding) * self.capacity.records_per_row > self.kv.available:
             if self.in_flight:  # its results may free records
                 return None
-            self._requeue(next(reversed(self.running.values())))
-            self.preemptions += 1
-        slots = self._decode_slots()
-        if (width := self.speculation.widest(len(slots), self.kv.available)) > 1:
-            width = self.speculation.choose(width, len(slots), float(self._lengths[slots].sum()))
-            slots = np.tile(slots, width)
-        new_records = self.kv.allocate_decode(len(slots))
+            if not self._drop_drafts():
+                self._requeue(next(reversed(self.running.values())))
+                self.preemptions += 1
+        slots, rows, drafting = self.speculation.plan(self._decode_slots(), self._lengths, self.kv.available)
+        new_records = self.kv.allocate_decode(rows)
         admitted = self._fill_prefill(admit_new)
         prefill = self.prefill.next_rows()
         if not len(slots) and not len(prefill.slot):
             return None
         self._start_decoding()
+        decodes = np.zeros_like(self.is_decoding)
+        decodes[slots] = True
         tick = ScheduledTick(
             admitted=admitted,
             decode_slots=slots,
             new_records=new_records,
             prefill=prefill,
             new_pages=self.kv.pool.take_new_pages(),
-            width=width,
+            drafting=drafting,
+            drops_drafts=self._drops_drafts,
             reports_loops=self._reporting > 0,
-            holds_records=np.ones(len(slots), np.bool_),
+            decodes=decodes,
             by_slot=self.by_slot.copy(),
         )
         self.in_flight.append(tick)
+        self._drops_drafts = False
         return tick
 
-    def update(self, used: Ints, loops: Ints, outcomes: Ints) -> ScheduledTick:
-        """Take in the oldest tick's results: by decode row, the records it used, the loop it ran and its outcome."""
+    def update(self, report: DecodeReport, needed_rows: int = 0, optional_rows: int = 0) -> ScheduledTick:
+        """Take in the oldest tick's results, and the decode rows that its slots would have used."""
         tick = self.in_flight.popleft()
-        ran, depth = np.maximum(loops[: tick.decode_seqs], 0), tick.prefill.depth
+        tick.row_slots, depth = report.slot, tick.prefill.depth
         if len(depth):
-            ran = np.concatenate([ran, np.maximum(depth[depth < tick.prefill.loops] + 1, 0)])
-        self.rows_by_loop += np.bincount(ran, minlength=len(self.rows_by_loop))
+            ran = np.maximum(depth[depth < tick.prefill.loops] + 1, 0)
+            self.rows_by_loop += np.bincount(ran, minlength=len(self.rows_by_loop))
+        self.decode_ticks += len(tick.decode_slots)
+        if not tick.decodes.any():
+            return tick
 
-        rows = np.flatnonzero(tick.holds_records).reshape(tick.width, -1)  # [place in the window, slot]
-        slots, loops, outcomes = tick.decode_slots[rows[0]], loops[rows], outcomes[rows]
-        self.kv.update(slots, tick.new_records[rows], used[rows], loops, outcomes)
-        if tick.width > 1:
-            self.speculation.observe(loops, outcomes)
-        tokens = (outcomes > CONTINUES).sum(0)
-        self._lengths[slots] += tokens
-        self.decode_ticks += tick.decode_seqs
-        self.decoded_tokens += int(tokens.sum())
+        is_live = tick.decodes[report.slot]
+        self.kv.update(report, tick.new_records, is_live)
+        finals = DecodeReport(*np.stack(report)[:, (report.outcome > 0) & is_live])
+        if self.capacity.draft_width > 1:
+            self._count_drafts(report, is_live, finals)
+            self.speculation.observe(finals, len(tick.decode_slots), needed_rows, optional_rows)
+        self._lengths += np.bincount(finals.slot, minlength=len(self._lengths))
+        self.tokens_by_passes += np.bincount(np.abs(finals.loops), minlength=len(self.tokens_by_passes))
         return tick
+
+    def _count_drafts(self, report: DecodeReport, is_live: NDArray[np.bool_], finals: DecodeReport) -> None:
+        row = (is_live & (report.loops == self.capacity.passes.of(1))).nonzero()[0]  # those that start a position
+        slot, position, width = report.slot[row], report.position[row], self.capacity.draft_width
+        self._is_draft[slot, position % width] = is_draft = position > self._lengths[slot]
+        self.drafts_made += int(np.count_nonzero(is_draft))
+        self.drafts_accepted += int(np.count_nonzero(self._is_draft[finals.slot, finals.position % width]))
 
     def weights_changed(self) -> None:
         """Cached prefixes and drafts were computed under the old weights, so they go."""
         self.kv.reset_prefix_cache()
-        self.speculation.drops_drafts = True
+        self._drop_drafts()
+
+    def _drop_drafts(self) -> bool:
+        """Free their records, which needs all ticks to have reported. Returns whether they had any."""
+        assert not self.in_flight
+        slots, self._drops_drafts = np.flatnonzero(self.is_decoding).astype(np.int32), True
+        self.speculation.note_change(len(slots))
+        return self.kv.open.reject(slots, self._lengths[slots] + 1) > 0
 
     def drop_kv(self) -> None:
         """Free every record. Running sequences go back to the queue, and no request counts as under way."""
@@ -189,6 +211,7 @@ class Scheduler:
         del self.waiting[sequence], self.free_slots[-1]
         self.running[sequence] = self.by_slot[slot] = running
         self._lengths[slot], sequence.group.under_way = len(loops), True
+        self.speculation.admit(slot, sequence.group)
         self._prefilling.append(running)
         self.prefill.add_chunk(running)
         group = episodes.as_preempted(sequence.group)
@@ -201,6 +224,7 @@ class Scheduler:
             for running in self._prefilling:
                 is_done = not busy[running.slot] and running.queued == len(running.loops)
                 self.is_decoding[running.slot] = is_done and not self._is_ahead_of_prefix(running)
+                self.speculation.note_change(int(self.is_decoding[running.slot]))
             self._prefilling = [running for running in self._prefilling if not self.is_decoding[running.slot]]
 
     def _is_ahead_of_prefix(self, running: RunningSequence) -> bool:
@@ -222,11 +246,13 @@ class Scheduler:
             computed = self.prefill.computed(running)
             self.prefill.drop(slot)
         for tick in self.in_flight:
-            slot_rows = tick.holds_records & (tick.decode_slots == slot)
-            self.kv.free_unused(tick.new_records[slot_rows])
-            tick.holds_records[slot_rows] = False
+            if tick.decodes[slot]:
+                tick.decodes[slot] = False
+                if not tick.decodes.any():
+                    self.kv.free_unused(tick.new_records)
             tick.by_slot[slot] = None  # or the queued tick would keep a finished sample's outputs alive
         self.kv.free(slot, computed)
+        self.speculation.note_change()
         self.kept_logits.free(running.kept_rows)
         self._reporting -= running.sequence.group.reports_loops
         insort(self.free_slots, slot, key=neg)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.outputs import SampleData
-from loopserve.planning.plan import Ints, Plan, SequenceGroup
+from loopserve.planning.plan import NO_RECORDS, Ints, Plan, SequenceGroup
 from loopserve.scheduler import episodes
 
 
@@ -87,13 +87,15 @@ class RunningSequence:
 class ScheduledTick(Plan):
     """A plan, with what the scheduler needs when the tick's results arrive."""
 
-    holds_records: NDArray[np.bool_]
-    """By decode row. False once the row's sequence has left, since that frees the row's new records early."""
+    decodes: NDArray[np.bool_]
+    """By slot: whether it decodes in this tick and has not left. Once all have left, the new records are freed."""
+    row_slots: Ints = field(default_factory=lambda: NO_RECORDS)
+    """By decode row, once the tick has reported."""
     by_slot: list[RunningSequence | None]
     """The owner of each slot when the tick was scheduled, so that a late token cannot reach the slot's next owner."""
 
     def owner(self, row: int) -> RunningSequence | None:
         """None if it has left its slot since."""
-        decoding = len(self.decode_slots)
-        running = self.by_slot[int(self.decode_slots[row] if row < decoding else self.prefill.slot[row - decoding])]
+        decoding = self.decode_rows
+        running = self.by_slot[int(self.row_slots[row] if row < decoding else self.prefill.slot[row - decoding])]
         return None if running is None or running.ended else running

@@ -1,11 +1,11 @@
 """Follows a sample's tokens through a compiled grammar, and says where its answer may end."""
 
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loopserve.text.json_schema import Schema
 from loopserve.text.reasoning import Thinking
@@ -54,6 +54,9 @@ class Matcher:
         self.grammar, self.stop_tokens = grammar, stop_tokens
         self.mask = grammar.first_mask
         """A bit for each token that may come next, low bit first."""
+        self.forced: deque[tuple[int, bytes]] = deque()
+        """The tokens that it has taken ahead of the sample, each with the mask that allowed nothing else."""
+        self._fixes_text = False
         self.is_complete = bool(self.mask) and self.allows(grammar.vocabulary.end)
         self.error: str | None = None
         self._new_check, self._check, self._tokens_to_go = new_check, new_check and new_check(), min_tokens
@@ -81,9 +84,6 @@ class Matcher:
         if self._new_check is None or self.is_complete:  # a token is too short to hold a whole call
             return True
         return self._new_check()((self._text + piece).decode(errors="replace")) is None
-
-    def words(self, count: int) -> NDArray[np.int32]:
-        return np.frombuffer(self.mask, np.int32, count)
 
     def start(self) -> None:
         """Copy the grammar's matchers. That is slow, so it is put off until the sample has a token."""
@@ -117,6 +117,15 @@ class Matcher:
             if self.stop_tokens:
                 self._set_stop_tokens()
 
+    def take_forced(self, most: int) -> None:
+        """Go on through up to `most` tokens that the sample must draw next, and that cannot end it."""
+        while len(self.forced) < most and self._fixes_text and self.error is None and not self.is_complete:
+            allowed = int.from_bytes(self.mask, "little")
+            if allowed.bit_count() != 1 or (token := allowed.bit_length() - 1) in self.stop_tokens:
+                return
+            self.forced.append((token, self.mask))
+            self.advance(token)
+
     def compute_mask(self) -> None:
         """llguidance releases the GIL for this. It does not raise: a matcher that has failed allows only the end."""
         first, *others = self._live
@@ -129,8 +138,10 @@ class Matcher:
         for matcher in self._live:
             if matcher.is_error():
                 self.error = cause(matcher.get_error())
-            elif not self.is_complete and len(matcher.compute_ff_bytes()) > MAX_FIXED_BYTES:
-                self.error = f"it fixes more than {MAX_FIXED_BYTES} bytes of text in a row"
+            elif not self.is_complete:
+                self._fixes_text = (fixed := len(matcher.compute_ff_bytes())) > 0
+                if fixed > MAX_FIXED_BYTES:
+                    self.error = f"it fixes more than {MAX_FIXED_BYTES} bytes of text in a row"
 
     def _run(self, check: AnswerCheck) -> None:
         """Check the answer, before the mask that lets it end is published."""

@@ -72,8 +72,8 @@ class KernelRunner:
         self._workspace.initialise(spec.frequencies, spec.sliding_frequencies)
         self._encoder = CommandEncoder(self._workspace)
         pool = torch.empty((capacity.records + 1) * kv_cache.record_bytes, dtype=torch.uint8, device=device)
-        unmasked = torch.full((capacity.slots, 1), -1, dtype=torch.int32, device=device)
-        state = self._workspace.device_state(pool, Masks(unmasked[:, 0], unmasked), True, seed)
+        unmasked = torch.full((capacity.slots, 1), -1, dtype=torch.int64, device=device)
+        state = self._workspace.device_state(pool, Masks(unmasked, unmasked[..., None].int()), True, seed)
         self._state = state = replace(state, bucket=Bucket(capacity.prefill_rows, prompts=True))
         self._fill_slots(temperatures)
         for place, pages in enumerate(state.record_pages[:, : capacity.records + 1]):  # a layer's KV is then one range

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
 from loopserve.config import DEFAULT_BATCHED_TOKENS, EngineConfig
 from loopserve.engine import Engine
 from loopserve.errors import ConfigError
+from loopserve.scheduler.speculation import random_schedules
 from loopserve.settings.checks import Checker
 from loopserve.verify.arms import ARMS, Arm
 from loopserve.verify.cases import Case
@@ -19,7 +19,6 @@ from loopserve.verify.load import ClosedLoop, Submission, run_first_turns, submi
 from loopserve.verify.report import ArmResult, Report
 from loopserve.verify.states import record_states, state_faults
 from loopserve.verify.suite import MakeEngine, Settings, Suite, prepare
-from loopserve.worker.sizing import MAX_DRAFT_WIDTH
 
 
 class _Trial(NamedTuple):
@@ -96,8 +95,8 @@ def _run(engine: Engine, trial: _Trial, suite: Suite, tolerance: float) -> ArmRe
     engine.reset_prefix_cache()
     if arm.cache == "warm":
         (run_first_turns if arm.has_episodes else warm)(engine, trial.batch)
-    widths = Random(arm.name).choices((1, 2, 3, MAX_DRAFT_WIDTH), weights=(1, 2, 2, 10), k=97)
-    engine.scheduler.speculation.forced = cycle(widths) if arm.speculates else None
+    schedules = random_schedules(Random(arm.name), engine.info.capacity)
+    engine.scheduler.speculation.forced = schedules if arm.speculates else None
     seen = ClosedLoop(engine, trial.batch, arm.concurrency, arm.updates_weights).run()
     differences = Differences(tolerance)
     for case, output in seen.outputs:

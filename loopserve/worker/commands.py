@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from loopserve.ops.limits import PROMPT_TILE
-from loopserve.planning.plan import Ints, NewSequence, Plan, PrefillRows
+from loopserve.planning.plan import Drafting, Ints, NewSequence, Plan, PrefillRows
 from loopserve.worker.workspace import DECLARED, Workspace
 
-_COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs"
+_COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs", "drops_drafts"
 
 
 class CommandEncoder:
@@ -17,6 +17,7 @@ class CommandEncoder:
         self._capacity = workspace.capacity
         self._start = {name: workspace.address(name) for name, buffer in DECLARED.items() if buffer.host_writes}
         self._counts = np.array([self._start[f"counts.{name}"] for name in _COUNTS], np.int32)
+        self._drafting = np.array([self._start[f"slots.{name}"] for name in Drafting._fields], np.int32)
         self._pages_stride = workspace.buffers["record_pages"].stride(0)
         initial = [(name, buffer, buffer.initial) for name, buffer in DECLARED.items() if buffer.initial is not None]
         scalars = [(name, buffer, value) for name, buffer, value in initial if buffer.ndim == 1]
@@ -43,13 +44,15 @@ class CommandEncoder:
         else:
             for new in plan.admitted:
                 self._admit(new)
-            self._put(self._start["rows.slot"], plan.decode_slots)
+            self._put(self._start["rows.decode_slot"], plan.decode_slots)
+            if len(plan.drafting):
+                self._scatter((plan.drafting[:, :1] + self._drafting).ravel(), plan.drafting[:, 1:].ravel())
             self._put(self._start["new_records"], plan.new_records.ravel())
             for place, pages in enumerate(plan.new_pages.pages.T):
                 self._scatter(self._start["record_pages"] + place * self._pages_stride + plan.new_pages.records, pages)
-            decoding = len(plan.decode_slots)
+            decoding = plan.decode_rows
             rebuilt, tiles = self._prefill(plan.prefill, decoding) if len(plan.prefill.slot) else (0, 0)
-            counts = decoding, decoding + rebuilt, plan.rows, tiles, plan.decode_seqs
+            counts = decoding, decoding + rebuilt, plan.rows, tiles, len(plan.decode_slots), plan.drops_drafts
             self._scatter(self._counts, np.array(counts, np.int32))
         message[0] = count = sum(map(len, self._values))
         np.concatenate(self._addresses + self._values, out=message[1 : 1 + 2 * count], casting="same_kind")

@@ -182,6 +182,6 @@ class ModelRunner:
         plan, bucket = self.unfinished.popleft()
         if self._stages > 1:
             self.run((_FINISH, bucket))
-        logit_rows = len(plan.decode_slots) + int(np.count_nonzero(plan.prefill.task)) if plan else 0
+        logit_rows = plan.decode_rows + int(np.count_nonzero(plan.prefill.task)) if plan else 0
         results = self._pinned.after_tick(logit_rows, plan is not None and plan.reports_loops)
         self._queue.append((self._platform.fence(), results))

@@ -4,15 +4,16 @@ The tick's own kernels read and write them. The baseline `command_route="copy"` 
 instead, and is confined to this file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from loopserve.ops.limits import RESULT_WORDS
+from loopserve.ops.limits import RESULT_WORDS, STAMP_BITS
 from loopserve.ops.state import Masks, TickReport
-from loopserve.planning.plan import Ints
+from loopserve.planning.plan import DecodeReport, Ints
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace, report_header, view_report
 
@@ -22,9 +23,15 @@ class TickResults(NamedTuple):
 
     logit_rows: Ints
     loop_words: Ints
+    needed_rows: Ints
+    optional_rows: Ints
+    slot: Ints
+    position: Ints
     loops: Ints
     used: Ints
-    outcomes: Ints
+    outcome: Ints
+    settled: Ints
+    rejects_from: Ints
     body: Ints
     row: Ints
     token: Ints
@@ -33,6 +40,9 @@ class TickResults(NamedTuple):
     logprob: NDArray[Any]
     top_tokens: Ints
     top_logprobs: NDArray[Any]
+
+    def decode_report(self, rows: int) -> DecodeReport:
+        return DecodeReport(*(getattr(self, name)[:rows] for name in DecodeReport._fields))
 
     def loop_entries(self) -> Iterator[Ints]:
         """Copies of the entries with per-loop outputs."""
@@ -46,6 +56,10 @@ class TickResults(NamedTuple):
 assert TickResults._fields == TickReport._fields
 
 
+def stamp(position: int, token: int, number: int) -> int:
+    return (number << STAMP_BITS | token) << STAMP_BITS | position % (1 << STAMP_BITS)
+
+
 class TokenMasks:
     """Ticks read these where they lie. As commands they would wait behind the ticks that are already queued.
 
@@ -53,17 +67,26 @@ class TokenMasks:
     """
 
     def __init__(self, platform: Platform, workspace: Workspace) -> None:
-        slots, words = workspace.capacity.slots, workspace.buffers["mask_copies"].shape[1]
-        self.tensors = Masks(*(platform.host_buffer(shape, torch.int32) for shape in ((slots,), (slots, words))))
-        self._position, self._words = self.tensors.position.fill_(-1).numpy(), self.tensors.words.numpy()
+        masks = workspace.capacity.slots, workspace.capacity.masks_per_slot
+        words = platform.host_buffer((*masks, workspace.buffers["mask_copies"].shape[1]), torch.int32)
+        self.tensors = Masks(platform.host_buffer(masks, torch.int64).fill_(-1), words)
+        self._stamps, self._words = self.tensors.stamps.numpy(), words.numpy()
+        self._numbers = [0] * workspace.capacity.slots
 
-    def publish(self, slot: int, position: int, words: Ints) -> None:
-        """The mask for the token that the row at `position` draws. The slot's token before that must have come back."""
-        self._words[slot] = words
-        self._position[slot] = position
+    def publish(self, slot: int, position: int, masks: Sequence[tuple[int, bytes]]) -> None:
+        """From `position` on: the token at each position, and the mask for the token that its row draws.
+
+        The first token must have come back from the device. A mask holds only if the tokens before it are these too.
+        """
+        self.withdraw(slot)
+        self._numbers[slot] = number = self._numbers[slot] % 255 + 1
+        _, ring, count = self._words.shape
+        for at, (token, mask) in enumerate(masks, position):
+            self._words[slot, at % ring] = np.frombuffer(mask, np.int32, count)
+            self._stamps[slot, at % ring] = stamp(at, token, number)
 
     def withdraw(self, slot: int) -> None:
-        self._position[slot] = -1
+        self._stamps[slot] = -1
 
 
 class PinnedBuffers:

@@ -31,7 +31,7 @@ class Platform:
     speculates = False
     """The default. A CPU is not batch-invariant, so drafts would change the bits of a request that runs alone."""
     row_cost, launch_cost = 1 / 10, 5e6
-    """What one more row costs, as a share of reading the weights, and what launching a layer costs, in bytes read."""
+    """Multiplying a row, as a share of reading 16-bit weights, and launching a layer, in bytes read."""
     uses_host_memory = True
     """Whether the device's memory is the host's, so that there is nowhere to offload to."""
     host_sharers = 1
@@ -82,7 +82,7 @@ class CudaPlatform(Platform):
     has_graphs = True
     run_ahead = 3
     speculates = True
-    row_cost, launch_cost = 1 / 256, 2e7
+    row_cost, launch_cost = 1 / 128, 2e7
 
     def __init__(self, device: torch.device) -> None:
         try:

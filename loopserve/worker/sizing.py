@@ -11,7 +11,7 @@ from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
-MAX_DRAFT_WIDTH = 4
+MAX_DRAFT_WIDTH = 16
 MOST_HALVINGS = 3
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
@@ -20,7 +20,6 @@ KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
     obstacles = (
         (shape.mamba.layers, "a rejected draft would overwrite the state of this model's Mamba layers"),
-        (shape.loop_limit == 1, "this model has one loop, so there is no earlier loop to draft from"),
         (
             config.pipeline_parallel_size > 1,
             "speculation does not run in a pipeline (pipeline_parallel_size is above 1)",
@@ -34,7 +33,7 @@ def max_draft_width(config: EngineConfig, shape: ModelShape, platform: Platform)
     if config.speculate and reason:
         raise ConfigError(f"speculate cannot be turned on: {reason}")
     wanted = platform.speculates if config.speculate is None else config.speculate
-    return min(shape.loop_limit, MAX_DRAFT_WIDTH) if wanted and not reason else 1
+    return MAX_DRAFT_WIDTH if wanted and not reason else 1
 
 
 def plan_capacity(

@@ -13,11 +13,13 @@ from loopserve.layers.weights import Allocate
 from loopserve.ops import limits
 from loopserve.ops.buffers import Buffer, Fate, declarations
 from loopserve.ops.state import Bucket, DeviceState, Masks, TickReport
+from loopserve.planning.plan import DecodeReport
 from loopserve.planning.shapes import MAMBA_CHUNK, Capacity
 from loopserve.sampling_params import MAX_ALLOWED_TOKEN_IDS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 
 STAGING_BYTES = 64 * 2**20
 STAGING_PAGES = 512
+_REPORT_SCALARS = TickReport._fields.index("slot")
 
 
 class Transfers(NamedTuple):
@@ -87,18 +89,18 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
 
 def report_header(capacity: Capacity) -> int:
     """The words of a report before the results of its logit rows."""
-    return 2 + 3 * capacity.decode_rows
+    return _REPORT_SCALARS + len(DecodeReport._fields) * capacity.decode_rows
 
 
 def view_report(words: Tensor, capacity: Capacity) -> TickReport:
     header, body = words[: report_header(capacity)], words[report_header(capacity) :]
-    loops, used, outcomes = header[2:].view(3, -1)
+    by_decode_row = header[_REPORT_SCALARS:].view(len(DecodeReport._fields), -1)
     results = body[: capacity.rows * limits.RESULT_WORDS].view(-1, limits.RESULT_WORDS)
     floats = results.view(torch.float32)
     row, token, rank, loops_run = results.T[:4]
     top_tokens, top_logprobs = results[:, 5 : 5 + MAX_LOGPROBS], floats[:, 5 + MAX_LOGPROBS :]
     by_logit_row = row, token, rank, loops_run, floats[:, 4], top_tokens, top_logprobs
-    return TickReport(header[0], header[1], loops, used, outcomes, body, *by_logit_row)
+    return TickReport._make([*header[:_REPORT_SCALARS], *by_decode_row, body, *by_logit_row])
 
 
 def _aligned(words: int) -> int:

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from loopserve.engine import constraints
 from loopserve.text.grammar import Matcher, Thinking
 from tests.checkpoints import write_numbering_tokenizer
 from tests.constrained import PARAMS, PROMPTS, REGEX, assert_all_same, delay_masks
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, force_drafts
 from tests.replicas.conftest import make_replicated  # noqa: F401
 
 ALONE = {"max_num_seqs": 1, "enforce_eager": True, "async_scheduling": False, "speculate": False}
@@ -93,7 +92,7 @@ def test_one_result(make_llm, alone, device, case):
     small = {"kv_cache_memory_bytes": 130 * RECORD_BYTES} if case == "preemption" else {}
     llm = make_llm(device=device, speculate=case == "speculation", **small)
     if case == "speculation":
-        llm.engine.scheduler.speculation.forced = cycle((4, 2, 3))
+        force_drafts(llm)
     if case != "batching":
         delay_masks(llm.engine)
     assert_all_same(llm.generate(PROMPTS, PARAMS), alone(device), device)

@@ -1,13 +1,11 @@
 """Episodes with several turns: generated tokens keep their depths and their KV, and give one result without it."""
 
-from itertools import cycle
-
 import pytest
 
 from loopserve import LLM, InvalidRequestError, SamplingParams
 from tests.checkpoints import DEMO
 from tests.conftest import SMALL
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, force_drafts
 from tests.episodes import PROMPT, REPLY, TRACE, assert_same_turns, params, play
 
 LOOPS, RECORD_BYTES = 4, 2048
@@ -132,7 +130,8 @@ def test_the_same_tokens_at_other_depths_or_as_a_prompt_share_nothing(make_llm):
 )
 def test_an_engines_options_change_no_turn(make_llm, rebuilt, options):
     llm = make_llm(device="simulated", **options)
-    llm.engine.scheduler.speculation.forced = cycle((4, 3)) if "speculate" in options else None
+    if "speculate" in options:
+        force_drafts(llm, block=2)
     turns = play(llm)
     assert hits(turns) == HITS
     assert_same_turns(turns, rebuilt)

@@ -9,7 +9,7 @@ import pytest
 
 from loopserve import ConfigError, InvalidRequestError, SamplingParams
 from loopserve.worker import sizing
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, force_drafts
 from tests.engine.test_int8 import on
 from tests.engine.test_one_result import ALONE
 from tests.families import MIXED_EXITS
@@ -62,9 +62,9 @@ def test_one_result_through_preemption_and_every_suspend(make_llm, gpu_name, fam
     assert engine.scheduler.kept_logits.num_free == engine.info.capacity.kept_logits
 
 
-def test_only_requests_that_read_no_logits_give_drafts(make_llm, device):
+def test_requests_that_keep_logits_give_no_drafts(make_llm, device):
     reference, llm = make_llm(**on(device), **ALONE), make_llm(**on(device), speculate=True)
-    llm.engine.scheduler.speculation.forced = cycle([4])
+    force_drafts(llm, block=2)
     requests = mixed_requests(reference, "ouro")
     llm.generate(*requests[0])
     assert llm.engine.stats().guesses_made == 0

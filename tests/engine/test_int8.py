@@ -14,7 +14,7 @@ from loopserve.bench.comparisons import INT8
 from loopserve.layers.linear import Int8Target
 from loopserve.ops.reference.int8 import widen_rows
 from tests.checkpoints import DEMO
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, force_drafts
 from tests.engine.test_one_result import ALONE
 from tests.models.test_llama import SMOL
 
@@ -89,7 +89,7 @@ def test_scales_follow_their_records_through_exits_and_drafts(make_llm, device, 
     settings = [params(index, exit_trace=[4, 1, 2, 4, 1, 3] * 4) for index in range(len(PROMPTS))]
     wanted = make_llm(**on(device), **ALONE, **BOTH).generate(PROMPTS, settings)
     llm = make_llm(**on(device), kv_layout=layout, speculate=True, **BOTH)
-    llm.engine.scheduler.speculation.forced = cycle([4])
+    force_drafts(llm, block=3)
     for output, reference in zip(llm.generate(PROMPTS, settings), wanted, strict=True):
         assert_same(output, reference, device)
     assert llm.engine.stats().guesses_made > 0

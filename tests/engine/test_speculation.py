@@ -1,14 +1,14 @@
 """Speculation changes how many ticks a sample takes, and nothing else."""
 
-from itertools import cycle
 from random import Random
 
 import pytest
 import torch
 
 from loopserve import ConfigError, SamplingParams
+from loopserve.sampling_params import StructuredOutputsParams
 from tests.checkpoints import OURO_RANDOM
-from tests.driving import assert_same, finish, write_unchecked
+from tests.driving import assert_same, finish, force_drafts, write_unchecked
 
 PROMPTS = ["96+149-30=", "512+333+101-7=", "how many loops?!", "96+149+4="]
 SETTINGS = [
@@ -19,36 +19,40 @@ SETTINGS = [
     {"temperature": 0, "exit_trace": [4, 4, 1, 1, 4, 1, 2, 4, 1, 3], "logprobs": 1},
     {"temperature": 0, "stop": ["-3"], "exit_delay": 1, "exit_threshold": 0.2},
     {"temperature": 0, "stop_token_ids": [61], "exit_threshold": 1.0},
+    {"temperature": 0, "exit_rule": "entropy", "exit_threshold": 0.3},
     {"temperature": 2.0, "max_tokens": 2, "max_loops": 3},
 ]
 
 
-def speculating(make_llm, *arguments, widths=(4,), **options):
-    llm = make_llm(*arguments, speculate=True, **options)
-    llm.engine.scheduler.speculation.forced = cycle(widths)
-    return llm
+def speculating(make_llm, *arguments, block=2, **options):
+    return force_drafts(make_llm(*arguments, speculate=True, **options), block)
+
+
+def has_drafts(engine):
+    """Whether a slot holds records of several open positions."""
+    return (engine.scheduler.kv.open._held.any(2).sum(1) > 1).any()
 
 
 def assert_nothing_is_left(engine):
     stats = engine.stats()
     assert 0 < stats.guesses_accepted < stats.guesses_made
     assert stats.records_free + stats.records_cached == stats.records_total
-    assert not engine.scheduler.kv.drafts.count
+    assert not engine.scheduler.kv.open
 
 
-@pytest.mark.parametrize(("layout", "widths"), [("alias", (4,)), ("alias", (4, 2, 3, 4, 1, 4, 4)), ("copy", (3, 4, 4))])
-def test_every_kind_of_request_gives_the_same_output(make_llm, device, layout, widths):
+@pytest.mark.parametrize(("layout", "block"), [("alias", 1), ("alias", None), ("copy", 3)])
+def test_every_kind_of_request_gives_the_same_output(make_llm, device, layout, block):
     params = [SamplingParams(**{"max_tokens": 14, "seed": 3} | change) for change in SETTINGS for _ in PROMPTS[1:]]
     prompts = PROMPTS[1:] * len(SETTINGS)
     plain = make_llm(device=device, speculate=False)
-    llm = speculating(make_llm, device=device, widths=widths, kv_layout=layout)
+    llm = speculating(make_llm, device=device, block=block, kv_layout=layout)
     for output, wanted in zip(llm.generate(prompts, params), plain.generate(prompts, params), strict=True):
         assert_same(output, wanted, device)
         for sample, other in zip(output.outputs, wanted.outputs, strict=True):
             assert [list(top) for top in sample.logprobs or ()] == [list(top) for top in other.logprobs or ()]
             assert device != "cuda" or sample == other
     assert_nothing_is_left(llm.engine)
-    assert llm.engine.stats().ticks_per_token < plain.engine.stats().ticks_per_token
+    assert block != 1 or llm.engine.stats().ticks_per_token < plain.engine.stats().ticks_per_token
     assert plain.engine.stats().guesses_made == 0
 
 
@@ -77,14 +81,14 @@ def test_a_suspend_inside_a_draft_window_loses_nothing(make_llm, make_gpu, gpu_n
     for index, settings in enumerate(params):
         engine.add_request(str(index), PROMPTS[1], settings)
     for _ in range(3):
-        held = 0
-        while held < 2:
+        held = None
+        while held is None:
             assert engine.has_unfinished_requests()
             done |= {output.request_id: output for output in engine.step() if output.finished}
             engine._wait_for_ticks()
-            held = engine.scheduler.kv.drafts.count
+            held = len(engine.scheduler.kv.open) if has_drafts(engine) else None
         engine.suspend(mode, keep_graphs=keep_graphs)
-        assert engine.scheduler.kv.drafts.count == (0 if mode == "recompute" else held)
+        assert len(engine.scheduler.kv.open) == (0 if mode == "recompute" else held)
         engine.resume()
         engine.audit()
     done |= finish(engine)
@@ -96,7 +100,7 @@ def test_a_suspend_inside_a_draft_window_loses_nothing(make_llm, make_gpu, gpu_n
 def test_an_abort_returns_the_draft_records_at_once(make_llm, device):
     engine = speculating(make_llm, device=device).engine
     engine.add_request("a", PROMPTS[1], SamplingParams(temperature=0, exit_threshold=1.0))
-    while not (engine.scheduler.kv.drafts.count and engine.stats().guesses_accepted > 3):
+    while not (has_drafts(engine) and engine.stats().guesses_accepted > 3):
         assert engine.has_unfinished_requests()
         engine.step()
     engine.abort_request("a")
@@ -107,16 +111,18 @@ def test_a_weight_update_drops_the_drafts_that_ran_under_the_old_weights(make_ll
     engine = speculating(make_llm, device=device).engine
     for prompt in PROMPTS:
         engine.add_request(prompt, prompt, SamplingParams(temperature=0, exit_threshold=1.0, max_tokens=16))
-    while engine.scheduler.kv.drafts.count < 2:
+    while not has_drafts(engine):
         assert engine.has_unfinished_requests()
         engine.step()
         engine._wait_for_ticks()
-    engine.update_weights({"model.norm.weight": engine.worker.spec.stages[0].norm * 1.01})
-    accepted, first = engine.stats().guesses_accepted, engine.scheduler.schedule()
+    engine.update_weights({"model.norm.weight": engine.worker.spec.stages[0].norm * 1.01}, keep_kv=True)
+    assert engine.scheduler.kv.open and not has_drafts(engine)
+    before, first = engine.stats(), engine.scheduler.schedule()
     with engine.worker.platform.active():
         engine.executor.launch(first)
     engine._wait_for_ticks()
-    assert (first.width, engine.scheduler.kv.drafts.count, engine.stats().guesses_accepted) == (1, 0, accepted)
+    assert first.drops_drafts and engine.stats().guesses_made == before.guesses_made
+    accepted = engine.stats().guesses_accepted
     finish(engine)
     assert engine.stats().guesses_accepted > accepted
 
@@ -131,26 +137,65 @@ def test_drafts_give_way_in_a_small_pool(make_llm, device):
     assert_nothing_is_left(llm.engine)
 
 
-def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm):
+def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm, device):
+    """The values of such a draft reach the earlier positions of its block, which then run again alone."""
     params = SamplingParams(temperature=0, max_tokens=10, exit_threshold=1.0, ignore_eos=True)
-    llm = speculating(make_llm, OURO_RANDOM)
+    llm = speculating(make_llm, OURO_RANDOM, device, block=3)
     (wanted,) = llm.generate([5, 6, 7], params)
     embedding = llm.engine.worker.spec.embedding.clone()
     used = {5, 6, 7, *wanted.outputs[0].token_ids}
     embedding[[token for token in range(len(embedding)) if token not in used]] = torch.nan
     write_unchecked(llm.engine, "model.embed_tokens.weight", embedding)
     llm.engine.add_request("a", [5, 6, 7], params)
-    state, spoilt, last = llm.engine.worker.runner.state, False, None
+    state, spoilt, repeated, last = llm.engine.worker.runner.state, False, False, None
     while llm.engine.has_unfinished_requests():
         last = (llm.engine.step() or [last])[0]
         spoilt |= bool(state.logits[: int(state.report.logit_rows)].isnan().any())
-    assert spoilt
-    assert_same(last, wanted)
+        repeated |= bool(state.slots.runs_alone[0])
+    assert spoilt and repeated
+    assert_same(last, wanted, device)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("granite", "Mamba"), ("llama", "one loop")])
-def test_a_model_that_cannot_speculate_refuses_or_runs_without(make_llm, model, reason):
-    with pytest.raises(ConfigError, match=f"speculate cannot be turned on: .*{reason}"):
+@pytest.mark.parametrize("family", ["llama", "qwen3", "hrm_text", "dory"])
+def test_drafts_are_copied_from_the_context(make_llm, model, device):
+    """The bias leaves two tokens, so the text soon repeats itself."""
+    params = [
+        SamplingParams(max_tokens=30, seed=seed, logit_bias={5: 40, 6: 38}, logprobs=1, ignore_eos=True, max_loops=1)
+        for seed in range(3)
+    ]
+    prompts, llm = [[5, 5, 6, 5, 5, 5, 7]] * 3, make_llm(model, device, speculate=True)
+    wanted = make_llm(model, device, speculate=False).generate(prompts, params)
+    for output, reference in zip(llm.generate(prompts, params), wanted, strict=True):
+        assert_same(output, reference, device)
+    assert llm.engine.stats().ticks_per_token < 0.9
+    assert_nothing_is_left(llm.engine)
+
+
+@pytest.mark.parametrize("family", ["ouro", "huginn"])
+def test_a_text_is_scored_under_an_exit_rule_in_blocks(make_llm, model, device):
+    params = SamplingParams(exit_rule="state_change", exit_threshold=0.4, max_loops=4, logprobs=1)
+    texts = [Random(seed).choices(range(3, 16), k=48) for seed in range(2)]
+    llm, plain = (make_llm(model, device, speculate=speculate) for speculate in (True, False))
+    for output, wanted in zip(*(each.score([[5, 6]], texts, params) for each in (llm, plain)), strict=True):
+        assert_same(output, wanted, device)
+    stats = llm.engine.stats()
+    assert stats.guesses_made == stats.guesses_accepted > 70
+    assert stats.decode_ticks < plain.engine.stats().decode_ticks / 4
+
+
+def test_the_tokens_that_a_grammar_forces_share_a_tick(make_llm, device):
+    fixed = StructuredOutputsParams(regex=r"[0-9]\+1234567=[0-9]\+7654321=[0-9]\+1357=[0-9]")
+    params = SamplingParams(structured_outputs=fixed, seed=1, max_loops=1, logprobs=2)
+    options = {"device": device, "async_scheduling": False, "logprobs_mode": "processed"}
+    llm, plain = (make_llm(speculate=speculate, **options) for speculate in (True, False))
+    assert_same(llm.generate(PROMPTS[0], params)[0], plain.generate(PROMPTS[0], params)[0], device)
+    stats = llm.engine.stats()
+    assert stats.guesses_made == stats.guesses_accepted >= 10
+
+
+@pytest.mark.parametrize("family", ["granite"])
+def test_a_model_that_cannot_speculate_refuses_or_runs_without(make_llm, model):
+    with pytest.raises(ConfigError, match=r"speculate cannot be turned on: .*Mamba"):
         make_llm(model, speculate=True)
     llm = make_llm(model, "simulated")
     llm.generate([5, 6, 7], SamplingParams(max_tokens=4, ignore_eos=True))

@@ -1,13 +1,12 @@
 """Real processes over gloo give what one device gives, and each holds only its own part."""
 
-from itertools import cycle
 from math import prod
 
 import pytest
 from safetensors import safe_open
 
 from tests.checkpoints import DEMO, MODELS
-from tests.driving import assert_same, finish
+from tests.driving import assert_same, finish, force_drafts
 from tests.engine.test_inside_loops import mixed_requests
 from tests.episodes import assert_same_turns, play
 from tests.executor.ranks import (
@@ -47,7 +46,7 @@ def test_models_with_several_stages_run_on_tensor_ranks(make_group, make_llm, mo
     single, llm = make_llm(model), make_group(TP2, model, kv_layout=layout, speculate=True)
     loops = single.engine.num_loops
     requests = [endless(14, n=2, exit_trace=[loops, 1, loops, 1, 1] * 3), endless(9, loop_logprobs=2), endless(20)]
-    llm.engine.scheduler.speculation.forced = cycle([1, 2, 2])
+    force_drafts(llm)
     start(llm.engine, 11, **{str(index): params for index, params in enumerate(requests)})
     llm.engine.update_weights(model)
     outputs = finish(llm.engine)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from dataclasses import replace
-from itertools import cycle
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from loopserve import CheckpointError, InvalidRequestError, SamplingParams
 from loopserve.bench.shapes import SHAPES
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models import model_from_config
-from tests.driving import assert_same
+from tests.driving import assert_same, force_drafts
 from tests.families import DORY, weight_targets
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as
 from tests.tool_samples import TEMPLATES, TOOLS, write_tool_model
@@ -107,7 +106,7 @@ def test_drafts_go_through_the_coda_and_change_nothing(make_llm, device, checkpo
     ]
     plain = make_llm(checkpoints("dory"), device, speculate=False)
     llm = make_llm(checkpoints("dory"), device, speculate=True)
-    llm.engine.scheduler.speculation.forced = cycle((4, 4, 4, 2, 4, 4, 1))
+    force_drafts(llm, block=2)
     for output, wanted in zip(llm.generate(PROMPTS[:2], params), plain.generate(PROMPTS[:2], params), strict=True):
         assert_same(output, wanted, device)
     stats = llm.engine.stats()

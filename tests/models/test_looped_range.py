@@ -8,7 +8,7 @@ import torch
 
 from loopserve import LLM, CheckpointError, ConfigError, SamplingParams
 from loopserve.training import TrainableModel
-from tests.driving import assert_same
+from tests.driving import assert_same, force_drafts
 from tests.families import SIZES
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as, saved_by_transformers
 
@@ -76,7 +76,7 @@ def test_early_exits_drafts_and_the_trainer_give_one_result(make_llm, plain, dev
     (output,) = llm.generate([PROMPTS[1]], params)
     (sample,) = output.outputs
     assert len(set(sample.exit_depths[1:])) > 1
-    drafting.engine.scheduler.speculation.forced = iter(lambda: 3, 0)
+    force_drafts(drafting, block=3)
     assert_same(drafting.generate([PROMPTS[1]], params)[0], output, device)
     assert drafting.engine.stats().guesses_made > 0
 

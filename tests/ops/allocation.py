@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 
 from loopserve.layers.kv_cache import KVCache
@@ -7,8 +9,12 @@ from loopserve.worker.workspace import Workspace
 
 def masks_for(workspace):
     pinned = workspace.words.is_cuda
-    shapes = (workspace.capacity.slots,), (workspace.capacity.slots, workspace.buffers["mask_copies"].shape[1])
-    return Masks(*(torch.full(shape, -1, dtype=torch.int32, pin_memory=pinned) for shape in shapes))
+    masks, words = (
+        (workspace.capacity.slots, workspace.capacity.masks_per_slot),
+        workspace.buffers["mask_copies"].shape[1],
+    )
+    full = partial(torch.full, fill_value=-1, pin_memory=pinned)
+    return Masks(full(masks, dtype=torch.int64), full((*masks, words), dtype=torch.int32))
 
 
 def allocate_state(allocate, shape, capacity, dtype, int8=False):

@@ -5,7 +5,7 @@ import torch
 
 from loopserve.ops import reference
 from loopserve.ops.limits import LOOP_HEADER, RESULT_WORDS
-from loopserve.planning.plan import READ, SAMPLE, ExitRule
+from loopserve.planning.plan import DRAFT, READ, SAMPLE, ExitRule
 from tests.ops.test_slots import random_tick
 from tests.ops.twins import DEVICE, MARKS, compare, kernels, put
 
@@ -30,7 +30,7 @@ def entries(ops, state):
 @pytest.mark.parametrize(("coda", "width", "window"), [(False, 1, 1), (False, 2, 4), (True, 1, 1)])
 @pytest.mark.parametrize("vocab", [131, pytest.param(49152, marks=pytest.mark.gpu)])
 def test_matches_its_twin(vocab, coda, width, window):
-    state = random_tick(SEQS, 9, False, coda, width, window, vocab_size=vocab)
+    state = random_tick(SEQS, 9, False, coda, SEQS * width, window, vocab_size=vocab)
     slots, rows, index, last = state.slots, state.rows, torch.arange(SEQS + 2), SEQS * width + 8
     put(slots.exit_rule, index % len(ExitRule))
     put(slots.loop_logprobs, torch.tensor([-1, 0, 3, -1, 20])[index % 5])
@@ -55,7 +55,7 @@ def test_matches_its_twin(vocab, coda, width, window):
     read = (rows.reads[: last + 1] != 0).nonzero()[:, 0]
     assert (rows.task[read] == READ).all() and 4 < len(read) <= SEQS
     compare(state, lambda ops: ops.read_logits(state))
-    assert {READ, SAMPLE} == set(rows.task[read].tolist())
+    assert {READ, SAMPLE, *[DRAFT] * (window > 1)} == set(rows.task[read].tolist())
 
     put(state.report.token, torch.randint(vocab, (int(state.report.logit_rows),)))
     found, wanted = entries(kernels, state), entries(reference, state)

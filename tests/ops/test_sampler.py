@@ -87,7 +87,7 @@ def test_only_tokens_in_the_hosts_mask_are_drawn_unless_it_is_empty(vocab):
     slots = state.slots
     slots.repetition_penalty[:], slots.presence_penalty[:], slots.frequency_penalty[:], slots.bias_count[:] = 1, 0, 0, 0
     state.history[:], slots.prompt_length[:], state.masks.words[:] = 0, 1, 0
-    state.masks.words[0, 0], state.masks.words[0, -1], state.masks.words[1] = -(2**31) + 2, 1, 0x10001
+    state.masks.words[0, 0, 0], state.masks.words[0, 0, -1], state.masks.words[1] = -(2**31) + 2, 1, 0x10001
     compare(state, lambda ops: ops.apply_penalties(state))
     allowed = [row.isfinite().nonzero()[:, 0].tolist() for row in state.penalised_logits[:4]]
     assert allowed == [[1, 31, (vocab - 1) // 32 * 32], [*range(0, vocab, 16)], [], [*range(vocab)]]

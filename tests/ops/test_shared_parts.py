@@ -55,6 +55,7 @@ def test_the_list_has_each_part_of_each_row_once_and_shares_all_that_it_can(seed
         (draw.randrange(slots), draw.randrange(2, 4), draw.choice([*edges, *draw.choices(range(positions), k=9)]))
         for _ in range(150)
     ]
+    rows.sort(key=lambda row: row[2])
     slot, depth, position = torch.tensor(rows).T
     put(state.rows.position, position)
     put(state.rows.table_start, slot * table.stride(0) + depth * table.stride(1))
@@ -65,7 +66,9 @@ def test_the_list_has_each_part_of_each_row_once_and_shares_all_that_it_can(seed
     def content(row, order):
         slot, depth, position = rows[row]
         start, stop = (span_of(position + 1) * bound for bound in (order, order + 1))
-        return (depth, *table[slot, depth, start:stop].tolist()) if stop <= position else (row, order)
+        return (
+            (depth, *table[slot, depth, start:stop].tolist()) if stop <= position else (slot, depth, start, stop, None)
+        )
 
     wanted = [(row, order) for row, (*_, last) in enumerate(rows) for order in range(last // span_of(last + 1) + 1)]
     found = listed(state)
@@ -73,6 +76,7 @@ def test_the_list_has_each_part_of_each_row_once_and_shares_all_that_it_can(seed
     assert all(len({content(row, order) for row in own}) == 1 and len(own) <= members for order, own in found)
     readers = Counter(content(*part) for part in wanted)
     assert len(found) == sum(-(-count // members) for count in readers.values()) < len(wanted)
+    assert state.parts.row[: len(found)].tolist() == [own[-1] for _, own in found]
     assert not state.parts.shared.any()
 
 
@@ -129,4 +133,54 @@ def test_a_row_has_the_same_bits_whether_it_shares_or_not(rows, prefix, heads, d
         order = draw.sample(range(rows), rows)
         assert same_bits(run(order, prompts), alone[order])
         assert len(listed(state)) < sum(len(own) for _, own in listed(state))
+    compare(state, lambda ops: attend(ops, state))
+
+
+def blocks_of_rows(state, ends, size):
+    """Each slot's last positions, with a gap where one has exited."""
+    fill_page_tables(state, ends)
+    return [(slot, at) for slot, end in enumerate(ends) for at in range(max(end - size, 0), end) if at != end - 3]
+
+
+@pytest.mark.usefixtures("each_kernel")
+@each_format
+def test_a_block_shares_the_part_in_which_it_ends(int8):
+    state = junk_state(torch.float16, positions=300, records=700, head_dim=16, int8=int8, window=8)
+    count = set_rows(state, blocks_of_rows(state, [18, 259, 290], 5))
+    state.query[:count].normal_()
+    compare(state, lambda ops: attend(ops, state))
+    last, others = [8, 9, 10, 11], [(0, [0, 1, 2, 3]), (0, [4, 5]), (0, [6, 7]), (1, [6, 7])]
+    assert sorted(listed(state)) == sorted([*others, (0, last), (1, last)])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
+@each_format
+@pytest.mark.parametrize("size", [2, 5, 16])
+@pytest.mark.parametrize(
+    "heads",
+    [
+        REAL,
+        {"num_heads": 12, "num_kv_heads": 2, "head_dim": 128},
+        {"num_heads": 9, "num_kv_heads": 3, "head_dim": 64},
+        {"num_heads": 8, "num_kv_heads": 2, "head_dim": 256, "gates_attention": True},
+    ],
+)
+def test_a_row_has_the_same_bits_in_a_block_as_alone(heads, size, int8):
+    ends = [1, 3, 17, 20, 35, 50, 66, 130, 200, 256, 258, 275, 515, 700, 8195, 9000]
+    state = junk_state(torch.bfloat16, slots=16, positions=9000, records=sum(ends), int8=int8, window=16, **heads)
+    rows = blocks_of_rows(state, ends, size)
+    queries = noise(len(rows), state.query.shape[1], dtype=torch.bfloat16, scale=2)
+
+    def run(chosen, prompts=False):
+        count = set_rows(state, rows[chosen])
+        state.query[:count], state.attended[:], state.parts.output[:] = queries[chosen], torch.nan, torch.nan
+        attend(kernels, replace(state, bucket=Bucket(count, prompts)))
+        assert not state.parts.dealt.any() and not state.parts.arrived.any()
+        return state.attended[:count].clone()
+
+    alone = torch.cat([run(slice(row, row + 1)) for row in range(len(rows))])
+    assert alone.isfinite().all()
+    assert same_bits(run(slice(None)), alone) and same_bits(run(slice(None), prompts=True), alone)
+    assert len(listed(state)) < 0.6 * sum(len(own) for _, own in listed(state))
     compare(state, lambda ops: attend(ops, state))

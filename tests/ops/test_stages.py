@@ -8,8 +8,8 @@ pytestmark = MARKS
 
 
 @pytest.mark.parametrize("phase", Phase)
-@pytest.mark.parametrize(("prompt_start", "decoding", "decode_seqs"), [(0, 0, 0), (5, 4, 4), (270, 260, 130)])
-def test_select(phase, prompt_start, decoding, decode_seqs):
+@pytest.mark.parametrize(("prompt_start", "decoding"), [(0, 0), (5, 4), (270, 260)])
+def test_select(phase, prompt_start, decoding):
     state = junk_state(torch.float32, prefill_rows=300, outer_layers=2)
     rows, sizes = state.rows, torch.tensor([3, 1, 7, 2, 4, 6])
     count, state.page_table[:] = prompt_start + int(sizes.sum()), torch.randint(300, state.page_table.shape)
@@ -29,7 +29,6 @@ def test_select(phase, prompt_start, decoding, decode_seqs):
     for view, value in (
         (state.counts.prompt_start, prompt_start),
         (state.counts.decoding, decoding),
-        (state.counts.decode_seqs, decode_seqs),
         (state.counts.computed, count),
         (state.counts.tiles, 6),
     ):

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopserve.engine.episodes import open_turn
-from loopserve.planning.plan import CONTINUES, NO_RECORDS, REJECTED, SAMPLE, SCORE, SequenceGroup
+from loopserve.planning.plan import FINAL, NO_RECORDS, SAMPLE, SCORE, DecodeReport, Drafting, SequenceGroup
 from loopserve.planning.shapes import Capacity
 from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.invariants import check_accounts
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import Sequence
+from loopserve.scheduler.speculation import PLAIN
 
 LOOPS = 4
 VOCAB = 50
@@ -81,7 +82,7 @@ def alone(own):
                 return tokens, exits
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     slot: int
     position: int
@@ -90,6 +91,7 @@ class Row:
     token: int = -1
     exited: bool = False
     is_prompt: bool = False
+    draft: int = -1
 
 
 @dataclass
@@ -98,6 +100,7 @@ class Slot:
     page_table: list  # [position][loop]
     window: list  # empty until the prompt has given a token, and after the last token
     truth: list  # the tokens that it will give, so that some drafts can be right
+    drafting: Drafting = PLAIN
 
 
 class FakeEngine:
@@ -132,6 +135,10 @@ class FakeEngine:
             assert not self.busy, "deadlock"
         check_accounts(self.scheduler)
 
+    def drain(self):
+        while self.reports:
+            self._collect()
+
     def finish(self):
         for _ in range(20_000):
             if not self.busy:
@@ -140,8 +147,8 @@ class FakeEngine:
         raise AssertionError("no end in sight")
 
     def _collect(self):
-        by_row, logit_rows = self.reports.popleft()
-        plan = self.scheduler.update(*(np.array(column, np.int32) for column in by_row))
+        report, logit_rows = self.reports.popleft()
+        plan = self.scheduler.update(report)
         for row, token, loops, position in logit_rows:
             if (running := plan.owner(row)) is None:
                 continue
@@ -162,16 +169,15 @@ class FakeEngine:
             decodes = len(running.tokens) > len(running.group.prompt)
             resumed = [Row(running.slot, last, 0, embed(own.group, running.tokens[-1]))] if decodes else []
             self.slots[running.slot] = Slot(own, running.page_table.tolist(), resumed, alone(own)[0])
-        windows = [self.slots[slot].window for slot in plan.decode_slots[: plan.decode_seqs].tolist()]
-        for window in windows:
-            del window[plan.width :]
-        present = [window[place] if place < len(window) else None for place in range(plan.width) for window in windows]
-        decoding = [row if row and not row.exited else None for row in present]
-        loops = [0 if not row else -row.depth if row.exited else row.depth + 1 for row in present]
-        used = [
-            self._take_records(row, offered) if row else 0
-            for row, offered in zip(decoding, plan.new_records.tolist(), strict=True)
-        ]
+        for slot, *drafting in plan.drafting.tolist():
+            self.slots[slot].drafting = Drafting(*drafting)
+        given = self._give_out_rows(plan)
+        decoding = [row for row in given if not row.exited]
+        report = DecodeReport(*np.zeros((len(DecodeReport._fields), plan.decode_rows), np.int32))
+        for index, (row, offered) in enumerate(zip(given, plan.new_records.tolist(), strict=False)):
+            report.slot[index], report.position[index] = row.slot, row.position
+            report.loops[index] = -row.depth if row.exited else row.depth + 1
+            report.used[index] = 0 if row.exited else self._take_records(row, offered)
         prefill = [
             type(plan.prefill)(*fields) for fields in zip(*(part.tolist() for part in plan.prefill), strict=True)
         ]
@@ -181,7 +187,7 @@ class FakeEngine:
             Row(row.slot, row.position, row.depth, self._start(row), is_prompt=bool(row.prompt)) for row in prefill
         ]
         self.hidden |= {command.hidden_row: row for command, row in zip(prefill, self.prefill_rows, strict=True)}
-        rows = [row for row in decoding + self.prefill_rows if row]
+        rows = decoding + self.prefill_rows
         for row in rows:
             self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
         for row in rows:
@@ -189,27 +195,50 @@ class FakeEngine:
             values = [self._read(records[row.depth], row.position - at) for at, records in enumerate(page_table)]
             row.state = attend(values, row.is_prompt)
 
-        for row in filter(None, decoding):
+        for row in decoding:
             row.exited = exits_now(self.slots[row.slot].sequence.group, row.state, row.depth)
             if row.exited:
                 self._copy_skipped(row)
             row.depth += 1
-        outcomes, logit_rows = [REJECTED] * len(decoding), []
-        for index, window in enumerate(windows):
-            for place, (row, token) in enumerate(self._advance(window, plan.width)):
-                outcomes[index + place * len(windows)] = CONTINUES if token is None else row.depth
-                if token is not None:
-                    logit_rows.append((index + place * len(windows), token, row.depth, row.position))
-        for index, (row, command) in enumerate(zip(self.prefill_rows, prefill, strict=True), len(decoding)):
+        logit_rows = []
+        for slot in dict.fromkeys(row.slot for row in given):
+            finals, rejects_from = self._accept(self.slots[slot], [row for row in given if row.slot == slot])
+            report.rejects_from[[row.slot for row in given].index(slot)] = rejects_from
+            for row in finals:
+                report.outcome[given.index(row)] = FINAL
+                logit_rows.append((given.index(row), row.draft, row.depth, row.position))
+        for index, (row, command) in enumerate(zip(self.prefill_rows, prefill, strict=True), plan.decode_rows):
             if row.depth + 1 == command.loops:
                 self._copy_skipped(row)
                 if command.task == SAMPLE:
-                    row.exited, window = True, self.slots[row.slot].window
-                    window.append(row)
-                    logit_rows.append((index, self._advance(window, 1)[0][1], row.depth + 1, row.position))
+                    slot = self.slots[row.slot]
+                    logit_rows.append((index, token := draw(slot.sequence, row.state), row.depth + 1, row.position))
+                    self._start_positions(slot, row, token)
                 elif command.task == SCORE:
                     logit_rows.append((index, None, row.depth + 1, row.position))
-        return (used, loops, outcomes), sorted(logit_rows, key=lambda logit_row: logit_row[0])
+        return report, logit_rows
+
+    def _give_out_rows(self, plan):
+        needed, optional = [], []
+        for slot in map(self.slots.get, plan.decode_slots.tolist()):
+            del slot.window[1 if plan.drops_drafts else len(slot.window) :]
+            draft_pass, looping = slot.drafting.draft_pass, [row for row in slot.window if not row.exited]
+            shallow, parked = (
+                [row for row in looping if row.depth < draft_pass],
+                [row for row in looping if row.depth == draft_pass],
+            )
+            drafting = [row for row in shallow if row.depth == shallow[0].depth]
+            is_held = parked and shallow and shallow[0].position - parked[0].position < slot.drafting.block
+            waits = False
+            for row in slot.window:
+                runs = not row.exited and (
+                    row in drafting or (row.depth >= draft_pass and not (is_held and row in parked))
+                )
+                waits |= not (runs or row.exited)
+                if runs or not waits:
+                    (optional if drafting and row.position > drafting[0].position else needed).append(row)
+        order = plan.decode_slots.tolist()
+        return sorted((needed + optional)[: plan.decode_rows], key=lambda row: (order.index(row.slot), row.position))
 
     def _start(self, row):
         return self.hidden[row.hidden_row].state if row.depth else embed(self.slots[row.slot].sequence.group, row.token)
@@ -231,25 +260,33 @@ class FakeEngine:
             for record in skipped:
                 self._write(record, self._read(own))
 
-    def _advance(self, window, width):
-        """Returns the rows that stay or end, each with its token if that is final."""
-        kept, follower = [], []
-        for place, row in enumerate(window):
-            slot = self.slots[row.slot]
-            group, token = slot.sequence.group, draw(slot.sequence, row.state)
-            count = row.position + 2 - len(group.prompt)
-            if not row.exited and row.state % 5 < 3 and count <= len(slot.truth):
-                token = slot.truth[count - 1]
-            kept.append((row, token if row.exited and all(final is not None for _, final in kept) else None))
-            if place + 1 == len(window) or window[place + 1].token != token:
-                follower = (
-                    []
-                    if ends(group, token, count)
-                    else [Row(row.slot, row.position + 1, 0, embed(group, token), token)]
-                )
-                break
-        window[:] = ([row for row, token in kept if token is None] + follower)[:width]
-        return kept
+    def _accept(self, slot, given):
+        """Returns the rows that give their token, and the first position that loses its records, or 0."""
+        ran, finals = [row for row in slot.window if row.depth], []
+        for place, row in enumerate(ran):
+            counts = row.exited or row.depth >= slot.drafting.draft_pass
+            if row in given and (row.exited or slot.drafting.predicts):
+                is_lucky = not row.exited and row.state % 5 < 3
+                row.draft = self._true_token(slot, row.position + 1) if is_lucky else draw(slot.sequence, row.state)
+                finals += [row] * (row.exited and len(finals) == place)
+                if counts and ran[place + 1 :] and ran[place + 1].token != row.draft:
+                    break
+        slot.window[:] = ran[len(finals) : place + 1]
+        if counts and row.draft >= 0:
+            self._start_positions(slot, row, row.draft)
+        return finals, (row.position + 1) * (place + 1 < len(ran))
+
+    def _start_positions(self, slot, last, token):
+        """Most copied tokens are right."""
+        group, room = slot.sequence.group, self.scheduler.capacity.draft_width - len(slot.window)
+        for position in range(last.position + 1, last.position + 1 + min(room, 1 + slot.drafting.copies)):
+            if ends(group, token, position + 1 - len(group.prompt)):
+                return
+            slot.window.append(Row(last.slot, position, 0, embed(group, token), token))
+            token = self._true_token(slot, position + 1) if hash((last.state, position)) % 5 else 1
+
+    def _true_token(self, slot, position):
+        return slot.truth[min(position - len(slot.sequence.group.prompt), len(slot.truth) - 1)]
 
     def _write(self, record, value):
         generation = self.scheduler.kv.pool.ids.generations[record]

@@ -9,6 +9,7 @@ import pytest
 from loopserve.scheduler.invariants import check_prefixes
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import Sequence
+from loopserve.scheduler.speculation import random_schedules
 from tests.scheduler.fake_device import LOOPS, FakeEngine, alone, sequence
 
 LONGEST = 26
@@ -64,7 +65,7 @@ def run_episodes(seed):
         window=random.choice((1, 4)),
     )
     scheduler, submitted, ended = engine.scheduler, [], []
-    scheduler.speculation.forced = iter(lambda: random.choice((1, 3, 4, 4)), None)
+    scheduler.speculation.forced = random_schedules(random, scheduler.capacity)
     for _ in range(160):
         chance = random.random()
         if chance < 0.15 and len(scheduler.waiting) < 3:
@@ -78,7 +79,7 @@ def run_episodes(seed):
         elif 0.19 <= chance < 0.21:
             scheduler.kv.prefix_cache.evict(scheduler.kv.prefix_cache.output_records + random.randint(-20, 20))
         elif 0.21 <= chance < 0.22:
-            scheduler.weights_changed()
+            (scheduler.kv.reset_prefix_cache if scheduler.in_flight else scheduler.weights_changed)()
         else:
             engine.step()
             ended += [own for own in engine.finished if own not in ended]
@@ -99,7 +100,7 @@ def run_episodes(seed):
     assert scheduler.kv.available == scheduler.kv.pool.total
     scheduler.kv.reset_prefix_cache()
     assert scheduler.kv.pool.num_free == scheduler.kv.pool.total
-    return events + Counter(preemptions=scheduler.preemptions, drafts=scheduler.speculation.accepted)
+    return events + Counter(preemptions=scheduler.preemptions, drafts=scheduler.drafts_accepted)
 
 
 def test_random_episodes_give_each_turn_its_own_result():
@@ -133,6 +134,7 @@ def test_a_sample_that_ran_across_a_weight_update_leaves_nothing():
     engine.scheduler.add(own)
     while own.generated < 3:
         engine.step()
+    engine.drain()
     engine.scheduler.weights_changed()
     run(engine, sequence(PROMPT, 1))  # so the prompt is in the tree again
     assert own in engine.finished and engine.scheduler.kv.prefix_cache.output_records == 0

@@ -37,7 +37,7 @@ def test_the_log_keeps_what_each_slot_used_as_it_grows(width):
     for tick in range(1000):
         slots = np.flatnonzero(random.random(3) < 0.8)
         new_records, used = random.integers(1, 10**6, (len(slots), width)), random.integers(0, width + 1, len(slots))
-        log.append(slots, new_records, used.astype(np.int32))
+        log.append(slots.repeat(used), new_records[np.arange(width) < used[:, None]])
         for slot, offered, count in zip(slots, new_records, used, strict=True):
             expected[slot] += offered[:count].tolist()
         if tick % 97 == 0:

@@ -7,6 +7,7 @@ import pytest
 
 from loopserve.scheduler.prefix_cache import PrefixCache
 from loopserve.scheduler.sequence import Sequence
+from loopserve.scheduler.speculation import random_schedules
 from tests.scheduler.fake_device import LOOPS, FakeEngine, alone, sequence
 
 LONGEST_PROMPT, LONGEST_OUTPUT = 14, 10
@@ -38,7 +39,7 @@ def run_traffic(seed, copies, window=1):
         window=window,
     )
     scheduler, submitted, aborted = engine.scheduler, [], set()
-    scheduler.speculation.forced = iter(lambda: random.choice((1, 2, 3, 4, 4, 4, 4)), None)
+    scheduler.speculation.forced = random_schedules(random, scheduler.capacity)
     for _ in range(200):
         chance = random.random()
         if chance < 0.25 and len(scheduler.waiting) < 6:
@@ -58,6 +59,8 @@ def run_traffic(seed, copies, window=1):
             scheduler.kv.prefix_cache.clear()
         elif 0.35 <= chance < 0.355 and not scheduler.in_flight:
             scheduler.drop_kv()
+        elif 0.355 <= chance < 0.4 and not scheduler.in_flight:
+            scheduler.weights_changed()
         else:
             engine.step()
     engine.finish()
@@ -71,8 +74,8 @@ def run_traffic(seed, copies, window=1):
             assert engine.scored.get(own, set()) == set(range(1, len(own.group.prompt)))
     assert scheduler.kv.available == scheduler.kv.pool.total
     assert len(scheduler.free_slots) == scheduler.capacity.slots
-    assert not scheduler.kv.drafts.count
-    made, accepted = scheduler.speculation.made, scheduler.speculation.accepted
+    assert not scheduler.kv.open
+    made, accepted = scheduler.drafts_made, scheduler.drafts_accepted
     events += Counter({"accepted drafts": accepted, "rejected drafts": made - accepted})
     return events + Counter(preemptions=scheduler.preemptions, hits=scheduler.kv.hit_tokens)
 

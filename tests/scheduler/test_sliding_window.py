@@ -8,6 +8,7 @@ import pytest
 from loopserve.planning.shapes import Capacity
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.sequence import RunningSequence, Sequence
+from loopserve.scheduler.speculation import random_schedules
 from tests.scheduler.fake_device import LOOPS, FakeEngine, alone, sequence
 
 LONGEST = 60
@@ -29,7 +30,7 @@ def run_traffic(seed):
     records, caching = least + random.choice((0, 0, 20, 200)), random.random() < 0.7
     engine = FakeEngine(3, records, chunk, copies, caching, random.choice((1, 3)), random.choice((1, 4)), **layout)
     scheduler, submitted = engine.scheduler, []
-    scheduler.speculation.forced = iter(lambda: random.choice((1, 4, 4)), None)
+    scheduler.speculation.forced = random_schedules(random, scheduler.capacity)
     for _ in range(4):
         prompt = random.choices((1, 2), weights=(20, 1), k=random.choice((3, 12, 45)))
         first = endless(prompt, random.choice((5, LONGEST - len(prompt))), max_loops=random.choice((LOOPS, LOOPS, 2)))

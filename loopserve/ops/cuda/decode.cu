@@ -31,8 +31,9 @@ INLINE u32 transposed(u32 pairs) {
   return pairs;
 }
 
-// Nothing is read after the last task, because all blocks would then queue for the same line of L2.
-INLINE void read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
+// Returns the length of the column's row. Nothing is read after the last task, because all blocks would then queue for
+// the same line of L2.
+INLINE int read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
   const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
   const bool wanted = column < task.members() * GROUP && task.length > 0;
   const int row = task.row_of(operands, column / GROUP);
@@ -43,6 +44,7 @@ INLINE void read_query(const Operands& operands, const Task& task, int warp, uin
                    : INT8  ? __ldcg(reinterpret_cast<const uint2*>(head_query + 16 * slice) + threadIdx.x % 4)
                            : make_uint2(__ldcg(pair), __ldcg(pair + 4));
   }
+  return task.members() > 1 ? operands.position[row] + 1 : task.length;
 }
 
 // Widening gives a lane's four channels as the even two and the odd two, so its query must be in that order too.
@@ -66,8 +68,8 @@ struct Stream {
   static constexpr int COLUMNS = WARP_COLUMNS > 1 ? 2 : 1;
   float sums[SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
 
-  // Add a tile, of which the first `remaining` positions count.
-  INLINE void add(u32 tile, int remaining, int head, const uint2 (&query)[SLICES]) {
+  // Add the tile from position `start` on. A column whose row has ended before it keeps its sums to the last bit.
+  INLINE void add(u32 tile, int start, const int (&lengths)[2], int head, const uint2 (&query)[SLICES]) {
     const int lane = threadIdx.x % 32;
     float scores[2][4] = {}, weights[4] = {};
     float2 scales[2];  // of K and V, at this lane's two positions
@@ -92,12 +94,12 @@ struct Stream {
     UNROLL for (int column = 0; column < COLUMNS; ++column) {
       const auto score = [&](int half) {
         const int at = column + 2 * half;
-        return lane / 4 + 8 * half < remaining ? (scores[0][at] + scores[1][at]) * scales[half].x : LOWEST;
+        return start + lane / 4 + 8 * half < lengths[column] ? (scores[0][at] + scores[1][at]) * scales[half].x : LOWEST;
       };
       float highest = fmaxf(top[column], fmaxf(score(0), score(1)));
       UNROLL for (int step = 4; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, step));
-      const float decay = power_of_two(top[column] - highest);
-      const float upper = power_of_two(score(0) - highest), lower = power_of_two(score(1) - highest);
+      const float base = highest == LOWEST ? 0 : highest, decay = power_of_two(top[column] - base);
+      const float upper = power_of_two(score(0) - base), lower = power_of_two(score(1) - base);
       mass[column] = fmaf(mass[column], decay, upper + lower), top[column] = highest;
       weights[column] = upper * scales[0].y, weights[column + 2] = lower * scales[1].y;
       UNROLL for (int slice = 0; slice < SLICES; ++slice)
@@ -141,15 +143,16 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
   uint2 query[SLICES], next_query[SLICES];
   wait_for_previous();
   if (PROMPTS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
-  read_query(operands, task, warp, next_query);
+  int length = read_query(operands, task, warp, next_query);
   u32 brought = 0;  // by pipeline `lane % PIPES`, in the tasks so far
   for (int nth = 0; task.length > 0; ++nth, results.advance()) {
     const bool wide = task.wide();
-    const int begin = task.begin, end = task.end(), head = task.head;
+    const int begin = task.begin, end = task.padded_end(), head = task.head;
     const int columns = min(8, task.members() * GROUP - (wide ? 8 * warp : 0));
     UNROLL for (int slice = 0; slice < SLICES; ++slice) query[slice] = in_order_of_keys(next_query[slice]);
+    const int lengths[2] = {__shfl_sync(WARP, length, lane % 4 * 8), __shfl_sync(WARP, length, lane % 4 * 8 + 4)};
     task = tasks.next();
-    read_query(operands, task, warp, next_query);
+    length = read_query(operands, task, warp, next_query);
     // A barrier has only two phases, so no warp may wait on another's pipeline before that one has caught up.
     if (wide) asm volatile("bar.sync 1, %0;" ::"n"(32 * PIPES) : "memory");
     int taken = 0, index = wide ? 0 : stream_of(warp, nth);
@@ -160,7 +163,7 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
         const Ring<STAGES> ring(pipe_barriers(pipe), __shfl_sync(WARP, brought, pipe) + (wide ? taken / PIPES : taken));
         const u32 tile = shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES;
         ring.wait_until_full();
-        if (columns > 0) stream.add(tile, end - start, head, query);
+        if (columns > 0) stream.add(tile, start, lengths, head, query);
         __syncwarp();
         if (lane < (wide ? 1 : PIPES)) arrive(ring.empty());
       }
@@ -276,7 +279,7 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
     const int parts = ((task.members() > 1 ? operands.position[own_row] : task.length - 1) >> shift) + 1;
     const bool whole = task.length <= task.span;
     const auto nth_of = [&](int piece) { return min(merger + piece / CHUNKS * MERGERS, GROUP - 1); };
-    uint2 gates[OWN_PIECES];  // of the first member, since a whole task has no other
+    uint2 gates[OWN_PIECES];  // of the task's own row, which is read ahead
     UNROLL for (int piece = 0; piece < OWN_PIECES; ++piece) gates[piece] =
         read_gate(operands, task.row, task.head * GROUP + nth_of(piece), piece % CHUNKS);
     results.wait_until_full();
@@ -291,7 +294,8 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
           UNROLL for (int stream = 1; stream < PIPES; ++stream)
               result.add(Result(WARP_COLUMNS * stream + column, channel));
         if (whole) {
-          result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel, gates[piece]);
+          const uint2 gate = row == task.row ? gates[piece] : read_gate(operands, row, head, piece % CHUNKS);
+          result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel, gate);
         } else {
           const u64 part_index = (u64(row) * ROW_PARTS + (task.begin >> shift)) * HEADS + head;
           *reinterpret_cast<float4*>(operands.outputs + part_index * HEAD + channel) = result.mean.value();

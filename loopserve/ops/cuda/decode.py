@@ -41,6 +41,7 @@ def _kernel(
     gpu: GpuInfo,
     paged: bool = False,
     gated: bool = False,
+    draft_width: int = 1,
 ) -> Kernel:
     # Half of each multiprocessor is left for a GEMM or for prompt attention, if either can use it.
     (rows, prompts), is_wide = bucket, head > _HALF_SMEM_HEAD
@@ -67,6 +68,7 @@ def _kernel(
         "RECORD_BYTES": record_bytes,
         "ROW_PARTS": row_parts,
         "MEMBERS": members,
+        "DRAFT_WIDTH": draft_width,
         "SCALE": f"float({scale * math.log2(math.e)!r})",
         "MAX_PARTS": limits.MAX_PARTS,
         "MIN_SPAN": limits.MIN_SPAN,
@@ -88,7 +90,7 @@ def supports(state: DeviceState) -> bool:
 def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
     pool, parts, (kv_heads, head) = state.pool, state.parts, state.pool.shape[3:]
     sizes = head, state.attended.shape[1] // head, kv_heads, pool.stride(0) * pool.element_size(), len(parts.members)
-    variant = layer.record_pages is not None, state.query.shape[1] > state.attended.shape[1]
+    variant = layer.record_pages is not None, state.query.shape[1] > state.attended.shape[1], state.draft_width
     kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, state.bucket, gpu, *variant)
     counts = state.counts.parts, state.counts.decoding
     listed = parts.row, parts.order, parts.length, parts.table_start, parts.size, parts.first_member

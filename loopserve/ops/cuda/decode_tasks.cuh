@@ -32,13 +32,15 @@ INLINE int place_of(int position, int piece) { return position * PITCH + 16 * (p
 
 INLINE u32 pipe_barriers(int pipe) { return shared_start() + BARRIERS + pipe * Ring<STAGES>::BARRIER_BYTES; }
 
-// The row and the length are those of the first member.
+// The row and the length are those of the longest member. In the last part of a block of rows, the others end sooner.
 struct alignas(16) Task {
   int head, row, length, table_start, begin, span, size, first_member;
 
   INLINE int end() const { return min(length, begin + span); }
   INLINE int members() const { return MEMBERS > 1 ? size : 1; }
   INLINE bool wide() const { return MEMBERS * GROUP > 8 && size * GROUP > 8; }
+  // A wide task goes through whole rounds, so that each stream has as many tiles as the others.
+  INLINE int padded_end() const { return wide() ? begin + cdiv(end() - begin, ROUND) * ROUND : end(); }
   INLINE int row_of(const Operands& operands, int member) const {
     return members() > 1 && member < size ? operands.members[first_member + member] : row;
   }
@@ -91,13 +93,15 @@ INLINE void schedule(const Operands& operands, Tasks tasks, int total, int block
 // The first stream has the most tiles, so the pipelines rotate through the streams from one task to the next.
 INLINE int stream_of(int pipe, int nth) { return (pipe + nth) % PIPES; }
 
-// A pipeline's records for four rounds from `start`. Each half of a warp has one tile of `x` and one of `y`.
+// A pipeline's records for four rounds from `start`, and 0 past the task's end. Each half of a warp has one tile of `x`
+// and one of `y`.
 INLINE int2 records_from(const Operands& operands, const Task& task, int start, int pipe, int nth) {
   const auto record = [&](int round) {
     int position = start + round * ROUND + stream_of(pipe, nth) * TILE;
     if (task.wide()) {  // one whole stream follows another, and their tiles go round-robin to the pipelines
-      const int rounds = task.span / ROUND, tile = (start - task.begin) / TILE + round * PIPES + pipe;
-      position = task.begin + (tile & rounds - 1) * ROUND + (tile >> __ffs(rounds) - 1) * TILE;
+      const u32 rounds = (task.padded_end() - task.begin) / ROUND;
+      const u32 tile = (start - task.begin) / TILE + round * PIPES + pipe;
+      position = task.begin + tile % rounds * ROUND + tile / rounds * TILE;
     }
     position += threadIdx.x % TILE;
     return position < task.end() ? operands.page_table[task.table_start + position] : 0;
@@ -122,7 +126,6 @@ INLINE void copy_or_zero(u32 target, const char* source, bool copies) {
                : "memory");
 }
 
-// A wide task is a whole part that is all old or all new, so the order of its tiles matters only to `records_from`.
 INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
   const int lane = threadIdx.x % 32, decoding = *operands.decoding;
   Ring<STAGES> ring(pipe_barriers(pipe));
@@ -130,38 +133,38 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
   int nth = 0, start = task.begin, issued = 0;
   int2 records = records_from(operands, task, start, pipe, 0);
   while (task.length > 0) {
-    const int end = task.end(), first = start + stream_of(pipe, nth) * TILE;
-    // This tick writes a decode row's own position and none before it. A rebuilt row's positions may all be new.
-    const int first_new = task.row < decoding ? task.length - 1 : 0;
+    const int end = task.padded_end(), first = start + stream_of(pipe, nth) * TILE;
+    // This tick writes no position before a decode row's draft window. A rebuilt row's positions may all be new.
+    int first_new = task.row < decoding ? task.length - DRAFT_WIDTH : 0;
+    if (task.wide() && first_new < end) first_new = 0;  // its tiles come in another order
     const char* keys = operands.layer + task.head * 2 * HEAD;
     const char* scales = operands.layer + 2 * KV_HEADS * HEAD + task.head / 2 * 16;  // of two heads
     const int2 page_pair = pages_of(operands, records);
     if ((start += 4 * ROUND) >= end) task = tasks.next(), ++nth, start = task.begin;
     records = records_from(operands, task, start, pipe, nth);
     ROLLED for (int round = 0; round < 4 && first + round * ROUND < end; ++round, ring.advance()) {
-      const int remaining = end - first - round * ROUND;
       if (first + round * ROUND + TILE > first_new) wait_for_previous();
       ring.pace(issued++, INT8 ? 2 : 1);
       ring.wait_until_empty();
       const u32 tile = per_lane(shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES);
-      const auto record_start = [&](int position) {
-        return u64(u32(__shfl_sync(WARP, round < 2 ? page_pair.x : page_pair.y, round % 2 * TILE + position))) *
-               RECORD_BYTES;
+      const auto page_at = [&](int position) -> u32 {
+        return __shfl_sync(WARP, round < 2 ? page_pair.x : page_pair.y, round % 2 * TILE + position);
       };
       constexpr int LANES = PIECES > 16 ? 32 : PIECES > 8 ? 16 : 8;  // for a position
       UNROLL for (int base = 0; base < TILE; base += 32 / LANES) {
         const int position = base + lane / LANES;
-        const char* own_keys = keys + record_start(position);
+        const u32 page = page_at(position);
+        const char* own_keys = keys + u64(page) * RECORD_BYTES;
         UNROLL for (int round_start = 0; round_start < PIECES; round_start += LANES) {
           const int piece = round_start + lane % LANES;
           const int to_values = INT8 || piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * 2 * HEAD;
           const char* source = own_keys + 16 * piece + to_values;
-          if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, position < remaining);
+          if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, page != 0);
         }
       }
       if (INT8) {
-        const char* source = scales + record_start(lane % TILE);
-        if (lane < TILE) copy_or_zero(tile + TILE * PITCH + 16 * lane, source, lane < remaining);
+        const u32 page = page_at(lane % TILE);
+        if (lane < TILE) copy_or_zero(tile + TILE * PITCH + 16 * lane, scales + u64(page) * RECORD_BYTES, page != 0);
       }
       asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
     }

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from loopserve.ops.reference.attention import attend, plan_attention
+from loopserve.ops.reference.drafts import accept_tokens
 from loopserve.ops.reference.exits import decide_exits
 from loopserve.ops.reference.layers import (
     add_norm,
@@ -22,13 +23,7 @@ from loopserve.ops.reference.mamba import plan_mamba, run_mamba
 from loopserve.ops.reference.penalties import apply_penalties
 from loopserve.ops.reference.readout import read_logits, report_loops
 from loopserve.ops.reference.sampler import sample
-from loopserve.ops.reference.slots import (
-    accept_tokens,
-    apply_commands,
-    copy_skipped,
-    prepare_rows,
-    send_report,
-)
+from loopserve.ops.reference.slots import apply_commands, copy_skipped, prepare_rows, send_report
 from loopserve.ops.reference.stages import load_state, select_rows, start_states, store_state
 
 __all__ = [

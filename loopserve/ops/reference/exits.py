@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from loopserve.ops.reference.slots import hidden_row_of, slots_and_places
+from loopserve.ops.limits import STAMP_BITS
+from loopserve.ops.reference.blocks import hidden_row_of
 from loopserve.ops.state import DeviceState
 from loopserve.planning.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
 
@@ -15,20 +16,20 @@ def decide_exits(state: DeviceState) -> None:
     reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0)
     row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
     if len(exited):
-        slot, place = (each[exited] for each in slots_and_places(state))
-        rows.position[exited] = position = state.slots.position[slot] + place
-        rows.hidden_row[exited] = hidden_row_of(state, slot, position)
+        rows.position[exited] = report.position[exited]
+        rows.hidden_row[exited] = hidden_row_of(state, rows.slot[exited], report.position[exited])
     running = rows.position[:decoding] >= 0
     rows.reads[:decoding], rows.last[:decoding] = reads, 0
     if len(row):
         apply_exit_rule(state, row, state_signal(state, row))
 
     slot = rows.slot[:decoding]
-    is_free = state.slots.is_constrained[slot] == 0
-    has_mask = state.masks.position.to(slot.device)[slot] == state.slots.position[slot]
-    rows.can_draw[:decoding] = is_free | has_mask
-    ends = (rows.last[:decoding] | rows.exited[:decoding]) * rows.can_draw[:decoding]
-    drafts = running & is_free & (decoding > state.counts.decode_seqs)
+    rows.mask_number[:decoding] = 1
+    if len(row := (running & (state.slots.is_constrained[slot] != 0)).nonzero()[:, 0]):
+        token, number = read_stamps(state, slot[row], rows.position[row])
+        rows.mask_number[row] = number * (token == rows.token[row])
+    ends = (rows.last[:decoding] | rows.exited[:decoding]) * (rows.mask_number[:decoding] != 0)
+    drafts = running & (state.slots.predicts[slot] != 0)
     if state.has_coda:
         waited = state.counts.waited + ends.sum()
         due = (waited >= running.sum()) | rows.ends[decoding:scheduled].any() | reads.any() | drafts.any()
@@ -43,6 +44,14 @@ def decide_exits(state: DeviceState) -> None:
     rows.logit_row[with_logits] = torch.arange(len(with_logits), dtype=torch.int32, device=with_logits.device)
     report.logit_rows.fill_(len(with_logits))
     report.loop_words.zero_()
+
+
+def read_stamps(state: DeviceState, slot: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
+    """The token that the mask of each position assumes there, or -1 if it has none, and the mask's publication."""
+    stamps, field = state.masks.stamps.to(slot.device), 2**STAMP_BITS
+    stamp = stamps[slot, position % stamps.shape[1]]
+    is_there = (stamp >= 0) & (stamp % field == position % field)
+    return torch.where(is_there, stamp // field % field, -1).int(), (stamp // field**2).int()
 
 
 def gate_survival(survival: Tensor, gate_logit: Tensor) -> Tensor:

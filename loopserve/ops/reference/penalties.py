@@ -27,7 +27,9 @@ def apply_penalties(state: DeviceState) -> None:
             ] = torch.inf
         if position + 1 - slots.prompt_length[slot] < slots.min_tokens[slot]:
             penalty[state.stops[slot, : int(slots.stop_count[slot])]] = torch.inf
-        if slots.is_constrained[slot]:
-            bits = state.masks.words[slot].to(logits.device)[:, None] >> torch.arange(32, device=logits.device) & 1
+        has_mask = tick_rows[logit_row] >= state.counts.decoding or rows.mask_number[tick_rows[logit_row]]
+        if slots.is_constrained[slot] and has_mask:
+            words = state.masks.words[slot, position % state.masks.words.shape[1]]
+            bits = words.to(logits.device)[:, None] >> torch.arange(32, device=logits.device) & 1
             penalty[bits.view(-1)[: len(logits)] == 0] = torch.inf
         state.penalised_logits[rows.penalised_row[tick_rows[logit_row]]] = logits - penalty

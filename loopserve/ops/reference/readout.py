@@ -6,7 +6,7 @@ from torch import Tensor
 from loopserve.ops.limits import LOOP_HEADER, RESULT_WORDS
 from loopserve.ops.reference.exits import apply_exit_rule, state_signal
 from loopserve.ops.state import DeviceState
-from loopserve.planning.plan import READ, SAMPLE, ExitRule
+from loopserve.planning.plan import DRAFT, READ, SAMPLE, ExitRule
 
 
 def _logit_rows(state: DeviceState, chosen: Tensor) -> Tensor:
@@ -34,7 +34,8 @@ def read_logits(state: DeviceState) -> None:
 
     state.signal[slot], decodes = signal, row < state.counts.decoding
     exited = row[decodes][apply_exit_rule(state, row[decodes], signal[decodes])]
-    rows.task[exited[rows.can_draw[exited] != 0]] = SAMPLE
+    rows.task[row[decodes & (state.slots.predicts[slot] != 0)]] = DRAFT
+    rows.task[exited[rows.mask_number[exited] != 0]] = SAMPLE
 
 
 def report_loops(state: DeviceState) -> None:

@@ -37,9 +37,7 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
     tile = due[rows.tile_start[: int(state.counts.tiles)]].nonzero()[:, 0]
     chosen.tile_start[: len(tile)] = rows.stage_row[rows.tile_start[tile]]
     chosen.tile_rows[: len(tile)] = rows.tile_rows[tile]
-    # A coda of draft windows writes several positions of a slot, as rebuilt rows do.
-    rewrites = phase == Phase.CODA and state.counts.decoding > state.counts.decode_seqs
-    state.stage_counts.decoding.copy_((row < state.counts.decoding).sum() * (not rewrites))
+    state.stage_counts.decoding.copy_((row < state.counts.decoding).sum())
     state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
     state.stage_counts.computed.fill_(len(row))
     state.stage_counts.tiles.fill_(len(tile))

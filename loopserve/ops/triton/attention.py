@@ -148,13 +148,14 @@ def _decode(
             tl.load(members + member, (size > 1) & (member < size), own_row),
             tl.minimum(length, (order + 1) * span),
         )
+        limit = tl.minimum(tl.load(rows.position + row) + 1, end)[:, None]
         wait_for_previous(PDL)
         at = ((row * HEADS + head) * HEAD)[:, None] + channel[None, :]
         inside = (member < size)[:, None] & (channel < HEAD)[None, :]
         own_query = query + (row * PITCH + head * HEAD)[:, None] + channel[None, :]
         result, weight = _softmax_over(
             tl.load(own_query, inside, 0.0),
-            end,
+            limit,
             table_start,
             record_pages,
             layer,

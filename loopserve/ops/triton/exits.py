@@ -3,12 +3,22 @@
 import triton
 import triton.language as tl
 
-from loopserve.ops.state import Counts, DecodePositions, DeviceState, Masks, Rows, Slots, TickReport
+from loopserve.ops import limits
+from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.slots import BLOCK, DRAFT, NOTHING, READ, RESULT_WORDS, SAMPLE
 from loopserve.planning.plan import ExitRule
 
 GATE, STATE_CHANGE, ENTROPY, CONFIDENCE, KL = (tl.constexpr(int(rule)) for rule in ExitRule if rule)
+STAMP_BITS, STAMP_FIELD = tl.constexpr(limits.STAMP_BITS), tl.constexpr(2**limits.STAMP_BITS - 1)
+
+
+@triton.jit
+def read_stamps(stamps: Pointer, slot: Value, position: Value, wanted: Value, MASKS: tl.constexpr) -> Value:
+    """The token that the mask of each position assumes there, or -1 if it has none, and the mask's publication."""
+    stamp = tl.load(stamps + slot * MASKS + position % MASKS, wanted, -1, volatile=True)
+    is_there, rest = (stamp >= 0) & (stamp & STAMP_FIELD == position & STAMP_FIELD), stamp >> STAMP_BITS
+    return tl.where(is_there, rest & STAMP_FIELD, -1).to(tl.int32), (rest >> STAMP_BITS).to(tl.int32)
 
 
 @triton.jit
@@ -71,16 +81,17 @@ def _decide_exits(
     slots: Slots,
     decode: DecodePositions,
     report: TickReport,
-    masks: Masks,
+    stamps: Pointer,
     gate: Pointer,
     change: Pointer,
     trace: Pointer,
     positions: Value,
     CODA: tl.constexpr,
+    MASKS: tl.constexpr,
     DRAFT_WIDTH: tl.constexpr,
 ) -> None:
     decoding, scheduled, waited = tl.load(counts.decoding), tl.load(counts.scheduled), tl.load(counts.waited)
-    decode_seqs, running, codas, logit_rows = tl.maximum(tl.load(counts.decode_seqs), 1), 0, 0, 0
+    running, codas, logit_rows = 0, 0, 0
     for start in range(0, scheduled, BLOCK):
         row = start + tl.arange(0, BLOCK)
         position, exited = (
@@ -93,16 +104,15 @@ def _decide_exits(
         exits = apply_exit_rule(rows, slots, decode, row, looping, signal, trace, positions)
         tl.store(rows.last + row, exits, row < decoding)
         tl.store(rows.reads + row, reads, row < decoding)
-        slot = tl.load(rows.slot + row, row < decoding, 0)
-        is_constrained = tl.load(slots.is_constrained + slot, row < decoding, 0) != 0
-        masked_at = tl.load(masks.position + slot, is_constrained, -1, volatile=True)
-        can_draw = (~is_constrained | (masked_at == tl.load(slots.position + slot))).to(tl.int32)
-        tl.store(rows.can_draw + row, can_draw, row < decoding)
+        slot, present = tl.load(rows.slot + row, row < decoding, 0), (position >= 0) | (exited != 0)
+        is_constrained = tl.load(slots.is_constrained + slot, present, 0) != 0
+        token, number = read_stamps(stamps, slot, tl.load(report.position + row, present, 0), is_constrained, MASKS)
+        number = tl.where(is_constrained, tl.where(token == tl.load(rows.token + row, present, 0), number, 0), 1)
+        tl.store(rows.mask_number + row, number, row < decoding)
         if CODA:
-            waited += tl.sum((exits | exited) & can_draw)
-            present = (position >= 0) | (exited != 0)
+            waited += tl.sum(tl.where(number != 0, exits | exited, 0))
             running += tl.sum(present.to(tl.int32))
-            codas += tl.sum((present & ~is_constrained & (decoding > decode_seqs)).to(tl.int32))
+            codas += tl.sum(tl.load(slots.predicts + slot, present, 0))
             codas += tl.sum(reads | tl.load(rows.ends + row, (row >= decoding) & (row < scheduled), 0))
     due = (waited >= running) | (codas > 0)
     tl.debug_barrier()
@@ -111,17 +121,17 @@ def _decide_exits(
     for start in range(0, scheduled, BLOCK):
         row = start + tl.arange(0, BLOCK)
         exited = tl.load(rows.exited + row, row < scheduled, 0)
-        can_end = due & (tl.load(rows.can_draw + row, row < decoding, 0) != 0)
+        can_end = due & (tl.load(rows.mask_number + row, row < decoding, 0) != 0)
         ends = can_end & ((tl.load(rows.last + row, row < decoding, 0) | exited) != 0)
         slot = tl.load(rows.slot + row, row < decoding, 0)
         task = tl.load(rows.task + row, (row >= decoding) & (row < scheduled), NOTHING)
         if DRAFT_WIDTH > 1:
-            drafts = (decoding > decode_seqs) & (tl.load(report.loops + row, row < decoding, 0) != 0)
-            task = tl.where(drafts & (tl.load(slots.is_constrained + slot) == 0), DRAFT, task)
+            present = tl.load(report.loops + row, row < decoding, 0) != 0
+            task = tl.where(tl.load(slots.predicts + slot, present, 0) != 0, DRAFT, task)
         reads = tl.load(rows.reads + row, row < decoding, 0) != 0
         task = tl.where(reads, READ, tl.where(ends, SAMPLE, task))
         waiting = (row < decoding) & (exited != 0)
-        position = tl.load(slots.position + slot, waiting, 0) + row // decode_seqs
+        position = tl.load(report.position + row, waiting, 0)
         tl.store(rows.position + row, position, waiting)
         tl.store(rows.hidden_row + row, slot * DRAFT_WIDTH + position % DRAFT_WIDTH, waiting)
         tl.store(rows.ends + row, (task != NOTHING).to(tl.int32), row < decoding)
@@ -146,12 +156,13 @@ def decide_exits(state: DeviceState) -> None:
         state.slots,
         state.decode,
         state.report,
-        state.masks,
+        state.masks.stamps,
         state.gate,
         state.change,
         state.trace,
         state.trace.shape[1],
         CODA=int(state.has_coda),
+        MASKS=state.masks.stamps.shape[1],
         DRAFT_WIDTH=state.draft_width,
         num_warps=8,
         num_stages=1,

@@ -1,7 +1,10 @@
 """Lists the work of decode attention: the parts of all rows, with those that several rows share listed once.
 
 A record at one depth stands for the whole prefix before it. So rows at one depth that have the same record at the end
-of a part have the same records in all of it. That covers shared prompts, and the rows of one sequence in a rebuild.
+of a part have the same records in all of it. That covers shared prompts, blocks of drafts and rebuilt rows.
+
+Rows of one sequence at one depth also share the part in which they end. They come in the order of their positions, so
+the last member of an entry is its longest.
 """
 
 import triton
@@ -15,6 +18,7 @@ from loopserve.ops.triton.launch import Pointer, Value, launch
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
 MIN_SPAN = tl.constexpr(limits.MIN_SPAN)
 UPCOMING_PARTS = tl.constexpr(limits.UPCOMING_PARTS)
+LAST_PART = tl.constexpr(2**61)  # a flag in a key
 UNSHARED = tl.constexpr(2**62)  # a key that sorts last
 
 
@@ -31,7 +35,7 @@ def span_of(length: Value) -> Value:
 def _part_keys(
     rows: Rows, page_table: Pointer, row: Value, count: Value, order: Value, loops: Value, positions: Value
 ) -> Value:
-    """Equal for rows that can share this part. A row's last part holds its own new record, and is never shared."""
+    """Equal for rows that can share this part."""
     length, table_start = (
         tl.load(rows.position + row, row < count, -1) + 1,
         tl.load(rows.table_start + row, row < count, 0),
@@ -40,7 +44,8 @@ def _part_keys(
     end = (order + 1) * span
     record = tl.load(page_table + table_start + end - 1, end < length, 0)
     kind = (span // MIN_SPAN) * loops + table_start // positions % loops
-    return tl.where(end < length, kind.to(tl.int64) << 31 | record, UNSHARED)
+    key = kind.to(tl.int64) << 31 | tl.where(end < length, record, table_start)
+    return tl.where(end < length, key, tl.where(end - span < length, key | LAST_PART, UNSHARED))
 
 
 @triton.jit
@@ -85,12 +90,12 @@ def _list_shared(
         is_shared, member = (key < UNSHARED) & (size > 1), order * max_rows + lower + rank
         tl.store(parts.is_shared + row * ROW_PARTS + order, is_shared.to(tl.int32), row < count)
         tl.store(parts.members + member, row, is_shared)
-        leads = is_shared & (rank % MEMBERS == 0)
+        leads = is_shared & (rank % MEMBERS == size - 1)
         if tl.sum(leads.to(tl.int32)) > 0:
             at = tl.atomic_add(parts.shared, tl.sum(leads.to(tl.int32))) + tl.cumsum(leads.to(tl.int32), 0) - 1
             length, table_start = tl.load(rows.position + row, leads) + 1, tl.load(rows.table_start + row, leads)
             _enter(parts, at, row, order, length, table_start, size, leads)
-            tl.store(parts.first_member + at, member, leads)
+            tl.store(parts.first_member + at, member + 1 - size, leads)
 
 
 @triton.jit

@@ -54,6 +54,7 @@ def _apply_mask(logits: Pointer, mask: Pointer, copy: Pointer, VOCAB: tl.constex
 def _apply_penalties(
     all_logits: Pointer,
     all_penalised: Pointer,
+    decoding: Pointer,
     rows: Rows,
     slots: Slots,
     report: TickReport,
@@ -65,6 +66,7 @@ def _apply_penalties(
     masks: Pointer,
     mask_copies: Pointer,
     positions: Value,
+    MASKS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -112,9 +114,11 @@ def _apply_penalties(
             is_stop = place < tl.load(slots.stop_count + slot)
             tl.debug_barrier()
             tl.store(penalised + tl.load(stops + slot * STOP_WIDTH + place, is_stop, 0), MASKED, is_stop)
-        if tl.load(slots.is_constrained + slot) != 0:
+        has_mask = tl.load(rows.mask_number + row, row < tl.load(decoding), 1) != 0
+        if has_mask & (tl.load(slots.is_constrained + slot) != 0):
             words, copy = tl.cdiv(VOCAB, 32), tl.load(rows.penalised_row + row)
-            _apply_mask(penalised, masks + slot * words, mask_copies + copy * words, VOCAB, BLOCK)
+            mask = masks + (slot * MASKS + (length - 1) % MASKS) * words
+            _apply_mask(penalised, mask, mask_copies + copy * words, VOCAB, BLOCK)
 
 
 def apply_penalties(state: DeviceState) -> None:
@@ -125,6 +129,7 @@ def apply_penalties(state: DeviceState) -> None:
         (state.bucket.rows,),
         state.logits,
         state.penalised_logits,
+        state.counts.decoding,
         state.rows,
         state.slots,
         state.report,
@@ -136,6 +141,7 @@ def apply_penalties(state: DeviceState) -> None:
         state.masks.words,
         state.mask_copies,
         state.history.shape[1],
+        MASKS=state.masks.words.shape[1],
         VOCAB=vocab,
         BLOCK=block,
         num_warps=max(4, block // 512),

@@ -8,7 +8,7 @@ from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slot
 from loopserve.ops.triton.exits import CONFIDENCE, ENTROPY, KL, apply_exit_rule, state_signal
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.sampler import load_block, mass_from, max_and_min, next_best, rank_of, vocab_shape
-from loopserve.ops.triton.slots import READ, RESULT_WORDS, SAMPLE
+from loopserve.ops.triton.slots import DRAFT, READ, RESULT_WORDS, SAMPLE
 
 LOOP_HEADER = tl.constexpr(limits.LOOP_HEADER)
 KEPT_EXTRA = tl.constexpr(limits.KEPT_EXTRA)
@@ -76,7 +76,9 @@ def _read_logits(
         decodes = row < tl.load(counts.decoding)
         exits = apply_exit_rule(rows, slots, decode, row, decodes, signal, trace, positions)
         tl.store(rows.last + row, exits, decodes)
-        tl.store(rows.task + row, SAMPLE, (exits & tl.load(rows.can_draw + row, decodes, 0)) != 0)
+        draws = (exits != 0) & (tl.load(rows.mask_number + row, decodes, 0) != 0)
+        predicts = tl.load(slots.predicts + slot, decodes, 0) != 0
+        tl.store(rows.task + row, tl.where(draws, SAMPLE, DRAFT), draws | predicts)
 
 
 def read_logits(state: DeviceState) -> None:

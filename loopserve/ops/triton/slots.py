@@ -5,6 +5,7 @@ import triton.language as tl
 
 from loopserve.ops import limits
 from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
+from loopserve.ops.triton.blocks import give_out_rows
 from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.planning import plan
 
@@ -13,8 +14,6 @@ SAMPLE = tl.constexpr(plan.SAMPLE)
 SCORE = tl.constexpr(plan.SCORE)
 DRAFT = tl.constexpr(plan.DRAFT)
 READ = tl.constexpr(plan.READ)
-CONTINUES = tl.constexpr(plan.CONTINUES)
-REJECTED = tl.constexpr(plan.REJECTED)
 RESULT_WORDS = tl.constexpr(limits.RESULT_WORDS)
 SCRATCH_RECORD = tl.constexpr(limits.SCRATCH_RECORD)
 STOP_WIDTH = tl.constexpr(limits.STOP_WIDTH)
@@ -37,21 +36,25 @@ def _prepare_rows(
     PRELUDE: tl.constexpr,
     DRAFT_WIDTH: tl.constexpr,
 ) -> None:
-    decoding, scheduled, decode_seqs = (
-        tl.load(counts.decoding),
-        tl.load(counts.scheduled),
-        tl.maximum(tl.load(counts.decode_seqs), 1),
-    )
-    computed = 0
+    decoding, scheduled, computed = tl.load(counts.decoding), tl.load(counts.scheduled), 0
+    if DRAFT_WIDTH > 1:
+        given = give_out_rows(counts, rows, slots, decode, report, DRAFT_WIDTH)
     for start in range(0, scheduled, BLOCK):
         row = start + tl.arange(0, BLOCK)
         is_decode, is_prefill = row < decoding, (row >= decoding) & (row < scheduled)
-        slot = tl.load(rows.slot + row, row < scheduled, 0)
-        place = row // decode_seqs
-        count = tl.minimum(tl.load(slots.open_positions + slot, is_decode, 0), decoding // decode_seqs)
-        tl.store(slots.open_positions + slot, count, is_decode & (place == 0))
-        present = is_decode & (place < count)
-        position = tl.load(slots.position + slot, present, 0) + place
+        if DRAFT_WIDTH > 1:
+            slot = tl.load(rows.slot + row, (row < given) | is_prefill, 0)
+            place = tl.load(rows.position + row, row < given, DRAFT_WIDTH)
+            places = tl.load(rows.places + row, row < given, 0)
+        else:
+            slot = tl.load(rows.decode_slot + row, is_decode, 0) + tl.load(rows.slot + row, is_prefill, 0)
+            place, places = 0, 1
+        present = is_decode & (place < tl.load(slots.open_positions + slot, is_decode, 0))
+        position = tl.where(present, tl.load(slots.position + slot, present, 0) + place, 0)
+        tl.store(rows.slot + row, slot, is_decode)
+        tl.store(rows.places + row, tl.where(present, places, 0), is_decode)
+        tl.store(report.slot + row, slot, is_decode)
+        tl.store(report.position + row, position, is_decode)
         hidden_row = slot * DRAFT_WIDTH + position % DRAFT_WIDTH
         depth = tl.where(
             present, tl.load(decode.depth + hidden_row, present, 0), tl.load(rows.depth + row, is_prefill, 0)
@@ -63,7 +66,7 @@ def _prepare_rows(
         tl.store(rows.token + row, tl.load(decode.token + hidden_row, present, 0), is_decode)
         tl.store(rows.hidden_row + row, tl.where(running, hidden_row, slot_count * DRAFT_WIDTH), is_decode)
         tl.store(rows.exited + row, exited, is_decode)
-        tl.store(rows.penalised_row + row, tl.where(is_decode & (place > 0), slot_count + row, slot), row < scheduled)
+        tl.store(rows.penalised_row + row, tl.where(present & (place > 0), slot_count + row, slot), row < scheduled)
 
         column = page_table + slot * loops * positions + position
         starts = running & (depth == 0)
@@ -83,7 +86,9 @@ def _prepare_rows(
         tl.store(rows.depth + row, depth, is_decode)
         tl.store(report.used + row, used, is_decode)
         tl.store(report.loops + row, tl.where(running, depth + 1, -depth), is_decode)
-        tl.store(report.outcomes + row, tl.where(present, CONTINUES, REJECTED), is_decode)
+        tl.store(report.outcome + row, 0, is_decode)
+        tl.store(report.settled + row, 0, is_decode)
+        tl.store(report.rejects_from + row, 0, is_decode)
 
         known = (position >= 0) & (exited == 0) & (used == 0)
         tl.store(

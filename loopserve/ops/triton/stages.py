@@ -73,8 +73,6 @@ def _select_rows(
         tl.store(chosen.tile_start + place, tl.load(rows.stage_row + first, due), due)
         tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
         total_tiles += tl.sum(due.to(tl.int32))
-    if PHASE == CODA:  # a coda of draft windows writes several positions of a slot, as rebuilt rows do
-        total_decoding = tl.where(decoding > tl.load(counts.decode_seqs), 0, total_decoding)
     tl.store(chosen_counts.computed, total)
     tl.store(chosen_counts.decoding, total_decoding)
     tl.store(chosen_counts.prompt_start, total_prompt_start)
