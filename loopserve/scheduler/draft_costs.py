@@ -32,6 +32,12 @@ class Costs(NamedTuple):
         """Without attention. `head_share` is the share of the ticks that run the head."""
         return self.launches + (self.loop + self.head * head_share) * np.hypot(1, rows * self.row)
 
+    def reads(self, context: Floats) -> Floats:
+        """Of one more read of each of these contexts. If they are few and short, launches hide much of it."""
+        kv = context * self.position
+        cost: Floats = kv * kv.sum() / np.hypot(kv.sum(), self.launches / 2)
+        return cost
+
 
 class Samples(NamedTuple):
     """What is expected of the samples that decode. Each array is indexed by sample, and then by any draft loop."""
@@ -90,7 +96,7 @@ def choose_drafts(
     is_plain = np.arange(ways.ticks.shape[1]) == 0
     tick = costs.tick(sizes[:, None, None], np.where(is_plain, plain_heads, 1.0))
     time = tick * np.maximum(ways.ticks / count, ways.rows / sizes[:, None, None])
-    time = (time + ways.reads * (samples.context * costs.position)[:, None]) * np.where(is_plain, 1, MARGIN)
+    time = (time + ways.reads * costs.reads(samples.context)[:, None]) * np.where(is_plain, 1, MARGIN)
     way = time[time.min(2).sum(1).argmin()].argmin(1)
     draft_loop = np.append(0, draft_loops.repeat(len(BLOCKS)))[way]
     block = np.append(1, np.tile(BLOCKS, len(draft_loops)))[way]
@@ -103,7 +109,7 @@ def choose_copies(costs: Costs, context: Floats, right: Floats, rows: int) -> ND
     One that is right saves a read of the context and its share of a tick. One that is wrong costs its row.
     """
     one, full, fuller = costs.tick(np.array([1.0, rows, rows + 16]))
-    saved, lost = context * costs.position + one / len(context), (fuller - full) / 16
+    saved, lost = costs.reads(context) + one / len(context), (fuller - full) / 16
     copies: Floats = np.log(lost / (saved + lost)) / np.log(right.clip(1e-3, 0.999))
     return copies.astype(np.int64)
 

@@ -154,7 +154,7 @@ class Speculation:
         expected += copies[self._is_scored[slots]].sum()
 
         needed, optional = count * np.array(self._demand or [(1, 0)]).T
-        worth, read = float((right**2).mean()), float(reads @ context / rows.sum() * costs.position)
+        worth, read = float((right**2).mean()), float(reads @ costs.reads(context) / rows.sum())
         size = choose_rows(costs, sizes, np.maximum(needed, expected), optional, worth, read)
         is_plain = expected <= count and needed.max() <= count and not optional.any()
         draft_pass = np.where(draft_loop, capacity.passes.of(draft_loop), NEVER)
