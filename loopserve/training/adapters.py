@@ -60,14 +60,16 @@ def check_peft_config(config: Any, tied: Mapping[str, str]) -> None:
             )
 
 
-def config_to_save(config: Any, source: Source | None, loops: Mapping[str, Any], changes_tied_pair: bool) -> Any:
-    """PEFT's config, with what a saved adapter needs to load on the same base, with the same loops and tying."""
-    if getattr(config, "loops", {}) != loops:
-        from loopserve.training.looped_lora import LoopedLoraConfig  # PEFT is optional
+def complete_configs(configs: dict[str, Any], source: Source | None, loops: Mapping[str, Any], *, anew: bool) -> None:
+    """Gives PEFT's configs what a saved adapter needs to load on the same base, with the same loops.
 
-        config = LoopedLoraConfig.copy_of(config, loops)
-    if changes_tied_pair:
-        config.ensure_weight_tying = True
-    if source is not None and (repo := hub_id(source.folder)):
-        config.base_model_name_or_path, config.revision = repo, source.folder.name
-    return config
+    PEFT keeps this same dict, and saves the configs in it. With `anew`, each is copied even if it is complete.
+    """
+    from loopserve.training.lora_config import CompleteLoraConfig  # PEFT is optional
+
+    for name, config in configs.items():
+        if anew or not isinstance(config, CompleteLoraConfig):
+            config = configs[name] = CompleteLoraConfig.copy_of(config)
+        config.loops = loops
+        if source is not None and (repo := hub_id(source.folder)):
+            config.base_model_name_or_path, config.revision = repo, source.folder.name

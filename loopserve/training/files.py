@@ -1,10 +1,9 @@
 """Reading a checkpoint into a module, and writing one from it."""
 
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,6 @@ from loopserve.training.saving import GENERATION_CONFIG, TOKENIZER_FILES, staged
 
 _NAMED_CLASS = re.compile(r'"([\w-]+)\.\w+"')  # "module.Class" in an auto_map; another repository's has a slash
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.\s+import\s+([\w ,]+)|from\s+\.(\w+)\s+import)", re.MULTILINE)
-_PEFT_PART = re.compile(r"\.(base_layer|original_module|token_adapter)\b")  # under which PEFT keeps the base's weights
-_ROWS_AT_ONCE = 1024
 
 _log = logging.getLogger(__name__)
 
@@ -67,23 +64,6 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
     written: set[str] = set()
     for name, tensor in files.read(progress=True):
         weights.write(name, tensor, written)
-
-
-@torch.no_grad()
-def weights_digest(module: nn.Module, names: Container[str]) -> str:
-    """Tells whether the named weights have changed, apart from any adapter.
-
-    It sums the bits of each row and column in bfloat16, on the weights' device. So it is quick, and the same for
-    a float32 model and its bfloat16 copy.
-    """
-    digest = hashlib.sha256()
-    weights = {_PEFT_PART.sub("", name): weight for name, weight in module.named_parameters()}
-    for name in sorted(name for name in weights if name in names):
-        for block in torch.atleast_2d(weights[name]).split(_ROWS_AT_ONCE):
-            bits = block.bfloat16().view(torch.int16).int()
-            sums = torch.cat([bits.sum(axis, dtype=torch.int32).flatten() for axis in (0, -1)])
-            digest.update(sums.cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def write_checkpoint(

@@ -28,6 +28,7 @@ from loopserve.ops.state import Phase
 from loopserve.planning.plan import ExitRule
 from loopserve.settings.checks import Checker
 from loopserve.training import adapters, files, inputs
+from loopserve.training.base_weights import BaseChanges, weights_digest
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
 from loopserve.training.parameters import add_parameters, build_spec, refuse_skipped_work
@@ -74,6 +75,7 @@ class TrainableModel(nn.Module):
             extra = Checker(ConfigError).integer("this model's loop_limit", loop_limit, loops, most) - loops
             self._shape = replace(self._shape, extra_loops=extra)
         self._embedding, self._head = add_parameters(self, self._family)
+        self.register_state_dict_pre_hook(TrainableModel.prepare_adapters_for_saving)
 
     @classmethod
     def from_pretrained(
@@ -121,7 +123,7 @@ class TrainableModel(nn.Module):
 
     def weights_digest(self) -> str:
         """A digest of the checkpoint's weights without any adapter, which tells one base from another."""
-        return files.weights_digest(self, self._targets)
+        return weights_digest(self, self._targets)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None
@@ -148,15 +150,28 @@ class TrainableModel(nn.Module):
                 adapters.check_peft_config(config, self._family.aliases)
             if self._source is not None:
                 self._source.check_as_base(self.checkpoint_config, self.weights_digest())
-            self._complete_peft_configs(value)
+            self._base_changes = BaseChanges(self, self._targets)
+            adapters.complete_configs(value, self._source, loop_options(self.checkpoint_config), anew=True)
         super().__setattr__(name, value)
 
-    def _complete_peft_configs(self, configs: dict[str, Any]) -> None:
-        """PEFT keeps this same dict, and saves the configs in it."""
-        changes_tied_pair = bool(self._family.aliases) and type(self.get_input_embeddings()) is not nn.Embedding
-        for name, config in configs.items():
-            loops = loop_options(self.checkpoint_config)
-            configs[name] = adapters.config_to_save(config, self._source, loops, changes_tied_pair)
+    def prepare_adapters_for_saving(self, *_: object) -> None:
+        """Runs before `state_dict`, which is all that PEFT calls when it saves an adapter."""
+        if not (configs := getattr(self, "peft_config", None)):
+            return
+        self._follow_adapters(configs)
+        changes = self._base_changes.weights(self)
+        is_embedding_changed = type(self.get_input_embeddings()) is not nn.Embedding or (
+            f"{self._embedding}.weight" in changes
+        )
+        for config in configs.values():
+            config.base_changes = changes
+            if self._family.aliases and is_embedding_changed:
+                config.ensure_weight_tying = True
+
+    def _follow_adapters(self, configs: dict[str, Any]) -> None:
+        """PEFT does not tell the model when another adapter is added, or when a weight is unfrozen."""
+        adapters.complete_configs(configs, self._source, loop_options(self.checkpoint_config), anew=False)
+        self._base_changes.note_unfrozen(self)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name == "prepare_inputs_for_generation":  # PEFT looks it up for `task_type="CAUSAL_LM"`
@@ -243,7 +258,8 @@ class TrainableModel(nn.Module):
 
     def _spec(self, dtype: torch.dtype) -> LoopSpec:
         refuse_skipped_work(self, self._targets)
-        self._complete_peft_configs(getattr(self, "peft_config", {}))  # an adapter may have been added since the first
+        if configs := getattr(self, "peft_config", None):
+            self._follow_adapters(configs)
         return build_spec(self, self._family, dtype, self._weight.device)
 
     def _score(

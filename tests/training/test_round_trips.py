@@ -8,6 +8,7 @@ import stat
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from loopserve import CheckpointError, ConfigError
 from loopserve.text import Tokenizer
@@ -123,6 +124,44 @@ def test_an_adapter_that_would_load_on_another_model_is_refused_when_it_is_made(
     adapted(harmless.bfloat16()).save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="cannot be the base of another"):
         adapted(TrainableModel.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_is_saved_with_the_base_weights_that_were_trained_beside_it(make_llm, tmp_path, tied):
+    folder, adapter = write_tiny_llama(tmp_path / "base", tie_word_embeddings=tied), tmp_path / "adapter"
+    if tied:
+        edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    model = adapted(base := TrainableModel.from_pretrained(folder))
+    model.save_pretrained(adapter)
+    assert all("lora_" in name for name in load_file(adapter / "adapter_model.safetensors"))
+
+    layer = base.model.layers[0]
+    unfrozen = torch.nn.ModuleList([base.model.embed_tokens, base.model.norm, layer.self_attn.q_proj.base_layer])
+    unfrozen.requires_grad_(True)
+    model(*ROLLOUT).logprobs.sum().backward()
+    torch.optim.Adam(model.parameters(), lr=0.05).step()
+    unfrozen.requires_grad_(False)
+    layer.mlp.down_proj.weight.data *= 2
+    model.save_pretrained(adapter)
+    assert sum("lora_" not in name for name in load_file(adapter / "adapter_model.safetensors")) == 4
+    assert_loads_as(adapter, model)
+    (engine := make_llm(folder).engine).update_weights(adapter)
+    torch.testing.assert_close(engine.worker.spec.embedding, base.model.embed_tokens.weight)
+
+    peft.PeftModel.from_pretrained(TrainableModel.from_pretrained(folder), adapter).save_pretrained(tmp_path / "again")
+    assert_loads_as(tmp_path / "again", model)
+    model.merge_adapter()
+    model.save_pretrained(tmp_path / "while merged")
+    assert_loads_as(tmp_path / "while merged", model)
+    with pytest.raises(CheckpointError, match=r"lacks the base's changed weights model\.embed_tokens"):
+        model.save_pretrained(tmp_path / "pickled", safe_serialization=False)
+
+
+def test_a_step_that_is_too_small_for_bfloat16_is_saved_too(tmp_path):
+    model = adapted(base := TrainableModel.from_pretrained())
+    base.model.norm.weight.requires_grad_(True).data *= 1 + 1e-5
+    model.save_pretrained(tmp_path)
+    assert torch.equal(TrainableModel.from_pretrained(tmp_path).model.norm.weight, base.model.norm.weight)
 
 
 def test_a_merged_model_and_its_adapter_never_add_up(tmp_path):

@@ -143,6 +143,25 @@ def test_a_looped_model_is_scored_at_its_rollouts_depths_saved_and_resumed(make_
             resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 
 
+def test_a_checkpoint_keeps_a_base_weight_that_is_trained_beside_the_adapter(make_llm, tmp_path):
+    llm = make_llm(logprobs_mode="processed")
+
+    def trained(**resume):
+        args = config(
+            tmp_path, save_strategy="steps", save_steps=1, max_steps=2, max_completion_length=2, temperature=3
+        )
+        options = {"rollout_func": LoopserveRollout(llm), "train_dataset": SUMS, "peft_config": lora(True)}
+        trainer = LoopedGRPOTrainer("demo", odd_share, args, **options)
+        norm = trainer.model.get_base_model().model.norm.weight.requires_grad_(True)
+        trainer.train(**resume)
+        return norm
+
+    norm = trained()
+    assert not torch.equal(TrainableModel.from_pretrained().model.norm.weight, norm)
+    assert torch.equal(TrainableModel.from_pretrained(tmp_path / "checkpoint-2").model.norm.weight, norm)
+    torch.testing.assert_close(trained(resume_from_checkpoint=str(tmp_path / "checkpoint-1")), norm)
+
+
 def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
     class TwoTurns(LoopserveRollout):
         def generate(self, prompts, settings, trainer):

@@ -40,6 +40,10 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         scores = self.trainable(*rollouts, temperature=temperature, entropy=entropy)
         return scores.logprobs, scores.entropy if entropy else None
 
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        self.trainable.prepare_adapters_for_saving()
+        return super().state_dict(*arguments, **options)
+
     def save_pretrained(self, folder: str | os.PathLike[str], is_main_process: bool = True, **_: object) -> None:
         if is_main_process:
             self.trainable.save_pretrained(folder)
