@@ -2,9 +2,10 @@
 
 import os
 import reprlib
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from loopserve.batch.interrupts import Interrupt
 from loopserve.batch.messages import note
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
 
 _NOT_SAMPLING = {"model", "system", *CHAT_OPTIONS, *PROMPT_OPTIONS}
+_Item = TypeVar("_Item")
 
 
 def user_turn(text: str) -> dict[str, str]:
@@ -34,13 +36,6 @@ def prompt_fields(prompt: Any) -> Mapping[str, Any]:
 def is_scored(prompt: Any) -> bool:
     """Whether the prompt comes with its answer's tokens, which are then scored and not drawn."""
     return isinstance(prompt, dict) and "completion" in prompt
-
-
-def note_skipped(bad: Iterable[PromptEntry], good_rows: int) -> None:
-    for entry in bad:
-        note(f"Skipped {entry.origin}: {entry.error}")
-    if not good_rows:
-        raise InputError("every row is bad, so there is nothing to run")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +73,23 @@ class Job:
         """The tasks to run, and the rows to skip by their index. The checks that need a model need `engine`."""
         if engine is not None:
             check_settings(engine, self.params)
-        tasks, bad = [], {}
+        return self.convert_rows(partial(self.task, engine=engine))
+
+    def convert_rows(self, convert: Callable[[int, PromptEntry], _Item]) -> tuple[list[_Item], dict[int, PromptEntry]]:
+        """A row that `convert` refuses is bad. Bad rows end the job, or are noted and returned by their index."""
+        items, bad = [], {}
         for index, entry in enumerate(self.entries):
             try:
-                tasks.append(self._task(index, entry, engine))
+                items.append(convert(index, entry))
             except (InputError, InvalidRequestError) as error:
                 bad[index] = replace(entry, error=str(error))
         if not self.skip_bad_rows:
             refuse_bad_rows(list(bad.values()))
-        return tasks, bad
+        for entry in bad.values():
+            note(f"Skipped {entry.origin}: {entry.error}")
+        if not items:
+            raise InputError("every row is bad, so there is nothing to run")
+        return items, bad
 
     def run(
         self, engine: "EngineProtocol", tasks: Sequence[Task], interrupt: Interrupt
@@ -94,7 +97,7 @@ class Job:
         prompts, params = [task.prompt for task in tasks], [task.params for task in tasks]
         return run_prompts(engine, prompts, params, interrupt, self.replicas)
 
-    def _task(self, index: int, entry: PromptEntry, engine: "EngineProtocol | None") -> Task:
+    def task(self, index: int, entry: PromptEntry, engine: "EngineProtocol | None") -> Task:
         if entry.error is not None:
             raise InputError(entry.error)
         self._check_model((entry.body or entry.settings).get("model"))

@@ -12,8 +12,6 @@ class Tally:
 
     def __init__(self, num_loops: int) -> None:
         self._num_loops, self._started = num_loops, time.perf_counter()
-        self._begun: dict[str, set[int]] = {}
-        """For each running request, the samples that have a token."""
         self.seconds = 0.0
         self.tokens = 0
         self.positions = 0
@@ -25,16 +23,13 @@ class Tally:
 
     def add(self, output: RequestOutput, params: SamplingParams) -> None:
         self.seconds = time.perf_counter() - self._started
-        begun = self._begun.setdefault(output.request_id, set())
         if output.finished:
-            del self._begun[output.request_id]
             self.errors += sample_errors(output)
         for sample in (output.outputs[index] for index in output.changed):
             depths = sample.new_exit_depths
             self.tokens += len(depths)
             # Token i's KV ran exit_depths[i + 1] loops. Entry 0 belongs to the prompt.
-            if depths and sample.index not in begun:
-                begun.add(sample.index)
+            if not sample.since.tokens:
                 depths = depths[1:]
             self.positions += len(depths)
             self.loops += sum(depths)

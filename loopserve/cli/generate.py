@@ -11,7 +11,7 @@ import typer
 
 from loopserve.batch.file_job import run_to_file
 from loopserve.batch.identity import CHECKPOINT_SETTINGS, job_identity
-from loopserve.batch.job import Job, note_skipped
+from loopserve.batch.job import Job
 from loopserve.batch.journal import open_journal, stored_identity
 from loopserve.batch.messages import count, note
 from loopserve.batch.prompt_files import read_entries
@@ -139,7 +139,6 @@ def generate(
                 journal.identity = job_identity(job, config, recommended)
         with busy("Checking prompts"):
             tasks, skipped = job.check(llm.engine)
-        note_skipped(skipped.values(), len(tasks))
         greedy = [task.entry for task in tasks if not task.params.temperature]
         sampling.check_greedy(greedy, len(greedy) < len(tasks))
         if output_file is not None:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from loopserve.batch.identity import json_digest
-from loopserve.batch.job import Job, Task, is_scored, note_skipped
+from loopserve.batch.job import Job, Task, is_scored
 from loopserve.batch.messages import count, note
-from loopserve.batch.prompt_rows import PromptEntry, refuse_bad_rows
+from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.batch.result_formats import carried_fields
-from loopserve.errors import InputError, InvalidRequestError
+from loopserve.batch.runner import check_settings
+from loopserve.errors import ConfigError, InputError, InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
@@ -131,6 +132,7 @@ def _questions(engine: "EngineProtocol", job: Job, deepest: Setting, column: str
         engine.check_request(query.prompt, deepest.apply(query.params))
         return Question(query, matcher, _expected(task.entry, column, matcher), _record(task))
 
+    check_settings(engine, job.params)
     return Questions(_each_row(job, engine, question))
 
 
@@ -194,23 +196,20 @@ def _texts(engine: "EngineProtocol", job: Job, deepest: Setting, answers_only: b
 
 
 def _each_row(job: Job, engine: "EngineProtocol | None", convert: Callable[[Task], _Item]) -> list[_Item]:
-    (tasks, bad), items = replace(job, skip_bad_rows=True).check(engine), []
-    for task in tasks:
+    def checked(index: int, entry: PromptEntry) -> _Item:
         try:
+            task = job.task(index, entry, engine)
             if swept := [name for name in SWEPT if getattr(task.params, name) != getattr(job.params, name)]:
                 raise InputError(f"the sweep sets the loops, so a row cannot have its own {swept[0]}")
             refuse_unusable(task.params)
-            items.append(convert(task))
-        except (InputError, InvalidRequestError) as error:
-            bad[task.index] = replace(task.entry, error=str(error))
-    skipped = [bad[index] for index in sorted(bad)]
-    if entry := next((entry for entry in skipped if _NEEDS_MEMORY.search(entry.error or "")), None):
-        # With more memory the row would run, so skipping it would make the score depend on the memory.
-        raise InputError(f"{entry.origin}: {entry.error}. A lower --max-model-len also needs less memory")
-    if not job.skip_bad_rows:
-        refuse_bad_rows(skipped)
-    note_skipped(skipped, len(items))
-    return items
+            return convert(task)
+        except InvalidRequestError as error:
+            if not _NEEDS_MEMORY.search(str(error)):
+                raise
+            # With more memory the row would run, so skipping it would make the score depend on the memory.
+            raise ConfigError(f"{entry.origin}: {error}. A lower --max-model-len also needs less memory") from error
+
+    return job.convert_rows(checked)[0]
 
 
 def _answers(entry: PromptEntry) -> list[str] | None:
