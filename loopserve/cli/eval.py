@@ -1,11 +1,12 @@
 """`loopserve eval`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,13 +25,16 @@ from loopserve.cli.terminal import Terminal, busy, progress
 from loopserve.config import EngineConfig
 from loopserve.errors import InputError
 from loopserve.evaluation.identity import evaluation_identity
+from loopserve.evaluation.plot import check_plot
 from loopserve.evaluation.report import Report
 from loopserve.evaluation.row_source import DEMO_SUMS, RowSource, demo_entries, refuse_identical_samples
 from loopserve.evaluation.settings import DEFAULT_THRESHOLDS, Sweep
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
-from loopserve.evaluation.task_source import TaskSource
 from loopserve.sampling_params import EXIT_RULES
 from loopserve.settings.checks import Checker
+
+if TYPE_CHECKING:
+    from loopserve.evaluation.tasks import TaskSource
 
 _OMITTED = {
     *("exit_rule", "exit_threshold", "max_loops", "exit_trace"),  # the sweep sets these
@@ -126,6 +130,8 @@ def evaluate(
         refuse("needs --output or --samples", resume=resume and output_file is None)
     if limit is not None:
         Checker(InputError).integer("--limit", limit, 1)
+    if num_fewshot is not None:
+        Checker(InputError).integer("--num-fewshot", num_fewshot, 0)
     sweep, config = _sweep(exit_rule or (), exit_threshold or (), max_loops or ()), EngineConfig(**engine.arguments())
     params = sampling.params({"max_tokens": None})  # unless a flag limits it, an answer runs to its end
     refuse_identical_samples(params)
@@ -134,16 +140,14 @@ def evaluate(
 
     source: RowSource | TaskSource
     title = Path(config.model).name
-    if tasks:
-        source = TaskSource(job, given, tasks, include_path or (), num_fewshot, limit, metric)
-    elif input_file is not None:
+    if input_file is not None:
         answer = answer_column or (None if perplexity else "answer")
         usual = QUESTION_COLUMNS if answer else ("text",)
         columns = Columns(prompt_column, keep_column or (), answer=answer, usual=usual, ignore=ignore_column or ())
         job = replace(job, entries=read_entries(input_file, columns, input_format, encoding)[:limit])
         source = RowSource(job, answer, match or "auto", pattern, perplexity)
         title += f" on {Path(file_name(input_file)).name}"
-    else:
+    elif not tasks:
         match = match or ("exact" if pattern is None else "pattern")
         if "max_tokens" not in given and match == "exact" and not chat:  # a longer answer cannot be the right working
             params = replace(params, max_tokens=MAX_ANSWER_TOKENS)
@@ -154,8 +158,10 @@ def evaluate(
     terminal = Terminal(stderr=any(path and is_standard_output(path) for path in (output_file, samples)))
     report = Report(output_file, samples, plot, title, partial(show_tables, terminal))
     report.check(input_file)
-    if isinstance(source, TaskSource):
-        source.load(plot)
+    if tasks:
+        source = _task_source(job, given, tasks, include_path or (), num_fewshot, limit, metric)
+        if plot is not None:
+            check_plot(plot, len(source.loaded))
 
     with ExitStack() as stack:
         journal = None
@@ -168,13 +174,24 @@ def evaluate(
                 return
         rows = [entry for entry in job.entries if entry.error is None]
         rows_draw = any((row.body or row.settings).get("temperature") for row in rows)
-        sampling.check_greedy(rows, rows_draw or (isinstance(source, TaskSource) and source.draws_at_random))
+        sampling.check_greedy(rows, rows_draw or (not isinstance(source, RowSource) and source.draws_at_random))
         llm = stack.enter_context(engine.load(loop_limit=sweep.loop_limit(config), generation_config="vllm"))
         settings = sweep.settings(llm.engine, job.params.min_loops)
         with busy("Checking prompts"):
             workloads = source.workloads(llm, max(settings, key=lambda setting: setting.max_loops))
         note(f"Running {count(len(settings), 'setting')} on {', '.join(each.describe() for each in workloads)}")
         report.run(llm.engine, workloads, settings, journal, progress)
+
+
+def _task_source(job: Job, sampling: Mapping[str, Any], texts: Sequence[str], *options: Any) -> "TaskSource":
+    """lm-eval is slow to import, so it comes after the checks."""
+    if not (names := [name.strip() for text in texts for name in text.split(",") if name.strip()]):
+        raise InputError("--tasks names no task")
+    if find_spec("lm_eval") is None:
+        raise InputError("--tasks needs lm-eval, which is in the extra `eval`: pip install -e '.[eval]'")
+    from loopserve.evaluation.tasks import TaskSource
+
+    return TaskSource(job, sampling, names, *options)
 
 
 def _sweep(rule_texts: Sequence[str], threshold_texts: Sequence[str], depth_texts: Sequence[str]) -> Sweep:

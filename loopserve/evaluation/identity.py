@@ -11,10 +11,10 @@ from loopserve.batch.job import Job, is_scored
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
 from loopserve.evaluation.samples import Query, Sample, digest, is_greedy
-from loopserve.evaluation.task_source import CONTENTS
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings import changed_settings
 
+CONTENTS = "the tasks or their data have"  # a refusal adds "changed"
 _GRADER = "the grader"  # format 1 lacks this entry
 _MAX_TOKENS = 256  # the default in format 1
 _DEFAULTS = SamplingParams()

@@ -64,10 +64,11 @@ class Report:
                 output, samples = (_RecordFile(path, stack, interrupt) for path in (self.output, self.samples))
                 stack.enter_context(suppress(KeyboardInterrupt))
                 for number, workload in enumerate(workloads):
-                    for place, summary, records in sweep(engine, workload, settings, runner):
+                    for setting, summary, records in sweep(engine, workload, settings, runner):
+                        place = number * len(settings) + settings.index(setting)
                         samples.add(len(done), records)
-                        done[number * len(settings) + place] = summary
-                        output.add(number * len(settings) + place, [summary])
+                        done[place] = summary
+                        output.add(place, [summary])
                         name = " ".join(filter(None, (summary.get("task"), summary["setting"])))
                         note(f"[{len(done)}/{total}] {name}: {format_value(summary, summary['value'])}")
             summaries = [done[place] for place in sorted(done)]

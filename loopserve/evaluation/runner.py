@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class Measured(NamedTuple):
-    samples: list[list[Sample]]
+    """The result of one query."""
+
+    samples: list[Sample]
     tokens: int
     seconds: float
     """The time that `tokens` took."""
@@ -42,8 +44,8 @@ class JournalledRunner:
         if self._earlier:
             note(f"Resuming: the journal has {count(len(self._earlier), 'finished prompt')}")
 
-    def __call__(self, queries: Sequence[Query], title: str) -> Measured:
-        """Raises `KeyboardInterrupt` once a signal has come."""
+    def __call__(self, queries: Sequence[Query], title: str, runs: list[Measured]) -> list[list[Sample]]:
+        """Adds each query's result to `runs`. Raises `KeyboardInterrupt` once a signal has come."""
         first, self._next = self._next, self._next + len(queries)
         parts: dict[int, Measured] = {}
         for at, query in enumerate(queries):
@@ -54,15 +56,15 @@ class JournalledRunner:
                 if not (is_same or self._is_first_format):
                     raise InputError(f"cannot resume: the prompts of {title} have changed. Leave out --resume")
                 if is_same or still_holds(query, at, stored, earlier):
-                    parts[at] = Measured([earlier], tokens, seconds)
+                    parts[at] = Measured(earlier, tokens, seconds)
         if todo := [at for at in range(len(queries)) if at not in parts]:
             self._run(queries, todo, first, title, parts)
         if len(parts) < len(queries):
             raise KeyboardInterrupt
-        results = [parts[at].samples[0] for at in range(len(queries))]
-        errors = (sample.error for samples in results for sample in samples if sample.error)
+        runs += [parts[at] for at in range(len(queries))]
+        errors = (sample.error for run in runs for sample in run.samples if sample.error)
         self.first_error = self.first_error or next(errors, None)
-        return Measured(results, sum(part.tokens for part in parts.values()), sum(p.seconds for p in parts.values()))
+        return [parts[at].samples for at in range(len(queries))]
 
     def _run(
         self, queries: Sequence[Query], todo: Sequence[int], first: int, title: str, parts: dict[int, Measured]
@@ -80,7 +82,7 @@ class JournalledRunner:
                 if is_result:
                     at, now = todo[index], time.perf_counter()
                     samples = [Sample.of(sample, queries[at]) for sample in output.outputs]
-                    parts[at] = Measured([samples], tokens, now - since)
+                    parts[at] = Measured(samples, tokens, now - since)
                     if self._journal is not None:
                         line = json.dumps([query_digest(queries[at]), samples, tokens, now - since])
                         self._journal.add(FinishedRow(first + at, [line], []))

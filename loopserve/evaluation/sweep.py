@@ -1,37 +1,32 @@
 """Grades a workload under each setting, and compares each with full depth."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from loopserve.batch.result_formats import finite
 from loopserve.evaluation.runner import JournalledRunner, Measured
-from loopserve.evaluation.samples import Query, Sample, mean_loops
+from loopserve.evaluation.samples import mean_loops
 from loopserve.evaluation.settings import Setting
-from loopserve.evaluation.workloads import Grade, Record, Workload
+from loopserve.evaluation.workloads import Record, Workload
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
 
 
-class Result(NamedTuple):
-    place: int
-    """The index of its setting in the sweep."""
-    summary: Record
-    records: list[Record]
-
-
 def sweep(
     engine: "EngineProtocol", workload: Workload, settings: Sequence[Setting], runner: JournalledRunner
-) -> Iterator[Result]:
-    """Runs full depth first, since the other settings are compared with it."""
+) -> Iterator[tuple[Setting, Record, list[Record]]]:
+    """Each setting with its summary and its samples. Full depth runs first, since the others are compared with it."""
     full = Setting(engine.num_loops)
     reference: list[tuple[Any, Any]] = []
     for setting in sorted(settings, key=lambda setting: setting != full):
-        grade, runs = _grade(engine, workload, setting, runner)
-        answers = [(record["extracted"], record["correct"]) for record in grade.records if "correct" in record]
-        reference = answers if setting == full else reference
         named = {"task": workload.task} if workload.task else {}
         named |= {"setting": setting.label(engine.num_loops)}
+        runs: list[Measured] = []
+        grade = workload.grade(setting, partial(runner, title=" ".join(named.values()), runs=runs))
+        answers = [(record["extracted"], record["correct"]) for record in grade.records if "correct" in record]
+        reference = answers if setting == full else reference
         head = named | setting.fields(engine.info)
         scores = {
             "full_depth": setting == full,
@@ -47,23 +42,11 @@ def sweep(
         records = [head | record for record in grade.records]
         for record, answer, before in zip(records, answers, reference, strict=False):
             record["changed"] = answer != before
-        yield Result(settings.index(setting), finite(summary), finite(records))
-
-
-def _grade(
-    engine: "EngineProtocol", workload: Workload, setting: Setting, runner: JournalledRunner
-) -> tuple[Grade, list[Measured]]:
-    title, runs = " ".join(filter(None, (workload.task, setting.label(engine.num_loops)))), []
-
-    def run(queries: Sequence[Query]) -> list[list[Sample]]:
-        runs.append(runner(queries, title))
-        return runs[-1].samples
-
-    return workload.grade(setting, run), runs
+        yield setting, finite(summary), finite(records)
 
 
 def _costs(engine: "EngineProtocol", setting: Setting, runs: Sequence[Measured]) -> Record:
-    samples = [sample for run in runs for of_query in run.samples for sample in of_query]
+    samples = [sample for run in runs for sample in run.samples]
     loops = mean_loops(samples) or float(setting.max_loops)  # an answer of one token has only its prompt's depth
     shape, seconds = engine.info.shape, sum(run.seconds for run in runs)
     records = shape.passes.of(setting.max_loops if engine.config.kv_layout == "copy" else loops)

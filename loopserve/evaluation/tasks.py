@@ -18,107 +18,109 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
+from loopserve.batch.job import Job
+from loopserve.batch.messages import flag_name
 from loopserve.errors import ConfigError, LoopserveError
+from loopserve.evaluation.identity import CONTENTS
 from loopserve.evaluation.intervals import Interval, normal_interval, wilson_interval
 from loopserve.evaluation.lm_eval_model import LoopserveLM
-from loopserve.evaluation.samples import Query, Run, Sample
+from loopserve.evaluation.samples import Query, Run, Sample, digest
 from loopserve.evaluation.settings import SWEPT, Setting
-from loopserve.evaluation.workloads import Grade, Record
+from loopserve.evaluation.workloads import Grade, Record, Workload
 from loopserve.llm import LLM
 from loopserve.sampling_params import SamplingParams
 
 _ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "acc_mutual_info", "math_verify")
 _PLACES = ("dataset_kwargs", "metadata")
 _SEED, _OTHER_SEED = 0, 1234  # lm-eval's defaults, so that the few-shot examples are those of its own command
+# Scoring either follows these settings or is not affected by them.
+_SUIT_SCORING = ("min_loops", "exit_delay", "max_tokens", "stop", "seed")
+
+Parts = Mapping[str, Any]
+"""What `TaskManager.load` gives."""
 
 
 class _Checked(LoopserveError):
     """Stops lm-eval once `TaskWorkload.check` has seen its requests."""
 
 
-@dataclass(frozen=True)
-class LoadedTask:
-    """A task, or a group that has a score of its own."""
+@dataclass
+class TaskSource:
+    """What `eval --tasks` runs. Making one fetches the data, so that a wrong name does not wait for the model."""
 
-    name: str
-    parts: Mapping[str, Any]
-    """What `TaskManager.load` gives."""
+    job: Job
+    sampling: Mapping[str, Any]
+    """The sampling flags that were typed. They replace a task's settings, even at their default values."""
+    names: Sequence[str]
+    """Each may be a pattern such as `arc_*`, or the path of a task's file."""
+    include_paths: Sequence[Path]
+    num_fewshot: int | None
+    limit: int | None
+    metric: str | None
 
-    @property
-    def generates(self) -> bool:
-        return any(task.OUTPUT_TYPE == "generate_until" for task in self.parts["tasks"].values())
+    def __post_init__(self) -> None:
+        self.loaded: dict[str, Parts] = {}
+        """Each task, or group that has a score of its own."""
+        for path in self.include_paths:
+            if not path.is_dir():
+                raise ConfigError(f"--include-path {path} is not a folder")
+        with _task_errors("reading --include-path"):
+            manager = TaskManager(include_path=[str(path) for path in self.include_paths])
+        for name in [match for pattern in self.names for match in _matches(manager, pattern)]:
+            self._load(manager, name)
+        tasks = [task for parts in self.loaded.values() for task in parts["tasks"].values()]
+        self.draws_at_random = any(normalize_gen_kwargs(_generation_kwargs(task))["do_sample"] for task in tasks)
+        if not any(task.OUTPUT_TYPE == "generate_until" for task in tasks):
+            neutral = SamplingParams(temperature=0)
+            for name, value in self.sampling.items():
+                if name not in _SUIT_SCORING and value != getattr(neutral, name):
+                    raise ConfigError(f"{flag_name(name)} does not apply to tasks that only score given answers")
 
-    @property
-    def draws_at_random(self) -> bool:
-        settings = (task.get_config("generation_kwargs") or {} for task in self.parts["tasks"].values())
-        return any(normalize_gen_kwargs(each)["do_sample"] for each in settings)
+    def identity(self) -> dict[str, Any]:
+        contents = digest([sorted(self.sampling), *(_contents(parts, self.limit) for parts in self.loaded.values())])
+        return {"--tasks": self.names, "--num-fewshot": self.num_fewshot, "--metric": self.metric, CONTENTS: contents}
 
-    def contents(self, limit: int | None) -> str:
-        """Its settings and documents as text, without the places that they were read from."""
-        parts = []
-        for task in self.parts["tasks"].values():
-            config = {name: value for name, value in task.dump_config().items() if name not in _PLACES}
-            parts.append([config, list(islice(task.eval_docs, limit))])
-        return json.dumps(parts, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
+    def workloads(self, llm: LLM, deepest: Setting) -> Sequence[Workload]:
+        workloads = [TaskWorkload(name, self, llm, self.limit) for name in self.loaded]
+        for workload in workloads:
+            workload.check(deepest)
+        return workloads
 
-
-def load_tasks(
-    names: Sequence[str], include_paths: Sequence[Path], num_fewshot: int | None, metric: str | None
-) -> list[LoadedTask]:
-    """Reads or downloads their data. A name may be a pattern such as `arc_*`, or the path of a task's file."""
-    for path in include_paths:
-        if not path.is_dir():
-            raise ConfigError(f"--include-path {path} is not a folder")
-    with _task_errors("reading --include-path"):
-        manager = TaskManager(include_path=[str(path) for path in include_paths])
-    found: dict[str, LoadedTask] = {}
-    for name in [match for pattern in names for match in _matches(manager, pattern)]:
-        random.seed(_SEED)
-        np.random.seed(_OTHER_SEED)
+    def _load(self, manager: TaskManager, name: str) -> None:
+        _seed()
         with _task_errors(f"loading {name}"):
             parts = manager.load([name])
             if name in parts["groups"] and parts["groups"][name].aggregate_metric_list:
-                found[name] = LoadedTask(name, parts)
+                self.loaded[name] = parts
             else:
-                found |= {member: LoadedTask(member, manager.load([task])) for member, task in parts["tasks"].items()}
+                self.loaded |= {member: manager.load([task]) for member, task in parts["tasks"].items()}
         for member, task in parts["tasks"].items():
-            if getattr(task, "UNSAFE_CODE", False):
-                raise ConfigError(
-                    f"{member} runs code that the model writes. Run it in a sandbox with `simple_evaluate`"
-                )
-            filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
-            if metric is not None and not set(metric.split(",", 1)) <= {*task.aggregation(), *filters}:
-                raise ConfigError(
-                    f"{member} has no metric {metric!r}. Its metrics are {', '.join(task.aggregation())}, "
-                    f"and its filters {', '.join(filters)}"
-                )
-            if swept := [name for name in SWEPT if name in (task.get_config("generation_kwargs") or ())]:
-                raise ConfigError(
-                    f"the sweep sets the loops, so {member} cannot have {swept[0]} in its generation_kwargs"
-                )
-            default = task.get_config("num_fewshot")
-            if default == 0 and num_fewshot:
-                raise ConfigError(
-                    f"{member} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {num_fewshot}"
-                )
-            task.set_config(key="num_fewshot", value=(default or 0) if num_fewshot is None else num_fewshot)
-    return list(found.values())
+            self._configure(member, task)
+
+    def _configure(self, name: str, task: Any) -> None:
+        """Sets the number of examples, and refuses a task that cannot follow the flags."""
+        if getattr(task, "UNSAFE_CODE", False):
+            raise ConfigError(f"{name} runs code that the model writes. Run it in a sandbox with `simple_evaluate`")
+        filters = [each["name"] for each in task.get_config("filter_list") or ()] or ["none"]
+        if self.metric is not None and not set(self.metric.split(",", 1)) <= {*task.aggregation(), *filters}:
+            raise ConfigError(
+                f"{name} has no metric {self.metric!r}. Its metrics are {', '.join(task.aggregation())}, "
+                f"and its filters {', '.join(filters)}"
+            )
+        if swept := [setting for setting in SWEPT if setting in _generation_kwargs(task)]:
+            raise ConfigError(f"the sweep sets the loops, so {name} cannot have {swept[0]} in its generation_kwargs")
+        default, wanted = task.get_config("num_fewshot"), self.num_fewshot
+        if default == 0 and wanted:
+            raise ConfigError(f"{name} sets num_fewshot to 0 itself, so it cannot take --num-fewshot {wanted}")
+        task.set_config(key="num_fewshot", value=(default or 0) if wanted is None else wanted)
 
 
 @dataclass(frozen=True)
 class TaskWorkload:
-    loaded: LoadedTask
+    task: str
+    source: TaskSource
     llm: LLM
-    settings: Mapping[str, Any]
-    """The sampling settings that replace the task's own."""
-    limit: int | None = None
-    chat: bool = False
-    system: str | None = None
-    metric: str | None = None
-
-    @property
-    def task(self) -> str:
-        return self.loaded.name
+    limit: int | None
 
     def describe(self) -> str:
         return self.task
@@ -135,22 +137,22 @@ class TaskWorkload:
             replace(self, limit=1).grade(setting, stop)
 
     def grade(self, setting: Setting, run: Run) -> Grade:
-        params = setting.apply(SamplingParams(**self.settings))
+        job, sampling, parts = self.source.job, self.source.sampling, self.source.loaded[self.task]
+        params = setting.apply(SamplingParams(**sampling))
         loops = {name: getattr(params, name) for name in SWEPT}
-        model = LoopserveLM(self.llm, run=run, **{**self.settings, **loops})
-        random.seed(_SEED)
-        np.random.seed(_OTHER_SEED)
-        for task in self.loaded.parts["tasks"].values():
+        model = LoopserveLM(self.llm, run=run, **{**sampling, **loops})
+        _seed()
+        for task in parts["tasks"].values():
             task.set_fewshot_seed(_OTHER_SEED)
         with _task_errors(f"running {self.task}"):
             results = evaluate(
                 model,
-                task_dict=self.loaded.parts,
+                task_dict=parts,
                 limit=self.limit,
                 bootstrap_iters=0,
-                system_instruction=self.system,
-                apply_chat_template=self.chat,
-                fewshot_as_multiturn=self.chat,
+                system_instruction=job.system,
+                apply_chat_template=job.chat,
+                fewshot_as_multiturn=job.chat,
             )
         metrics = {
             key: float(value)
@@ -160,7 +162,7 @@ class TaskWorkload:
         key = self._choose(list(metrics))
         name, _, filter_name = key.partition(",")
         records = [
-            _record(task, self.loaded.parts["tasks"][task].OUTPUT_TYPE, sample, name)
+            _record(task, parts["tasks"][task].OUTPUT_TYPE, sample, name)
             for task, samples in results["samples"].items()
             for sample in samples
             if sample["filter"] == filter_name and name in sample
@@ -173,14 +175,31 @@ class TaskWorkload:
 
     def _choose(self, keys: Sequence[str]) -> str:
         """The key of the metric to show. lm-eval's keys are `metric,filter`."""
-        for wanted in _ACCURACIES if self.metric is None else [self.metric]:
+        metric = self.source.metric
+        for wanted in _ACCURACIES if metric is None else [metric]:
             if key := next((key for key in keys if wanted in (key, *key.split(",", 1))), None):
                 return key
-        if self.metric is not None or not keys:
-            raise ConfigError(
-                f"{self.task} has no metric {self.metric or 'that is a number'}. It has: {'  '.join(keys)}"
-            )
+        if metric is not None or not keys:
+            raise ConfigError(f"{self.task} has no metric {metric or 'that is a number'}. It has: {'  '.join(keys)}")
         return keys[0]
+
+
+def _seed() -> None:
+    random.seed(_SEED)
+    np.random.seed(_OTHER_SEED)
+
+
+def _generation_kwargs(task: Any) -> dict[str, Any]:
+    return task.get_config("generation_kwargs") or {}
+
+
+def _contents(parts: Parts, limit: int | None) -> str:
+    """The tasks' settings and documents as text, without the places that they were read from."""
+    contents = []
+    for task in parts["tasks"].values():
+        config = {name: value for name, value in task.dump_config().items() if name not in _PLACES}
+        contents.append([config, list(islice(task.eval_docs, limit))])
+    return json.dumps(contents, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
 
 
 def _matches(manager: TaskManager, pattern: str) -> list[str]:
