@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from loopserve.batch.messages import note
 from loopserve.batch.prompt_rows import Columns, PromptEntry, parse_row, refuse_bad_rows
 from loopserve.batch.row_settings import setting_name
-from loopserve.batch.tables import SEP_LINE, find_header, fold, read_rows
+from loopserve.batch.tables import SEP_LINE, Row, find_header, fold, read_rows
 from loopserve.batch.text_files import file_name, read_text, split_lines
 from loopserve.errors import InputError
 from loopserve.settings.checks import Checker
@@ -46,22 +46,24 @@ def read_entries(
         raise InputError(f"{name} holds no prompts")
     if form == "auto":
         form = _SUFFIXES.get(path.suffix.lower()) or _format_of_first_line(first_line, path, columns)
-    names: dict[str, None] = {}
-    if form == "jsonl":
-        entries = list(_json_entries(data, name, columns, names, is_array=first_line.lstrip().startswith("[")))
-    elif form != "text":
-        entries = list(_table_entries(data, name, columns, names))
-    elif columns.flags:
-        raise InputError(
-            f"{name} is read as lines of text, which have no answers or other columns, such as {columns.flags[0][1]!r}"
-        )
+    if form == "text":
+        if columns.flags:
+            wanted = columns.flags[0][1]
+            raise InputError(
+                f"{name} is read as lines of text, which have no answers or other columns, such as {wanted!r}"
+            )
+        return [PromptEntry(origin, line) for origin, line in _filled(lines, name)]
+    if form != "jsonl":
+        rows = list(read_rows(data, name, columns.sources))
+    elif first_line.lstrip().startswith("["):
+        rows = [_json_row(origin, item, _item_object) for origin, item in _array_items(data, name)]
     else:
-        entries = [PromptEntry(origin, line) for origin, line in _filled(lines, name)]
-    if not entries:
+        rows = [_json_row(origin, line, _line_object) for origin, line in _filled(data, name)]
+    if not rows:
         raise InputError(f"{name} holds no prompts")
-    if names:
+    if names := dict.fromkeys(key for row in rows for key, _ in row.cells):
         _check_names(list(names), name, columns)
-    return list(_without_repeated_ids(entries))
+    return list(_without_repeated_ids(parse_row(row, columns, from_table=form != "jsonl") for row in rows))
 
 
 def _format_of_first_line(line: str, path: Path, columns: Columns) -> str:
@@ -97,25 +99,11 @@ def _without_fence(lines: list[str]) -> list[str]:
     return lines
 
 
-def _table_entries(lines: Sequence[str], name: str, columns: Columns, names: dict[str, None]) -> Iterator[PromptEntry]:
-    """Also collects the columns' names in `names`."""
-    for row in read_rows(lines, name, columns.sources):
-        names.update((key, None) for key, _ in row.cells)
-        entry = parse_row(f"{name}, line {row.line}", row.cells, columns, from_table=True)
-        yield replace(entry, error=row.error) if row.error else entry
-
-
-def _json_entries(
-    lines: Sequence[str], name: str, columns: Columns, names: dict[str, None], *, is_array: bool
-) -> Iterator[PromptEntry]:
-    """Also collects the fields' names in `names`."""
-    for origin, row in _array_items(lines, name) if is_array else _filled(lines, name):
-        try:
-            record = _item_object(row) if is_array else _line_object(row)
-            names.update(dict.fromkeys(record))
-            yield parse_row(origin, list(record.items()), columns)
-        except InputError as error:
-            yield PromptEntry(origin, error=str(error))
+def _json_row(origin: str, value: Any, as_object: Callable[[Any], dict[str, Any]]) -> Row:
+    try:
+        return Row(origin, list(as_object(value).items()))
+    except InputError as error:
+        return Row(origin, (), str(error))
 
 
 def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -178,7 +166,7 @@ def _check_names(names: Sequence[str], name: str, columns: Columns) -> None:
         note(f"{name}: read as settings: {', '.join(map(repr, settings))}. For data, give --ignore-column NAME.")
 
 
-def _without_repeated_ids(entries: Sequence[PromptEntry]) -> Iterator[PromptEntry]:
+def _without_repeated_ids(entries: Iterable[PromptEntry]) -> Iterator[PromptEntry]:
     """Marks the repeats as bad, since readers of OpenAI's format find a result by its `custom_id` alone."""
     first: dict[str, PromptEntry] = {}
     for entry in entries:

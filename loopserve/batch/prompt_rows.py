@@ -10,7 +10,7 @@ from typing import Any
 
 from loopserve.batch.messages import count
 from loopserve.batch.row_settings import cell_value, collect_settings, setting_name
-from loopserve.batch.tables import fold
+from loopserve.batch.tables import Row, fold
 from loopserve.errors import InputError
 from loopserve.inputs import ROLES
 
@@ -102,9 +102,9 @@ def refuse_bad_rows(bad: Sequence[PromptEntry]) -> None:
         raise InputError("\n".join(lines))
 
 
-def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool = False) -> PromptEntry:
+def parse_row(source: Row, columns: Columns, *, from_table: bool) -> PromptEntry:
     """A bad row gives an entry with an `error`. In a table, lists and objects are JSON within a cell."""
-    entry, row = PromptEntry(origin), _Fields(cells, from_table)
+    entry, row = PromptEntry(source.origin, error=source.error), _Fields(source.cells, from_table)
     try:
         entry = replace(entry, carried=_carried(row, columns))
         if columns.answer is not None:
@@ -113,7 +113,7 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
             entry = replace(entry, completion=_completion(row, columns.completion))
         if columns.ignore:
             ignored = set(map(fold, columns.ignore))
-            row = _Fields([cell for cell in cells if fold(cell[0]) not in ignored], from_table)
+            row = _Fields([cell for cell in source.cells if fold(cell[0]) not in ignored], from_table)
         if not from_table and all(row.get(name) is None for name in columns.sources) and _is_request(row):
             entry = replace(entry, body={})
             return _with_request(entry, row, columns)
@@ -121,7 +121,7 @@ def parse_row(origin: str, cells: Cells, columns: Columns, *, from_table: bool =
         settings = collect_settings([*_bare_settings(row, columns), *_nested_settings(row, columns)])
         return replace(entry_with_prompt, settings=settings) if settings else entry_with_prompt
     except InputError as error:
-        return replace(entry, error=str(error))
+        return replace(entry, error=source.error or str(error))
     except RecursionError:
         return replace(entry, error="the nesting is too deep")
 
@@ -227,11 +227,8 @@ def _with_request(entry: PromptEntry, row: _Fields, columns: Columns) -> PromptE
         prompt = prompt[0]
     if "messages" in body or not (isinstance(prompt, str) or _is_ids(prompt)):
         raise InputError(f"{url} needs one prompt in body.prompt and no messages, got {reprlib.repr(body)}")
-    return (
-        replace(entry, body=body, text=prompt)
-        if isinstance(prompt, str)
-        else replace(entry, body=body, token_ids=prompt)
-    )
+    text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    return replace(entry, body=body, text=text, token_ids=ids)
 
 
 def _is_ids(value: object) -> bool:

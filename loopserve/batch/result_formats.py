@@ -151,8 +151,8 @@ def _record(task: Task, output: RequestOutput, sample: CompletionOutput, taken: 
         record["logprobs"] = [_candidates(position) for position in sample.logprobs]
     if output.prompt_logprobs is not None:
         record["prompt_logprobs"] = [None if at is None else _candidates(at) for at in output.prompt_logprobs]
-    if (loops := sample.data.loop_outputs) is not None:
-        record["loop_outputs"] = [list(map(_loop, token)) for token in loops[: sample.until.tokens]]
+    if sample.loop_outputs is not None:
+        record["loop_outputs"] = [list(map(_loop, token)) for token in sample.loop_outputs]
     return record
 
 

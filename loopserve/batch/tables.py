@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopserve.batch.messages import count, note
 from loopserve.errors import InputError
@@ -27,9 +27,11 @@ class Header(NamedTuple):
 
 
 class Row(NamedTuple):
-    line: int
-    cells: list[tuple[str, str]]
-    """Each named column, with its cell."""
+    """A row of a table, or a JSON object."""
+
+    origin: str
+    cells: Sequence[tuple[str, Any]]
+    """Each named column or field, with its value."""
     error: str | None = None
 
 
@@ -79,7 +81,7 @@ def read_rows(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterat
                 f"Put double quotes around text that contains {header.delimiter!r}"
             )
         pairs = zip(names, cells + [""] * len(names), strict=False)
-        yield Row(number, [(key, cell) for key, cell in pairs if key], error)
+        yield Row(f"{name}, line {number}", [(key, cell) for key, cell in pairs if key], error)
 
 
 def _check_title(lines: Sequence[str], header: Header, name: str) -> None:
