@@ -1,7 +1,8 @@
 """Streams answers to the terminal. All prompts run together, and are shown one after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from loopserve.batch.interrupts import deferred_interrupt
@@ -34,22 +35,32 @@ def stream_answers(
     """Shows the loops of the tokens at `positions`, or of all for None. With no positions it returns their views."""
     terminal, views = Terminal(), list[LoopView]()
     introduce(terminal, engine)
-    tally = Tally(engine.num_loops)
+    tally, latest = Tally(engine.num_loops), dict[int, RequestOutput]()
+
+    def follow(index: int) -> Iterator[RequestOutput]:
+        """What prompt `index` has so far, then each new output of it. Of other prompts, the latest is kept."""
+        if index in latest:
+            yield latest[index]
+        for source, output in new_outputs:
+            tally.add(output, tasks[source].params)
+            latest[source] = output
+            if source == index:
+                yield output
+
     with deferred_interrupt() as interrupt, closing(job.run(engine, tasks, interrupt)) as new_outputs:
-        outputs = _LatestOutputs(new_outputs, tally, tasks)
         for index, task in enumerate(tasks):
             if interrupt:
                 break
             terminal.line()
             terminal.line(f"> {task.entry.label}", "bold")
-            for sample in _show_request(terminal, engine, task, outputs, index):
+            for sample in _show_request(terminal, engine, task, partial(follow, index)):
                 if task.params.loop_logprobs is None or interrupt:
                     continue
                 view = LoopView(engine, task.params, sample)
                 view.show(terminal, positions)
                 if positions is not None and not positions:
                     views.append(view)
-            outputs.forget(index)
+            latest.pop(index, None)
     terminal.line()
     terminal.line("\n".join(figures(tally, engine)))
     if interrupt:
@@ -58,29 +69,8 @@ def stream_answers(
     return views
 
 
-class _LatestOutputs:
-    """Steps the engine on behalf of the answer on screen, and keeps the latest output of all others."""
-
-    def __init__(self, new_outputs: Iterator[tuple[int, RequestOutput]], tally: Tally, tasks: Sequence[Task]) -> None:
-        self._new_outputs, self._tally, self._tasks = new_outputs, tally, tasks
-        self._latest: dict[int, RequestOutput] = {}
-
-    def follow(self, index: int) -> Iterator[RequestOutput]:
-        """What prompt `index` has so far, then each new output of it."""
-        if index in self._latest:
-            yield self._latest[index]
-        for source, output in self._new_outputs:
-            self._tally.add(output, self._tasks[source].params)
-            self._latest[source] = output
-            if source == index:
-                yield output
-
-    def forget(self, index: int) -> None:
-        self._latest.pop(index, None)
-
-
 def _show_request(
-    terminal: Terminal, engine: "EngineProtocol", task: Task, outputs: _LatestOutputs, index: int
+    terminal: Terminal, engine: "EngineProtocol", task: Task, follow: Callable[[], Iterator[RequestOutput]]
 ) -> Iterator[CompletionOutput]:
     """Yields each sample once it has been shown."""
     output, params = None, task.params
@@ -88,7 +78,7 @@ def _show_request(
         if params.n > 1:
             terminal.line(f"sample {number + 1} of {params.n}", "dim")
         view = None
-        for output in outputs.follow(index):
+        for output in follow():
             view = view or AnswerView(terminal, engine, params, output, is_scored(task.prompt))
             view.update(output.outputs[number])
             if output.outputs[number].finish_reason is not None:
