@@ -1,7 +1,10 @@
-"""Every use of Ray's private parts. They switch off what `ray.init` has no argument for."""
+"""Every use of Ray's private parts. They switch off what `ray.init` has no argument for.
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+`patch` raises `AttributeError` if Ray lacks one of the names, where setting it would switch nothing off.
+"""
+
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, worker
@@ -13,7 +16,7 @@ CHECKED_VERSION = "2.61"
 """The release whose source was read for calls to other hosts. pyproject.toml pins the same one."""
 
 
-def starting_offline() -> AbstractContextManager[None]:
+def starting_offline() -> AbstractContextManager[object]:
     """For the `ray.init` that starts a local Ray, which must contact no other host.
 
     Ray starts its API server even without a dashboard, and that asks three clouds' metadata addresses where it is
@@ -24,17 +27,20 @@ def starting_offline() -> AbstractContextManager[None]:
             f"only Ray {CHECKED_VERSION} is known to start without contacting other hosts, and this is "
             f"{ray.__version__}. Install 'ray=={CHECKED_VERSION}.*', or start Ray yourself and give its address"
         )
-    services = ("start_api_server", "start_monitor", "start_log_monitor")
-    return _replaced(Node, **dict.fromkeys(services, lambda *_, **__: None))
+    return patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip)
 
 
-def joining(is_local: bool) -> AbstractContextManager[None]:
+def _skip(*_: object, **__: object) -> None:
+    pass
+
+
+def joining(is_local: bool) -> AbstractContextManager[object]:
     """For the `ray.init` that joins a Ray.
 
     Ray reads these from the environment only on its first import, and then for the whole process. The caller may have
     imported it already, or may use it later with other settings.
     """
-    return _replaced(
+    return patch.multiple(
         ray_constants,
         ENABLE_RAY_CLUSTER=False,  # or Ray swaps a loopback address for one that it finds by connecting to 8.8.8.8
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,
@@ -42,19 +48,6 @@ def joining(is_local: bool) -> AbstractContextManager[None]:
     )
 
 
-def without_worker_logs() -> AbstractContextManager[None]:
+def without_worker_logs() -> AbstractContextManager[object]:
     """Ray reports a dead worker on standard output, where results may be going."""
-    return _replaced(worker, _worker_logs_enabled=False)
-
-
-@contextmanager
-def _replaced(owner: object, **values: object) -> Iterator[None]:
-    """Raises `AttributeError` if Ray lacks one of the names, since setting it would then switch nothing off."""
-    originals = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in originals.items():
-            setattr(owner, name, value)
+    return patch.multiple(worker, _worker_logs_enabled=False)

@@ -3,10 +3,9 @@
 import copy
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -88,8 +87,8 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
         # With an adapter, the reference is the model without it. Otherwise TRL would load one through transformers.
         needs_reference = args.beta != 0 and options.get("peft_config") is None
         reference = copy.deepcopy(policy).requires_grad_(False) if needs_reference else None
-        changes: dict[str, object] = {"beta": 0.0, "sync_ref_model": False} if reference else {}
-        with _changed(args, model_init_kwargs=_reward_model_options(reward_funcs, args), **changes):
+        changes: dict[str, Any] = {"beta": 0.0, "sync_ref_model": False} if reference else {}
+        with patch.multiple(args, model_init_kwargs=_reward_model_options(reward_funcs, args), **changes):
             super().__init__(policy, reward_funcs, args, rollout_func=rollout_func, **options)
         rollout_func.check(self)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # `accelerate launch` can set these too
@@ -129,7 +128,7 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         """TRL shuffles and splits every entry of the batch alike, so the depths stay with their samples."""
-        with _changed(self, mask_truncated_completions=False):
+        with patch.multiple(self, mask_truncated_completions=False):
             batch = super()._generate_and_score_completions(inputs)
         if self.mask_truncated_completions:
             ended = ~torch.tensor(self._truncated, device=self.accelerator.device)
@@ -241,13 +240,3 @@ def _reward_model_options(reward_funcs: Any, args: Any) -> dict[str, Any] | None
     rewards = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
     by_name = any(isinstance(each, str) for each in rewards)
     return {"dtype": dtype} if by_name and (dtype := _model_options(args).get("dtype")) else None
-
-
-@contextmanager
-def _changed(args: object, **values: object) -> Iterator[None]:
-    before = {name: getattr(args, name) for name in values}
-    vars(args).update(values)
-    try:
-        yield
-    finally:
-        vars(args).update(before)
