@@ -24,12 +24,12 @@ from torch.nn import functional as F
 
 from loopserve import LLM, CompletionOutput, ConfigError, LoopserveError
 from loopserve.checkpoint import base_folder, locate, read_config
+from loopserve.checkpoint.layout import TOKENIZER_FILES
 from loopserve.config import EngineConfig
 from loopserve.evaluation.plot import check_plot
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
 from loopserve.training.resuming import digest, refuse_other_run
-from loopserve.training.saving import TOKENIZER_FILES
 
 SUMS_LOOPS = 3
 MAY_CHANGE_ON_RESUME = {

@@ -13,8 +13,10 @@ from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-de
 
 from loopserve.checkpoint.layout import (
     ADAPTER_CONFIG,
+    GENERATION_CONFIG,
     INDEX,
     OLDER_VOCABULARY,
+    TOKENIZER_FILES,
     adapter_files,
     file_names,
     is_adapter,
@@ -24,17 +26,7 @@ from loopserve.checkpoint.layout import (
 )
 from loopserve.errors import CheckpointError
 
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    INDEX,
-)
+_SMALL_FILES = {"config.json", GENERATION_CONFIG, INDEX, *TOKENIZER_FILES}
 _ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 """A cached copy must have each of these files that its repository has."""
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
@@ -63,9 +55,9 @@ def fetch(repo: str, revision: str | None, weights: bool, accept: Callable[[Path
     names = {name for name in listed if "/" not in name}
     if "config.json" not in names and not is_adapter(names):
         raise CheckpointError(f"{repo} on the Hugging Face Hub has no config.json, so it is not a usable checkpoint")
-    small: tuple[str, ...] = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES + OLDER_VOCABULARY
+    small = _SMALL_FILES.difference(OLDER_VOCABULARY if "tokenizer.json" in names else ())
     if is_adapter(names) or adapter_files(names):
-        small += (ADAPTER_CONFIG,)
+        small.add(ADAPTER_CONFIG)
     first = "config.json" if "config.json" in names else ADAPTER_CONFIG
     with _explained(repo, revision):
         folder = Path(hf_hub_download(repo, first, revision=revision, cache_dir=cache, tqdm_class=_NoBar)).parent

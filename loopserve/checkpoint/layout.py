@@ -17,6 +17,18 @@ LOOPED_LORA = "LOOPED_LORA"
 LOOP_OPTIONS = "loop_layers", "num_loops", "loop_step"
 OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 """These are read only where there is no tokenizer.json."""
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+GENERATION_CONFIG = "generation_config.json"
 _ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

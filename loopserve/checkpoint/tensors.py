@@ -63,7 +63,8 @@ class TensorFiles:
                     raise CheckpointError(f"{path} lacks the tensor {min(absent)}, which {INDEX} puts there")
                 names = listed
             for name in names:
-                self.shapes[name], self.dtypes[name] = _describe(file, name)
+                entry = file.get_slice(name)
+                self.shapes[name], self.dtypes[name] = tuple(entry.get_shape()), entry.get_dtype()
             self._contents[path] = names
             self._bytes += path.stat().st_size
 
@@ -75,11 +76,6 @@ def _stamp(path: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _describe(file: Any, name: str) -> tuple[tuple[int, ...], str]:
-    entry = file.get_slice(name)
-    return tuple(entry.get_shape()), entry.get_dtype()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from loopserve.layers.attention import Attention, SlidingAttention
 from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.layers.mlp import GatedMlp
+from loopserve.ops.reference.layers import rms
 from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Rows
 
@@ -20,10 +21,6 @@ BRANCHES = (Attention, SlidingAttention, GatedMlp)
 def widen(x: Tensor) -> Tensor:
     """Converts to float32, unless `x` is already wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return x if weight is None else F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
 
 def project(x: Tensor, linear: Linear, bias: Tensor | None = None) -> Tensor:

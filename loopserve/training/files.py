@@ -13,13 +13,14 @@ from torch import nn
 
 from loopserve.checkpoint import TensorFiles, tokenizer_folder
 from loopserve.checkpoint.adapters import merged_weights
+from loopserve.checkpoint.layout import GENERATION_CONFIG, TOKENIZER_FILES
 from loopserve.checkpoint.location import hub_id
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import Target
 from loopserve.system.jsonfile import read_json, read_text
 from loopserve.text.tokenizer_files import read_tokenizer
-from loopserve.training.saving import GENERATION_CONFIG, TOKENIZER_FILES, staged
+from loopserve.training.saving import staged
 
 _NAMED_CLASS = re.compile(r'"([\w-]+)\.\w+"')  # "module.Class" in an auto_map; another repository's has a slash
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.\s+import\s+([\w ,]+)|from\s+\.(\w+)\s+import)", re.MULTILINE)

@@ -75,7 +75,7 @@ class TrainableModel(nn.Module):
             extra = Checker(ConfigError).integer("this model's loop_limit", loop_limit, loops, most) - loops
             self._shape = replace(self._shape, extra_loops=extra)
         self._embedding, self._head = add_parameters(self, self._family)
-        self.register_state_dict_pre_hook(TrainableModel.prepare_adapters_for_saving)
+        self.register_state_dict_pre_hook(TrainableModel.prepare_adapters_for_saving)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_pretrained(

@@ -38,18 +38,8 @@ def pack(samples: Sequence[Sample]) -> Packing:
         tables.append(np.concatenate([shared, count + unshared - len(shared)]).astype(np.int32))
         prompts[key], count = tables[-1][:common], count + len(unshared)
         is_prompt = (depths[unshared] == 0) | (depths[unshared + 1] == 0)
-        fields.append(
-            np.stack(
-                [
-                    np.full(len(unshared), index),
-                    unshared,
-                    tokens[unshared],
-                    tokens[unshared + 1],
-                    loops[unshared],
-                    is_prompt,
-                ]
-            )
-        )
+        owner = np.full(len(unshared), index)
+        fields.append(np.stack([owner, unshared, tokens[unshared], tokens[unshared + 1], loops[unshared], is_prompt]))
         scored.append(tables[-1][places])
         columns.append(places + 1 - sample.prompt_length)
     by_position = np.concatenate(fields, 1).astype(np.int32)

@@ -17,12 +17,13 @@ from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.models.stages import Stage, run_phase
 from loopserve.ops import Ops
+from loopserve.ops.reference.layers import rms
 from loopserve.ops.reference.stages import first_states
 from loopserve.ops.state import Phase
 from loopserve.planning.plan import Ints
 from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
-from loopserve.training.blocks import entropies, layers_of, project, rms, run_layer, token_logprobs, widen
+from loopserve.training.blocks import entropies, layers_of, project, run_layer, token_logprobs, widen
 from loopserve.training.kernels import KernelRunner
 from loopserve.training.packing import Packing
 from loopserve.training.recompute import recomputed

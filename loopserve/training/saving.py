@@ -9,21 +9,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from loopserve.checkpoint.layout import adapter_files, file_names, whole_model_files
+from loopserve.checkpoint.layout import GENERATION_CONFIG, TOKENIZER_FILES, adapter_files, file_names, whole_model_files
 from loopserve.errors import CheckpointError
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
-GENERATION_CONFIG = "generation_config.json"
 
 
 @contextmanager
