@@ -2,11 +2,16 @@
 
 import io
 import sys
+from functools import cache
 from typing import NamedTuple
 
 import pytest
+import typer
 
 from loopserve.cli import main
+
+# Typer builds the parser of every command on each call, which takes longer than most tests' own work.
+built_once = cache(typer.main.get_command)
 
 
 class Result(NamedTuple):
@@ -24,6 +29,8 @@ def plain_terminal(monkeypatch):
 
 @pytest.fixture
 def run(capsys, monkeypatch):
+    monkeypatch.setattr(typer.main, "get_command", built_once)
+
     def run(command: str, *arguments: object, stdin: str = "") -> Result:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode(errors="surrogateescape")), "utf-8"))
         with pytest.raises(SystemExit) as ended:

@@ -41,7 +41,7 @@ def records(path: Path) -> list[dict]:
 def test_the_collector_passes_over_what_was_loaded_while_a_batch_runs(run, source, target, monkeypatch):
     frozen, step = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda engine: frozen.append(gc.get_freeze_count()) or step(engine))
-    assert run("generate", "--input", source, "--output", target).status == 0
+    assert run("generate", "--input", source, "--output", target, "--max-tokens", 1).status == 0
     assert min(frozen) > 10_000 > gc.get_freeze_count()
 
 
