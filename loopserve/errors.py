@@ -20,6 +20,10 @@ class PromptTooLongError(InvalidRequestError):
     """The prompt does not fit the context."""
 
 
+class EngineTooSmallError(InvalidRequestError):
+    """The request fits the context, and would run with a larger KV pool or tick."""
+
+
 class ConfigError(LoopserveError, ValueError):
     """An engine option is out of range, or does not suit the machine."""
 

@@ -12,7 +12,7 @@ from loopserve.config import EngineConfig
 from loopserve.engine import episodes, loop_settings, tool_calls
 from loopserve.engine.protocol import ModelInfo, Prompt
 from loopserve.engine.request import ConstrainedGroup, Request
-from loopserve.errors import InvalidRequestError, PromptTooLongError, blaming
+from loopserve.errors import EngineTooSmallError, InvalidRequestError, PromptTooLongError, blaming
 from loopserve.planning.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings.checks import Checker
@@ -174,7 +174,7 @@ class InputProcessor:
                 "prompt_exit_depths",
             )
         if length > self._capacity.prefill_rows:
-            raise InvalidRequestError(
+            raise EngineTooSmallError(
                 f"the prompt has {length} tokens and must fit one tick, because {reason}: "
                 f"raise max_num_batched_tokens from {self._capacity.prefill_rows}"
             )
@@ -285,7 +285,7 @@ class InputProcessor:
         fits = min(self._capacity.positions, self._capacity.tokens_in_pool(max_passes))
         count = max(1, fits - length) if params.max_tokens is None else min(params.max_tokens, self._context - length)
         if length + count > fits:
-            raise InvalidRequestError(
+            raise EngineTooSmallError(
                 f"the request can never fit the KV pool: it may reach {length + count} tokens ({length} of prompt and "
                 f"max_tokens {count}), and the engine has room for {fits}. Shorten it, or raise kv_cache_memory_bytes",
                 "prompt" if length >= fits else "max_tokens",

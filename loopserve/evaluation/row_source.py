@@ -14,7 +14,7 @@ from loopserve.batch.messages import count, note
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.batch.result_formats import carried_fields
 from loopserve.batch.runner import check_settings
-from loopserve.errors import ConfigError, InputError, InvalidRequestError
+from loopserve.errors import ConfigError, EngineTooSmallError, InputError, InvalidRequestError
 from loopserve.evaluation.answers import MODES, Matcher
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
@@ -39,7 +39,6 @@ _RECORD_FIELDS = {
 }
 _MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NO_VALUE = re.compile(r"nan|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # what pandas and spreadsheets write for one
-_NEEDS_MEMORY = re.compile(r"raise (kv_cache_memory_bytes|max_num_batched_tokens)")  # in the engine's refusals
 _Item = TypeVar("_Item")
 
 
@@ -203,9 +202,7 @@ def _each_row(job: Job, engine: "EngineProtocol | None", convert: Callable[[Task
                 raise InputError(f"the sweep sets the loops, so a row cannot have its own {swept[0]}")
             refuse_unusable(task.params)
             return convert(task)
-        except InvalidRequestError as error:
-            if not _NEEDS_MEMORY.search(str(error)):
-                raise
+        except EngineTooSmallError as error:
             # With more memory the row would run, so skipping it would make the score depend on the memory.
             raise ConfigError(f"{entry.origin}: {error}. A lower --max-model-len also needs less memory") from error
 
