@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ def beside_vllm(setup: Setup) -> Iterator[Row]:
     """A row for each workload and setting. vLLM goes first, so that loopserve's rows can hold the ratios."""
     workloads = setup.workloads
     theirs: dict[Workload, dict[str, float]] = defaultdict(dict)
-    for workload, row in _vllm_rows(setup, workloads):
+    for workload, row in vllm_rows(setup, workloads, SETTINGS):
         if isinstance(rate := row["tokens_per_s"], float):
             theirs[workload][str(row["setting"])] = rate
         yield row
@@ -73,9 +74,11 @@ def _row(workload: Workload, engine: str, setting: str, **cells: str | float | N
     return {**names, **empty, **cells}
 
 
-def _vllm_rows(setup: Setup, workloads: Sequence[Workload]) -> Iterator[tuple[Workload, Row]]:
+def vllm_rows(
+    setup: Setup, workloads: Sequence[Workload], offered: Sequence[Setting]
+) -> Iterator[tuple[Workload, Row]]:
     """Each setting runs in one process. Only one process uses the device at a time."""
-    settings = [setting for setting in SETTINGS if setting.among(workloads)]
+    settings = [setting for setting in offered if setting.among(workloads)]
     if not settings:
         return
     setup.release()
@@ -102,7 +105,7 @@ def _vllm_rows(setup: Setup, workloads: Sequence[Workload]) -> Iterator[tuple[Wo
                 "repeats": setup.repeats,
             }
             variables = {**_only_our_device(setup), **setting.variables}
-            return stack.enter_context(closing(VllmProcess(setup.vllm_python, home, job, variables)))
+            return stack.enter_context(closing(VllmProcess(setup.vllm_python or sys.executable, home, job, variables)))
 
         memory = {name: setup.options[name] for name in _MEMORY_OPTIONS if name in setup.options}
         processes = [launch(setting, setting.among(workloads), memory) for setting in settings]

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from loopserve.bench import timing
+from loopserve.bench.beside_vllm import DEFAULTS, vllm_rows
 from loopserve.bench.setup import Row, Setup, shape_of
-from loopserve.bench.workloads import EXIT_MIX, FULL_DEPTH, Workload, with_params
+from loopserve.bench.workloads import FULL_DEPTH, Workload, with_params
 from loopserve.engine import Engine
 from loopserve.engine.protocol import Prompt
 from loopserve.errors import ConfigError
@@ -24,8 +25,10 @@ from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.speculation import Speculation
 
 GOOD, NEVER_RIGHT = 0.91, 0.0
-"""The shares of draws that are right after the first loop. The first is the one reported for the real Ouro-1.4B."""
+"""The shares of draws that are right after the first loop. The first is what sbalaji09/coreprof, on GitHub,
+reports for the real Ouro-1.4B on GSM8K."""
 FADE, QUICK_FADE = 0.33, 0.02  # from one loop to the next. With the first, 97% and 99% are right after loops 2 and 3.
+PUBLISHED_MIX = 0.016, 0.743, 0.241  # the real Ouro-1.4B's exits at a threshold of 0.5, from the same report
 EDITED_EVERY = 12  # tokens, in the prompts of `editing`
 
 
@@ -101,18 +104,23 @@ def speculation(setup: Setup) -> Iterator[Row]:
     cases = [Case(None, each) for each in chosen if each.name == "scoring" and model.shape.num_loops > 1]
     if isinstance(model, Ouro) and model.shape.num_loops > 1 and not model.tied:
         cases += [Case(GOOD, each) for each in chosen if each.name != "scoring"]
-        cases += [Case(GOOD, replace(each, mix=EXIT_MIX)) for each in plain_text]
+        cases += [Case(GOOD, replace(each, mix=PUBLISHED_MIX)) for each in plain_text]
         cases += [Case(NEVER_RIGHT, each) for each in plain_text]
     else:
         cases += [Case(None, each) for each in plain_text]
+    compared = vllm_rows(setup, plain_text, [DEFAULTS]) if setup.vllm_python else ()
+    vllm = {workload: row["tokens_per_s"] for workload, row in compared}
     plain = [run for run, _ in _measure(setup, cases, speculate=False)]
     for (run, settled), (share, workload), before in zip(_measure(setup, cases, True), cases, plain, strict=True):
         yield {
             "workload": workload.name,
             "concurrency": workload.concurrency,
+            "prompt": workload.prompt,
+            "output": workload.output,
             "exits": "rule" if workload.name == "scoring" else "none" if workload.mix == FULL_DEPTH else "replayed",
             "share_arranged": share,
             **{f"share_loop_{loop}": settled[loop - 1] if loop < len(settled) else None for loop in (1, 2, 3)},
+            **({"vllm_tokens_per_s": vllm.get(replace(workload, mix=FULL_DEPTH))} if vllm else {}),
             "plain_tokens_per_s": before.rate,
             "tokens_per_s": run.rate,
             "speed_up": run.rate / before.rate,

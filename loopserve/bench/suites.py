@@ -1,6 +1,5 @@
 """One run of the benchmark: its suites and its conditions."""
 
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -81,7 +80,7 @@ def prepared(
     workloads: Sequence[str],
     concurrency: Sequence[int],
     repeats: int,
-    vllm_python: str = sys.executable,
+    vllm_python: str | None = None,
 ) -> Iterator[tuple[Setup, Row]]:
     """The setup, and the conditions to report with its results."""
     config = EngineConfig(**options)

@@ -42,7 +42,8 @@ def bench(
         int, option("Suites", "N", "Runs of each workload; the median is shown. Default: 3.", min=1)
     ] = 3,
     vllm_python: Annotated[
-        str | None, option("Suites", "FILE", "The Python that has vLLM, for its suite. Default: this one.")
+        str | None,
+        option("Suites", "FILE", "The Python that has vLLM. The vllm suite defaults to this one."),
     ] = None,
     as_json: Annotated[bool, option("Output", None, "Print JSON instead of tables.", "--json")] = False,
     output: Annotated[Path | None, option("Output", "FILE", "Also write the JSON to this file.")] = None,
@@ -60,13 +61,12 @@ def bench(
         raise InputError("--output takes a file. For standard output, give --json")
     if output is not None:
         check_output(output, None)
-    python = vllm_python or sys.executable
-    if "vllm" in names:
-        require_vllm(python)
+    if "vllm" in names or (vllm_python is not None and "speculation" in names):
+        require_vllm(vllm_python or sys.executable)
     elif vllm_python is not None:
-        raise InputError("--vllm-python is only for --suite vllm")
+        raise InputError("--vllm-python is only for --suite vllm and --suite speculation")
     selection = preset, workload or [], concurrency or []
-    with prepared(engine.without_checkpoint_settings(), *selection, repeats, python) as (setup, conditions):
+    with prepared(engine.without_checkpoint_settings(), *selection, repeats, vllm_python) as (setup, conditions):
         terminal.line(_as_line(conditions))
         results: dict[str, object] = {"conditions": conditions}
         if output is not None:

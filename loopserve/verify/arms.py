@@ -48,7 +48,7 @@ class Arm:
     small_pool: bool = False
     """Makes the KV pool just large enough for the largest built-in request."""
     speculates: bool = False
-    """Forces drafts of changing width in nearly every tick, whether or not they save time."""
+    """If the engine speculates, forces drafts in all kinds of blocks, whether or not they save time."""
     compares_states: bool = False
     """Also compare the state after every loop with the reference engine's. Needs synchronous scheduling."""
     has_episodes: bool = False
@@ -86,7 +86,7 @@ def _chunked(chunk: int) -> Arm:
 
 
 def _preempting(name: str, options: Mapping[str, Any]) -> Arm:
-    return Arm(name, options, 48, shows=evidence.PREEMPTED, cache="cold", small_pool=True)
+    return Arm(name, options, 48, shows=evidence.PREEMPTED, cache="cold", small_pool=True, speculates=True)
 
 
 def _speculating(name: str, concurrency: int, options: Mapping[str, Any], **more: Any) -> Arm:
@@ -154,6 +154,7 @@ ARMS = (
         compares_states=True,
     ),
     _speculating("speculation", 4, {}),
+    _speculating("speculation-updates", 8, {}, updates_weights=True),
     _speculating("speculation-copy", 32, _COPY, cache="cold", cancels=True),
     *map(_chunked, (7, 61)),
     _preempting("preemption", {"max_num_batched_tokens": 333}),

@@ -134,6 +134,14 @@ def constrained_cases(cases: Sequence[Case]) -> list[Case]:
     return [_variant(case, "a regex", structured_outputs={"regex": regex}) for case in (cases[0], cases[4])]
 
 
+def repeating_case(case: Case) -> Case:
+    """Two tokens, drawn at random whatever the model. Drafts are found in the context, and half are right."""
+    params = SamplingParams(
+        allowed_token_ids=[3, 4], temperature=1e4, seed=0, max_tokens=case.params.max_tokens, ignore_eos=True
+    )
+    return replace(case, name="a text of two tokens", prompt=[3, 3, 4, 4, 3, 3], params=params)
+
+
 def scoring_cases(case: Case, output: RequestOutput) -> list[Case]:
     """Two variants that score a case's output: under its exit rule, and at its depths. Both must reproduce it."""
     tokens, depths = output.outputs[0].token_ids, output.outputs[0].exit_depths

@@ -35,6 +35,7 @@ from loopserve.verify.cases import (
     first_turns,
     next_turn,
     reading_case,
+    repeating_case,
     scoring_cases,
     stopping_cases,
     varied_params,
@@ -180,6 +181,7 @@ def _references(engine: Engine, cases: Sequence[Case], tolerance: float) -> dict
             if sample.finish_reason == "error":  # every arm would fail in the same way, and so seem to match
                 raise CheckpointError(f"{case.name}: {sample.stop_reason}")
     variants = [*stopping_cases([(case, alone.output) for case, alone in found.items()]), reading_case(cases[1], None)]
+    variants.append(repeating_case(cases[0]))
     for case, rule in zip(cases, engine.info.exit_rules[-4:], strict=False):  # the other cases cover the gate
         outputs = run_alone(engine, reading_case(case, rule), 0).output.outputs[0].loop_outputs or ()
         signals = [each.exit_signal for loops in outputs for each in loops if each.exit_signal is not None]

@@ -158,6 +158,14 @@ def test_a_process_that_hangs_is_given_up(monkeypatch, tmp_path):
         process.result()
 
 
+def test_the_speculation_suite_shows_vllm_if_it_is_given_one(monkeypatch):
+    speculated = [Workload("long", 4, 3, 1, waves=1, mix=workloads.FULL_DEPTH)]
+    monkeypatch.setitem(workloads.PRESETS, "cpu", replace(workloads.PRESETS["cpu"], speculated=speculated))
+    with prepared(DEMO, "cpu", [], [], 1, sys.executable) as (setup, _):
+        rates = {row["vllm_tokens_per_s"] for row in measure("speculation", setup)}
+    assert len(rates) == 1 and rates.pop() > 0
+
+
 def test_without_vllm_the_suite_says_so_before_any_work(capsys, tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"\n')

@@ -75,11 +75,11 @@ def test_a_plain_transformer_with_a_short_context_passes(check, tiny_llama):
 
 
 NO_EXIT_RULE = {"gate", "delayed-gate"}
-NO_SPECULATION = {"speculation", "speculation-copy"}
-ONE_LOOP = NO_EXIT_RULE | NO_SPECULATION | {"trace", "copy-states"}
+NO_SPECULATION = {"speculation", "speculation-updates", "speculation-copy"}
+ONE_LOOP = NO_EXIT_RULE | {"trace", "copy-states"}
 NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episodes"}
 TWO_WAY = {"scores", "episodes", "episodes-rebuilt", "chunk-7", "chunk-61"}
-SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING}
+SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING | NO_SPECULATION}
 SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY, "looped_qwen3": NO_EXIT_RULE}
 
 
