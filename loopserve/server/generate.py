@@ -15,6 +15,7 @@ from loopserve.text import Tokenizer
 
 
 class _Sampling(SamplingBody):
+    # This route gives no text, whatever `detokenize` says.
     ignored = frozenset({"detokenize", "flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"})
     neutral: ClassVar = GenerationBody.neutral
     hints: ClassVar = GenerationBody.hints

@@ -18,11 +18,10 @@ ENGINE_SWITCHES: Table = {
     "trust_remote_code": None,  # a checkpoint's code is never run
     "disable_custom_all_reduce": None,
     **dict.fromkeys(("enable_chunked_prefill", "enable_extensible_kv_cache", "enable_sleep_mode", "use_tqdm_on_load")),
-    "enable_log_requests": None,  # the server's access log has each call
     **dict.fromkeys(("disable_fastapi_docs", "disable_log_stats", "disable_uvicorn_access_log")),  # read by `serve`
     **dict.fromkeys(("enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_request_id_headers"), (True,)),
     **dict.fromkeys(("enable_expert_parallel", "enable_lora", "enable_return_routed_experts"), (False,)),
-    **dict.fromkeys(("return_sampling_mask", "skip_tokenizer_init"), (False,)),
+    **dict.fromkeys(("enable_log_requests", "return_sampling_mask", "skip_tokenizer_init"), (False,)),
 }
 
 ENGINE: Table = {
@@ -52,11 +51,12 @@ ENGINE: Table = {
 }
 
 SAMPLING: Table = {
-    **dict.fromkeys(("detokenize", "skip_clone", "spaces_between_special_tokens")),
+    **dict.fromkeys(("skip_clone", "spaces_between_special_tokens")),
     **dict.fromkeys(("output_kind", "prompt_logprob_token_ids", "trace_decode_token_ids"), ()),
     **dict.fromkeys(("flat_logprobs", "skip_reading_prefix_cache"), (False,)),
     **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
     **dict.fromkeys(("bad_words", "logprob_token_ids"), ([],)),
+    "detokenize": (True,),
     "extra_args": ({},),
     "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
     "stream_interval": (1,),
@@ -81,7 +81,11 @@ RESET_PREFIX_CACHE: Table = {**SLEEP, "reset_running_requests": (False,)}
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
 """Arguments that also change nothing when they equal another."""
 
-_HINTS = {"lora_request": ". Pass the adapter's folder as the model, which merges it into its base"}
+_HINTS = {
+    "detokenize": ". Leave it out: a sample always has its text beside its token_ids",
+    "enable_log_requests": ". Leave it out: the access log has each call, without its prompt or settings",
+    "lora_request": ". Pass the adapter's folder as the model, which merges it into its base",
+}
 
 _UNSET: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("async_scheduling", "enable_prefix_caching", "enforce_eager"), (None,)),

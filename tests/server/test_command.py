@@ -75,6 +75,7 @@ def test_a_second_ctrl_c_ends_open_streams():
         (["--uvicorn-log-level", "loud"], "--uvicorn-log-level must be"),
         (["--no-enable-prompt-tokens-details", "--port", 0], "enable_prompt_tokens_details is not supported"),
         (["--no-enable-auto-tool-choice", "--port", 0], "enable_auto_tool_choice is not supported"),
+        (["--enable-log-requests", "--port", 0], "enable_log_requests is not supported"),
         (["--max-open-bytes", 5], "--max-open-bytes must be"),
         (["--api-key", ""], "API key must be"),
         (["--weights-root", "."], "needs --enable-control"),
