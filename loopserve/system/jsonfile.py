@@ -24,7 +24,7 @@ def regular_file(path: Path) -> os.stat_result:
     return status
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         regular_file(path)
         data = path.read_bytes()
@@ -33,8 +33,12 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
     refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
 

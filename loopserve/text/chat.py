@@ -4,7 +4,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -30,6 +30,7 @@ from loopserve.text import tool_prompts
 from loopserve.text.reasoning import OPEN
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_support import ToolSupport, probe
+from loopserve.text.tools import ToolUse
 
 MAX_TEMPLATE_CHARACTERS = 2**18  # for a template that comes with a request
 CACHE_BYTES = 2**25
@@ -68,28 +69,30 @@ class ChatTemplate:
         source: str | None = None,
         continue_final_message: bool = False,
         masks: Mapping[int, int] | None = None,
-        tools: Sequence[Any] | None = None,
-        may_call: bool = False,
+        use: ToolUse | None = None,
     ) -> str:
         """`source` replaces the checkpoint's template. `masks` translates the text of users and tools.
 
-        With `may_call`, the model is told of the tools even if the template does not read them.
+        A model that may call tools is told of them even if the template does not read them.
         """
         plain = _plain_messages(messages, self._assistant_role)
         extra = {} if extra is None else extra
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
-        source = self._source(source, has_tools=bool(tools or extra.get("tools")))
-        uses_tools = may_call or tool_prompts.has_calls(plain)
-        support = self._support(source) if uses_tools or tools is not None else None
-        if support is not None and support.takes_mappings:
+        source = self._source(source, has_tools=bool(use or extra.get("tools")))
+        tools, may_call = (use.described, use.may_call) if use else ([], False)
+        has_calls = tool_prompts.has_calls(plain)
+        support = self._support(source) if tools or has_calls else None
+        if support and support.takes_mappings:
             plain = [tool_prompts.with_parsed_arguments(message) for message in plain]
         if masks:
-            plain = [self._masked(message, masks) for message in plain]
-            tools = tools and _masked_message({"role": "tool", "tools": tools}, masks)["tools"]
-        if support is not None and uses_tools:
+            try:
+                plain, tools = [self._masked(message, masks) for message in plain], _masked(tools, masks)
+            except RecursionError:
+                raise InvalidRequestError("messages are nested too deeply") from None
+        if support and (may_call or has_calls):
             plain = tool_prompts.with_history_as_text(plain, support)
-        if support is not None and tools is not None:
+        if support and tools:
             if not support.takes_bare_tools:
                 tools = [tool_prompts.with_all_fields(tool) for tool in tools]
             extra = {**extra, "tools": tools, support.variable or "tools": tools}
@@ -163,12 +166,13 @@ class ChatTemplate:
 
     def _masked(self, message: dict[str, Any], masks: Mapping[int, int]) -> dict[str, Any]:
         """An assistant's calls count as typed text, since their arguments often repeat a user's."""
-        if message["role"] not in ("system", "developer", self._assistant_role):
-            return _masked_message(message, masks)
-        if not message.get("tool_calls"):
-            return message
-        calls = _masked_message({"role": "tool", "tool_calls": message["tool_calls"]}, masks)["tool_calls"]
-        return message | {"tool_calls": calls}
+        if message["role"] in ("system", "developer", self._assistant_role):
+            return {key: _masked(value, masks) if key == "tool_calls" else value for key, value in message.items()}
+        # The names that a template looks up stay as they are, even if a control token is made of letters.
+        masked = {
+            key if str(key).isidentifier() else _masked(key, masks): _masked(message[key], masks) for key in message
+        }
+        return masked | {"role": message["role"]} if message["role"] in ("user", "tool") else masked
 
     def _run(
         self, source: str, plain: list[dict[str, Any]], add_generation_prompt: bool, extra: Mapping[str, Any]
@@ -329,17 +333,6 @@ def _plain_message(name: str, message: object, assistant_role: str) -> dict[str,
     if role == "assistant" and isinstance(thought, str):
         plain |= {name: message.get(name) or thought for name in ("reasoning", "reasoning_content")}
     return plain
-
-
-def _masked_message(message: Mapping[str, Any], masks: Mapping[int, int]) -> dict[str, Any]:
-    """The names that a template looks up stay as they are, even if a control token is made of letters."""
-    try:
-        masked = {
-            key if str(key).isidentifier() else _masked(key, masks): _masked(message[key], masks) for key in message
-        }
-    except RecursionError:
-        raise InvalidRequestError("messages are nested too deeply") from None
-    return masked | {"role": message["role"]} if message["role"] in ("user", "tool") else masked
 
 
 def _masked(value: Any, masks: Mapping[int, int]) -> Any:

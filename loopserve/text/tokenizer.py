@@ -174,23 +174,21 @@ class Tokenizer:
         add_special_tokens: bool = False,
         allow_control_tokens: bool = False,
         check_text: Callable[[str], None] | None = None,
-        tools: ToolUse | Sequence[Any] | None = None,
+        tools: ToolUse | None = None,
     ) -> tuple[str, list[int]]:
         """The prompt for a chat, and its ids. Control tokens that a user or a tool typed stay text unless allowed.
 
-        `check_text` sees the prompt before it is encoded, and can refuse one that is too long. A plain list of
-        `tools` only goes to the template.
+        `check_text` sees the prompt before it is encoded, and can refuse one that is too long.
         """
         add_special_tokens = _check.flag("add_special_tokens", add_special_tokens)
         allow_control_tokens = _check.flag("allow_control_tokens", allow_control_tokens)
         options = add_generation_prompt, chat_template_kwargs, chat_template, continue_final_message
-        described, may_call = (tools.described, tools.may_call) if isinstance(tools, ToolUse) else (tools, False)
-        render = partial(self._template.render, messages, *options, tools=described, may_call=may_call)
+        render = partial(self._template.render, messages, *options, use=tools)
         text = render()
         if chat_template_kwargs:
             opened = "" if continue_final_message else text
-            self._template.check_variables(chat_template_kwargs, chat_template, bool(described), opened)
-        if isinstance(tools, ToolUse) and tools.choice != "none" and any(name not in text for name in tools.schemas):
+            self._template.check_variables(chat_template_kwargs, chat_template, tools is not None, opened)
+        if tools is not None and tools.choice != "none" and any(name not in text for name in tools.schemas):
             raise InvalidRequestError(
                 "tools cannot be called, because the chat template leaves them out of the prompt", "tools"
             )

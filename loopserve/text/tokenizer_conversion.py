@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from loopserve.errors import CheckpointError
-from loopserve.system.jsonfile import refuse_lfs_pointer, regular_file
+from loopserve.system.jsonfile import read_bytes
 
 _LIBRARIES = "sentencepiece", "google.protobuf", "transformers"
 _FIRST_RIGHT_CONVERSION = "5.24"  # earlier ones lose the space that SentencePiece puts before a text
@@ -19,18 +19,13 @@ def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tok
     """The tokenizer and the text of its named tokens. None without the libraries, so that token ids still serve."""
     path = folder / "tokenizer.model"
     try:
-        *_, transformers = map(import_module, _LIBRARIES)
+        sentencepiece, _, transformers = map(import_module, _LIBRARIES)
     except ImportError as error:
         _log.warning(
             "%s is not read (%s), so prompts must be token ids. Install loopserve[sentencepiece].", path, error
         )
         return None
-    try:
-        regular_file(path)
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-    refuse_lfs_pointer(path, data)
+    data = read_bytes(path)
     # One of two fixed classes, so no code that the checkpoint names can run.
     kind = transformers.LlamaTokenizer if class_name == "LlamaTokenizer" else transformers.PreTrainedTokenizerFast
     from packaging.version import Version  # transformers needs it too
@@ -41,7 +36,7 @@ def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tok
             f"Install transformers {_FIRST_RIGHT_CONVERSION} or later, as loopserve[sentencepiece] does."
         )
     try:
-        import_module("sentencepiece").SentencePieceProcessor().LoadFromSerializedProto(data)
+        sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(data)
     except RuntimeError as error:  # transformers would go on to try other formats, and report their errors
         raise CheckpointError(f"{path} is not a SentencePiece model: {error}") from error
     try:

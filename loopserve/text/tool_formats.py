@@ -31,13 +31,15 @@ class ToolFormat:
     """
 
     openers: ClassVar[tuple[str, ...]]
+    header_form: ClassVar[str]
+    """With %s for the tool's name."""
     closers: ClassVar[tuple[str, ...]]
     tags: ClassVar[tuple[str, ...]] = (OPEN, CLOSE)
     """What a vocabulary may have as tokens of their own."""
     separator: ClassVar[str] = "\n"
 
     def header(self, name: str) -> str:
-        raise NotImplementedError
+        return self.header_form % name
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"{self.openers[0]}{self.header(name)}{as_json(arguments)}{self.closers[0]}"
@@ -47,30 +49,24 @@ class TaggedJson(ToolFormat):
     """Hermes, Qwen3, Granite 4 and SmolLM3."""
 
     openers = (f"{OPEN}\n", OPEN)
+    header_form = '{"name": "%s", "arguments": '
     closers = (f"}}\n{CLOSE}", f"}}{CLOSE}")
-
-    def header(self, name: str) -> str:
-        return f'{{"name": "{name}", "arguments": '
 
 
 class LlamaJson(ToolFormat):
     openers = ("", PYTHON_TAG)
+    header_form = '{"name": "%s", "parameters": '
     closers = ("}",)
     tags = (PYTHON_TAG,)
     separator = "; "
-
-    def header(self, name: str) -> str:
-        return f'{{"name": "{name}", "parameters": '
 
 
 class Xml(ToolFormat):
     """Qwen3-Coder and its relatives. A string stands as it is, and any other value in the template's `Notation`."""
 
     openers = (f"{OPEN}\n",)
+    header_form = "<function=%s>"
     closers = (f"\n</function>\n{CLOSE}",)
-
-    def header(self, name: str) -> str:
-        return f"<function={name}>"
 
     @staticmethod
     def parameter(key: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from types import SimpleNamespace
 
 import tokenizers
 
@@ -31,21 +30,12 @@ class Vocabulary:
         self.specials = {token for token, piece in enumerate(self.pieces) if not piece or token in ends} | {
             id_ for id_, token in added.items() if token.special or (token.content[0], token.content[-1]) == ("<", ">")
         }
-        encoder = _TextEncoder(backend, self.pieces, self.specials)
-        self.spelt = encoder.spelt
         names = list(self.pieces)
         for token in self.specials:
             names[token] = _SPECIAL_MARK + (added[token].content if token in added else f"<[{token}]>").encode()
-        described = _Described(tokens=names, eos_token_id=self.end, bos_token_id=None, encode=encoder.encode)
-        self.for_llguidance = LLTokenizer(TokenizerWrapper(described), eos_token=sorted(ends))
-
-
-class _Described(SimpleNamespace):
-    """What `TokenizerWrapper` takes."""
-
-    def __call__(self, text: bytes) -> list[int]:
-        tokens: list[int] = self.encode(text)
-        return tokens
+        encoder = _TextEncoder(backend, self, names)
+        self.spelt = encoder.spelt
+        self.for_llguidance = LLTokenizer(TokenizerWrapper(encoder), eos_token=sorted(ends))
 
 
 class _TextEncoder:
@@ -54,14 +44,15 @@ class _TextEncoder:
     The tokenizer itself would turn some of it into special tokens, normalise it, or put a space before it.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, pieces: list[bytes], specials: Collection[int]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, vocabulary: Vocabulary, names: list[bytes]) -> None:
+        self.tokens, self.eos_token_id, self.bos_token_id = names, vocabulary.end, None  # for `TokenizerWrapper`
         self._backend = tokenizers.Tokenizer(backend.model)  # without the added tokens
         self._backend.normalizer, self._backend.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        self._pieces, self._specials = pieces, specials
+        self._pieces, self._specials = pieces, specials = vocabulary.pieces, vocabulary.specials
         self._of_byte = {piece[0]: id_ for id_, piece in enumerate(pieces) if len(piece) == 1 and id_ not in specials}
         self._cached = lru_cache(_CACHED_TEXTS)(self._encode)
 
-    def encode(self, text: bytes) -> list[int]:
+    def __call__(self, text: bytes) -> list[int]:
         return self._cached(text[: 4 * _ENCODED_AHEAD].decode(errors="ignore")[:_ENCODED_AHEAD])
 
     def spelt(self, text: bytes) -> list[int]:
