@@ -77,7 +77,7 @@ class OriginGuard:
         return _foreign(f"calls from the web page at {origin[:300]!r}", origin if page_name else "ORIGIN")
 
 
-def refuse_web_pages(request: Request) -> None:
+async def refuse_web_pages(request: Request) -> None:
     """Guards the control routes. No web page may call them, even an allowed one or one that has the key."""
     if _page_origin(dict(request.scope["headers"])) is not None:
         raise ApiError(403, "the control routes do not take requests from web pages")

@@ -1,19 +1,17 @@
-"""Reads a request's body, within limits, into a checked model."""
+"""Parses a request's body, within limits, into a checked model."""
 
-import asyncio
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 
 from loopserve.server.responses import ApiError, Json, invalid_field
-from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_BODY_ITEMS, MAX_BODY_VALUES, STALL_SECONDS
+from loopserve.server.settings import MAX_BODY_ITEMS, MAX_BODY_VALUES
 from loopserve.settings.vllm_arguments import refusal
 
 
@@ -65,9 +63,14 @@ class Body(BaseModel):
     @classmethod
     def openapi(cls) -> Json:
         """The OpenAPI description for a route that parses this body itself, without FastAPI."""
-        schema = cls.model_json_schema()
-        content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
-        return {"requestBody": {"required": True, "content": content}}
+        return {"requestBody": {"required": True, "content": {"application/json": {"schema": _schema_of(cls)}}}}
+
+
+@cache
+def _schema_of(body: type[Body]) -> Any:
+    """Building the schemas takes most of the time that making an app does."""
+    schema = body.model_json_schema()
+    return _inlined(schema, schema.pop("$defs", {}))
 
 
 def _check_counts(data: bytes) -> None:
@@ -97,26 +100,3 @@ def _inlined(node: Any, definitions: Json) -> Any:
     if "$ref" in node:
         return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
     return {key: _inlined(value, definitions) for key, value in node.items()}
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-
-
-async def read_body(request: Request, reserve: Callable[[int, bool], None]) -> bytes:
-    """`reserve` is given the size of each part that arrives, and whether the body has become large."""
-    _check_size(int(request.headers.get("content-length", 0)))
-    parts, size = [], 0
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            async for part in request.stream():
-                if part:
-                    _check_size(size := size + len(part))
-                    reserve(len(part), size > LARGE_BODY_BYTES)
-                    parts.append(part)
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
-    except ClientDisconnect:
-        raise ApiError(400, "the client left before the end of the body") from None
-    return b"".join(parts)

@@ -232,15 +232,12 @@ class Call(ABC):
             self._scored = output.request_id, [by_token_id(scores) for scores in output.prompt_logprobs or ()]
         return self._scored[1]
 
-    def _prompt_tokens_and_scores(self, output: RequestOutput) -> Json:
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        """The fields that stand beside the choices, on a route that takes one prompt."""
         return {
             "prompt_token_ids": output.prompt_token_ids if self.body.return_token_ids else None,
             "prompt_logprobs": None if self.body.prompt_logprobs is None else self._prompt_logprobs(output),
         }
-
-    def _about_prompt(self, output: RequestOutput) -> Json:
-        """The fields that stand beside the choices, on a route that takes one prompt."""
-        return {}
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
         """The chunks that come before a prompt's first tokens."""

@@ -15,7 +15,8 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.text import Tokenizer
-from loopserve.text.reasoning import ReasoningSplitter
+from loopserve.text.reasoning import thinking_in_reply
+from loopserve.text.replies import PlainForm
 
 
 class ConversationCall(Call):
@@ -23,7 +24,7 @@ class ConversationCall(Call):
 
     def __init__(self, body: ConversationBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
-        self._readers: dict[int, ReplyParser | ReasoningSplitter] = {}
+        self._readers: dict[int, ReplyParser] = {}
 
     def _set_prompt(
         self,
@@ -53,12 +54,10 @@ class ConversationCall(Call):
     ) -> tuple[ReplyDelta, bool]:
         """What the sample's new text adds, and whether the reply so far has calls and all of them are whole."""
         if (reader := self._readers.get(sample.index)) is None:
-            new = sample.new_parser
-            reader = self._readers[sample.index] = new(sample.index) if new else ReasoningSplitter(output.prompt or "")
+            new = sample.new_parser or PlainForm(thinking_in_reply(output.prompt or ""))
+            reader = self._readers[sample.index] = new(sample.index)
         if is_last:
             del self._readers[sample.index]
-        if isinstance(reader, ReasoningSplitter):
-            return ReplyDelta(*reader.split(text, is_last), []), False
         return reader.feed(text, is_last), bool(reader.calls) and not reader.in_call
 
 
@@ -88,7 +87,7 @@ class ChatCall(ConversationCall):
         self._repeats_prompt, self._returns_text = not body.stream, body.return_prompt_text
 
     def _about_prompt(self, output: RequestOutput) -> Json:
-        return self._prompt_tokens_and_scores(output) | {"prompt_text": output.prompt if self._returns_text else None}
+        return super()._about_prompt(output) | {"prompt_text": output.prompt if self._returns_text else None}
 
     def _openings(self, output: RequestOutput) -> Iterator[Json]:
         """OpenAI's SDK needs the choices to open in order, and counts an opening's log-probabilities twice."""

@@ -62,6 +62,9 @@ class CompletionCall(Call):
             return prompt
         return {**prompt, "prompt_token_ids": self.tokenizer.encode(prompt["prompt"], add_special_tokens=False)}
 
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        return {}
+
     def _ready(self, index: int, output: RequestOutput, sample: CompletionOutput, since: Cursor) -> Cursor:
         """A token that starts inside a possible stop string waits, since its offset may lie past the text's end."""
         data, until = sample.data, sample.until

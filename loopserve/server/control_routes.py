@@ -33,30 +33,24 @@ class UpdateBody(Body):
     keep_kv: bool = False
 
 
-async def _read_body(request: Request, service: Service, parse: Callable[[bytes], T]) -> T:
-    with Reservation() as reservation:
-        async with service.intake.receive(request, reservation) as received:
-            return await received.run(partial(parse, received.data))
-
-
-async def _refuse_unknown_options(request: Request, service: Service) -> None:
-    """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""
-    dependant = request.scope["route"].dependant
-    if unknown := request.query_params.keys() - {field.alias for field in dependant.query_params}:
-        name = min(unknown)
-        raise ApiError(400, f"the parameter {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
-    if dependant.query_params and await _read_body(request, service, bytes.strip) not in (b"", b"{}"):
-        raise ApiError(400, "this route takes its options in the query string, and no body")
-
-
 def add_control_routes(app: FastAPI, service: Service) -> None:
     llm = service.llm
 
-    async def check(request: Request) -> None:
-        refuse_web_pages(request)
-        await _refuse_unknown_options(request, service)
+    async def read_body(request: Request, parse: Callable[[bytes], T]) -> T:
+        with Reservation() as reservation:
+            async with service.intake.receive(request, reservation) as received:
+                return await received.run(partial(parse, received.data))
 
-    router = APIRouter(dependencies=[Depends(check)])
+    async def refuse_unknown_options(request: Request) -> None:
+        """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""
+        options = {field.alias for field in request.scope["route"].dependant.query_params}
+        if unknown := request.query_params.keys() - options:
+            name = min(unknown)
+            raise ApiError(400, f"the parameter {reprlib.repr(name)} is not supported", name, "unsupported_parameter")
+        if options and await read_body(request, bytes.strip) not in (b"", b"{}"):
+            raise ApiError(400, "this route takes its options in the query string, and no body")
+
+    router = APIRouter(dependencies=[Depends(refuse_web_pages), Depends(refuse_unknown_options)])
 
     @router.post("/sleep")
     async def sleep(
@@ -116,7 +110,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
 
     @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
     async def update_weights_from_disk(request: Request) -> Json:
-        body = await _read_body(request, service, UpdateBody.parse)
+        body = await read_body(request, UpdateBody.parse)
         folder = _folder_below(service.settings.weights_root, body.model_path)
         try:
             await llm.update_weights(folder, keep_kv=body.keep_kv, mode="abort" if body.abort_all_requests else "keep")

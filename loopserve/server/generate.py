@@ -82,9 +82,6 @@ class GenerateCall(Call):
         self.formatter = IdFormatter(tokenizer, as_ids=True)
         self.head["output_mode"] = "tokens"
 
-    def _about_prompt(self, output: RequestOutput) -> Json:
-        return self._prompt_tokens_and_scores(output)
-
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
         choice["token_ids"] = sample.data.token_ids[tokens]
         if sample.data.logprobs is not None:

@@ -1,4 +1,4 @@
-"""Decides where the work on a request's body runs, so that large bodies hold up neither the event loop nor memory."""
+"""Reads a request's body and decides where its work runs, so that large ones hold up neither the loop nor memory."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 
-from loopserve.server.bodies import read_body
 from loopserve.server.quotas import Quota, Reservation
 from loopserve.server.responses import ApiError
-from loopserve.server.settings import LARGE_BODY_BYTES, MAX_OPEN_BODY_BYTES
+from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_OPEN_BODY_BYTES, STALL_SECONDS
 
 SMALL_BODY_BYTES = 4096  # up to here, handing the work to a thread would cost more than doing it
 COMPILER_THREADS = 8
@@ -48,14 +48,8 @@ class Intake:
     @asynccontextmanager
     async def receive(self, request: Request, call: Reservation) -> AsyncIterator[Received]:
         """The body's size is added to the `call`'s reservation, since the call may keep any part of it to its end."""
-
-        def reserve(size: int, is_large: bool) -> None:
-            call.take(self._open_bytes, size)
-            if is_large:
-                waiting.take(self.bytes, size)
-
         with Reservation() as waiting:
-            data = await read_body(request, reserve)
+            data = await self._read(request, call, waiting)
             if len(data) <= LARGE_BODY_BYTES:
                 yield Received(data, None)
                 return
@@ -63,3 +57,26 @@ class Intake:
                 if await request.is_disconnected():
                     raise ApiError(400, "the client has left")
                 yield Received(data, self._executor)
+
+    async def _read(self, request: Request, call: Reservation, waiting: Reservation) -> bytes:
+        _check_size(int(request.headers.get("content-length", 0)))
+        parts, size = [], 0
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                async for part in request.stream():
+                    if part:
+                        _check_size(size := size + len(part))
+                        call.take(self._open_bytes, len(part))
+                        if size > LARGE_BODY_BYTES:
+                            waiting.take(self.bytes, len(part))
+                        parts.append(part)
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
+        except ClientDisconnect:
+            raise ApiError(400, "the client left before the end of the body") from None
+        return b"".join(parts)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")

@@ -3,7 +3,6 @@
 import filecmp
 import os
 import time
-from functools import partial
 from pathlib import Path
 
 from fastapi import FastAPI, Response
@@ -45,28 +44,22 @@ def add_openai_routes(app: FastAPI, service: Service) -> None:
         "is_demo": _is_demo(engine.config.model),
     }
 
-    def parse(schema: type[GenerationBody], kind: type[Call], data: bytes) -> Call:
-        body = schema.parse(data)
-        service.check_model(body.model)
-        body = body.with_defaults(engine.info.sampling_defaults)
-        with naming_fields(vars(body), kind.prompt_field, body.constraint_field):
-            return kind(body, service.model, engine.tokenizer)
+    def add_generation_route(path: str, name: str, schema: type[GenerationBody], kind: type[Call]) -> None:
+        def parse(data: bytes) -> Call:
+            body = schema.parse(data)
+            service.check_model(body.model)
+            body = body.with_defaults(engine.info.sampling_defaults)
+            with naming_fields(vars(body), kind.prompt_field, body.constraint_field):
+                return kind(body, service.model, engine.tokenizer)
 
-    @app.post("/v1/completions", openapi_extra=CompletionBody.openapi())
-    async def completions() -> Response:
-        return Reply(partial(parse, CompletionBody, CompletionCall), service)
+        @app.post(path, name=name, openapi_extra=schema.openapi())
+        async def reply() -> Response:
+            return Reply(parse, service)
 
-    @app.post("/v1/chat/completions", openapi_extra=ChatBody.openapi())
-    async def chat_completions() -> Response:
-        return Reply(partial(parse, ChatBody, ChatCall), service)
-
-    @app.post("/v1/responses", openapi_extra=ResponsesBody.openapi())
-    async def responses() -> Response:
-        return Reply(partial(parse, ResponsesBody, ResponsesCall), service)
-
-    @app.post("/inference/v1/generate", openapi_extra=GenerateBody.openapi())
-    async def generate() -> Response:
-        return Reply(partial(parse, GenerateBody, GenerateCall), service)
+    add_generation_route("/v1/completions", "completions", CompletionBody, CompletionCall)
+    add_generation_route("/v1/chat/completions", "chat_completions", ChatBody, ChatCall)
+    add_generation_route("/v1/responses", "responses", ResponsesBody, ResponsesCall)
+    add_generation_route("/inference/v1/generate", "generate", GenerateBody, GenerateCall)
 
     @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def stored_response() -> Response:

@@ -83,12 +83,8 @@ class ResponsesBody(ConversationBody):
             raise ApiError(400, f"top_logprobs needs {_LOGPROBS!r} in include", "top_logprobs")
         return None
 
-    @property
-    def constraint_field(self) -> str:
-        return "text" if self.text.format and self.text.format.get("type") != "text" else super().constraint_field
-
-    def constraints(self) -> list[Any]:
-        return [*super().constraints(), format_constraint("text", self.text.format, self.text.format)]
+    def constraints(self) -> dict[str, Any]:
+        return format_constraint("text", self.text.format, self.text.format) | super().constraints()
 
     def refuse_chat_fields(self) -> None:
         """A response has no place for several samples, or for these numbers about each token."""

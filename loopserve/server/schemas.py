@@ -141,22 +141,24 @@ class GenerationBody(SamplingBody):
     @property
     def constraint_field(self) -> str:
         """The field from which `structured_outputs` comes."""
-        return "response_format" if self.structured_outputs is None else "structured_outputs"
+        return next(iter(self.constraints()), "response_format")
 
-    def constraints(self) -> list[Any]:
-        """The `structured_outputs` that each of the fields for one asks for, or None."""
+    def constraints(self) -> dict[str, Any]:
+        """By field, the `structured_outputs` that the body asks for."""
+        own = {} if self.structured_outputs is None else {"structured_outputs": self.structured_outputs}
         given = self.response_format
-        return [self.structured_outputs, format_constraint("response_format", given, (given or {}).get("json_schema"))]
+        return own | format_constraint("response_format", given, (given or {}).get("json_schema"))
 
     def sampling(self, **resolved: Any) -> SamplingParams:
         """`resolved` holds the settings that each route names or defaults in its own way."""
         given = {name: value for name, value in vars(self).items() if name in _SAMPLING}
         given["stop"] = None if given["stop"] == "" else given["stop"]
-        constraint, *others = [each for each in self.constraints() if each is not None] or [None]
-        if others:
+        constraints = self.constraints()
+        if len(constraints) > 1:
             message = "give only one of response_format, text.format and structured_outputs"
             raise ApiError(400, message, self.constraint_field)
-        return SamplingParams(**given | {"structured_outputs": constraint} | resolved)
+        given["structured_outputs"] = next(iter(constraints.values()), None)
+        return SamplingParams(**given | resolved)
 
 
 class CompletionBody(GenerationBody):
@@ -218,25 +220,24 @@ def template_variables(given: Mapping[str, Any] | None, effort: Effort | None) -
     return {**implied, **(given or {})}
 
 
-def format_constraint(field: str, given: Mapping[str, Any] | None, definition: object) -> dict[str, Any] | None:
-    """One of OpenAI's formats, as `structured_outputs`. `definition` is the part of it that would have the schema."""
-    has_schema = given is not None and any(given.get(key) is not None for key in ("schema", "json_schema"))
-    match "text" if given is None else given.get("type"), definition:
-        case "text" | "json_object" as kind, _ if has_schema:
+def format_constraint(field: str, given: Mapping[str, Any] | None, definition: object) -> dict[str, Any]:
+    """One of OpenAI's formats, as an entry of `constraints`. `definition` is its part that would have the schema."""
+    if given is None:
+        return {}
+    match given.get("type"), definition:
+        case "text" | "json_object" as kind, _ if any(given.get(key) is not None for key in ("schema", "json_schema")):
             raise ApiError(400, f"{field}: a format with a schema needs the type json_schema, not {kind}", field)
         case "text", _:
-            return None
+            return {}
         case "json_object", _:
-            return {"json_object": True}
+            return {field: {"json_object": True}}
         case "json_schema", {"schema": dict(schema)}:
-            return {"json": schema}
+            return {field: {"json": schema}}
         case "json_schema", _:
             where = "response_format.json_schema" if field == "response_format" else "text.format"
             raise ApiError(400, f"{where} needs a JSON Schema as its schema, and is {reprlib.repr(definition)}", field)
-        case kind, _:
-            message = f"the format's type must be text, json_object or json_schema, got {reprlib.repr(kind)}"
-            raise ApiError(400, f"{field}: {message}", field, "unsupported_value")
-    return None
+    message = f"the format's type must be text, json_object or json_schema, got {reprlib.repr(given.get('type'))}"
+    raise ApiError(400, f"{field}: {message}", field, "unsupported_value")
 
 
 def one_or_many(field: str, given: object) -> list[Any]:

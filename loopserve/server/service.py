@@ -35,10 +35,6 @@ class Service:
         self._closed: str | None = None
         self.metrics = Metrics(llm, self._gauges)
 
-    @property
-    def open_samples(self) -> int:
-        return self.samples.used
-
     def _gauges(self) -> Iterator[tuple[str, str, int]]:
         yield "open_samples", "Samples that count against --max-open-samples.", self.samples.used
         yield "open_tokens", "Tokens that count against --max-open-tokens.", self.tokens.used

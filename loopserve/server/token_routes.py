@@ -22,7 +22,7 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.server.service import Service
-from loopserve.server.settings import BATCH_BYTES, MAX_DETOKENIZED_BYTES, MAX_TOKENIZE, STALL_SECONDS
+from loopserve.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZE, STALL_SECONDS
 from loopserve.text import Tokenizer
 
 
@@ -64,9 +64,6 @@ class _Answer(Response):
             reservation.take(service.bytes, len(data))
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            if len(data) <= BATCH_BYTES:  # an answer this small never waits for the reader
-                await send({"type": "http.response.body", "body": data})
-                return
             try:
                 async with asyncio.timeout(STALL_SECONDS) as deadline:
                     await write_body(send, data, True, lambda: deadline.reschedule(loop.time() + STALL_SECONDS))

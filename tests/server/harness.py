@@ -129,7 +129,7 @@ class Served:
         until(lambda: self.thread.stats.slots_used == samples)
 
     def wait_until_idle(self):
-        until(lambda: not self.service.open_samples and not self.router.routes)
+        until(lambda: not self.service.samples.used and not self.router.routes)
         until(lambda: self.service.tokens.used == self.service.logprobs.used == self.service.intake.bytes.used == 0)
         until(lambda: self.service.bytes.used == self.service.grammars.used == 0)
         stats = self.thread.call(self.engine.stats).result()

@@ -117,7 +117,7 @@ def test_an_engine_failure_ends_every_open_call(serve, monkeypatch):
     later = [server.post("/v1/completions", ENDLESS), server.post("/wake_up"), server.get("/health")]
     for answer in [whole.result(), held.result(), pausing.result(), *later]:
         assert answer.status == 503 and "the engine has failed" in answer.error["message"]
-    assert (server.metrics()["engine_up"], server.service.open_samples) == (0, 0)
+    assert (server.metrics()["engine_up"], server.service.samples.used) == (0, 0)
 
 
 def test_logits_that_are_not_finite_fail_only_their_request(demo):

@@ -85,7 +85,7 @@ def test_a_reader_that_never_returns_is_cut_off(demo, monkeypatch, stream):
 
 
 def test_a_body_that_never_arrives_gets_408(demo, monkeypatch):
-    monkeypatch.setattr("loopserve.server.bodies.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("loopserve.server.intake.STALL_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", demo.port), PATIENCE) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
         assert connection.recv(4096).startswith(b"HTTP/1.1 408")
