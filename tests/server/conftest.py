@@ -1,10 +1,12 @@
 """Real servers on loopback. They run in this process, so that tests can look at their engines."""
 
+import asyncio
 import json
 import os
 import shutil
 import warnings
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,10 +31,13 @@ def plain_environment(monkeypatch):
 
 
 @pytest.fixture
-def serve(make_llm):
+def serve(make_llm, monkeypatch):
     """Starts a server. When the test ends, it must have nothing left open."""
     from tests.server.harness import Served
 
+    # uvicorn takes two sleeps of 0.1 s to stop, which is longer than most of these tests.
+    hurried = vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 5)}
+    monkeypatch.setattr("uvicorn.server.asyncio", SimpleNamespace(**hurried))
     started = []
 
     def start(model="demo", device="cpu", engine=None, **settings):

@@ -21,10 +21,12 @@ ENDLESS = {"prompt": SUM, "max_tokens": 2000, "ignore_eos": True, "temperature":
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    """It asks less often as time passes, since asking for the metrics takes the GIL from the engine."""
+    started = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.002)
+        waited = time.monotonic() - started
+        assert waited < PATIENCE, "gave up waiting"
+        time.sleep(min(0.002 + waited / 4, 0.05))
 
 
 def events(data):

@@ -4,8 +4,9 @@ from itertools import product
 import pytest
 from safetensors.torch import load_file, save_file
 
-from loopserve import SamplingParams
+from loopserve import LLM, SamplingParams
 from tests.checkpoints import DEMO, write_tiny_llama
+from tests.conftest import SMALL
 from tests.doubles import SimulatedGpu
 from tests.server.harness import SUM, WORKING, Brake, events, joined, until
 
@@ -21,6 +22,13 @@ def card():
 def server(serve, card, tmp_path):
     shutil.copytree(DEMO, tmp_path / "root" / "same")
     return serve(device=card, enable_control=True, weights_root=tmp_path / "root")
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    """The sample that `LONG` asks for."""
+    with LLM("demo", device="cpu", **SMALL) as llm:
+        return llm.generate(SUM, SamplingParams(temperature=0, max_tokens=40, ignore_eos=True))[0].outputs[0]
 
 
 def under_way(server, body=LONG):
@@ -43,8 +51,7 @@ def under_way(server, body=LONG):
         ("/pause?mode=keep", "/resume", False),
     ],
 )
-def test_streams_carry_on_and_arrivals_wait(server, card, stop, start, frees):
-    expected = server.control("/v1/completions", LONG)["choices"][0]
+def test_streams_carry_on_and_arrivals_wait(server, card, undisturbed, stop, start, frees):
     state = "is_paused" if start == "/resume" else "is_sleeping"
     stream, brake = under_way(server)
     for _ in range(2):
@@ -60,8 +67,8 @@ def test_streams_carry_on_and_arrivals_wait(server, card, stop, start, frees):
         server.control(start)
         assert server.get(f"/{state}").json == {state: False}
     for field in ("token_ids", "exit_depths", "text"):
-        assert joined(events(stream.result().data), field) == expected[field]
-        assert arrival.result().json["choices"][0][field] == expected[field]
+        assert joined(events(stream.result().data), field) == getattr(undisturbed, field)
+        assert arrival.result().json["choices"][0][field] == getattr(undisturbed, field)
 
 
 @pytest.mark.parametrize("stop", ["/sleep", "/pause"])

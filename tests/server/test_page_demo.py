@@ -77,9 +77,11 @@ def test_every_rule_starts_where_tokens_leave_early_and_sums_are_right(browser, 
         assert "risks wrong answers" in page["threshold-help"].text
         starts[rule] = float(page["shown"].text)
     prompts, workings = zip(*evaluation_sums(20), strict=True)
-    with LLM("demo", device="cpu", kv_cache_memory_bytes=2**25) as llm:  # without the audit of each step, which is slow
-        for rule, start in starts.items():
-            params = SamplingParams(temperature=0, max_tokens=MAX_ANSWER_TOKENS, exit_rule=rule, exit_threshold=start)
-            samples = [output.outputs[0] for output in llm.generate(list(prompts), params)]
-            assert tuple(sample.text for sample in samples) == workings, rule
-            assert mean(depth for sample in samples for depth in sample.exit_depths) < 3.9, rule
+    greedy = {"temperature": 0, "max_tokens": MAX_ANSWER_TOKENS}
+    params = [SamplingParams(**greedy, exit_rule=rule, exit_threshold=starts[rule]) for rule in starts for _ in prompts]
+    with LLM("demo", device="cpu", kv_cache_memory_bytes=2**25) as llm:
+        outputs = iter(llm.generate(prompts * len(starts), params))
+    for rule in starts:
+        samples = [next(outputs).outputs[0] for _ in prompts]
+        assert tuple(sample.text for sample in samples) == workings, rule
+        assert mean(depth for sample in samples for depth in sample.exit_depths) < 3.9, rule
