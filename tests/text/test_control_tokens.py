@@ -116,3 +116,12 @@ def test_a_vocabulary_that_spells_the_token_itself(tmp_path):
 def test_the_switch_must_be_a_flag(byte_level):
     with pytest.raises(InvalidRequestError, match="allow_control_tokens"):
         byte_level.encode_chat([user("a")], chat_template=TURNS, allow_control_tokens="no")
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_field_too_deep_to_mask_is_refused(byte_level, role):
+    deep = []
+    for _ in range(2000):
+        deep = [deep]
+    with pytest.raises(InvalidRequestError, match="nested too deeply"):
+        byte_level.encode_chat([{"role": role, "content": "a", "tool_calls": deep}], chat_template=TURNS)
