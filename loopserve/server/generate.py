@@ -15,6 +15,7 @@ from loopserve.text import Tokenizer
 
 
 class _Sampling(SamplingBody):
+    # This route gives no text, whatever `detokenize` says.
     ignored = frozenset({"detokenize", "flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"})
     neutral: ClassVar = GenerationBody.neutral
     hints: ClassVar = GenerationBody.hints
@@ -80,9 +81,6 @@ class GenerateCall(Call):
         self.params = body.sampling()
         self.formatter = IdFormatter(tokenizer, as_ids=True)
         self.head["output_mode"] = "tokens"
-
-    def _about_prompt(self, output: RequestOutput) -> Json:
-        return self._prompt_tokens_and_scores(output)
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
         choice["token_ids"] = sample.data.token_ids[tokens]
