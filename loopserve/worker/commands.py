@@ -106,11 +106,13 @@ class CommandEncoder:
 def _prompt_tiles(prefill: PrefillRows, first: int) -> tuple[Ints, Ints]:
     """Cut the prompt rows, which start at `first`, into runs of one slot at one depth, of at most a tile each.
 
-    A run's positions are consecutive. So it ends where the generated positions of an earlier turn come between.
+    A run's positions are consecutive. So it ends where the generated positions of an earlier turn come between. The
+    runs with the fewest positions to attend to come first, so that attention can spread its work evenly.
     """
     slot, depth, position = prefill.slot[first:], prefill.depth[first:], prefill.position[first:]
     index = np.arange(len(slot), dtype=np.int32)
     opens = np.ones(len(slot), np.bool_)
     opens[1:] = (slot[1:] != slot[:-1]) | (depth[1:] != depth[:-1]) | (position[1:] != position[:-1] + 1)
     starts = index[(index - np.maximum.accumulate(index * opens)) % PROMPT_TILE == 0]
-    return first + starts, np.diff(starts, append=len(slot))
+    order = np.argsort(position[starts], kind="stable")
+    return first + starts[order], np.diff(starts, append=len(slot))[order]

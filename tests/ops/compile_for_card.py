@@ -21,7 +21,7 @@ from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
 from loopserve.ops import triton as kernels
-from loopserve.ops.cuda import build, decode, scan
+from loopserve.ops.cuda import build, decode, prompt, scan
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
@@ -80,7 +80,7 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
     compiled = []
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append((metadata["name"], metadata["shared"]))
     in_cuda = set()
-    for module in (cuda_gemm, decode, scan):
+    for module in (cuda_gemm, decode, prompt, scan):
         module.launch = lambda kernel, *rest, real=module.launch: (in_cuda.add(kernel), real(kernel, *rest))
     with kernels.compiling():
         for rows in row_counts:

@@ -87,6 +87,7 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads, int8):
         {"num_heads": 16, "head_dim": 128},
         {"head_dim": 96},
         {"head_dim": 80},
+        {"head_dim": 192},
         {"head_dim": 256},
     ],
 )
@@ -104,8 +105,10 @@ def test_real_sizes(dtype, heads, int8):
 
 @pytest.mark.gpu
 @each_format
-def test_attention_is_invariant_to_the_batch_and_the_chunk(int8):
-    state = junk_state(torch.bfloat16, slots=2, prefill_rows=1000, positions=1000, records=2000, int8=int8, **REAL)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_attention_is_invariant_to_the_batch_and_the_chunk(int8, head_dim):
+    heads = {"num_heads": 2048 // head_dim, "num_kv_heads": 8, "head_dim": head_dim}
+    state = junk_state(torch.bfloat16, slots=2, prefill_rows=1000, positions=1000, records=2000, int8=int8, **heads)
     fill_page_tables(state, [1000, 1000])
     queries = noise(1000, 2048, dtype=torch.bfloat16)
 

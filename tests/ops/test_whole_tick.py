@@ -76,10 +76,11 @@ def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     in_cuda = capability == 90 and build.available()
     assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
     memory_bound = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
-    assert {*memory_bound, "_prompt", "_sample"} <= {name for name, _ in compiled}
+    prompt = "prompt.cu" if in_cuda and "int8" not in dtype and shape != "huginn-0125" else "_prompt"
+    assert {*memory_bound, prompt, "_sample"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
     assert min(shared for name, shared in compiled if name in memory_bound) > 0
-    if in_cuda and shape != "dory-4b":  # or prompt attention would wait for decode attention to end
+    if in_cuda and prompt == "_prompt":  # or prompt attention would wait for decode attention to end
         most = dict(sorted(compiled))
         assert most["_prompt"] + most["decode.cu"] + 2 * 1024 <= 228 * 1024
 

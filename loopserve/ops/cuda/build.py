@@ -42,6 +42,22 @@ def source(constants: Constants, *names: str) -> str:
     return definitions + "".join(f'#line 1 "{name}"\n{_text(name)}' for name in ("common.cuh", *names))
 
 
+def wgmma(columns: int, from_registers: bool, transposes_b: bool = False) -> str:
+    """The inline PTX is generated, because it must name every register of the accumulator."""
+    count = columns // 2
+    sums = ", ".join(f"%{index}" for index in range(count))
+    outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    a, transposes, inputs = f"%{count + 2}", f"0, {transposes_b:d}", '"l"(a)'
+    if from_registers:
+        a = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}"
+        transposes, inputs = f"{transposes_b:d}", ", ".join(f'"r"(a.{word})' for word in "xyzw")
+    return (
+        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 1}, 0; '
+        f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." FLOAT "." FLOAT '
+        f'" {{{sums}}}, {a}, %{count}, adds, 1, 1, {transposes}; }}" : {outputs} : "l"(b), "r"(int(keeps)), {inputs})'
+    )
+
+
 def binary(text: str) -> bytes:
     store = get_cache_manager(hashlib.sha256(repr((text, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest())
     return Path(store.get_file(_FILE) or store.put(_compile(text), _FILE)).read_bytes()

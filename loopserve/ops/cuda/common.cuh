@@ -125,3 +125,20 @@ INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+INLINE float times_sigmoid(float value, u16 logit) {
+  return value * reciprocal(1 + power_of_two(widen(logit) * -1.4426950408889634f));
+}
+
+// A WGMMA descriptor for 128-byte lines in TMA's swizzle, with 1,024 bytes from one group of eight lines to the next.
+INLINE u64 descriptor_at(u32 address) { return u64(0x40000040) << 32 | 0x10000 | (address & 0x3FFFF) >> 4; }
+
+// After a WGMMA a thread has two rows, eight apart. In each slice of eight columns it has two neighbours, and the other
+// six are with the rest of its quad of lanes. This swaps four words among a quad, as in a transposed matrix.
+INLINE uint4 transposed(u32 a, u32 b, u32 c, u32 d) {
+  const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
+  u32 one = __shfl_xor_sync(WARP, odd ? a : b, 1), two = __shfl_xor_sync(WARP, odd ? c : d, 1);
+  a = odd ? one : a, b = odd ? b : one, c = odd ? two : c, d = odd ? d : two;
+  one = __shfl_xor_sync(WARP, upper ? a : c, 2), two = __shfl_xor_sync(WARP, upper ? b : d, 2);
+  return upper ? make_uint4(one, two, c, d) : make_uint4(a, b, one, two);
+}

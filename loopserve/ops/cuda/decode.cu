@@ -187,9 +187,7 @@ INLINE uint2 read_gate(const Operands& operands, int row, int head, int chunk) {
   return GATED ? __ldcg(reinterpret_cast<const uint2*>(gate_logits)) : make_uint2(0, 0);
 }
 
-INLINE float gated(float value, u16 logit) {
-  return GATED ? value * reciprocal(1 + power_of_two(widen(logit) * -1.4426950408889634f)) : value;
-}
+INLINE float gated(float value, u16 logit) { return GATED ? times_sigmoid(value, logit) : value; }
 
 // A weighted mean of four channels.
 struct Mean {

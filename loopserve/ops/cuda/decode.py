@@ -87,11 +87,13 @@ def supports(state: DeviceState) -> bool:
     return state.query.dtype in build.FLOATS and fits
 
 
-def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
+def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo, beside_prompts: bool) -> None:
+    """With `beside_prompts`, it leaves half of each multiprocessor to Triton's prompt attention."""
     pool, parts, (kv_heads, head) = state.pool, state.parts, state.pool.shape[3:]
     sizes = head, state.attended.shape[1] // head, kv_heads, pool.stride(0) * pool.element_size(), len(parts.members)
     variant = layer.record_pages is not None, state.query.shape[1] > state.attended.shape[1], state.draft_width
-    kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, state.bucket, gpu, *variant)
+    bucket = Bucket(state.bucket.rows, beside_prompts)
+    kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, bucket, gpu, *variant)
     counts = state.counts.parts, state.counts.decoding
     listed = parts.row, parts.order, parts.length, parts.table_start, parts.size, parts.first_member
     tables = parts.members, state.rows.position, state.page_table, layer.record_pages

@@ -39,16 +39,6 @@ INLINE void sum_span(float (&sums)[BN / 2], int group, Ring<X_STAGES>& x, Ring<W
   if (OVERLAP) release(x_empty, w_empty);
 }
 
-// A thread has the sums of two rows, eight apart. In each slice of eight columns it has two neighbours, and the other
-// six are with the rest of its quad of lanes. This swaps four words among a quad, as in a transposed matrix.
-INLINE uint4 transposed(u32 a, u32 b, u32 c, u32 d) {
-  const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
-  u32 one = __shfl_xor_sync(WARP, odd ? a : b, 1), two = __shfl_xor_sync(WARP, odd ? c : d, 1);
-  a = odd ? one : a, b = odd ? b : one, c = odd ? two : c, d = odd ? d : two;
-  one = __shfl_xor_sync(WARP, upper ? a : c, 2), two = __shfl_xor_sync(WARP, upper ? b : d, 2);
-  return upper ? make_uint4(one, two, c, d) : make_uint4(a, b, one, two);
-}
-
 INLINE void store_plain(const Operands& operands, const float* sums, int row, bool wanted, int first, int split) {
   float* out = static_cast<float*>(operands.out) + split * operands.split_stride + u64(row) * N;
   constexpr int WIDE = N % 4 == 0 ? SLICES / 2 * 2 : 0;  // the slices that go out 16 bytes at a time

@@ -133,9 +133,6 @@ INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
                  "n"(PIECE_BYTES));
 }
 
-// A WGMMA descriptor for 128-byte lines in TMA's swizzle, with 1,024 bytes from one group of eight lines to the next.
-INLINE u64 descriptor_at(u32 address) { return u64(0x40000040) << 32 | 0x10000 | (address & 0x3FFFF) >> 4; }
-
 INLINE float swiglu(float gate, float up) {
   return gate * reciprocal(1 + power_of_two(gate * -1.4426950408889634f)) * up;
 }

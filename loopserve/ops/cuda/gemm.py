@@ -120,22 +120,6 @@ def _pipeline(rows: int, tile: CudaTile, int8: bool, shared: int) -> dict[str, i
     return depths | {"PACE": min(pace, 2) if int8 and rows <= 16 else pace, "OVERLAP": int(cramped)}
 
 
-def _wgmma(columns: int, from_registers: bool) -> str:
-    """The inline PTX is generated, because it must name every register of the accumulator."""
-    count = columns // 2
-    sums = ", ".join(f"%{index}" for index in range(count))
-    outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    a, transposes, inputs = f"%{count + 2}", "0, 0", '"l"(a)'
-    if from_registers:
-        a = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}"
-        transposes, inputs = "0", ", ".join(f'"r"(a.{word})' for word in "xyzw")
-    return (
-        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 1}, 0; '
-        f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." FLOAT "." FLOAT '
-        f'" {{{sums}}}, {a}, %{count}, adds, 1, 1, {transposes}; }}" : {outputs} : "l"(b), "r"(int(keeps)), {inputs})'
-    )
-
-
 @cache
 def _kernel(
     rows: int, n: int, k: int, dtype: torch.dtype, int8: bool, split: SplitK, gpu: GpuInfo, **epilogue: int
@@ -148,7 +132,7 @@ def _kernel(
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
         "INT8": int(int8),
-        "MULTIPLY(sums, a, b, keeps)": _wgmma(width, from_registers=int8),
+        "MULTIPLY(sums, a, b, keeps)": build.wgmma(width, from_registers=int8),
         "EPILOGUE": "SWIGLU" if epilogue.pop("SWIGLU") else "QKV" if epilogue["RECORD"] else "PLAIN",
         "N": n,
         "SPAN": cdiv(split.span(k), step) * step,

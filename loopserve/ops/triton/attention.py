@@ -13,13 +13,15 @@ import triton.language as tl
 
 from loopserve.ops import limits, tiles
 from loopserve.ops.cuda import decode
+from loopserve.ops.cuda import prompt as cuda_prompt
 from loopserve.ops.state import Counts, DeviceState, Parts, Rows, SlidingBuffers
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.parts import list_parts, span_of
 from loopserve.ops.triton.slots import page_of
 
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
-PROMPT_TILE = tl.constexpr(limits.PROMPT_TILE)
+# A whole tile for each program is no faster, and takes too many registers to run beside decode attention.
+HALF_TILE = tl.constexpr(limits.PROMPT_TILE // 2)
 
 
 @triton.jit
@@ -216,18 +218,20 @@ def _prompt(
     PDL: tl.constexpr,
     OVERLAPS_DECODE: tl.constexpr,
 ) -> None:
-    """One program attends one tile of consecutive prompt rows, for one query head. Long tiles go first.
+    """One program attends half a tile of consecutive prompt rows, for one query head. Long tiles go first.
 
     With `prompt_lengths`, each row attends to its whole prompt.
 
     With `OVERLAPS_DECODE`, decode attention has already waited for the QKV GEMM, and the two run at the same time.
     """
     let_next_start(PDL)
-    head, count = tl.program_id(0), tl.load(counts.tiles)
-    member, channel = tl.arange(0, PROMPT_TILE)[:, None], tl.arange(0, PADDED)[None, :]
+    head, count = tl.program_id(0), 2 * tl.load(counts.tiles)
+    member, channel = tl.arange(0, HALF_TILE)[:, None], tl.arange(0, PADDED)[None, :]
     for nth in range(tl.program_id(1), count, tl.num_programs(1)):
-        row, size = tl.load(rows.tile_start + count - 1 - nth), tl.load(rows.tile_rows + count - 1 - nth)
-        position, table_start = tl.load(rows.position + row), tl.load(rows.table_start + row)
+        tile, skipped = (count - 1 - nth) // 2, (count - 1 - nth) % 2 * HALF_TILE
+        row, size = tl.load(rows.tile_start + tile), tl.minimum(tl.load(rows.tile_rows + tile) - skipped, HALF_TILE)
+        position, table_start = tl.load(rows.position + row) + skipped, tl.load(rows.table_start + row)
+        row += skipped
         if prompt_lengths is None:
             limit, end = position + tl.minimum(member + 1, size), position + size
         else:
@@ -248,7 +252,7 @@ def _prompt(
             scales,
             head // (HEADS // KV_HEADS),
             tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0,
-            end,
+            tl.where(size > 0, end, 0),
             HEAD,
             KV_HEADS,
             RECORD,
@@ -329,14 +333,19 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
         return sizes | {"BN": tile.width, "PDL": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
+    if in_cuda and cuda_prompt.supports(state):
+        decode.run(decoding, kv, scale, gpu, beside_prompts=False)
+        if state.bucket.prompts:
+            cuda_prompt.run(state, kv, scale, gpu)
+        return
     if in_cuda:
-        decode.run(decoding, kv, scale, gpu)
+        decode.run(decoding, kv, scale, gpu, beside_prompts=state.bucket.prompts)
     else:
         grid = kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}
         launch(_decode, grid, state.counts, decoding.rows, state.parts, *operands, **sizes, **options(prompt=False))
     if state.bucket.prompts:
-        grid = heads, rows // limits.PROMPT_TILE + 4
+        grid = heads, 2 * rows // limits.PROMPT_TILE + 4
         launch(
             _prompt,
             grid,

@@ -1,0 +1,244 @@
+// Prompt attention. A task is one tile of consecutive prompt rows and one query head, and each of two warpgroups takes
+// 64 of its rows. A third gathers the queries, and K and V in tiles of BN positions, into shared memory.
+//
+// KV tiles start at fixed positions and are taken in order. One that is masked for a row leaves its sums as they were.
+// So a row's bits do not depend on how its prompt was cut.
+//
+// One warpgroup multiplies while the other does its softmax. Making them take strict turns, as FlashAttention 3 does,
+// is no faster.
+
+struct Operands {
+  const int *tiles, *tile_start, *tile_rows;
+  const int *position, *table_start;  // by row
+  const int* prompt_lengths;          // by slot, if each row attends to its whole prompt
+  u64 slot_stride;
+  const int *page_table, *record_pages;  // the latter if PAGED
+  const char* layer;
+  const u16* query;
+  u16* out;
+};
+
+#define LOWEST __int_as_float(0xff800000)
+
+constexpr int ROWS = 128, ATOMS = HEAD / 64;  // in shared memory, each 64 channels of a tile are a matrix of their own
+constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate follows its queries
+constexpr int TILE_BYTES = 2 * BN * HEAD, KEYS = 2 * ROWS * HEAD, VALUES = KEYS + STAGES * TILE_BYTES;
+constexpr int BARRIERS = VALUES + STAGES * TILE_BYTES;
+
+// The tasks of this block. The tiles are listed by length and the longest go first, and every other round is dealt backwards.
+struct Task {
+  int round = 0, head, row, size, position, table_start, begin, end;
+
+  INLINE bool next(const Operands& operands) {
+    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const int tile = *operands.tiles - 1 - index / HEADS;
+    if (tile < 0) return false;
+    ++round, head = index % HEADS, row = operands.tile_start[tile], size = operands.tile_rows[tile];
+    position = operands.position[row], table_start = operands.table_start[row];
+    begin = WINDOW ? max(position + 1 - WINDOW, 0) : 0;
+    end = TWO_WAY ? operands.prompt_lengths[table_start / int(operands.slot_stride)] : position + size;
+    return true;
+  }
+  INLINE int first_start() const { return begin / BN * BN; }
+  // Its row number `nth` attends to the positions below this.
+  INLINE int limit(int nth) const { return TWO_WAY ? end : position + min(nth + 1, size); }
+};
+
+struct Rings {
+  Ring<1> queries{shared_start() + BARRIERS};
+  Ring<STAGES> keys{queries.barriers + Ring<1>::BARRIER_BYTES}, values{keys.barriers + Ring<STAGES>::BARRIER_BYTES};
+};
+
+// Gather a tile's lines, a quarter by each warp. A lane has the `index` of one line in `source`, or 0 for zeros.
+template <int LINES, int SIZE>
+INLINE void gather(Ring<SIZE>& ring, u32 tiles, const char* source, u64 stride, int index) {
+  const int lane = threadIdx.x % 32;
+  ring.wait_until_empty();
+  UNROLL for (int base = 0; base < LINES / 4; base += 4) {
+    const int line = threadIdx.x / 32 * (LINES / 4) + base + lane / 8;
+    const u32 own = __shfl_sync(WARP, index, base + lane / 8);
+    const u32 target = tiles + ring.stage * 2 * LINES * HEAD + 128 * line + 16 * (lane % 8 ^ line % 8);
+    const char* piece = source + own * stride + 16 * (lane % 8);
+    UNROLL for (int atom = 0; atom < ATOMS; ++atom)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + 128 * LINES * atom),
+                   "l"(piece + 128 * atom), "r"(own ? 16 : 0)
+                   : "memory");
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+  ring.advance();
+}
+
+INLINE int page_in(const Operands& operands, const Task& task, int start) {
+  const int position = start + threadIdx.x / 32 * (BN / 4) + threadIdx.x % (BN / 4);
+  if (position < task.begin || position >= task.end) return 0;
+  const int record = operands.page_table[task.table_start + position];
+  return PAGED ? operands.record_pages[record] : record;
+}
+
+INLINE void load(const Operands& operands, Rings rings) {
+  for (Task task; task.next(operands);) {
+    const char* keys = operands.layer + task.head / (HEADS / KV_HEADS) * 2 * HEAD;
+    const u16* queries = operands.query + (task.row - 1) * QUERY_PITCH + task.head * HEAD;  // counted from 1
+    int page = page_in(operands, task, task.first_start());
+    wait_for_previous();
+    ROLLED for (int start = task.first_start(); start < task.end; start += BN) {
+      const int next_page = page_in(operands, task, start + BN);
+      gather<BN>(rings.keys, shared_start() + KEYS, keys, RECORD_BYTES, page);
+      if (start == task.first_start())
+        gather<ROWS>(rings.queries, shared_start(), reinterpret_cast<const char*>(queries), 2 * QUERY_PITCH,
+                     threadIdx.x < task.size ? threadIdx.x + 1 : 0);
+      gather<BN>(rings.values, shared_start() + VALUES, keys + 2 * KV_HEADS * HEAD, RECORD_BYTES, page);
+      page = next_page;
+    }
+  }
+  wait_for_previous();
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <int SIZE>
+INLINE void release(Ring<SIZE>& ring) {
+  if (threadIdx.x % 32 == 0) arrive(ring.empty());
+  ring.advance();
+}
+
+// Wait until at most PENDING groups of WGMMAs are running. The others' `sums` may then be used.
+template <int PENDING, int COUNT>
+INLINE void finish(float (&sums)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// A warpgroup's online softmax. A thread has two rows, eight apart, and two neighbours in each slice of eight columns.
+struct Softmax {
+  float scores[BN / 2], sums[HEAD / 2] = {}, decay[2], mass[2] = {};
+  float top[2] = {-1e30f, -1e30f};  // finite, since a tile may lie wholly before a row's window
+  uint4 weights[BN / 16];
+
+  INLINE void start_scores(int group, const Ring<STAGES>& keys) {
+    const u64 a = descriptor_at(shared_start() + group * 64 * 128);
+    const u64 b = descriptor_at(shared_start() + KEYS + keys.stage * TILE_BYTES);
+    asm volatile("fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int step = 0; step < HEAD / 16; ++step) {
+      const int atom = step / 4, along = step % 4 * 2;  // descriptors count in units of 16 bytes
+      MULTIPLY_KEYS(scores, a + atom * 8 * ROWS + along, b + atom * 8 * BN + along, step > 0);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  // V is read transposed, so its descriptor also has the distance from one matrix of 64 channels to the next.
+  INLINE void start_sums(const Ring<STAGES>& values) {
+    const u64 b = descriptor_at(shared_start() + VALUES + values.stage * TILE_BYTES) + (u64(8 * BN - 1) << 16);
+    UNROLL for (int i = 0; i < HEAD / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    values.wait_until_full();
+    asm volatile("fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int step = 0; step < BN / 16; ++step) {
+      const uint4 a = weights[step];
+      MULTIPLY_VALUES(sums, a, b + 128 * step, true);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  // Turn the scores of the tile at `start` into weights. `nth` is the thread's first row in the task.
+  INLINE void weigh(const Task& task, int start, int nth) {
+    if (start + BN > task.limit(nth / 64 * 64) || (WINDOW && start < task.end - WINDOW)) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int limit = task.limit(nth + 8 * half) - start - threadIdx.x % 4 * 2;
+        UNROLL for (int i = 0; i < BN / 4; ++i) {
+          const int column = i / 2 * 8 + i % 2;
+          if (column >= limit || (WINDOW && column < limit - WINDOW)) scores[i / 2 * 4 + 2 * half + i % 2] = LOWEST;
+        }
+      }
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float highest = top[half], added = 0;
+      UNROLL for (int i = 0; i < BN / 4; ++i) highest = fmaxf(highest, scores[i / 2 * 4 + 2 * half + i % 2]);
+      UNROLL for (int step = 1; step < 4; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, step));
+      decay[half] = power_of_two((top[half] - highest) * SCALE), top[half] = highest;
+      UNROLL for (int i = 0; i < BN / 4; ++i) {
+        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
+        added += score = power_of_two(fmaf(score, SCALE, highest * -SCALE));
+      }
+      mass[half] = fmaf(mass[half], decay[half], added);
+    }
+  }
+
+  // Once the previous tile's weights have been used.
+  INLINE void take_weights() {
+    UNROLL for (int step = 0; step < BN / 16; ++step) {
+      const float* s = scores + 8 * step;
+      weights[step] = make_uint4(pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7]));
+    }
+    UNROLL for (int i = 0; i < HEAD / 2; ++i) sums[i] *= decay[i / 2 % 2];
+  }
+
+  INLINE void store(const Operands& operands, const Task& task, int nth) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int step = 1; step < 4; step *= 2) mass[half] += __shfl_xor_sync(WARP, mass[half], step);
+      const int row = task.row + nth + 8 * half;
+      const bool wanted = nth + 8 * half < task.size;
+      const u32* gates = reinterpret_cast<const u32*>(operands.query + row * QUERY_PITCH + (HEADS + task.head) * HEAD);
+      const float scale = reciprocal(mass[half]);
+      const auto pair = [&](int slice) {
+        const float even = sums[4 * slice + 2 * half] * scale, odd = sums[4 * slice + 2 * half + 1] * scale;
+        const u32 gate = GATED && wanted ? __ldcg(gates + 4 * slice + threadIdx.x % 4) : 0;
+        return GATED ? pack(times_sigmoid(even, gate), times_sigmoid(odd, gate >> 16)) : pack(even, odd);
+      };
+      uint4* out = reinterpret_cast<uint4*>(operands.out + (row * HEADS + task.head) * HEAD) + threadIdx.x % 4;
+      UNROLL for (int base = 0; base < HEAD / 8; base += 4) {
+        const uint4 packed = transposed(pair(base), pair(base + 1), pair(base + 2), pair(base + 3));
+        if (wanted) out[base] = packed;
+      }
+    }
+  }
+};
+
+// What it writes depends on the queries, so it is written after the previous kernel has ended.
+INLINE void attend(const Operands& operands, int warp, Rings rings) {
+  const int group = warp / 4, nth = 16 * warp + threadIdx.x % 32 / 4;
+  for (Task task; task.next(operands);) {
+    int start = task.first_start();
+    rings.queries.wait_until_full();
+    if (64 * group >= task.size) {
+      release(rings.queries);
+      for (; start < task.end; start += BN) {
+        rings.keys.wait_until_full(), release(rings.keys);
+        rings.values.wait_until_full(), release(rings.values);
+      }
+      continue;
+    }
+    Softmax softmax;
+    rings.keys.wait_until_full();
+    softmax.start_scores(group, rings.keys);
+    finish<0>(softmax.scores), release(rings.keys);
+    softmax.weigh(task, start, nth);
+    softmax.take_weights();
+    ROLLED for (start += BN; start < task.end; start += BN) {
+      rings.keys.wait_until_full();
+      softmax.start_scores(group, rings.keys);
+      softmax.start_sums(rings.values);
+      finish<1>(softmax.scores), release(rings.keys);
+      softmax.weigh(task, start, nth);
+      finish<0>(softmax.sums), release(rings.values);
+      softmax.take_weights();
+    }
+    release(rings.queries);
+    softmax.start_sums(rings.values);
+    finish<0>(softmax.sums), release(rings.values);
+    softmax.store(operands, task, nth);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) prompt(const __grid_constant__ Operands operands) {
+  let_next_start();
+  const int warp = warp_index();
+  const Rings rings;
+  rings.queries.init(threadIdx.x, 128, 8), rings.keys.init(threadIdx.x, 128, 8), rings.values.init(threadIdx.x, 128, 8);
+  __syncthreads();
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    load(operands, rings);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    attend(operands, warp - 4, rings);
+  }
+}

@@ -1,0 +1,57 @@
+"""Launches prompt.cu."""
+
+import math
+from functools import cache
+
+import torch
+
+from loopserve.ops.cuda import build, decode
+from loopserve.ops.cuda.launch import ATOM, Kernel, launch
+from loopserve.ops.limits import PROMPT_TILE
+from loopserve.ops.state import DeviceState, LayerKV
+from loopserve.ops.tiles import GpuInfo
+
+_MAX_STAGES = 4
+_BARRIER_BYTES = 256
+
+
+@cache
+def _kernel(dtype: torch.dtype, head: int, scale: float, gpu: GpuInfo, **sizes: int) -> Kernel:
+    positions = 128 if head <= 128 else 64  # in a tile of KV. The scores of more would not fit the registers.
+    fixed, stage = 2 * PROMPT_TILE * head + _BARRIER_BYTES, 4 * positions * head
+    stages = min((gpu.shared_bytes - fixed) // stage, _MAX_STAGES)
+    constants: build.Constants = {
+        "FLOAT": build.FLOATS[dtype],
+        "MULTIPLY_KEYS(sums, a, b, keeps)": build.wgmma(positions, from_registers=False),
+        "MULTIPLY_VALUES(sums, a, b, keeps)": build.wgmma(head, from_registers=True, transposes_b=True),
+        "HEAD": head,
+        "SCALE": f"float({scale * math.log2(math.e)!r})",
+        "BN": positions,
+        "STAGES": stages,
+        **sizes,
+    }
+    return Kernel("prompt", build.source(constants, "prompt.cu"), gpu.multiprocessors, 384, fixed + stages * stage)
+
+
+def supports(state: DeviceState) -> bool:
+    return decode.supports(state) and state.pool_scales is None and state.pool.shape[4] % ATOM == 0
+
+
+def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
+    rows, (kv_heads, head) = state.rows, state.pool.shape[3:]
+    kernel = _kernel(
+        state.query.dtype,
+        head,
+        scale,
+        gpu,
+        HEADS=state.attended.shape[1] // head,
+        KV_HEADS=kv_heads,
+        RECORD_BYTES=state.pool.stride(0) * state.pool.element_size(),
+        WINDOW=state.attention_window,
+        TWO_WAY=int(state.prefix_lm),
+        PAGED=int(layer.record_pages is not None),
+        GATED=int(state.query.shape[1] > state.attended.shape[1]),
+    )
+    listed = state.counts.tiles, rows.tile_start, rows.tile_rows, rows.position, rows.table_start
+    tables = state.slots.prompt_length, state.page_table.stride(0), state.page_table, layer.record_pages
+    launch(kernel, [*listed, *tables, layer.pool, state.query, state.attended])
