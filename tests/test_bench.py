@@ -225,6 +225,13 @@ def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_
     assert "synthetic" in (tmp_path / "out.svg").read_text()
 
 
+def test_the_answers_of_a_choice_job_share_their_question():
+    with prepared({"model": "demo", "device": "cpu"}, "cpu", ["choices"], [], 1) as (setup, _):
+        (row,), stats = measure("jobs", setup), setup.engine().stats()
+    assert row["prompt_tokens_per_s"] == pytest.approx(48 * row["requests_per_s"])
+    assert 3 * 31 + 12 * 39 <= stats.prefix_hit_tokens < 3 * 33 + 12 * 41
+
+
 def test_all_of_a_rollouts_samples_run_at_once_and_share_their_prompt():
     with prepared({"model": "demo", "device": "cpu", "max_model_len": 32}, "cpu", ["rollout"], [], 1) as (setup, _):
         (run,) = setup.runs(setup.preset.throughput[1])

@@ -110,7 +110,8 @@ FLAGS = {
         --weights-root --max-open-samples --max-open-tokens --max-open-logprobs --max-open-bytes --allowed-origins
         --allowed-methods --allowed-headers --allow-credentials --drain-timeout --seed --generation-config
         --logprobs-mode --uvicorn-log-level --disable-uvicorn-access-log --disable-log-stats --disable-fastapi-docs""",
-    "bench": f"{MODEL_FLAGS} --suite --preset --workload --concurrency --repeats --json --output --vllm-python",
+    "bench": f"{MODEL_FLAGS} --suite --preset --workload --concurrency --repeats --json --output --vllm-python"
+    " --trace --trace-requests --trace-speed",
     "verify": f"{MODEL_FLAGS} {RANK_FLAGS} --input --exit-threshold --max-tokens --seed --arm",
 }
 

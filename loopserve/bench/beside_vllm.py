@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from loopserve.bench.setup import Row, Setup
 from loopserve.bench.timing import median_rate
@@ -51,7 +51,7 @@ def beside_vllm(setup: Setup) -> Iterator[Row]:
     """A row for each workload and setting. vLLM goes first, so that loopserve's rows can hold the ratios."""
     workloads = setup.workloads
     theirs: dict[Workload, dict[str, float]] = defaultdict(dict)
-    for workload, row in vllm_rows(setup, workloads, SETTINGS):
+    for workload, row in _vllm_rows(setup, workloads, SETTINGS):
         if isinstance(rate := row["tokens_per_s"], float):
             theirs[workload][str(row["setting"])] = rate
         yield row
@@ -68,13 +68,19 @@ def beside_vllm(setup: Setup) -> Iterator[Row]:
                 yield _row(workload, "loopserve", name + suffix, tokens_per_s=rate, **ratios)
 
 
+def default_rates(setup: Setup, workloads: Sequence[Workload]) -> dict[Workload, float | None]:
+    """For other suites: vLLM's tokens/s with its defaults, or None where it failed. Empty without `--vllm-python`."""
+    rows = _vllm_rows(setup, workloads, [DEFAULTS]) if setup.vllm_python else ()
+    return {workload: cast(float | None, row["tokens_per_s"]) for workload, row in rows}
+
+
 def _row(workload: Workload, engine: str, setting: str, **cells: str | float | None) -> Row:
     empty = dict.fromkeys(("tokens_per_s", "times_vllm_defaults", "times_vllm_best", "start_s", "error"))
     names: Row = {"workload": workload.name, "concurrency": workload.concurrency, "engine": engine, "setting": setting}
     return {**names, **empty, **cells}
 
 
-def vllm_rows(
+def _vllm_rows(
     setup: Setup, workloads: Sequence[Workload], offered: Sequence[Setting]
 ) -> Iterator[tuple[Workload, Row]]:
     """Each setting runs in one process. Only one process uses the device at a time."""
@@ -162,9 +168,9 @@ def vllm_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _for_child(workload: Workload, shape: ModelShape) -> dict[str, Any]:
     """The seeds are left out, because a generator for each request slows vLLM's sampler."""
+    names = "max_tokens", "temperature", "top_p", "logprobs", "prompt_logprobs"
     requests = [
-        (prompt, {"max_tokens": params.max_tokens, "temperature": params.temperature, "top_p": params.top_p})
-        for prompt, params in workload.requests(shape)
+        (prompt, {name: getattr(params, name) for name in names}) for prompt, params in workload.requests(shape)
     ]
     return {"requests": requests, "running": workload.running}
 

@@ -26,8 +26,27 @@ def http(setup: Setup) -> Iterator[Row]:
     workloads = setup.short_at(32, 128)
     if not workloads:
         return
+    shape, offline = shape_of(setup.engine()), [median_low(run.rate for run in setup.runs(each)) for each in workloads]
+    with server(setup) as port:
+        for workload, alone in zip(workloads, offline, strict=True):
+            requests = workload.requests(shape)
+            runs = [http_client.run(port, requests, workload.concurrency) for _ in range(setup.repeats)]
+            run = timing.median_run(runs, lambda run: run.rate)
+            yield {
+                "workload": workload.name,
+                "concurrency": workload.concurrency,
+                "offline_tokens_per_s": alone,
+                "http_tokens_per_s": run.rate,
+                "share_of_offline": run.rate / alone,
+                "tokens_per_chunk": run.tokens / run.chunks,
+                "characters_per_token": run.characters / run.tokens,
+            }
+
+
+@contextmanager
+def server(setup: Setup) -> Iterator[int]:
+    """A warm server in place of the shared engine. Yields its port."""
     shape, has_tokenizer = shape_of(setup.engine()), setup.engine().tokenizer is not None
-    offline = [median_low(run.rate for run in setup.runs(each)) for each in workloads]
     setup.release()
     with tempfile.TemporaryDirectory() as name:
         folder, options = Path(name), dict(setup.options)
@@ -35,21 +54,9 @@ def http(setup: Setup) -> Iterator[Row]:
             shutil.copy(Path(options["model"]) / "config.json", folder)
             write_tokenizer(folder, shape.vocab_size)
             options["model"] = folder
-        with _server(options, folder / "server.log") as port:
+        with _serve(options, folder / "server.log") as port:
             http_client.run(port, WARM_UP.requests(shape), WARM_UP.running)
-            for workload, alone in zip(workloads, offline, strict=True):
-                requests = workload.requests(shape)
-                runs = [http_client.run(port, requests, workload.concurrency) for _ in range(setup.repeats)]
-                run = timing.median_run(runs, lambda run: run.rate)
-                yield {
-                    "workload": workload.name,
-                    "concurrency": workload.concurrency,
-                    "offline_tokens_per_s": alone,
-                    "http_tokens_per_s": run.rate,
-                    "share_of_offline": run.rate / alone,
-                    "tokens_per_chunk": run.tokens / run.chunks,
-                    "characters_per_token": run.characters / run.tokens,
-                }
+            yield port
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -69,7 +76,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 @contextmanager
-def _server(options: Mapping[str, Any], log: Path) -> Iterator[int]:
+def _serve(options: Mapping[str, Any], log: Path) -> Iterator[int]:
     """Runs `loopserve serve` with these options, and yields its port."""
     command = [sys.executable, "-m", "loopserve", "serve", "--port=0", "--enable-control", *_flags(options)]
     environment = child_environment()

@@ -48,6 +48,7 @@ class Setup:
     narrowed: bool = False
     """Whether the user has named workloads or concurrencies."""
     vllm_python: str | None = None
+    trace: Workload | None = None
     _shared: LLM | None = field(default=None, init=False)
     _shared_formats: Formats | None = field(default=None, init=False)
     _runs: dict[tuple[Workload, Formats], list[timing.Timing]] = field(default_factory=dict, init=False)

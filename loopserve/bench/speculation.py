@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from loopserve.bench import timing
-from loopserve.bench.beside_vllm import DEFAULTS, vllm_rows
+from loopserve.bench.beside_vllm import default_rates
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import FULL_DEPTH, Workload, with_params
 from loopserve.engine import Engine
@@ -108,8 +108,7 @@ def speculation(setup: Setup) -> Iterator[Row]:
         cases += [Case(NEVER_RIGHT, each) for each in plain_text]
     else:
         cases += [Case(None, each) for each in plain_text]
-    compared = vllm_rows(setup, plain_text, [DEFAULTS]) if setup.vllm_python else ()
-    vllm = {workload: row["tokens_per_s"] for workload, row in compared}
+    vllm = default_rates(setup, plain_text)
     plain = [run for run, _ in _measure(setup, cases, speculate=False)]
     for (run, settled), (share, workload), before in zip(_measure(setup, cases, True), cases, plain, strict=True):
         yield {

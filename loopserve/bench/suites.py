@@ -18,11 +18,13 @@ from loopserve.bench import (
     families,
     host,
     idle,
+    jobs,
     serving,
     speculation,
     start,
     suspension,
     throughput,
+    trace,
     training,
 )
 from loopserve.bench.floor import device_name, measure_ceilings
@@ -40,6 +42,8 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "constraints": constraints.constraints,
     "idle": idle.idle,
     "speculation": speculation.speculation,
+    "jobs": jobs.jobs,
+    "trace": trace.trace,
     "families": families.families,
     "sharing": comparisons.sharing,
     "layouts": comparisons.layouts,
@@ -63,7 +67,7 @@ _check = Checker(ConfigError)
 
 def suite_names(asked: Sequence[str]) -> list[str]:
     """Expands "all", which leaves out the suites that are slow, start a process or run a baseline."""
-    left_out = ("speculation", "readout", "constraints", "http", "start", "transformers", *SLOW_SUITES)
+    left_out = ("speculation", "jobs", "trace", "readout", "constraints", "http", "start", "transformers", *SLOW_SUITES)
     everything = [name for name in SUITES if name not in left_out]
     names = [_check.choice("--suite", name, [*SUITES, "all"]) for name in asked]
     return list(dict.fromkeys(each for name in names for each in (everything if name == "all" else [name])))
@@ -93,7 +97,8 @@ def prepared(
             concurrency or [workload.concurrency]
         )
 
-    known = [*preset.throughput, *preset.speculated, *preset.compared, preset.capped, *chain(*preset.families.values())]
+    known = [preset.capped, *chain(preset.throughput, preset.jobs, preset.speculated, preset.compared)]
+    known += chain(*preset.families.values())
     if not any(map(selected, known)):
         offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))
         raise ConfigError(f"no workload matches. The {preset_name} preset has: {offered}")

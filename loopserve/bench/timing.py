@@ -2,13 +2,14 @@
 
 import gc
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median
 from typing import TypeVar
 
-from loopserve.bench.workloads import Request
+from loopserve.bench.workloads import ANSWER_TOKENS, Request
 from loopserve.engine import Engine
 from loopserve.engine.protocol import Prompt
 from loopserve.errors import LoopserveError
@@ -60,6 +61,8 @@ def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concu
             if output.finished:
                 last.append(waited)
                 submit(1)
+                if output.prompt_logprobs is not None:  # the clock includes reading an answer's
+                    output.prompt_logprobs[-ANSWER_TOKENS:]
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
                         raise LoopserveError(str(sample.stop_reason))
@@ -75,6 +78,25 @@ def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concu
         after.preemptions - before.preemptions,
         after.records_peak * after.record_bytes,
     )
+
+
+def replay(engine: Engine, requests: Sequence[Request], arrivals: Sequence[float]) -> list[list[float]]:
+    """Submits each request at its time. Returns the times at which each got new tokens, in seconds from the start."""
+    engine.reset_prefix_cache()
+    times: list[list[float]] = [[] for _ in requests]
+    start, submitted = time.perf_counter(), 0
+    while submitted < len(requests) or engine.has_unfinished_requests():
+        if not engine.has_unfinished_requests():
+            time.sleep(max(start + arrivals[submitted] - time.perf_counter(), 0))
+        due = bisect_right(arrivals, time.perf_counter() - start)
+        for index in range(submitted, due):
+            engine.add_request(str(index), *requests[index])
+        submitted, outputs = due, engine.step()
+        for output in outputs:
+            times[int(output.request_id)].append(time.perf_counter() - start)
+            if output.outputs[0].finish_reason == "error":
+                raise LoopserveError(str(output.outputs[0].stop_reason))
+    return times
 
 
 def interleaved(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from loopserve.sampling_params import SamplingParams
 # loops, 3.24, is the one reported for the real Ouro-1.4B.
 EXIT_MIX = (0.16, 0.44, 0.40)
 FULL_DEPTH = (1.0,)
+ANSWER_TOKENS = 8
 
 Request = tuple[list[int], SamplingParams]
 
@@ -37,11 +39,15 @@ class Workload:
     """How many of the prompt's first tokens all requests have in common."""
     longest_output: int | None = None
     """If set, the outputs' lengths are spread evenly from `output` to this, in a random order."""
+    answers: int = 1
+    """Each prompt comes so many times, with other last `ANSWER_TOKENS`."""
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def running(self) -> int:
         """The requests that are submitted at once."""
-        return self.concurrency * self.n
+        return self.concurrency * self.n * self.answers
 
     def at(self, *concurrencies: int) -> list[Self]:
         return [replace(self, concurrency=concurrency) for concurrency in concurrencies]
@@ -57,13 +63,17 @@ class Workload:
         requests: list[Request] = []
         for length in lengths.round().astype(int).tolist():
             prompt = prefix + random.integers(shape.vocab_size, size=self.prompt - self.shared).tolist()
-            for _ in range(self.n):
+            for copy in range(self.n * self.answers):
+                if copy and copy % self.n == 0:
+                    prompt = prompt[:-ANSWER_TOKENS] + random.integers(shape.vocab_size, size=ANSWER_TOKENS).tolist()
                 params = SamplingParams(
                     temperature=1 if self.n > 1 else 0,
                     top_p=0.95 if self.n > 1 else 1,
                     seed=len(requests),
                     max_tokens=length,
                     ignore_eos=True,
+                    logprobs=self.logprobs,
+                    prompt_logprobs=self.prompt_logprobs,
                     exit_trace=random.choice(depths, length, p=self.mix).tolist(),
                 )
                 requests.append((prompt, params))
@@ -76,6 +86,7 @@ class Preset:
     throughput: list[Workload]
     families: Mapping[str, list[Workload]]
     """The workloads of the `families` suite, by the name of a shape."""
+    jobs: list[Workload]
     speculated: list[Workload]
     """The workloads of the `speculation` suite."""
     compared: list[Workload]
@@ -100,6 +111,7 @@ class Preset:
 CAPPED_SHARE = 0.4
 WARM_UP = Workload("warm-up", 8, 4, 2)
 
+_job = partial(Workload, waves=1, mix=FULL_DEPTH)
 _SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
 _CONTEXT = Workload("context", 16384, 256, 1, waves=1)
 _SMALL_SHORT, _SMALL_LONG = Workload("short", 16, 16, 1), Workload("long", 96, 16, 4)
@@ -126,8 +138,16 @@ PRESETS = {
             **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},
             "granite-4.0-h-350m": [_FULL],
         },
+        jobs=[
+            _job("prompts", 2048, 1, 32),
+            _job("prompts", 16000, 1, 2),
+            _job("choices", 500 + 80 + ANSWER_TOKENS, 1, 100, shared=500, answers=4, prompt_logprobs=1),
+            _job("perplexity", 1024, 1, 64, prompt_logprobs=0),
+            _job("logprobs", 64, 128, 128, logprobs=20),
+            _job("tiny", 32, 32, 1024),
+        ],
         speculated=[
-            Workload(name, prompt, output, concurrency, waves=1, mix=FULL_DEPTH)
+            _job(name, prompt, output, concurrency)
             for name, prompt, output, concurrency in (
                 ("chat", 500, 256, 1),
                 ("chat", 500, 256, 8),
@@ -164,8 +184,13 @@ PRESETS = {
             Workload("reasoning", 8, 8, 4, waves=1, longest_output=40),
         ],
         families={"granite-4.0-h-350m": [_SMALL_FULL]},
+        jobs=[
+            _job("prompts", 256, 1, 2),
+            _job("choices", 32 + 8 + ANSWER_TOKENS, 1, 4, shared=32, answers=4, prompt_logprobs=1),
+            _job("logprobs", 8, 8, 8, logprobs=20),
+        ],
         speculated=[
-            Workload(name, 64, 48, concurrency, waves=1, mix=FULL_DEPTH)
+            _job(name, 64, 48, concurrency)
             for name, concurrency in (("chat", 1), ("chat", 8), ("editing", 1), ("scoring", 4))
         ],
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _SUITES = (
     "throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, suspend, rebuild, all "
-    "of those, speculation, readout, constraints, http, start, int8, accuracy, training, vllm or transformers."
+    "of those, speculation, jobs, trace, readout, constraints, http, start, int8, accuracy, training, vllm or "
+    "transformers."
 )
 
 
@@ -45,6 +46,13 @@ def bench(
         str | None,
         option("Suites", "FILE", "The Python that has vLLM. The vllm suite defaults to this one."),
     ] = None,
+    trace: Annotated[
+        Path | None, option("Trace", "FILE", "Replay this CSV file of TIMESTAMP, ContextTokens and GeneratedTokens.")
+    ] = None,
+    trace_requests: Annotated[int, option("Trace", "N", "How many of its rows. Default: 200.", min=1)] = 200,
+    trace_speed: Annotated[
+        float, option("Trace", "X", "Times as fast as it was recorded; inf is all at once. Default: 1.")
+    ] = 1,
     as_json: Annotated[bool, option("Output", None, "Print JSON instead of tables.", "--json")] = False,
     output: Annotated[Path | None, option("Output", "FILE", "Also write the JSON to this file.")] = None,
 ) -> None:
@@ -54,19 +62,24 @@ def bench(
     is off unless asked for, since that time is for plain decoding.
     """
     from loopserve.bench.suites import SLOW_SUITES, measure, prepared, suite_names
+    from loopserve.bench.trace import read_trace
     from loopserve.bench.vllm_process import require_vllm
 
-    names, terminal = suite_names(suite or ["throughput"]), Terminal(stderr=as_json)
+    names, terminal = suite_names(suite or ["throughput" if trace is None else "trace"]), Terminal(stderr=as_json)
     if output == STANDARD_STREAM:
         raise InputError("--output takes a file. For standard output, give --json")
     if output is not None:
         check_output(output, None)
-    if "vllm" in names or (vllm_python is not None and "speculation" in names):
+    if "vllm" in names or (vllm_python is not None and {"speculation", "jobs", "trace"}.intersection(names)):
         require_vllm(vllm_python or sys.executable)
     elif vllm_python is not None:
-        raise InputError("--vllm-python is only for --suite vllm and --suite speculation")
+        raise InputError("--vllm-python is only for --suite vllm, speculation, jobs or trace")
+    if ("trace" in names) != (trace is not None):
+        raise InputError("--suite trace and --trace FILE need each other")
+    replayed = None if trace is None else read_trace(trace, trace_requests, trace_speed)
     selection = preset, workload or [], concurrency or []
     with prepared(engine.without_checkpoint_settings(), *selection, repeats, vllm_python) as (setup, conditions):
+        setup.trace = replayed
         terminal.line(_as_line(conditions))
         results: dict[str, object] = {"conditions": conditions}
         if output is not None:
