@@ -52,7 +52,8 @@ class _Lane:
             while True:
                 sample = self.queue.popleft()
                 if (matcher := sample.matcher) is not None:  # a sample that has finished has none
-                    _advance(matcher, sample.data.token_ids[-1], self._most_forced)
+                    # A stop string asks the matcher about each token as it comes, so then it cannot go ahead.
+                    _advance(matcher, sample.data.token_ids[-1], 0 if sample.group.params.stop else self._most_forced)
                 self._done.append(sample)
                 if not self._progress.is_set():
                     self._progress.set()

@@ -216,7 +216,8 @@ class Ops(Protocol):
     def accept_tokens(self, state: DeviceState) -> None:
         """Verify each draft window, give its final tokens, and start its next positions.
 
-        A prediction counts from the slot's `draft_pass` on, and after an exit. All positions behind the first one that
+        A prediction counts from the slot's `draft_pass` on, and after an exit. One that is out of turn counts only if
+        the slot `predicts`, since otherwise the codas before it have not run. All positions behind the first one that
         differs from the next token are rejected. A token is final if it and all before it have been drawn.
 
         Positions that have not run are started anew. The last prediction starts one, and up to `copies` more follow it,

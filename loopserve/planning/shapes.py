@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 MAMBA_CHUNK = 16  # positions from one stored state to the next
 MIN_SLIDING_MARGIN = 64
+MAX_DRAFT_WIDTH = 16
 DRAFT_ROWS = 512  # the most decode rows in a tick with drafts. A row costs no less in a larger one.
 MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at once
 
@@ -216,7 +217,7 @@ class Capacity:
     @property
     def draft_rows(self) -> int:
         """The most decode rows in a tick that has drafts."""
-        return min(self.decode_positions, DRAFT_ROWS) if self.draft_width > 1 else 0
+        return min(self.slots, DRAFT_ROWS // MAX_DRAFT_WIDTH) * self.draft_width if self.draft_width > 1 else 0
 
     @property
     def masks_per_slot(self) -> int:

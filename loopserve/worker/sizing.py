@@ -5,13 +5,12 @@ from dataclasses import replace
 from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
-from loopserve.planning.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import MAX_DRAFT_WIDTH, Capacity, ModelShape
 from loopserve.worker.memory import measure
 from loopserve.worker.platform import Platform
 from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
-MAX_DRAFT_WIDTH = 16
 MOST_HALVINGS = 3
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
@@ -86,6 +85,8 @@ def plan_capacity(
     for _ in range(MOST_HALVINGS):  # on a small card, the default batch's buffers would crowd out the KV
         if left_for_kv(within(budget)) >= budget // 2:
             break
+        if longest.draft_width > 1:  # the halvings leave at least 2
+            longest = replace(longest, draft_width=longest.draft_width // 2)
         if chooses_slots:
             longest = replace(longest, slots=max(1, longest.slots // 2))
         if chooses_rows:

@@ -36,7 +36,7 @@ def test_a_generated_position_holds_as_many_records_as_its_layout_says(with_pool
 
 def test_early_exits_let_more_requests_run_in_the_same_pool(with_pool):
     def run(depth, layout):
-        engine = with_pool(320, kv_layout=layout).engine
+        engine = with_pool(320, kv_layout=layout, speculate=False).engine  # so that they end together
         for prompt in PROMPTS:
             engine.add_request(prompt, prompt, params(exit_trace=[depth] * 12))
         last_tokens = 0

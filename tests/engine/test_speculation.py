@@ -175,7 +175,7 @@ def test_drafts_are_copied_from_the_context(make_llm, model, device):
 def test_a_text_is_scored_under_an_exit_rule_in_blocks(make_llm, model, device):
     params = SamplingParams(exit_rule="state_change", exit_threshold=0.4, max_loops=4, logprobs=1)
     texts = [Random(seed).choices(range(3, 16), k=48) for seed in range(2)]
-    llm, plain = (make_llm(model, device, speculate=speculate) for speculate in (True, False))
+    llm, plain = (make_llm(model, device, speculate=each, kv_cache_memory_bytes=2**24) for each in (True, False))
     for output, wanted in zip(*(each.score([[5, 6]], texts, params) for each in (llm, plain)), strict=True):
         assert_same(output, wanted, device)
     stats = llm.engine.stats()

@@ -192,6 +192,7 @@ def test_what_is_copied_from_the_context(context, followers):
     state.rows.places[0], state.rows.position[1], state.rows.logit_row[1] = 0, last - 1, 0
     state.report.token[0] = context[-1]
     put(state.history[2], context[:-1])
+    slots.forced_end[2] = 0
     compare(state, lambda ops: ops.accept_tokens(state))
     assert state.history[2, last : last + int(slots.open_positions[2])].tolist() == [context[-1], *followers]
 

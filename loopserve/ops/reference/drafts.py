@@ -38,7 +38,8 @@ def _verify(state: DeviceState, first_row: Tensor) -> None:
     decode.draft[hidden_row[has_logits]] = token[has_logits]
     decode.drafted_at[hidden_row[has_logits]] = since[has_logits]
 
-    counts = (depth >= slots.draft_pass[slot]) | (decode.exited[hidden_row] != 0)
+    exit_counts = (slots.predicts[slot] != 0) | (place < first_place(task != SAMPLE))
+    counts = (depth >= slots.draft_pass[slot]) | (exit_counts & (decode.exited[hidden_row] != 0))
     following = decode.token[hidden_row_of(state, slot, first + place + 1)]
     ran = first_place((place >= count) | (depth == 0))
     kept = torch.minimum(ran, first_place(has_logits & counts & (token != following)) + 1)
@@ -70,7 +71,8 @@ def _start_positions(state: DeviceState, slot: Tensor, position: Tensor, token: 
         return
     slot, position, token, kept = slot[starts], position[starts], token[starts], kept[starts]
     nth, tokens = state.row_index[:width], token.new_full((len(token), width + 1), -1)
-    tokens[:, :1] = token
+    is_forced = position < slots.forced_end[slot]
+    tokens[:, :1] = token = torch.where(is_forced, state.history[slot, position * is_forced], token)
     if width > 1:
         for index in (slots.may_draft[slot] * (1 - slots.runs_alone[slot])).nonzero()[:, 0].tolist():
             followers = _followers(state, slot[index, 0], int(position[index]), int(token[index]))[:width]

@@ -45,7 +45,8 @@ def _verify(
     token = tl.where(has_logits, tl.load(report.token + at, has_logits, 0), earlier)
     since = tl.where(token == earlier, tl.load(decode.drafted_at + hidden_row), depth)
 
-    counts = (depth >= tl.load(slots.draft_pass + slot)) | (tl.load(decode.exited + hidden_row) != 0)
+    exit_counts = (tl.load(slots.predicts + slot) != 0) | (place < _first_place(task != SAMPLE))
+    counts = (depth >= tl.load(slots.draft_pass + slot)) | (exit_counts & (tl.load(decode.exited + hidden_row) != 0))
     following, ran = tl.load(decode.token + slot * WIDTH + (first + place + 1) % WIDTH), _first_place(depth == 0)
     kept = tl.minimum(ran, _first_place(has_logits & counts & (token != following)) + 1)
     has_drawn = (task == SAMPLE) & (place < kept)
@@ -142,6 +143,7 @@ def _accept_tokens(
         alone, history = tl.load(slots.runs_alone + slot) != 0, histories + slot * positions
         limit = tl.where(alone, 1, tl.where(tl.load(slots.is_constrained + slot) != 0, CONSTRAINED_WIDTH, WIDTH))
         if (token >= 0) & (count < tl.minimum(limit, WIDTH)):
+            token = tl.load(history + position, position < tl.load(slots.forced_end + slot), token)
             tokens, copied = tl.full((WIDTH,), token, tl.int32), tl.full((WIDTH,), -1, tl.int32)
             if WIDTH > 1:
                 if (tl.load(slots.may_draft + slot) != 0) & ~alone:
