@@ -209,11 +209,8 @@ def test_arguments_that_vllm_has_retired_are_refused(make_llm):
         make_llm().generate("label", prompt_token_ids=[1, 2])
 
 
-def test_detokenize_and_the_log_of_requests_are_taken_only_where_they_change_nothing():
-    assert SamplingParams(detokenize=True) == SamplingParams()
+def test_the_log_of_requests_is_taken_only_where_it_changes_nothing():
     assert EngineConfig(enable_log_requests=False) == EngineConfig()
-    with pytest.raises(InvalidRequestError, match=r"detokenize is not supported.*got False\. Leave it out"):
-        SamplingParams(detokenize=False)
     with pytest.raises(ConfigError, match=r"enable_log_requests is not supported.*got True\. Leave it out"):
         EngineConfig(enable_log_requests=True)
 

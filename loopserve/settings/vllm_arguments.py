@@ -51,12 +51,12 @@ ENGINE: Table = {
 }
 
 SAMPLING: Table = {
+    "detokenize": None,  # False only saves vLLM work, and a sample has its text all the same
     **dict.fromkeys(("skip_clone", "spaces_between_special_tokens")),
     **dict.fromkeys(("output_kind", "prompt_logprob_token_ids", "trace_decode_token_ids"), ()),
     **dict.fromkeys(("flat_logprobs", "skip_reading_prefix_cache"), (False,)),
     **dict.fromkeys(("output_text_buffer_length", "prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
     **dict.fromkeys(("bad_words", "logprob_token_ids"), ([],)),
-    "detokenize": (True,),
     "extra_args": ({},),
     "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
     "stream_interval": (1,),
@@ -82,7 +82,6 @@ _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
 """Arguments that also change nothing when they equal another."""
 
 _HINTS = {
-    "detokenize": ". Leave it out: a sample always has its text beside its token_ids",
     "enable_log_requests": ". Leave it out: the access log has each call, without its prompt or settings",
     "lora_request": ". Pass the adapter's folder as the model, which merges it into its base",
 }

@@ -44,7 +44,6 @@ BAD_FIELDS = {
         "guided_regex": ["a+"],
         "guided_decoding_backend": ["xgrammar"],
         "use_beam_search": [True],
-        "detokenize": [False],
         "temprature": [0],
         "request_id": [5, "a" * 1025],
         "cache_salt": [5, "a" * 1025],

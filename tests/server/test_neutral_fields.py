@@ -19,7 +19,6 @@ BODIES = {
 }
 SAMPLING = {
     **dict.fromkeys(("bad_words", "logprob_token_ids", "stop", "stop_token_ids"), ()),
-    "detokenize": True,
     "routed_experts_prompt_start": 0,
     "stream_interval": 1,
     "thinking_token_budget": -1,
