@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
+from msgspec import Struct
+
 from loopserve.errors import InvalidRequestError
 from loopserve.inputs import TokensPrompt
 from loopserve.settings.checks import Checker
@@ -16,8 +18,9 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class Logprob:
+class Logprob(Struct, frozen=True, gc=False):
+    """The garbage collector does not see these, or dicts of them, so keeping millions never stalls the engine."""
+
     logprob: float
     rank: int
     """1 for the most likely token."""
@@ -223,7 +226,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     """All `n` samples, in order."""
     finished: bool
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None = None
     """One entry per prompt token, the first of them None. Always raw. None unless the request asked."""
     num_cached_tokens: int = 0
     """Prompt tokens that the first sample took from the prefix cache."""

@@ -98,7 +98,7 @@ class Engine(BaseEngine):
         with self._platform.trace("process_outputs"):
             report = results.decode_report(self.scheduler.in_flight[0].decode_rows)
             tick = self.scheduler.update(report, int(results.needed_rows), int(results.optional_rows))
-            for sample in process_outputs(tick, results, self.updater.version, self.tokenizer):
+            for sample in process_outputs(tick, results, self.updater.version):
                 if sample.finish_reason is not None:
                     self.scheduler.remove(sample)
                 elif sample.matcher is not None:

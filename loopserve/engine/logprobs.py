@@ -1,13 +1,14 @@
-"""Top log-probabilities, kept as plain numbers until someone reads them.
+"""Top log-probabilities, kept as plain numbers until someone reads them, so that the step builds no objects."""
 
-Objects for every token would set off Python's full garbage collections, each of which idles a GPU for many ticks.
-"""
-
-import math
 from collections.abc import Iterator, Sequence
+from itertools import compress, repeat
+from math import isfinite
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from loopserve.outputs import Logprob
+from loopserve.scheduler.prompt_scores import Table
 from loopserve.text import Tokenizer
 
 RawLogprobs: TypeAlias = tuple[Any, ...]
@@ -18,12 +19,10 @@ Entries: TypeAlias = list[RawLogprobs | dict[int, Logprob]]
 def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     """The token at this position comes first, then the likeliest ones that could have been drawn."""
     count = (len(raw) - 3) // 2
-    likeliest = zip(raw[3 : 3 + count], raw[3 + count :], range(1, count + 1), strict=True)
-    return {
-        token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
-        for token, logprob, rank in (raw[:3], *likeliest)
-        if logprob > -math.inf
-    }
+    tokens, logprobs, ranks = (raw[0], *raw[3 : 3 + count]), (raw[1], *raw[3 + count :]), (raw[2], *range(1, count + 1))
+    texts = repeat(None) if tokenizer is None else map(tokenizer.token_text, tokens)
+    pairs = zip(tokens, map(Logprob, logprobs, ranks, texts), strict=True)
+    return dict(compress(pairs, map(isfinite, logprobs)))
 
 
 class LazyLogprobs(Sequence[dict[int, Logprob]]):
@@ -55,6 +54,39 @@ class LazyLogprobs(Sequence[dict[int, Logprob]]):
     def build(self, span: slice) -> Iterator[dict[int, Logprob]]:
         for entry in self.entries[span]:
             yield build_logprobs(entry, self._tokenizer) if isinstance(entry, tuple) else entry
+
+
+class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
+    """One entry for each token of a prompt, the first of them None. Only those that are read are built."""
+
+    def __init__(self, tokenizer: Tokenizer | None, scores: Table) -> None:
+        self._tokenizer, self._scores = tokenizer, scores
+
+    def __len__(self) -> int:
+        return 1 + len(self._scores)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            position = range(len(self))[index]
+            return self[position : position + 1][0]
+        positions = np.arange(*index.indices(len(self)))
+        scores = self._scores[positions[positions > 0] - 1]
+        columns = zip(*(scores[name].tolist() for name in scores.dtype.names or ()), strict=True)
+        raws = ((token, logprob, rank, *tokens, *logprobs) for token, logprob, rank, tokens, logprobs in columns)
+        return [build_logprobs(next(raws), self._tokenizer) if position else None for position in positions.tolist()]
+
+    def __iter__(self) -> Iterator[dict[int, Logprob] | None]:
+        yield from self[:]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self[:] == list(other)
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain list, which needs no tokenizer."""
+        return list, (self[:],)
 
 
 def read_once(scores: Sequence[dict[int, Logprob]], span: slice) -> Iterator[dict[int, Logprob]]:

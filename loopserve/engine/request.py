@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
-from loopserve.engine.logprobs import LazyLogprobs, RawLogprobs
+from loopserve.engine.logprobs import LazyLogprobs, PromptLogprobs, RawLogprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
-from loopserve.outputs import CompletionOutput, Cursor, FinishReason, Logprob, RequestOutput, SampleData
+from loopserve.outputs import CompletionOutput, Cursor, FinishReason, RequestOutput, SampleData
 from loopserve.planning.plan import SequenceGroup
 from loopserve.sampling_params import SamplingParams
+from loopserve.scheduler.prompt_scores import Table
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
 from loopserve.text.matcher import Grammar, Matcher
@@ -121,9 +122,10 @@ class Request:
         self._reply_form = group.reply_form if isinstance(group, ConstrainedGroup) else None
         self.serial = 0
         """Its number among the requests that were sent to replicas. Unlike its id, that is never used again."""
-        self.prompt_logprobs: dict[int, dict[int, Logprob]] = {}
-        """By prompt position, from 1."""
-        self._all_scores: list[dict[int, Logprob] | None] | None = None
+        self.prompt_scores: Table | None = None
+        """Of the prompt's tokens from the second on."""
+        self._tokenizer = tokenizer
+        self._prompt_logprobs: PromptLogprobs | None = None
         self.unfinished = params.n
         """The number of samples that have not finished."""
         self.changed: set[int] = set()
@@ -160,15 +162,15 @@ class Request:
             self._outputs = [self._output(sample, Cursor()) for sample in self.samples]
         self._reported, self.changed = self.changed, set()
         first = self.samples[0]
-        if self._all_scores is None and first.wants_scores and first.generated:
-            self._all_scores = [self.prompt_logprobs.get(position) for position in range(len(self._tokens))]
+        if self._prompt_logprobs is None and self.prompt_scores is not None and first.generated:
+            self._prompt_logprobs = PromptLogprobs(self._tokenizer, self.prompt_scores)
         return RequestOutput(
             self.request_id,
             self._text,
             self._tokens,
             self._outputs.copy(),
             not self.unfinished,
-            self._all_scores,
+            self._prompt_logprobs,
             first.cached_tokens or 0,
             self._depths,
             self.group.cache_salt,

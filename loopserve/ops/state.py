@@ -88,6 +88,7 @@ _SLOT_FIELDS: dict[str, tuple[Any, Callable[[NewSequence], Any]]] = {
     "open_positions": (int32, lambda new: len(new.tokens) > len(new.group.prompt) and not new.group.is_replay),
     "position": (int32, lambda new: len(new.tokens) - 1),  # the first of the window
     "prompt_length": (int32, lambda new: len(new.group.prompt)),
+    "cached_end": (int32, lambda new: new.cached_tokens),  # of the positions whose rows write no KV
     "last_position": (int32, lambda new: len(new.group.prompt) + new.group.max_tokens - 1),  # of the last token
     "stop_count": (int32, lambda new: len(new.group.stop_tokens)),
     "min_loops": (int32, lambda new: new.group.passes.of(new.group.params.min_loops)),

@@ -122,6 +122,8 @@ class NewSequence(NamedTuple):
     """[position, loop] -> record, for the positions that prefill computes or the prefix cache holds."""
     kept_rows: Ints = NO_RECORDS
     """Its rows of the kept logits."""
+    cached_tokens: int = 0
+    """The positions whose records are shared. A row that runs one again for its logits writes no KV."""
 
 
 class Drafting(NamedTuple):

@@ -116,7 +116,8 @@ class Dispatcher:
         sample.data, sample.cached_tokens, sample.stream = result.data, result.cached_tokens, None
         if result.logprobs is not None:
             sample.data.logprobs = LazyLogprobs(self._tokenizer, result.logprobs)
-        request.prompt_logprobs |= result.prompt_logprobs
+        if result.prompt_scores is not None:
+            request.prompt_scores = result.prompt_scores
         sample.finish(result.finish_reason, result.stop_reason)
 
 

@@ -16,8 +16,9 @@ from loopserve.engine.protocol import NamedTensors
 from loopserve.engine.updates import named_tensor
 from loopserve.engine.weight_sources import Loaded, open_weights
 from loopserve.errors import CheckpointError, LoopserveError
-from loopserve.outputs import EngineStats, FinishReason, Logprob, SampleData
+from loopserve.outputs import EngineStats, FinishReason, SampleData
 from loopserve.planning.plan import SequenceGroup
+from loopserve.scheduler.prompt_scores import Table
 
 
 class WorkOrder(NamedTuple):
@@ -41,7 +42,7 @@ class SampleResult(NamedTuple):
     finish_reason: FinishReason
     stop_reason: int | str | None
     cached_tokens: int | None
-    prompt_logprobs: dict[int, dict[int, Logprob]]
+    prompt_scores: Table | None
 
 
 class ReplicaStatus(NamedTuple):

@@ -100,7 +100,7 @@ class Replica:
             if (reason := sample.finish_reason) is not None:
                 top = cast(LazyLogprobs | None, sample.data.logprobs)
                 data, entries = replace(sample.data, logprobs=None), None if top is None else top.entries
-                scores = {} if index else request.prompt_logprobs
+                scores = None if index else request.prompt_scores
                 results.append(
                     SampleResult(serial, index, data, entries, reason, sample.stop_reason, sample.cached_tokens, scores)
                 )

@@ -9,6 +9,7 @@ from loopserve.planning.plan import NO_RECORDS, DecodeReport, Ints, SequenceGrou
 from loopserve.planning.shapes import Capacity
 from loopserve.scheduler import episodes
 from loopserve.scheduler.prefix_cache import Keys, Node, PrefixCache, distinct
+from loopserve.scheduler.prompt_scores import Scores, Table
 from loopserve.scheduler.records import OpenRecords, RecordLog, RecordPool, SlidingRecordPool
 from loopserve.scheduler.sequence import RunningSequence, Sequence
 
@@ -19,6 +20,8 @@ class Allocation(NamedTuple):
     """The records that a sequence got when it was admitted."""
 
     cached_tokens: int
+    skipped_tokens: int
+    """Those that need no row. A cached position that gives a missing score runs again, and writes no KV."""
     prefix: Node
     """The end of its prompt's path in the prefix cache, whose records it shares."""
     private: Ints
@@ -26,8 +29,11 @@ class Allocation(NamedTuple):
     """[position, loop] -> record."""
     epoch: int
     """The prefix cache's, at the time."""
-    reuses_pages: bool = False
+    reuses_pages: bool
     """Whether its later positions overwrite the sliding pages of earlier ones, as they are computed."""
+    known_scores: list[Table]
+    new_scores: Scores | None
+    """With `prompt_logprobs`: those of its first tokens, which other prompts compute, and then its own."""
 
 
 class KVCacheManager:
@@ -51,7 +57,8 @@ class KVCacheManager:
         """Records for positions that run `loops`. None, and no change, if fewer than `headroom` would be left."""
         group, cache, caches = sequence.group, self.prefix_cache, self._caches(sequence.group, len(loops))
         scope, keys = _scope(group), _prompt_keys(group)
-        prefix = cache.acquire(scope, keys[:-1] if caches and not sequence.scores_prompt else NO_RECORDS)
+        shares = caches and not (sequence.scores_prompt and group.prompt_depths is not None)
+        prefix = cache.acquire(scope, keys[:-1] if shares else NO_RECORDS)
         hit = prefix.end
         new = slice(hit, len(keys) - group.ends_prompt_alone if caches else hit)
         stored = self._stored(loops, group.max_passes)
@@ -70,11 +77,15 @@ class KVCacheManager:
         aliases = 0 if group.prompt_depths is None else table.size - len(distinct(table))
         if len(table) and (node := cache.insert(prefix, scope, keys[new], table, aliases)):
             prefix, private = node, private[node.size :]
+        known, scores = _share_scores(prefix, group) if sequence.scores_prompt else ([], None)
+        skipped = hit if scores is None else scores.start - 1
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = hit
+            sequence.cached_tokens = skipped
             self.queried_tokens += len(group.prompt) * self._caching
-            self.hit_tokens += hit
-        self.allocations[slot] = Allocation(hit, prefix, private, page_table, cache.epoch, trimmed > 0)
+            self.hit_tokens += skipped
+        self.allocations[slot] = Allocation(
+            hit, skipped, prefix, private, page_table, cache.epoch, trimmed > 0, known, scores
+        )
         self._trimmed_positions[slot], self._trimmed_records[slot] = prefix.end, 0
         return self.allocations[slot]
 
@@ -192,6 +203,18 @@ class KVCacheManager:
         records = self.pool.allocate(count, trimmed)
         self.peak_records = max(self.peak_records, self.pool.total - self.available)
         return records
+
+
+def _share_scores(prefix: Node, group: SequenceGroup) -> tuple[list[Table], Scores]:
+    """Take the scores that the prompt's path has, and give the rest of the path those that the prompt will compute."""
+    top, path, known, start = group.params.prompt_logprobs or 0, list(prefix.path()), [], 1
+    while path and (scores := path[-1].scores) is not None and scores.top >= top:
+        node = path.pop()
+        known.append(scores.between(node.start, start := node.end))
+    new = Scores.empty(start, len(group.prompt), top)
+    for node in path if group.prompt_depths is None else ():  # generated positions end out of order
+        node.scores = new
+    return known, new
 
 
 def _scope(group: SequenceGroup) -> tuple[str | None, int, bytes]:

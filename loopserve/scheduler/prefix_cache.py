@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopserve.planning.plan import NO_RECORDS, Ints
+from loopserve.scheduler.prompt_scores import Scores
 from loopserve.scheduler.records import RecordPool
 
 Keys: TypeAlias = NDArray[np.signedinteger]  # one for each position: its token, marked if the position is generated
@@ -39,6 +40,7 @@ class Node:
     ref_count: int = 0
     in_tree: bool = True  # False once nobody new may use it: it is freed with its last reference
     is_output: bool = False  # whether a finished sample left it, and no prompt has used it. So are all below it.
+    scores: Scores | None = None  # they cover its tokens, if a prompt with `prompt_logprobs` has gone through it
 
     def owned(self, first: int = 0) -> Ints:
         """Its records from its position number `first` on, each once."""
@@ -180,6 +182,7 @@ class PrefixCache:
         size = node.size - node.owned(cut).size
         first = Node(node.parent, node.key, node.start, node.tokens[:cut], node.records[:cut], size)
         first.ref_count, first.in_tree, first.is_output = node.ref_count, node.in_tree, node.is_output
+        first.scores = node.scores
         if node.in_tree:
             node.parent.children[node.key] = first
         for listed in (self._idle, self._outputs):

@@ -18,6 +18,7 @@ from loopserve.scheduler import episodes
 from loopserve.scheduler.draft_costs import Costs
 from loopserve.scheduler.kv_cache_manager import KVCacheManager
 from loopserve.scheduler.prefill import PrefillQueue
+from loopserve.scheduler.prompt_scores import Scores
 from loopserve.scheduler.records import FreeList
 from loopserve.scheduler.sequence import RunningSequence, ScheduledTick, Sequence
 from loopserve.scheduler.speculation import Speculation
@@ -91,6 +92,8 @@ class Scheduler:
         prefill = self.prefill.next_rows()
         if not len(slots) and not len(prefill.slot):
             return None
+        scoring = (running.slot for running in self._prefilling if running.prompt_scores)
+        new_scores = {slot: cast(Scores, self.kv.allocations[slot].new_scores) for slot in scoring}
         self._start_decoding()
         decodes = np.zeros_like(self.is_decoding)
         decodes[slots] = True
@@ -104,6 +107,7 @@ class Scheduler:
             drops_drafts=self._drops_drafts,
             reports_loops=self._reporting > 0,
             decodes=decodes,
+            new_scores=new_scores,
             by_slot=self.by_slot.copy(),
         )
         self.in_flight.append(tick)
@@ -205,7 +209,9 @@ class Scheduler:
             return None
         tokens, kept_rows = sequence.tokens_by_position(), self.kept_logits.allocate(sequence.group.kept_logits)
         is_prompt = sequence.generated_loops() == 0
-        running = RunningSequence(sequence, slot, tokens, loops, is_prompt, allocation.cached_tokens, kept_rows)
+        running = RunningSequence(sequence, slot, tokens, loops, is_prompt, allocation.skipped_tokens, kept_rows)
+        if allocation.new_scores is not None:
+            running.prompt_scores = [*allocation.known_scores, allocation.new_scores.table]
         running.most_in_flight = self.capacity.sliding_margin if allocation.reuses_pages else None
         self._reporting += sequence.group.reports_loops
         del self.waiting[sequence], self.free_slots[-1]
@@ -215,7 +221,9 @@ class Scheduler:
         self._prefilling.append(running)
         self.prefill.add_chunk(running)
         group = episodes.as_preempted(sequence.group)
-        return NewSequence(slot, group, sequence.noise_key, tokens, allocation.page_table, kept_rows)
+        return NewSequence(
+            slot, group, sequence.noise_key, tokens, allocation.page_table, kept_rows, allocation.cached_tokens
+        )
 
     def _start_decoding(self) -> None:
         """A sequence whose last prefill rows have been scheduled decodes from the next tick on."""

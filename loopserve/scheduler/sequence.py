@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from loopserve.outputs import SampleData
 from loopserve.planning.plan import NO_RECORDS, Ints, Plan, SequenceGroup
 from loopserve.scheduler import episodes
+from loopserve.scheduler.prompt_scores import Scores, Table
 
 
 @dataclass(eq=False)
@@ -29,7 +30,6 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        """Scoring needs every position's hidden state, so such a prompt takes nothing from the prefix cache."""
         return self.wants_scores and not self.generated
 
     def loops_by_position(self) -> Ints:
@@ -66,6 +66,8 @@ class RunningSequence:
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
     kept_rows: Ints
+    prompt_scores: list[Table] = field(default_factory=list)
+    """With `prompt_logprobs`, their pieces in order. All are filled when it has its first token."""
     most_in_flight: int | None = None
     """The most positions that may be in the prefill queue at once, if later ones overwrite pages of earlier ones."""
     loop_entries: list[Ints] = field(default_factory=list)
@@ -89,6 +91,8 @@ class ScheduledTick(Plan):
 
     decodes: NDArray[np.bool_]
     """By slot: whether it decodes in this tick and has not left. Once all have left, the new records are freed."""
+    new_scores: dict[int, Scores]
+    """By slot, where the scores of prompt tokens go. Other prompts may need them even if the sequence has left."""
     row_slots: Ints = field(default_factory=lambda: NO_RECORDS)
     """By decode row, once the tick has reported."""
     by_slot: list[RunningSequence | None]

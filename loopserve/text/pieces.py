@@ -116,3 +116,13 @@ def _shortening(stage: dict[str, Any]) -> int | None:
         case {"type": "Replace", "pattern": {"String": old}, "content": new} if old and new:
             return math.ceil(len(old) / len(new))
     return None
+
+
+class TokenTexts(dict[int, str]):
+    """Each token's piece as text. It is decoded once, since log-probabilities ask for millions."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
+    def __missing__(self, token_id: int) -> str:
+        return self.setdefault(token_id, self._pieces[token_id].decode(errors="replace"))

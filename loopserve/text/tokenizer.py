@@ -15,7 +15,7 @@ from loopserve.settings.checks import Checker
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.control_tokens import ControlTokens
 from loopserve.text.matcher import Matcher
-from loopserve.text.pieces import Pieces, max_token_chars
+from loopserve.text.pieces import Pieces, TokenTexts, max_token_chars
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.stream import AnswerStream, StopStrings, TextStream
 from loopserve.text.tokenizer_files import read_tokenizer
@@ -53,6 +53,8 @@ class Tokenizer:
         self._template = template
         specials = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         self._all_pieces = Pieces(backend)
+        self.token_text: Callable[[int], str] = TokenTexts(self._all_pieces).__getitem__
+        """One token as it reads inside a text, special or not. Part of a character shows as U+FFFD."""
         self._hidden = frozenset((text, id_) for text, id_ in specials.items() if text not in _ALWAYS_SHOWN)
         self._plain_pieces = Pieces(backend, {id_ for _, id_ in self._hidden})
         self._control_tokens = ControlTokens(backend, _control_tokens(backend, template))
@@ -120,10 +122,6 @@ class Tokenizer:
         """`<think>` and `</think>` are never skipped. Ids that the tokenizer lacks give no text."""
         stream = self.stream((), (), skip_special_tokens)
         return "".join(map(stream.push, ids)) + stream.finish()
-
-    def token_text(self, token_id: int) -> str:
-        """One token as it reads inside a text, special or not. Part of a character shows as U+FFFD."""
-        return self.token_bytes(token_id).decode(errors="replace")
 
     def token_id(self, text: str) -> int | None:
         """The token that the vocabulary spells this way."""

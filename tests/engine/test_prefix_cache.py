@@ -1,5 +1,8 @@
 """Prompts that share records: what is computed, what is stored and what is evicted."""
 
+import gc
+import pickle
+
 import pytest
 
 from loopserve import SamplingParams
@@ -149,3 +152,30 @@ def test_a_reset_leaves_running_requests_their_records(make_llm, device, uncache
     assert_same(finish(engine)["id"], uncached(PROMPT, settings), device)
     assert engine.stats().records_free == engine.stats().records_total
     assert cached(llm, PROMPT) == 0
+
+
+@pytest.mark.parametrize("family", ["ouro", "dory"])
+def test_prompts_share_the_scores_of_their_common_prefix(make_llm, device, model):
+    """They arrive together. The third wants more of the likeliest tokens than the first two have."""
+    shared = list(range(3, 15))
+    prompts = [[*shared, *rest] for rest in ([4, 5, 6], [4, 5, 7], [8, 9], [8, 10], [8, 10])]
+    settings = [params(prompt_logprobs=top, max_tokens=1) for top in (1, 1, 3, 0, 2)]
+    llm, alone = make_llm(model, device), make_llm(model, device, enable_prefix_caching=False)
+    outputs = llm.generate(prompts, settings)
+    assert [output.num_cached_tokens for output in outputs] == [0, 13, 0, 12, 12]
+    for output, wanted in zip(outputs, alone.generate(prompts, settings), strict=True):
+        assert_same(output, wanted, device)
+    scores = outputs[1].prompt_logprobs
+    assert scores == list(scores) == pickle.loads(pickle.dumps(scores)) and scores[::-7] == list(scores)[::-7]
+    assert 7 in scores[-1] and not gc.is_tracked(scores[-1][7])
+
+
+@pytest.mark.parametrize("steps", range(1, 5))
+def test_scores_are_complete_whenever_the_prompt_that_computes_them_is_aborted(make_llm, steps):
+    engine, scoring = make_llm(device="simulated").engine, params(prompt_logprobs=1)
+    engine.add_request("first", PROMPT, scoring)
+    engine.add_request("second", PROMPT + "1", scoring)
+    for _ in range(steps):
+        engine.step()
+    engine.abort_request("first")
+    assert_same(finish(engine)["second"], make_llm().generate(PROMPT + "1", scoring)[0])

@@ -58,7 +58,10 @@ def test_log_probabilities_become_objects_in_the_callers_process(make_replicated
     (output,) = make_replicated()[0].generate(SUMS[0], params)
     assert not built
     for at, same in zip(output.outputs[0].logprobs, wanted, strict=True):
-        assert at == {token: replace(one, logprob=pytest.approx(one.logprob, abs=1e-4)) for token, one in same.items()}
+        assert at == {
+            token: Logprob(pytest.approx(one.logprob, abs=1e-4), one.rank, one.decoded_token)
+            for token, one in same.items()
+        }
     assert len(built) == 3 * len(wanted)
 
 

@@ -16,6 +16,7 @@ from loopserve.planning.plan import FINAL, NO_RECORDS, SAMPLE, SCORE, DecodeRepo
 from loopserve.planning.shapes import Capacity
 from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.invariants import check_accounts
+from loopserve.scheduler.prompt_scores import joined
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.scheduler.sequence import Sequence
 from loopserve.scheduler.speculation import PLAIN
@@ -100,6 +101,7 @@ class Slot:
     page_table: list  # [position][loop]
     window: list  # empty until the prompt has given a token, and after the last token
     truth: list  # the tokens that it will give, so that some drafts can be right
+    cached: int
     drafting: Drafting = PLAIN
 
 
@@ -150,12 +152,14 @@ class FakeEngine:
         report, logit_rows = self.reports.popleft()
         plan = self.scheduler.update(report)
         for row, token, loops, position in logit_rows:
-            if (running := plan.owner(row)) is None:
+            if token is None:
+                start, table = plan.new_scores[int(plan.prefill.slot[row - plan.decode_rows])]
+                table["token"][position + 1 - start] = position + 1
+            if token is None or (running := plan.owner(row)) is None:
                 continue
             own = running.sequence
-            if token is None:
-                self.scored.setdefault(own, set()).add(position + 1)
-                continue
+            if own.scores_prompt:
+                self.scored[own] = set(joined(running.prompt_scores)["token"].tolist())
             own.data.token_ids.append(token)
             own.data.exit_depths.append(loops)
             if ends(own.group, token, own.generated):
@@ -168,7 +172,9 @@ class FakeEngine:
             own, last = plan.by_slot[running.slot].sequence, len(running.tokens) - 1
             decodes = len(running.tokens) > len(running.group.prompt)
             resumed = [Row(running.slot, last, 0, embed(own.group, running.tokens[-1]))] if decodes else []
-            self.slots[running.slot] = Slot(own, running.page_table.tolist(), resumed, alone(own)[0])
+            self.slots[running.slot] = Slot(
+                own, running.page_table.tolist(), resumed, alone(own)[0], running.cached_tokens
+            )
         for slot, *drafting in plan.drafting.tolist():
             self.slots[slot].drafting = Drafting(*drafting)
         given = self._give_out_rows(plan)
@@ -189,7 +195,8 @@ class FakeEngine:
         self.hidden |= {command.hidden_row: row for command, row in zip(prefill, self.prefill_rows, strict=True)}
         rows = decoding + self.prefill_rows
         for row in rows:
-            self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
+            if row.position >= self.slots[row.slot].cached:
+                self._write(self.slots[row.slot].page_table[row.position][row.depth], row.state)
         for row in rows:
             page_table = self.slots[row.slot].page_table[: row.position + 1]
             values = [self._read(records[row.depth], row.position - at) for at, records in enumerate(page_table)]

@@ -143,7 +143,8 @@ def test_a_sample_that_ran_across_a_weight_update_leaves_nothing():
 def test_an_output_puts_no_prompt_into_the_cache():
     engine = FakeEngine()
     run(engine, sequence([1, 9], 1))
-    run(engine, sequence(PROMPT, 8, scores=True))  # its records are its own, and its first token is taken in the tree
+    scored = sequence(PROMPT, 8, scores=True, depths=[0] * len(PROMPT))
+    run(engine, scored)  # its records are its own, and its first token is taken in the tree
     assert run(engine, sequence(PROMPT, 1)).cached_tokens == 1
 
 

@@ -22,7 +22,7 @@ def random_sequence(random):
         max_loops=random.choice((LOOPS, LOOPS, LOOPS, 2, 1)),
         salt=random.choice((None, None, None, "1")),
         key=random.randrange(1000),
-        scores=random.random() < 0.15,
+        scores=random.random() < 0.3,
     )
 
 

@@ -55,10 +55,10 @@ def prepare_rows(state: DeviceState) -> None:
     state.report.outcome[:decoding] = state.report.settled[:decoding] = state.report.rejects_from[:decoding] = 0
 
     position = rows.position[:scheduled]
-    looping = (position >= 0) & (rows.exited[:scheduled] == 0)
+    writes = (position >= slots.cached_end[rows.slot[:scheduled]].clamp(min=0)) & (rows.exited[:scheduled] == 0)
     rows.table_start[:scheduled] = table_start = (rows.slot[:scheduled] * loops + rows.depth[:scheduled]) * positions
     rows.record[:scheduled] = torch.where(
-        looping, page_table.view(-1)[(table_start + position) * looping], SCRATCH_RECORD
+        writes, page_table.view(-1)[(table_start + position) * writes], SCRATCH_RECORD
     )
     alive = ((position >= 0) | (rows.exited[:scheduled] != 0)).nonzero()
     state.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)

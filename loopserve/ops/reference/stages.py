@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from loopserve.ops.limits import FIRST_STATE_CUT
+from loopserve.ops.limits import FIRST_STATE_CUT, SCRATCH_RECORD
 from loopserve.ops.reference.layers import rms
 from loopserve.ops.reference.sampler import hashed
 from loopserve.ops.state import DeviceState, Phase
@@ -31,7 +31,9 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
         chosen.depth[: len(row)] = 0
     if phase != Phase.CORE:
         chosen.table_start[: len(row)] = table_start = rows.slot[row] * state.page_table.stride(0)
-        chosen.record[: len(row)] = state.page_table.view(-1)[table_start + rows.position[row]]
+        record = state.page_table.view(-1)[table_start + rows.position[row]]
+        is_cached = rows.position[row] < state.slots.cached_end[rows.slot[row]]
+        chosen.record[: len(row)] = torch.where(is_cached, SCRATCH_RECORD, record)
     chosen.tick_row[: len(row)], rows.stage_row[row] = row, torch.arange(len(row), dtype=torch.int32, device=row.device)
 
     tile = due[rows.tile_start[: int(state.counts.tiles)]].nonzero()[:, 0]

@@ -7,7 +7,15 @@ from loopserve.ops import limits
 from loopserve.ops.state import Counts, DecodePositions, DeviceState, Rows, Slots, TickReport
 from loopserve.ops.triton.exits import CONFIDENCE, ENTROPY, KL, apply_exit_rule, state_signal
 from loopserve.ops.triton.launch import Pointer, Value, launch
-from loopserve.ops.triton.sampler import load_block, mass_from, max_and_min, next_best, rank_of, vocab_shape
+from loopserve.ops.triton.sampler import (
+    best_by_lane,
+    load_block,
+    mass_from,
+    max_and_min,
+    rank_of,
+    take_best,
+    vocab_shape,
+)
 from loopserve.ops.triton.slots import DRAFT, READ, RESULT_WORDS, SAMPLE
 
 LOOP_HEADER = tl.constexpr(limits.LOOP_HEADER)
@@ -122,12 +130,13 @@ def _report_loops(
             tl.store(entry + 2, _bits(tl.load(signals + slot)))
 
             entry += LOOP_HEADER
-            kept = _kept(kept_logits, kept_rows + slot * loops + loops_run - 1, count > 0, VOCAB)
-            last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
-            for place in range(count):
-                last, last_token = next_best(kept, 0.0, last, last_token, VOCAB, BLOCK)
-                tl.store(entry + place, last_token)
-                tl.store(entry + count + place, _bits(last - tl.load(kept + VOCAB)))
+            if count > 0:
+                kept = _kept(kept_logits, kept_rows + slot * loops + loops_run - 1, count > 0, VOCAB)
+                best, best_token = best_by_lane(kept, 0.0, VOCAB, BLOCK)
+                for place in range(count):
+                    last, last_token, best, best_token = take_best(kept, 0.0, best, best_token, VOCAB)
+                    tl.store(entry + place, last_token)
+                    tl.store(entry + count + place, _bits(last - tl.load(kept + VOCAB)))
 
             entry += 2 * count
             for start in range(0, width, BLOCK):

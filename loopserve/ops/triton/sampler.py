@@ -101,16 +101,28 @@ def _first_best(value: Value, token: Value, VOCAB: tl.constexpr) -> Value:
 
 
 @triton.jit
-def next_best(
-    logits: Pointer, high: Value, last: Value, last_token: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> Value:
-    """The entry after (`last`, `last_token`) in the order of falling logits and then rising tokens."""
+def best_by_lane(logits: Pointer, high: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    """The highest logit and its first token, among the tokens that are equal modulo BLOCK."""
     best, best_token = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
         token, logit = load_block(logits, start, high, VOCAB, BLOCK)
-        better = ((logit < last) | ((logit == last) & (token > last_token))) & (logit > best)
-        best, best_token = tl.where(better, logit, best), tl.where(better, token, best_token)
-    return _first_best(best, best_token, VOCAB)
+        best, best_token = tl.where(logit > best, logit, best), tl.where(logit > best, token, best_token)
+    return best, best_token
+
+
+@triton.jit
+def take_best(logits: Pointer, high: Value, best: Value, best_token: Value, VOCAB: tl.constexpr) -> Value:
+    """The highest logit left and its first token, and `best_by_lane` without them. Only that lane is read again."""
+    BLOCK: tl.constexpr = best.shape[0]
+    taken, taken_token = _first_best(best, best_token, VOCAB)
+    rest, rest_token = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.int32)
+    for start in tl.static_range(0, VOCAB, BLOCK):
+        token = start + taken_token % BLOCK
+        logit = tl.load(logits + token, token < VOCAB, LOWEST) - high
+        better = ((logit < taken) | ((logit == taken) & (token > taken_token))) & (logit > rest)
+        rest, rest_token = tl.where(better, logit, rest), tl.where(better, token, rest_token)
+    in_lane = tl.arange(0, BLOCK) == taken_token % BLOCK
+    return taken, taken_token, tl.where(in_lane, rest, best), tl.where(in_lane, rest_token, best_token)
 
 
 @triton.jit
@@ -162,7 +174,8 @@ def _choose(
     """
     inverse_temperature = tl.load(slots.inverse_temperature + slot)
     if inverse_temperature == 0:
-        token = next_best(logits, high, 1.0, 0, VOCAB, BLOCK)[1]
+        best, best_token = best_by_lane(logits, high, VOCAB, BLOCK)
+        token = _first_best(best, best_token, VOCAB)[1]
     else:
         cutoff = tl.maximum(cutoff, tl.load(slots.min_p_cutoff + slot))
         top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
@@ -208,9 +221,10 @@ def _report(
     tl.store(report.logprob + at, tl.where(is_kept, token_logit * inverse_temperature - log_mass, LOWEST))
     if wanted >= 0:
         tl.store(report.rank + at, rank_of(logits, high, token_logit, VOCAB, BLOCK))
-        last, last_token = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int32)
+    if wanted > 0:
+        best, best_token = best_by_lane(logits, high, VOCAB, BLOCK)
         for place in range(wanted):
-            last, last_token = next_best(logits, high, last, last_token, VOCAB, BLOCK)
+            last, last_token, best, best_token = take_best(logits, high, best, best_token, VOCAB)
             possible = tl.where(inverse_temperature == 0, (last_token == chosen) & (last > LOWEST), last >= cutoff)
             tl.store(report.top_tokens + at + place, last_token)
             tl.store(

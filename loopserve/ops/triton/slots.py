@@ -90,7 +90,7 @@ def _prepare_rows(
         tl.store(report.settled + row, 0, is_decode)
         tl.store(report.rejects_from + row, 0, is_decode)
 
-        known = (position >= 0) & (exited == 0) & (used == 0)
+        known = (position >= tl.load(slots.cached_end + slot, is_prefill, 0)) & (exited == 0) & (used == 0)
         tl.store(
             rows.record + row, tl.where(known, tl.load(column + depth * positions, known), new_record), row < scheduled
         )

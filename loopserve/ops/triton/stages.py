@@ -13,6 +13,7 @@ from loopserve.ops.triton.launch import Pointer, Value, launch
 from loopserve.ops.triton.rowwise import loop_input_of, row_shape, with_norm
 from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
+from loopserve.ops.triton.slots import SCRATCH_RECORD
 
 PRELUDE = tl.constexpr(int(Phase.PRELUDE))
 CORE = tl.constexpr(int(Phase.CORE))
@@ -37,6 +38,7 @@ def _select_rows(
     rows: Rows,
     chosen_counts: Counts,
     chosen: Rows,
+    cached_end: Pointer,
     page_table: Pointer,
     slot_stride: Value,
     PHASE: tl.constexpr,
@@ -49,8 +51,9 @@ def _select_rows(
         place = total + tl.cumsum(due.to(tl.int32), 0) - 1
         position = tl.load(rows.position + row, due, 0)
         if PHASE != CORE:
-            table_start = tl.load(rows.slot + row, due, 0) * slot_stride
-            record = tl.load(page_table + table_start + position, due)
+            slot = tl.load(rows.slot + row, due, 0)
+            table_start, writes = slot * slot_stride, due & (position >= tl.load(cached_end + slot))
+            record = tl.load(page_table + table_start + position, writes, SCRATCH_RECORD)
         else:
             table_start, record = tl.load(rows.table_start + row, due), tl.load(rows.record + row, due)
         tl.store(chosen.position + place, position, due)
@@ -85,6 +88,7 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
         _select_rows,
         (1,),
         *lists,
+        state.slots.cached_end,
         state.page_table,
         state.page_table.stride(0),
         PHASE=int(phase),
