@@ -180,7 +180,7 @@ class Rows(NamedTuple):
     target: Tensor  # the token to score
     record: Tensor  # where its K and V go
     table_start: Tensor  # the offset of page_table[slot, depth]
-    mask_number: Tensor  # of a decode row: the publication that its mask is from, 0 while it has none, or 1 if free
+    mask_number: Tensor  # the publication of a decode row's mask; 0 until it has one; 1 without a constraint
     places: Tensor  # of a slot's first decode row: a bit for each place in its draft window that has a row. Else 0.
     logit_row: Tensor  # its row of `logits`, if it has a task
     penalised_row: Tensor  # its row of `penalised_logits`

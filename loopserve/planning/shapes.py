@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 MAMBA_CHUNK = 16  # positions from one stored state to the next
 MIN_SLIDING_MARGIN = 64
 MAX_DRAFT_WIDTH = 16
-DRAFT_ROWS = 512  # the most decode rows in a tick with drafts. A row costs no less in a larger one.
+DRAFT_ROWS = 512  # drafts fill a tick up to this many decode rows, where the GEMMs have reached their best rate
 MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at once
 
 
@@ -215,17 +215,12 @@ class Capacity:
         return self.slots * self.draft_width
 
     @property
-    def draft_rows(self) -> int:
-        """The most decode rows in a tick that has drafts."""
-        return min(self.slots, DRAFT_ROWS // MAX_DRAFT_WIDTH) * self.draft_width if self.draft_width > 1 else 0
-
-    @property
     def masks_per_slot(self) -> int:
         return min(self.draft_width, MASKS_AHEAD)
 
     @property
     def decode_rows(self) -> int:
-        return max(self.slots, self.draft_rows)
+        return max(self.slots, min(self.slots, DRAFT_ROWS // MAX_DRAFT_WIDTH) * self.draft_width)
 
     @property
     def rows(self) -> int:

@@ -154,10 +154,13 @@ class KVCacheManager:
         cache.release(node)
 
     def free(self, slot: int, computed: int | None = None) -> None:
-        """`computed` is the first position that will never be written, if the slot's prefill was cut short."""
+        """`computed` is the first position that will never be run, if the slot's prefill was cut short."""
         allocation = self.allocations.pop(slot)
         if computed is not None:
-            self.prefix_cache.invalidate(allocation.prefix, computed)
+            self.prefix_cache.invalidate(allocation.prefix, max(computed, allocation.cached_tokens))
+            for node in allocation.prefix.path():
+                if node.end > computed and node.scores is allocation.new_scores:
+                    node.scores = None
         self.pool.free(self.decoded.of(slot))
         self.decoded.clear(slot)
         self.open.free(slot)

@@ -64,11 +64,9 @@ class Scheduler:
             del self.waiting[sequence]
             return
         running = self.running[sequence]
-        if running in self._prefilling:  # sequences that share a prefix which it will now never finish start again
-            computed = self.prefill.computed(running)
-            for later in reversed(self._prefilling[self._prefilling.index(running) + 1 :]):
-                if self.kv.shares(running.slot, later.slot, computed):
-                    self._requeue(later)
+        if running in self._prefilling:
+            for later in reversed(self._dependants(running)):
+                self._requeue(later)
         else:
             self.kv.keep_output(running.slot, sequence)
         self._free(running)
@@ -241,6 +239,14 @@ class Scheduler:
             self.kv.shares(earlier.slot, running.slot, self.prefill.computed(earlier))
             for earlier in self._prefilling[: self._prefilling.index(running)]
         )
+
+    def _dependants(self, running: RunningSequence) -> list[RunningSequence]:
+        """Those that need KV or scores which this sequence has yet to compute, or which one of them has to."""
+        computed = {running: self.prefill.computed(running)}
+        for later in self._prefilling[self._prefilling.index(running) + 1 :]:
+            if any(self.kv.shares(earlier.slot, later.slot, end) for earlier, end in computed.items()):
+                computed[later] = self.prefill.computed(later)
+        return list(computed)[1:]
 
     def _requeue(self, running: RunningSequence) -> None:
         self._free(running)

@@ -67,7 +67,8 @@ class Speculation:
         self._demand: deque[tuple[float, float]] = deque(maxlen=RECENT)  # needed and optional rows for each sample
         self.settled_at = np.zeros(capacity.loops + 1, np.int64)
         """By pass, the tokens whose prediction stayed the same from there on."""
-        self._rows = self._ticks = self._due_at = self._changes = 0
+        self._rows = 0  # the decode rows of a tick, or 0 while each sample needs only one
+        self._ticks = self._due_at = self._changes = 0
 
     def admit(self, slot: int, group: SequenceGroup) -> None:
         self._learn()  # while the tokens of the slot's last owner are still its own

@@ -49,7 +49,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         **{name: getattr(shape, name) for name in model.split()},
         **{name: getattr(capacity, name) for name in engine.split()},
         "hidden_rows": capacity.decode_positions + 1 + capacity.prefill_rows,
-        "penalised_rows": capacity.slots + capacity.draft_rows,
+        "penalised_rows": capacity.slots + capacity.decode_rows * (capacity.draft_width > 1),
         "carried_size": shape.hidden_size * (2 if shape.has_coda or shape.has_inner_state else 1),
         "query_and_gate_size": shape.query_size + shape.gate_size,
         "loop_input_size": shape.hidden_size * (shape.loop_limit > 1 and not shape.has_coda),

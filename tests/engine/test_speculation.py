@@ -137,6 +137,16 @@ def test_drafts_give_way_in_a_small_pool(make_llm, device):
     assert_nothing_is_left(llm.engine)
 
 
+def test_each_row_has_room_for_its_penalties_if_slots_outnumber_the_rows_for_drafts(make_llm, device, monkeypatch):
+    monkeypatch.setattr("loopserve.planning.shapes.DRAFT_ROWS", 16)
+    engine, highest = speculating(make_llm, device=device, block=1, max_num_seqs=32).engine, 0
+    engine.add_request("a", PROMPTS[0], SamplingParams(n=10, max_tokens=6, repetition_penalty=1.1, temperature=0))
+    while engine.has_unfinished_requests():
+        engine.step()
+        highest = max(highest, int(engine.worker.runner.state.rows.penalised_row[:32].max()))
+    assert 32 + 16 <= highest < len(engine.worker.runner.state.penalised_logits)
+
+
 def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm, device):
     """The values of such a draft reach the earlier positions of its block, which then run again alone."""
     params = SamplingParams(temperature=0, max_tokens=10, exit_threshold=1.0, ignore_eos=True)

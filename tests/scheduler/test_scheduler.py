@@ -97,6 +97,24 @@ def test_the_fake_device_notices_a_prefix_that_is_never_written(monkeypatch):
         engine.finish()
 
 
+def test_an_abort_restarts_those_that_need_scores_from_those_that_need_its_kv():
+    engine, prefix = FakeEngine(chunk=64), [1] * 6
+    engine.scheduler.add(sequence([*prefix, 9], 1))
+    engine.finish()
+    aborted, scoring, borrowing = (
+        sequence([*prefix, *rest], scores=scores) for rest, scores in (([2, 2], False), ([2, 2, 3], True), ([4], True))
+    )
+    engine.run_ahead = 1
+    for own in (aborted, scoring, borrowing):
+        engine.scheduler.add(own)
+    engine.step()
+    engine.scheduler.remove(aborted)
+    assert list(engine.scheduler.waiting) == [scoring, borrowing]
+    assert engine.scheduler.kv.prefix_cache.idle_records == 7 * LOOPS
+    engine.finish()
+    assert engine.scored[borrowing] == set(range(1, 7))
+
+
 def test_a_large_request_is_not_overtaken_by_small_ones():
     engine = FakeEngine(records=100, caching=False)
     first, large, *small = sequence([1] * 4, 8), sequence([2] * 22, 2), *(sequence([3], 2) for _ in range(5))

@@ -25,7 +25,7 @@ constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate fol
 constexpr int TILE_BYTES = 2 * BN * HEAD, KEYS = 2 * ROWS * HEAD, VALUES = KEYS + STAGES * TILE_BYTES;
 constexpr int BARRIERS = VALUES + STAGES * TILE_BYTES;
 
-// The tasks of this block. The tiles are listed by length and the longest go first, and every other round is dealt backwards.
+// The tasks of this block. Tiles at late positions take longest and go first. Every other round is dealt backwards.
 struct Task {
   int round = 0, head, row, size, position, table_start, begin, end;
 

@@ -38,11 +38,11 @@ def _verify(state: DeviceState, first_row: Tensor) -> None:
     decode.draft[hidden_row[has_logits]] = token[has_logits]
     decode.drafted_at[hidden_row[has_logits]] = since[has_logits]
 
-    exit_counts = (slots.predicts[slot] != 0) | (place < first_place(task != SAMPLE))
-    counts = (depth >= slots.draft_pass[slot]) | (exit_counts & (decode.exited[hidden_row] != 0))
+    trusts_exit = (slots.predicts[slot] != 0) | (place < first_place(task != SAMPLE))
+    is_trusted = (depth >= slots.draft_pass[slot]) | (trusts_exit & (decode.exited[hidden_row] != 0))
     following = decode.token[hidden_row_of(state, slot, first + place + 1)]
     ran = first_place((place >= count) | (depth == 0))
-    kept = torch.minimum(ran, first_place(has_logits & counts & (token != following)) + 1)
+    kept = torch.minimum(ran, first_place(has_logits & is_trusted & (token != following)) + 1)
     has_drawn = (task == SAMPLE) & (rows.mask_number[row] == rows.mask_number[first_row]) & (place < kept)
     finals, repeats = first_place(~has_drawn), torch.zeros_like(slot, dtype=torch.bool)
     if state.draft_width > 1:
@@ -56,7 +56,7 @@ def _verify(state: DeviceState, first_row: Tensor) -> None:
     report.settled[row[final]] = (since * (earlier >= 0))[final]
     report.rejects_from[first_row] = (first + kept) * (kept < ran)
     slots.position[slot] = first + finals
-    prediction = torch.where(counts, token, -1).gather(1, (kept - 1).clamp(min=0).long())
+    prediction = torch.where(is_trusted, token, -1).gather(1, (kept - 1).clamp(min=0).long())
     prediction = torch.where(repeats, decode.token[hidden_row_of(state, slot, first + kept)], prediction)
     _start_positions(state, slot, first + kept, prediction)
 

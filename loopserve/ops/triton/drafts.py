@@ -45,13 +45,15 @@ def _verify(
     token = tl.where(has_logits, tl.load(report.token + at, has_logits, 0), earlier)
     since = tl.where(token == earlier, tl.load(decode.drafted_at + hidden_row), depth)
 
-    exit_counts = (tl.load(slots.predicts + slot) != 0) | (place < _first_place(task != SAMPLE))
-    counts = (depth >= tl.load(slots.draft_pass + slot)) | (exit_counts & (tl.load(decode.exited + hidden_row) != 0))
+    trusts_exit = (tl.load(slots.predicts + slot) != 0) | (place < _first_place(task != SAMPLE))
+    is_trusted = (depth >= tl.load(slots.draft_pass + slot)) | (
+        trusts_exit & (tl.load(decode.exited + hidden_row) != 0)
+    )
     following, ran = tl.load(decode.token + slot * WIDTH + (first + place + 1) % WIDTH), _first_place(depth == 0)
-    kept = tl.minimum(ran, _first_place(has_logits & counts & (token != following)) + 1)
+    kept = tl.minimum(ran, _first_place(has_logits & is_trusted & (token != following)) + 1)
     has_drawn = (task == SAMPLE) & (place < kept)
     has_drawn &= tl.load(rows.mask_number + row, has_drawn, 0) == tl.load(rows.mask_number + first_row)
-    finals, prediction = _first_place(~has_drawn), _at_place(tl.where(counts, token, -1), kept - 1)
+    finals, prediction = _first_place(~has_drawn), _at_place(tl.where(is_trusted, token, -1), kept - 1)
     copied, alone = tl.load(decode.copied + hidden_row), tl.load(slots.runs_alone + slot)
     if WIDTH > 1:
         logprob = tl.load(report.logprob + at, has_drawn, 0.0)
