@@ -227,7 +227,8 @@ def test_arranged_weights_give_the_acceptance_rate_asked_for_and_the_plot_reads_
 
 def test_the_answers_of_a_choice_job_share_their_question():
     with prepared({"model": "demo", "device": "cpu"}, "cpu", ["choices"], [], 1) as (setup, _):
-        (row,), stats = measure("jobs", setup), setup.engine().stats()
+        (row,) = measure("jobs", setup)
+        stats = setup.engine().stats()
     assert row["prompt_tokens_per_s"] == pytest.approx(48 * row["requests_per_s"])
     assert 3 * 31 + 12 * 39 <= stats.prefix_hit_tokens < 3 * 33 + 12 * 41
 

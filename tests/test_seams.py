@@ -6,12 +6,13 @@ import shutil
 import struct
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Unpack, get_type_hints
 
 import pytest
 import torch
+from msgspec import structs
 
 import loopserve
 from loopserve import SamplingParams
@@ -98,6 +99,6 @@ def test_the_comparison_of_outputs_sees_the_likeliest_tokens(make_llm, name, dev
     assert_same(first, second, device)
     entries = getattr(second if name == "prompt_logprobs" else second.outputs[0], name)[1]
     token = list(entries)[-1]
-    entries[token] = replace(entries[token], logprob=entries[token].logprob - 0.01)
+    entries[token] = structs.replace(entries[token], logprob=entries[token].logprob - 0.01)
     with pytest.raises(AssertionError):
         assert_same(first, second, device)

@@ -5,8 +5,6 @@ from itertools import compress, repeat
 from math import isfinite
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from loopserve.outputs import Logprob
 from loopserve.scheduler.prompt_scores import Table
 from loopserve.text import Tokenizer
@@ -14,6 +12,8 @@ from loopserve.text import Tokenizer
 RawLogprobs: TypeAlias = tuple[Any, ...]
 """The token, its log-probability and its rank; then the likeliest tokens; then their log-probabilities."""
 Entries: TypeAlias = list[RawLogprobs | dict[int, Logprob]]
+
+_BUILT_TOGETHER = 16
 
 
 def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -61,22 +61,27 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
 
     def __init__(self, tokenizer: Tokenizer | None, scores: Table) -> None:
         self._tokenizer, self._scores = tokenizer, scores
+        self._built: dict[int, dict[int, Logprob] | None] = {0: None}
 
     def __len__(self) -> int:
         return 1 + len(self._scores)
 
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            position = range(len(self))[index]
-            return self[position : position + 1][0]
-        positions = np.arange(*index.indices(len(self)))
-        scores = self._scores[positions[positions > 0] - 1]
-        columns = zip(*(scores[name].tolist() for name in scores.dtype.names or ()), strict=True)
-        raws = ((token, logprob, rank, *tokens, *logprobs) for token, logprob, rank, tokens, logprobs in columns)
-        return [build_logprobs(next(raws), self._tokenizer) if position else None for position in positions.tolist()]
+        if isinstance(positions := range(len(self))[index], range):
+            return [self._entry(position) for position in positions]
+        return self._entry(positions)
+
+    def _entry(self, position: int) -> dict[int, Logprob] | None:
+        if position not in self._built:  # with its neighbours, since each call of numpy costs as much as a few entries
+            start = (position - 1) // _BUILT_TOGETHER * _BUILT_TOGETHER
+            scores = self._scores[start : start + _BUILT_TOGETHER]
+            columns = zip(*(scores[name].tolist() for name in scores.dtype.names or ()), strict=True)
+            for at, (token, logprob, rank, tokens, logprobs) in enumerate(columns, start + 1):
+                self._built[at] = build_logprobs((token, logprob, rank, *tokens, *logprobs), self._tokenizer)
+        return self._built[position]
 
     def __iter__(self) -> Iterator[dict[int, Logprob] | None]:
-        yield from self[:]
+        return map(self._entry, range(len(self)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and self[:] == list(other)

@@ -136,9 +136,7 @@ def constrained_cases(cases: Sequence[Case]) -> list[Case]:
 
 def repeating_case(case: Case) -> Case:
     """Two tokens, drawn at random whatever the model. Drafts are found in the context, and half are right."""
-    params = SamplingParams(
-        n=3, allowed_token_ids=[3, 4], temperature=1e4, seed=0, max_tokens=case.params.max_tokens, ignore_eos=True
-    )
+    params = replace(case.params, n=3, allowed_token_ids=[3, 4], temperature=1e4, seed=0)
     return replace(case, name="a text of two tokens", prompt=[3, 3, 4, 4, 3, 3], params=params)
 
 

@@ -1,5 +1,4 @@
 import copy
-import gc
 import math
 
 import pytest
@@ -151,15 +150,13 @@ def test_penalties_outlast_a_suspend_and_not_their_slot(llm, device, mode):
     assert plain.outputs[0].token_ids != penalised.outputs[0].token_ids
 
 
-def test_log_probabilities_become_objects_only_when_they_are_read(make_llm):
-    def alive():
-        return sum(type(each) is Logprob for each in gc.get_objects())
-
-    llm, _, before = make_llm(), gc.collect(), alive()
-    (output,) = llm.generate("96+149-30=", SamplingParams(temperature=0, logprobs=3))
-    assert alive() == before
+def test_log_probabilities_become_objects_only_when_they_are_read(make_llm, monkeypatch):
+    built = []
+    monkeypatch.setattr("loopserve.engine.logprobs.Logprob", lambda *fields: built.append(fields) or Logprob(*fields))
+    (output,) = make_llm().generate("96+149-30=", SamplingParams(temperature=0, logprobs=3, prompt_logprobs=0))
+    assert not built
     twin, (sample,) = copy.deepcopy(output), output.outputs
-    assert alive() == before + 2 * 3 * len(sample.token_ids)
+    assert len(built) == 4 * len(sample.token_ids) + 9
     assert twin.outputs[0] == sample
     assert (
         "".join(top[token].decoded_token for top, token in zip(sample.logprobs, sample.token_ids[:-1], strict=False))

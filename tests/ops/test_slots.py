@@ -123,7 +123,7 @@ def draw_mostly_the_next_token(state):
 
 @pytest.mark.parametrize(
     ("decode_seqs", "decoding", "window", "coda", "copies_kv"),
-    [(40, 400, 16, False, False), (140, 200, 4, False, True), (40, 70, 4, True, False), (24, 150, 16, True, True)],
+    [(40, 400, 16, False, False), (140, 200, 8, False, True), (40, 70, 4, True, False), (24, 150, 16, True, True)],
 )
 def test_draft_windows(decode_seqs, decoding, window, coda, copies_kv):
     state = random_tick(decode_seqs, 9, copies_kv, coda, decoding, window)

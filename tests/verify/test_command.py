@@ -20,7 +20,7 @@ def test_it_adds_the_users_prompts_and_prints_a_table(run, tmp_path):
     (tmp_path / "sums.jsonl").write_text('{"prompt": "12+34="}\n{"prompt_token_ids": [49, 43, 50, 61]}\n')
     status, out, _ = run("--input", tmp_path / "sums.jsonl", "--arm", "concurrency-4", "--arm", "eager")
     assert status == 0
-    assert "to within 0.001 with 29 requests run alone" in out
+    assert "to within 0.001 with 30 requests run alone" in out
     (row,) = (line.split() for line in out.splitlines() if line.startswith("concurrency-4"))
     assert (row[1], row[3:6], row[-1]) == ("33", ["0", "0", "0"], "ok")
     assert "eager: not run" in out and out.endswith("Passed: no differences in 1 of 2 arms.\n")
