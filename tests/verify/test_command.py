@@ -22,7 +22,7 @@ def test_it_adds_the_users_prompts_and_prints_a_table(run, tmp_path):
     assert status == 0
     assert "to within 0.001 with 30 requests run alone" in out
     (row,) = (line.split() for line in out.splitlines() if line.startswith("concurrency-4"))
-    assert (row[1], row[3:6], row[-1]) == ("33", ["0", "0", "0"], "ok")
+    assert (row[1], row[3:6], row[-1]) == ("34", ["0", "0", "0"], "ok")
     assert "eager: not run" in out and out.endswith("Passed: no differences in 1 of 2 arms.\n")
 
 
