@@ -101,8 +101,6 @@ class KVCacheManager:
         self.free_unused(new_records[~is_used])
         if len(row := (report.rejects_from * is_live).nonzero()[0]):
             self.open.reject(report.slot[row], report.rejects_from[row])
-        if len(row := (report.outcome * is_live).nonzero()[0]):
-            self.open.finish(report.slot[row], report.position[row])
 
     def due_for_trimming(self, lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
         """By slot, given how many of each one's positions are complete."""

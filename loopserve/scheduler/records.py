@@ -169,13 +169,14 @@ class OpenRecords:
     def take(self, report: DecodeReport, new_records: Ints, is_used: NDArray[np.bool_]) -> None:
         row, column = is_used.nonzero()
         slot, position = report.slot[row], report.position[row]
-        first = np.maximum(report.loops[row] - report.used[row], 0)
-        self._held[slot, position % self._width, first + column] = new_records[row, column]
-        self._positions[slot, position % self._width] = position
+        place, first = position % self._width, np.maximum(report.loops - report.used, 0)[row]
+        self._held[slot, place, first + column] = new_records[is_used]
+        self._positions[slot, place] = position
 
     def finish(self, slots: Ints, positions: Ints) -> None:
-        records = self._held[slots, positions % self._width]
-        self._held[slots, positions % self._width] = 0
+        places = positions % self._width
+        records = self._held[slots, places]
+        self._held[slots, places] = 0
         row, column = records.nonzero()
         self._log.append(slots[row], records[row, column])
 

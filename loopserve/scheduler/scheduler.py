@@ -124,13 +124,16 @@ class Scheduler:
             return tick
 
         is_live = tick.decodes[report.slot]
+        final_rows = (report.outcome * is_live).nonzero()[0]
+        finals = DecodeReport._make(column[final_rows] for column in report)
         self.kv.update(report, tick.new_records, is_live)
-        finals = DecodeReport(*np.stack(report)[:, (report.outcome > 0) & is_live])
         if self.capacity.draft_width > 1:
             self._count_drafts(report, is_live, finals)
             self.speculation.observe(finals, len(tick.decode_slots), needed_rows, optional_rows)
-        self._lengths += np.bincount(finals.slot, minlength=len(self._lengths))
-        self.tokens_by_passes += np.bincount(np.abs(finals.loops), minlength=len(self.tokens_by_passes))
+        if len(final_rows):
+            self.kv.open.finish(finals.slot, finals.position)
+            self._lengths += np.bincount(finals.slot, minlength=len(self._lengths))
+            self.tokens_by_passes += np.bincount(np.abs(finals.loops), minlength=len(self.tokens_by_passes))
         return tick
 
     def _count_drafts(self, report: DecodeReport, is_live: NDArray[np.bool_], finals: DecodeReport) -> None:

@@ -112,7 +112,7 @@ class Speculation:
             if optional and not self._rows:  # the first copies for a while should not have to wait
                 self._due_at = 0
             if len(finals.slot):
-                self._tokens.append(np.stack([finals.slot, finals.loops, finals.settled, finals.outcome]))
+                self._tokens.append(np.array([finals.slot, finals.loops, finals.settled, finals.outcome]))
 
     def _learn(self) -> None:
         if not self._tokens:
@@ -120,7 +120,7 @@ class Speculation:
         (slot, passes, settled, outcome), self._tokens = np.concatenate(self._tokens, 1), []
         loops = self._capacity.passes.loops_in(np.abs(passes))
         self._depth.add(slot, loops / self._max_loops[slot])
-        seen = ((settled > 0) | (loops == 1)) & ~self._is_scored[slot]
+        seen = ((settled > 0) | (loops == 1)) & ~self._has_sure_copies[slot]
         if len(self._draft_loops) and seen.any():
             self.settled_at += np.bincount(settled[seen], minlength=len(self.settled_at))
             delay = np.maximum(self._capacity.passes.loops_in(settled[seen, None]) - self._draft_loops, 0)
@@ -138,7 +138,8 @@ class Speculation:
         if is_probe and self._ticks % (PAUSE + PROBE) < PAUSE + INTERVAL:
             self._settling.forget(MEMORY // 4)
 
-        drafts_itself = self._may_draft[slots] & ~self._is_scored[slots] & (max_loops > 1)
+        # Under a constraint, a prediction that has no mask yet is often wrong, and each token waits for the host.
+        drafts_itself = self._may_draft[slots] & ~self._has_sure_copies[slots] & (max_loops > 1)
         loops, (wrong, delay) = self._depth.of(slots)[:, 0] * max_loops, np.hsplit(self._settling.of(slots), 2)
         samples = Samples(context, loops, np.where(drafts_itself, max_loops, 0), wrong, delay)
         apart = 1 if capacity.has_prelude else count  # rows wait for each other before a coda

@@ -16,6 +16,7 @@ from tests.families import MIXED_EXITS
 MODES = ["persist", "offload", "recompute"]
 PROMPT = "how many loops?!"  # no sum, so that the demo is unsure and its log-probabilities show any change
 POOL = {"kv_cache_memory_bytes": 2**22}
+any_family = pytest.mark.parametrize("family", ["ouro", "granite"])  # for rules that no model's structure touches
 
 
 def endless(tokens=24, **changes):
@@ -42,6 +43,7 @@ def watch_captures(engine):
 
 
 @pytest.mark.parametrize(("stable", "keep_graphs"), [(True, False), (False, True)])
+@any_family
 def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, make_gpu, model, stable, keep_graphs):
     engine = started(make_llm(model, make_gpu(stable), **POOL).engine, a=endless())
     captures = watch_captures(engine)
@@ -83,6 +85,7 @@ def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(ma
     assert [(stats.slots_used, stats.waiting) for stats in captures] == [(0, 1)]
 
 
+@any_family
 def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_gpu, model):
     engine = started(make_llm(model, make_gpu(), **POOL).engine, a=endless())
     graphs, buckets, captures = engine.worker.runner.graphs, engine.worker.runner.buckets.all, watch_captures(engine)
@@ -112,6 +115,7 @@ def test_deleted_graphs_are_gone_and_their_pool_is_made_anew(make_llm, make_gpu,
         (False, "recompute", {"weights": "keep"}, False),
     ],
 )
+@any_family
 def test_when_graphs_are_kept(make_llm, make_gpu, model, stable, mode, options, kept):
     engine = started(make_llm(model, make_gpu(stable), **POOL).engine, a=endless())
     captures = watch_captures(engine)
@@ -274,6 +278,7 @@ def test_suspended_at_random_steps_results_do_not_change(
     assert scores[0] == pytest.approx(scores[1], rel=0, abs=0 if gpu_name == "cuda" else 1e-4)
 
 
+@any_family
 def test_results_that_a_suspend_drains_come_from_a_later_step(make_llm, make_gpu, model):
     engine = make_llm(model, make_gpu(), **POOL).engine
     engine.add_request("a", PROMPT, endless(2, exit_trace=[1, 1]))
@@ -288,6 +293,7 @@ def test_results_that_a_suspend_drains_come_from_a_later_step(make_llm, make_gpu
     assert not engine.has_unfinished_requests()
 
 
+@any_family
 def test_every_call_in_every_state_is_a_transition_a_no_op_or_a_clear_error(make_llm, make_gpu, model):
     llm = make_llm(model, make_gpu(), **POOL)
     engine = started(llm.engine, a=endless())
@@ -338,6 +344,7 @@ def assert_resume_fails_cleanly_then_works(llm, take_memory, return_memory, gpu_
     assert_same(finish(engine)["a"], wanted, gpu_name)
 
 
+@any_family
 def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model):
     card = SimulatedGpu()
     llm = make_llm(model, card, **POOL)
@@ -352,6 +359,7 @@ def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model
 @pytest.mark.parametrize("gpu_name", ["cuda"])
 @pytest.mark.parametrize("stable", [True, False])
 @pytest.mark.parametrize("family", ["ouro", "llama", "granite"])
+@any_family
 def test_a_resume_on_a_full_card_can_be_tried_again(make_llm, make_gpu, model, stable, gpu_name):
     """The trainer's tensors are only dropped, so they stay in PyTorch's cache until the resume empties it."""
     llm, trainer = make_llm(model, make_gpu(stable), kv_cache_memory_bytes=2**31), []

@@ -82,6 +82,13 @@ def test_each_sample_drafts_by_how_well_its_own_drafts_do():
     assert batch.speculation.drafting[:16, 0].tolist() == [1] * 8 + [NEVER] * 6 + [2] * 2
 
 
+def test_a_constrained_sample_drafts_only_what_its_grammar_forces():
+    batch, group = Batch(2).teach(GOOD), sequence([1]).group
+    group.is_constrained = True
+    batch.speculation.admit(0, group)
+    assert batch.choice()[1] == Drafting(copies=15) and batch.speculation.drafting[1, 0] == 1
+
+
 def test_drafts_stop_when_records_run_short():
     batch = Batch(16).teach(GOOD)
     assert batch.choice()[0] > 16

@@ -12,6 +12,10 @@ from loopserve.planning.plan import DRAFT, NOTHING, READ, SAMPLE, ExitRule
 def decide_exits(state: DeviceState) -> None:
     rows, report = state.rows, state.report
     decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
+    report.loop_words.zero_()
+    if not scheduled:
+        report.logit_rows.zero_()
+        return
     looping = rows.position[:decoding] >= 0
     reads = looping & (state.slots.reads[rows.slot[:decoding]] != 0)
     row, exited = (looping & ~reads).nonzero()[:, 0], rows.exited[:decoding].nonzero()[:, 0]
@@ -43,7 +47,6 @@ def decide_exits(state: DeviceState) -> None:
     report.loops_run[: len(with_logits)] = rows.depth[with_logits] + 1 - rows.exited[with_logits]
     rows.logit_row[with_logits] = torch.arange(len(with_logits), dtype=torch.int32, device=with_logits.device)
     report.logit_rows.fill_(len(with_logits))
-    report.loop_words.zero_()
 
 
 def read_stamps(state: DeviceState, slot: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,9 @@ def prepare_rows(state: DeviceState) -> None:
     rows, slots, decode, page_table = state.rows, state.slots, state.decode, state.page_table
     decoding, scheduled = int(state.counts.decoding), int(state.counts.scheduled)
     slot_count, loops, positions = page_table.shape
+    if not scheduled:
+        state.counts.computed.zero_()
+        return
 
     slot, place, places = give_out_rows(state)
     present, position = place < slots.open_positions[slot], slots.position[slot] + place
