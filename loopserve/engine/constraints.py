@@ -134,6 +134,10 @@ class ConstraintManager:
 
     def _publish(self, slot: int, sample: Sample) -> None:
         matcher, prompt, output = cast(Matcher, sample.matcher), sample.group.prompt, sample.data.token_ids
-        tokens = [output[-1] if output else int(prompt[-1]), *(token for token, _ in matcher.forced)]
-        masks = [*(mask for _, mask in matcher.forced), *([matcher.mask] if matcher.error is None else [])]
-        self._worker.runner.masks.publish(slot, len(prompt) - 1 + len(output), list(zip(tokens, masks, strict=False)))
+        token, masks = output[-1] if output else int(prompt[-1]), []
+        for forced, mask in matcher.forced:
+            masks.append((token, mask))
+            token = forced
+        if matcher.error is None:
+            masks.append((token, matcher.mask))
+        self._worker.runner.masks.publish(slot, len(prompt) - 1 + len(output), masks)

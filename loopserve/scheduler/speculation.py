@@ -15,7 +15,8 @@ from loopserve.scheduler.draft_costs import Costs, Floats, Samples, choose_copie
 
 INTERVAL = 8  # ticks from one choice to the next, unless the batch changes
 RECENT = 32  # ticks whose demand for rows counts
-PAUSE, PROBE = 400, 32  # ticks without predictions, and then with them, to see whether drafts have become good
+PAUSE, PROBE = 400, 32  # the fewest ticks without predictions, and then with them, to see if drafts have become good
+PROBE_SHARE = 0.006  # of the time, at most. The pause is longer where a prediction costs much, as with a coda.
 MEMORY = 64  # tokens in a running mean
 PRIOR = 8  # a sample's own tokens are joined by this many that are like the whole engine's
 DRAFT_LOOPS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48])
@@ -134,9 +135,7 @@ class Speculation:
         buckets = costs.buckets[bisect_left(costs.buckets, count) : bisect_left(costs.buckets, most) + 1]
         sizes = np.minimum(buckets, float(most))
         context, max_loops = lengths[slots].astype(float), self._max_loops[slots]
-        is_probe = self._ticks % (PAUSE + PROBE) >= PAUSE
-        if is_probe and self._ticks % (PAUSE + PROBE) < PAUSE + INTERVAL:
-            self._settling.forget(MEMORY // 4)
+        is_probe = self._probe(costs, int(max_loops.max()))
 
         # Under a constraint, a prediction that has no mask yet is often wrong, and each token waits for the host.
         drafts_itself = self._may_draft[slots] & ~self._has_sure_copies[slots] & (max_loops > 1)
@@ -162,6 +161,15 @@ class Speculation:
         draft_pass = np.where(draft_loop, capacity.passes.of(draft_loop), NEVER)
         predicts = (draft_loop > 0) | (drafts_itself & is_probe)
         return np.column_stack([draft_pass, block, copies, predicts]), 0 if is_plain else size
+
+    def _probe(self, costs: Costs, loops: int) -> bool:
+        """Whether samples that do not draft should predict now. What was learnt before a probe then counts for less."""
+        probe = max(PROBE, 2 * loops)
+        pause = max(PAUSE, int(probe * costs.head / (costs.launches + costs.loop) / PROBE_SHARE))
+        since_start = self._ticks % (pause + probe) - pause
+        if 0 <= since_start < INTERVAL:
+            self._settling.forget(MEMORY // 4)
+        return since_start >= 0
 
     def _force(self, count: int) -> tuple[NDArray[np.int64], int]:
         assert self.forced is not None

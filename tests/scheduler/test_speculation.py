@@ -9,7 +9,7 @@ import pytest
 from loopserve.planning.plan import COPIED, COPIED_RIGHT, FINAL, NEVER, DecodeReport, Drafting
 from loopserve.planning.shapes import Capacity
 from loopserve.scheduler.draft_costs import BLOCKS, Costs, Samples, per_token
-from loopserve.scheduler.speculation import INTERVAL, PAUSE, PROBE, Speculation
+from loopserve.scheduler.speculation import INTERVAL, PAUSE, PROBE, PROBE_SHARE, Speculation
 from tests.scheduler.fake_device import FakeEngine, alone, sequence
 from tests.scheduler.test_scheduler import run_traffic
 
@@ -103,6 +103,13 @@ def test_failing_drafts_stop_apart_from_probes_and_good_ones_start_again():
     assert sum(drafting.predicts for _, drafting in ticks) >= 3 * PROBE
     assert {(rows, drafting.draft_pass) for rows, drafting in ticks[: PAUSE - 2 * INTERVAL]} == {(1, NEVER)}
     assert batch.teach(GOOD[: PROBE // 4]).choice()[1].draft_pass == 1
+
+
+def test_probes_are_rare_where_a_prediction_costs_as_much_as_a_loop():
+    batch = Batch(1)
+    batch.speculation.costs = OURO._replace(head=OURO.launches + OURO.loop)
+    batch.teach(BAD * 2).choice()
+    assert 0 < sum(batch.tick()[1].predicts for _ in range(6000)) / 6000 <= PROBE_SHARE
 
 
 def test_copies_get_rows_while_they_are_found_and_right():
