@@ -91,6 +91,8 @@ def plan_capacity(
             longest = replace(longest, slots=max(1, longest.slots // 2))
         if chooses_rows:
             longest = replace(longest, prefill_rows=longest.prefill_rows // 2)
+    if not config.speculate and left_for_kv(within(budget)) < budget // 4:
+        longest = replace(longest, draft_width=1)
     budget = left_for_kv(within(budget))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
     capacity = within(min(budget, useful))

@@ -54,7 +54,7 @@ def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):
     capacity, _ = nanbeige_on(monkeypatch, 12 * GIB, max_num_seqs=200)
     assert capacity.slots == 200 and capacity.prefill_rows < 2048
     capacity, _ = nanbeige_on(monkeypatch, 12 * GIB, max_num_seqs=256, max_num_batched_tokens=2048)
-    assert (capacity.slots, capacity.prefill_rows) == (256, 2048)
+    assert (capacity.slots, capacity.prefill_rows, capacity.draft_width) == (256, 2048, 1)
 
 
 @pytest.mark.parametrize(

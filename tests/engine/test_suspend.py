@@ -11,12 +11,17 @@ import torch
 from loopserve import ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, finish
-from tests.families import MIXED_EXITS
+from tests.families import FAMILIES, MIXED_EXITS
 
 MODES = ["persist", "offload", "recompute"]
 PROMPT = "how many loops?!"  # no sum, so that the demo is unsure and its log-probabilities show any change
 POOL = {"kv_cache_memory_bytes": 2**22}
 any_family = pytest.mark.parametrize("family", ["ouro", "granite"])  # for rules that no model's structure touches
+
+
+@pytest.fixture(params=[name for name in FAMILIES if name not in ("qwen2", "qwen3")])  # a Qwen is a Llama
+def family(request):
+    return request.param
 
 
 def endless(tokens=24, **changes):
@@ -359,7 +364,6 @@ def test_a_resume_that_finds_the_memory_taken_can_be_tried_again(make_llm, model
 @pytest.mark.parametrize("gpu_name", ["cuda"])
 @pytest.mark.parametrize("stable", [True, False])
 @pytest.mark.parametrize("family", ["ouro", "llama", "granite"])
-@any_family
 def test_a_resume_on_a_full_card_can_be_tried_again(make_llm, make_gpu, model, stable, gpu_name):
     """The trainer's tensors are only dropped, so they stay in PyTorch's cache until the resume empties it."""
     llm, trainer = make_llm(model, make_gpu(stable), kv_cache_memory_bytes=2**31), []

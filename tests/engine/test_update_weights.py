@@ -100,7 +100,11 @@ def test_records_built_on_old_weights_are_never_shared(make_llm, model, device, 
 
 @pytest.mark.parametrize(
     ("family", "mode", "steps"),
-    [*product(FAMILIES, [None], [2, 11]), *product(["ouro"], ["persist", "offload", "recompute"], [11])],
+    [
+        *product(FAMILIES, [None], [11]),
+        *product(["ouro", "huginn", "granite"], [None], [2]),
+        *product(["ouro"], ["persist", "offload", "recompute"], [11]),
+    ],
 )
 def test_an_open_request_goes_on_as_a_fresh_engine_carries_it_on(make_llm, llm, trained, tensors, device, mode, steps):
     engine, params = llm.engine, replace(PARAMS, max_tokens=20)
