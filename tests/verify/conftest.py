@@ -6,16 +6,20 @@ import pytest
 
 from loopserve.config import EngineConfig
 from loopserve.verify import Settings, run, verify
+from loopserve.verify.arms import ARMS
+
+SHORT_CONTEXT = 40
 
 
 @pytest.fixture
 def check(make_llm, monkeypatch):
-    """A tiny pool runs few requests at a time, so the arms that have one get fewer. They still run every case."""
-    arms = tuple(replace(arm, concurrency=12) if arm.small_pool else arm for arm in run.ARMS)
-    monkeypatch.setattr(run, "ARMS", arms)
+    def check(device, *arms, model="demo", context=SHORT_CONTEXT, options=None, **settings):
+        """A short `context` cuts the long built-in prompts, which take most of a CPU's time.
 
-    def check(device, *arms, model="demo", context=40, options=None, **settings):
-        """A short `context` cuts the long built-in prompts, which take most of a CPU's time."""
+        It also makes the small pools so small that a few requests overflow them. Every case still runs there.
+        """
+        if context == SHORT_CONTEXT:
+            monkeypatch.setattr(run, "ARMS", [replace(arm, concurrency=12) if arm.small_pool else arm for arm in ARMS])
         fixed = {"kv_cache_memory_bytes": 2**27, "hf_overrides": {"max_position_embeddings": context}}
         return verify(
             EngineConfig(model=model, **fixed | (options or {})),
