@@ -56,6 +56,7 @@ def _entry(row: tables.Row) -> tuple[float, int, int]:
         raise InputError(f"{row.origin}: {row.error}")
     cells = {tables.fold(name): cell.strip() for name, cell in row.cells}
     time, prompt, output = (cells[tables.fold(column)] for column in COLUMNS)
+    prompt, output = prompt.removesuffix(".0"), output.removesuffix(".0")  # as pandas may write them
     for column, cell in zip(COLUMNS[1:], (prompt, output), strict=True):
         if not (cell.isdecimal() and len(cell) < 10 and 1 <= int(cell) <= MOST_TOKENS):
             raise InputError(

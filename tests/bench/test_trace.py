@@ -23,7 +23,7 @@ def written(tmp_path, text, encoding="utf-8"):
     [
         (HEADER + ROWS, "utf-8"),
         (("My trace\n\n" + HEADER.lower() + "\n" + ROWS).replace(",", ";").replace("\n", "\r\n"), "utf-8-sig"),
-        ("GeneratedTokens\tnote\tTIMESTAMP\tContextTokens\n3\ta\t10\t7\n1\t\t12\t5\n4\t\t10.5\t2\n", "utf-16"),
+        ("GeneratedTokens\tnote\tTIMESTAMP\tContextTokens\n3.0\ta\t10\t7.0\n1\t\t12\t5\n4\t\t10.5\t2\n", "utf-16"),
     ],
 )
 def test_a_trace_is_read_in_the_order_of_its_times(tmp_path, text, encoding):
