@@ -29,6 +29,13 @@ COPIED_RIGHT = 4  # and was right
 NEVER = 2**20  # a `Drafting.draft_pass` that no position reaches
 
 
+def places_in_runs(opens: NDArray[np.bool_]) -> Ints:
+    """Each entry's distance from the latest one that opens a run. The first entry opens one."""
+    index = np.arange(len(opens), dtype=np.int32)
+    places: Ints = index - np.maximum.accumulate(index * opens)
+    return places
+
+
 class ExitRule(IntEnum):
     """Which signal decides when a token exits. Those from ENTROPY on read the logits after every loop."""
 

@@ -20,8 +20,6 @@ class Allocation(NamedTuple):
     """The records that a sequence got when it was admitted."""
 
     cached_tokens: int
-    skipped_tokens: int
-    """Those that need no row. A cached position that gives a missing score runs again, and writes no KV."""
     prefix: Node
     """The end of its prompt's path in the prefix cache, whose records it shares."""
     private: Ints
@@ -34,6 +32,11 @@ class Allocation(NamedTuple):
     known_scores: list[Table]
     new_scores: Scores | None
     """With `prompt_logprobs`: those of its first tokens, which other prompts compute, and then its own."""
+
+    @property
+    def skipped_tokens(self) -> int:
+        """Those that need no row. A cached position that gives a missing score runs again, and writes no KV."""
+        return self.cached_tokens if self.new_scores is None else self.new_scores.start - 1
 
 
 class KVCacheManager:
@@ -78,29 +81,29 @@ class KVCacheManager:
         if len(table) and (node := cache.insert(prefix, scope, keys[new], table, aliases)):
             prefix, private = node, private[node.size :]
         known, scores = _share_scores(prefix, group) if sequence.scores_prompt else ([], None)
-        skipped = hit if scores is None else scores.start - 1
+        allocation = Allocation(hit, prefix, private, page_table, cache.epoch, trimmed > 0, known, scores)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = skipped
+            sequence.cached_tokens = allocation.skipped_tokens
             self.queried_tokens += len(group.prompt) * self._caching
-            self.hit_tokens += skipped
-        self.allocations[slot] = Allocation(
-            hit, skipped, prefix, private, page_table, cache.epoch, trimmed > 0, known, scores
-        )
+            self.hit_tokens += allocation.skipped_tokens
+        self.allocations[slot] = allocation
         self._trimmed_positions[slot], self._trimmed_records[slot] = prefix.end, 0
-        return self.allocations[slot]
+        return allocation
 
     def allocate_decode(self, rows: int) -> Ints:
         """[row, records per row]. A row needs a record whether or not it exits, so the host need not know the exits."""
         each = self._capacity.records_per_row
         return self._take(rows * each).reshape(rows, each)
 
-    def update(self, report: DecodeReport, new_records: Ints, is_live: NDArray[np.bool_]) -> None:
-        """Keep the records that a tick's decode rows used, if their samples are still there."""
+    def update(self, report: DecodeReport, new_records: Ints, is_live: NDArray[np.bool_], finals: DecodeReport) -> None:
+        """Keep the records that a tick's decode rows used, if their samples are still there. `finals` gave a token."""
         is_used = np.arange(new_records.shape[1]) < (report.used * is_live)[:, None]
         self.open.take(report, new_records, is_used)
         self.free_unused(new_records[~is_used])
         if len(row := (report.rejects_from * is_live).nonzero()[0]):
             self.open.reject(report.slot[row], report.rejects_from[row])
+        if len(finals.slot):
+            self.open.finish(finals.slot, finals.position)
 
     def due_for_trimming(self, lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
         """By slot, given how many of each one's positions are complete."""

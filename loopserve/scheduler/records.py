@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.planning.plan import NO_PAGES, DecodeReport, Ints, NewPages
+from loopserve.planning.plan import NO_PAGES, DecodeReport, Ints, NewPages, places_in_runs
 from loopserve.planning.shapes import Capacity
 
 
@@ -135,9 +135,9 @@ class RecordLog:
 
     def append(self, slots: Ints, records: Ints) -> None:
         """Give each record to its slot. The records of one slot are neighbours."""
-        index, opens = np.arange(len(slots)), np.ones(len(slots), np.bool_)
+        opens = np.ones(len(slots), np.bool_)
         opens[1:] = slots[1:] != slots[:-1]
-        columns = self._lengths[slots] + index - np.maximum.accumulate(index * opens)
+        columns = self._lengths[slots] + places_in_runs(opens)
         while columns.max(initial=0) >= self._records.shape[1]:
             self._records = np.concatenate([self._records, np.zeros_like(self._records)], axis=1)
         self._records[slots, columns] = records

@@ -126,12 +126,11 @@ class Scheduler:
         is_live = tick.decodes[report.slot]
         final_rows = (report.outcome * is_live).nonzero()[0]
         finals = DecodeReport._make(column[final_rows] for column in report)
-        self.kv.update(report, tick.new_records, is_live)
+        self.kv.update(report, tick.new_records, is_live, finals)
         if self.capacity.draft_width > 1:
             self._count_drafts(report, is_live, finals)
             self.speculation.observe(finals, len(tick.decode_slots), needed_rows, optional_rows)
         if len(final_rows):
-            self.kv.open.finish(finals.slot, finals.position)
             self._lengths += np.bincount(finals.slot, minlength=len(self._lengths))
             self.tokens_by_passes += np.bincount(np.abs(finals.loops), minlength=len(self.tokens_by_passes))
         return tick

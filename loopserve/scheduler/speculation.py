@@ -72,6 +72,8 @@ class Speculation:
         self._ticks = self._due_at = self._changes = 0
 
     def admit(self, slot: int, group: SequenceGroup) -> None:
+        if self._capacity.draft_width == 1:
+            return
         self._learn()  # while the tokens of the slot's last owner are still its own
         self.drafting[slot], self._max_loops[slot] = PLAIN, group.max_loops
         self._may_draft[slot], self._is_scored[slot] = group.may_draft, len(group.forced) > 0
@@ -108,7 +110,7 @@ class Speculation:
 
     def observe(self, finals: DecodeReport, samples: int, needed: int, optional: int) -> None:
         """A tick's rows that gave a token, and the rows that its samples wanted."""
-        if self._capacity.draft_width > 1 and samples and self.forced is None:
+        if self.forced is None:
             self._demand.append((needed / samples, optional / samples))
             if optional and not self._rows:  # the first copies for a while should not have to wait
                 self._due_at = 0

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from loopserve.ops.limits import PROMPT_TILE
-from loopserve.planning.plan import Drafting, Ints, NewSequence, Plan, PrefillRows
+from loopserve.planning.plan import Drafting, Ints, NewSequence, Plan, PrefillRows, places_in_runs
 from loopserve.worker.workspace import DECLARED, Workspace
 
 _COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs", "drops_drafts"
@@ -110,9 +110,8 @@ def _prompt_tiles(prefill: PrefillRows, first: int) -> tuple[Ints, Ints]:
     runs with the fewest positions to attend to come first, so that attention can spread its work evenly.
     """
     slot, depth, position = prefill.slot[first:], prefill.depth[first:], prefill.position[first:]
-    index = np.arange(len(slot), dtype=np.int32)
     opens = np.ones(len(slot), np.bool_)
     opens[1:] = (slot[1:] != slot[:-1]) | (depth[1:] != depth[:-1]) | (position[1:] != position[:-1] + 1)
-    starts = index[(index - np.maximum.accumulate(index * opens)) % PROMPT_TILE == 0]
+    starts = np.flatnonzero(places_in_runs(opens) % PROMPT_TILE == 0).astype(np.int32)
     order = np.argsort(position[starts], kind="stable")
     return first + starts[order], np.diff(starts, append=len(slot))[order]
