@@ -28,11 +28,14 @@ class Attention(ProjectedBranch):
         ops.rotary(state)
         return ops.plan_attention(state)
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix, is_last: bool = False) -> None:
+        """If it `is_last` in the model, the unread rows stop once their K and V are stored."""
         projection = QkvWeights(
             self.input.weight, self.bias, self.head_norms, self.eps, self.gains, self.gain_scale, self.output.weight
         )
         ops.project_qkv(state, projection, self.layer)
+        if is_last:
+            state = state.without_unread_rows()
         ops.attend(state, metadata, self.layer, self.scale)
         ops.project_branch(state, state.attended, self.output.weight, following)
 
@@ -57,6 +60,6 @@ class SlidingAttention(Attention):
         state = state.for_sliding_layers()
         return state, Attention.build_metadata(ops, state)
 
-    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
+    def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix, is_last: bool = False) -> None:
         sliding_state, plan = metadata
-        super().run(ops, sliding_state, plan, following)
+        super().run(ops, sliding_state, plan, following, is_last)

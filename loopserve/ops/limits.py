@@ -20,8 +20,6 @@ STAMP_BITS = 24  # of each of the first two
 LOOP_HEADER = 3
 KEPT_EXTRA = 16  # columns after a row of kept logits. The first has the log of their mass, and the rest align the rows.
 
-PROMPT_TILE = 128  # the most rows in one task of prompt attention
-
 # Split-KV decode attention cuts a row into parts by its own length alone, which keeps it batch-invariant. A part's
 # span is the least power of two that MAX_PARTS allows, so rows of different lengths have the same bounds and can share.
 MAX_PARTS = 32

@@ -4,7 +4,7 @@ The rows of a tick come in this order:
 
     decode rows    the host says how many there are and which slots decode, and the device gives them out
     rebuilt rows   prefill rows that recompute the KV of a preempted output
-    prompt rows    the other prefill rows
+    prompt rows    the other prefill rows, with the *unread* ones last: those whose last layer gives only K and V
 
 Prompt rows use prompt attention and the others decode attention. Depths count passes from 0, so a prelude has depth 0.
 A decode row runs its prelude in the tick of its first loop, so its depth there is 1.
@@ -155,6 +155,8 @@ class Counts(NamedTuple):
     scheduled: Tensor  # all rows
     tiles: Tensor  # of prompt attention
     computed: Tensor  # `scheduled`, less any decode rows at the end that have no position
+    unread: Tensor
+    read: Tensor  # `computed` less `unread`
     parts: Tensor  # of decode attention
     runs: Tensor  # of the Mamba kernels
     prompt_run_start: Tensor  # the first run of prompt rows
@@ -388,6 +390,9 @@ class DeviceState:
             counts=self.counts._replace(parts=self.counts.sliding_parts),
             parts=self.parts._replace(members=sliding.members, **self.sliding_parts._asdict()),
         )
+
+    def without_unread_rows(self) -> "DeviceState":
+        return replace(self, counts=self.counts._replace(computed=self.counts.read))
 
     def layer_kv(self, layer: int) -> LayerKV:
         """`layer` is an index within a record."""

@@ -38,7 +38,7 @@ NO_SPLIT = SplitK(1, 1)
 def for_branch(rows: int, width: int, gpu: GpuInfo) -> SplitK:
     """Enough spans to fill the card with wide tiles. Many rows fill it anyway, so they sum the same spans serially."""
     count = max(1, min(MAX_SPLITS, gpu.multiprocessors // -(-width // 128))) if width >= 512 else 1
-    return SplitK(count, 1) if rows <= 128 else SplitK(1, count)
+    return SplitK(count, 1) if rows <= 256 else SplitK(1, count)
 
 
 class Tile(NamedTuple):

@@ -27,6 +27,7 @@ COPIED = 2  # a draft of that token was found in the context, or given by a gram
 COPIED_RIGHT = 4  # and was right
 
 NEVER = 2**20  # a `Drafting.draft_pass` that no position reaches
+PROMPT_TILE = 128  # the most rows in one task of prompt attention
 
 
 def places_in_runs(opens: NDArray[np.bool_]) -> Ints:
@@ -159,7 +160,7 @@ NO_CHANGES: Ints = NO_RECORDS.reshape(0, 1 + len(Drafting._fields))
 
 
 class PrefillRows(NamedTuple):
-    """One entry for each row. Rows that rebuild generated positions come before prompt rows."""
+    """One entry for each row. Rows that rebuild generated positions come before prompt rows, and `unread` ones last."""
 
     slot: Ints
     position: Ints
@@ -172,6 +173,12 @@ class PrefillRows(NamedTuple):
     depth: Ints  # negative while it waits to start
     hidden_row: Ints  # where its hidden state stays from tick to tick
     reports_from: Ints  # the first loop after which it gives per-loop outputs, or 0 if it gives none
+    only_kv: Ints  # 1 for a prompt row whose final state nothing reads
+
+    @property
+    def unread(self) -> NDArray[np.bool_]:
+        """Which rows have nothing left to do once the model's last layer has stored their K and V in this tick."""
+        return (self.only_kv > 0) & (self.depth + 1 == self.ticks)
 
     @property
     def reads(self) -> NDArray[np.bool_]:

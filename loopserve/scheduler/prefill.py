@@ -11,7 +11,7 @@ stays in the batch for `max_loops` ticks, so that it cannot overtake them.
 import numpy as np
 from numpy.typing import NDArray
 
-from loopserve.planning.plan import NOTHING, SAMPLE, SCORE, Ints, PrefillRows
+from loopserve.planning.plan import NOTHING, PROMPT_TILE, SAMPLE, SCORE, Ints, PrefillRows
 from loopserve.scheduler.sequence import RunningSequence
 
 
@@ -56,13 +56,17 @@ class PrefillQueue:
         elif not sequence.generated and end == length:
             rows.task[-1:], rows.reports_from[-1:] = SAMPLE, group.reports_loops * group.passes.of(1)
             rows.depth[-1:] = -group.max_passes * group.ends_prompt_alone
+        if not group.has_slot_state:  # which needs a slot's rows in order
+            # Rows just before one with a task stay with it, so that prompt attention gets no extra tile.
+            first_task = rows.position[rows.task != NOTHING].min(initial=end + PROMPT_TILE)
+            rows.only_kv[:] = rows.prompt * (rows.position <= first_task - PROMPT_TILE)
         self._rows = np.concatenate([self._rows, block], axis=1)
 
     def next_rows(self) -> PrefillRows:
         """The rows of the next tick. Those with ticks left stay in the queue, one loop deeper."""
         if not len(self):
             return self.rows
-        current = self._rows[:, np.argsort(self.rows.prompt, kind="stable")]
+        current = self._rows[:, np.argsort(self.rows.prompt + self.rows.unread, kind="stable")]
         rows = PrefillRows(*current)
         self._rows = current[:, rows.depth + 1 < rows.ticks]
         self.rows.depth[:] += 1

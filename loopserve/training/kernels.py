@@ -156,6 +156,7 @@ class KernelRunner:
                 depth=same(0 if is_first else 1),
                 hidden_row=np.arange(len(ordered), dtype=np.int32),
                 reports_from=same(0),
+                only_kv=same(0),
             )
             commands, turn = workspace.transfers.commands, workspace.transfers.command_turn
             message = np.empty(commands.shape[1], np.int32)

@@ -5,11 +5,10 @@ import struct
 import numpy as np
 import torch
 
-from loopserve.ops.limits import PROMPT_TILE
-from loopserve.planning.plan import Drafting, Ints, NewSequence, Plan, PrefillRows, places_in_runs
+from loopserve.planning.plan import PROMPT_TILE, Drafting, Ints, NewSequence, Plan, PrefillRows, places_in_runs
 from loopserve.worker.workspace import DECLARED, Workspace
 
-_COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "decode_seqs", "drops_drafts"
+_COUNTS = "decoding", "prompt_start", "scheduled", "tiles", "unread", "decode_seqs", "drops_drafts"
 
 
 class CommandEncoder:
@@ -51,8 +50,8 @@ class CommandEncoder:
             for place, pages in enumerate(plan.new_pages.pages.T):
                 self._scatter(self._start["record_pages"] + place * self._pages_stride + plan.new_pages.records, pages)
             decoding = plan.decode_rows
-            rebuilt, tiles = self._prefill(plan.prefill, decoding) if len(plan.prefill.slot) else (0, 0)
-            counts = decoding, decoding + rebuilt, plan.rows, tiles, len(plan.decode_slots), plan.drops_drafts
+            rebuilt, tiles, unread = self._prefill(plan.prefill, decoding) if len(plan.prefill.slot) else (0, 0, 0)
+            counts = decoding, decoding + rebuilt, plan.rows, tiles, unread, len(plan.decode_slots), plan.drops_drafts
             self._scatter(self._counts, np.array(counts, np.int32))
         message[0] = count = sum(map(len, self._values))
         np.concatenate(self._addresses + self._values, out=message[1 : 1 + 2 * count], casting="same_kind")
@@ -77,8 +76,8 @@ class CommandEncoder:
                 for index, line in enumerate(np.atleast_2d(values).astype(kind, casting="same_kind", order="C")):
                     self._put(start + index * strides[1], line.view(np.int32))
 
-    def _prefill(self, prefill: PrefillRows, first_row: int) -> tuple[int, int]:
-        """Returns the number of rebuilt rows and of prompt tiles."""
+    def _prefill(self, prefill: PrefillRows, first_row: int) -> tuple[int, int, int]:
+        """Returns the number of rebuilt rows, of prompt tiles and of unread rows."""
         reads = prefill.reads
         ends = (prefill.depth + 1 == prefill.ticks) | reads
         fields = {
@@ -100,7 +99,7 @@ class CommandEncoder:
         starts, sizes = _prompt_tiles(prefill, rebuilt)
         self._put(self._start["rows.tile_start"], first_row + starts)
         self._put(self._start["rows.tile_rows"], sizes)
-        return rebuilt, len(starts)
+        return rebuilt, len(starts), int(np.count_nonzero(prefill.unread))
 
 
 def _prompt_tiles(prefill: PrefillRows, first: int) -> tuple[Ints, Ints]:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from loopserve.layers.attention import Attention
 from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Stage, ToState, run_phase
@@ -80,13 +81,20 @@ class _Rank:
         self._ops, self._spec, self._state, self._metadata, self._exchange = ops, spec, state, metadata, exchange
 
     def run_blocks(self, stage: Stage, pending: Pending) -> Pending:
-        ops, state = self._ops, self._state
+        ops, spec = self._ops, self._spec
+        ends_model = stage is spec.stages[-1] and spec.shard.pp_size == 1
+        last = [block.branch for block in stage.blocks if ends_model and isinstance(block.branch, Attention)][-1:]
         for block, following in pairwise([*stage.blocks, *stage.blocks[:1]]):
             if pending is not None:
                 self._add(pending, block.norm)
-            block.branch.run(ops, state, self._metadata[type(block.branch)], following.branch.linears[0].weight)
+            inputs = ops, self._state, self._metadata[type(block.branch)], following.branch.linears[0].weight
+            if last and block.branch is last[0]:
+                last[0].run(*inputs, is_last=True)
+                self._state = self._state.without_unread_rows()
+            else:
+                block.branch.run(*inputs)
             if self._exchange is not None:
-                self._exchange.sum_branch(ops, state)
+                self._exchange.sum_branch(ops, self._state)
             pending = block.residual
         return pending
 

@@ -11,6 +11,7 @@ import torch
 from loopserve import EngineStateError, SamplingParams
 from loopserve.engine.request import Request
 from loopserve.ops import reference
+from loopserve.scheduler import prefill
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, finish, write_unchecked
 
@@ -82,6 +83,29 @@ def test_a_long_prompt_does_not_starve_decoding(make_llm, device):
         steps += 1
     assert steps >= 4 * 160 / 8
     assert len(latest["short"].token_ids) >= (steps - 4) // 2
+
+
+def test_prompt_rows_that_nothing_reads_stop_at_the_last_layers_kv(make_llm, device, model, monkeypatch):
+    engine = make_llm(model, device, max_num_batched_tokens=160, async_scheduling=False).engine
+    state, shape = engine.worker.runner.state, engine.info.shape
+    counts = state.stage_counts if shape.has_coda else state.counts
+
+    def run():
+        engine.reset_prefix_cache()
+        params = SamplingParams(temperature=0, max_tokens=3, logprobs=2, ignore_eos=True)
+        engine.add_request("long", [7 * position % 60 for position in range(150)], params)
+        outputs, skipped = [], 0
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+            skipped += int(counts.computed - counts.read)
+        return outputs[-1], skipped
+
+    output, skipped = run()
+    assert skipped == (0 if shape.mamba.layers else 150 - prefill.PROMPT_TILE)
+    monkeypatch.setattr(prefill, "PROMPT_TILE", 150)  # so that all rows stay with the last one
+    whole, skipped = run()
+    assert skipped == 0
+    assert_same(output, whole, device)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3, 4, 5, 12])

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from loopserve.ops import QkvWeights, reference
-from loopserve.ops.limits import PROMPT_TILE
 from loopserve.ops.reference.int8 import quantize
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
+from loopserve.planning.plan import PROMPT_TILE
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
@@ -76,6 +76,16 @@ def test_decode_and_prompt_rows_in_one_batch(dtype, heads, int8):
     compare(state, lambda ops: attend(ops, in_bucket(state, 1)))  # a grid too small, so programs must stride
     assert state.attended[:count].isfinite().all(1).tolist() == [row != 2 for row in range(count)]
     assert not state.parts.arrived.any()
+
+
+def test_tiles_of_unread_rows_are_left_out():
+    state = junk_state(DTYPES[-1], slots=3, positions=64, num_heads=2, head_dim=64)
+    fill_page_tables(state, [9, 30, 20])
+    count = set_rows(state, [(0, 8)], [(1, 10, 30), (2, 0, 20), (1, 0, 10)])
+    state.query[:count].normal_()
+    state.counts.read.fill_(21)
+    compare(state, lambda ops: ops.attend(state.without_unread_rows(), ops.plan_attention(state), 1, 0.11))
+    assert state.attended[:count].isfinite().all(1).tolist() == [row < 21 for row in range(count)]
 
 
 @pytest.mark.gpu

@@ -31,11 +31,11 @@ CASES = [
 ]
 CASES += [
     pytest.param(torch.bfloat16, rows, bucket, REAL, id=f"real-{rows}", marks=pytest.mark.gpu)
-    for rows, bucket in ((1, 1), (100, 128), (2100, 2304))
+    for rows, bucket in ((1, 1), (100, 128), (1900, 2048), (2100, 2304))
 ]
 CASES += [  # sizes that no tile divides
     pytest.param(torch.float16, rows, bucket, ODD, id=f"odd-{rows}", marks=pytest.mark.gpu)
-    for rows, bucket in ((3, 4), (130, 192), (600, 768))
+    for rows, bucket in ((3, 4), (130, 192), (600, 768), (1100, 2048))
 ]
 cases = pytest.mark.parametrize(("dtype", "count", "bucket", "sizes"), CASES)
 each_format = pytest.mark.parametrize("stored", [lambda weight: weight, as_int8], ids=["16 bits", "int8"])
@@ -147,7 +147,7 @@ def split_k_sums(monkeypatch, state, down):
         ops.project_branch(sized, sized.inner, down)
         ops.add_norm(sized, Residual(), None, 1e-6, False)
 
-    for bucket, partials in ((192, 1), (4, 4)):
+    for bucket, partials in ((384, 1), (4, 4)):
         state.branch.fill_(torch.nan)
         compare(state, partial(end_branch, in_bucket(state, bucket)), ignore=["branch"])
         assert state.branch[:, :3].isfinite().all((1, 2)).sum() == partials
@@ -158,7 +158,7 @@ def split_k_sums(monkeypatch, state, down):
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_serial_and_parallel_split_k_add_their_spans_in_order(monkeypatch, dtype, inner):
     """Each span's own sum is exact, in the interpreter too. Their sizes differ, so adding them up rounds."""
-    state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
+    state = with_rows(dtype, 3, 384, {"hidden_size": 520, "intermediate_size": inner})
     scales = torch.tensor([2.0**-12, 2.0**3, 2.0**-11, 2.0**-13], device=DEVICE).repeat_interleave(128)[:inner]
     state.inner[:3] = torch.randint(-15, 16, (3, inner), device=DEVICE)
     down = (torch.randint(-15, 16, (520, inner), device=DEVICE) * scales).to(dtype)
@@ -174,7 +174,7 @@ def test_serial_and_parallel_split_k_add_their_spans_in_order(monkeypatch, dtype
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @each_format
 def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inner, stored):
-    state = with_rows(dtype, 3, 192, {"hidden_size": 520, "intermediate_size": inner})
+    state = with_rows(dtype, 3, 384, {"hidden_size": 520, "intermediate_size": inner})
     assert same_bits(*split_k_sums(monkeypatch, state, stored(noise(520, inner, dtype=dtype, scale=0.1))))
 
 
@@ -204,5 +204,5 @@ def test_gemms_are_batch_invariant(dtype, each_kernel, stored):
 
     largest = results(2304)
     assert largest.isfinite().all()
-    for bucket in (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2112, 2176):
+    for bucket in (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 2112, 2176):
         assert same_bits(results(bucket), largest[:bucket]), bucket

@@ -1,18 +1,24 @@
 // The GEMM's consumers for 16-bit weights. Each warpgroup multiplies 64 rows of x. WGMMA always reads 64, so past the
 // X_ROWS that are loaded it reads whatever lies there, into sums that are never stored.
 
-constexpr int SLICES = BN / 8;
-// Narrow tiles have the registers to load cos and sin, or the gains, before the main loop.
-constexpr bool ROPE_EARLY = EPILOGUE == QKV && HEAD > 0 && BN <= 64, GAINS_EARLY = GAINS && BN <= 128;
+constexpr int SLICES = BN / 8, QUADS = (SLICES + 3) / 4;  // a quad of lanes stores four slices at a time
+// RoPE repeats with each head, so a thread needs cos and sin for only so many of its slices.
+constexpr int ROPES = HEAD > 0 && HEAD % 32 == 0 && HEAD < BN ? HEAD / 32 : QUADS;
+// If there are registers to spare, cos and sin or the gains are loaded before the main loop.
+constexpr int SPARE_REGISTERS = (REGISTERS > 0 ? REGISTERS : 512 / ((THREADS * BLOCKS + 127) / 128)) - BN / 2 - 32;
+constexpr bool ROPE_EARLY = EPILOGUE == QKV && HEAD > 0 && 16 * ROPES <= SPARE_REGISTERS;
+constexpr bool GAINS_EARLY = GAINS && BN <= 128;
 
 INLINE int column_of(int first, int slice) { return first + 8 * slice + threadIdx.x % 4 * 2; }
 
-INLINE void release(u32 x_empty, u32 w_empty) {
+template <int SHARERS>
+INLINE void release(u32 empty) {
   const int lane = threadIdx.x % 32;
-  if (lane == 0) arrive(w_empty);
-  if (CLUSTER == 1 && lane == 0) arrive(x_empty);
-  if (CLUSTER > 1 && lane < CLUSTER) arrive_at(lane, x_empty);
+  if (SHARERS == 1 && lane == 0) arrive(empty);
+  if (SHARERS > 1 && lane < SHARERS) arrive_at(lane, empty);
 }
+
+INLINE void release(u32 x_empty, u32 w_empty) { release<W_SHARERS>(w_empty), release<X_SHARERS>(x_empty); }
 
 INLINE void sum_span(float (&sums)[BN / 2], int group, Ring<X_STAGES>& x, Ring<W_STAGES>& w) {
   u32 x_empty = 0, w_empty = 0;
@@ -37,6 +43,39 @@ INLINE void sum_span(float (&sums)[BN / 2], int group, Ring<X_STAGES>& x, Ring<W
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   UNROLL for (int i = 0; i < BN / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
   if (OVERLAP) release(x_empty, w_empty);
+}
+
+// These two are volatile, or the compiler would keep the values in registers as well.
+INLINE void stash(u32 address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+}
+
+INLINE float4 stashed(u32 address) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address));
+  return v;
+}
+
+// Serial split-K needs a total beside each span's sum. A thread's last STASHED totals are in shared memory.
+INLINE void sum_spans(float (&sums)[BN / 2], int group, Ring<X_STAGES>& x, Ring<W_STAGES>& w) {
+  constexpr int KEPT = BN / 2 - STASHED;
+  const auto place = [](int i) { return shared_start() + STASH + 16 * threadIdx.x + (i - KEPT) * 128 * CONSUMERS; };
+  float totals[KEPT];
+  UNROLL for (int i = 0; i < KEPT; ++i) totals[i] = -0.0f;
+  UNROLL for (int i = KEPT; i < BN / 2; i += 4) stash(place(i), make_float4(-0.0f, -0.0f, -0.0f, -0.0f));
+  ROLLED for (int span = 0; span < SERIAL; ++span) {
+    sum_span(sums, group, x, w);
+    UNROLL for (int i = 0; i < KEPT; ++i) totals[i] += sums[i];
+    UNROLL for (int i = KEPT; i < BN / 2; i += 4) {
+      const float4 old = stashed(place(i));
+      stash(place(i), make_float4(old.x + sums[i], old.y + sums[i + 1], old.z + sums[i + 2], old.w + sums[i + 3]));
+    }
+  }
+  UNROLL for (int i = 0; i < KEPT; ++i) sums[i] = totals[i];
+  UNROLL for (int i = KEPT; i < BN / 2; i += 4) {
+    const float4 total = stashed(place(i));
+    sums[i] = total.x, sums[i + 1] = total.y, sums[i + 2] = total.z, sums[i + 3] = total.w;
+  }
 }
 
 INLINE void store_plain(const Operands& operands, const float* sums, int row, bool wanted, int first, int split) {
@@ -83,20 +122,44 @@ INLINE void store_swiglu(const Operands& operands, const float* sums, int row, i
   }
 }
 
+// The cosines and sines of a whole slice. Loads of 16 bytes take a quarter of the time that single numbers would.
+struct Rope {
+  float4 cos = {1, 1, 1, 1}, sin = {};
+};
+
+INLINE Rope rope_of(const Operands& operands, int row, bool wanted, int n) {
+  if (!wanted) return Rope();
+  const float4* rope = reinterpret_cast<const float4*>(operands.cos_sin + row * HEAD) + u32(n) % max(HEAD, 1) / 8;
+  return Rope{__ldg(rope), __ldg(rope + HEAD / 8)};
+}
+
+// The first column of the slice that this thread stores.
+INLINE int slice_start(int first, int quad) { return first + 32 * quad + threadIdx.x % 4 * 8; }
+
+INLINE float4 transposed(float a, float b, float c, float d) {
+  const uint4 words = transposed(__float_as_uint(a), __float_as_uint(b), __float_as_uint(c), __float_as_uint(d));
+  return reinterpret_cast<const float4&>(words);
+}
+
 INLINE void store_qkv(const Operands& operands, const float* sums, int row, bool wanted, int first, int record,
-                      const float2* cos_sin) {
+                      const Rope* ropes) {
   u16 *query = static_cast<u16*>(operands.out) + u64(row) * OUT, *cached = operands.layer + u64(record) * RECORD - OUT;
-  const auto finished = [&](int slice) {
-    const int n = column_of(first, slice);
-    const float2 pair = biased(operands, n, sums[4 * slice], sums[4 * slice + 1]);
-    return rotated(pair, ROPE_EARLY ? cos_sin[slice] : cos_sin_of(operands, row, wanted, n));
-  };
-  u32 pairs[SLICES + 3] = {};
-  UNROLL for (int slice = 0; slice < SLICES; ++slice) pairs[slice] = finished(slice);
-  UNROLL for (int base = 0; base < SLICES; base += 4) {
-    const uint4 packed = transposed(pairs[base], pairs[base + 1], pairs[base + 2], pairs[base + 3]);
-    const int slice = base + threadIdx.x % 4, n = first + 8 * slice;
-    if (wanted && slice < SLICES && n < N) *reinterpret_cast<uint4*>((n < OUT ? query : cached) + n) = packed;
+  UNROLL for (int quad = 0; quad < QUADS; ++quad) {
+    float2 p[4] = {};
+    UNROLL for (int slice = 4 * quad; slice < min(4 * quad + 4, SLICES); ++slice) p[slice % 4] =
+        biased(operands, column_of(first, slice), sums[4 * slice], sums[4 * slice + 1]);
+    const int n = slice_start(first, quad);
+    uint4 packed;
+    if (HEAD == 0) {
+      packed = transposed(pack(p[0].x, p[0].y), pack(p[1].x, p[1].y), pack(p[2].x, p[2].y), pack(p[3].x, p[3].y));
+    } else {
+      const auto [cos, sin] =
+          ROPE_EARLY && is_rotated(n) ? ropes[quad % ROPES] : rope_of(operands, row, wanted && is_rotated(n), n);
+      const float4 even = transposed(p[0].x, p[1].x, p[2].x, p[3].x), odd = transposed(p[0].y, p[1].y, p[2].y, p[3].y);
+      packed = {rotated({even.x, odd.x}, {cos.x, sin.x}), rotated({even.y, odd.y}, {cos.y, sin.y}),
+                rotated({even.z, odd.z}, {cos.z, sin.z}), rotated({even.w, odd.w}, {cos.w, sin.w})};
+    }
+    if (wanted && n < min(first + BN, N)) *reinterpret_cast<uint4*>((n < OUT ? query : cached) + n) = packed;
   }
 }
 
@@ -104,29 +167,23 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
   for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
     const int top = tiles.top() + 16 * warp, row = top + threadIdx.x % 32 / 4, first = tiles.first();
     int records[2];
-    float2 cos_sin[2][SLICES];
+    Rope ropes[2][ROPES];
     if (EPILOGUE == QKV) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const bool wanted = row + 8 * half < rows;
         records[half] = wanted ? operands.record[row + 8 * half] : 0;
-        UNROLL for (int slice = 0; ROPE_EARLY && slice < SLICES; ++slice) cos_sin[half][slice] =
-            cos_sin_of(operands, row + 8 * half, wanted, column_of(first, slice));
+        UNROLL for (int quad = 0; ROPE_EARLY && quad < ROPES; ++quad) ropes[half][quad] =
+            rope_of(operands, row + 8 * half, wanted && first < (N + OUT) / 2, slice_start(first, quad));
       }
     }
     u32 gains[SLICES];
     UNROLL for (int slice = 0; GAINS_EARLY && slice < SLICES; ++slice) gains[slice] =
         gains_of(operands, column_of(first, slice));
     float sums[BN / 2];
-    if (SERIAL == 1) {
+    if (SERIAL == 1)
       sum_span(sums, warp / 4, x, w);
-    } else {
-      UNROLL for (int i = 0; i < BN / 2; ++i) sums[i] = -0.0f;
-      ROLLED for (int span = 0; span < SERIAL; ++span) {
-        float part[BN / 2];
-        sum_span(part, warp / 4, x, w);
-        UNROLL for (int i = 0; i < BN / 2; ++i) sums[i] += part[i];
-      }
-    }
+    else
+      sum_spans(sums, warp / 4, x, w);
     UNROLL for (int slice = 0; GAINS && slice < SLICES; ++slice) {
       const u32 pair = GAINS_EARLY ? gains[slice] : gains_of(operands, column_of(first, slice));
       UNROLL for (int i = 0; i < 4; ++i) sums[4 * slice + i] *= widen(pair >> i % 2 * 16);
@@ -137,7 +194,7 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
       const int out_row = row + 8 * half;
       if (EPILOGUE == PLAIN) store_plain(operands, sums + 2 * half, out_row, out_row < rows, first, tiles.split());
       if (EPILOGUE == QKV)
-        store_qkv(operands, sums + 2 * half, out_row, out_row < rows, first, records[half], cos_sin[half]);
+        store_qkv(operands, sums + 2 * half, out_row, out_row < rows, first, records[half], ropes[half]);
     }
   }
 }

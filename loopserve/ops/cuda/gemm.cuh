@@ -2,7 +2,7 @@
 //
 // One producer warp loads weights into shared memory, and starts while the previous kernel still runs. Another loads x.
 // The consumer warpgroups are in gemm.cu, or for 8-bit weights in gemm_int8.cu. The blocks of a cluster share each tile
-// of x.
+// of x, if X_SHARERS is above 1, or each tile of the weights, if W_SHARERS is.
 //
 // Split-K cuts K into spans of SPAN columns: PARALLEL spans with tiles of their own, or SERIAL spans within each tile.
 
@@ -33,22 +33,23 @@ struct Operands {
 
 enum Epilogue { PLAIN, SWIGLU, QKV };
 
-constexpr int CONSUMERS = 4 * GROUPS, PANEL = 16;
+constexpr int CONSUMERS = 4 * GROUPS, PANEL = 16, CLUSTER = X_SHARERS * W_SHARERS;
 constexpr int ATOM = 64;  // columns of K in one 128-byte line of shared memory
 constexpr int X_BYTES = X_ROWS * ATOM * 2, W_BYTES = BN * ATOM * (INT8 ? 1 : 2), STEPS = SPAN / (ATOMS * ATOM);
-constexpr int W_START = X_STAGES * ATOMS * X_BYTES, BARRIERS = W_START + W_STAGES * ATOMS * W_BYTES;
-constexpr int COLUMN_TILES = (N + BN * CLUSTER - 1) / (BN * CLUSTER);
+constexpr int W_START = X_STAGES * ATOMS * X_BYTES, STASH = W_START + W_STAGES * ATOMS * W_BYTES;
+constexpr int BARRIERS = STASH + 32 * CONSUMERS * STASHED * 4;
+constexpr int COLUMN_TILES = (N + BN * X_SHARERS - 1) / (BN * X_SHARERS);
 
 // The tiles of this block, in the order in which each of its warps takes them.
 struct Tiles {
   int row_tiles, index = blockIdx.x / CLUSTER;
 
-  INLINE Tiles(int rows) : row_tiles(cdiv(rows, BM)) {}
+  INLINE Tiles(int rows) : row_tiles(cdiv(rows, BM * W_SHARERS)) {}
   INLINE bool remain() const { return index < row_tiles * PARALLEL * COLUMN_TILES; }
   INLINE void advance() { index += gridDim.x / CLUSTER; }
-  INLINE int top() const { return index % row_tiles * BM; }
+  INLINE int top() const { return (index % row_tiles * W_SHARERS + blockIdx.x % W_SHARERS) * BM; }
   INLINE int split() const { return index / row_tiles % PARALLEL; }
-  INLINE int first() const { return (index / row_tiles / PARALLEL * CLUSTER + blockIdx.x % CLUSTER) * BN; }
+  INLINE int first() const { return (index / row_tiles / PARALLEL * X_SHARERS + blockIdx.x % X_SHARERS) * BN; }
 };
 
 INLINE void expect(u32 barrier, int bytes) {
@@ -81,18 +82,22 @@ INLINE void arrive_at(int block, u32 barrier) {
 
 // Prefetching these weights into L2, beyond what the ring holds, is 4 to 11% slower up to 64 rows and no faster at 128.
 INLINE void load_weights(const TensorMap& map, Tiles tiles, Ring<W_STAGES> ring) {
+  const int share = blockIdx.x % W_SHARERS * (BN / W_SHARERS);
   int issued = 0;
   for (; tiles.remain(); tiles.advance()) {
-    const int first = tiles.first(), begin = tiles.split() * SPAN;
+    const int first = tiles.first() + share, begin = tiles.split() * SPAN;
     ROLLED for (int step = 0; step < SERIAL * STEPS; ++step, ring.advance()) {
       ring.pace(issued++, PACE);
       ring.wait_until_empty();
       expect(ring.full(), ATOMS * W_BYTES);
       UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
-        const u32 target = shared_start() + W_START + (ring.stage * ATOMS + atom) * W_BYTES;
+        const u32 target = shared_start() + W_START + (ring.stage * ATOMS + atom) * W_BYTES + share * ATOM * 2;
         const int k = begin + (step * ATOMS + atom) * ATOM;
         const int2 at = INT8 ? make_int2(k * PANEL / 4, first / PANEL) : make_int2(k, first);
-        tma_load(target, map, at.x, at.y, ring.full(), READ_ONCE ? EVICT_FIRST : EVICT_NORMAL);
+        if (W_SHARERS > 1)
+          tma_multicast(target, map, at.x, at.y, ring.full());
+        else
+          tma_load(target, map, at.x, at.y, ring.full(), READ_ONCE ? EVICT_FIRST : EVICT_NORMAL);
       }
     }
   }
@@ -100,7 +105,7 @@ INLINE void load_weights(const TensorMap& map, Tiles tiles, Ring<W_STAGES> ring)
 
 INLINE void load_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-  const int share = blockIdx.x % CLUSTER * (X_ROWS / CLUSTER);
+  const int share = blockIdx.x % X_SHARERS * (X_ROWS / X_SHARERS);
   wait_for_previous();
   for (; tiles.remain(); tiles.advance()) {
     const int top = tiles.top() + share, begin = tiles.split() * SPAN;
@@ -110,7 +115,7 @@ INLINE void load_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
       UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
         const u32 target = shared_start() + (ring.stage * ATOMS + atom) * X_BYTES + share * ATOM * 2;
         const int k = begin + (step * ATOMS + atom) * ATOM;
-        if (CLUSTER > 1)
+        if (X_SHARERS > 1)
           tma_multicast(target, map, k, top, ring.full());
         else
           tma_load(target, map, k, top, ring.full(), EVICT_NORMAL);
@@ -148,9 +153,12 @@ INLINE u32 gains_of(const Operands& operands, int n) {
   return (n < N ? __ldg(operands.gains + n) : 0) | u32(n + 1 < N ? __ldg(operands.gains + n + 1) : 0) << 16;
 }
 
-// The cosine and sine for two neighbouring columns. Q and K are rotated. The gate between them and V are not.
+// Q and K are rotated. The gate between them and V are not.
+INLINE bool is_rotated(int n) { return HEAD > 0 && n < (N + OUT) / 2 && !(GATE > 0 && n >= OUT - GATE && n < OUT); }
+
+// The cosine and sine for two neighbouring columns.
 INLINE float2 cos_sin_of(const Operands& operands, int row, bool wanted, int n) {
-  if (HEAD == 0 || !wanted || n >= (N + OUT) / 2 || (GATE > 0 && n >= OUT - GATE && n < OUT)) return make_float2(1, 0);
+  if (!wanted || !is_rotated(n)) return make_float2(1, 0);
   const float* rope = operands.cos_sin + row * HEAD + u32(n) % max(HEAD, 1) / 2;
   return make_float2(__ldg(rope), __ldg(rope + HEAD / 2));
 }
@@ -171,8 +179,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const int rows = *operands.count, warp = warp_index();
   const Ring<X_STAGES> x(shared_start() + BARRIERS);
   const Ring<W_STAGES> w(x.barriers + x.BARRIER_BYTES);
-  x.init(threadIdx.x, 1, CONSUMERS * CLUSTER);
-  w.init(threadIdx.x, 1, CONSUMERS);
+  x.init(threadIdx.x, 1, CONSUMERS * X_SHARERS);
+  w.init(threadIdx.x, 1, CONSUMERS * W_SHARERS);
   if (threadIdx.x == 32 * CONSUMERS) asm volatile("prefetch.tensormap [%0];" ::"l"(&w_map) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
   if (CLUSTER > 1)
@@ -180,9 +188,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   else
     __syncthreads();
 
-  constexpr bool MOVES_REGISTERS = THREADS == 384;  // two warpgroups with wide tiles take the producers' registers
+  // Wide tiles give each consumer so many REGISTERS, which it takes from the producers.
+  constexpr int LEFT_REGISTERS = 65536 / THREADS / 8 * 8 * (GROUPS + 1) - GROUPS * REGISTERS;
   if (warp >= CONSUMERS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT_REGISTERS));
     if (warp == CONSUMERS && threadIdx.x % 32 == 0) load_weights(w_map, Tiles(rows), w);
     if (warp == CONSUMERS + 1) {
       const u32 piece = own_piece(operands.upcoming);
@@ -193,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     __syncwarp();
     if (CLUSTER > 1) sync_cluster();  // no block may exit while another can still signal it
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     multiply(operands, rows, warp, x, w);
     if (CLUSTER > 1) sync_cluster();
   }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
+from math import ceil, hypot
 from typing import NamedTuple, Self
 
 import torch
@@ -70,20 +71,27 @@ class CudaTile(NamedTuple):
     columns: int
     groups: int
     """Warpgroups, each of which multiplies 64 rows, or with int8 weights 64 columns."""
-    cluster: int = 1
+    x_sharers: int = 1
+    """The blocks of a cluster that load a tile of x together, as `w_sharers` do a tile of the weights."""
+    w_sharers: int = 1
+
+    @property
+    def cluster(self) -> int:
+        return self.x_sharers * self.w_sharers
 
     def x_rows(self, rows: int) -> int:
-        return min(self.rows, rows + -rows % (8 * self.cluster))
+        return min(self.rows, rows + -rows % (8 * self.x_sharers))
 
 
 def _shapes(rows: int, split: SplitK) -> Iterator[CudaTile]:
-    # Sharing x within a cluster is 3 to 10% slower up to 128 rows. For prompts, other tiles gain 1% at best.
-    for groups in [cdiv(rows, 64)] if rows <= 192 and split.serial == 1 else [1, 2, 3]:
-        widest = 128 if groups == 3 or rows <= 128 else 256  # that fits the registers
-        if split.serial > 1:  # which needs two accumulators
-            widest = 88 if groups == 3 else 176
-        for columns, cluster in product(range(8, widest + 1, 8), (1, 2) if rows > 512 else (1,)):
-            yield CudaTile(64 * groups, columns, groups, cluster)
+    # Clusters are slower up to 512 rows. Warpgroups that take turns, to hide their epilogues, are no faster.
+    clusters = [(1, 1), (2, 1), (1, 2)] if rows > 512 else [(1, 1)]
+    for groups, (x_sharers, w_sharers) in product(
+        [cdiv(rows, 64)] if rows <= 192 and split.serial == 1 else [1, 2, 3], clusters
+    ):
+        widest = 128 if rows <= 128 else 256 if groups == 2 else 192  # that fits the registers
+        for columns in range(8 * w_sharers, widest + 1, 8 * w_sharers):
+            yield CudaTile(64 * groups, columns, groups, x_sharers, w_sharers)
 
 
 def _int8_shapes(rows: int, split: SplitK) -> Iterator[CudaTile]:
@@ -94,14 +102,30 @@ def _int8_shapes(rows: int, split: SplitK) -> Iterator[CudaTile]:
 
 def _tile(rows: int, n: int, int8: bool, split: SplitK, gpu: GpuInfo) -> CudaTile:
     def microseconds(tile: CudaTile) -> float:
-        """The estimated time for 2,048 columns of K. A wave of blocks is bound by L2 traffic or by the tensor cores."""
-        count = cdiv(rows, tile.rows) * split.parallel * cdiv(n, tile.columns * tile.cluster)
-        traffic = tile.x_rows(rows) / tile.cluster + tile.columns / (2 if int8 else 1)
-        work = tile.groups * (tile.rows if int8 else tile.columns)
-        waves: int = cdiv(count, gpu.multiprocessors // tile.cluster)
-        return waves * max(traffic / 15, work / 25 + 4) * (1.05 if tile.cluster > 1 else 1)
+        """The estimated time for 2,048 columns of K, from the traffic in L2 and the work of the tensor cores."""
+        clusters = cdiv(rows, tile.rows * tile.w_sharers) * cdiv(n, tile.columns * tile.x_sharers) * split.parallel
+        waves: float = clusters / (gpu.multiprocessors // tile.cluster)
+        traffic = tile.x_rows(rows) / tile.x_sharers + tile.columns / (2 if int8 else tile.w_sharers)
+        if int8 or rows <= 128:
+            return ceil(waves) * max(traffic / 15, tile.groups * (tile.rows if int8 else tile.columns) / 25 + 4)
+        # These reach the card's power limit, so idle multiprocessors make the others faster. One warpgroup alone
+        # leaves gaps between its WGMMAs.
+        work = max(tile.groups, 1.5) * tile.columns
+        return (waves + ceil(waves)) / 2 * (hypot(traffic / 35, work / 20) + 1 + 0.1 * tile.cluster)
 
     return min((_int8_shapes if int8 else _shapes)(rows, split), key=microseconds)
+
+
+def _registers(tile: CudaTile, int8: bool, split: SplitK) -> tuple[int, int]:
+    """The registers that a consumer takes, or 0 if it has enough, and how many sums must go to shared memory."""
+    needed = (tile.rows if int8 else tile.columns) // 2 * min(split.serial, 2) + (32 if int8 else 0)  # widened weights
+    if tile.groups == 2 and needed > (100 if int8 else 64):
+        taken, others = (240 if needed > 200 and not int8 else 232), 16
+    elif tile.groups == 3 and needed > 64:
+        taken, others = 160, 20
+    else:
+        return 0, 0
+    return taken, max(0, needed + others - taken)
 
 
 def _pipeline(rows: int, tile: CudaTile, int8: bool, shared: int) -> dict[str, int]:
@@ -125,9 +149,9 @@ def _kernel(
     rows: int, n: int, k: int, dtype: torch.dtype, int8: bool, split: SplitK, gpu: GpuInfo, **epilogue: int
 ) -> tuple[Kernel, CudaTile]:
     tile, shared = _tile(rows, n, int8, split, gpu), HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
-    pipeline, width = _pipeline(rows, tile, int8, shared), tile.rows if int8 else tile.columns
-    registers = width // 2 * min(split.serial, 2) + (32 if int8 else 0)  # for the sums and the widened weights
-    threads = 384 if tile.groups == 2 and registers > 100 else 128 * tile.groups + 64
+    (registers, stashed), width = _registers(tile, int8, split), tile.rows if int8 else tile.columns
+    pipeline = _pipeline(rows, tile, int8, shared - 4 * stashed * 128 * tile.groups)
+    threads = 128 * tile.groups + (128 if registers else 64)  # only a whole warpgroup can give up registers
     step = ATOM * (2 if int8 else pipeline["ATOMS"])
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
@@ -141,11 +165,14 @@ def _kernel(
         "THREADS": threads,
         # This bounds the registers, so that a norm fits beside two GEMMs.
         "BLOCKS": 1 if shared == FULL_SMEM else 3 if tile.groups == 1 else 2,
+        "REGISTERS": registers,
+        "STASHED": stashed,
         "GROUPS": tile.groups,
         "BM": tile.rows,
         "BN": tile.columns,
         "X_ROWS": tile.x_rows(rows),
-        "CLUSTER": tile.cluster,
+        "X_SHARERS": tile.x_sharers,
+        "W_SHARERS": tile.w_sharers,
         "READ_ONCE": int(rows <= tile.rows),
         **pipeline,
         **epilogue,
@@ -157,7 +184,7 @@ def _kernel(
 
 def supports(x: Tensor, n: int, out: Tensor, epilogue: Mapping[str, int]) -> bool:
     """Rows are read, and 16-bit results are written, in whole slices of eight columns."""
-    sliced = n % 8 == 0 and (epilogue["SWIGLU"] or epilogue["OUT"] % 8 == 0)
+    sliced = n % 8 == 0 and (epilogue["SWIGLU"] or epilogue["OUT"] % 8 == epilogue["HEAD"] % 8 == 0)
     return x.dtype in build.FLOATS and x.shape[1] % 8 == 0 and bool(out.dtype == torch.float32 or sliced)
 
 
@@ -173,5 +200,5 @@ def run(
     upcoming, (n, k), int8 = upcoming or Upcoming(x[:0], 0), weight.shape, isinstance(weight, Int8Matrix)
     prefetch = upcoming.constants(gpu.multiprocessors)
     kernel, tile = _kernel(len(x), n, k, x.dtype, int8, split, gpu, **epilogue, **prefetch)
-    weights = Tiled(_stored(weight), tile.columns // (PANEL if int8 else 1))
-    launch(kernel, [*operands, *upcoming.operands()], (Tiled(x, tile.x_rows(len(x)) // tile.cluster), weights))
+    weights = Tiled(_stored(weight), tile.columns // (PANEL if int8 else tile.w_sharers))
+    launch(kernel, [*operands, *upcoming.operands()], (Tiled(x, tile.x_rows(len(x)) // tile.x_sharers), weights))

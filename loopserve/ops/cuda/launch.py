@@ -18,7 +18,7 @@ ATOM = 64  # 16-bit elements in one 128-byte line of a swizzled tile
 # for every multiprocessor and asks for its full share, used or not: blocks start wherever there is room, and two on one
 # multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB more than it asks
 # for. So OVER_HALF_SMEM does not fit twice, and just fits beside prompt attention.
-HALF_SMEM, OVER_HALF_SMEM, FULL_SMEM = 110 * 1024, 113 * 1024 + 256, 224 * 1024
+HALF_SMEM, OVER_HALF_SMEM, FULL_SMEM = 110 * 1024, 113 * 1024 + 256, 225 * 1024
 # Up to this many rows a GEMM takes half. At 128 rows, shrinking it so that attention fits beside it is 2 to 4% slower.
 FEW_ROWS = 64
 

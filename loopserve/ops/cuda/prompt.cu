@@ -8,7 +8,7 @@
 // is no faster.
 
 struct Operands {
-  const int *tiles, *tile_start, *tile_rows;
+  const int *rows, *tiles, *tile_start, *tile_rows;
   const int *position, *table_start;  // by row
   const int* prompt_lengths;          // by slot, if each row attends to its whole prompt
   u64 slot_stride;
@@ -30,10 +30,12 @@ struct Task {
   int round = 0, head, row, size, position, table_start, begin, end;
 
   INLINE bool next(const Operands& operands) {
-    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    const int tile = *operands.tiles - 1 - index / HEADS;
-    if (tile < 0) return false;
-    ++round, head = index % HEADS, row = operands.tile_start[tile], size = operands.tile_rows[tile];
+    do {
+      const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      const int tile = *operands.tiles - 1 - index / HEADS;
+      if (tile < 0) return false;
+      ++round, head = index % HEADS, row = operands.tile_start[tile], size = operands.tile_rows[tile];
+    } while (row >= *operands.rows);  // the model's last layer leaves out the unread rows
     position = operands.position[row], table_start = operands.table_start[row];
     begin = WINDOW ? max(position + 1 - WINDOW, 0) : 0;
     end = TWO_WAY ? operands.prompt_lengths[table_start / int(operands.slot_stride)] : position + size;

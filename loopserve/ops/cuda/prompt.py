@@ -7,9 +7,9 @@ import torch
 
 from loopserve.ops.cuda import build, decode
 from loopserve.ops.cuda.launch import ATOM, Kernel, launch
-from loopserve.ops.limits import PROMPT_TILE
 from loopserve.ops.state import DeviceState, LayerKV
 from loopserve.ops.tiles import GpuInfo
+from loopserve.planning.plan import PROMPT_TILE
 
 _MAX_STAGES = 4
 _BARRIER_BYTES = 256
@@ -52,6 +52,6 @@ def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
         PAGED=int(layer.record_pages is not None),
         GATED=int(state.query.shape[1] > state.attended.shape[1]),
     )
-    listed = state.counts.tiles, rows.tile_start, rows.tile_rows, rows.position, rows.table_start
+    listed = state.counts.computed, state.counts.tiles, rows.tile_start, rows.tile_rows, rows.position, rows.table_start
     tables = state.slots.prompt_length, state.page_table.stride(0), state.page_table, layer.record_pages
     launch(kernel, [*listed, *tables, layer.pool, state.query, state.attended])

@@ -20,6 +20,13 @@ class PaddedRows(NamedTuple):
     records: Tensor  # [sequence, position]
     visible: Tensor | None  # [sequence, 1, query, position]; None if every query sees everything
 
+    def before(self, count: int) -> "PaddedRows":
+        """Without the sequences that start at row `count` or later, which are unread in the model's last layer."""
+        if self.rows[-1, 0] < count:
+            return self
+        kept = self.rows[:, 0] < count
+        return PaddedRows(self.rows[kept], self.records[kept], None if self.visible is None else self.visible[kept])
+
 
 def plan_attention(state: DeviceState) -> list[PaddedRows]:
     count, rows = int(state.counts.computed), state.rows
@@ -53,7 +60,8 @@ def _group(state: DeviceState, rows: Tensor) -> PaddedRows:
 def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float) -> None:
     (pool, scales, record_pages, _), width = state.layer_kv(layer), state.attended.shape[1]
     kv_heads, head_dim = pool.shape[2:]
-    for rows, records, visible in plan:
+    count = int(state.counts.computed)
+    for rows, records, visible in (group.before(count) for group in plan if group.rows[0, 0] < count):
         sequences, queries = rows.shape
         pages = (records if record_pages is None else record_pages[records]).view(-1)
         query, kv = working(state, state.query[rows, :width]), pool.index_select(0, pages)

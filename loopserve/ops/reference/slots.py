@@ -27,6 +27,7 @@ def prepare_rows(state: DeviceState) -> None:
     slot_count, loops, positions = page_table.shape
     if not scheduled:
         state.counts.computed.zero_()
+        state.counts.read.zero_()
         return
 
     slot, place, places = give_out_rows(state)
@@ -65,6 +66,7 @@ def prepare_rows(state: DeviceState) -> None:
     )
     alive = ((position >= 0) | (rows.exited[:scheduled] != 0)).nonzero()
     state.counts.computed.fill_(int(alive[-1]) + 1 if len(alive) else 0)
+    torch.sub(state.counts.computed, state.counts.unread, out=state.counts.read)
 
 
 def copy_skipped(state: DeviceState) -> None:

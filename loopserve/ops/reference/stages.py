@@ -22,7 +22,7 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
         due = looping & (depth == decodes if phase == Phase.PRELUDE else depth > 0)
     row, staged = due.nonzero()[:, 0], replace(state, counts=state.stage_counts, rows=chosen)
     if not len(row):
-        for name in ("decoding", "prompt_start", "computed", "tiles"):
+        for name in ("decoding", "prompt_start", "computed", "read", "tiles"):
             getattr(staged.counts, name).zero_()
         return staged
     for name in ("position", "depth", "token", "hidden_row", "record", "table_start"):
@@ -42,6 +42,7 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
     state.stage_counts.decoding.copy_((row < state.counts.decoding).sum())
     state.stage_counts.prompt_start.copy_((row < state.counts.prompt_start).sum())
     state.stage_counts.computed.fill_(len(row))
+    state.stage_counts.read.fill_(len(row) - int(state.counts.unread) * (phase == Phase.CODA))
     state.stage_counts.tiles.fill_(len(tile))
     return staged
 

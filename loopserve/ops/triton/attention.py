@@ -18,10 +18,11 @@ from loopserve.ops.state import Counts, DeviceState, Parts, Rows, SlidingBuffers
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.parts import list_parts, span_of
 from loopserve.ops.triton.slots import page_of
+from loopserve.planning.plan import PROMPT_TILE
 
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
 # A whole tile for each program is no faster, and takes too many registers to run beside decode attention.
-HALF_TILE = tl.constexpr(limits.PROMPT_TILE // 2)
+HALF_TILE = tl.constexpr(PROMPT_TILE // 2)
 
 
 @triton.jit
@@ -230,6 +231,7 @@ def _prompt(
     for nth in range(tl.program_id(1), count, tl.num_programs(1)):
         tile, skipped = (count - 1 - nth) // 2, (count - 1 - nth) % 2 * HALF_TILE
         row, size = tl.load(rows.tile_start + tile), tl.minimum(tl.load(rows.tile_rows + tile) - skipped, HALF_TILE)
+        size = tl.where(row < tl.load(counts.computed), size, 0)  # the model's last layer leaves out the unread rows
         position, table_start = tl.load(rows.position + row) + skipped, tl.load(rows.table_start + row)
         row += skipped
         if prompt_lengths is None:
@@ -345,7 +347,7 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}
         launch(_decode, grid, state.counts, decoding.rows, state.parts, *operands, **sizes, **options(prompt=False))
     if state.bucket.prompts:
-        grid = heads, 2 * rows // limits.PROMPT_TILE + 4
+        grid = heads, 2 * rows // PROMPT_TILE + 4
         launch(
             _prompt,
             grid,

@@ -97,6 +97,7 @@ def _prepare_rows(
         tl.store(rows.table_start + row, (slot * loops + depth) * positions, row < scheduled)
         computed = tl.maximum(computed, tl.max(tl.where(present | is_prefill, row + 1, 0)))
     tl.store(counts.computed, computed)
+    tl.store(counts.read, computed - tl.load(counts.unread))
 
 
 def prepare_rows(state: DeviceState) -> None:

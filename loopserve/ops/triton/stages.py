@@ -77,6 +77,7 @@ def _select_rows(
         tl.store(chosen.tile_rows + place, tl.load(rows.tile_rows + tile, due), due)
         total_tiles += tl.sum(due.to(tl.int32))
     tl.store(chosen_counts.computed, total)
+    tl.store(chosen_counts.read, total - tl.load(counts.unread) * (PHASE == CODA))
     tl.store(chosen_counts.decoding, total_decoding)
     tl.store(chosen_counts.prompt_start, total_prompt_start)
     tl.store(chosen_counts.tiles, total_tiles)
