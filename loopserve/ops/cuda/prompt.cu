@@ -103,11 +103,17 @@ INLINE void release(Ring<SIZE>& ring) {
   ring.advance();
 }
 
+// The compiler moves no work on these values past this point.
+template <int COUNT>
+INLINE void pin(float (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
 // Wait until at most PENDING groups of WGMMAs are running. The others' `sums` may then be used.
 template <int PENDING, int COUNT>
 INLINE void finish(float (&sums)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  pin(sums);
 }
 
 // A warpgroup's online softmax. A thread has two rows, eight apart, and two neighbours in each slice of eight columns.
@@ -130,7 +136,7 @@ struct Softmax {
   // V is read transposed, so its descriptor also has the distance from one matrix of 64 channels to the next.
   INLINE void start_sums(const Ring<STAGES>& values) {
     const u64 b = descriptor_at(shared_start() + VALUES + values.stage * TILE_BYTES) + (u64(8 * BN - 1) << 16);
-    UNROLL for (int i = 0; i < HEAD / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    pin(sums);
     values.wait_until_full();
     asm volatile("fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;" ::: "memory");
     UNROLL for (int step = 0; step < BN / 16; ++step) {
@@ -170,6 +176,7 @@ struct Softmax {
       const float* s = scores + 8 * step;
       weights[step] = make_uint4(pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7]));
     }
+    if (__all_sync(WARP, decay[0] == 1 && decay[1] == 1)) return;  // late in a long prompt, few tiles raise the top
     UNROLL for (int i = 0; i < HEAD / 2; ++i) sums[i] *= decay[i / 2 % 2];
   }
 
@@ -220,6 +227,9 @@ INLINE void attend(const Operands& operands, int warp, Rings rings) {
       softmax.start_sums(rings.values);
       finish<1>(softmax.scores), release(rings.keys);
       softmax.weigh(task, start, nth);
+      // The softmax must run beside the WGMMAs of the values. The assembler would move the wait for those ahead of it,
+      // but not past a loop, such as this wait for a barrier that is known to be full.
+      pin(softmax.scores), rings.values.wait_until_full();
       finish<0>(softmax.sums), release(rings.values);
       softmax.take_weights();
     }
