@@ -17,7 +17,7 @@ from loopserve.system.jsonfile import read_text
 if TYPE_CHECKING:
     import torch
 
-DEFAULT_NUM_SEQS = 256
+DEFAULT_NUM_SEQS, LARGE_CARD_NUM_SEQS = 256, 512
 DEFAULT_BATCHED_TOKENS = 2048
 
 DTYPES = {
@@ -133,7 +133,11 @@ class EngineConfig:
         None, "Lets requests ask for up to this many loops, more than the model was trained for.", "N", low=1, high=256
     )
     max_num_seqs: int | None = setting(
-        None, f"Samples that run at once. Default: {DEFAULT_NUM_SEQS}, if memory allows.", "N", low=1, high=16384
+        None,
+        f"Samples that run at once. Default: {DEFAULT_NUM_SEQS} if they fit, {LARGE_CARD_NUM_SEQS} on a large GPU.",
+        "N",
+        low=1,
+        high=16384,
     )
     max_model_len: int | None = setting(None, "Tokens in a prompt and its answer together.", "N", low=2)
     max_num_batched_tokens: int | None = setting(

@@ -204,3 +204,13 @@ PRESETS = {
         outputs=(20, 200),
     ),
 }
+PRESETS["gpu-8b"] = replace(
+    PRESETS["gpu"],
+    shape="qwen3-8b",
+    jobs=[
+        _job("prompts", 2048, 1, 32),
+        _job("prompts", 16000, 1, 2),
+        _job("context", 16000, 256, 8),
+        *_job("short", 128, 128, 1).at(1, 32, 256),
+    ],
+)

@@ -33,7 +33,7 @@ def bench(
     engine: EngineFlags,
     suite: Annotated[list[str] | None, option("Suites", "NAME", _SUITES + REPEATS)] = None,
     preset: Annotated[
-        str | None, option("Suites", "NAME", "gpu, or the much smaller cpu. Default: the device's.")
+        str | None, option("Suites", "NAME", "gpu, gpu-8b, or the much smaller cpu. Default: the device's.")
     ] = None,
     workload: Annotated[
         list[str] | None, option("Suites", "NAME", "Only this workload, such as short or long." + REPEATS)

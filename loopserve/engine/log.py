@@ -20,7 +20,8 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
     """The line is a warning if the machine has a GPU that could not be used, since the CPU is far slower."""
     reason = why_no_gpu() if config.device == "auto" else None
     records, slots, rows = info.capacity.records, info.capacity.slots, info.capacity.prefill_rows
-    usual = config.max_num_seqs or DEFAULT_NUM_SEQS, config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS
+    usual_rows = config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS
+    has_shrunk = slots < (config.max_num_seqs or DEFAULT_NUM_SEQS) or rows != usual_rows
     _log.log(
         logging.WARNING if reason and has_nvidia_gpu() else logging.INFO,
         "Loaded %r on %s%s in %s. The KV cache holds %s tokens at full depth, in %.2f GiB.%s%s",
@@ -30,7 +31,7 @@ def log_start(config: EngineConfig, info: ModelInfo, worker: Worker) -> None:
         str(worker.dtype).removeprefix("torch."),
         f"{records // info.shape.records_per_token:,}",
         records * info.record_bytes / 2**30,
-        f" Memory allows {slots} samples and {rows} prefill rows at once." if (slots, rows) != usual else "",
+        f" Memory allows {slots} samples and {rows} prefill rows at once." if has_shrunk else "",
         f" No GPU is used, because {reason}." if reason else "",
     )
 

@@ -10,6 +10,7 @@ MAMBA_CHUNK = 16  # positions from one stored state to the next
 MIN_SLIDING_MARGIN = 64
 MAX_DRAFT_WIDTH = 16
 DRAFT_ROWS = 512  # drafts fill a tick up to this many decode rows, where the GEMMs have reached their best rate
+MOST_DRAFT_ROWS = 1024  # with more slots, each can still have a block of two up to this many, which saves reads of KV
 MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at once
 
 
@@ -220,7 +221,8 @@ class Capacity:
 
     @property
     def decode_rows(self) -> int:
-        return max(self.slots, min(self.slots, DRAFT_ROWS // MAX_DRAFT_WIDTH) * self.draft_width)
+        in_pairs = min(self.slots * min(self.draft_width, 2), MOST_DRAFT_ROWS)
+        return max(self.slots, in_pairs, min(self.slots, DRAFT_ROWS // MAX_DRAFT_WIDTH) * self.draft_width)
 
     @property
     def rows(self) -> int:

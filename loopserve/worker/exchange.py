@@ -11,11 +11,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, EngineConfig
 from loopserve.layers.weights import Allocate
 from loopserve.ops import Ops
 from loopserve.ops.state import DeviceState
-from loopserve.planning.shapes import DRAFT_ROWS, Shard
+from loopserve.planning.shapes import MOST_DRAFT_ROWS, Shard
 from loopserve.worker.communicator import Communicator, Link, Links
 from loopserve.worker.memory import BumpAllocator, TorchRegion, measure
 from loopserve.worker.workspace import Workspace, report_header
@@ -23,7 +23,7 @@ from loopserve.worker.workspace import Workspace, report_header
 
 def exchange_bytes(config: EngineConfig, hidden_size: int) -> int:
     """The most that the buffers of an `Exchange` take, apart from a few words for each slot and row."""
-    decode_rows = max(config.max_num_seqs or DEFAULT_NUM_SEQS, DRAFT_ROWS)
+    decode_rows = max(config.max_num_seqs or 0, MOST_DRAFT_ROWS)
     rows = decode_rows + (config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS)
     return (config.tensor_parallel_size + 3) * rows * hidden_size * 4
 

@@ -18,7 +18,7 @@ class Buckets:
     def __init__(self, capacity: Capacity) -> None:
         sizes = {1, 4, 16, 32, 64, 192, *range(128, 2049, 128)}
         if capacity.prefill_rows >= 1024:  # while prompts queue, every tick is full of prefill rows
-            sizes |= {capacity.prefill_rows + rows for rows in (64, 128, 256, 384)}
+            sizes |= {capacity.prefill_rows + rows for rows in (64, 128, 256, 384, 512)}
         self.sizes = [*sorted(size for size in sizes if size < capacity.rows), capacity.rows]
         self.all = list(dict.fromkeys(self.fit(size, prompts) for prompts in (False, True) for size in self.sizes))
 

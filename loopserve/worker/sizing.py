@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, EngineConfig
+from loopserve.config import DEFAULT_BATCHED_TOKENS, DEFAULT_NUM_SEQS, LARGE_CARD_NUM_SEQS, EngineConfig
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.planning.shapes import MAX_DRAFT_WIDTH, Capacity, ModelShape
@@ -12,6 +12,7 @@ from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
 MOST_HALVINGS = 3
+LARGE_CARD_BYTES = 48 * 2**30  # for KV and buffers. More slots then take about 2% of it.
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
@@ -42,7 +43,8 @@ def plan_capacity(
     shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
     budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.records_per_token
     chooses_slots, chooses_rows = config.max_num_seqs is None, config.max_num_batched_tokens is None
-    slots = config.max_num_seqs or DEFAULT_NUM_SEQS
+    is_large = platform.has_graphs and (config.kv_cache_memory_bytes or budget) >= LARGE_CARD_BYTES
+    slots = config.max_num_seqs or (LARGE_CARD_NUM_SEQS if is_large else DEFAULT_NUM_SEQS)
     if chooses_slots and shape.mamba.slot_bytes:  # the slots' state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
     longest = Capacity(

@@ -50,6 +50,14 @@ def test_the_default_batch_shrinks_to_fit_a_small_card_and_only_there(monkeypatc
     assert (large.slots, large.prefill_rows) == (256, 2048)
 
 
+def test_a_large_card_gets_more_slots_and_two_rows_for_each(monkeypatch):
+    large, taken = nanbeige_on(monkeypatch, 80 * GIB, speculate=True)
+    assert (large.slots, large.decode_rows) == (512, 1024) and taken <= 0.9 * 80 * GIB
+    for limit in ({"gpu_memory_utilization": 0.5}, {"kv_cache_memory_bytes": GIB}):
+        shared, _ = nanbeige_on(monkeypatch, 80 * GIB, speculate=True, **limit)
+        assert (shared.slots, shared.decode_rows) == (256, 512)
+
+
 def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):
     capacity, _ = nanbeige_on(monkeypatch, 12 * GIB, max_num_seqs=200)
     assert capacity.slots == 200 and capacity.prefill_rows < 2048
