@@ -13,6 +13,7 @@ from loopserve.layers.mlp import GatedMlp
 from loopserve.ops.reference.layers import rms
 from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Rows
+from loopserve.training.ops import LayerOps
 
 BRANCHES = (Attention, SlidingAttention, GatedMlp)
 """The kinds of branch that have a gradient."""
@@ -42,40 +43,47 @@ def layers_of(blocks: Sequence[Block]) -> list[tuple[Attention, list[Block]]]:
 
 
 def run_layer(
-    shape: ModelShape, eps: float, rows: Rows, blocks: Sequence[Block], h: Tensor, kv: Tensor | None
+    ops: LayerOps, shape: ModelShape, eps: float, rows: Rows, blocks: Sequence[Block], h: Tensor, kv: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the new residual stream, which stays in float32, and every position's latest KV in this layer."""
     for norm, branch, residual in blocks:
-        x = h if norm is None else rms(h.to(norm.dtype), norm, eps)
+        h, x = (h, h) if norm is None else ops.pre_norm(h, norm, eps)
         if isinstance(branch, Attention):
-            x, kv = _attention(shape, rows, branch, x, kv)
+            x, kv = _attention(ops, shape, rows, branch, x, kv)
         else:
             assert isinstance(branch, GatedMlp)
-            gate, up = project(x, branch.input, branch.bias).unflatten(1, (-1, 2)).unbind(2)
-            x = F.silu(gate) * up
-        x = rms(project(x, branch.output, residual.bias), residual.branch_norm, residual.branch_eps or eps)
-        if residual.rates is None:
-            h = torch.add(h, x, alpha=residual.branch_scale)
+            x = ops.swiglu(project(x, branch.input, branch.bias))
+        x, branch_eps = project(x, branch.output, residual.bias), residual.branch_eps or eps
+        if residual.rates is not None:
+            rates = (widen(residual.rates) * residual.branch_scale).abs()
+            h = h + (rms(x, residual.branch_norm, branch_eps) - h) * rates
+        elif residual.branch_norm is not None:
+            h = ops.add_normed(h, x, residual.branch_norm, branch_eps, residual.branch_scale)
         else:
-            h = h + (x - h) * (widen(residual.rates) * residual.branch_scale).abs()
+            h = torch.add(h, x, alpha=residual.branch_scale)
         h = rms(h, residual.sum_norm, eps)
     assert kv is not None
     return h, kv
 
 
-def _attention(shape: ModelShape, rows: Rows, layer: Attention, x: Tensor, kv: Tensor | None) -> tuple[Tensor, Tensor]:
+def _attention(
+    ops: LayerOps, shape: ModelShape, rows: Rows, layer: Attention, x: Tensor, kv: Tensor | None
+) -> tuple[Tensor, Tensor]:
     bias = None if layer.bias is None else F.pad(layer.bias, (0, sum(shape.qkv_sizes) - len(layer.bias)))
     heads = project(x, layer.input, bias).unflatten(1, (-1, shape.head_dim))
     sizes = shape.num_heads, shape.num_heads * shape.gates_attention, shape.num_kv_heads, shape.num_kv_heads
     query, gate, key, value = heads.split(list(sizes), 1)
     if layer.head_norms is not None:
         query, key = rms(query, layer.head_norms[0], layer.eps), rms(key, layer.head_norms[1], layer.eps)
-    window = shape.sliding.window * isinstance(layer, SlidingAttention)
-    query, key = rows.rotate(query, window), rows.rotate(key, window)
+    if layer.head_norms is not None or shape.gates_attention:
+        heads = torch.cat([query, key, value], 1)
+    window, gains = shape.sliding.window * isinstance(layer, SlidingAttention), None
     if layer.gains is not None:
-        gains = (widen(layer.gains) * layer.gain_scale).square().view(-1, shape.head_dim).to(query.dtype)
-        query, gate = query * gains[: shape.num_heads], gate * gains[shape.num_heads :]
-    attended, kv = rows.attend(query, torch.stack([key, value], 1), kv, layer.scale, window)
+        both = (widen(layer.gains) * layer.gain_scale).square().view(-1, shape.head_dim).to(heads.dtype)
+        gains, gate = both[: shape.num_heads], gate * both[shape.num_heads :]
+    attended, kv = rows.attend(
+        ops, heads, kv, kv_heads=shape.num_kv_heads, gains=gains, scale=layer.scale, window=window
+    )
     return attended * gate.flatten(1).sigmoid() if shape.gates_attention else attended, kv
 
 

@@ -1,7 +1,7 @@
 """A family's stages over packed positions, with gradients.
 
 `Pass` is plain autograd. `ExactPass` takes every value from the engine's kernels, keeps only each layer's input, and
-runs the same PyTorch code again, one layer at a time, for the backward pass.
+runs the same code again, one layer at a time, for the backward pass. On a GPU it does so with fused `LayerOps`.
 """
 
 from functools import partial
@@ -17,6 +17,7 @@ from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.models.stages import Stage, run_phase
 from loopserve.ops import Ops
+from loopserve.ops import reference as engine_reference
 from loopserve.ops.reference.layers import rms
 from loopserve.ops.reference.stages import first_states
 from loopserve.ops.state import Phase
@@ -25,6 +26,7 @@ from loopserve.planning.shapes import ModelShape
 from loopserve.training.attention import Padding, Rows
 from loopserve.training.blocks import entropies, layers_of, project, run_layer, token_logprobs, widen
 from loopserve.training.kernels import KernelRunner
+from loopserve.training.ops import LayerOps, reference
 from loopserve.training.packing import Packing
 from loopserve.training.recompute import recomputed
 
@@ -66,7 +68,7 @@ class Pass:
         rows, x = self.rows(positions, everyone_exited), rms(states, coda.input_norm, self._eps)
         for attention, blocks in layers_of(coda.blocks):
             kv = self._kv[Phase.CODA, attention.layer]
-            x, _ = checkpoint(run_layer, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)
+            x, _ = checkpoint(run_layer, reference, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)
         return rms(x, coda.norm, self._eps)
 
     # The `Backend` of `run_phase`, for `self._rows`.
@@ -85,7 +87,7 @@ class Pass:
         for attention, blocks in layers_of(stage.blocks):
             key = stage.phase, attention.layer
             stream, self._kv[key] = run_layer(
-                self._spec.shape, self._eps, self._rows, blocks, stream, self._kv.get(key)
+                reference, self._spec.shape, self._eps, self._rows, blocks, stream, self._kv.get(key)
             )
         return stream
 
@@ -145,6 +147,7 @@ class Pass:
 class ExactPass(Pass):
     def __init__(self, ops: Ops, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
         super().__init__(spec, packing, temperatures, seed)
+        self._layer_ops = _layer_ops(ops)
         with torch.no_grad():
             self._kernels = KernelRunner(ops, spec, packing, temperatures, seed)
 
@@ -167,7 +170,8 @@ class ExactPass(Pass):
         with torch.no_grad():
             residual = self._kernels.run(stage.phase, rows.positions, inputs)
         # Between layers the stream is a zero that takes no memory. It carries the gradient, in float32.
-        zero, layer = stream.new_zeros(()).expand_as(stream), partial(_layer_from, spec.shape, self._eps, rows)
+        zero = stream.new_zeros(()).expand_as(stream)
+        layer = partial(_layer_from, self._layer_ops, spec.shape, self._eps, rows)
         for attention, blocks in layers:
             key, kept = (stage.phase, attention.layer), inputs.get(id(attention.input.weight))
             results = residual if blocks is layers[-1][1] else zero, self._kernels.kv(*key)
@@ -175,10 +179,26 @@ class ExactPass(Pass):
         return stream
 
 
+def _layer_ops(ops: Ops) -> LayerOps:
+    """The backward pass uses Triton wherever the forward pass does."""
+    if ops is engine_reference:
+        return reference
+    from loopserve.training.ops import triton  # which only Linux has
+
+    return triton
+
+
 def _layer_from(
-    shape: ModelShape, eps: float, rows: Rows, blocks: list[Block], h: Tensor, kept: Tensor | None, kv: Tensor | None
+    ops: LayerOps,
+    shape: ModelShape,
+    eps: float,
+    rows: Rows,
+    blocks: list[Block],
+    h: Tensor,
+    kept: Tensor | None,
+    kv: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    return run_layer(shape, eps, rows, blocks, h if kept is None else h + kept, kv)
+    return run_layer(ops, shape, eps, rows, blocks, h if kept is None else h + kept, kv)
 
 
 def _gate_logits(states: Tensor, gate: Gate) -> Tensor:
