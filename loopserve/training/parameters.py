@@ -1,7 +1,7 @@
 """A family's parameters: as modules under the checkpoint's names, and as the `LoopSpec` that the kernels run."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.layers.loader import some
-from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.layers.weights import Target, WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import LoopSpec
 
@@ -100,9 +100,30 @@ def build_spec(root: nn.Module, family: Model, dtype: torch.dtype, device: torch
                     f"the parameter {name} has shape {list(weight.shape)}, and the model needs {list(target.shape)}. "
                     "Weights must be whole, not sharded or resized."
                 )
-            # Autograd refuses writes through a view that is older than the last write to its buffer.
-            view, buffer = target.view, buffers[target.view.untyped_storage().data_ptr()]
-            replace(target, view=buffer.as_strided(view.shape, view.stride(), view.storage_offset())).store(weight)
+            _Store.apply(buffers[target.view.untyped_storage().data_ptr()], weight, target)  # type: ignore[no-untyped-call]
     if missing:
         raise CheckpointError(f"the model has lost the parameters {some(missing)}")
     return spec
+
+
+class _Store(torch.autograd.Function):
+    """Writes a weight into its part of a buffer. Autograd's own rule would copy the whole gradient for each part."""
+
+    @staticmethod
+    def forward(ctx: Any, buffer: Tensor, weight: Tensor, target: Target) -> Tensor:
+        target.store(weight)
+        ctx.mark_dirty(buffer)
+        # The view itself would keep the buffer alive.
+        ctx.part = target.view.shape, target.view.stride(), target.view.storage_offset()
+        ctx.shape, ctx.order, ctx.dtype, ctx.device = weight.shape, target.order, weight.dtype, weight.device
+        return buffer
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """Parts do not overlap, so the earlier writes can take the buffer's gradient as it is."""
+        if not ctx.needs_input_grad[1]:
+            return gradient, None, None
+        (shape, strides, offset), gradient = ctx.part, gradient.contiguous()
+        part = gradient.as_strided(shape, strides, gradient.storage_offset() + offset)
+        rows = part.to(ctx.device, ctx.dtype, copy=True, memory_format=torch.contiguous_format).view(ctx.shape)
+        return gradient, rows if ctx.order is None else rows[ctx.order.argsort()], None
