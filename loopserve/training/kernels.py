@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -32,18 +32,31 @@ TICK_ROWS = (16, 256, 2048)  # each size has kernels of its own to compile
 _compiled: set[object] = set()
 
 
+class _Tick(NamedTuple):
+    """A tick takes a span of the given positions, and sorts it so that the prompt rows come last."""
+
+    span: slice
+    rows: Tensor  # the row of each position in the span
+    positions: Tensor  # the position of each row
+    hidden: Tensor  # the rows' states in the workspace
+
+    def collect(self, by_row: Tensor, out: Tensor) -> None:
+        """Writes the rows' values to their span of `out`. On a GPU, a gather of rows is faster than a scatter."""
+        torch.index_select(by_row[: len(self.rows)].to(out.dtype), 0, self.rows, out=out[self.span])
+
+
 class _KeepsInputs:
     """Wraps the operations, and copies the input of each attention layer whose QKV weight is in `inputs`."""
 
-    def __init__(self, ops: Ops, inputs: Mapping[int, Tensor], places: Tensor) -> None:
-        self._ops, self._inputs, self._places = ops, inputs, places
+    def __init__(self, ops: Ops, inputs: Mapping[int, Tensor], tick: _Tick) -> None:
+        self._ops, self._inputs, self._tick = ops, inputs, tick
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def project_qkv(self, state: DeviceState, projection: QkvWeights, layer: int) -> None:
         if (kept := self._inputs.get(id(projection.weight))) is not None:
-            kept.index_copy_(0, self._places, state.residual[: len(self._places)].to(kept.dtype))
+            self._tick.collect(state.residual, kept)
         self._ops.project_qkv(state, projection, layer)
 
 
@@ -96,13 +109,14 @@ class KernelRunner:
         """
         state, width = self._state, self._spec.shape.hidden_size
         residual = state.residual.new_empty(len(positions), width)
-        for places, chunk, hidden in self._ticks(positions, self._is_first, is_late=phase == Phase.CODA):
-            self._run_tick(cast(Ops, _KeepsInputs(self._ops, inputs, places)), phase)
+        for tick in self._ticks(positions, self._is_first, is_late=phase == Phase.CODA):
+            self._run_tick(cast(Ops, _KeepsInputs(self._ops, inputs, tick)), phase)
             if phase == Phase.CODA:
-                hidden[:, :width] = state.coda_output[: len(chunk)]
+                tick.hidden[:, :width] = state.coda_output[: len(tick.rows)]
             elif phase == Phase.CORE:
-                self.gate_logits[chunk] = state.gate[: len(chunk)]
-            self._hidden[chunk], residual[places] = hidden, state.residual[: len(chunk)]
+                self.gate_logits[tick.positions] = state.gate[: len(tick.rows)]
+            self._hidden[tick.positions] = tick.hidden
+            tick.collect(state.residual, residual)
         self._is_first = False
         return residual
 
@@ -110,12 +124,12 @@ class KernelRunner:
         """The log-probabilities of these positions' targets, from the states that they have now."""
         state = self._state
         logprobs, entropy = state.gate.new_empty(len(positions)), state.gate.new_empty(len(positions))
-        for places, ordered, _ in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
+        for tick in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
             self._sample()
-            logprobs[places] = state.report.logprob[: len(ordered)]
+            tick.collect(state.report.logprob, logprobs)
             if with_entropy:
-                inverse_temperatures = state.slots.inverse_temperature[state.rows.slot[: len(ordered)]]
-                entropy[places] = entropies(state.logits[: len(ordered)], inverse_temperatures)
+                inverse_temperatures = state.slots.inverse_temperature[state.rows.slot[: len(tick.rows)]]
+                tick.collect(entropies(state.logits[: len(tick.rows)], inverse_temperatures), entropy)
         return logprobs, entropy if with_entropy else None
 
     def _run_tick(self, ops: Ops, phase: Phase) -> None:
@@ -132,13 +146,8 @@ class KernelRunner:
         Forward(self._ops, self._spec, self._state).run_head(self._state)
         self._ops.sample(self._state)
 
-    def _ticks(
-        self, positions: Ints, is_first: bool, is_late: bool, task: int = NOTHING
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Prepare each tick's rows, which have exited if `is_late`.
-
-        Yields their places in `positions`, the positions themselves, and their rows of the workspace's `hidden`.
-        """
+    def _ticks(self, positions: Ints, is_first: bool, is_late: bool, task: int = NOTHING) -> Iterator[_Tick]:
+        """Prepare each tick's rows, which have exited if `is_late`."""
         packing, workspace, capacity = self._packing, self._workspace, self._workspace.capacity
         for start in range(0, len(positions), capacity.prefill_rows):
             chunk = positions[start : start + capacity.prefill_rows]
@@ -163,12 +172,13 @@ class KernelRunner:
             plan = Plan(admitted=[], decode_slots=NO_RECORDS, new_records=NO_RECORDS, prefill=rows)
             length = self._encoder.encode(plan, message)
             commands[0, :length].copy_(torch.from_numpy(message[:length]), non_blocking=True)
-            places, index = torch.from_numpy(np.stack([start + order, ordered])).to(self._device, non_blocking=True)
+            both = torch.from_numpy(np.stack([order.argsort(), ordered]))
+            tick_rows, index = both.to(self._device, non_blocking=True)
             hidden = self._state.hidden[capacity.decode_positions + 1 :][: len(ordered)]
             torch.index_select(self._hidden, 0, index, out=hidden)
             self._ops.apply_commands(commands, turn, workspace.words)
             self._ops.prepare_rows(self._state)
-            yield places, index, hidden
+            yield _Tick(slice(start, start + len(chunk)), tick_rows, index, hidden)
 
     def _first_record(self, phase: Phase) -> int:
         return 1 + len(self._packing.token) * (phase == Phase.CORE and self._spec.has_coda)
