@@ -18,7 +18,8 @@ def add_normed(stream: Tensor, branch: Tensor, weight: Tensor, eps: float, scale
 
 def swiglu(both: Tensor) -> Tensor:
     gate, up = both.unflatten(1, (-1, 2)).unbind(2)
-    return F.silu(gate) * up
+    out: Tensor = F.silu(gate) * up
+    return out
 
 
 def pad_heads(
