@@ -54,6 +54,11 @@ class HostBuffer:
     def rewind(self) -> None:
         self._at = 0
 
+    def reserve(self, size: int) -> None:
+        """Make room for `size` bytes in all. Pinning many slabs at once is faster than one by one."""
+        if (missing := -(-size // SLAB_BYTES) - len(self._slabs)) > 0:
+            self._slabs.extend(self._platform.host_slabs(missing, SLAB_BYTES))
+
     def write(self, tensor: Tensor) -> None:
         for host, device in self._pieces(tensor.contiguous()):
             host.copy_(device, non_blocking=True)
@@ -73,8 +78,6 @@ class HostBuffer:
         rest = tensor.view(-1).view(torch.uint8)
         while len(rest):
             index, offset = divmod(self._at, SLAB_BYTES)
-            if index == len(self._slabs):
-                self._slabs.append(self._platform.host_buffer((SLAB_BYTES,), torch.uint8))
             host = self._slabs[index][offset : offset + len(rest)]
             yield host, rest[: len(host)]
             rest = rest[len(host) :]
@@ -102,6 +105,7 @@ class Offloader:
         leaving = self._leaving(mode, weights)
         self._weights_saved, self._in_use = weights == "offload" and self._regions.weights in leaving, in_use
         if self._weights_saved:
+            self.host_weights.reserve(self._regions.weights.data.nbytes)
             self.host_weights.rewind()
             self.host_weights.write(self._regions.weights.data)
         if in_use is not None:
@@ -114,7 +118,7 @@ class Offloader:
             self._runner.graphs.delete()
         self._release(self._leaving(mode, weights))
         if self._in_use is not None:
-            self.offloaded_bytes += len(self._in_use["pages"]) * self._pages.nbytes // len(self._pages)
+            self.offloaded_bytes += self._page_bytes(self._in_use)
 
     def restore(self, tags: Collection[str]) -> None:
         """A resume. It is all or nothing, and `undo_restore` reverses it if another rank has failed."""
@@ -150,8 +154,10 @@ class Offloader:
         self._release(self._restored)
 
     def save_kv(self, in_use: InUse) -> None:
+        views = list(self._saved_views(in_use))
+        self.host_kv.reserve(sum(view.nbytes for view in views) + self._page_bytes(in_use))
         self.host_kv.rewind()
-        for view in self._saved_views(in_use):
+        for view in views:
             self.host_kv.write(view)
         for ids, staged in self._batches(in_use["pages"]):
             self.host_kv.write(torch.index_select(self._pages, 0, ids, out=staged))
@@ -168,6 +174,9 @@ class Offloader:
     def close(self) -> None:
         self.host_weights.free()
         self.host_kv.free()
+
+    def _page_bytes(self, in_use: InUse) -> int:
+        return len(in_use["pages"]) * self._pages.nbytes // len(self._pages)
 
     def _saved_views(self, in_use: InUse) -> Iterator[Tensor]:
         return self._runner.workspace.saved_views(

@@ -57,6 +57,10 @@ class Platform:
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
 
+    def host_slabs(self, count: int, size: int) -> Iterator[Tensor]:
+        """Large host buffers of `size` bytes, for copies only."""
+        return (self.host_buffer((size,), torch.uint8) for _ in range(count))
+
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work that is queued now."""
         return lambda: None
@@ -116,6 +120,16 @@ class CudaPlatform(Platform):
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
         except RuntimeError as error:
             raise DeviceMemoryError(f"out of memory: host memory could not be pinned ({error})") from error
+
+    def host_slabs(self, count: int, size: int) -> Iterator[Tensor]:
+        from loopserve.worker.pinning import registered_slabs
+
+        if count * size > available_host_memory():  # faulting these pages in would get the process killed
+            raise DeviceMemoryError(f"out of memory: the host lacks {count * size / 2**30:.2f} GiB to pin")
+        for slab in registered_slabs(count, size, self.device):
+            count -= 1
+            yield slab
+        yield from super().host_slabs(count, size)  # not every system can register memory
 
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
