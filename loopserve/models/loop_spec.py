@@ -45,6 +45,8 @@ class LoopSpec:
     exit_rule: ExitRule = ExitRule.NONE
     """The rule that requests get unless they choose another."""
     gate: Gate | None = None
+    is_abridged: bool = False
+    """Whether the stages lack some layers, as in the engine's copy for warming up."""
 
     def __post_init__(self) -> None:
         phases, outer = [stage.phase for stage in self.stages], int(self.shape.has_coda)
@@ -55,8 +57,9 @@ class LoopSpec:
                 "if shape.outer_layers is above 0, and neither otherwise"
             )
         self._check_states()
-        self._check_record("num_layers", self.stages_in(Phase.CORE))
-        self._check_record("outer_layers", self.stages_in(Phase.PRELUDE) + self.stages_in(Phase.CODA))
+        if not self.is_abridged:
+            self._check_record("num_layers", self.stages_in(Phase.CORE))
+            self._check_record("outer_layers", self.stages_in(Phase.PRELUDE) + self.stages_in(Phase.CODA))
         if self.exit_rule == ExitRule.GATE and self.gate is None:
             raise ValueError("exit_rule is ExitRule.GATE, but the model has no gate")
 

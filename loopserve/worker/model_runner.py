@@ -21,6 +21,7 @@ from loopserve.worker.forward import Forward
 from loopserve.worker.graphs import Buckets, Graphs
 from loopserve.worker.pinned import PinnedBuffers, TickResults, TokenMasks
 from loopserve.worker.platform import Platform
+from loopserve.worker.warm_up import abridged
 from loopserve.worker.workspace import Workspace
 
 _SEND, _FINISH = "send", "finish"  # the two further graphs of a tick on a pipeline's rank 0
@@ -87,9 +88,12 @@ class ModelRunner:
 
         parts = platform.ops, spec, self._pinned, exchange
         self._work: dict[Hashable, Callable[[], None]] = {}
+        self._warm_ups: dict[Hashable, Callable[[], None]] = {}
+        few_layers = abridged(spec)
         for bucket in self.buckets.all:
             state = replace(self.state, bucket=bucket)
             self._work[bucket] = partial(tick, *parts, state)
+            self._warm_ups[bucket] = partial(tick, platform.ops, few_layers, self._pinned, exchange, state)
             if spec.shard.is_driver and self._stages > 1:
                 self._work[_FINISH, bucket] = partial(finish_tick, *parts, state)
                 self._work[_SEND, bucket] = partial(exchange.send, state)
@@ -112,8 +116,8 @@ class ModelRunner:
 
     def compile(self) -> None:
         muted = self._communicator.muted() if self._communicator else nullcontext()
-        with muted, self._platform.ops.compiling() as only_compiles:
-            for work in self._work.values() if only_compiles else ():
+        with muted, self._platform.compiling() as only_compiles:
+            for work in (self._work | self._warm_ups).values() if only_compiles else ():
                 work()
 
     def capture(self) -> None:
@@ -173,8 +177,10 @@ class ModelRunner:
 
     def _launch_tick(self, bucket: Bucket, words: int, is_warm_up: bool) -> None:
         self._pinned.before_tick(words)
-        replayed = self.run(bucket)
-        if not is_warm_up:
+        if is_warm_up:
+            self._warm_ups[bucket]()
+        else:
+            replayed = self.run(bucket)
             self.replays += replayed
             self.eager_ticks += not replayed
 

@@ -2,8 +2,9 @@
 
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import torch
@@ -61,6 +62,9 @@ class Platform:
         """Large host buffers of `size` bytes, for copies only."""
         return (self.host_buffer((size,), torch.uint8) for _ in range(count))
 
+    def compiling(self) -> AbstractContextManager[bool]:
+        return self.ops.compiling()
+
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work that is queued now."""
         return lambda: None
@@ -95,6 +99,8 @@ class CudaPlatform(Platform):
             raise ConfigError(f'a GPU needs Triton, which failed to import ({error}); or pass device="cpu"') from error
         from loopserve.worker.mapped import can_map
 
+        self._hashing = threading.Thread(target=_hash_triton, name="loopserve start")
+        self._hashing.start()
         self.device, self.ops = device, kernels
         self.name = f"{torch.cuda.get_device_name(device)} ({device})"
         self._stream = torch.cuda.Stream(device)
@@ -131,6 +137,10 @@ class CudaPlatform(Platform):
             yield slab
         yield from super().host_slabs(count, size)  # not every system can register memory
 
+    def compiling(self) -> AbstractContextManager[bool]:
+        self._hashing.join()
+        return super().compiling()
+
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
         event.record(self._stream)
@@ -162,6 +172,14 @@ class CudaPlatform(Platform):
             if collecting:
                 gc.enable()
         return graph
+
+
+def _hash_triton() -> None:
+    """Triton's cache keys hold a hash of its own 500 MB, which it computes once. That can run while weights load."""
+    with suppress(ImportError):  # the function is not public
+        from triton.runtime.cache import triton_key
+
+        triton_key()
 
 
 def choose_platform(name: object) -> Platform:
