@@ -1,9 +1,11 @@
 """Top log-probabilities, kept as plain numbers until someone reads them, so that the step builds no objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, repeat
 from math import isfinite
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from loopserve.outputs import Logprob
 from loopserve.scheduler.prompt_scores import Table
@@ -80,6 +82,16 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
                 self._built[at] = build_logprobs((token, logprob, rank, *tokens, *logprobs), self._tokenizer)
         return self._built[position]
 
+    def numbers(self) -> list[dict[int, float] | None]:
+        """Each entry with bare log-probabilities, for a reader of the whole prompt. No `Logprob` is built or kept."""
+        scores = self._scores
+        tokens = np.column_stack([scores["token"], scores["top_tokens"]]).tolist()
+        logprobs = np.column_stack([scores["logprob"], scores["top_logprobs"]])
+        entries: list[dict[int, float]] = list(map(dict, map(zip, tokens, rows := logprobs.tolist())))
+        for at in np.flatnonzero(~np.isfinite(logprobs).all(1)).tolist():
+            entries[at] = dict(compress(zip(tokens[at], rows[at], strict=True), map(isfinite, rows[at])))
+        return [None, *entries]
+
     def __iter__(self) -> Iterator[dict[int, Logprob] | None]:
         return map(self._entry, range(len(self)))
 
@@ -92,6 +104,12 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a plain list, which needs no tokenizer."""
         return list, (self[:],)
+
+
+def as_numbers(scores: Iterable[dict[int, Logprob] | None]) -> Iterable[dict[int, float] | None]:
+    if isinstance(scores, PromptLogprobs):
+        return scores.numbers()
+    return (None if entry is None else {token: each.logprob for token, each in entry.items()} for entry in scores)
 
 
 def read_once(scores: Sequence[dict[int, Logprob]], span: slice) -> Iterator[dict[int, Logprob]]:

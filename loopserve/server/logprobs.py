@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from operator import itemgetter
 from typing import TypeAlias
 
+from loopserve.engine.logprobs import as_numbers
 from loopserve.outputs import Logprob, LoopOutput, SampleData
 from loopserve.server.responses import Json
 from loopserve.text import TextStream, Tokenizer
@@ -11,6 +14,7 @@ from loopserve.text import TextStream, Tokenizer
 Scores: TypeAlias = Mapping[int, Logprob]
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+_SECOND = itemgetter(1)
 
 
 class Offsets:
@@ -29,15 +33,16 @@ class Offsets:
 class LogprobFormatter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
+        self._whole_name = cache(partial(_whole_name, tokenizer, as_ids))
 
-    def columns(self, tokens: Sequence[int], scores: Iterable[Scores | None], offsets: list[int]) -> Json:
+    def columns(self, tokens: Sequence[int], scores: Iterable[dict[int, Logprob] | None], offsets: list[int]) -> Json:
         """The form of /v1/completions. A prompt's first token has no scores."""
         drawn, likeliest = [], []
-        for token, each in zip(tokens, scores, strict=True):
-            drawn.append(None if each is None else _logprob_of(token, each))
+        for token, each in zip(tokens, as_numbers(scores), strict=True):
+            drawn.append(None if each is None else each.get(token, IMPOSSIBLE))
             likeliest.append(None if each is None else self._by_name(each))
         return {
-            "tokens": [self._whole_name(token) for token in tokens],
+            "tokens": list(map(self._whole_name, tokens)),
             "token_logprobs": drawn,
             "top_logprobs": likeliest,
             "text_offset": offsets,
@@ -76,23 +81,16 @@ class LogprobFormatter:
         }
 
     def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self._as_ids or self._tokenizer is None else self._tokenizer.token_text(token)
-
-    def _whole_name(self, token: int) -> str:
-        """A completion has no field for bytes, so a token with part of a character is named by them, as OpenAI does."""
-        name = self._name(token)
-        if "\ufffd" in name and self._tokenizer is not None and name.encode() != self._tokenizer.token_bytes(token):
-            return _spelt(self._tokenizer.token_bytes(token))
-        return name
+        return _name(self._tokenizer, self._as_ids, token)
 
     def _entry(self, token: int, scores: Scores) -> Json:
         data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
         return {"token": self._name(token), "logprob": _logprob_of(token, scores), "bytes": data}
 
-    def _by_name(self, scores: Scores) -> dict[str, float]:
+    def _by_name(self, logprobs: Mapping[int, float]) -> dict[str, float]:
         """Of tokens with the same text, the likeliest has it as its key."""
         named: dict[str, float] = {}
-        for token, logprob in _best_first(scores):
+        for token, logprob in sorted(logprobs.items(), key=_SECOND, reverse=True):
             name = self._whole_name(token)
             if name in named and self._tokenizer is not None:
                 name = _spelt(self._tokenizer.token_bytes(token))
@@ -116,6 +114,18 @@ def by_token_id(scores: Scores | None) -> Json | None:
         str(token): {"logprob": score.logprob, "rank": score.rank, "decoded_token": score.decoded_token}
         for token, score in scores.items()
     }
+
+
+def _name(tokenizer: Tokenizer | None, as_ids: bool, token: int) -> str:
+    return f"token_id:{token}" if as_ids or tokenizer is None else tokenizer.token_text(token)
+
+
+def _whole_name(tokenizer: Tokenizer | None, as_ids: bool, token: int) -> str:
+    """A completion has no field for bytes, so a token with part of a character is named by them, as OpenAI does."""
+    name = _name(tokenizer, as_ids, token)
+    if "\ufffd" in name and tokenizer is not None and name.encode() != tokenizer.token_bytes(token):
+        return _spelt(tokenizer.token_bytes(token))
+    return name
 
 
 def _spelt(data: bytes) -> str:

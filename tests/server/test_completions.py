@@ -1,6 +1,11 @@
+import math
+
+import numpy as np
 import pytest
 
 from loopserve import SamplingParams
+from loopserve.engine.logprobs import PromptLogprobs
+from loopserve.scheduler.prompt_scores import entry_type
 from tests.checkpoints import OURO_RANDOM
 from tests.families import write_family
 from tests.server.harness import SUM, WORKING, ask, events
@@ -133,6 +138,15 @@ def test_a_stream_is_ascii_and_has_usage_only_when_asked(demo):
     for chunk in chunks:
         seen += len(chunk["choices"][0]["exit_depths"])
         assert chunk["usage"]["completion_tokens"] == seen
+
+
+@pytest.mark.parametrize("top", [0, 2])
+def test_a_prompts_bare_numbers_are_those_of_its_entries(top):
+    rows = [(5, -1, 2, [6, 5], [-0.5, -1]), (5, -math.inf, 9, [6, 7], [-1, -1]), (5, 0, 1, [5, 5], [0, -math.inf])]
+    table = np.array([(*row[:3], row[3][:top], row[4][:top]) for row in rows], entry_type(top))
+    scores = PromptLogprobs(None, table)
+    wanted = [entry and [(token, each.logprob) for token, each in entry.items()] for entry in scores]
+    assert [entry and list(entry.items()) for entry in scores.numbers()] == wanted
 
 
 def test_echo_scores_a_prompt_as_an_evaluator_asks(demo, make_llm):
