@@ -20,6 +20,7 @@ from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler, thinking_after
 from loopserve.text.reasoning import OPEN, Thinking
 from loopserve.text.replies import PlainForm
+from loopserve.text.tools import ToolUse
 
 _MAX_TURN_ENDS = 1  # the device's list of stop tokens has room for one beside EOS and stop_token_ids
 _TOOL_KEYS = {"tools", "tool_choice", "parallel_tool_calls"}
@@ -39,6 +40,7 @@ class InputProcessor:
     def __init__(self, model: ModelInfo, config: EngineConfig) -> None:
         self._model, self._capacity, self._eos, self._tokenizer = model, model.capacity, model.eos, model.tokenizer
         self._context, self._max_logprobs = config.max_model_len or model.shape.max_positions, config.max_logprobs
+        self._latest_tools: ToolUse | None = None  # held, so that the next request need not check them again
         self._seeds = SystemRandom() if config.seed is None else Random(config.seed)
         self._compiler = None
         if self._tokenizer is not None:
@@ -65,7 +67,7 @@ class InputProcessor:
         if tools is None and choice is None:
             return self._process(request_id, fields, params)
         tokenizer, parallel = self._needs_tokenizer("tools"), fields.get("parallel_tool_calls", True)
-        use = tokenizer.tool_use(tools, choice, parallel, fields.get("chat_template"))
+        use = self._latest_tools = tokenizer.tool_use(tools, choice, parallel, fields.get("chat_template"))
         fields = {**fields, "tools": use}
         if use is None or use.choice is None or "completion" in fields or self._compiler is None:
             return self._process(request_id, fields, params)

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from loopserve.engine.request import ConstrainedGroup
 from loopserve.errors import InvalidRequestError
 from loopserve.sampling_params import SamplingParams
-from loopserve.settings.structured import shared
+from loopserve.settings.structured import as_text, shared
 from loopserve.text import Tokenizer
 from loopserve.text.grammar import GrammarCompiler
 from loopserve.text.json_schema import Schema
@@ -15,6 +16,9 @@ from loopserve.text.reasoning import Thinking
 from loopserve.text.tool_grammar import tool_grammar
 from loopserve.text.tool_parser import ReplyForm
 from loopserve.text.tools import ToolUse
+
+_latest: WeakKeyDictionary[ToolUse, tuple[object, Mapping[str, Any]]] = WeakKeyDictionary()
+"""The constraint that was last written for some tools, after all else that it depends on."""
 
 
 def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compiler: GrammarCompiler) -> Schema | None:
@@ -31,7 +35,10 @@ def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compil
                 f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}", "tools"
             )
     tag_ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
-    params.structured_outputs = shared({"grammar": tool_grammar(use, tag_ids, answer)})
+    key = tag_ids, None if given is None else as_text(given)
+    if (latest := _latest.get(use)) is None or latest[0] != key:
+        latest = _latest[use] = key, shared({"grammar": tool_grammar(use, tag_ids, answer)})
+    params.structured_outputs = latest[1]
     if use.may_call and any(not tokenizer.decode([token]) for token in tag_ids.values()):
         params.skip_special_tokens = False  # the parser must see the tags, and the grammar allows no other such token
     return answer

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -37,6 +38,8 @@ class ToolUse:
     """By name, the simplified schema of each tool that the model may call, and that the prompt must therefore show."""
     allows_many: bool = True
     notation: Notation = Notation.JSON
+    before_choice: "ToolUse | None" = None
+    """The same tools as they were checked. Holding them spares other requests that check."""
 
     @property
     def may_call(self) -> bool:
@@ -59,14 +62,10 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
         if choice not in (None, "none", "auto"):
             raise _check.refuse("tool_choice", "'none' or 'auto' when there are no tools", choice)
         return None
-    text, described = _as_plain_json(described)
-    schemas: dict[str, dict[str, Any]] = {}
-    for index, tool in enumerate(described):
-        name, schema = _function(f"tools[{index}]", tool)
-        if schemas.setdefault(name, schema) is not schema:
-            raise InvalidRequestError(f"tools has more than one tool named {name!r}")
-    use = ToolUse(described, support.format, "auto", schemas, many, support.notation)
-    use = _chosen(use, "auto" if choice is None else choice)
+    text = _as_text(described)
+    key = text, support.format, support.notation
+    checked = _in_use.get(key) or _in_use.setdefault(key, _parsed(text, support))
+    use = _chosen(replace(checked, allows_many=many, before_choice=checked), "auto" if choice is None else choice)
     if choice is None and support.variable is not None and not support.has_format:
         use = replace(use, choice=None)  # the caller reads the calls from the text, as with vLLM's `LLM.chat`
     if use.choice == "auto" and not support.has_format:
@@ -79,20 +78,32 @@ def check_tools(tools: object, choice: object, parallel: object, support: ToolSu
         )
     if use.choice == "none" and not support.has_format:
         use = replace(use, choice=None, schemas={})
-    return _in_use.setdefault((text, use.format, use.choice, tuple(use.schemas), use.allows_many, use.notation), use)
+    return _in_use.setdefault((*key, use.choice, tuple(use.schemas), use.allows_many), use)
 
 
-def _as_plain_json(tools: list[Any]) -> tuple[str, list[Any]]:
-    """The tools as JSON text, and a deep copy of them."""
-    try:
+def _as_text(tools: list[Any]) -> str:
+    with _plain_json():
         text = json.dumps(tools, ensure_ascii=False, allow_nan=False, default=_as_dict)
-        if len(text) > MAX_TOOLS_CHARACTERS:
-            raise InvalidRequestError(
-                f"tools has {len(text)} characters of JSON, and the limit is {MAX_TOOLS_CHARACTERS}"
-            )
-        return text, list(json.loads(text.encode()))
-    except InvalidRequestError:
-        raise
+    if len(text) > MAX_TOOLS_CHARACTERS:
+        raise InvalidRequestError(f"tools has {len(text)} characters of JSON, and the limit is {MAX_TOOLS_CHARACTERS}")
+    return text
+
+
+def _parsed(text: str, support: ToolSupport) -> ToolUse:
+    with _plain_json():
+        described = json.loads(text.encode())
+    schemas: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(described):
+        name, schema = _function(f"tools[{index}]", tool)
+        if schemas.setdefault(name, schema) is not schema:
+            raise InvalidRequestError(f"tools has more than one tool named {name!r}")
+    return ToolUse(described, support.format, "auto", schemas, notation=support.notation)
+
+
+@contextmanager
+def _plain_json() -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"tools must be plain JSON: {error}") from None
 
