@@ -11,6 +11,13 @@ from loopserve.text.pieces import Pieces, has_byte_tokens
 _SPECIAL_MARK = b"\xff"  # llguidance's prefix for a special token. No UTF-8 text has this byte
 _ENCODED_AHEAD = 256  # characters of fixed text. llguidance takes one token of it at a time, and asks again
 _CACHED_TEXTS = 4096
+_PLAIN = r'[^"\\\x00-\x1F\x7F]'  # a character that a JSON string holds as it is
+SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_PLAIN}{{1,{most}}}" for most in (*range(7, 17), 20, 30)), f"{_PLAIN}+"]
+"""llguidance allows all of a slice's tokens at once if the grammar allows its whole regex, and tries the rest in turn.
+
+Its default lengths are 10 and 30, so in a string with room for 29 more characters it tries every token of over 10.
+Shorter slices than these cost more than they save. Slices change no mask.
+"""
 
 
 class Vocabulary:
@@ -35,7 +42,7 @@ class Vocabulary:
             names[token] = _SPECIAL_MARK + (added[token].content if token in added else f"<[{token}]>").encode()
         encoder = _TextEncoder(backend, self, names)
         self.spelt = encoder.spelt
-        self.for_llguidance = LLTokenizer(TokenizerWrapper(encoder), eos_token=sorted(ends))
+        self.for_llguidance = LLTokenizer(TokenizerWrapper(encoder), eos_token=sorted(ends), slices=SLICES)
 
 
 class _TextEncoder:

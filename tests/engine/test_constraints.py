@@ -11,12 +11,14 @@ import pytest
 
 import loopserve
 from loopserve import InvalidRequestError, SamplingParams
-from loopserve.engine import constraints
+from loopserve.engine import constraints, tool_calls
+from loopserve.text import tools
 from loopserve.text.grammar import Matcher, Thinking
 from tests.checkpoints import write_numbering_tokenizer
 from tests.constrained import PARAMS, PROMPTS, REGEX, assert_all_same, delay_masks
 from tests.driving import assert_same, finish, force_drafts
 from tests.replicas.conftest import make_replicated  # noqa: F401
+from tests.tool_samples import TEMPLATES
 
 ALONE = {"max_num_seqs": 1, "enforce_eager": True, "async_scheduling": False, "speculate": False}
 RECORD_BYTES = 2048
@@ -269,3 +271,28 @@ def test_the_prompt_decides_whether_a_thought_comes_first(make_llm, tmp_path):
 def test_llguidance_is_not_imported_until_it_is_needed():
     code = "import sys, loopserve.text.grammar, loopserve.sampling_params; sys.exit('llguidance' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("samples", "cost", "jobs"), [(9, 0.01, 1), (3, 0.5, 2), (9, 1, 4), (2, 9, 2)])
+def test_costly_masks_are_shared_among_threads(monkeypatch, samples, cost, jobs):
+    monkeypatch.setattr(constraints._Lane, "_drain", lambda _: None)
+    lane = constraints._Lane(16, 0, None, None)
+    for _ in range(samples):
+        lane.add(None, cost * constraints.WAIT_SECONDS)
+    assert len(lane.start()) == jobs
+    lane.close()
+
+
+def test_repeated_tools_are_checked_and_written_once_but_follow_the_answers_schema(make_llm, monkeypatch):
+    engine, calls = make_llm(chat_template=TEMPLATES["hermes"], max_model_len=1024).engine, []
+    for module, name in ((tools, "_parsed"), (tool_calls, "tool_grammar")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(real.__name__) or real(*given))
+
+    def grammar(answer=None):
+        chat = {"messages": [{"role": "user", "content": "1+2"}], "tools": [{"function": {"name": "used_twice"}}]}
+        request = engine.prepare_request("a", chat, SamplingParams(structured_outputs=answer and {"json": answer}))
+        return request.group.params.structured_outputs["grammar"]
+
+    assert grammar() == grammar() and calls == ["_parsed", "tool_grammar"]
+    assert len({grammar({"const": 1}), grammar({"const": True}), grammar()}) == 3 and calls.count("_parsed") == 1

@@ -10,7 +10,7 @@ import tokenizers
 from loopserve import InvalidRequestError, SamplingParams
 from loopserve.sampling_params import StructuredOutputsParams
 from loopserve.settings.structured import MAX_CONSTRAINT_CHARS, MAX_PROPERTIES
-from loopserve.text import Tokenizer, grammar_trial
+from loopserve.text import Tokenizer, grammar_trial, vocabulary
 from loopserve.text.grammar import GrammarCompiler, Matcher, Thinking
 from tests.text import samples
 
@@ -230,3 +230,17 @@ def test_a_stop_string_ends_the_text_at_the_first_place_that_leaves_a_complete_a
         assert text == next((cut for cut in cuts if re.fullmatch(regex, cut)), whole), (whole, stops)
         stopped.add(stream.stop_reason is not None)
     assert stopped == {False, True}
+
+
+@pytest.mark.parametrize(("letter", "as_bytes"), [("a", "a"), ("é", "Ã©")])
+def test_slices_change_no_mask_at_any_distance_from_a_strings_limit(tmp_path, monkeypatch, letter, as_bytes):
+    tags = [as_bytes * count + end for count in range(2, 34) for end in ("", '"', "\\n")]
+    tokenizer, masks = make_tokenizer(tmp_path, tags), []
+    for slices in (vocabulary.SLICES, []):
+        monkeypatch.setattr(vocabulary, "SLICES", slices)
+        matcher = start(tokenizer, {"json": {"type": "string", "maxLength": 35}})
+        masks.append([])
+        for token in [token for char in '"' + letter * 35 for token in tokenizer.encode(char)]:
+            matcher.advance(token)
+            masks[-1].append(matcher.mask)
+    assert masks[0] == masks[1] and len(set(masks[0])) > 33
