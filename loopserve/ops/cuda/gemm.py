@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from loopserve.ops import Int8Matrix, Matrix
 from loopserve.ops.cuda import build
@@ -25,6 +24,11 @@ _WEIGHT_PIECE = 8192
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 _L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
+
+
+def cdiv(a: int, b: int) -> int:
+    """Triton's function of this name is slow enough to delay the start."""
+    return -(-a // b)
 
 
 def _stored(matrix: Matrix) -> Tensor:
