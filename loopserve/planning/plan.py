@@ -178,7 +178,7 @@ class PrefillRows(NamedTuple):
     @property
     def unread(self) -> NDArray[np.bool_]:
         """Which rows have nothing left to do once the model's last layer has stored their K and V in this tick."""
-        return (self.only_kv > 0) & (self.depth + 1 == self.ticks)
+        return np.logical_and(self.only_kv, self.depth + 1 == self.ticks)
 
     @property
     def reads(self) -> NDArray[np.bool_]:
