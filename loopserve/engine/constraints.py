@@ -22,35 +22,26 @@ WAIT_SECONDS = 0.001  # for a tick's masks, while the device works on the ticks 
 IDLE_SECONDS = 0.02  # for any mask, when no row can go on without one
 SLOW_SECONDS = 0.003  # a grammar whose masks take this long on average goes to the slow lane
 _FAST_THREADS, _SLOW_THREADS = 16, 2  # a thread starts only if all others are busy
-_MOST_STARTED = 4  # jobs at once. More would queue for the GIL between their masks
 
 
 class _Lane:
-    """A queue of samples that have a new token. A few jobs drain it, since a future for each would cost too much."""
+    """A queue of samples that have a new token. One job drains it: several only queue for the GIL, and are slower."""
 
     def __init__(self, threads: int, most_forced: int, done: deque[Sample], progress: threading.Event) -> None:
         self.queue: deque[Sample] = deque()
         self._pool = ThreadPoolExecutor(threads, "loopserve grammar")
         self._threads, self._most_forced, self._done, self._progress = threads, most_forced, done, progress
         self._jobs: list[Future[None]] = []
-        self._seconds = 0.0  # that the samples added since the last start are expected to take
 
-    def add(self, sample: Sample, seconds: float) -> None:
-        self.queue.append(sample)
-        self._seconds += seconds
-
-    def start(self) -> list[Future[None]]:
-        """Start more jobs if samples are queued, since the running ones may be stuck in a slow grammar.
-
-        One job is the fastest for cheap masks. Costly ones spend their time without the GIL, so several can share them.
-        """
-        seconds, self._seconds = self._seconds, 0.0
-        if not (queued := len(self.queue)):
-            return []
+    def start(self) -> Future[None] | None:
+        """Start another job if samples are queued, since the running job may be stuck in a slow grammar."""
+        if not self.queue:
+            return None
         self._jobs = [job for job in self._jobs if not job.done()]
-        count = min(1 + int(seconds / WAIT_SECONDS), _MOST_STARTED, queued, self._threads - len(self._jobs))
-        self._jobs += (started := [self._pool.submit(self._drain) for _ in range(count)])
-        return started
+        if len(self._jobs) >= self._threads:
+            return None
+        self._jobs.append(self._pool.submit(self._drain))
+        return self._jobs[-1]
 
     def close(self) -> None:
         self.queue.clear()
@@ -104,8 +95,7 @@ class ConstraintManager:
         matcher = cast(Matcher, sample.matcher)
         if not matcher.forced:
             self.pending.add(sample)
-            seconds = matcher.grammar.seconds_per_token
-            (self._slow if seconds > SLOW_SECONDS else self._fast).add(sample, seconds)
+            (self._slow if matcher.grammar.seconds_per_token > SLOW_SECONDS else self._fast).queue.append(sample)
             return
         matcher.forced.popleft()  # the device has the next mask already
         if not matcher.forced and matcher.error is not None:
@@ -116,8 +106,8 @@ class ConstraintManager:
         """Start computing the queued masks, and wait briefly for them."""
         self._progress.clear()
         self._slow.start()
-        if jobs := self._fast.start():
-            wait(jobs, WAIT_SECONDS)
+        if (job := self._fast.start()) is not None:
+            wait([job], WAIT_SECONDS)
         if not self._done and self.pending.issuperset(self._scheduler.running):
             self._progress.wait(IDLE_SECONDS)
 

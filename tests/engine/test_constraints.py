@@ -273,16 +273,6 @@ def test_llguidance_is_not_imported_until_it_is_needed():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("samples", "cost", "jobs"), [(9, 0.01, 1), (3, 0.5, 2), (9, 1, 4), (2, 9, 2)])
-def test_costly_masks_are_shared_among_threads(monkeypatch, samples, cost, jobs):
-    monkeypatch.setattr(constraints._Lane, "_drain", lambda _: None)
-    lane = constraints._Lane(16, 0, None, None)
-    for _ in range(samples):
-        lane.add(None, cost * constraints.WAIT_SECONDS)
-    assert len(lane.start()) == jobs
-    lane.close()
-
-
 def test_repeated_tools_are_checked_and_written_once_but_follow_the_answers_schema(make_llm, monkeypatch):
     engine, calls = make_llm(chat_template=TEMPLATES["hermes"], max_model_len=1024).engine, []
     for module, name in ((tools, "_parsed"), (tool_calls, "tool_grammar")):
