@@ -28,6 +28,7 @@ from loopserve.worker.forward import Forward
 from loopserve.worker.workspace import Workspace
 
 TICK_ROWS = (16, 256, 2048)  # each size has kernels of its own to compile
+LARGE_BATCH = 8192  # from so many positions on, ticks are twice as large, or the host could not launch them in time
 
 _compiled: set[object] = set()
 
@@ -69,11 +70,12 @@ class KernelRunner:
         self._device = device = spec.embedding.device
         longest = max(map(len, packing.tables)) + 1
         kv_cache = KVCache(spec.shape, spec.embedding.dtype)
+        largest = TICK_ROWS[-1] * (2 if count >= LARGE_BATCH else 1)
         capacity = Capacity(
             slots=len(packing.tables),
             positions=max(limits.MIN_SPAN, 1 << (longest - 1).bit_length()),
             loops=2,  # the first, or the prelude, and all the others
-            prefill_rows=next((rows for rows in TICK_ROWS if rows >= count), TICK_ROWS[-1]),
+            prefill_rows=next((rows for rows in TICK_ROWS if rows >= count), largest),
             records=count * spec.shape.passes.of(1),
             copies_kv=False,
             **kv_cache.layout,
