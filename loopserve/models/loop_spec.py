@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -109,6 +110,14 @@ class LoopSpec:
     @property
     def blocks(self) -> list[Block]:
         return [block for stage in self.stages for block in stage.blocks]
+
+    @cached_property
+    def has_plain_residual(self) -> bool:
+        """Whether every branch is added to the residual stream as it is, with no sum over ranks either."""
+        return self.shard.tp_size == 1 and all(
+            rule.branch_scale == 1 and all(part is None for part in (rule.bias, rule.branch_norm, rule.rates))
+            for _, _, rule in self.blocks
+        )
 
     @property
     def loop_linears(self) -> list[Linear]:

@@ -379,6 +379,7 @@ class DeviceState:
     penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]
 
     attention_window: int = 0  # of the layers that this state is for
+    has_plain_residual: bool = False  # whether every branch joins the residual stream as its last GEMM gives it
 
     def for_sliding_layers(self) -> "DeviceState":
         sliding = self.sliding

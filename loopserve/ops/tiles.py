@@ -6,6 +6,7 @@ from typing import NamedTuple
 from loopserve.ops.limits import MAX_SPLITS
 
 PARTS_PER_ROW = 4  # decode attention's grid has this many programs for each row and KV head
+MOST_PARALLEL_ROWS = 256  # up to which the spans of split-K have tiles of their own
 
 _SPAN_STEP = 128
 _EPILOGUE_BYTES = 20 * 1024  # shared memory that a GEMM needs besides its pipeline
@@ -38,7 +39,7 @@ NO_SPLIT = SplitK(1, 1)
 def for_branch(rows: int, width: int, gpu: GpuInfo) -> SplitK:
     """Enough spans to fill the card with wide tiles. Many rows fill it anyway, so they sum the same spans serially."""
     count = max(1, min(MAX_SPLITS, gpu.multiprocessors // -(-width // 128))) if width >= 512 else 1
-    return SplitK(count, 1) if rows <= 256 else SplitK(1, count)
+    return SplitK(count, 1) if rows <= MOST_PARALLEL_ROWS else SplitK(1, count)
 
 
 class Tile(NamedTuple):

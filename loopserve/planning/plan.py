@@ -178,7 +178,8 @@ class PrefillRows(NamedTuple):
     @property
     def unread(self) -> NDArray[np.bool_]:
         """Which rows have nothing left to do once the model's last layer has stored their K and V in this tick."""
-        return np.logical_and(self.only_kv, self.depth + 1 == self.ticks)
+        unread: NDArray[np.bool_] = (self.only_kv > 0) & (self.depth + 1 == self.ticks)
+        return unread
 
     @property
     def reads(self) -> NDArray[np.bool_]:

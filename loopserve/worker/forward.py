@@ -26,7 +26,8 @@ class Forward:
     """A tick calls `run_loop`. Rank 0 then calls `end_loop` and `compute_logits`, and the other ranks `run_coda`."""
 
     def __init__(self, ops: Ops, spec: LoopSpec, state: DeviceState, exchange: Exchange | None = None) -> None:
-        self._ops, self._spec, self._state, self._exchange = ops, spec, state, exchange
+        self._ops, self._spec, self._exchange = ops, spec, exchange
+        self._state = replace(state, has_plain_residual=True) if spec.has_plain_residual else state
 
     def run_loop(self) -> None:
         """One loop for the rows that are due for it, after the prelude for the rows that start."""

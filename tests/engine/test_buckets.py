@@ -8,7 +8,9 @@ from loopserve.planning.shapes import Capacity
 from loopserve.worker.graphs import Buckets
 
 
-@pytest.mark.parametrize(("slots", "prefill_rows"), [(1, 1), (3, 61), (256, 1000), (64, 1024), (256, 2048), (512, 2048)])
+@pytest.mark.parametrize(
+    ("slots", "prefill_rows"), [(1, 1), (3, 61), (256, 1000), (64, 1024), (256, 2048), (512, 2048)]
+)
 def test_up_to_the_default_capacity_a_tick_has_a_bucket_with_less_than_a_tile_to_spare(slots, prefill_rows):
     capacity = Capacity(slots=slots, positions=64, loops=4, prefill_rows=prefill_rows, records=999, copies_kv=False)
     buckets = Buckets(capacity)

@@ -40,6 +40,17 @@ def test_staggered_arrivals_give_the_same_results_from_the_same_rows(make_llm, d
     assert stats.ticks == (stats.eager_ticks if device == "cpu" else stats.graph_replays)
 
 
+@pytest.mark.gpu
+def test_a_prompt_in_one_large_tick_gives_the_bits_of_small_chunks(make_llm, tiny_llama):
+    """Only above 256 rows does the GEMM that ends a branch add it to the residual stream."""
+    prompt, setting = [7 * position % 60 for position in range(400)], params(logprobs=3)
+    small, large = (
+        make_llm(tiny_llama, "cuda", dtype="bfloat16", max_num_batched_tokens=rows, **ALONE) for rows in (96, 400)
+    )
+    assert large.engine.worker.spec.has_plain_residual
+    assert_same(*(llm.generate(prompt, setting)[0] for llm in (small, large)), "cuda")
+
+
 def test_a_reused_id_and_slot_get_nothing_from_the_ticks_still_queued(make_llm, device):
     (wanted,) = make_llm(device=device, **ALONE).generate("512-87=", params())
     engine = make_llm(device=device, max_num_seqs=1).engine

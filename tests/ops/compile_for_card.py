@@ -25,7 +25,7 @@ from loopserve.ops.cuda import build, decode, prompt, scan
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
-from loopserve.ops.triton import attention, gemm, heads, mamba, rowwise
+from loopserve.ops.triton import attention, branch_sums, gemm, heads, mamba, rowwise
 from loopserve.planning.shapes import Capacity
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
@@ -63,7 +63,7 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, mamba, gemm, heads, rowwise):
+    for module in (attention, branch_sums, mamba, gemm, heads, rowwise):
         module.gpu_info = lambda _: CARDS[capability]
 
     model = model_from_config(config)

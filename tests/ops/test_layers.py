@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial, reduce
 
 import pytest
@@ -139,7 +140,7 @@ def test_norms_and_gate(dtype, count, bucket, sizes, stored):
 def split_k_sums(monkeypatch, state, down):
     """Yields the result of one GEMM with serial split-K, and then with four parallel splits."""
     if not ON_GPU:
-        for module in (kernels.gemm, kernels.rowwise):
+        for module in (kernels.gemm, kernels.branch_sums):
             monkeypatch.setattr(module, "gpu_info", lambda _: GpuInfo(108, 163 * 1024, False))
 
     def end_branch(sized, ops):
@@ -176,6 +177,34 @@ def test_serial_and_parallel_split_k_add_their_spans_in_order(monkeypatch, dtype
 def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inner, stored):
     state = with_rows(dtype, 3, 384, {"hidden_size": 520, "intermediate_size": inner})
     assert same_bits(*split_k_sums(monkeypatch, state, stored(noise(520, inner, dtype=dtype, scale=0.1))))
+
+
+@pytest.mark.parametrize("width", [40, *(pytest.param(width, marks=pytest.mark.gpu) for width in (521, 2048))])
+@pytest.mark.usefixtures("each_kernel")
+@each_format
+def test_a_large_buckets_gemm_adds_to_a_plain_residual_as_the_norm_does(monkeypatch, width, stored):
+    card = kernels.branch_sums.gpu_info(torch.device(DEVICE))._replace(runs_cuda=True)
+    monkeypatch.setattr(kernels.branch_sums, "gpu_info", lambda _: card)
+    state = replace(with_rows(DTYPES[-1], 5, 384, {"hidden_size": width}), has_plain_residual=True)
+    down, norm = stored(noise(width, 56, dtype=DTYPES[-1], scale=4).round()), noise(width, dtype=DTYPES[-1])
+    state.inner.round_()  # so that the interpreter's sums are the same in any tile
+    if ON_GPU:  # where an atomic addition flushes subnormal numbers
+        state.residual[:2] *= 1e-38
+        state.inner[0], state.inner[1] = 0, state.inner[1] * 1e-38
+    start, results = state.residual.clone(), []
+
+    def end_branch(sized, ops):
+        ops.project_branch(sized, sized.inner, down)
+        ops.add_norm(sized, Residual(), norm, 1e-6, False)
+
+    for bucket in (384, 16):
+        state.residual[:], state.branch[:] = start, torch.nan
+        compare(state, partial(end_branch, in_bucket(state, bucket)), ignore=["branch"])
+        results.append(torch.cat([state.residual[:5], state.normed[:5]], 1))
+        state.branch.fill_(torch.nan)
+        kernels.project_branch(in_bucket(state, bucket), state.inner, down)
+        assert state.branch.isnan().all() == (bucket == 384)
+    assert torch.equal(*results)
 
 
 @pytest.mark.gpu

@@ -88,16 +88,15 @@ INLINE void store_plain(const Operands& operands, const float* sums, int row, bo
                 two = __shfl_xor_sync(WARP, odd ? left[1] : right[1], 1);
     const int n = first + 8 * (slice + odd) + (threadIdx.x & 2) * 2;
     if (wanted && n < N)
-      *reinterpret_cast<float4*>(out + n) =
-          odd ? make_float4(one, two, right[0], right[1]) : make_float4(left[0], left[1], one, two);
+      write(out + n, odd ? make_float4(one, two, right[0], right[1]) : make_float4(left[0], left[1], one, two));
   }
   UNROLL for (int slice = WIDE; slice < SLICES; ++slice) {
     const int n = column_of(first, slice);
     if (N % 2 == 0) {
-      if (wanted && n < N) *reinterpret_cast<float2*>(out + n) = make_float2(sums[4 * slice], sums[4 * slice + 1]);
+      if (wanted && n < N) write(out + n, make_float2(sums[4 * slice], sums[4 * slice + 1]));
     } else {
-      if (wanted && n < N) out[n] = sums[4 * slice];
-      if (wanted && n + 1 < N) out[n + 1] = sums[4 * slice + 1];
+      if (wanted && n < N) write(out + n, sums[4 * slice]);
+      if (wanted && n + 1 < N) write(out + n + 1, sums[4 * slice + 1]);
     }
   }
 }

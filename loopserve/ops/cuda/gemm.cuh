@@ -138,6 +138,26 @@ INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
                  "n"(PIECE_BYTES));
 }
 
+INLINE void add_to(float* out, float v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(out), "f"(v) : "memory"); }
+
+INLINE void add_to(float* out, float2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(out), "f"(v.x), "f"(v.y) : "memory");
+}
+
+INLINE void add_to(float* out, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(out), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
+// Writes one, two or four sums, or if ADDS adds them. Each address gets one addition, so there is no order to vary.
+template <typename Floats>
+INLINE void write(float* out, Floats sums) {
+  if (ADDS)
+    add_to(out, sums);
+  else
+    *reinterpret_cast<Floats*>(out) = sums;
+}
+
 INLINE float swiglu(float gate, float up) {
   return gate * reciprocal(1 + power_of_two(gate * -1.4426950408889634f)) * up;
 }

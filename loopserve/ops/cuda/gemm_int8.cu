@@ -109,10 +109,10 @@ INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES
       } else {
         float* out = static_cast<float*>(operands.out) + tiles.split() * operands.split_stride + u64(row) * N + n;
         if (N % 2 == 0) {
-          *reinterpret_cast<float2*>(out) = pair;
+          write(out, pair);
         } else {
-          out[0] = pair.x;
-          if (n + 1 < N) out[1] = pair.y;
+          write(out, pair.x);
+          if (n + 1 < N) write(out + 1, pair.y);
         }
       }
     }

@@ -1,4 +1,7 @@
-"""Sums a branch's output across ranks. These kernels do not use PDL, so a collective may come before or after them."""
+"""Where a branch's output lies, and its sum across ranks.
+
+These kernels do not use PDL, so a collective may come before or after them.
+"""
 
 import triton
 import triton.language as tl
@@ -54,16 +57,24 @@ def _launch(state: DeviceState, terms: Tensor, outs: Tensor) -> None:
     )
 
 
-def _partials(state: DeviceState) -> Tensor:
+def adds_atomically(state: DeviceState) -> bool:
+    """Whether the GEMMs of large buckets add to `residual` themselves, which saves most of the norm's traffic."""
+    return state.has_plain_residual and gpu_info(state.branch.device).runs_cuda
+
+
+def partials(state: DeviceState) -> Tensor:
     """The split-K partial sums in use. Their number depends on the bucket, but their sum in order does not."""
+    if adds_atomically(state) and state.bucket.rows > tiles.MOST_PARALLEL_ROWS:
+        return state.branch[:0]
     return state.branch[
         : tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu_info(state.branch.device)).parallel
     ]
 
 
 def export_branch(state: DeviceState, out: Tensor) -> None:
-    _launch(state, _partials(state), out[None])
+    _launch(state, partials(state), out[None])
 
 
 def import_branch(state: DeviceState, terms: Tensor) -> None:
-    _launch(state, terms, _partials(state))
+    if len(outs := partials(state)):
+        _launch(state, terms, outs)

@@ -14,10 +14,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from loopserve.ops import Int8Matrix, Matrix, QkvWeights, limits, tiles
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import DeviceState
+from loopserve.ops.triton.branch_sums import partials
 from loopserve.ops.triton.heads import NewKV, norm_heads, quantize_kv
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
 
 PANEL = tl.constexpr(limits.PANEL)
+_PLAIN = {"SWIGLU": False, "ADDS": 0, "HEAD": 0, "RECORD": 0, "GATE": 0}
 
 
 class QkvOperands(NamedTuple):
@@ -72,6 +74,7 @@ def _epilogue(
     N: tl.constexpr,
     OUT: tl.constexpr,
     SWIGLU: tl.constexpr,
+    ADDS: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
     GATE: tl.constexpr,
@@ -81,8 +84,8 @@ def _epilogue(
     inside = m[:, None] < rows
     if BM * BN > 8192:  # a large tile is stored in two halves, to stay within the registers
         left, right = tl.split(tl.permute(tl.reshape(acc, (BM, 2, BN // 2)), (0, 2, 1)))
-        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
-        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
+        _epilogue(left, out, qkv, m, first, rows, N, OUT, SWIGLU, ADDS, HEAD, RECORD, GATE)
+        _epilogue(right, out, qkv, m, first + BN // 2, rows, N, OUT, SWIGLU, ADDS, HEAD, RECORD, GATE)
     elif qkv is not None:
         _store_qkv(acc, out, qkv, m, first, rows, N, OUT, HEAD, RECORD, GATE)
     elif SWIGLU:
@@ -91,7 +94,11 @@ def _epilogue(
         tl.store(out + m[:, None] * OUT + n, gate * tl.sigmoid(gate) * up, inside & (n < OUT))
     else:
         n = first + tl.arange(0, BN)[None, :]
-        tl.store(out + m[:, None].to(tl.int64) * OUT + n, acc, inside & (n < OUT))
+        target = out + m[:, None].to(tl.int64) * OUT + n
+        if ADDS:
+            tl.atomic_add(target, acc, inside & (n < OUT), sem="relaxed")
+        else:
+            tl.store(target, acc, inside & (n < OUT))
 
 
 @triton.jit
@@ -154,6 +161,7 @@ def _gemm_kernel(
     SERIAL: tl.constexpr,
     OUT: tl.constexpr,
     SWIGLU: tl.constexpr,
+    ADDS: tl.constexpr,
     HEAD: tl.constexpr,
     RECORD: tl.constexpr,
     GATE: tl.constexpr,
@@ -189,7 +197,7 @@ def _gemm_kernel(
             acc = tl.fma(acc, tl.load(gains + n, n < N, 0.0).to(tl.float32), 0.0)
         if bias is not None:
             acc += tl.load(bias + n, n < BIASED, 0.0).to(tl.float32)
-        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, HEAD, RECORD, GATE)
+        _epilogue(acc, out + split * split_stride, qkv, m, first, rows, N, OUT, SWIGLU, ADDS, HEAD, RECORD, GATE)
 
 
 def _gemm(
@@ -206,9 +214,12 @@ def _gemm(
     upcoming: cuda_gemm.Upcoming | None = None,
     **epilogue: Any,
 ) -> None:
-    """`bias` may be for only the first columns. The last `GATE` columns of `out` get no RoPE."""
+    """With `ADDS`, the result is added to `out`. `bias` may be for only the first columns.
+
+    The last `GATE` columns of `out` get no RoPE.
+    """
     (n, k), gpu, biased = weight.shape, gpu_info(x.device), 0 if bias is None else len(bias)
-    epilogue = {"SWIGLU": False, "HEAD": 0, "RECORD": 0, "GATE": 0, "BIASED": biased, "OUT": out.shape[1]} | epilogue
+    epilogue = _PLAIN | {"BIASED": biased, "OUT": out.shape[1]} | epilogue
     values, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Matrix) else (weight, None)
     if gpu.runs_cuda and cuda_gemm.supports(x, n, out, epilogue):
         extras = scales, gains, bias, *(qkv or (None,) * len(QkvOperands._fields))
@@ -276,7 +287,8 @@ def project_branch(state: DeviceState, x: Tensor, weight: Matrix, following: Mat
     # The output stays in float32. For prompts, bfloat16 saves only about 1% of a layer, and changes the bits.
     split = tiles.for_branch(state.bucket.rows, weight.shape[0], gpu_info(x.device))
     upcoming = None if following is None else cuda_gemm.Upcoming.weights(following)
-    _gemm(state, x, weight, state.branch[0], state.counts.computed, split=split, upcoming=upcoming)
+    out, adds = (state.branch[0], 0) if len(partials(state)) else (state.residual, 1)
+    _gemm(state, x, weight, out, state.counts.computed, split=split, upcoming=upcoming, ADDS=adds)
 
 
 def _after_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> cuda_gemm.Upcoming | None:

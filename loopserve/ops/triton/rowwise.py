@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops import Residual, tiles
+from loopserve.ops import Residual
 from loopserve.ops.state import DeviceState, Rows, TickReport
+from loopserve.ops.triton.branch_sums import adds_atomically, partials
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.slots import RESULT_WORDS
 
@@ -161,6 +162,12 @@ def sum_states(state: DeviceState, state_norm: Tensor | None, norm: Tensor | Non
 
 
 @triton.jit
+def _flushed(x: Value) -> Value:
+    """Subnormal numbers become zeros of their sign, as they do in an atomic addition."""
+    return x * (tl.abs(x) >= 2.0**-126).to(tl.float32)
+
+
+@triton.jit
 def _add_norm(
     count: Pointer,
     residual: Pointer,
@@ -177,6 +184,7 @@ def _add_norm(
     eps: Value,
     branch_eps: Value,
     PARTIALS: tl.constexpr,
+    AS_ATOMIC: tl.constexpr,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -199,17 +207,26 @@ def _add_norm(
     wait_for_previous(PDL)
     if wanted:
         x = tl.load(residual + row * WIDTH + at, inside, 0.0)
-        added = tl.load(branch + row * WIDTH + at, inside, 0.0)
-        for split in tl.static_range(1, PARTIALS):
-            added += tl.load(branch + split * split_stride + row * WIDTH + at, inside, 0.0)
-        if bias is not None:
-            added += tl.load(bias + at, inside, 0.0).to(tl.float32)
-        if branch_norm is not None:
-            added = _rms(added, branch_weight, branch_eps, WIDTH)
-        x = tl.fma(added, scale, x) if rates is None else tl.fma(added - x, tl.abs(rate.to(tl.float32) * scale), x)
+        if AS_ATOMIC:
+            x = _flushed(x)
+        if PARTIALS > 0:  # or else the GEMM has added them
+            added = tl.load(branch + row * WIDTH + at, inside, 0.0)
+            for split in tl.static_range(1, PARTIALS):
+                added += tl.load(branch + split * split_stride + row * WIDTH + at, inside, 0.0)
+            if bias is not None:
+                added += tl.load(bias + at, inside, 0.0).to(tl.float32)
+            if branch_norm is not None:
+                added = _rms(added, branch_weight, branch_eps, WIDTH)
+            if AS_ATOMIC:
+                x = _flushed(x + _flushed(added))
+            elif rates is None:
+                x = tl.fma(added, scale, x)
+            else:
+                x = tl.fma(added - x, tl.abs(rate.to(tl.float32) * scale), x)
         if sum_norm is not None:
             x = _rms(x, sum_weight, eps, WIDTH)
-        tl.store(residual + row * WIDTH + at, x, inside)
+        if PARTIALS > 0 or sum_norm is not None:
+            tl.store(residual + row * WIDTH + at, x, inside)
         if norm is not None:
             x = _rms(x, weight, eps, WIDTH)
         target = row if hidden_row is None else tl.load(hidden_row + row)
@@ -236,7 +253,8 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         float(rule.branch_scale),
         eps,
         rule.branch_eps or eps,
-        PARTIALS=tiles.for_branch(state.bucket.rows, state.branch.shape[2], gpu).parallel,
+        PARTIALS=len(partials(state)),
+        AS_ATOMIC=adds_atomically(state),
         PITCH=out.stride(0),
         PDL=gpu.hopper,
         **row_shape(state),
