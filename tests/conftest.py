@@ -1,7 +1,11 @@
 """Every engine that a test makes is audited while it runs, and again when the test ends."""
 
+import gc
 import os
 from functools import cache
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # one core for each worker, which its threads and subprocesses inherit
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
@@ -25,6 +29,13 @@ SMALL = {"max_num_seqs": 32, "max_num_batched_tokens": 96, "dtype": "float32"}
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Collections pass over what outlived the earlier files, which is mostly the libraries' million objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ def test_interpreted_kernels_rebuild_a_turn_between_prompt_rows(make_llm):
 )
 def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
     command = [sys.executable, "-m", "tests.ops.compile_for_card", shape, str(capability), dtype, *rows.split()]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = json.loads(done.stdout)

@@ -18,10 +18,32 @@ from tests.ops.allocation import allocate_state, masks_for
 
 kernels = pytest.importorskip("loopserve.ops.triton")
 
+
+def _hasten(interpreter):
+    """Spare the interpreter two chores, each a quarter or more of its time.
+
+    It computes conditions that only Triton's debug mode asserts. It also patches `triton.language` anew at each call
+    of a device function, though the patches last until the launch ends.
+    """
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once_for_each_module(function):
+        if (module := id(function.__globals__)) not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    def launch_unpatched(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once_for_each_module, launch_unpatched
+
+
 ON_GPU = torch.cuda.is_available()
-if not ON_GPU:  # a quarter of the interpreter's time goes on conditions that only Triton's debug mode asserts
-    _builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
-    _builder.options = replace(_builder.options, sanitize_overflow=False)
+if not ON_GPU:
+    _hasten(pytest.importorskip("triton.runtime.interpreter"))
 DEVICE = "cuda" if ON_GPU else "cpu"
 MARKS = [pytest.mark.gpu] * ON_GPU
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter has no bfloat16

@@ -85,7 +85,8 @@ def browser():
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+    service = webdriver.ChromeService(driver, env=os.environ | {"LD_PRELOAD": ""})  # Chromium has its own allocator
+    with webdriver.Chrome(options, service) as started:
         started.set_script_timeout(PATIENCE)
         yield started
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -75,7 +76,11 @@ class Served:
         self.service, self.model = self.server.service, self.server.service.model
         self.thread, self.router = self.service.llm._thread, self.service.llm._router
         key = settings.get("api_key", "none")
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+        # Plain HTTP needs none of the certificates that a client would otherwise load.
+        transport = openai.DefaultHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=transport
+        )
         self._callers = ThreadPoolExecutor(16)
         self._thread = threading.Thread(target=self.server.run, args=([self.listener],), daemon=True)
         self._thread.start()
