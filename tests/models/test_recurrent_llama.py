@@ -19,6 +19,7 @@ from tests.driving import assert_same, finish
 from tests.families import SIZES, announce
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as, saved_by_transformers
 from tests.training.rollouts import assert_scores, columns
+from tests.verify.conftest import SHORT_CONTEXT, shrink_waves
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recurrent_llama"
 STAGES = {"prelude": [0], "core_block": [1, 2], "coda": [3]}
@@ -99,10 +100,11 @@ def test_it_is_llamas_layers_in_huginns_stages(make_llm, device, tmp_path, kv_he
     assert_greedy_as(forward, make_llm(tmp_path, device).generate(PROMPTS, GREEDY), LOOPS)
 
 
-def test_it_keeps_one_result(make_llm, folder):
-    arms = "gate", "chunk-7", "preemption"
+def test_it_keeps_one_result(make_llm, folder, monkeypatch):
+    shrink_waves(monkeypatch)
+    arms, short = ("gate", "chunk-7", "preemption"), {"max_position_embeddings": SHORT_CONTEXT}
     report = verify(
-        EngineConfig(model=folder, kv_cache_memory_bytes=2**27, hf_overrides={"max_position_embeddings": 40}),
+        EngineConfig(model=folder, kv_cache_memory_bytes=2**27, hf_overrides=short),
         Settings(arms=arms, max_tokens=8, exit_threshold=0.9),
         make_engine=lambda config: make_llm(**vars(config) | {"device": "simulated"}).engine,
     )
