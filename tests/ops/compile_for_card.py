@@ -1,19 +1,26 @@
 """Compiles a tick for a card that is not here, and prints each kernel's shared memory as JSON.
 
 python -m tests.ops.compile_for_card SHAPE CAPABILITY DTYPE[,int8] ROWS...
+
+Without arguments, it reads them from each line of its input and answers with a line.
 """
 
 import json
+import multiprocessing
+import os
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import EngineConfig
@@ -90,8 +97,28 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
     return compiled
 
 
-if __name__ == "__main__":
-    shape, capability, dtype, *row_counts = sys.argv[1:]
+def compile_named(shape, capability, dtype, *row_counts):
     dtype, _, int8 = dtype.partition(",")
     formats = getattr(torch, dtype), bool(int8)
-    print(json.dumps(compile_ticks(SHAPES[shape], int(capability), *formats, list(map(int, row_counts)))))
+    return compile_ticks(SHAPES[shape], int(capability), *formats, list(map(int, row_counts)))
+
+
+def answer_lines():
+    """Each line gets a fork, since Triton remembers the card and the kernels that it has compiled."""
+    triton_key()  # it hashes all of Triton, and the forks inherit the result
+    with open(os.dup(1), "w") as answers:
+        os.dup2(2, 1)  # a compiler's own output must not be taken for an answer
+        for line in sys.stdin:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+                try:
+                    answer = {"kernels": fork.submit(compile_named, *line.split()).result()}
+                except Exception:
+                    answer = {"error": traceback.format_exc()}
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(json.dumps(compile_named(*sys.argv[1:])))
+    else:
+        answer_lines()

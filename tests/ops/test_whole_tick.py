@@ -52,6 +52,22 @@ def test_interpreted_kernels_rebuild_a_turn_between_prompt_rows(make_llm):
     assert_same(output, make_llm(OURO_RANDOM).generate(prompt, params)[0])
 
 
+@pytest.fixture(scope="module")
+def compile_for_card():
+    """One process imports PyTorch and Triton, without the interpreter, and forks for each card."""
+    command = [sys.executable, "-m", "tests.ops.compile_for_card"]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
+    with subprocess.Popen(command, env=os.environ | {"TRITON_INTERPRET": "0"}, **options) as process:
+
+        def run(*arguments):
+            print(*arguments, file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            assert "error" not in answer, answer["error"][-4000:]
+            return answer["kernels"]
+
+        yield run
+
+
 @pytest.mark.parametrize(
     ("shape", "capability", "dtype", "limit", "rows"),
     [
@@ -67,12 +83,8 @@ def test_interpreted_kernels_rebuild_a_turn_between_prompt_rows(make_llm):
         ("granite-4.0-h-350m", 90, "bfloat16", 227, "32"),
     ],
 )
-def test_the_kernels_compile_and_fit(shape, capability, dtype, limit, rows):
-    command = [sys.executable, "-m", "tests.ops.compile_for_card", shape, str(capability), dtype, *rows.split()]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    compiled = json.loads(done.stdout)
+def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype, limit, rows):
+    compiled = compile_for_card(shape, capability, dtype, rows)
     in_cuda = capability == 90 and build.available()
     assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
     memory_bound = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
