@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from loopserve.errors import ConfigError, UnknownOptionError
+from loopserve.errors import ConfigError, InvalidRequestError, UnknownOptionError
 from loopserve.planning.shapes import Shard
-from loopserve.sampling_params import MAX_LOGPROBS
+from loopserve.sampling_params import EXIT_RULES, MAX_LOGPROBS, SamplingParams
 from loopserve.settings import check_settings, setting, vllm_arguments
 from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_text
@@ -132,6 +132,15 @@ class EngineConfig:
     loop_limit: int | None = setting(
         None, "Lets requests ask for up to this many loops, more than the model was trained for.", "N", low=1, high=256
     )
+    exit_rule: str | None = setting(
+        None, "The exit rule of requests that name none. Default: the checkpoint's.", "NAME", choices=EXIT_RULES
+    )
+    exit_threshold: float | None = setting(
+        None, "That rule's threshold, for requests that give none. Default: the checkpoint's.", "P", low=0, high=1e6
+    )
+    max_loops: int | None = setting(
+        None, "Most loops for a token, in requests that do not say. Default: the checkpoint's.", "N", low=1, high=256
+    )
     max_num_seqs: int | None = setting(
         None,
         f"Samples that run at once. Default: {DEFAULT_NUM_SEQS} if they fit, {LARGE_CARD_NUM_SEQS} on a large GPU.",
@@ -188,13 +197,17 @@ class EngineConfig:
     )
     generation_config: str = setting(
         "auto",
-        "auto takes default sampling settings from the checkpoint; vllm does not.",
+        "auto takes default sampling and loop settings from the checkpoint; vllm does not.",
         "NAME",
         choices=("vllm", "auto"),
     )
 
     def __post_init__(self) -> None:
         check_settings(self, _check)
+        try:  # the threshold's range depends on the rule
+            SamplingParams(exit_rule=self.exit_rule, exit_threshold=self.exit_threshold)
+        except InvalidRequestError as error:
+            raise ConfigError(error) from None
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -232,6 +245,9 @@ class EngineOptions(TypedDict, total=False):
     num_loops: int | None
     loop_step: float | None
     loop_limit: int | None
+    exit_rule: str | None
+    exit_threshold: float | None
+    max_loops: int | None
     max_num_seqs: int | None
     max_model_len: int | None
     max_num_batched_tokens: int | None

@@ -14,6 +14,7 @@ from loopserve.cli.eval import evaluate
 from loopserve.cli.flag_groups import TopicCommand
 from loopserve.cli.generate import generate
 from loopserve.cli.serve import ServeCommand, serve
+from loopserve.cli.set_defaults import set_defaults
 from loopserve.cli.terminal import complain, showing_notes
 from loopserve.cli.verify import verify
 from loopserve.errors import LoopserveError
@@ -33,6 +34,7 @@ app.command(cls=TopicCommand)(generate)
 app.command(cls=TopicCommand)(chat)
 app.command(cls=ServeCommand)(serve)
 app.command("eval", cls=TopicCommand)(evaluate)
+app.command(cls=TopicCommand)(set_defaults)
 app.command(cls=TopicCommand)(bench)
 app.command(cls=TopicCommand)(verify)
 

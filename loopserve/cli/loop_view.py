@@ -40,9 +40,8 @@ class LoopView:
     def __init__(self, engine: "EngineProtocol", params: SamplingParams, sample: CompletionOutput) -> None:
         self.sample, self._tokenizer, self._top = sample, engine.tokenizer, params.loop_logprobs or 0
         self._max_loops = params.max_loops or engine.num_loops
-        self._rule, threshold = params.exit_rule or engine.info.exit_rule, params.exit_threshold
-        if threshold is None and self._rule == engine.info.exit_rule:
-            threshold = engine.info.exit_threshold
+        defaults = engine.info.loop_defaults
+        self._rule, threshold = defaults.resolve(params.exit_rule, params.exit_threshold, needs_threshold=False)
         is_off = self._rule == "none" or threshold == NO_EXIT_THRESHOLDS.get(self._rule)
         self._threshold = None if is_off else threshold
 

@@ -25,6 +25,8 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?")
 _COUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmKM])")
 _FILTERS = {"top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
 """The settings that narrow a draw, each with the values that do not ask for one."""
+_ALSO_SAMPLING_FLAGS = "seed", "exit_rule", "exit_threshold", "max_loops"
+"""Engine options that only `serve` has flags for. In other commands, flags of these names are the requests' own."""
 
 PromptColumnFlag = Annotated[str | None, option("Input", "NAME", "The column or field that holds the prompt.")]
 InputFormatFlag = Annotated[
@@ -127,7 +129,7 @@ class EngineFlags(FlagGroup):
         "tensor_parallel_size": FlagSyntax(names=("--tensor-parallel-size", "-tp")),
         "pipeline_parallel_size": FlagSyntax(names=("--pipeline-parallel-size", "-pp")),
     }
-    without_flag: ClassVar[Collection[str]] = ("seed", "generation_config")  # --seed is the sampling seed
+    without_flag: ClassVar[Collection[str]] = (*_ALSO_SAMPLING_FLAGS, "generation_config")
     ignored = vllm_arguments.ENGINE
     ignored_switches = vllm_arguments.ENGINE_SWITCHES
 
@@ -146,7 +148,7 @@ class EngineFlags(FlagGroup):
 class GenerationEngineFlags(EngineFlags):
     """For the commands that take the checkpoint's sampling settings."""
 
-    without_flag = ("seed",)
+    without_flag = _ALSO_SAMPLING_FLAGS
 
 
 class SamplingFlags(FlagGroup):

@@ -40,7 +40,7 @@ def verify(
     arm: Annotated[list[str] | None, option("Runs", "NAME", "Run only this arm." + REPEATS)] = None,
 ) -> None:
     """Check that results do not depend on batching, caching or scheduling."""
-    config = EngineConfig(**engine.without_checkpoint_settings())
+    config = EngineConfig(**engine.arguments())
     columns = Columns(prompt_column, ignore=ignore_column or ())
     if input_file is None and (columns.flags or input_format or encoding):
         raise InputError("--prompt-column, --ignore-column, --input-format and --encoding need --input")

@@ -53,7 +53,7 @@ class BaseEngine(EngineProtocol):
         self.config = replace(
             config, max_num_seqs=info.capacity.slots, max_num_batched_tokens=info.capacity.prefill_rows
         )
-        self.num_loops, self.loop_limit = info.shape.num_loops, info.shape.loop_limit
+        self.num_loops, self.loop_limit = info.loop_defaults.max_loops, info.shape.loop_limit
         self.max_model_len = info.capacity.positions
         self.lock = threading.RLock()
         self.callers: set[int] = set()

@@ -305,10 +305,10 @@ def _load(executor: Executor) -> ModelInfo:
             executor.close()
             raise
     sizes = model.shape, worker.capacity, worker.kv_cache.record_bytes
-    runs_ahead, exit_rule = worker.runner.queue_size > 1, worker.spec.exit_rule.name.lower()
     return ModelInfo(
-        *(*sizes, model.exit_threshold, tokenizer, eos, runs_ahead, exit_rule, defaults, worker.tokenizer_folder),
-        exit_rules=tuple(rule.name.lower() for rule in worker.spec.exit_rules),
+        *(*sizes, worker.loop_defaults, tokenizer, eos, worker.runner.queue_size > 1),
+        sampling_defaults=defaults,
+        tokenizer_folder=worker.tokenizer_folder,
         raw_logprobs=not worker.runner.state.processed_logprobs,
     )
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from loopserve.checkpoint.saved_defaults import WAY_OUT
 from loopserve.errors import CheckpointError, InvalidRequestError
 from loopserve.sampling_params import SamplingParams
 from loopserve.system.jsonfile import read_json
@@ -28,8 +29,6 @@ _UNSUPPORTED: dict[str, object] = {
 }
 """transformers' other settings that change the answer, each with the value at which it does nothing."""
 
-_WAY_OUT = 'Pass generation_config="vllm" (--generation-config vllm) to run without the settings of that file'
-
 
 def sampling_defaults(folder: Path, mode: str) -> dict[str, Any]:
     """Arguments of `SamplingParams`. There are none if `mode` is "vllm"."""
@@ -38,12 +37,12 @@ def sampling_defaults(folder: Path, mode: str) -> dict[str, Any]:
     stated = read_json(path := folder / "generation_config.json", optional=True)
     for name, neutral in _UNSUPPORTED.items():
         if stated.get(name) not in (None, [], {}, neutral):
-            raise CheckpointError(f"{path} sets {name}, which is not supported. {_WAY_OUT}")
+            raise CheckpointError(f"{path} sets {name}, which is not supported. {WAY_OUT}")
     found = {ours: stated[theirs] for theirs, ours in _HONOURED.items() if stated.get(theirs) is not None}
     if (samples := stated.get("do_sample")) is not None:
         found["temperature"] = found.get("temperature", 1.0) if samples else 0.0
     try:
         SamplingParams(**found)
     except InvalidRequestError as error:
-        raise CheckpointError(f"in {path}, {error}. {_WAY_OUT}") from None
+        raise CheckpointError(f"in {path}, {error}. {WAY_OUT}") from None
     return found

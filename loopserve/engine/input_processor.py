@@ -96,7 +96,7 @@ class InputProcessor:
         if "completion" in fields:
             forced = np.array(self._completion(fields["completion"], text, tokens), np.int32)
             params.max_tokens, params.min_tokens = len(forced), min(params.min_tokens, len(forced))
-        max_loops, passes = loop_settings.max_loops(params, self._model.shape), self._model.shape.passes
+        max_loops, passes = loop_settings.max_loops(params, self._model), self._model.shape.passes
         given_depths = fields.get("prompt_exit_depths")
         depths = None if given_depths is None else episodes.checked_depths(given_depths, len(tokens), max_loops)
         if (open_turn := episodes.open_turn(depths)) and params.structured_outputs is not None:
@@ -209,7 +209,7 @@ class InputProcessor:
         if self._tokenizer is None:
             raise InvalidRequestError(
                 f"{what} needs a tokenizer, and the checkpoint has no tokenizer.json. Use token ids, "
-                "or install loopserve[sentencepiece] if it has a tokenizer.model",
+                "or install the extra 'sentencepiece' if it has a tokenizer.model",
                 what if what.isidentifier() else None,
             )
         return self._tokenizer

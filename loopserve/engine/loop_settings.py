@@ -13,20 +13,19 @@ from loopserve.settings.checks import Checker
 _check = Checker(InvalidRequestError)
 
 
-def max_loops(params: SamplingParams, shape: ModelShape) -> int:
+def max_loops(params: SamplingParams, model: ModelInfo) -> int:
+    shape, default = model.shape, model.loop_defaults.max_loops
     more = ". The engine's option loop_limit (--loop-limit) allows more" if shape.loop_limit > 1 else ""
     if (params.max_loops or 0) > shape.loop_limit:
         raise InvalidRequestError(
             f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most){more}",
             "max_loops",
         )
-    if params.max_loops is None and params.min_loops > shape.num_loops:
+    if params.max_loops is None and params.min_loops > default:
         hint = ". Raise max_loops too" if params.min_loops <= shape.loop_limit else more
-        raise InvalidRequestError(
-            f"min_loops ({params.min_loops}) is above the model's number of loops ({shape.num_loops}){hint}",
-            "min_loops",
-        )
-    return params.max_loops or shape.num_loops
+        bound = "the model's number of loops" if default == shape.num_loops else "the default max_loops"
+        raise InvalidRequestError(f"min_loops ({params.min_loops}) is above {bound} ({default}){hint}", "min_loops")
+    return params.max_loops or default
 
 
 def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn: bool) -> Ints:
@@ -41,25 +40,9 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
 
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
-    """The checkpoint's threshold applies only to its default rule. Any other rule needs a threshold from the request.
-
-    A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report.
-    """
-    name = params.exit_rule or model.exit_rule
-    if params.exit_rule is not None and name not in model.exit_rules:
-        reason = f"has no gate. It can use {', '.join(model.exit_rules)}" if model.exit_rules else "has one loop"
-        raise InvalidRequestError(f"exit_rule {name!r} is not possible, because this model {reason}", "exit_rule")
-    if name == "none" and model.exit_rules and params.exit_threshold not in (None, NO_EXIT_THRESHOLDS["gate"]):
-        rules = ", ".join(model.exit_rules)
-        raise InvalidRequestError(
-            f"exit_threshold needs an exit_rule, because this model has no gate: one of {rules}", "exit_threshold"
-        )
-    if params.exit_threshold is None and name == model.exit_rule:
-        params.exit_threshold = model.exit_threshold
-    elif params.exit_threshold is None and params.loop_logprobs is None and not params.loop_hidden_states:
-        raise InvalidRequestError(
-            f"exit_rule {name!r} needs an exit_threshold, because this model has none for it", "exit_rule"
-        )
+    """A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report."""
+    needs_threshold = params.loop_logprobs is None and not params.loop_hidden_states
+    name, params.exit_threshold = model.loop_defaults.resolve(params.exit_rule, params.exit_threshold, needs_threshold)
     return ExitRule[name.upper()]
 
 

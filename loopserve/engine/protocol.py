@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from loopserve.config import EngineConfig
 from loopserve.engine.request import Request
 from loopserve.outputs import EngineStats, RequestOutput
+from loopserve.planning.loop_defaults import LoopDefaults
 from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.sampling_params import SamplingParams
 from loopserve.text import Tokenizer
@@ -31,20 +32,28 @@ class ModelInfo:
     shape: ModelShape
     capacity: Capacity
     record_bytes: int
-    exit_threshold: float
-    """The checkpoint's default."""
+    loop_defaults: LoopDefaults
     tokenizer: Tokenizer | None
     eos: frozenset[int]
     runs_ahead: bool
     """Whether the device has more ticks queued while the host reads one."""
-    exit_rule: str = "none"
-    """The family's default rule: "gate", "state_change" or "none"."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The settings that `generation_config="auto"` has taken from the checkpoint."""
     tokenizer_folder: Path | None = None
-    exit_rules: tuple[str, ...] = ()
-    """The rules that a request may choose."""
     raw_logprobs: bool = True
+
+    @property
+    def exit_rule(self) -> str:
+        """The default rule, which may be "none"."""
+        return self.loop_defaults.exit_rule
+
+    @property
+    def exit_threshold(self) -> float:
+        return self.loop_defaults.exit_threshold
+
+    @property
+    def exit_rules(self) -> tuple[str, ...]:
+        return self.loop_defaults.exit_rules
 
 
 class EngineProtocol(Protocol):

@@ -15,11 +15,13 @@ from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.checkpoint.config import MAX_LOOPS
 from loopserve.checkpoint.layout import MERGED_MARK
 from loopserve.checkpoint.location import has_adapter
+from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError, ConfigError, InvalidRequestError
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
+from loopserve.models.defaults import checked_defaults, fit_defaults
 from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.looped_range import loop_options
@@ -66,6 +68,7 @@ class TrainableModel(nn.Module):
         self._source: adapters.Source | None = None
         self._tokenizer_files: dict[str, bytes] = {}
         self._code_files: dict[str, bytes] = {}
+        self._saved_defaults = SavedDefaults()
         self.name_or_path = ""
         """The checkpoint that was loaded. PEFT writes it into a saved adapter, as its base."""
         self.engine_dtype = None if engine_dtype in (None, "auto") else _read_dtype("engine_dtype", engine_dtype)
@@ -110,6 +113,7 @@ class TrainableModel(nn.Module):
         loaded.to(wanted or _read_dtype("dtype", stated.get("dtype") or stated.get("torch_dtype") or "float32"))
         files.read_weights(tensors, loaded.to_empty(device=device), loaded._family.aliases)
         loaded._note_source(folder)
+        loaded._follow_defaults(read_defaults(folder, base_folder(folder), overrides), loop_limit)
         # A Hub id alone would name another revision's weights, and PEFT would look for "demo" on the Hub.
         is_hub_id = model != "demo" and isinstance(model, str) and not os.path.lexists(os.path.expanduser(model))
         loaded.name_or_path = os.fspath(model if is_hub_id and revision is None else folder)
@@ -121,14 +125,30 @@ class TrainableModel(nn.Module):
         self._tokenizer_files = files.read_tokenizer_files(folder, base)
         self._code_files = files.read_code_files(base, self.checkpoint_config)
 
+    def _follow_defaults(self, saved: SavedDefaults, loop_limit: int | None) -> None:
+        """Takes the default depth and the loop limit that an engine has for the same checkpoint."""
+        defaults, shape = fit_defaults(self._family, saved, EngineConfig(loop_limit=loop_limit))
+        self._shape = replace(shape, num_loops=defaults.max_loops, extra_loops=shape.loop_limit - defaults.max_loops)
+        self._saved_defaults = saved
+
     def weights_digest(self) -> str:
         """A digest of the checkpoint's weights without any adapter, which tells one base from another."""
         return weights_digest(self, self._targets)
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        exit_rule: str | None = None,
+        exit_threshold: float | None = None,
+        max_loops: int | None = None,
     ) -> None:
-        """Write a folder that `LLM` loads, with the tokenizer of the checkpoint `tokenizer`, or else the loaded one."""
+        """Write a folder that `LLM` loads, with the tokenizer of the checkpoint `tokenizer`, or else the loaded one.
+
+        The last three become the folder's defaults for requests. Those left out stay as they were loaded.
+        """
+        checked_defaults(self._family, defaults := self._saved_defaults.updated(exit_rule, exit_threshold, max_loops))
         path, tokenizer_files = Path(folder).expanduser(), self._tokenizer_files
         if tokenizer is not None:
             tokenizer_files = files.read_tokenizer_files(found := locate(tokenizer, weights=False), base_folder(found))
@@ -142,7 +162,8 @@ class TrainableModel(nn.Module):
                     f"{folder} is the adapter's base, so a saved adapter would be added twice. Save to another folder"
                 )
             config[MERGED_MARK] = True
-        files.write_checkpoint(path, self, config, self._code_files | tokenizer_files, self._targets)
+        others = defaults.saved_in(self._code_files | tokenizer_files, config)
+        files.write_checkpoint(path, self, config, others, self._targets)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT sets it on the model that it has just adapted

@@ -39,6 +39,8 @@ def verify(
     `config.kv_cache_memory_bytes` caps the pools, which are otherwise as large as the arms need.
     """
     settings = settings or Settings()
+    # The cases set their own loops, which other defaults would change.
+    config = replace(config, generation_config="vllm", exit_rule=None, exit_threshold=None, max_loops=None)
     for name in settings.arms:
         Checker(ConfigError).choice("each arm", name, [arm.name for arm in ARMS])
     arms = [arm for arm in ARMS if arm.name in settings.arms or not settings.arms]

@@ -5,7 +5,6 @@ The executor calls the same methods on every rank, inside `Platform.active`. Arg
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +12,16 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
+from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import Slice, WeightLoader
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
+from loopserve.models.defaults import fit_defaults
 from loopserve.models.loading import open_checkpoint
-from loopserve.planning.shapes import Capacity, ModelShape
+from loopserve.planning.shapes import Capacity
 from loopserve.worker.communicator import Communicator, Rendezvous
 from loopserve.worker.exchange import exchange_bytes
 from loopserve.worker.memory import BumpAllocator, Region, measure
@@ -58,7 +59,9 @@ class Worker:
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
         self.model = model = model_from_config(self.hf_config)
-        model.shape = _with_loop_limit(model.shape, config.loop_limit)
+        reads_defaults = config.generation_config == "auto"
+        saved = read_defaults(folder, self.folder, config.overrides) if reads_defaults else SavedDefaults()
+        self.loop_defaults, model.shape = fit_defaults(model, saved, config)
         name = config.dtype_name
         self.dtype: torch.dtype = (
             auto_dtype(self.hf_config, platform.device) if name == "auto" else getattr(torch, name)
@@ -161,13 +164,3 @@ class Worker:
     def _region(self, size: int) -> Region:
         self._regions.append(self.platform.region(size))
         return self._regions[-1]
-
-
-def _with_loop_limit(shape: ModelShape, limit: int | None) -> ModelShape:
-    if limit is None:
-        return shape
-    if limit < shape.num_loops:
-        raise ConfigError(f"loop_limit ({limit}) is below the model's {shape.num_loops} loops: use max_loops for fewer")
-    if limit > 1 == shape.loop_limit:
-        raise ConfigError(f"loop_limit ({limit}) needs a looped model, and this one runs its layers once")
-    return replace(shape, extra_loops=limit - shape.num_loops)
