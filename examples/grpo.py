@@ -28,6 +28,7 @@ from loopserve.checkpoint.layout import TOKENIZER_FILES
 from loopserve.config import EngineConfig
 from loopserve.evaluation.plot import check_plot
 from loopserve.models import model_from_config
+from loopserve.system.extras import missing_extra
 from loopserve.training import TrainableModel
 from loopserve.training.resuming import digest, refuse_other_run
 
@@ -277,7 +278,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.resume and not args.output:
         parser.error("--resume needs --output")
     if args.lora_rank and find_spec("peft") is None:
-        parser.error("--lora-rank needs PEFT, which is in the extra `train`: pip install -e '.[train]'")
+        parser.error(missing_extra("--lora-rank needs PEFT", "train"))
     if args.lr is None:
         args.lr = (2e-4 if args.model == "demo" else 1e-6) * (10 if args.lora_rank else 1)
     if args.model != "demo" and os.path.isdir(args.model):  # an adapter names its base, and is loaded from elsewhere

@@ -1,9 +1,11 @@
 """The package as users get it: built, installed elsewhere, and run away from the checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -40,7 +42,11 @@ def test_the_demo_runs_once_installed(tmp_path, source):
     shutil.rmtree(project)
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
-    assert run(sys.executable, "-c", "import loopserve; print(loopserve.__file__)", **elsewhere).startswith(str(site))
+    program = "from loopserve.system import extras; print(extras.__file__); print(extras.missing_extra('', 'eval'))"
+    path, advice = run(sys.executable, "-c", program, **elsewhere).splitlines()
+    assert path.startswith(str(site))
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert shlex.split(advice.partition(" pip install ")[2]) == [extras["eval"][0], *extras["plot"]]
     assert "245-30=215" in run(site / "bin" / "loopserve", "generate", "--device", "cpu", **elsewhere)
 
 

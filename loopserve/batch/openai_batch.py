@@ -11,6 +11,7 @@ from loopserve.errors import InputError, LoopserveError
 from loopserve.outputs import RequestOutput
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings import declared
+from loopserve.system.extras import missing_extra
 
 if TYPE_CHECKING:
     from loopserve.engine.protocol import EngineProtocol
@@ -60,7 +61,7 @@ class OpenAIRow:
         except ImportError as error:
             if find_spec("fastapi") is not None:
                 raise
-            raise LoopserveError("OpenAI's batch format needs the extra loopserve[server]") from error
+            raise LoopserveError(missing_extra("OpenAI's batch format needs FastAPI", "server")) from error
         data, engine = json.dumps(self._body).encode(), self._engine
         model, tokenizer = (str(engine.config.model), engine.tokenizer) if engine else ("", None)
         try:

@@ -32,6 +32,7 @@ from loopserve.evaluation.settings import DEFAULT_THRESHOLDS, Sweep
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
 from loopserve.sampling_params import EXIT_RULES
 from loopserve.settings.checks import Checker
+from loopserve.system.extras import missing_extra
 
 if TYPE_CHECKING:
     from loopserve.evaluation.tasks import TaskSource
@@ -188,7 +189,7 @@ def _task_source(job: Job, sampling: Mapping[str, Any], texts: Sequence[str], *o
     if not (names := [name.strip() for text in texts for name in text.split(",") if name.strip()]):
         raise InputError("--tasks names no task")
     if find_spec("lm_eval") is None:
-        raise InputError("--tasks needs lm-eval, which is in the extra `eval`: pip install -e '.[eval]'")
+        raise InputError(missing_extra("--tasks needs lm-eval", "eval"))
     from loopserve.evaluation.tasks import TaskSource
 
     return TaskSource(job, sampling, names, *options)

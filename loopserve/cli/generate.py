@@ -73,7 +73,7 @@ def generate(
     ] = None,
     replicas: Annotated[
         int | None,
-        option("Several devices", "N", "Spread the prompts over N copies of the model. Needs loopserve[ray]."),
+        option("Several devices", "N", "Spread the prompts over N copies of the model. Needs the extra ray."),
     ] = None,
     ray_address: Annotated[
         str | None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from loopserve.errors import ConfigError
 from loopserve.evaluation.workloads import Record
+from loopserve.system.extras import missing_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,7 @@ def check_plot(path: Path, panels: int = 1) -> None:
     if panels > _MOST_PANELS:
         raise ConfigError(f"--plot draws up to {_MOST_PANELS} tasks, and there are {panels}. Use --output instead")
     if find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib, which is in the extra `plot`: pip install -e '.[plot]'")
+        raise ConfigError(missing_extra("--plot needs matplotlib", "plot"))
 
 
 def draw(summaries: Sequence[Record], title: str) -> "Figure":

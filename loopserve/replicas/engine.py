@@ -22,6 +22,7 @@ from loopserve.replicas.dispatch import Dispatcher
 from loopserve.replicas.group import ReplicaGroup, ReplicaHandle, describe
 from loopserve.replicas.messages import ReplicaStatus, serialize
 from loopserve.settings.checks import Checker
+from loopserve.system.extras import missing_extra
 from loopserve.system.interrupts import interrupts_held
 
 if TYPE_CHECKING:
@@ -195,7 +196,7 @@ class ReplicatedEngine(BaseEngine):
 
 def _open_cluster(config: EngineConfig, replicas: int, address: str | None) -> "Cluster":
     if find_spec("ray") is None:
-        raise ConfigError("replicas need Ray, which is in the extra 'ray': pip install 'loopserve[ray]'")
+        raise ConfigError(missing_extra("replicas need Ray", "ray"))
     from loopserve.replicas.cluster import Cluster
 
     return Cluster(config, replicas, address)

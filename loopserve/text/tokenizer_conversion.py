@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from loopserve.errors import CheckpointError
+from loopserve.system.extras import missing_extra
 from loopserve.system.jsonfile import read_bytes
 
 _LIBRARIES = "sentencepiece", "google.protobuf", "transformers"
@@ -21,9 +22,7 @@ def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tok
     try:
         sentencepiece, _, transformers = map(import_module, _LIBRARIES)
     except ImportError as error:
-        _log.warning(
-            "%s is not read (%s), so prompts must be token ids. Install loopserve[sentencepiece].", path, error
-        )
+        _log.warning(missing_extra(f"{path} is not read ({error}), so prompts must be token ids", "sentencepiece"))
         return None
     data = read_bytes(path)
     # One of two fixed classes, so no code that the checkpoint names can run.
@@ -31,10 +30,8 @@ def convert_sentencepiece(folder: Path, class_name: str) -> tuple[tokenizers.Tok
     from packaging.version import Version  # transformers needs it too
 
     if class_name != "LlamaTokenizer" and Version(transformers.__version__) < Version(_FIRST_RIGHT_CONVERSION):
-        raise CheckpointError(
-            f"transformers {transformers.__version__} converts {path} to a tokenizer that gives wrong ids. "
-            f"Install transformers {_FIRST_RIGHT_CONVERSION} or later, as loopserve[sentencepiece] does."
-        )
+        cause = f"transformers {transformers.__version__} converts {path} to a tokenizer that gives wrong ids"
+        raise CheckpointError(missing_extra(f"{cause}. It needs {_FIRST_RIGHT_CONVERSION} or later", "sentencepiece"))
     try:
         sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(data)
     except RuntimeError as error:  # transformers would go on to try other formats, and report their errors

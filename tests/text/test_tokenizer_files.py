@@ -171,7 +171,7 @@ def test_a_damaged_sentencepiece_model_is_refused(tmp_path, data, cause):
 def test_without_sentencepiece_a_warning_names_the_remedy(tmp_path, monkeypatch, caplog):
     write_sentencepiece(tmp_path)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    assert Tokenizer.load(tmp_path) is None and "loopserve[sentencepiece]" in caplog.text
+    assert Tokenizer.load(tmp_path) is None and "Install the extra 'sentencepiece': " in caplog.text
 
 
 def test_spaces_before_punctuation_stay_as_in_transformers(tmp_path):
