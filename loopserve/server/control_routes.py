@@ -33,8 +33,27 @@ class UpdateBody(Body):
     keep_kv: bool = False
 
 
+class PrimeUpdateBody(Body):
+    """What prime-rl sends."""
+
+    ignored = frozenset({"weight_version", "skip_prefix_cache_reset"})  # the engine counts versions, and owns its cache
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"update_info": ()}
+    hints: ClassVar = {"update_info": ": weights cannot come over NCCL, so save them and send weight_dir"}
+
+    weight_dir: str
+    keep_kv: bool = False
+
+
 def add_control_routes(app: FastAPI, service: Service) -> None:
     llm = service.llm
+    if not service.settings.enable_control:
+
+        @app.post("/update_weights", include_in_schema=False)
+        async def refuse_update() -> None:
+            """After a 404, some releases of prime-rl train on, with rollouts from the old weights."""
+            raise ApiError(403, "to update weights, start the server with --enable-control and --weights-root")
+
+        return
 
     async def read_body(request: Request, parse: Callable[[bytes], T]) -> T:
         with Reservation() as reservation:
@@ -111,11 +130,20 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     @router.post("/update_weights_from_disk", openapi_extra=UpdateBody.openapi())
     async def update_weights_from_disk(request: Request) -> Json:
         body = await read_body(request, UpdateBody.parse)
-        folder = _folder_below(service.settings.weights_root, body.model_path)
+        return await update("model_path", body.model_path, body.keep_kv, "abort" if body.abort_all_requests else "keep")
+
+    @router.post("/update_weights", openapi_extra=PrimeUpdateBody.openapi())
+    async def update_weights(request: Request) -> Json:
+        """As in prime-rl's own server, a relative path starts at the working folder."""
+        body = await read_body(request, PrimeUpdateBody.parse)
+        return await update("weight_dir", str(Path(body.weight_dir).absolute()), body.keep_kv, "keep")
+
+    async def update(field: str, name: str, keep_kv: bool, mode: PauseMode) -> Json:
+        folder = _folder_below(service.settings.weights_root, name, field)
         try:
-            await llm.update_weights(folder, keep_kv=body.keep_kv, mode="abort" if body.abort_all_requests else "keep")
+            await llm.update_weights(folder, keep_kv=keep_kv, mode=mode)
         except CheckpointError as error:
-            raise ApiError(400, str(error), "model_path") from None
+            raise ApiError(400, str(error), field) from None
         version, complete = llm.stats().weight_version, llm.engine.weights_complete
         message = "the weights are updated" if complete else "these weights are written, but others are still missing"
         return {"success": True, "message": message, "weight_version": version, "weights_complete": complete}
@@ -123,17 +151,15 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     app.include_router(router)
 
 
-def _folder_below(root: Path | None, name: str) -> Path:
+def _folder_below(root: Path | None, name: str, field: str) -> Path:
     """Resolve `name`, and refuse it if the folder or a link in it leads out of `root`."""
     if root is None:
-        raise ApiError(403, "no folder may be read: start the server with --weights-root", "model_path")
+        raise ApiError(403, "no folder may be read: start the server with --weights-root", field)
     try:
         root = root.resolve()
         folder = (root / name).resolve()
         if folder.is_relative_to(root) and all(path.resolve().is_relative_to(root) for path in folder.iterdir()):
             return folder
     except (OSError, ValueError, RuntimeError):
-        raise ApiError(
-            400, f"model_path is not a folder that can be read: {reprlib.repr(name)}", "model_path"
-        ) from None
-    raise ApiError(403, "model_path, or a link in it, leads out of --weights-root", "model_path")
+        raise ApiError(400, f"{field} is not a folder that can be read: {reprlib.repr(name)}", field) from None
+    raise ApiError(403, f"{field}, or a link in it, leads out of --weights-root", field)

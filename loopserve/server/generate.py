@@ -15,8 +15,11 @@ from loopserve.text import Tokenizer
 
 
 class _Sampling(SamplingBody):
-    # This route gives no text, whatever `detokenize` says.
-    ignored = frozenset({"detokenize", "flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"})
+    ignored = frozenset(
+        {"flat_logprobs", "output_kind", "skip_clone", "spaces_between_special_tokens"}
+        | {"detokenize", "return_token_ids"}  # this route always gives ids, and no text
+        | {"routed_experts_prompt_start"}  # prime-rl sends it in later turns, also to a model without experts
+    )
     neutral: ClassVar = GenerationBody.neutral
     hints: ClassVar = GenerationBody.hints
 

@@ -2,6 +2,7 @@ import shutil
 from itertools import product
 
 import pytest
+from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file, save_file
 
 from loopserve import LLM, SamplingParams
@@ -234,3 +235,42 @@ def test_an_update_rebuilds_the_kv_of_open_requests_unless_it_is_kept(server, fi
 def test_a_pause_cannot_both_wait_and_keep(server):
     assert server.post("/pause?mode=keep&wait_for_inflight_requests=true").error["param"] == "mode"
     assert server.thread.stepping
+
+
+def test_the_calls_of_prime_rl(serve, make_llm, tiny_llama, tmp_path, monkeypatch):
+    """Its folder has shards, their index and a marker, and no config."""
+    trained = write_tiny_llama(tmp_path / "trained", seed=1)
+    (folder := tmp_path / "outputs" / "step_1").mkdir(parents=True)
+    save_torch_state_dict(load_file(trained / "model.safetensors"), folder, max_shard_size="50KB")
+    (folder / "STABLE").touch()
+    assert (folder / "model.safetensors.index.json").exists()
+    monkeypatch.chdir(tmp_path)
+    server = serve(tiny_llama, enable_control=True, weights_root=tmp_path / "outputs")
+
+    server.control("/pause?mode=keep&clear_cache=false")
+    assert server.control("/update_weights", {"weight_dir": "outputs/step_1", "weight_version": 7})["success"]
+    server.control("/resume")
+    settings = {"temperature": 0, "max_tokens": 8, "top_k": -1, "min_p": 0.0, "skip_special_tokens": False}
+    sent = settings | {"logprobs": 1, "return_token_ids": True, "routed_experts_prompt_start": 2}
+    answer = server.control("/inference/v1/generate", {"token_ids": [5, 6, 7], "sampling_params": sent})
+    (wanted,) = make_llm(trained).generate([[5, 6, 7]], SamplingParams(**settings))
+    assert answer["choices"][0]["token_ids"] == wanted.outputs[0].token_ids
+
+    (pickled := tmp_path / "outputs" / "pickled").mkdir()
+    (pickled / "pytorch_model.bin").touch()
+    for body, status, cause in [
+        ({"weight_dir": str(trained)}, 403, "weight_dir, or a link in it, leads out"),
+        ({"weight_dir": str(pickled)}, 400, "a pickle can run code"),
+        ({"weight_dir": "outputs/step_2"}, 400, "weight_dir is not a folder"),
+        ({"weight_dir": None}, 400, "weight_dir"),
+        ({"update_info": {"names": []}}, 400, "NCCL"),
+    ]:
+        refused = server.post("/update_weights", body)
+        assert refused.status == status and cause in refused.error["message"], body
+    assert server.post("/update_weights", {"weight_dir": str(folder)}, {"origin": server.url}).status == 403
+    assert server.engine.stats().weight_version == 1
+
+
+def test_without_control_an_update_is_refused_and_not_missing(demo):
+    refused = demo.post("/update_weights", {"weight_dir": "step_1"})
+    assert refused.status == 403 and "--enable-control" in refused.error["message"]
