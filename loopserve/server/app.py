@@ -21,6 +21,7 @@ from loopserve.server.control_routes import add_control_routes
 from loopserve.server.headers import CheckedHeaders
 from loopserve.server.openai_routes import add_openai_routes
 from loopserve.server.responses import ApiError, handle_errors, json_response
+from loopserve.server.root_path import RootPath
 from loopserve.server.service import Service
 from loopserve.server.settings import ServerSettings, key_from_environment
 from loopserve.server.token_routes import add_token_routes
@@ -74,8 +75,7 @@ def make_app(service: Service) -> FastAPI:
     add_openai_routes(app, service)
     add_token_routes(app, service)
     _add_page(app)
-    if service.settings.enable_control:
-        add_control_routes(app, service)
+    add_control_routes(app, service)
     if service.settings.api_key is not None:
         app.add_middleware(KeyGuard, key=service.settings.api_key)
     if service.settings.allowed_origins:  # outside the key's guard, since a browser's preflight has no key
@@ -89,6 +89,8 @@ def make_app(service: Service) -> FastAPI:
         )
     if service.settings.api_key is None:
         app.add_middleware(OriginGuard, settings=service.settings)
+    if root := service.settings.prefix:
+        app.add_middleware(RootPath, root=root, routes=app.routes)
     app.add_middleware(CheckedHeaders)
 
     @app.head("/health", include_in_schema=False)

@@ -24,7 +24,7 @@ SWITCH_SECONDS = 2e-4
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 LAST_WRITE_SECONDS = 2
 
-_log = logging.getLogger(__name__)
+_log, _access_log = logging.getLogger(__name__), logging.getLogger("uvicorn.access")
 
 
 class Server(uvicorn.Server):
@@ -46,12 +46,24 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        async with self.service.llm:
-            await super().serve(sockets)
-            self.failure = self.service.llm.failure
+        _access_log.addFilter(self._is_worth_logging)
+        try:
+            async with self.service.llm:
+                await super().serve(sockets)
+                self.failure = self.service.llm.failure
+        finally:
+            _access_log.removeFilter(self._is_worth_logging)
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Leaves out the health probes that succeed."""
+        match record.args:
+            case (_, _, str(target), _, 200):
+                return target.partition("?")[0] not in ("/health", f"{self.service.settings.prefix}/health")
+        return True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        _log.info("Requests default to %s", self.service.engine.info.loop_defaults)
         for listener in sockets or ():
             _log.info("Serving %s at %s", self.service.model, url_of(listener))
 

@@ -35,6 +35,7 @@ MAX_TOKENIZE = 2**22  # characters of a prompt or a chat, and ids for /detokeniz
 MAX_DETOKENIZED_BYTES = 2**25
 
 _ORIGIN = r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+"  # as browsers send it, so with no path
+_ROOT_PATH = r"(/(?!\.\.?(/|$))[A-Za-z0-9._~-]+)*/?"
 
 _check = Checker(ConfigError)
 _log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ _log = logging.getLogger(__name__)
 class ServerSettings:
     host: str = setting("127.0.0.1", "Address to listen on; 0.0.0.0 is all of them.", "ADDRESS")
     port: int = setting(8000, "Port to listen on; 0 picks a free one.", "N")
+    root_path: str | None = setting(None, "The path below which a proxy shows the server, as in /llm.", "PATH")
     served_model_name: str | None = setting(None, "The model's name in requests. Default: MODEL.", "NAME")
     served_model_alias: Sequence[str] = setting((), "Another name that requests may use.", "NAME")
     api_key: str | None = setting(None, f"Ask clients for this bearer token. Default: ${KEY_VARIABLE}.", "KEY")
@@ -88,6 +90,8 @@ class ServerSettings:
             raise ConfigError("the other CORS flags need --allowed-origins: without it, no other origin is allowed")
         if not self.host:  # a socket reads an empty host as all interfaces
             raise _check.refuse("--host", "a name or an address", self.host)
+        if self.root_path is not None and not re.fullmatch(_ROOT_PATH, self.root_path):
+            raise _check.refuse("--root-path", "a path such as /llm, of letters, digits and -._~", self.root_path)
         for name in (self.served_model_name, *self.served_model_alias):
             if name is not None and not (isinstance(name, str) and name and name.isprintable()):
                 raise _check.refuse("--served-model-name", "printable text", name)
@@ -99,6 +103,11 @@ class ServerSettings:
                 raise ConfigError("--weights-root needs --enable-control")
             if not self.weights_root.is_dir():
                 raise _check.refuse("--weights-root", "a folder", str(self.weights_root))
+
+    @property
+    def prefix(self) -> str:
+        """What `root_path` puts before each route's path."""
+        return (self.root_path or "").removesuffix("/")
 
 
 def key_from_environment() -> str | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from loopserve.bench import workloads
 from loopserve.bench.floor import Ceilings
 from loopserve.cli import main
 from tests.server.harness import PATIENCE, SUM, ask
+from tests.test_install import ROOT
 
 
 def run(capsys, *arguments):
@@ -71,6 +73,10 @@ def test_a_second_ctrl_c_ends_open_streams():
     ("arguments", "cause"),
     [
         (["--port", 70000], "--port must be"),
+        (["--root-path", "llm"], "--root-path must be"),
+        (["--root-path", "/a/../b"], "--root-path must be"),
+        (["--config", "no/such.yaml"], "cannot read no/such.yaml"),
+        (["--exit-rule", "kl", "--port", 0], "needs an exit_threshold"),
         (["--host", ""], "--host must be"),
         (["--uvicorn-log-level", "loud"], "--uvicorn-log-level must be"),
         (["--no-enable-prompt-tokens-details", "--port", 0], "enable_prompt_tokens_details is not supported"),
@@ -121,6 +127,7 @@ def test_only_serve_needs_the_servers_packages():
     code += "; from loopserve.cli import main; main(['serve'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("error: the server needs fastapi, uvicorn")
+    assert shlex.split(done.stderr.partition("'server': ")[2])[-3:] == ["install", "-e", f"{ROOT}[server]"]
 
 
 def test_the_http_suite_streams_text_from_another_process(capsys, monkeypatch):

@@ -319,6 +319,17 @@ def test_on_a_phone_controls_are_large_and_explained(phone, serve):
     assert all(page[f"{name}-help"].text for name in ("threshold", "length", "chat", "legend"))
 
 
+def test_the_page_starts_at_the_servers_defaults_below_its_root_path(browser, serve):
+    server = serve(root_path="/llm", engine={"exit_rule": "kl", "exit_threshold": 3, "max_loops": 3})
+    page = Page(browser, server, "/llm")
+    assert (page["rule"].get_attribute("value"), page["shown"].text) == ("kl", "3.00")
+    page.fill(prompt="12+34=")
+    assert [depth for _, depth, _ in page.run()] == server.complete("12+34=").choices[0].exit_depths[:-1]
+    assert page["summary"].text.endswith(" of 3")
+    loaded = browser.execute_script("return performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert loaded and all(name.startswith(f"{server.url}/llm/v1/") for name in loaded)
+
+
 def test_the_page_works_under_a_prefix(browser, make_llm):
     llm, app, listener = AsyncLLM.from_engine(make_llm().engine), FastAPI(), bind("127.0.0.1", 0)
     app.mount("/llm", create_app(llm))

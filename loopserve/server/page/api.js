@@ -4,6 +4,8 @@
 const WRONG_KEY = "The API key is wrong.";
 const STRANGE_REPLY = "The reply is not loopserve's. A proxy or a login page may be in the way.";
 const BROKEN_OFF = "The connection ended before the answer did.";
+// The routes lie below the page, also where a proxy shows it at /llm and not at /llm/.
+const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 
 // An error whose message is written for the user. `detail` is the server's text, for someone who looks for the cause.
 class Problem extends Error {
@@ -35,7 +37,7 @@ async function ask(path, body, signal) {
   if (/[^ -~]/.test(key)) throw new Problem(`${WRONG_KEY} A key has only ASCII letters, digits and punctuation.`);
   if (key) headers.authorization = `Bearer ${key}`;
   const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal, cache: "no-store" };
-  const response = await fetch(path, request).catch(() => {
+  const response = await fetch(BASE + path, request).catch(() => {
     throw new Problem("The server cannot be reached. Check that it is running, and try again.");
   });
   if (response.ok) return response;
