@@ -48,7 +48,8 @@ CALLS = {
     "engine:Engine.resume": "tags=None",
     "engine:Engine.update_weights": "named_tensors, keep_kv=False",
     "training:TrainableModel.from_pretrained": "model='demo', *, device='cpu', revision=None, hf_overrides=None",
-    "training:TrainableModel.save_pretrained": "folder, *, tokenizer=None",
+    "training:TrainableModel.save_pretrained": "folder, *, tokenizer=None, exit_rule=None, "
+    "exit_threshold=None, max_loops=None",
     "training:TrainableModel.unroll": "tokens, exit_threshold=1.0",
     "verify:verify": "config, settings=None",
 }
@@ -83,7 +84,7 @@ OPTIONS = """*, revision=None, download_dir=None, load_format='auto', hf_overrid
     kv_cache_memory_bytes=None, kv_layout='alias', enable_prefix_caching=True, logprobs_mode='raw', max_logprobs=20,
     enforce_eager=False, async_scheduling=True, command_route='mapped', seed=None, speculate=None,
     tensor_parallel_size=1, pipeline_parallel_size=1, rank_timeout=60, chat_template=None, tool_call_parser=None,
-    generation_config='auto'"""
+    generation_config='auto', exit_rule=None, exit_threshold=None, max_loops=None"""
 SETTINGS = """*, n=1, seed=None, logit_bias=None, repetition_penalty=1, presence_penalty=0, frequency_penalty=0,
     allowed_token_ids=None, structured_outputs=None, min_tokens=0, temperature=1, min_p=0, top_k=0, top_p=1,
     max_tokens=256, stop=[], stop_token_ids=[], include_stop_str_in_output=False, ignore_eos=False,
@@ -109,7 +110,9 @@ FLAGS = {
     "serve": f"""{ENGINE_FLAGS} --host --port --served-model-name --served-model-alias --api-key --enable-control
         --weights-root --max-open-samples --max-open-tokens --max-open-logprobs --max-open-bytes --allowed-origins
         --allowed-methods --allowed-headers --allow-credentials --drain-timeout --seed --generation-config
-        --logprobs-mode --uvicorn-log-level --disable-uvicorn-access-log --disable-log-stats --disable-fastapi-docs""",
+        --logprobs-mode --uvicorn-log-level --disable-uvicorn-access-log --disable-log-stats --disable-fastapi-docs
+        --config --root-path --exit-rule --exit-threshold --max-loops""",
+    "set-defaults": "--exit-rule --exit-threshold --max-loops",
     "bench": f"{MODEL_FLAGS} --suite --preset --workload --concurrency --repeats --json --output --vllm-python"
     " --trace --trace-requests --trace-speed",
     "verify": f"{MODEL_FLAGS} {RANK_FLAGS} --input --exit-threshold --max-tokens --seed --arm",
@@ -134,6 +137,7 @@ ROUTES = {
     "POST /suspend": "mode weights keep_graphs",
     "POST /wake_up": "tags",
     "POST /pause": "mode clear_cache wait_for_inflight_requests",
+    "POST /update_weights": "weight_dir keep_kv",
     "POST /update_weights_from_disk": "model_path keep_kv abort_all_requests",
     **dict.fromkeys(("POST /resume", "POST /reset_prefix_cache", "GET /is_sleeping", "GET /is_paused"), ""),
     **dict.fromkeys(("GET /v1/models", "GET /v1/models/{model}", "GET /tokenizer_info"), ""),
