@@ -52,9 +52,9 @@ def _entries(path: Path) -> list[tuple[Any, Any]]:
         raise InputError(f"{name}, line {line}: not valid YAML: {cause}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{name} is not valid YAML: {str(error).splitlines()[0]}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, yaml.MappingNode):  # an empty file would start the demo, without a key
         raise InputError(f"{name} must have a line for each flag, as in `port: 8000`")
-    return [] if root is None else list(root.value)
+    return list(root.value)
 
 
 def _value(name: str, node: Any, parameter: Any, ctx: Any, takes_list: bool) -> Any:

@@ -57,7 +57,7 @@ def test_a_file_means_what_its_flags_would(start):
         --hf-overrides {"rope_scaling":{"factor":2.0}} --exit-rule kl --exit-threshold 0.01"""
     config, settings = start(FILE)
     assert (config.loop_layers, settings.api_key) == ([12, 18], "0123")
-    assert start(FILE.replace("12:18", "[12, 18]")) == start("", flags) == (config, settings)
+    assert start(FILE.replace("12:18", "[12, 18]")) == start("{}", flags) == (config, settings)
 
 
 def test_flags_win(start):
@@ -82,6 +82,7 @@ def test_flags_win(start):
         ("api-key: [secret, other]", "api-key takes one plain value"),
         ("api-key: secret: 1", "line 1: not valid YAML"),
         ("hf-overrides: {a: !!python/name:os.getcwd ''}", "may hold only what JSON can"),
+        ("", "must have a line for each flag"),
         ("--port 8000", "must have a line for each flag"),
     ],
 )

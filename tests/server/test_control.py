@@ -267,7 +267,6 @@ def test_the_calls_of_prime_rl(serve, make_llm, tiny_llama, tmp_path, monkeypatc
     ]:
         refused = server.post("/update_weights", body)
         assert refused.status == status and cause in refused.error["message"], body
-    assert server.post("/update_weights", {"weight_dir": str(folder)}, {"origin": server.url}).status == 403
     assert server.engine.stats().weight_version == 1
 
 

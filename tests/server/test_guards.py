@@ -55,9 +55,10 @@ def test_control_needs_its_flag_and_is_closed_to_web_pages(serve, header):
         "null origin": {"origin": "null"},
         "fetch metadata": {"sec-fetch-site": "cross-site"},
     }[header]
-    assert len(control) == 9
+    assert len(control) == 10
     for ask, path in control:
-        assert (ask(path, headers=headers).status, plain.post(path).status) == (403, 404)
+        without_flag = 403 if path == "/update_weights" else 404  # prime-rl would take no notice of a 404
+        assert (ask(path, headers=headers).status, plain.post(path).status) == (403, without_flag)
     assert server.thread.stepping
 
 
