@@ -147,7 +147,7 @@ def test_a_conversion_gives_sentencepieces_own_ids_or_is_refused(tmp_path, monke
     wanted = SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode("ab abc 12")
     assert Tokenizer.load(tmp_path).encode("ab abc 12") == wanted
     monkeypatch.setattr("transformers.__version__", "5.23.0")
-    with pytest.raises(CheckpointError, match=r"wrong ids. Install transformers 5\.24"):
+    with pytest.raises(CheckpointError, match=r"wrong ids. It needs 5\.24 or later. Install the extra"):
         Tokenizer.load(tmp_path)
 
 
