@@ -236,6 +236,8 @@ class RequestOutput:
     end_of_turn_ids: Collection[int] = field(default=(), repr=False, compare=False)
     changed: Collection[int] = field(default=(), repr=False, compare=False)
     """The indexes of the samples that have new tokens, or have ended, since the request's previous output."""
+    sampling_setup: object = field(default=None, repr=False, compare=False)
+    """Internal. It lets `TrainableModel` score the samples as they were drawn."""
 
     def continuation(self, token_ids: Sequence[int] = (), index: int = 0) -> TokensPrompt:
         """The prompt of the next turn: this prompt, sample `index` with its depths, and then `token_ids`.

@@ -155,10 +155,7 @@ class InputProcessor:
 
     def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
         """The request for a group that has been checked, here or in another process. This compiles its grammar."""
-        grammar = None
-        if isinstance(group, ConstrainedGroup) and self._compiler and group.params.structured_outputs:
-            grammar = self._compiler.compile(group.params.structured_outputs, group.thinking)
-        return Request(request_id, text, tokens, group, self._tokenizer, grammar)
+        return Request(request_id, text, tokens, group, self._tokenizer, self._compiler)
 
     def _check_bidirectional(self, length: int, depths: Ints | None, params: SamplingParams) -> None:
         """`length` leaves out a turn that is carried on."""

@@ -5,16 +5,18 @@ import logging
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
+from typing import Self, cast
 
 from loopserve.engine.logprobs import LazyLogprobs, PromptLogprobs, RawLogprobs
 from loopserve.engine.loop_outputs import LazyLoopOutputs
+from loopserve.errors import InvalidRequestError
 from loopserve.outputs import CompletionOutput, Cursor, FinishReason, RequestOutput, SampleData
 from loopserve.planning.plan import SequenceGroup
 from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.prompt_scores import Table
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
+from loopserve.text.grammar import GrammarCompiler
 from loopserve.text.matcher import Grammar, Matcher
 from loopserve.text.reasoning import Thinking
 from loopserve.text.replies import AnswerChecker, PlainForm
@@ -44,6 +46,29 @@ class ConstrainedGroup(SequenceGroup):
         schema = grammar.schema if form is None else form.answer
         new_check = None if schema is None and form is None else partial(AnswerChecker, schema, form)
         return Matcher(grammar, new_check, self.answer_stops, self.params.min_tokens)
+
+
+class SamplingSetup:
+    """All that shapes the distributions from which a request draws. Its outputs carry this to the trainer."""
+
+    def __init__(self, group: SequenceGroup, compiler: GrammarCompiler | None = None) -> None:
+        self.group, self._compiler = group, compiler
+
+    def matchers(self, count: int) -> list[Matcher | None]:
+        """One for each of `count` samples, if there is a constraint. This compiles its grammar."""
+        group = self.group
+        if not (isinstance(group, ConstrainedGroup) and group.params.structured_outputs):
+            return [None] * count
+        if self._compiler is None:
+            raise InvalidRequestError("a pickled output has lost its constraint: score it in the process that drew it")
+        grammar = self._compiler.compile(group.params.structured_outputs, group.thinking)
+        return [group.matcher(grammar) for _ in range(count)]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[SequenceGroup]]:
+        return SamplingSetup, (self.group,)  # a compiler cannot be pickled
 
 
 @dataclass(eq=False, kw_only=True)
@@ -114,7 +139,7 @@ class Request:
         tokens: list[int],
         group: SequenceGroup,
         tokenizer: Tokenizer | None,
-        grammar: Grammar | None = None,
+        compiler: GrammarCompiler | None,
     ) -> None:
         params = group.params
         self.request_id, self.group, self._text, self._tokens = request_id, group, text, tokens
@@ -132,7 +157,7 @@ class Request:
         """The indexes of the samples that have new tokens, or have ended, since the latest report."""
         self._reported: set[int] = set()  # the samples that the previous report listed as changed
         self._outputs: list[CompletionOutput] = []
-        matchers = [cast(ConstrainedGroup, group).matcher(grammar) if grammar else None for _ in range(params.n)]
+        self._setup = SamplingSetup(group, compiler)
         self.samples = [
             Sample(
                 group,
@@ -147,7 +172,7 @@ class Request:
                 stream=_stream(tokenizer, tokens, params, matcher) if tokenizer else None,
                 matcher=matcher,
             )
-            for index, matcher in enumerate(matchers)
+            for index, matcher in enumerate(self._setup.matchers(params.n))
         ]
 
     def report(self) -> RequestOutput:
@@ -176,6 +201,7 @@ class Request:
             self.group.cache_salt,
             self.group.end_of_turn,
             self._reported,
+            self._setup,
         )
 
     def _output(self, sample: Sample, since: Cursor) -> CompletionOutput:

@@ -1,6 +1,6 @@
 """Checks what a trainer passes in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,13 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from loopserve.engine.request import SamplingSetup
 from loopserve.errors import InvalidRequestError
 from loopserve.inputs import TokensPrompt
+from loopserve.outputs import RequestOutput
 from loopserve.planning.shapes import ModelShape
 from loopserve.sampling_params import MAX_TEMPERATURE
 from loopserve.settings.checks import Checker
 
 _check = Checker(InvalidRequestError)
+
+
+class Turn(NamedTuple):
+    """Generated tokens, and how they were drawn. The setup has all the tokens before them as its prompt."""
+
+    setup: SamplingSetup
+    tokens: list[int]
 
 
 class Sample(NamedTuple):
@@ -23,6 +32,8 @@ class Sample(NamedTuple):
     """For each token, the exit depth that it was generated with, or 0 if it was given."""
     prompt_length: int
     """The generated tokens from here on are scored."""
+    turns: Sequence[Turn] = ()
+    """The scored tokens, in order, if it is known how they were drawn."""
 
     @property
     def max_loops(self) -> int:
@@ -60,15 +71,53 @@ def read_rollouts(shape: ModelShape, prompt_ids: object, completion_ids: object,
     return _checked(shape, samples)
 
 
-def read_episodes(shape: ModelShape, episodes: object) -> list[Sample]:
-    samples = []
+def read_episodes(shape: ModelShape, episodes: object) -> list[list[Sample]]:
+    """The samples of each entry: a `RequestOutput`, a list of them with one for each turn, or a continuation."""
+    entries = []
     for index, episode in enumerate(_check.items("the episodes", episodes)):
-        if not isinstance(episode, Mapping) or episode.get("prompt_exit_depths") is None:
-            wanted = "a result of output.continuation(), unless completion_ids and exit_depths are given"
-            raise _check.refuse(f"episode {index}", wanted, episode)
-        tokens, depths = _prompt(shape, f"episode {index}", episode)
-        samples.append(Sample(tokens, depths, next((at for at, depth in enumerate(depths) if depth), len(tokens))))
-    return _checked(shape, samples)
+        name, outputs = f"episode {index}", episode if isinstance(episode, list | tuple) else [episode]
+        if outputs and all(isinstance(each, RequestOutput) for each in outputs):
+            entries.append(_read_outputs(shape, name, outputs))
+        elif isinstance(episode, Mapping) and episode.get("prompt_exit_depths") is not None:
+            tokens, depths = _prompt(shape, name, episode)
+            first = next((at for at, depth in enumerate(depths) if depth), len(tokens))
+            entries.append([Sample(tokens, depths, first)])
+        else:
+            wanted = "a result of output.continuation() or a RequestOutput, unless the tokens and depths follow"
+            raise _check.refuse(name, wanted, episode)
+    _checked(shape, [sample for samples in entries for sample in samples])
+    return entries
+
+
+def _read_outputs(shape: ModelShape, name: str, outputs: Sequence[RequestOutput]) -> list[Sample]:
+    """Each sample of the last output, after the samples of the others that its prompt continues."""
+    last, chosen = outputs[-1], [_continued(name, *pair) for pair in pairwise(outputs)]
+    start, samples = len(outputs[0].prompt_token_ids), []
+    for index, sample in enumerate(last.outputs):
+        tokens, depths = _prompt(shape, name, last.continuation(index=index))
+        turns = [
+            Turn(output.sampling_setup, drawn)
+            for output, drawn in zip(outputs, (*chosen, sample.token_ids), strict=True)
+            if drawn and isinstance(output.sampling_setup, SamplingSetup)
+        ]
+        samples.append(Sample(tokens, depths, start, turns))
+        if turns and sum(len(turn.tokens) for turn in turns) != sum(samples[-1].is_scored):
+            raise InvalidRequestError(f"{name} has generated tokens that are in none of its outputs: list every turn")
+    return samples
+
+
+def _continued(name: str, output: RequestOutput, following: RequestOutput) -> list[int]:
+    """The tokens of the sample that the following request continues. One sample may be the start of another."""
+    found = []
+    for index, sample in enumerate(output.outputs):
+        episode = output.continuation(index=index)
+        tokens, depths = episode["prompt_token_ids"], episode["prompt_exit_depths"]
+        given = following.prompt_token_ids, following.prompt_exit_depths or []
+        if [each[: len(tokens)] for each in given] == [tokens, depths]:
+            found.append(sample.token_ids)
+    if not found:
+        raise InvalidRequestError(f"each turn of {name} needs a prompt from continuation() of the turn before it")
+    return max(found, key=len)
 
 
 def _prompt(shape: ModelShape, name: str, prompt: Any) -> tuple[list[int], list[int]]:

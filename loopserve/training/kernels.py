@@ -23,6 +23,7 @@ from loopserve.planning.plan import NO_RECORDS, NOTHING, SAMPLE, Ints, Plan, Pre
 from loopserve.planning.shapes import Capacity
 from loopserve.training.blocks import entropies
 from loopserve.training.packing import Packing
+from loopserve.training.sampler import Sampler
 from loopserve.worker.commands import CommandEncoder
 from loopserve.worker.forward import Forward
 from loopserve.worker.workspace import Workspace
@@ -39,6 +40,7 @@ class _Tick(NamedTuple):
     span: slice
     rows: Tensor  # the row of each position in the span
     positions: Tensor  # the position of each row
+    host_positions: Ints
     hidden: Tensor  # the rows' states in the workspace
 
     def collect(self, by_row: Tensor, out: Tensor) -> None:
@@ -134,6 +136,15 @@ class KernelRunner:
                 tick.collect(entropies(state.logits[: len(tick.rows)], inverse_temperatures), entropy)
         return logprobs, entropy if with_entropy else None
 
+    def score_with(self, sampler: Sampler, positions: Ints) -> tuple[Tensor, ...]:
+        """`sampler.score` of the logits that these positions have now."""
+        ticks = []
+        for tick in self._ticks(positions, is_first=False, is_late=True, task=SAMPLE):
+            self._run_head()
+            by_row = sampler.score(self._state.logits[: len(tick.rows)], tick.host_positions)
+            ticks.append([each[tick.rows] for each in by_row])
+        return tuple(map(torch.cat, zip(*ticks, strict=True)))
+
     def _run_tick(self, ops: Ops, phase: Phase) -> None:
         forward = Forward(ops, self._spec, self._state)
         if phase == Phase.CODA:
@@ -142,10 +153,13 @@ class KernelRunner:
         if phase == Phase.CORE:
             forward.end_loop()
 
-    def _sample(self) -> None:
-        """Samples from the present states. A coda, if the model has one, has already run."""
+    def _run_head(self) -> None:
+        """On the present states. A coda, if the model has one, has already run."""
         self._ops.decide_exits(self._state)
         Forward(self._ops, self._spec, self._state).run_head(self._state)
+
+    def _sample(self) -> None:
+        self._run_head()
         self._ops.sample(self._state)
 
     def _ticks(self, positions: Ints, is_first: bool, is_late: bool, task: int = NOTHING) -> Iterator[_Tick]:
@@ -180,7 +194,7 @@ class KernelRunner:
             torch.index_select(self._hidden, 0, index, out=hidden)
             self._ops.apply_commands(commands, turn, workspace.words)
             self._ops.prepare_rows(self._state)
-            yield _Tick(slice(start, start + len(chunk)), tick_rows, index, hidden)
+            yield _Tick(slice(start, start + len(chunk)), tick_rows, index, ordered, hidden)
 
     def _first_record(self, phase: Phase) -> int:
         return 1 + len(self._packing.token) * (phase == Phase.CORE and self._spec.has_coda)

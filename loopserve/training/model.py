@@ -25,22 +25,26 @@ from loopserve.models.defaults import checked_defaults, fit_defaults
 from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.looped_range import loop_options
+from loopserve.ops import reference
 from loopserve.ops.reference.exits import gate_survival, rule_holds
 from loopserve.ops.state import Phase
+from loopserve.outputs import RequestOutput
 from loopserve.planning.plan import ExitRule
+from loopserve.sampling_params import SamplingParams
 from loopserve.settings.checks import Checker
-from loopserve.training import adapters, files, inputs
+from loopserve.training import adapters, files, inputs, settings
 from loopserve.training.base_weights import BaseChanges, weights_digest
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
 from loopserve.training.parameters import add_parameters, build_spec, refuse_skipped_work
 from loopserve.training.passes import ExactPass, Pass
 from loopserve.training.results import DetailedScores, Scores, Unrolled
+from loopserve.training.sampler import Sampler
 from loopserve.worker.platform import auto_dtype, choose_device, choose_platform
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
-Prompts: TypeAlias = Sequence[Sequence[int] | Mapping[str, Any]]
+Prompts: TypeAlias = Sequence[RequestOutput | Sequence[RequestOutput] | Sequence[int] | Mapping[str, Any]]
 Rows: TypeAlias = Sequence[Sequence[int]] | None
 Temperatures: TypeAlias = float | Sequence[float]
 
@@ -214,27 +218,32 @@ class TrainableModel(nn.Module):
         prompt_ids: Prompts,
         completion_ids: Rows = None,
         exit_depths: Rows = None,
-        temperature: Temperatures = 1.0,
+        temperature: Temperatures | None = None,
         *,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         entropy: bool = False,
         per_loop: bool = False,
     ) -> Scores | DetailedScores:
         """The log-probability of each generated token, with every position run to the depth that it had.
 
-        Each list has one entry per sample: its `prompt_token_ids`, `token_ids` and `exit_depths` from the engine.
-        A depth of 0 marks a token that was given. Alone, the first list holds episodes, from `output.continuation()`.
+        The first list holds the engine's outputs, whose samples each get a row and are scored as they were drawn. An
+        entry may also be the outputs of an episode's turns, or an `output.continuation()`. Or else each of three lists
+        has an entry per sample: its `prompt_token_ids`, `token_ids` and `exit_depths`, where 0 marks a given token.
+
+        `sampling_params` says how tokens were drawn. `temperature` scores them without any filter, penalty or mask.
         """
         if completion_ids is None and exit_depths is None:
-            samples = inputs.read_episodes(self._shape, prompt_ids)
+            entries = inputs.read_episodes(self._shape, prompt_ids)
         else:
-            samples = inputs.read_rollouts(self._shape, prompt_ids, completion_ids, exit_depths)
-        temperatures, packing = inputs.temperatures(temperature, len(samples)), pack(samples)
+            entries = [[each] for each in inputs.read_rollouts(self._shape, prompt_ids, completion_ids, exit_depths)]
+        samples, temperatures = settings.resolve(entries, temperature, sampling_params, self._shape.vocab_size)
+        packing = pack(samples)
         size = len(samples), max(len(each.tokens) - each.prompt_length for each in samples)
         dtype = self.engine_dtype or auto_dtype(self.checkpoint_config, self._weight.device)
         if self.engine_dtype is None and self._weight.dtype == torch.float64:
             dtype = torch.float64
         with torch.autocast(self._weight.device.type, enabled=False):
-            flat = self._score(self._spec(dtype), packing, temperatures, entropy, per_loop)
+            flat = self._score(self._spec(dtype), samples, packing, temperatures, entropy, per_loop)
         places = torch.from_numpy(packing.sample[packing.scored].astype(np.int64) * size[1] + packing.columns)
 
         def spread(values: Tensor) -> Tensor:
@@ -284,7 +293,13 @@ class TrainableModel(nn.Module):
         return build_spec(self, self._family, dtype, self._weight.device)
 
     def _score(
-        self, spec: LoopSpec, packing: Packing, temperatures: list[float], entropy: bool, per_loop: bool
+        self,
+        spec: LoopSpec,
+        samples: list[inputs.Sample],
+        packing: Packing,
+        temperatures: list[float],
+        entropy: bool,
+        per_loop: bool,
     ) -> DetailedScores:
         """Flat scores, with one entry for each position in `packing.scored`."""
         device, scored = spec.embedding.device, packing.scored
@@ -293,10 +308,13 @@ class TrainableModel(nn.Module):
             nothing = spec.embedding[:0, 0].float()
             by_loop = (nothing[:, None], nothing[:, None] if spec.gate else None, mask[:, None]) if per_loop else ()
             return DetailedScores(nothing, mask, nothing.detach() if entropy else None, *by_loop)
-        if spec.embedding.dtype == torch.float64:  # the engine has no such kernels
-            return _run(Pass(spec, packing, temperatures, self.seed), spec, packing, mask, entropy, per_loop)
+        is_exact = spec.embedding.dtype != torch.float64  # the engine has no such kernels
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            run = ExactPass(choose_platform(device).ops, spec, packing, temperatures, self.seed)
+            ops, sampler = choose_platform(device).ops if is_exact else reference, None
+            if any(sample.turns for sample in samples):
+                sampler = Sampler(ops, samples, packing, spec.shape.vocab_size, device)
+            arguments = spec, packing, temperatures, self.seed, sampler
+            run = ExactPass(ops, *arguments) if is_exact else Pass(*arguments)
             return _run(run, spec, packing, mask, entropy, per_loop)
 
 
@@ -351,7 +369,7 @@ def _run(run: Pass, spec: LoopSpec, packing: Packing, mask: Tensor, entropy: boo
     for done, values in enumerate(early):
         if spec.has_coda:
             going_on = scored[depths > done + 1]
-            values = run.logprobs_of(run.read_out(values, going_on), going_on)
+            values = run.score_states(run.read_out(values, going_on), going_on)[0]
         columns[done] = logprobs.masked_scatter(ran[:, done + 1], values)
     gate_logits = torch.stack(gates, 1) * ran if gates else None
     return DetailedScores(logprobs, mask, entropies, torch.stack(columns, 1) * ran, gate_logits, ran)

@@ -4,7 +4,9 @@
 runs the same code again, one layer at a time, for the backward pass. On a GPU it does so with fused `LayerOps`.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +31,7 @@ from loopserve.training.kernels import KernelRunner
 from loopserve.training.ops import LayerOps, reference
 from loopserve.training.packing import Packing
 from loopserve.training.recompute import recomputed
+from loopserve.training.sampler import Sampler
 
 HEAD_LOGITS = 2**26  # the logits that the backward pass holds at a time
 
@@ -36,7 +39,13 @@ HEAD_LOGITS = 2**26  # the logits that the backward pass holds at a time
 class Pass:
     """Call `start`, then `loop` once for each loop, then `finish`."""
 
-    def __init__(self, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
+    _layer_ops: LayerOps = reference
+
+    def __init__(
+        self, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int, sampler: Sampler | None = None
+    ) -> None:
+        """With a `sampler`, tokens are scored by that, and not by the temperatures alone."""
+        self._sampler = sampler
         self._spec, self._packing, self._seed, self._eps = spec, packing, seed, spec.eps
         self._padding = padding = Padding(packing, spec.frequencies, spec.sliding_frequencies, spec.embedding.device)
         self._everyone = np.arange(len(packing.token), dtype=np.int32)
@@ -66,9 +75,10 @@ class Pass:
         spec, everyone_exited = self._spec, torch.ones(len(positions), dtype=torch.bool, device=states.device)
         (coda,) = spec.stages_in(Phase.CODA)
         rows, x = self.rows(positions, everyone_exited), rms(states, coda.input_norm, self._eps)
+        layer = partial(run_layer, self._layer_ops, spec.shape, self._eps, rows)
         for attention, blocks in layers_of(coda.blocks):
             kv = self._kv[Phase.CODA, attention.layer]
-            x, _ = checkpoint(run_layer, reference, spec.shape, self._eps, rows, blocks, x, kv, use_reentrant=False)
+            x, _ = checkpoint(layer, blocks, x, kv, use_reentrant=False)
         return rms(x, coda.norm, self._eps)
 
     # The `Backend` of `run_phase`, for `self._rows`.
@@ -111,17 +121,23 @@ class Pass:
     def logits(self, states: Tensor) -> Tensor:
         return widen(project(self._before_head(states), self._spec.head))
 
-    def logprobs_of(self, states: Tensor, positions: Ints) -> Tensor:
-        """The log-probabilities of these positions' targets, from the given states."""
-        pieces = zip(*self._head_pieces(states, positions), strict=True)
-        return torch.cat([checkpoint(token_logprobs, self._spec.head, *each, use_reentrant=False) for each in pieces])
+    def score_states(self, states: Tensor, positions: Ints, with_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The log-probabilities of these positions' targets from the given states, and maybe their entropies."""
+        entropy = kept = None
+        with torch.no_grad():
+            if self._sampler is not None:
+                pieces = zip(self._pieces(states), self._pieces(positions), strict=True)
+                found = [self._sampler.score(self.logits(piece).float(), where) for piece, where in pieces]
+                _, entropy, kept = map(torch.cat, zip(*found, strict=True))
+            elif with_entropy:
+                entropy = entropies(self.logits(states), self._inverse_temperatures[self._padding.indices(positions)])
+        calls = self._head_calls(states, positions, kept)
+        logprobs = torch.cat([checkpoint(*call, use_reentrant=False) for call in calls])
+        return logprobs, entropy if with_entropy else None
 
     def score(self, positions: Ints, with_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-        """The log-probabilities of these positions' targets from `states`, and maybe their entropies."""
-        index = self._padding.indices(positions)
-        states = self.states.index_select(0, index)
-        entropy = entropies(self.logits(states), self._inverse_temperatures[index]) if with_entropy else None
-        return self.logprobs_of(states, positions), entropy
+        """`score_states` for the states that these positions have now."""
+        return self.score_states(self.states.index_select(0, self._padding.indices(positions)), positions, with_entropy)
 
     def gate_logits(self, gate: Gate) -> Tensor:
         """Every position's gate logit. It is computed in float32 even under autocast, since rounding moves exits."""
@@ -131,10 +147,21 @@ class Pass:
     def _before_head(self, states: Tensor) -> Tensor:
         return rms(states, self._spec.head_norm, self._eps) * self._spec.logit_scale
 
-    def _head_pieces(self, states: Tensor, positions: Ints) -> list[tuple[Tensor, ...]]:
-        index, step = self._padding.indices(positions), max(1, HEAD_LOGITS // self._spec.shape.vocab_size)
-        columns = self._before_head(states), self._targets[index], self._inverse_temperatures[index]
-        return [column.split(step) for column in columns]
+    def _head_calls(self, states: Tensor, positions: Ints, kept: Tensor | None) -> list[tuple[Any, ...]]:
+        """For each piece of the positions, the function that gives its log-probabilities, and the arguments."""
+        function: Callable[..., Tensor]
+        if self._sampler is None:
+            index = self._padding.indices(positions)
+            function, columns = token_logprobs, [self._targets[index], self._inverse_temperatures[index]]
+        else:
+            function, columns = self._sampler.logprobs, [kept, positions]
+        pieces = zip(*map(self._pieces, [self._before_head(states), *columns]), strict=True)
+        return [(function, self._spec.head, *piece) for piece in pieces]
+
+    def _pieces(self, rows: Any) -> Any:
+        """Cuts a tensor or an array into pieces whose logits fit `HEAD_LOGITS`."""
+        step = max(1, HEAD_LOGITS // self._spec.shape.vocab_size)
+        return rows.split(step) if isinstance(rows, Tensor) else np.split(rows, range(step, len(rows), step))
 
     def _run(self, phase: Phase, rows: Rows) -> None:
         self._rows = rows
@@ -145,20 +172,24 @@ class Pass:
 
 
 class ExactPass(Pass):
-    def __init__(self, ops: Ops, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int) -> None:
-        super().__init__(spec, packing, temperatures, seed)
+    def __init__(
+        self, ops: Ops, spec: LoopSpec, packing: Packing, temperatures: list[float], seed: int, sampler: Sampler | None
+    ) -> None:
+        super().__init__(spec, packing, temperatures, seed, sampler)
         self._layer_ops = _layer_ops(ops)
         with torch.no_grad():
             self._kernels = KernelRunner(ops, spec, packing, temperatures, seed)
 
     def score(self, positions: Ints, with_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         with torch.no_grad():
-            values, entropy = self._kernels.score(positions, with_entropy)
-        columns = self._head_pieces(self.states.index_select(0, self._padding.indices(positions)), positions)
-        pieces = zip(values.split(len(columns[0][0])), *columns, strict=True)
-        return torch.cat(
-            [recomputed(token_logprobs, [exact], self._spec.head, *rest)[0] for exact, *rest in pieces]
-        ), entropy
+            if self._sampler is None:
+                (values, entropy), kept = self._kernels.score(positions, with_entropy), None
+            else:
+                values, entropy, kept = self._kernels.score_with(self._sampler, positions)
+        calls = self._head_calls(self.states.index_select(0, self._padding.indices(positions)), positions, kept)
+        pieces = zip(self._pieces(values), calls, strict=True)
+        logprobs = torch.cat([recomputed(function, [exact], *rest)[0] for exact, (function, *rest) in pieces])
+        return logprobs, entropy if with_entropy else None
 
     def gate_logits(self, gate: Gate) -> Tensor:
         return recomputed(_gate_logits, [self._kernels.gate_logits.clone()], self.states, gate)[0]

@@ -185,6 +185,25 @@ def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
     assert trainer.seen == [[0, True, True, True]] and {0, 3, 4, 5} <= trainer.depths
 
 
+@pytest.mark.parametrize("gives_outputs", [True, False])
+def test_rollouts_are_scored_under_their_filters_and_their_loops_are_logged(make_llm, tmp_path, gives_outputs):
+    class Rollout(LoopserveRollout):
+        def generate(self, prompts, settings, trainer):
+            self.result = super().generate(prompts, settings, trainer)
+            return {name: values for name, values in self.result.items() if gives_outputs or name != "outputs"}
+
+    filters = {"temperature": 4.0, "top_p": 0.8, "top_k": 9, "repetition_penalty": 1.3, "max_completion_length": 4}
+    args = config(tmp_path, max_steps=2, num_iterations=2, beta=0.1, logging_steps=1, **filters)
+    masks = {"structured_outputs": {"regex": "[0-7]+"}, "min_tokens": 2} if gives_outputs else {}
+    rollout = Rollout(make_llm(logprobs_mode="processed"), presence_penalty=1, **masks)
+    trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS)
+    trainer.seen, trainer.depths = [], set()
+    assert abs(trainer.train().training_loss) < 100
+    assert trainer.seen == [[0, True, True, True], [1, False, True, True]]
+    loops = [depth for depths in rollout.result["exit_depths"] for depth in depths[1:]]
+    assert trainer.state.log_history[0]["completions/mean_loops"] == pytest.approx(sum(loops) / len(loops))
+
+
 def test_a_batch_of_masked_completions_and_a_synced_reference(make_llm, tmp_path):
     settings = {"max_completion_length": 2, "mask_truncated_completions": True, "max_steps": 1}
     args = config(tmp_path, beta=0.1, sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=1, **settings)

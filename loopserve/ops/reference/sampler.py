@@ -30,7 +30,15 @@ def gumbel(key_low: Tensor, key_high: Tensor, position: Tensor, vocab: int) -> T
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _filtered(state: DeviceState, slot: Tensor, logits: Tensor) -> Tensor:
+def with_penalties(state: DeviceState, raw: Tensor, row: Tensor, has_penalties: Tensor) -> Tensor:
+    """The logits that these rows draw from. A row whose masks leave no token keeps its raw ones."""
+    if not has_penalties.any():
+        return raw
+    logits = torch.where(has_penalties[:, None], state.penalised_logits[state.rows.penalised_row[row]], raw)
+    return torch.where(logits.amax(1, keepdim=True) > -torch.inf, logits, raw)
+
+
+def filtered(state: DeviceState, slot: Tensor, logits: Tensor) -> Tensor:
     """The logits after temperature, with -inf for what min-p, top-k and top-p drop. The highest logit is 0."""
     slots = state.slots
     inverse_temperature, cutoff = slots.inverse_temperature[slot, None], slots.min_p_cutoff[slot, None]
@@ -50,13 +58,7 @@ def _sample_block(state: DeviceState, block: Tensor) -> None:
     slot, scored = rows.slot[row], rows.task[row] == SCORE
     raw, has_penalties = state.logits[block], (slots.has_penalties[slot] != 0) & ~scored
     not_finite = ~(raw.amax(1).isfinite() & raw.amin(1).isfinite())
-    logits = (
-        torch.where(has_penalties[:, None], state.penalised_logits[rows.penalised_row[row]], raw)
-        if has_penalties.any()
-        else raw
-    )
-    if has_penalties.any():
-        logits = torch.where(logits.amax(1, keepdim=True) > -torch.inf, logits, raw)
+    logits = with_penalties(state, raw, row, has_penalties)
     high, token = logits.max(1)
     logits = logits - high[:, None]
     logits[not_finite] = 0
@@ -68,7 +70,7 @@ def _sample_block(state: DeviceState, block: Tensor) -> None:
     drawn = ((slots.inverse_temperature[slot] > 0) & ~scored).nonzero()[:, 0]
     if len(drawn):
         drawn_slot = slot[drawn]
-        kept = _filtered(state, drawn_slot, logits[drawn])
+        kept = filtered(state, drawn_slot, logits[drawn])
         noise = gumbel(
             slots.key_low[drawn_slot], slots.key_high[drawn_slot], rows.position[row[drawn]], logits.shape[1]
         )

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from loopserve.sampling_params import SamplingParams
 from loopserve.training import TrainableModel
 
 
@@ -34,10 +35,10 @@ class Policy(PreTrainedModel):  # type: ignore[misc]
         super().__delattr__(name)
 
     def forward(
-        self, rollouts: list[list[list[int]]], temperature: float, entropy: bool, **_: object
+        self, rollouts: list[Any], sampling_params: SamplingParams | None, entropy: bool, **_: object
     ) -> tuple[Tensor, Tensor | None]:
-        """`rollouts` holds the prompts, completions and depths. PEFT adds arguments of transformers, all unset."""
-        scores = self.trainable(*rollouts, temperature=temperature, entropy=entropy)
+        """`rollouts` are the model's positional arguments. PEFT adds arguments of transformers, all unset."""
+        scores = self.trainable(*rollouts, sampling_params=sampling_params, entropy=entropy)
         return scores.logprobs, scores.entropy if entropy else None
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:

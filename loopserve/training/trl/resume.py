@@ -9,12 +9,12 @@ from loopserve.training.resuming import digest
 _ARGUMENTS = (
     *("seed", "data_seed", "shuffle_dataset", "world_size", "per_device_train_batch_size"),
     *("gradient_accumulation_steps", "steps_per_generation", "num_iterations", "num_generations"),
-    *("max_completion_length", "temperature", "top_p", "top_k", "min_p", "chat_template_kwargs"),
+    *("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "use_bias_correction_kl"),
     *("sapo_temperature_neg", "sapo_temperature_pos", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos"),
     *("vespo_lambda_neg", "reward_weights", "multi_objective_aggregation", "scale_rewards", "top_entropy_quantile"),
     *("mask_truncated_completions", "off_policy_mask_threshold", "max_grad_norm", "optim"),
-    *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("chat_template_kwargs", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
     # The saved optimizer and scheduler would put these back.
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args"),
 )

@@ -59,8 +59,10 @@ class LoopserveRollout:
         for name, remedy in _NOT_APPLIED.items():
             if getattr(trainer.args, name, None):
                 raise ConfigError(f"{name} is not supported: {remedy}")
-        if trainer.args.repetition_penalty != 1:
-            raise ConfigError("repetition_penalty is not supported: the trainer scores tokens without it")
+        if trainer.args.repetition_penalty != 1 and not _reads_outputs(trainer):
+            raise ConfigError("repetition_penalty needs LoopedGRPOTrainer: TRL's trainer scores tokens without it")
+        if trainer.args.repetition_penalty != 1 and self._params.repetition_penalty != 1:
+            raise ConfigError("repetition_penalty is set in both GRPOConfig and LoopserveRollout. Set it in one")
         scored, drawn = loop_options(module_config(trainer.model) or {}), loop_options(self.llm.engine.worker.hf_config)
         if scored != drawn:
             raise ConfigError(
@@ -81,7 +83,7 @@ class LoopserveRollout:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt `num_generations` times, so each gets one sample and its own seed."""
         self.check(trainer)
-        params, seeds = self._with_config(trainer), self._seeds(trainer)
+        params, seeds = self.sampling_params(trainer), self._seeds(trainer)
         settings = [replace(params, seed=seeds.getrandbits(63)) for _ in prompts]
         self.llm.engine.update_weights(trainer.accelerator.unwrap_model(trainer.model))
         self.llm.engine.resume()
@@ -115,7 +117,8 @@ class LoopserveRollout:
             "logprobs": [sample.token_logprobs for sample in samples],
             "exit_depths": [sample.exit_depths for sample in samples],  # TRL also gives these to reward functions
         }
-        if getattr(trainer, "reads_truncated", False):
+        if _reads_outputs(trainer):
+            result["outputs"] = outputs
             result["truncated"] = [sample.finish_reason != "stop" for sample in samples]
         return result
 
@@ -139,7 +142,8 @@ class LoopserveRollout:
                 "Save it into the checkpoint, and load the LLM from there"
             )
 
-    def _with_config(self, trainer: Any) -> SamplingParams:
+    def sampling_params(self, trainer: Any) -> SamplingParams:
+        """The rollout's settings with the trainer's, and without a seed."""
         args, ends = trainer.args, () if self._params.ignore_eos else getattr(trainer, "eos_token_ids", ())
         more_ends = sorted({*ends} - {None, *self.llm.engine.info.eos})  # of the trainer's tokenizer and template
         return replace(
@@ -148,6 +152,7 @@ class LoopserveRollout:
             top_p=args.top_p,
             top_k=args.top_k or 0,
             min_p=args.min_p or 0.0,
+            repetition_penalty=args.repetition_penalty * self._params.repetition_penalty,  # one of them is 1
             max_tokens=args.max_completion_length,
             stop_token_ids=[*(self._params.stop_token_ids or ()), *more_ends],
         )
@@ -162,3 +167,7 @@ class LoopserveRollout:
     def _sleep(self) -> None:
         """The next rollout brings new weights, so the old ones are not worth a copy."""
         self.llm.engine.suspend("recompute", weights="discard")
+
+
+def _reads_outputs(trainer: Any) -> bool:
+    return bool(getattr(trainer, "reads_outputs", False))

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.models.comparison import config_difference
 from loopserve.models.looped_range import loop_options
+from loopserve.outputs import RequestOutput
 from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_json
 from loopserve.training import TrainableModel
@@ -55,8 +57,8 @@ _check = Checker(ConfigError)
 class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
     """Takes `GRPOTrainer`'s arguments. `model` is a `TrainableModel`, or the checkpoint to load one from."""
 
-    reads_truncated = True
-    """Asks the rollout which samples were cut off. TRL counts every sample without a final EOS as cut off."""
+    reads_outputs = True
+    """Asks the rollout for the engine's outputs, and which were cut off. TRL takes any without a final EOS for that."""
 
     def __init__(
         self,
@@ -83,6 +85,8 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
         self._truncated: list[bool] | None = None
         self._depths: list[list[int]] = []
         """The exit depths of the samples that are being scored. TRL's scoring method has no argument for them."""
+        self._outputs: list[Any] | None = None
+        """Their outputs from the engine, if the rollout gives them."""
 
         # With an adapter, the reference is the model without it. Otherwise TRL would load one through transformers.
         needs_reference = args.beta != 0 and options.get("peft_config") is None
@@ -108,11 +112,23 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
         if "exit_depths" not in extra_fields:
             raise ConfigError("the rollout must return exit_depths, with a depth for each of its completion_ids")
         self._depths, self._truncated = extra_fields["exit_depths"], extra_fields.pop("truncated", None)
+        self._outputs = extra_fields.pop("outputs", None)
+        if self._outputs is not None:
+            _check_outputs(self._outputs, *result[:2])
+        self._log_loops()
         if self._truncated is None:
             ends = *self.eos_token_ids, self.processing_class.pad_token_id
             self._truncated = [ids[-1] not in ends for ids in result[1]]
         self._log_truncated([sum(mask) for mask in result[2]] if result[2] else [len(ids) for ids in result[1]])
         return result
+
+    def _log_loops(self) -> None:
+        """A turn's first token comes from a prompt position, which runs every loop, so it does not count."""
+        loops = [depth for depths in self._depths for before, depth in pairwise(depths) if before and depth]
+        sums = torch.tensor([[sum(loops), len(loops)]], device=self.accelerator.device)
+        total, count = self.accelerator.gather(sums).sum(0).tolist()
+        if count:
+            self._metrics["train" if self.model.training else "eval"]["completions/mean_loops"].append(total / count)
 
     def _log_truncated(self, lengths: list[int]) -> None:
         """Replaces the figures that TRL has just logged for this batch."""
@@ -134,7 +150,7 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
             ended = ~torch.tensor(self._truncated, device=self.accelerator.device)
             mask = batch["completion_mask"] = batch["completion_mask"] * ended[:, None]
             batch["num_items_in_batch"] = self.accelerator.gather((mask * batch.get("tool_mask", 1)).sum()).sum()
-        return batch | {"exit_depths": self._depths}
+        return batch | {"exit_depths": self._depths} | ({"outputs": self._outputs} if self._outputs else {})
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if not self.args.should_save:
@@ -168,7 +184,7 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
             self.ref_model.load_state_dict(reference)
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
-        self._depths = inputs["exit_depths"]
+        self._depths, self._outputs = inputs["exit_depths"], inputs.get("outputs")
         return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
@@ -189,13 +205,31 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
             samples.append((ids[split - sum(mask[:split]) : split], ids[split : split + length], depths[:length]))
         size, logprobs, entropies = batch_size or len(samples), [], []
         for start in range(0, len(samples), size):
-            rollouts = [list(column) for column in zip(*samples[start : start + size], strict=True)]
-            scores, entropy = model(rollouts=rollouts, temperature=self.temperature, entropy=compute_entropy)
+            if self._outputs:
+                rollouts, params = [self._outputs[start : start + size]], None
+            else:
+                rollouts = [list(column) for column in zip(*samples[start : start + size], strict=True)]
+                params = self.rollout_func.sampling_params(self)
+            scores, entropy = model(rollouts=rollouts, sampling_params=params, entropy=compute_entropy)
             padding = 0, logits_to_keep - scores.shape[1]
             logprobs.append(F.pad(scores, padding))
             if compute_entropy:
                 entropies.append(F.pad(entropy, padding))
         return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
+
+
+def _check_outputs(outputs: list[Any], prompts: list[list[int]], completions: list[list[int]]) -> None:
+    """The scores of the outputs must line up with TRL's tokens. A completion may go on with a tool's."""
+    for entry, prompt, completion in zip_longest(outputs, prompts, completions):
+        turns = entry if isinstance(entry, list | tuple) else [entry]
+        if turns and all(isinstance(each, RequestOutput) for each in turns) and len(turns[-1].outputs) == 1:
+            tokens = turns[-1].continuation()["prompt_token_ids"]
+            if turns[0].prompt_token_ids == prompt and [*prompt, *completion][: len(tokens)] == tokens:
+                continue
+        raise ConfigError(
+            "each entry of the rollout's outputs must be a RequestOutput with one sample, or a list with one for each "
+            "turn, and have the tokens of its prompt_ids and completion_ids"
+        )
 
 
 def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Policy:
