@@ -13,8 +13,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 MERGED_MARK = "merged_adapter"
 """An entry of config.json, which says that the weights were saved with an adapter merged in."""
 LOOPED_LORA = "LOOPED_LORA"
-"""The `peft_type` of an adapter that was trained on a looped range. Its LoRA settings are in the entry `lora`."""
+"""The `peft_type` of an adapter with a looped range or an added gate. Its LoRA settings are in the entry `lora`."""
 LOOP_OPTIONS = "loop_layers", "num_loops", "loop_step"
+ADD_GATE = "add_gate"
 OLDER_VOCABULARY = "vocab.json", "merges.txt", "tokenizer.model"
 """These are read only where there is no tokenizer.json."""
 TOKENIZER_FILES = (
@@ -66,13 +67,15 @@ def named_base(adapter: Path) -> tuple[str | None, str | None]:
 
 
 def adapter_loops(folder: Path) -> dict[str, Any]:
-    """The looped range that the adapter in this folder was trained on. Empty for a plain adapter, or without one."""
+    """The looped range and added gate that this folder's adapter was trained with. Empty for a plain one, or none."""
     config = read_json(folder / ADAPTER_CONFIG, optional=True)
     if config.get("peft_type") != LOOPED_LORA:
         return {}
-    if any(config.get(name) is None for name in LOOP_OPTIONS) or not isinstance(config.get("lora"), dict):
+    options = {name: config[name] for name in (*LOOP_OPTIONS, ADD_GATE) if config.get(name) is not None}
+    is_whole = options.keys() == {ADD_GATE} or options.keys() >= set(LOOP_OPTIONS)
+    if not is_whole or not isinstance(config.get("lora"), dict):
         raise CheckpointError(f"{folder / ADAPTER_CONFIG} is damaged: it needs {', '.join(LOOP_OPTIONS)} and lora")
-    return {name: config[name] for name in LOOP_OPTIONS}
+    return options
 
 
 def lora_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:

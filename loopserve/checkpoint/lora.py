@@ -1,7 +1,7 @@
 """A PEFT LoRA adapter, merged into the tensors of its base as they are read."""
 
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,8 +74,13 @@ def _widened(weight: "Tensor") -> "Tensor":
 class MergedFiles(TensorFiles):
     """The base's tensors with the adapter's changes. The adapter is held in memory while they are read."""
 
-    def __init__(self, base: TensorFiles, folder: Path, tied: Mapping[str, str]) -> None:
-        """`tied` maps the head's name to the embedding's, if the base shares one tensor between them."""
+    def __init__(
+        self, base: TensorFiles, folder: Path, tied: Mapping[str, str], is_inside: Callable[[str], bool]
+    ) -> None:
+        """`tied` maps the head's name to the embedding's, if the base shares one tensor between them.
+
+        `is_inside` is false for the weights of a module beside the model.
+        """
         self._adapter = TensorFiles(folder, adapter_files(file_names(folder)))
         self._base, self._config = base, lora_settings(read_json(folder / ADAPTER_CONFIG))
         check_adapter_config(self._config, folder / ADAPTER_CONFIG)
@@ -92,6 +97,12 @@ class MergedFiles(TensorFiles):
             match = _PART.fullmatch(name)
             weight, part = (f"{match[1]}.weight", match[2] or match[3]) if match else (name, "whole")
             self._changes.setdefault(weight.replace(".token_adapter.", "."), {})[part] = stored
+        self.beside = [name for name, parts in self._changes.items() if "whole" in parts and not is_inside(name)]
+        """The whole weights that are left out, such as a value head's."""
+        if len(self.beside) == len(self._changes):  # then the adapter is for another model, and is refused
+            self.beside = []
+        for name in self.beside:
+            del self._changes[name]
         self._copies: dict[str, str] = {}
         for head, embedding in tied.items():
             self._untie(head, embedding)

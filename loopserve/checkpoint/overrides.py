@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeAlias
 
-from loopserve.checkpoint.layout import LOOP_OPTIONS
+from loopserve.checkpoint.layout import ADD_GATE, LOOP_OPTIONS
 from loopserve.errors import CheckpointError, ConfigError
 from loopserve.settings.checks import Checker
 
@@ -13,7 +13,7 @@ KeyPath: TypeAlias = tuple[object, ...]
 
 _DTYPE_KEYS = "dtype", "torch_dtype"
 _ROPE_KEYS = "rope_scaling", "rope_parameters"
-_READ_BY_THE_ENGINE = "model_type", "eos_token_id", "quantization_config", *_DTYPE_KEYS
+_READ_BY_THE_ENGINE = "model_type", "eos_token_id", "quantization_config", ADD_GATE, *_DTYPE_KEYS
 _WITHOUT_EFFECT_ON_RESULTS = "use_cache", "attn_implementation", "_attn_implementation", "pretraining_tp"
 _SWITCHED_OFF = ("sliding_window", None), ("attention_dropout", 0)  # as they are in a model that does not read them
 

@@ -57,7 +57,7 @@ def read_defaults(folder: Path, base: Path, overrides: Mapping[str, Any]) -> Sav
     stated = read_json(path := folder / GENERATION_CONFIG, optional=True)
     if folder != base and all(stated.get(name) is None for name in _NAMES):
         stated = read_json(path := base / GENERATION_CONFIG, optional=True)
-        if loops := adapter_loops(folder):
+        if "num_loops" in (loops := adapter_loops(folder)):
             has_new_depth |= loops["num_loops"] != read_json(base / "config.json").get("num_loops")
     try:
         saved = SavedDefaults().updated(*map(stated.get, _NAMES))

@@ -8,6 +8,7 @@ from loopserve.checkpoint.overrides import refuse_unread_overrides
 from loopserve.errors import CheckpointError
 from loopserve.models.base import Model
 from loopserve.models.dory import Dory
+from loopserve.models.gate import with_added_gate
 from loopserve.models.granite import GraniteHybrid
 from loopserve.models.hrm_text import HrmText
 from loopserve.models.huginn import Huginn
@@ -51,6 +52,7 @@ def try_families(config: Mapping[str, Any], attempt: Callable[[str, type[Model]]
     refusals: dict[str, CheckpointError] = {}
     for name, family in _families(config.get("model_type")):
         try:
+            family = with_added_gate(family, config)
             refuse_unread_overrides(config, family)
             return attempt(name, family)
         except CheckpointError as error:

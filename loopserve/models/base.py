@@ -24,6 +24,8 @@ class Model(ABC):
 
     is_shardable: ClassVar[bool] = False
     """Whether `build` takes all its sizes from `shape`, uses `on_driver`, and passes `shard` on."""
+    has_added_gate: ClassVar[bool] = False
+    """Whether its gate comes from `add_gate`, and not from the family."""
 
     shape: ModelShape
     shard = Shard()

@@ -1,7 +1,7 @@
 """Opens a checkpoint's weights as transformers would, and corrects its config where the tensors say otherwise."""
 
 import logging
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, locate, read_config
 from loopserve.checkpoint.fp8 import WidenedFiles
-from loopserve.checkpoint.layout import ADAPTER_CONFIG, MERGED_MARK
+from loopserve.checkpoint.layout import ADAPTER_CONFIG, ADD_GATE, MERGED_MARK
 from loopserve.checkpoint.location import base_at_hand, base_folder, has_adapter
 from loopserve.checkpoint.lora import MergedFiles
 from loopserve.config import EngineConfig
@@ -20,7 +20,9 @@ from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import Target, WeightMap, on_meta
 from loopserve.models import has_variants, model_from_config, try_families
 from loopserve.models.base import Model
+from loopserve.models.gate import GATE_WEIGHTS, WithNewGate
 from loopserve.models.names import TensorNames, divided
+from loopserve.system.jsonfile import read_json
 
 _log = logging.getLogger(__name__)
 
@@ -50,9 +52,14 @@ def _open(
     family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
-    files: TensorFiles = RenamedFiles(WidenedFiles(TensorFiles(base), config), tensor_names(model))
+    names = tensor_names(model)
+    files: TensorFiles = RenamedFiles(WidenedFiles(TensorFiles(base), config), names)
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
+    if not model.has_added_gate:
+        config.pop(ADD_GATE, None)
+    elif not read_json(base / "config.json").get(ADD_GATE) and files.shapes.keys().isdisjoint(GATE_WEIGHTS):
+        files = WithNewGate(files, model.shape)
     if _head_differs(files, model):
         _log.warning("config.json sets %s, but the head has its own weights, which are used.", model.tie_option)
         config[model.tie_option] = False
@@ -60,7 +67,8 @@ def _open(
     if base != folder or has_adapter(folder):
         if base == folder:
             _refuse_other_base(folder, config)
-        before, files = files.shapes, MergedFiles(files, folder, model.aliases)
+        before, files = files.shapes, MergedFiles(files, folder, model.aliases, names.is_inside)
+        _warn_of_unused(files.beside)
         if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
             rows = files.shapes[min(resized)][:1]
             if files.shapes.get("lm_head.weight", ())[:1] != rows or len(resized) < (1 if model.aliases else 2):
@@ -127,6 +135,11 @@ def _head_differs(files: TensorFiles, model: Model) -> bool:
     return any(not torch.equal(*dict(files.read(only=pair)).values()) for pair in stored)
 
 
+def _warn_of_unused(names: Collection[str]) -> None:
+    if names:
+        _log.warning("Tensors that are no part of the language model are not loaded: %s", some(names))
+
+
 class RenamedFiles(TensorFiles):
     """The tensors under the model's names.
 
@@ -140,8 +153,7 @@ class RenamedFiles(TensorFiles):
             taken.update(renamed)
         if not self._names:  # the refusal then shows what the names are
             self._names = {name: [name] for name in files.shapes}
-        if unused := [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]:
-            _log.warning("Tensors that are no part of the language model are not loaded: %s", some(unused))
+        _warn_of_unused([name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")])
         self.shapes, self.dtypes = {}, {}
         for stored, renamed in self._names.items():
             for name, share in divided(torch.empty(files.shapes[stored], device="meta"), renamed):

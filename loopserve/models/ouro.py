@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from loopserve.checkpoint.config import MAX_LOOPS, check, number, size
+from loopserve.checkpoint.config import MAX_LOOPS, check, size
 from loopserve.layers.weights import Noise, WeightMap
 from loopserve.models.decoder import Decoder
+from loopserve.models.gate import gate_threshold, gate_weights
 from loopserve.models.loop_spec import Gate
 from loopserve.ops import Residual
 from loopserve.planning.plan import ExitRule
@@ -18,7 +17,7 @@ class Ouro(Decoder):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config, loops=size(config, "total_ut_steps", 4, MAX_LOOPS))
-        self.exit_threshold = number(config, "early_exit_threshold", 1.0)
+        self.exit_threshold = gate_threshold(config)
         if config.get("early_exit_step") is not None:
             raise check.refuse(
                 "early_exit_step in config.json", "null (set max_loops instead)", config["early_exit_step"]
@@ -28,7 +27,4 @@ class Ouro(Decoder):
         return Residual(branch_norm=weights.tensor(norm + "_2.weight", self.shape.hidden_size, noise=Noise(0.1, 0.01)))
 
     def _gate(self, weights: WeightMap) -> Gate:
-        return Gate(
-            weights.tensor("model.early_exit_gate.weight", 1, self.shape.hidden_size, dtype=torch.float32),
-            weights.tensor("model.early_exit_gate.bias", 1, dtype=torch.float32, noise=Noise(-1, 0.1)),
-        )
+        return gate_weights(weights, self.shape.hidden_size)

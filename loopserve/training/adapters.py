@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loopserve.checkpoint.layout import lora_settings
+from loopserve.checkpoint.layout import ADD_GATE, lora_settings
 from loopserve.checkpoint.location import hub_id
 from loopserve.checkpoint.lora import check_adapter_config
 from loopserve.errors import CheckpointError
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         if self.has_adapter:
             raise CheckpointError(f"{self.folder} is an adapter, and cannot be the base of another. {_REMEDY}")
         try:
-            difference = config_difference(config, {**self.stated, **loop_options(config)})  # the adapter has these
+            difference = config_difference(config, {**self.stated, **adapter_options(config)})  # the adapter has these
             if (model := model_from_config(config)).aliases and not model_from_config(self.stated).aliases:
                 difference = f"{model.tie_option}=True"
         except CheckpointError as error:  # only the overrides make the checkpoint load
@@ -44,6 +44,11 @@ class Source(NamedTuple):
             raise CheckpointError(
                 f"a saved adapter would load on {self.folder}, but this model's weights have changed since. {_REMEDY}"
             )
+
+
+def adapter_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a model's config that a saved adapter puts on its base: the looped range and an added gate."""
+    return loop_options(config) | ({ADD_GATE: True} if config.get(ADD_GATE) else {})
 
 
 def check_peft_config(config: Any, tied: Mapping[str, str]) -> None:
@@ -60,8 +65,8 @@ def check_peft_config(config: Any, tied: Mapping[str, str]) -> None:
             )
 
 
-def complete_configs(configs: dict[str, Any], source: Source | None, loops: Mapping[str, Any], *, anew: bool) -> None:
-    """Gives PEFT's configs what a saved adapter needs to load on the same base, with the same loops.
+def complete_configs(configs: dict[str, Any], source: Source | None, model: Mapping[str, Any], *, anew: bool) -> None:
+    """Gives PEFT's configs what a saved adapter needs to load on the same base, as the model with this config.
 
     PEFT keeps this same dict, and saves the configs in it. With `anew`, each is copied even if it is complete.
     """
@@ -70,6 +75,6 @@ def complete_configs(configs: dict[str, Any], source: Source | None, loops: Mapp
     for name, config in configs.items():
         if anew or not isinstance(config, CompleteLoraConfig):
             config = configs[name] = CompleteLoraConfig.copy_of(config)
-        config.loops = loops
+        config.loops = adapter_options(model)
         if source is not None and (repo := hub_id(source.folder)):
             config.base_model_name_or_path, config.revision = repo, source.folder.name

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _PEFT_PART = re.compile(r"\.(base_layer|original_module|token_adapter)\b")  # under which PEFT keeps the base's weights
+_ADAPTERS_OWN = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _ROWS_AT_ONCE = 1024
 
 
@@ -18,6 +19,12 @@ def weights_digest(module: nn.Module, names: Container[str]) -> str:
     for path in _paths(module, names).values():
         digest.update(_bit_sums(module.get_parameter(path)))
     return digest.hexdigest()
+
+
+def unfreeze(module: nn.Module, names: Container[str]) -> None:
+    """Trains the weights that have these names in the checkpoint, unless an adapter has its own copy."""
+    for path in _paths(module, names).values():
+        module.get_parameter(path).requires_grad_(".original_module." not in path)
 
 
 class BaseChanges:
@@ -32,21 +39,24 @@ class BaseChanges:
         self._unfrozen |= {_PEFT_PART.sub("", path) for path, each in module.named_parameters() if each.requires_grad}
 
     def weights(self, module: nn.Module) -> dict[str, Tensor]:
-        """The changed weights, by their paths in `module`."""
+        """The changed weights, and those that the base does not have, by their paths in `module`."""
         changed = {}
-        for name, path in _paths(module, self._sums).items():
+        for name, path in _paths(module).items():
             if ".original_module." in path:  # the adapter's own copy is used in its place
                 continue
             weight = _unmerged(module, path)
-            if name in self._unfrozen or _bit_sums(weight) != self._sums[name]:
+            if name in self._unfrozen or name not in self._sums or _bit_sums(weight) != self._sums[name]:
                 changed[path] = weight.detach()
         return changed
 
 
-def _paths(module: nn.Module, names: Container[str]) -> dict[str, str]:
-    """From a weight's name in the checkpoint to its path in `module`, in the order of the names."""
-    paths = {_PEFT_PART.sub("", path): path for path, _ in module.named_parameters()}
-    return {name: paths[name] for name in sorted(paths) if name in names}
+def _paths(module: nn.Module, names: Container[str] | None = None) -> dict[str, str]:
+    """From a weight's name in the checkpoint to its path in `module`, in the order of the names.
+
+    Without `names`, it has all weights but the adapters' own.
+    """
+    paths = {_PEFT_PART.sub("", path): path for path, _ in module.named_parameters() if not _ADAPTERS_OWN.search(path)}
+    return {name: paths[name] for name in sorted(paths) if names is None or name in names}
 
 
 def _unmerged(module: nn.Module, path: str) -> Tensor:

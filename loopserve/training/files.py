@@ -60,6 +60,12 @@ def read_code_files(folder: Path, config: Mapping[str, Any]) -> dict[str, bytes]
 
 
 def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, str]) -> None:
+    """`module` has no values yet. A subclass's own modules, which `files` leave out, get their initial ones."""
+    stored = {aliases.get(name, name) for name in files.shapes}
+    for path, each in module.named_modules():
+        names = [f"{path}.{name}" for name, _ in each.named_parameters(recurse=False)]
+        if hasattr(each, "reset_parameters") and stored.isdisjoint(names):
+            each.reset_parameters()  # type: ignore[operator]
     targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
     weights = WeightLoader(targets, aliases)
     written: set[str] = set()

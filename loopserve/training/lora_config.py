@@ -12,6 +12,7 @@ from torch import Tensor
 from loopserve.checkpoint.layout import LOOPED_LORA
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import some
+from loopserve.models.gate import GATE_MODULE
 from loopserve.training.saving import staged
 
 _log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class CompleteLoraConfig(LoraConfig):  # type: ignore[misc]
         return copied
 
     def to_dict(self) -> dict[str, Any]:
-        """An adapter with loops gets a form that other engines refuse.
+        """An adapter with loops or an added gate gets a form that other engines refuse.
 
         PEFT refuses an unknown `peft_type`. vLLM does not read that, but needs LoRA's settings at the top level.
         """
@@ -49,13 +50,13 @@ class CompleteLoraConfig(LoraConfig):  # type: ignore[misc]
         super().save_pretrained(save_directory, **options)
 
     def _add_base_changes(self, path: Path) -> None:
-        changed = some(self.base_changes)
         if not path.exists() or path.with_suffix(".bin").exists():
             raise CheckpointError(
-                f"adapter_model.bin in {path.parent} lacks the base's changed weights {changed}. "
+                f"adapter_model.bin in {path.parent} lacks the base's changed weights {some(self.base_changes)}. "
                 "Save to another folder, without safe_serialization=False"
             )
-        _log.warning("Weights of the base are unfrozen or have changed, so the adapter holds them whole: %s", changed)
+        if others := [name for name in self.base_changes if not name.startswith(GATE_MODULE)]:
+            _log.warning("Weights are new, unfrozen or changed, so the adapter holds them whole: %s", some(others))
         whole = {f"base_model.model.{name}": weight.cpu().contiguous() for name, weight in self.base_changes.items()}
         with staged(path.parent) as staging:
             save_file(load_file(path) | whole, staging / path.name, metadata={"format": "pt"})

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from loopserve.checkpoint import base_folder, locate, read_config
 from loopserve.checkpoint.config import MAX_LOOPS
-from loopserve.checkpoint.layout import MERGED_MARK
+from loopserve.checkpoint.layout import ADD_GATE, MERGED_MARK
 from loopserve.checkpoint.location import has_adapter
 from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
@@ -22,9 +22,9 @@ from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.models.defaults import checked_defaults, fit_defaults
+from loopserve.models.gate import GATE_MODULE, GATE_WEIGHTS
 from loopserve.models.loading import open_checkpoint, weight_targets
 from loopserve.models.loop_spec import LoopSpec
-from loopserve.models.looped_range import loop_options
 from loopserve.ops import reference
 from loopserve.ops.reference.exits import gate_survival, rule_holds
 from loopserve.ops.state import Phase
@@ -33,7 +33,7 @@ from loopserve.planning.plan import ExitRule
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings.checks import Checker
 from loopserve.training import adapters, files, inputs, settings
-from loopserve.training.base_weights import BaseChanges, weights_digest
+from loopserve.training.base_weights import BaseChanges, unfreeze, weights_digest
 from loopserve.training.blocks import BRANCHES
 from loopserve.training.packing import Packing, pack, pack_matrix
 from loopserve.training.parameters import add_parameters, build_spec, refuse_skipped_work
@@ -99,11 +99,17 @@ class TrainableModel(nn.Module):
         loop_layers: Sequence[int] | None = None,
         num_loops: int | None = None,
         loop_step: float | None = None,
+        add_gate: bool = False,
     ) -> Self:
-        """Load "demo", a folder or a Hub id. `dtype` is that of the parameters, and the rest are as in `LLM`."""
+        """Load "demo", a folder or a Hub id. `dtype` is that of the parameters, and the rest are as in `LLM`.
+
+        `add_gate` gives an untrained exit gate to a looped model that has none.
+        """
         overrides = EngineConfig(
             hf_overrides=hf_overrides, loop_layers=loop_layers, num_loops=num_loops, loop_step=loop_step
         ).overrides
+        if Checker(ConfigError).flag(ADD_GATE, add_gate):
+            overrides[ADD_GATE] = True
         device, wanted = choose_device(device), None if dtype == "auto" else _read_dtype("dtype", dtype)
         folder = locate(
             model,
@@ -115,6 +121,8 @@ class TrainableModel(nn.Module):
             loaded = cls(config, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
         loaded.checkpoint_config["model_type"] = stated["model_type"]  # only loopserve knows a variant's name
         loaded.to(wanted or _read_dtype("dtype", stated.get("dtype") or stated.get("torch_dtype") or "float32"))
+        if loaded._family.has_added_gate and loaded._weight.element_size() < 4:  # small steps would be rounded away
+            loaded.get_submodule(GATE_MODULE).float()
         files.read_weights(tensors, loaded.to_empty(device=device), loaded._family.aliases)
         loaded._note_source(folder)
         loaded._follow_defaults(read_defaults(folder, base_folder(folder), overrides), loop_limit)
@@ -176,7 +184,9 @@ class TrainableModel(nn.Module):
             if self._source is not None:
                 self._source.check_as_base(self.checkpoint_config, self.weights_digest())
             self._base_changes = BaseChanges(self, self._targets)
-            adapters.complete_configs(value, self._source, loop_options(self.checkpoint_config), anew=True)
+            adapters.complete_configs(value, self._source, self.checkpoint_config, anew=True)
+            if self._source is not None and self._family.has_added_gate and not self._source.stated.get(ADD_GATE):
+                unfreeze(self, GATE_WEIGHTS)  # PEFT has frozen the new gate with the base
         super().__setattr__(name, value)
 
     def prepare_adapters_for_saving(self, *_: object) -> None:
@@ -195,7 +205,7 @@ class TrainableModel(nn.Module):
 
     def _follow_adapters(self, configs: dict[str, Any]) -> None:
         """PEFT does not tell the model when another adapter is added, or when a weight is unfrozen."""
-        adapters.complete_configs(configs, self._source, loop_options(self.checkpoint_config), anew=False)
+        adapters.complete_configs(configs, self._source, self.checkpoint_config, anew=False)
         self._base_changes.note_unfrozen(self)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
