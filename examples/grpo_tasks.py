@@ -2,19 +2,23 @@
 
 import argparse
 import itertools
+import math
 import random
+import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
+from common.data import Epochs, read_job
+from common.loops import mean_loops
 from sums import Sum, draw_sum, draw_sums
 
 from loopserve import LLM, CompletionOutput, ConfigError, RequestOutput, SamplingParams
 from loopserve.batch.job import Job
-from loopserve.batch.prompt_files import read_entries
-from loopserve.batch.prompt_rows import QUESTION_COLUMNS, Columns
+from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.evaluation.endings import Ending
 from loopserve.evaluation.generation import generate
 from loopserve.evaluation.row_source import RowSource
@@ -31,7 +35,7 @@ class Problem(NamedTuple):
     params: SamplingParams
     """What belongs to this prompt, such as the length of its answers."""
     reward: Callable[[CompletionOutput], float]
-    """From 0 for a wrong answer to 1 for a right one."""
+    """0 for a wrong answer and 1 for a right one, unless it is the user's."""
     ending: Ending = Ending()
     """Where its answers end, apart from the end of the turn."""
 
@@ -61,42 +65,47 @@ class Sums:
         return Problem(each.prompt, SamplingParams(max_tokens=max_tokens), each.solved_by)
 
 
-def read_rows(args: argparse.Namespace) -> RowSource:
-    """Reads the file as `loopserve eval --input` does, and runs the checks that need no model."""
-    chat = args.chat or args.system is not None
-    ignored = args.ignore_column or ()
-    columns = Columns(args.prompt_column, answer=args.answer_column, usual=QUESTION_COLUMNS, ignore=ignored)
-    params = SamplingParams(max_tokens=args.max_tokens, stop=args.stop)
-    entries = read_entries(args.data, columns, args.input_format, args.encoding)
-    job = Job(entries, params, chat, system=args.system, skip_bad_rows=args.skip_bad_rows, model_names=[args.model])
-    return RowSource(job, args.answer_column, args.match, args.pattern, perplexity=False)
+class RewardedRows(NamedTuple):
+    """The rows of a file, and the user's function that rewards their samples."""
+
+    job: Job
+    function: Callable[[CompletionOutput, dict[str, Any]], object]
+
+    def reward(self, entry: PromptEntry, sample: CompletionOutput) -> float:
+        value = self.function(sample, {**entry.carried, "prompt": entry.messages or entry.text or entry.token_ids})
+        if not (isinstance(value, Real) and math.isfinite(value)):
+            raise ConfigError(f"--reward must return a finite number, and returned {value!r} for {entry.origin}")
+        return float(value)
 
 
-class Rows:
-    """The rows of a file, in a new order for each epoch, and graded as by `loopserve eval`."""
+def read_rows(args: argparse.Namespace) -> RowSource | RewardedRows:
+    """Reads the file, and runs the checks that need no model."""
+    job = read_job(args, SamplingParams(max_tokens=args.max_tokens, stop=args.stop), has_answers=not args.reward)
+    if not args.reward:
+        return RowSource(job, args.answer_column, args.match, args.pattern, perplexity=False)
+    job.check_rows()
+    path, _, name = args.reward.rpartition(":")
+    if not path.endswith(".py") or not callable(function := runpy.run_path(path).get(name)):
+        raise ConfigError(f"--reward must name a Python file and a function in it, as FILE.py:NAME, got {args.reward}")
+    return RewardedRows(job, function)
 
-    def __init__(self, source: RowSource, llm: LLM, args: argparse.Namespace) -> None:
-        (workload,) = source.workloads(llm, Setting(llm.engine.num_loops))
-        assert isinstance(workload, Questions)
-        problems = [
-            Problem(each.query.prompt, each.query.params, partial(_is_right, each), each.query.ending)
-            for each in workload.questions
-        ]
-        count = min(HELD_OUT, len(problems) // 10) if args.held_out is None else args.held_out
-        self.held_out = random.Random("held out").sample(problems, min(count, len(problems)))
-        unseen = {repr(each.prompt) for each in self.held_out}  # a file may have a prompt twice
-        self._problems, self._seed = [each for each in problems if repr(each.prompt) not in unseen], args.seed
-        if not self._problems:
-            raise ConfigError(f"holding out {count} of the {len(problems)} rows leaves no prompt. Lower --held-out")
-        print(f"{workload.describe()}: {len(self._problems):,} to train on, {len(self.held_out):,} held out")
 
-    def draw(self, count: int, done: int, rng: random.Random) -> list[Problem]:
-        epoch, start = divmod(done, len(self._problems))
-        return list(itertools.islice(self._epochs_from(epoch), start, start + count))
+class Rows(Epochs[Problem]):
+    """The rows of a file, graded as by `loopserve eval` or by the user's function."""
 
-    def _epochs_from(self, first: int) -> Iterator[Problem]:
-        for epoch in itertools.count(first):
-            yield from random.Random(f"{self._seed} {epoch}").sample(self._problems, len(self._problems))
+    def __init__(self, source: RowSource | RewardedRows, llm: LLM, args: argparse.Namespace) -> None:
+        if isinstance(source, RewardedRows):
+            tasks, description = source.job.check(llm.engine)[0], f"rewarded by {args.reward}"
+            problems = [Problem(each.prompt, each.params, partial(source.reward, each.entry)) for each in tasks]
+        else:
+            (workload,) = source.workloads(llm, Setting(llm.engine.num_loops))
+            assert isinstance(workload, Questions)
+            description = workload.describe()
+            problems = [
+                Problem(each.query.prompt, each.query.params, partial(_is_right, each), each.query.ending)
+                for each in workload.questions
+            ]
+        super().__init__(problems, description, HELD_OUT, args)
 
 
 def _is_right(question: Question, sample: CompletionOutput) -> bool:
@@ -110,16 +119,10 @@ def answer(llm: LLM, problems: list[Problem], settings: list[SamplingParams]) ->
 
 
 def grade(llm: LLM, problems: list[Problem], max_loops: int) -> tuple[float, float]:
-    """The accuracy of greedy answers, and their mean loops."""
+    """The mean reward of greedy answers, and their mean loops."""
     settings = [replace(each.params, n=1, temperature=0, max_loops=max_loops) for each in problems]
     samples = [output.outputs[0] for output in answer(llm, problems, settings)]
     if cut := sum(sample.finish_reason == "length" for sample in samples):
-        print(f"{cut:,} of {len(samples):,} held-out answers were cut off, and count as wrong", file=sys.stderr)
+        print(f"{cut:,} of {len(samples):,} held-out answers were cut off by --max-tokens", file=sys.stderr)
     right = sum(each.reward(sample) for each, sample in zip(problems, samples, strict=True))
     return right / len(problems), mean_loops(samples)
-
-
-def mean_loops(samples: list[CompletionOutput]) -> float:
-    """A sample's first depth is the prompt's, so it counts only if no sample has another."""
-    depths = [depth for sample in samples for depth in sample.exit_depths[1:]] or samples[0].exit_depths
-    return sum(depths) / len(depths)

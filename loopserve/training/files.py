@@ -65,7 +65,7 @@ def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, st
     for path, each in module.named_modules():
         names = [f"{path}.{name}" for name, _ in each.named_parameters(recurse=False)]
         if hasattr(each, "reset_parameters") and stored.isdisjoint(names):
-            each.reset_parameters()  # type: ignore[operator]
+            each.reset_parameters()
     targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
     weights = WeightLoader(targets, aliases)
     written: set[str] = set()

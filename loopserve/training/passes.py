@@ -150,6 +150,7 @@ class Pass:
     def _head_calls(self, states: Tensor, positions: Ints, kept: Tensor | None) -> list[tuple[Any, ...]]:
         """For each piece of the positions, the function that gives its log-probabilities, and the arguments."""
         function: Callable[..., Tensor]
+        columns: list[Any]
         if self._sampler is None:
             index = self._padding.indices(positions)
             function, columns = token_logprobs, [self._targets[index], self._inverse_temperatures[index]]

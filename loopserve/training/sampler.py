@@ -125,7 +125,7 @@ class Sampler:
             "logits": logits.contiguous(),
             "penalised_logits": logits.new_empty(logits.shape),
         }
-        return DeviceState(**dict.fromkeys(field.name for field in fields(DeviceState)) | used)
+        return DeviceState(**{field.name: None for field in fields(DeviceState)} | used)  # type: ignore[arg-type]
 
     def _indices(self, values: Any) -> Tensor:
         return torch.from_numpy(values.astype(np.int64)).to(self._device, non_blocking=True)
@@ -174,7 +174,7 @@ def _grammar_masks(turns: Sequence[Turn], words: int) -> Ints:
 
 
 def _bit_values(device: torch.device) -> Tensor:
-    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+    return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
 
 
 def _pack_bits(flags: Tensor) -> Tensor:

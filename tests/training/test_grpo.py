@@ -37,7 +37,7 @@ def weights(model):
 def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypatch, flags):
     pytest.importorskip("peft")
     pytest.importorskip("matplotlib")
-    whole, broken, checkpoints = tmp_path / "whole", tmp_path / "broken", example("grpo_checkpoints")
+    whole, broken, checkpoints = tmp_path / "whole", tmp_path / "broken", example("common.checkpoints")
     grpo(*flags, "--output", whole, "--plot", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -69,7 +69,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(example, grpo, tmp_path, monkeypa
     assert ("model.early_exit_gate.weight" in moved) == ("--loop-cost" in flags)
 
 
-def test_a_resume_needs_the_same_model_under_the_same_name(grpo, tmp_path):
+def test_a_resume_needs_the_same_model_under_the_same_name(example, grpo, tmp_path):
     pytest.importorskip("peft")
     model = shutil.copytree(DEMO, tmp_path / "model")
     flags = ["--model", model, "--lora-rank", 2, "--output", tmp_path / "run", "--held-out", 0]
@@ -86,6 +86,8 @@ def test_a_resume_needs_the_same_model_under_the_same_name(grpo, tmp_path):
         shutil.copytree(DEMO, model)
     saved = json.loads((path := tmp_path / "run/step-1/progress.json").read_text())
     del saved["inputs"], saved["flags"]["encoding"], saved["flags"]["ignore_column"]  # as in its first format
+    for name in ("reward", *example("grpo").FILTERS):
+        del saved["flags"][name]
     path.write_text(json.dumps(saved))
     state = read_state(path.parent, "optimizer")["state"]
     shutil.rmtree(path.parent / "state")
@@ -95,6 +97,25 @@ def test_a_resume_needs_the_same_model_under_the_same_name(grpo, tmp_path):
     grpo(*flags, "--resume")
     assert read_state(tmp_path / "run/step-2", "optimizer")["state"][0]["step"] == 2
     assert len({path.stat().st_mode for path in (tmp_path / "run/step-2").rglob("*.*")}) == 1
+
+
+def test_a_users_reward_gets_each_row_and_its_filtered_samples(grpo, data, tmp_path, capsys):
+    data.write_text("prompt,digit\n968+149=,7\n585+277=,7\n")
+    code = "def share(sample, row):\n    return 5 * sample.text.count(row['digit']) - len(row['prompt'])\n"
+    (path := tmp_path / "reward.py").write_text(code + "def broken(sample, row):\n    pass\n")
+    flags = ["--top-k", 3, "--temperature", 9, "--output", tmp_path / "run", "--reward"]
+    grpo(*flags, f"{path}:share", "--steps", 1, "--loop-cost", 0.1)
+    (step,) = json.loads((tmp_path / "run/step-1/progress.json").read_text())["steps"]
+    assert step["reward"] > -8 and (step["reward"] + 8) * 32 % 5 == 0 and 1 <= step["loops"] <= 3
+    assert "held-out reward after" in capsys.readouterr().out
+    assert not torch.equal(*(weights(each)["lm_head.weight"] for each in ("demo", tmp_path / "run/step-1")))
+    for arguments, cause in (
+        ([*flags, f"{path}:broken", "--resume", "--loop-cost", 0.1], "a change of --reward"),
+        (["--reward", f"{path}:broken"], "returned None for .*line"),
+        (["--reward", f"{path}:absent"], "FILE.py:NAME"),
+    ):
+        with pytest.raises(SystemExit, match=cause):
+            grpo(*arguments)
 
 
 def test_max_loops_may_be_above_the_models(grpo, tmp_path):

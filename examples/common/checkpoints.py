@@ -1,5 +1,7 @@
-"""The checkpoints of grpo.py. Each is a folder that `LLM` loads, and holds only safetensors and text."""
+"""The checkpoints of a run. Each is a folder that `LLM` loads, and holds only safetensors and text."""
 
+import argparse
+import hashlib
 import json
 import os
 import random
@@ -12,13 +14,18 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from loopserve import CheckpointError
+from loopserve import LLM, CheckpointError, ConfigError
 from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.layout import TOKENIZER_FILES
 from loopserve.system.jsonfile import read_json
-from loopserve.training.resuming import read_state, refuse_other_run, write_state
+from loopserve.training.resuming import digest, read_state, refuse_other_run, write_state
 from loopserve.training.saving import staged
 
 PROGRESS = "progress.json"
+MAY_CHANGE_ON_RESUME = {
+    *("steps", "lr", "gate_lr", "micro_batch_tokens", "device", "gpu_memory_utilization"),
+    *("output", "save_every", "grade_every", "resume", "plot"),
+}
 
 
 @dataclass
@@ -26,14 +33,58 @@ class Progress:
     flags: dict[str, Any]
     """The flags that a resumed run must repeat."""
     steps: list[dict[str, float]] = field(default_factory=list)
-    """The mean reward and loops of each step so far."""
-    held_out: list[dict[str, float]] = field(default_factory=list)
-    """The step, accuracy and mean loops of each grading."""
+    """The figures of each step so far."""
+    held_out: list[dict[str, Any]] = field(default_factory=list)
+    """The step and the figures of each grading."""
     inputs: dict[str, Any] = field(default_factory=dict)
     """The contents of the model that a resumed run must find again, mostly as digests."""
 
 
-def latest(output: Path) -> Path | None:
+def begin(args: argparse.Namespace, rng: random.Random) -> Progress:
+    """A new run's progress, or that of the run to resume. A bad path fails here, before the training."""
+    flags = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE_ON_RESUME}
+    if args.output and args.data and not args.data.is_file():
+        raise ConfigError("with --output, --data must be a file, so that --resume can tell whether it has changed")
+    flags["data"] = args.data and args.data.is_file() and hashlib.sha256(args.data.read_bytes()).hexdigest()
+    if flags.get("reward"):
+        path, _, name = args.reward.rpartition(":")
+        flags["reward"] = f"{name} in {digest(Path(path).read_bytes())}"
+    last = _latest(args.output) if args.output else None
+    if args.resume and not last:
+        raise ConfigError(f"{args.output} has no checkpoint to resume")
+    if last and not args.resume:
+        raise ConfigError(f"{last} is an earlier run's checkpoint. Add --resume, or give another --output")
+    if args.output:
+        args.output.mkdir(parents=True, exist_ok=True)
+    return _read_progress(last, flags, rng) if last else Progress(flags)
+
+
+def is_finished(progress: Progress, args: argparse.Namespace) -> bool:
+    """Says so, if it is."""
+    if len(progress.steps) < args.steps:
+        return False
+    print(f"the run has already taken {len(progress.steps)} steps. Raise --steps to go on")
+    return True
+
+
+def resume(
+    llm: LLM, model: Any, optimizer: torch.optim.Optimizer, progress: Progress, args: argparse.Namespace
+) -> None:
+    """Notes what --model holds, since its name can come to mean other contents. Then restores any earlier steps."""
+    saved, folder = progress.inputs, llm.engine.info.tokenizer_folder
+    assert folder is not None
+    progress.inputs = {
+        "the model's config": model.checkpoint_config,
+        "the adapter's base": model.weights_digest() if args.lora_rank else None,
+        "the tokenizer": digest([(folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()]),
+        "the stop tokens": sorted(llm.engine.info.eos),
+    }
+    if progress.steps:
+        refuse_other_run(last := args.output / f"step-{len(progress.steps)}", saved, progress.inputs)
+        _restore(last, model, optimizer)
+
+
+def _latest(output: Path) -> Path | None:
     return max(_checkpoints(output), key=lambda path: int(path.name.removeprefix("step-")), default=None)
 
 
@@ -56,7 +107,7 @@ def save(output: Path, model: Any, optimizer: torch.optim.Optimizer, progress: P
     return folder
 
 
-def read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Progress:
+def _read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Progress:
     """Also puts `rng` back where it was. Refuses the checkpoint of another run."""
     saved = read_json(folder / PROGRESS)
     try:
@@ -65,13 +116,15 @@ def read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> Pr
         progress = Progress(**saved)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{folder / PROGRESS} is damaged: {error!r}") from error
+    if progress.flags.keys() - flags.keys():
+        raise ConfigError(f"cannot resume {folder}, which another script has written")
     options = {f"--{name.replace('_', '-')}": name for name in flags}
     before, now = ({option: each.get(name) for option, name in options.items()} for each in (progress.flags, flags))
     refuse_other_run(folder, before, now)
     return progress
 
 
-def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
+def _restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
     weights = dict(TensorFiles(folder).read())
     if hasattr(model, "peft_config"):
         from peft import set_peft_model_state_dict

@@ -1,0 +1,1 @@
+"""What grpo.py and finetune.py share."""
