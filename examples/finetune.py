@@ -155,7 +155,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--lr", type=flags.amount, help="highest learning rate, which falls to 0: 1e-4, tenfold for LoRA")
     add("--min-loops", type=flags.count, default=1, help="fewest loops for a token in training")
     add("--loop-cost", type=flags.amount, help="train a gate, added if need be, at this many nats for each loop")
-    add("--gate-lr", type=flags.amount, default=0.3, help="about the most that a step moves the gate's logit")
+    add("--gate-lr", type=flags.amount, default=1.0, help="about the most that a step moves the gate's logit")
     add("--seed", type=int, default=0, help="of the rows' order, the depths and the adapter")
 
     add = parser.add_argument_group("data, read as by `loopserve eval --perplexity`").add_argument
