@@ -116,8 +116,6 @@ def _read_progress(folder: Path, flags: dict[str, Any], rng: random.Random) -> P
         progress = Progress(**saved)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{folder / PROGRESS} is damaged: {error!r}") from error
-    if progress.flags.keys() - flags.keys():
-        raise ConfigError(f"cannot resume {folder}, which another script has written")
     options = {f"--{name.replace('_', '-')}": name for name in flags}
     before, now = ({option: each.get(name) for option, name in options.items()} for each in (progress.flags, flags))
     refuse_other_run(folder, before, now)

@@ -179,7 +179,7 @@ def _bit_values(device: torch.device) -> Tensor:
 
 def _pack_bits(flags: Tensor) -> Tensor:
     octets = F.pad(flags.to(torch.uint8), (0, -flags.shape[1] % 8)).unflatten(1, (-1, 8))
-    return (octets * _bit_values(flags.device)).sum(2, dtype=torch.uint8)
+    return torch.sum(octets * _bit_values(flags.device), 2, dtype=torch.uint8)
 
 
 def _unpack_bits(bits: Tensor) -> Tensor:
