@@ -49,21 +49,24 @@ def takes_turns(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[
 
 class BaseEngine(EngineProtocol):
     def __init__(self, config: EngineConfig, info: ModelInfo) -> None:
+        self._describe(config, info)
+        self.lock = threading.RLock()
+        self.callers: set[int] = set()
+        """The threads that hold the lock or wait for it."""
+        self._requests: dict[str, Request] = {}  # each stays until `step` has returned its last output
+        self._updated: dict[Request, None] = {}
+        self._abandoned: list[Request] = []  # the next thread to take the lock cancels these
+        self._ids = itertools.count()
+        self._out_of_service: str | None = None
+
+    def _describe(self, config: EngineConfig, info: ModelInfo) -> None:
         self.info, self.tokenizer = info, info.tokenizer
         self.config = replace(
             config, max_num_seqs=info.capacity.slots, max_num_batched_tokens=info.capacity.prefill_rows
         )
         self.num_loops, self.loop_limit = info.loop_defaults.max_loops, info.shape.loop_limit
         self.max_model_len = info.capacity.positions
-        self.lock = threading.RLock()
-        self.callers: set[int] = set()
-        """The threads that hold the lock or wait for it."""
         self.input_processor = InputProcessor(info, config)
-        self._requests: dict[str, Request] = {}  # each stays until `step` has returned its last output
-        self._updated: dict[Request, None] = {}
-        self._abandoned: list[Request] = []  # the next thread to take the lock cancels these
-        self._ids = itertools.count()
-        self._out_of_service: str | None = None
 
     def generate(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]

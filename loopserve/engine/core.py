@@ -1,9 +1,9 @@
 """The engine: it joins the scheduler to the executor. Each step schedules ticks, launches them and reads the oldest."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -42,17 +42,20 @@ class Engine(BaseEngine):
         self.worker = worker = self.executor.worker
         self._platform = worker.platform
         super().__init__(config, _load(self.executor))
-        self.scheduler = _make_scheduler(config, worker)
-        self.constraints = ConstraintManager(worker, self.scheduler)
-        self.suspend_manager = SuspendManager(self.executor, self.scheduler)
-        self.updater = WeightUpdater(self.executor, on_change=self.scheduler.weights_changed)
-        self._auditor = Auditor(worker, self.scheduler)
+        self._make_managers()
         self._throughput = ThroughputLog()
         self.device: torch.device = worker.platform.device
         self.dtype: torch.dtype = worker.dtype
         log_start(config, self.info, worker)
         self._keys_are_suspect = False
         self._check_keys()
+
+    def _make_managers(self) -> None:
+        self.scheduler = _make_scheduler(self.config, self.worker)
+        self.constraints = ConstraintManager(self.worker, self.scheduler)
+        self.suspend_manager = SuspendManager(self.executor, self.scheduler)
+        self.updater = WeightUpdater(self.executor, on_change=self.scheduler.weights_changed)
+        self._auditor = Auditor(self.worker, self.scheduler)
 
     def _check_keys(self) -> None:
         """Warn once if int8 KV does not suit the weights."""
@@ -158,6 +161,26 @@ class Engine(BaseEngine):
         with self._platform.trace("update_weights"):
             self.updater.write(update)
         self._check_keys()
+
+    @takes_turns
+    def change_loops(self, loops: Mapping[str, Any], loop_limit: int | None = None) -> None:
+        """Become the engine that starts with these `loop_layers`, `num_loops` and `loop_step`. None is the plain model.
+
+        The weights stay where they are. The KV pool, the buffers and the graphs are made anew.
+        """
+        self.check_ready()
+        if self.has_unfinished_requests():
+            raise EngineStateError("the loops cannot change while a request is open")
+        self.worker.with_loops(loops, loop_limit)  # a refusal here leaves the engine as it is
+        self._wait_for_ticks()
+        with self._critical():
+            self.constraints.close()
+            self.executor.change_loops(loops, loop_limit)
+            info, version = self.info, self.updater.version
+            config = replace(self.worker.config, model=self.config.model, revision=self.config.revision)
+            self._describe(config, _info(self.worker, info.tokenizer, info.eos, info.sampling_defaults))
+            self._make_managers()
+            self.updater.version = version
 
     @property
     def weights_complete(self) -> bool:
@@ -304,6 +327,11 @@ def _load(executor: Executor) -> ModelInfo:
         except BaseException:
             executor.close()
             raise
+    return _info(worker, tokenizer, eos, defaults)
+
+
+def _info(worker: Worker, tokenizer: Tokenizer | None, eos: frozenset[int], defaults: Mapping[str, Any]) -> ModelInfo:
+    model = worker.model
     sizes = model.shape, worker.capacity, worker.kv_cache.record_bytes
     return ModelInfo(
         *(*sizes, worker.loop_defaults, tokenizer, eos, worker.runner.queue_size > 1),

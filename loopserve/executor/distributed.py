@@ -61,8 +61,13 @@ class DistributedExecutor(Executor):
         assert self.worker.communicator is not None
         group.on_failure = self.worker.communicator.abort
         super().start()
+
+    def _lay_out(self, method: str, *arguments: object) -> None:
+        group, timeout = self.group, self.worker.config.rank_timeout
+        group.timeout = max(timeout, START_SECONDS)
+        super()._lay_out(method, *arguments)
         self._slices = [{name: Slice(*part) for name, part in slices.items()} for slices in self.call("weight_slices")]
-        group.timeout = config.rank_timeout
+        group.timeout = timeout
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         here = partial(super().call, method, *arguments)

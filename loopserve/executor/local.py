@@ -1,6 +1,6 @@
 """The executor, through which the engine reaches its workers. This one has a single worker, in this process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -22,8 +22,14 @@ class Executor:
         self.worker = Worker(config, config.device)
 
     def start(self) -> None:
-        """Load the weights, size the KV pool by the tightest rank, and capture the graphs."""
-        fitting = self.call("load_weights")
+        self._lay_out("load_weights")
+
+    def change_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> None:
+        self._lay_out("change_loops", loops, loop_limit)
+
+    def _lay_out(self, method: str, *arguments: object) -> None:
+        """Put the weights in place with `method`, size the KV pool by the tightest rank, and capture the graphs."""
+        fitting = self.call(method, *arguments)
         self.call("allocate", {name: min(capacity[name] for capacity in fitting) for name in fitting[0]})
         if self.worker.runner.graphs.missing:
             self.capture()

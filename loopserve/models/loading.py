@@ -28,14 +28,19 @@ _log = logging.getLogger(__name__)
 
 
 def outline(config: EngineConfig) -> Model:
-    """The model that an engine would build. Its weights are fetched only if they may decide between families."""
+    """The model that an engine would build."""
+    return model_from_config(outline_config(config))
+
+
+def outline_config(config: EngineConfig) -> dict[str, Any]:
+    """What `outline` builds the model from. The weights are fetched only if they may decide between families."""
     find = partial(locate, config.model, revision=config.revision, download_dir=config.download_dir)
     base = base_folder(folder := find(weights=False), download_dir=config.download_dir)
     stated = read_config(folder, config.overrides, base)
-    model = model_from_config(stated)
+    model_from_config(stated)  # a bad config is refused before any weight is fetched
     if config.load_format == "dummy" or not has_variants(stated["model_type"]):
-        return model
-    return model_from_config(open_checkpoint(find(), stated, base)[0])
+        return stated
+    return open_checkpoint(find(), stated, base)[0]
 
 
 def open_checkpoint(

@@ -61,8 +61,9 @@ class LoopedRange(Decoder):
     def _stages(self, weights: WeightMap, norm: Tensor) -> list[Stage]:
         if (core := self._core) is None:
             return super()._stages(weights, norm)
+        # The layers are allocated in their order, so that a weight has the same place whatever the range is.
+        prelude = Stage(self._blocks(weights, range(core.start)), Phase.PRELUDE, output=ToFirstStates())
         loop = Stage(self._blocks(weights, self.record_groups[0]), output=ToState(self._step))
         if not self.shape.has_coda:
             return [loop]
-        prelude = Stage(self._blocks(weights, range(core.start)), Phase.PRELUDE, output=ToFirstStates())
         return [prelude, loop, Stage(self._blocks(weights, range(core.stop, self.depth)), Phase.CODA)]

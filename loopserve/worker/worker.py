@@ -5,6 +5,7 @@ The executor calls the same methods on every rank, inside `Platform.active`. Arg
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
 from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
+from loopserve.checkpoint.overrides import with_overrides
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import Slice, WeightLoader
-from loopserve.layers.weights import WeightMap, on_meta
+from loopserve.layers.weights import Allocate, WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.defaults import fit_defaults
+from loopserve.models.base import Model
 from loopserve.models.loading import open_checkpoint
+from loopserve.planning.loop_defaults import LoopDefaults
 from loopserve.planning.shapes import Capacity
 from loopserve.worker.communicator import Communicator, Rendezvous
 from loopserve.worker.exchange import exchange_bytes
@@ -60,8 +64,8 @@ class Worker:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
         self.model = model = model_from_config(self.hf_config)
         reads_defaults = config.generation_config == "auto"
-        saved = read_defaults(folder, self.folder, config.overrides) if reads_defaults else SavedDefaults()
-        self.loop_defaults, model.shape = fit_defaults(model, saved, config)
+        self._saved = read_defaults(folder, self.folder, config.overrides) if reads_defaults else SavedDefaults()
+        self.loop_defaults, model.shape = fit_defaults(model, self._saved, config)
         name = config.dtype_name
         self.dtype: torch.dtype = (
             auto_dtype(self.hf_config, platform.device) if name == "auto" else getattr(torch, name)
@@ -87,21 +91,41 @@ class Worker:
 
     def load_weights(self) -> dict[str, Any]:
         """Returns the fields of the `Capacity` that fits beside them."""
-        config, platform, model = self.config, self.platform, self.model
-        weight_map = partial(WeightMap, dtype=self.dtype, int8=config.quantization == "int8")
-        size = measure(lambda allocate: model.build(weight_map(allocate)))
+        platform = self.platform
+        size = measure(lambda allocate: self.model.build(self._weight_map(allocate)))
         platform.empty_cache()
-        self._weights = weights = weight_map(BumpAllocator(self._region(size).data))
-        self.spec = model.build(weights)
-        self.loader = WeightLoader(self._whole_model.targets, model.aliases, weights.targets, self.shard.tp_rank)
+        self._place_weights(self._region(size))
         written: set[str] = set()
         files = self._files
         for name, tensor in files.read(self.shard.is_driver) if files else self.loader.random(platform.device):
             self.loader.write(name, tensor, written)
         del tensor
-        platform.empty_cache()
-        reserved = exchange_bytes(config, model.shape.hidden_size) if self.communicator else 0
-        return vars(plan_capacity(config, self.kv_cache, platform, size, reserved))
+        return self._fitting_capacity()
+
+    def with_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> tuple[Model, LoopDefaults]:
+        """This rank's model under other loop options. Refuses those that need other weights, and changes nothing."""
+        model = model_from_config(with_overrides(self.hf_config, loops))
+        defaults, model.shape = fit_defaults(model, self._saved, replace(self.config, loop_limit=loop_limit))
+        model.build(whole := WeightMap(on_meta, self.dtype))
+        if list(whole.targets) != list(self._whole_model.targets):
+            raise ConfigError("this model has other weights under those loops, so they need a new engine")
+        if self.config.ranks > 1:
+            model.narrow(self.shard)
+        return model, defaults
+
+    def change_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> dict[str, Any]:
+        """Like `load_weights`, with the weights that are already here. All other memory is handed back."""
+        self.model, self.loop_defaults = self.with_loops(loops, loop_limit)
+        self.hf_config = {**self.hf_config, **loops}
+        self.config = replace(self.config, **loops, hf_overrides=self.config.overrides | loops, loop_limit=loop_limit)
+        self.kv_cache = replace(self.kv_cache, shape=self.model.shape)
+        self.platform.synchronize()
+        self.runner.close()
+        self.offloader.close()
+        while len(self._regions) > 1:
+            self._regions.pop().release()
+        self._place_weights(self._regions[0])
+        return self._fitting_capacity()
 
     def allocate(self, fields: Mapping[str, Any]) -> None:
         """Take the memory for this `Capacity`, and compile the kernels. Only the graphs are then missing."""
@@ -160,6 +184,19 @@ class Worker:
                 step()
             except RuntimeError as error:
                 _log.warning("Closing goes on after an error of the device: %s", str(error).partition("\n")[0])
+
+    def _weight_map(self, allocate: Allocate) -> WeightMap:
+        return WeightMap(allocate, self.dtype, int8=self.config.quantization == "int8")
+
+    def _place_weights(self, region: Region) -> None:
+        self._weights = weights = self._weight_map(BumpAllocator(region.data))
+        self.spec = self.model.build(weights)
+        self.loader = WeightLoader(self._whole_model.targets, self.model.aliases, weights.targets, self.shard.tp_rank)
+
+    def _fitting_capacity(self) -> dict[str, Any]:
+        self.platform.empty_cache()
+        reserved = exchange_bytes(self.config, self.model.shape.hidden_size) if self.communicator else 0
+        return vars(plan_capacity(self.config, self.kv_cache, self.platform, len(self._regions[0].data), reserved))
 
     def _region(self, size: int) -> Region:
         self._regions.append(self.platform.region(size))
