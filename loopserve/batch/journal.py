@@ -106,7 +106,16 @@ class Journal:
         self.is_resumed, self.is_complete, self._rows_start = True, head.size is not None, self._file.tell()
 
     def start(self) -> None:
-        """Leaves the results file empty. A resumed job writes it again from `rows`, and a new one sets it aside."""
+        """Leaves the results file empty. A resumed job writes it again from `rows`, and a new one sets it aside.
+
+        A complete job is unfinished again, and keeps its summary.
+        """
+        if self.is_complete:
+            with writing(self._path):
+                self._file.seek(0)
+                self._write(_STATE % (self.format, b""))
+                os.fsync(self._file.fileno())  # before the results that the old state describes are gone
+            self.is_complete = False
         if self.is_resumed:
             with writing(self._output):
                 self._output.write_bytes(b"")
@@ -137,6 +146,10 @@ class Journal:
 
     def add(self, row: FinishedRow) -> None:
         self._write(json.dumps(row).encode() + b"\n")
+
+    def add_summary(self, summary: FinishedRow) -> None:
+        """Keeps a row about several prompts. Its number must be negative, so that it is taken for none of them."""
+        self._write(json.dumps(summary).encode() + b"\n")
 
     def finish(self, summary: FinishedRow | None = None) -> None:
         """Overwrites the state in place, which takes no space on the disk. `summary` is then the only row."""

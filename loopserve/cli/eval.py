@@ -1,5 +1,6 @@
 """`loopserve eval`."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from loopserve.batch.journal import open_journal, stored_identity
 from loopserve.batch.messages import count, note
 from loopserve.batch.prompt_files import read_entries
 from loopserve.batch.prompt_rows import QUESTION_COLUMNS, Columns
-from loopserve.batch.result_file import is_standard_output
+from loopserve.batch.result_file import is_standard_output, is_stream
 from loopserve.batch.text_files import file_name
 from loopserve.cli import options
 from loopserve.cli.eval_table import show_tables
@@ -24,9 +25,11 @@ from loopserve.cli.options import EngineFlags, SamplingFlags, refuse
 from loopserve.cli.terminal import Terminal, busy, progress
 from loopserve.config import EngineConfig
 from loopserve.errors import InputError
-from loopserve.evaluation.identity import evaluation_identity
+from loopserve.evaluation.identity import evaluation_identity, sweep_digest
 from loopserve.evaluation.plot import check_plot
+from loopserve.evaluation.ranges import Ranges, Span
 from loopserve.evaluation.report import Report
+from loopserve.evaluation.results import Results
 from loopserve.evaluation.row_source import DEMO_SUMS, RowSource, demo_entries, refuse_identical_samples
 from loopserve.evaluation.settings import DEFAULT_THRESHOLDS, Sweep
 from loopserve.evaluation.sums import MAX_ANSWER_TOKENS
@@ -42,12 +45,18 @@ _OMITTED = {
     *("logprobs", "prompt_logprobs", "loop_logprobs", "logprobs_mode"),
 }
 _RULES = f"{', '.join(EXIT_RULES)}; or with its own thresholds, as in kl=0.1,0.01."
+_LAYERS = "A range of a Llama, Mistral or Qwen to loop: layers FIRST to END - 1, or all for every range."
+_LENGTHS = "Every range of these lengths, as in 2,4 or 2-6, inside --loop-layers if that is given."
+
+
+class _SweptEngineFlags(EngineFlags):
+    without_flag = (*EngineFlags.without_flag, "loop_layers", "loop_step")
 
 
 @with_flags(omit=_OMITTED, temperature=0.0, max_tokens=None)
 def evaluate(
     sampling: SamplingFlags,
-    engine: EngineFlags,
+    engine: _SweptEngineFlags,
     input_file: Annotated[
         Path | None, option("Input", "FILE", "Prompts and answers, as JSON Lines, CSV or TSV.", "--input", "-i")
     ] = None,
@@ -80,6 +89,14 @@ def evaluate(
     max_loops: Annotated[
         list[str] | None, option("Sweep", "N", "A fixed depth to sweep, or a cap on the exit rule." + REPEATS)
     ] = None,
+    loop_layers: Annotated[list[str] | None, option("Sweep", "FIRST:END", _LAYERS + REPEATS)] = None,
+    loop_length: Annotated[list[str] | None, option("Sweep", "N", _LENGTHS + REPEATS)] = None,
+    loop_stride: Annotated[
+        int | None, option("Sweep", "N", "Those ranges start N layers apart, and under all they also end so.")
+    ] = None,
+    loop_step: Annotated[
+        list[str] | None, option("Sweep", "STEP", "A loop gives x + STEP * (layers(x) - x). Default: 1." + REPEATS)
+    ] = None,
     match: Annotated[
         str | None,
         option("Grading", "NAME", "exact, number or pattern. Default: number for each answer that is mathematics."),
@@ -102,13 +119,18 @@ def evaluate(
     keep_column: Annotated[
         list[str] | None, option("Output", "NAME", "Copy this column to --samples; * for all." + REPEATS)
     ] = None,
-    plot: Annotated[Path | None, option("Output", "FILE", "Draw accuracy against loops. Needs the extra plot.")] = None,
+    plot: Annotated[
+        Path | None, option("Output", "FILE", "Draw accuracy against loops, or a map of ranges. Needs the extra plot.")
+    ] = None,
     resume: Annotated[bool, option("Output", None, "Go on with an unfinished run.", "--resume")] = False,
+    extend: Annotated[
+        bool, option("Output", None, "Keep the settings that --output has, and run only the new ones.", "--extend")
+    ] = False,
     chat: options.ChatFlag = False,
     system: options.SystemFlag = None,
     allow_control_tokens: options.ControlTokensFlag = False,
 ) -> None:
-    """Measure accuracy against loops, over exit rules, thresholds and depths. Without arguments, on the demo."""
+    """Measure accuracy against loops, over exit rules, depths and ranges of layers. Without arguments, on the demo."""
     given, chat = sampling.arguments(), chat or system is not None
     if "temperature" not in sampling.given:
         del given["temperature"]  # so that a task's temperature applies
@@ -129,11 +151,15 @@ def evaluate(
     if samples is None:
         refuse("needs --samples", keep_column=keep_column)
         refuse("needs --output or --samples", resume=resume and output_file is None)
+    if output_file is None or is_stream(output_file):
+        refuse("needs --output, as a regular file", extend=extend)
     if limit is not None:
         Checker(InputError).integer("--limit", limit, 1)
     if num_fewshot is not None:
         Checker(InputError).integer("--num-fewshot", num_fewshot, 0)
-    sweep, config = _sweep(exit_rule or (), exit_threshold or (), max_loops or ()), EngineConfig(**engine.arguments())
+    ranges = _ranges(loop_layers or (), loop_step or (), loop_length or (), loop_stride)
+    sweep = _sweep(exit_rule or (), exit_threshold or (), max_loops or (), ranges)
+    config, resume = EngineConfig(**engine.arguments()), resume or extend
     params = sampling.params({"max_tokens": None})  # unless a flag limits it, an answer runs to its end
     refuse_identical_samples(params)
     names = [str(config.model), *(served_model_name or ())]
@@ -167,21 +193,23 @@ def evaluate(
     with ExitStack() as stack:
         journal = None
         if (anchor := output_file or samples) is not None:
-            flags = source.identity() | sweep.identity() | {"--limit": limit}
-            identity = evaluation_identity(job, config, flags, stored_identity(anchor) if resume else {})
+            flags, stored = source.identity() | {"--limit": limit}, stored_identity(anchor) if resume else {}
+            identity = evaluation_identity(job, config, flags, sweep, stored, extend)
             journal = stack.enter_context(open_journal(anchor, identity, resume, config, busy))
-            if journal is not None and journal.is_complete:
-                report.repeat(journal)
-                return
+        results = Results(journal, sweep_digest(sweep, config), extend)
+        if results.is_complete:
+            report.repeat(results.summaries)
+            return
         rows = [entry for entry in job.entries if entry.error is None]
         rows_draw = any((row.body or row.settings).get("temperature") for row in rows)
         sampling.check_greedy(rows, rows_draw or (not isinstance(source, RowSource) and source.draws_at_random))
-        llm = stack.enter_context(engine.load(loop_limit=sweep.loop_limit(config), generation_config="vllm"))
-        settings = sweep.settings(llm.engine, job.params.min_loops)
+        start = sweep.start(config, {key.loops for key in results.finished})
+        llm = stack.enter_context(engine.load(**start.options, generation_config="vllm"))
+        plan = sweep.plan(llm.engine, start, job.params.min_loops)
         with busy("Checking prompts"):
-            workloads = source.workloads(llm, max(settings, key=lambda setting: setting.max_loops))
-        note(f"Running {count(len(settings), 'setting')} on {', '.join(each.describe() for each in workloads)}")
-        report.run(llm.engine, workloads, settings, journal, progress)
+            workloads = source.workloads(llm, plan.deepest)
+        note(f"Running {plan.describe()} on {', '.join(each.describe() for each in workloads)}")
+        report.run(llm.engine, workloads, plan, results, progress)
 
 
 def _task_source(job: Job, sampling: Mapping[str, Any], texts: Sequence[str], *options: Any) -> "TaskSource":
@@ -195,7 +223,23 @@ def _task_source(job: Job, sampling: Mapping[str, Any], texts: Sequence[str], *o
     return TaskSource(job, sampling, names, *options)
 
 
-def _sweep(rule_texts: Sequence[str], threshold_texts: Sequence[str], depth_texts: Sequence[str]) -> Sweep:
+def _ranges(layers: Sequence[str], steps: Sequence[str], lengths: Sequence[str], stride: int | None) -> Ranges:
+    words = [word.strip() for text in layers for word in text.split(",")]
+    spans = [_span("--loop-layers", word, "{}:{}", "12:18, or all") for word in words if word != "all"]
+    groups = [_span("--loop-length", word, "{}(?:-{})?", "4 or 2-6") for text in lengths for word in text.split(",")]
+    return Ranges(spans, _numbers("--loop-step", steps, float), "all" in words, groups, stride)
+
+
+def _span(flag: str, word: str, form: str, examples: str) -> Span:
+    """`form` has a {} for each of two numbers. A second that is left out equals the first."""
+    if not (found := re.fullmatch(form.replace("{}", "([0-9]{1,9})"), word.strip())):
+        raise InputError(f"{flag} takes values such as {examples}, got {word!r}")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _sweep(
+    rule_texts: Sequence[str], threshold_texts: Sequence[str], depth_texts: Sequence[str], ranges: Ranges
+) -> Sweep:
     """Reads the three repeated flags. Each value may also be a list with commas."""
     thresholds, depths = _numbers("--exit-threshold", threshold_texts, float), _numbers("--max-loops", depth_texts, int)
     rules: dict[str, list[float]] = {}
@@ -207,7 +251,7 @@ def _sweep(rule_texts: Sequence[str], threshold_texts: Sequence[str], depth_text
             rules.setdefault(rule, []).extend(values or DEFAULT_THRESHOLDS[rule])
     if thresholds and rule_texts and all("=" in text for text in rule_texts):
         raise InputError("each --exit-rule has its own thresholds, so --exit-threshold would not be used")
-    return Sweep(rules, thresholds, depths)
+    return Sweep(rules, thresholds, depths, ranges)
 
 
 def _numbers(flag: str, texts: Sequence[str], kind: Callable[[str], Any]) -> list[Any]:

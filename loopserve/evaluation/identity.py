@@ -8,9 +8,12 @@ from typing import Any
 
 from loopserve.batch.identity import job_identity, json_digest
 from loopserve.batch.job import Job, is_scored
+from loopserve.batch.messages import note
 from loopserve.batch.prompt_rows import PromptEntry
 from loopserve.config import EngineConfig
+from loopserve.evaluation.ranges import PLAIN, Loops
 from loopserve.evaluation.samples import Query, Sample, digest, is_greedy
+from loopserve.evaluation.settings import Sweep
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings import changed_settings
 
@@ -21,18 +24,29 @@ _DEFAULTS = SamplingParams()
 
 
 def evaluation_identity(
-    job: Job, config: EngineConfig, flags: Mapping[str, Any], stored: Mapping[str, Any]
+    job: Job, config: EngineConfig, flags: Mapping[str, Any], sweep: Sweep, stored: Mapping[str, Any], extends: bool
 ) -> dict[str, Any]:
-    """`flags` holds the entries of the source and the sweep. `stored` is the identity of the run to resume, if any."""
-    identity = {**job_identity(job, config), **flags, "--max-tokens": job.params.max_tokens}
+    """`flags` holds the entries of the source. `stored` is the identity of the run to resume or extend, if any."""
+    swept = sweep.identity() | {"--num-loops": config.num_loops, "--loop-limit": config.loop_limit}
+    if stored and extends:
+        swept = {name: stored.get(name) for name in swept}
+    elif _GRADER in stored and any(stored.get(name) != value for name, value in swept.items()):
+        note("To add other settings to these results, give --extend.")
+    identity = {**job_identity(job, config), **flags, **swept, "--max-tokens": job.params.max_tokens}
     if stored and _GRADER not in stored:
         return _in_first_format(identity, stored, job.entries)
     return identity | {_GRADER: "Math-Verify"}
 
 
-def query_digest(query: Query) -> str:
-    """Covers everything that a task's file or data can change."""
-    return digest([query.prompt, changed_settings(query.params, _DEFAULTS), query.ending.stops])
+def sweep_digest(sweep: Sweep, config: EngineConfig) -> str:
+    """Covers the flags that choose the settings."""
+    return digest([sweep.identity(), config.num_loops])
+
+
+def query_digest(query: Query, loops: Loops) -> str:
+    """Covers everything that a task's file or data, or another choice of settings, can change."""
+    parts = [query.prompt, changed_settings(query.params, _DEFAULTS), query.ending.stops]
+    return digest(parts if loops == PLAIN else [*parts, loops])
 
 
 def _in_first_format(

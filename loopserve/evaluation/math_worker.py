@@ -12,6 +12,7 @@ import signal
 import sys
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -32,6 +33,7 @@ def compare(reply: str, references: list[str]) -> tuple[str | None, bool]:
     return _show(value), any(_equal(_parse(reference), value) for reference in references)
 
 
+@lru_cache(maxsize=4096)  # a vote compares each answer with many others
 def _parse(text: str) -> Any:
     """The value, or the text of a formula that cannot be parsed. If there is a box, only the box is read."""
     mode = "first_match" if text.startswith("\\boxed") else "any_match"

@@ -1,11 +1,14 @@
-"""Draws a sweep's accuracy against its mean loops, with matplotlib."""
+"""Draws a sweep with matplotlib: its metric against loops or over the ranges, and what more samples give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loopserve.errors import ConfigError
+from loopserve.evaluation.range_plot import draw_against_layers, draw_heat_map, heat_maps
+from loopserve.evaluation.summaries import best_ranges, by_task, compares_ranges, is_share, metric_label, range_label
 from loopserve.evaluation.workloads import Record
 from loopserve.system.extras import missing_extra
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".eps")
 _MOST_PANELS = 12
+_MOST_RANGE_CURVES = 7
 
 
 def check_plot(path: Path, panels: int = 1) -> None:
@@ -27,19 +31,62 @@ def check_plot(path: Path, panels: int = 1) -> None:
 
 
 def draw(summaries: Sequence[Record], title: str) -> "Figure":
-    """One panel for each task."""
     from matplotlib.figure import Figure
 
-    tasks = list(dict.fromkeys(summary.get("task") for summary in summaries))
-    figure = Figure(figsize=(6.4, 3.9 * len(tasks)), dpi=120, layout="constrained")
-    for place, task in enumerate(tasks, 1):
-        axes = figure.add_subplot(len(tasks), 1, place)
-        _draw_panel(axes, [summary for summary in summaries if summary.get("task") == task])
-        axes.set_title(title if task is None else f"{title} on {task}", loc="left", parse_math=False)
+    panels = [
+        (title if task is None else f"{title} on {task}", *panel)
+        for task, of_task in by_task(summaries).items()
+        for panel in _panels(of_task)
+    ]
+    columns = 2 if compares_ranges(summaries) else 1
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(6.4 * columns, (3.9 if columns == 1 else 4.8) * rows), dpi=120, layout="constrained")
+    for place, (heading, detail, draw_panel) in enumerate(panels, 1):
+        draw_panel(axes := figure.add_subplot(rows, columns, place))
+        axes.set_title(f"{heading}\n{detail}" if detail else heading, loc="left", parse_math=False)
     return figure
 
 
-def _draw_panel(axes: "Axes", summaries: Sequence[Record]) -> None:
+def _panels(summaries: Sequence[Record]) -> list[tuple[str, Callable[["Axes"], None]]]:
+    """Those of one task, each with the second line of its title."""
+    panels: list[tuple[str, Callable[[Axes], None]]] = [("", partial(_draw_against_loops, summaries))]
+    curves, detail = {summary["setting"]: summary for summary in summaries}, ""
+    if has_ranges := compares_ranges(summaries):
+        maps = heat_maps(summaries)
+        panels = [(name, partial(draw_heat_map, cells, summaries)) for name, cells in maps.items()]
+        panels.append(("Each range against its cost", partial(draw_against_layers, maps, summaries)))
+        ranked = best_ranges(summaries)
+        plain = [summary for summary in summaries if not summary["loop_layers"]]
+        curves = {range_label(summary): summary for summary in [*plain, *ranked[:_MOST_RANGE_CURVES]]}
+        detail = f", for the {_MOST_RANGE_CURVES} most accurate ranges" if ranked[_MOST_RANGE_CURVES:] else ""
+    if "k" in summaries[0]:
+        unit = "layers" if has_ranges else "loops"
+        for field, name in ("majority_at_k", "Majority vote of k samples"), ("pass_at_k", "pass@k"):
+            panels.append((name + detail, partial(_draw_against_samples, curves, field, unit)))
+    return panels
+
+
+def _draw_against_samples(curves: dict[str, Record], field: str, unit: str, axes: "Axes") -> None:
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+    for label, summary in curves.items():
+        style = "o-" if summary["early_exit"] or summary["loop_layers"] else "s--"
+        axes.plot(summary[f"{unit}_at_k"], [100 * share for share in summary[field]], style, label=label, markersize=4)
+    counts = ", ".join(map(str, next(iter(curves.values()))["k"]))
+    axes.set_xlabel(f"{unit.capitalize()} run per prompt, for k = {counts}")
+    axes.set_ylabel("Prompts solved (%)")
+    axes.set_xscale("log")
+    axes.xaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)),
+        major_formatter=StrMethodFormatter("{x:,.10g}"),
+        minor_formatter=NullFormatter(),
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize="small")
+
+
+def _draw_against_loops(summaries: Sequence[Record], axes: "Axes") -> None:
     from matplotlib.ticker import MaxNLocator
 
     full = next(summary for summary in summaries if summary["full_depth"])
@@ -53,9 +100,8 @@ def _draw_panel(axes: "Axes", summaries: Sequence[Record]) -> None:
         ends = [summary for summary in fixed if summary["max_loops"] == points[0]["max_loops"]]
         _draw_curve(axes, points + ends, scale, label, "o-", f"C{number % 10}", 8 if number % 2 == 0 else -14)
     _draw_curve(axes, fixed, scale, "The same loops for every token", "s--", "gray", 0)
-    name = full["metric"][:1].upper() + full["metric"][1:]
     axes.set_xlabel("Mean loops per token")
-    axes.set_ylabel(f"{name} (%)" if scale == 100 else name, parse_math=False)
+    axes.set_ylabel(metric_label(full), parse_math=False)
     values = [summary["value"] for summary in summaries if summary["value"] is not None]
     if scale == 1 and values and min(values) > 0 and max(values) > 10 * min(values):
         axes.set_yscale("log")
@@ -82,8 +128,3 @@ def _draw_curve(
     for place, names in thresholds.items():
         text = ", ".join(names)
         axes.annotate(text, place, (0, text_offset), textcoords="offset points", ha="center", color=color, size="small")
-
-
-def is_share(summary: Record) -> bool:
-    """Whether its metric is an accuracy, and so is shown in percent."""
-    return summary["accuracy"] is not None and summary["metric"] != "perplexity"

@@ -18,6 +18,7 @@ from loopserve.errors import ConfigError, EngineTooSmallError, InputError, Inval
 from loopserve.evaluation.answers import MODES, Matcher
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import context_length, refuse_unusable, reply_query
+from loopserve.evaluation.ranges import Loops
 from loopserve.evaluation.samples import Query, is_greedy, scoring_query
 from loopserve.evaluation.settings import SWEPT, Setting
 from loopserve.evaluation.sums import evaluation_sums
@@ -36,6 +37,7 @@ _RECORD_FIELDS = {
     *("setting", "exit_rule", "exit_threshold", "max_loops", "prompt_index", "sample_index", "prompt", "messages"),
     *("answer", "text", "extracted", "correct", "changed", "mean_loops", "finish_reason", "error", "token_ids"),
     *("exit_depths", "tokens", "logprob", "perplexity", "likeliest_tokens", "grading_timed_out"),
+    *Loops._fields,
 }
 _MAYBE_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NO_VALUE = re.compile(r"nan|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # what pandas and spreadsheets write for one

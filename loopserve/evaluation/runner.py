@@ -12,9 +12,9 @@ from loopserve.batch.interrupts import Interrupt
 from loopserve.batch.journal import FinishedRow, Journal
 from loopserve.batch.messages import Progress, count, note
 from loopserve.batch.runner import run_prompts
-from loopserve.errors import InputError
 from loopserve.evaluation.generation import run_queries
 from loopserve.evaluation.identity import query_digest, still_holds
+from loopserve.evaluation.ranges import Loops
 from loopserve.evaluation.samples import Query, Sample
 
 if TYPE_CHECKING:
@@ -37,37 +37,48 @@ class JournalledRunner:
         self, engine: "EngineProtocol", journal: Journal | None, interrupt: Interrupt, progress: Progress
     ) -> None:
         self._engine, self._journal, self._interrupt, self._progress = engine, journal, interrupt, progress
-        self._earlier = {row.row: row.lines[0] for row in journal.rows()} if journal else {}
+        self._earlier = {row.row: row.lines[0] for row in journal.rows() if row.row >= 0} if journal else {}
         self._is_first_format = journal is not None and journal.format == 1
         self._next = 0
-        self.first_error: str | None = None
         if self._earlier:
             note(f"Resuming: the journal has {count(len(self._earlier), 'finished prompt')}")
 
-    def __call__(self, queries: Sequence[Query], title: str, runs: list[Measured]) -> list[list[Sample]]:
-        """Adds each query's result to `runs`. Raises `KeyboardInterrupt` once a signal has come."""
+    def skip(self, queries: int) -> None:
+        self._next += queries
+
+    def check_interrupt(self) -> None:
+        if self._interrupt:
+            raise KeyboardInterrupt
+
+    def __call__(self, queries: Sequence[Query], loops: Loops, title: str, runs: list[Measured]) -> list[list[Sample]]:
+        """Adds each query's result to `runs`. Raises `KeyboardInterrupt` once a signal has come.
+
+        A query runs again if the journal has another under its number, as it does after a change of the settings.
+        """
         first, self._next = self._next, self._next + len(queries)
         parts: dict[int, Measured] = {}
         for at, query in enumerate(queries):
             if (line := self._earlier.pop(first + at, None)) is not None:
                 stored, samples, tokens, seconds = json.loads(line)
                 earlier = [Sample(*sample) for sample in samples]
-                is_same = stored == query_digest(query)
-                if not (is_same or self._is_first_format):
-                    raise InputError(f"cannot resume: the prompts of {title} have changed. Leave out --resume")
-                if is_same or still_holds(query, at, stored, earlier):
+                is_same = stored == query_digest(query, loops)
+                if is_same or (self._is_first_format and still_holds(query, at, stored, earlier)):
                     parts[at] = Measured(earlier, tokens, seconds)
         if todo := [at for at in range(len(queries)) if at not in parts]:
-            self._run(queries, todo, first, title, parts)
+            self._run(queries, loops, todo, first, title, parts)
         if len(parts) < len(queries):
             raise KeyboardInterrupt
         runs += [parts[at] for at in range(len(queries))]
-        errors = (sample.error for run in runs for sample in run.samples if sample.error)
-        self.first_error = self.first_error or next(errors, None)
         return [parts[at].samples for at in range(len(queries))]
 
     def _run(
-        self, queries: Sequence[Query], todo: Sequence[int], first: int, title: str, parts: dict[int, Measured]
+        self,
+        queries: Sequence[Query],
+        loops: Loops,
+        todo: Sequence[int],
+        first: int,
+        title: str,
+        parts: dict[int, Measured],
     ) -> None:
         """Stores with each query the tokens and time since the last one finished, so a resumed run's speed is right."""
         launch = partial(run_prompts, self._engine, interrupt=self._interrupt)
@@ -84,7 +95,7 @@ class JournalledRunner:
                     samples = [Sample.of(sample, queries[at]) for sample in output.outputs]
                     parts[at] = Measured(samples, tokens, now - since)
                     if self._journal is not None:
-                        line = json.dumps([query_digest(queries[at]), samples, tokens, now - since])
+                        line = json.dumps([query_digest(queries[at], loops), samples, tokens, now - since])
                         self._journal.add(FinishedRow(first + at, [line], []))
                     tokens, since = 0, now
                     advance()

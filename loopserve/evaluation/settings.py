@@ -1,13 +1,15 @@
-"""The settings of a sweep: exit rules, their thresholds, and fixed depths."""
+"""The settings of a sweep: exit rules, their thresholds, and fixed depths, each under every looped range."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from loopserve.batch.messages import count, note
 from loopserve.batch.runner import check_settings
 from loopserve.config import EngineConfig
 from loopserve.errors import InvalidRequestError
+from loopserve.evaluation.ranges import PLAIN, Loops, Ranges
+from loopserve.planning.shapes import ModelShape
 from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
@@ -49,12 +51,44 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The looped ranges of a sweep, and the engine to start it with."""
+
+    ranges: Sequence[Loops]
+    first: Loops
+    """The range that needs the most KV, so that a prompt that passes its checks there fits every other."""
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Mapping[Loops, Sequence[Setting]]
+    first: Loops
+    """The range that the engine has started with. The next two fields are that engine's."""
+    num_loops: int
+    loop_limit: int | None
+
+    def full_depth(self, loops: Loops) -> Setting:
+        return Setting(1 if loops == PLAIN != self.first else self.num_loops)
+
+    @property
+    def deepest(self) -> Setting:
+        return max(self.settings[self.first], key=lambda setting: setting.max_loops)
+
+    def describe(self) -> str:
+        ranges = len({loops.loop_layers for loops in self.settings} - {None})
+        settings = count(sum(map(len, self.settings.values())), "setting")
+        return f"{settings}, of {count(ranges, 'range')} and the plain model," if len(self.settings) > 1 else settings
+
+
+@dataclass(frozen=True)
 class Sweep:
-    """What a sweep varies. `plan_sweep` says how the three are combined."""
+    """What a sweep varies. `plan_sweep` says how the first three are combined."""
 
     rules: Mapping[str, Sequence[float]]
     thresholds: Sequence[float]
     depths: Sequence[int]
+    ranges: Ranges = field(default_factory=Ranges)
 
     def __post_init__(self) -> None:
         for rule, thresholds in self.rules.items() or [(None, self.thresholds)]:
@@ -65,27 +99,38 @@ class Sweep:
 
     def identity(self) -> dict[str, Any]:
         rules = list(map(list, self.rules.items()))
-        return {"--exit-rule": rules, "--exit-threshold": self.thresholds, "--max-loops": self.depths}
+        flags = {"--exit-rule": rules, "--exit-threshold": self.thresholds, "--max-loops": self.depths}
+        return flags | self.ranges.identity()
 
-    def loop_limit(self, config: EngineConfig) -> int | None:
-        """The limit to load the model with, raised if a depth needs that. No weight is read."""
-        if (deepest := max(self.depths, default=0)) and config.loop_limit is None:
-            from loopserve.models.loading import outline  # loads torch
+    def start(self, config: EngineConfig, earlier: Collection[Loops]) -> Start:
+        """`earlier` has the ranges of the results that this sweep adds to. No weight is read."""
 
-            shape = outline(config).shape
-            if 1 < shape.loop_limit < deepest:
-                replace(config, loop_limit=deepest)  # refuses a limit that is too high
-                verb = "has" if config.loop_layers else "was trained for"
-                note(f"The model {verb} {count(shape.num_loops, 'loop')}, so --loop-limit is raised to {deepest}.")
-                return deepest
+        def kv_layers(loops: Loops) -> int:
+            shape = shapes[loops]
+            return max(shape.num_layers, shape.outer_layers) * shape.passes.of(max([shape.num_loops, *self.depths]))
+
+        shapes = self.ranges.shapes(config, earlier)
+        first = max([loops for loops in shapes if loops != PLAIN] or [PLAIN], key=kv_layers)
+        options = {} if first == PLAIN else first.fields()
+        return Start(list(shapes), first, options | {"loop_limit": self._loop_limit(config, first, shapes[first])})
+
+    def _loop_limit(self, config: EngineConfig, loops: Loops, shape: ModelShape) -> int | None:
+        """The limit to load the model with, raised if a depth needs that."""
+        if config.loop_limit is None and 1 < shape.loop_limit < (deepest := max(self.depths, default=0)):
+            replace(config, loop_limit=deepest)  # refuses a limit that is too high
+            verb = "was trained for" if loops == PLAIN else "has"
+            note(f"The model {verb} {count(shape.num_loops, 'loop')}, so --loop-limit is raised to {deepest}.")
+            return deepest
         return config.loop_limit
 
-    def settings(self, engine: "EngineProtocol", min_loops: int) -> list[Setting]:
-        """Refuses any that the model cannot run."""
-        settings = plan_sweep(engine.info, self.rules, self.thresholds, self.depths)
+    def plan(self, engine: "EngineProtocol", start: Start, min_loops: int) -> Plan:
+        """Refuses a setting that the model cannot run. Where ranges are compared, the default is full depth alone."""
+        depths = self.depths or ([engine.num_loops] if len(start.ranges) > 1 else [])
+        settings = plan_sweep(engine.info, self.rules, self.thresholds, depths)
         for setting in settings:
             check_settings(engine, setting.apply(SamplingParams(max_tokens=1, min_loops=min_loops)))
-        return settings
+        each = {loops: [Setting(1)] if loops == PLAIN != start.first else settings for loops in start.ranges}
+        return Plan(each, start.first, engine.num_loops, start.options["loop_limit"])
 
 
 def plan_sweep(

@@ -171,7 +171,8 @@ class TaskWorkload:
         is_accuracy = name in _ACCURACIES or (name.endswith("_acc") and 0 <= value <= 1)
         label = name if filter_name == "none" else key
         accuracy, interval = value if is_accuracy else None, _interval(value, scores)
-        return Grade(label, value, interval, accuracy, records, {"metrics": metrics}, model.truncated_contexts)
+        rises = results.get("higher_is_better", {}).get(self.task, {}).get(name) is not False
+        return Grade(label, value, interval, accuracy, records, {"metrics": metrics}, model.truncated_contexts, rises)
 
     def _choose(self, keys: Sequence[str]) -> str:
         """The key of the metric to show. lm-eval's keys are `metric,filter`."""

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 from loopserve.batch.messages import count
@@ -11,6 +13,7 @@ from loopserve.evaluation.intervals import Interval, normal_interval, wilson_int
 from loopserve.evaluation.math_grader import Verdict
 from loopserve.evaluation.samples import Query, Run, Sample, mean_loops, prompt_seeds
 from loopserve.evaluation.settings import Setting
+from loopserve.evaluation.votes import majority_at, pass_at, sample_counts
 from loopserve.sampling_params import SamplingParams
 
 Record = dict[str, Any]
@@ -29,6 +32,7 @@ class Grade:
     extra: Mapping[str, Any] = field(default_factory=dict)
     truncated_contexts: int = 0
     """The prompts that lost their start, and the texts that were scored in several windows."""
+    higher_is_better: bool = True
 
 
 class Workload(Protocol):
@@ -50,9 +54,16 @@ class Question(NamedTuple):
     """What identifies it in the results."""
 
     def grade(self, sample: Sample) -> Verdict:
-        """A sample that was cut off, failed, or never left its thought has no answer."""
-        answer = self.query.ending.answer(sample.text) if sample.finish_reason == "stop" else None
+        answer = self._answer(sample)
         return NO_ANSWER if answer is None else self.matcher.grade(answer, self.expected)
+
+    def equal_answers(self, samples: Sequence[Sample]) -> list[list[int]]:
+        """The indexes of the samples that give each answer."""
+        return self.matcher.equal_answers(list(map(self._answer, samples)), self.expected)
+
+    def _answer(self, sample: Sample) -> str | None:
+        """A sample that was cut off, failed, or never left its thought has no answer."""
+        return self.query.ending.answer(sample.text) if sample.finish_reason == "stop" else None
 
 
 @dataclass(frozen=True)
@@ -72,16 +83,18 @@ class Questions:
             question.query._replace(params=setting.apply(_seeded(question.query.params, seed)))
             for question, seed in zip(self.questions, seeds, strict=True)
         ]
-        graded = [
-            [self._record(question, index, sample) for index, sample in enumerate(samples)]
-            for question, samples in zip(self.questions, run(queries), strict=True)
-        ]
+        graded, votes = [], []
+        has_votes = any(query.params.n > 1 for query in queries)
+        for question, samples in zip(self.questions, run(queries), strict=True):
+            graded.append(own := [self._record(question, index, sample) for index, sample in enumerate(samples)])
+            if has_votes:  # right after the grades, whose answers the grader still remembers
+                votes.append([[own[at]["correct"] for at in group] for group in question.equal_answers(samples)])
         right, totals = [sum(record["correct"] for record in group) for group in graded], list(map(len, graded))
         accuracy, records = sum(right) / sum(totals), [record for group in graded for record in group]
         extra: Record = {"correct": sum(right), "no_answer": sum(not record["extracted"] for record in records)}
         extra["grading_timeouts"] = sum(record["grading_timed_out"] for record in records)
-        if max(totals) > 1:
-            extra["pass_at_n"] = sum(map(bool, right)) / len(right)
+        if has_votes:
+            extra |= _by_samples(right, votes, totals)
         return Grade("accuracy", accuracy, wilson_interval(right, totals), accuracy, records, extra)
 
     def _record(self, question: Question, index: int, sample: Sample) -> Record:
@@ -138,7 +151,19 @@ class Texts:
         interval = None if bounds is None else (max(1.0, _exp(bounds[0])), _exp(bounds[1]))
         accuracy = sum(record["likeliest_tokens"] for record in records) / sum(totals)
         cut = sum(len(text.windows) > 1 for text in self.texts)
-        return Grade("perplexity", perplexity, interval, accuracy, records, {"perplexity": perplexity}, cut)
+        return Grade("perplexity", perplexity, interval, accuracy, records, {"perplexity": perplexity}, cut, False)
+
+
+def _by_samples(right: Sequence[int], votes: Sequence[Sequence[Sequence[bool]]], totals: Sequence[int]) -> Record:
+    """The means over the prompts. Rows may have their own n, so k goes up to the least of those."""
+    counts = sample_counts(min(totals))
+    return {
+        "pass_at_n": fmean(map(bool, right)),
+        "majority_at_n": fmean(map(majority_at, totals, votes, totals)),
+        "k": counts,
+        "pass_at_k": [fmean(map(partial(pass_at, k), right, totals)) for k in counts],
+        "majority_at_k": [fmean(map(partial(majority_at, k), votes, totals)) for k in counts],
+    }
 
 
 def _seeded(params: SamplingParams, seed: int) -> SamplingParams:

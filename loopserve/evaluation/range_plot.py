@@ -1,0 +1,107 @@
+"""The panels of a sweep over looped ranges: heat maps, and each range against the layers that it runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from loopserve.evaluation.summaries import best_ranges, is_share, loops_label, metric_label, plain_model
+from loopserve.evaluation.workloads import Record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Normalize
+
+_MOST_LABELLED = 12  # columns or rows. With more, a cell has no room for its value.
+
+
+def heat_maps(summaries: Sequence[Record]) -> dict[str, list[Record]]:
+    """The ranges of each step and setting, by the title of their map."""
+    maps: dict[str, list[Record]] = {}
+    for summary in summaries:
+        if summary["loop_layers"]:
+            maps.setdefault(f"Step {summary['loop_step']:g}, {loops_label(summary)}", []).append(summary)
+    return maps
+
+
+def draw_heat_map(cells: Sequence[Record], summaries: Sequence[Record], axes: "Axes") -> None:
+    """Blue is better than the plain model, and red worse. All maps of a task have one scale."""
+    from matplotlib.patches import Rectangle
+
+    spans = [summary["loop_layers"] for summary in summaries if summary["loop_layers"]]
+    starts, lengths = sorted({first for first, _ in spans}), sorted({end - first for first, end in spans})
+    values, best = np.full((len(lengths), len(starts)), np.nan), best_ranges(summaries)[:1]
+    norm, plain = _colour_scale(summaries), _plain_value(summaries)
+    for cell in cells:
+        first, end = cell["loop_layers"]
+        column, row = starts.index(first), lengths.index(end - first)
+        if cell["value"] is None:  # it failed, or is infinite
+            axes.plot(column, row, "x", color="black")
+            continue
+        values[row, column] = value = _shown(cell)
+        if max(values.shape) <= _MOST_LABELLED:
+            colour = "white" if abs(norm(value) - 0.5) > 0.3 else "black"
+            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=colour, size="small")
+        if cell in best:
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, linewidth=2, clip_on=False))
+    colours = "RdBu" if cells[0]["higher_is_better"] else "RdBu_r"
+    image = axes.imshow(values, colours, norm, origin="lower", aspect="auto", interpolation="nearest")
+    axes.set_facecolor("0.8")
+    for axis, numbers in (axes.xaxis, starts), (axes.yaxis, lengths):
+        apart = -(-len(numbers) // 16)
+        axis.set_ticks(range(0, len(numbers), apart), map(str, numbers[::apart]))
+    axes.set(xlabel="First layer of the loop", ylabel="Layers in the loop")
+    is_cut = any(norm(_shown(summary)) > 1 for summary in best_ranges(summaries))
+    bar = axes.figure.colorbar(image, ax=axes, extend="max" if is_cut else "neither")
+    bar.set_label(metric_label(cells[0]), parse_math=False)
+    if plain is not None:
+        low, high = bar.ax.get_ylim()
+        bar.set_ticks([low, plain, high], labels=[f"{low:.4g}", f"{plain:.4g}\nplain", f"{high:.4g}"])
+
+
+def draw_against_layers(maps: Mapping[str, Sequence[Record]], summaries: Sequence[Record], axes: "Axes") -> None:
+    ranked, plain = best_ranges(summaries), plain_model(summaries)
+    for name, cells in maps.items():
+        points = [cell for cell in cells if cell["value"] is not None]
+        axes.plot([each["mean_layers"] for each in points], list(map(_shown, points)), "o", ms=4, alpha=0.7, label=name)
+    for best in ranked[:1]:
+        name, place = "{}:{}".format(*best["loop_layers"]), (best["mean_layers"], _shown(best))
+        axes.annotate(name, place, (5, 0), textcoords="offset points", va="center", size="small")
+    if plain is not None and plain["value"] is not None:
+        axes.plot(plain["mean_layers"], _shown(plain), "s", color="black", label="The plain model")
+        axes.axhline(_shown(plain), color="black", linestyle="--", linewidth=1)
+        if plain["interval"] and None not in plain["interval"]:
+            bounds = (bound * (100 if is_share(plain) else 1) for bound in plain["interval"])
+            axes.axhspan(*bounds, color="black", alpha=0.07, label="Its 95% interval")
+    values = [summary["value"] for summary in summaries if summary["value"] is not None]
+    if not is_share(summaries[0]) and values and min(values) > 0 and max(values) > 10 * min(values):
+        axes.set_yscale("log")
+    axes.set_xlabel("Layers run per token")
+    axes.set_ylabel(metric_label(summaries[0]), parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False, fontsize="small")
+
+
+def _shown(summary: Record) -> float:
+    return float(summary["value"] * (100 if is_share(summary) else 1))
+
+
+def _plain_value(summaries: Sequence[Record]) -> float | None:
+    plain = plain_model(summaries)
+    return None if plain is None or plain["value"] is None else _shown(plain)
+
+
+def _colour_scale(summaries: Sequence[Record]) -> "Normalize":
+    """White is the plain model. A few ranges ruin a model, so a loss's scale ends at twice the plain model's."""
+    from matplotlib.colors import TwoSlopeNorm
+
+    values = list(map(_shown, best_ranges(summaries))) or [0.0]
+    centre = _plain_value(summaries)
+    centre = float(np.median(values)) if centre is None else centre
+    below, above = centre - min(values), max(values) - centre
+    if not summaries[0]["higher_is_better"] and centre > 0:
+        above = min(above, centre)
+    # The shorter side is stretched at most fourfold, so that a small difference does not look like a large one.
+    least = max(below, above) / 4 or 1.0
+    return TwoSlopeNorm(centre, centre - max(below, least), centre + max(above, least))
