@@ -61,6 +61,12 @@ def test_a_damped_loop_over_all_layers_runs_in_a_pipeline(make_group, make_llm, 
     assert_same(output, make_llm(tiny_llama, **loops).generate(PROMPT, params)[0])
 
 
+def test_all_ranks_change_their_loops(make_group, make_llm, tiny_llama):
+    loops, llm = {"loop_layers": [1, 2], "num_loops": 3, "loop_step": 0.5}, make_group(TP2, tiny_llama)
+    llm.engine.change_loops(loops)
+    assert_same(llm.generate(PROMPT, endless(3))[0], make_llm(tiny_llama, **loops).generate(PROMPT, endless(3))[0])
+
+
 def test_a_window_on_several_ranks(make_group, make_llm, checkpoints):
     """The first stage has no layer with the window, and the second no other."""
     options = {"hf_overrides": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}}

@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from loopserve import LLM, CheckpointError, ConfigError, SamplingParams
+from loopserve import LLM, CheckpointError, ConfigError, EngineStateError, SamplingParams
 from loopserve.training import TrainableModel
 from tests.driving import assert_same, force_drafts
 from tests.families import SIZES
@@ -150,3 +150,27 @@ def test_a_saved_model_keeps_its_loops_and_is_no_llama_to_others(make_llm, plain
 def test_a_bad_range_is_refused(plain, options, error, cause):
     with pytest.raises(error, match=cause):
         LLM(**{"model": plain, "device": "cpu"} | options)
+
+
+def test_an_engine_that_changes_its_loops_keeps_its_weights_and_is_a_new_engine_otherwise(make_llm, device, tmp_path):
+    saved_by_transformers(tmp_path, "qwen2", **FOUR_LAYERS | SLIDING)
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 14, "kv_cache_memory_bytes": 2**20}
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
+    llm, prompt = make_llm(tmp_path, device, **options), list(range(12))
+    llm.generate(prompt, params)
+    for values in ([1, 2], 3, 0.5), (None, None, None):
+        loops, before = (
+            dict(zip(("loop_layers", "num_loops", "loop_step"), values, strict=True)),
+            llm.engine.worker.regions,
+        )
+        llm.engine.change_loops(loops)
+        new, regions = make_llm(tmp_path, device, **options | loops), llm.engine.worker.regions
+        assert regions.weights is before.weights and [region.resident for region in before] == [True, False, False]
+        assert (llm.engine.info.shape, llm.engine.info.capacity) == (new.engine.info.shape, new.engine.info.capacity)
+        with pytest.raises(CheckpointError, match="the end of loop_layers"):
+            llm.engine.change_loops(loops | {"loop_layers": [1, 9]})
+        assert_same(llm.generate(prompt, params)[0], new.generate(prompt, params)[0], device)
+        assert llm.engine.stats().eager_ticks == 0 or device == "cpu"
+    llm.engine.add_request("open", prompt, params)
+    with pytest.raises(EngineStateError, match="a request is open"):
+        llm.engine.change_loops(loops)
