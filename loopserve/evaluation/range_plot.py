@@ -31,7 +31,7 @@ def draw_heat_map(cells: Sequence[Record], summaries: Sequence[Record], axes: "A
     spans = [summary["loop_layers"] for summary in summaries if summary["loop_layers"]]
     starts, lengths = sorted({first for first, _ in spans}), sorted({end - first for first, end in spans})
     values, best = np.full((len(lengths), len(starts)), np.nan), best_ranges(summaries)[:1]
-    norm, plain = _colour_scale(summaries), _plain_value(summaries)
+    norm, plain, ceiling = _colour_scale(summaries), _plain_value(summaries), _ceiling(summaries)
     for cell in cells:
         first, end = cell["loop_layers"]
         column, row = starts.index(first), lengths.index(end - first)
@@ -41,7 +41,9 @@ def draw_heat_map(cells: Sequence[Record], summaries: Sequence[Record], axes: "A
         values[row, column] = value = _shown(cell)
         if max(values.shape) <= _MOST_LABELLED:
             colour = "white" if abs(norm(value) - 0.5) > 0.3 else "black"
-            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=colour, size="small")
+            axes.text(
+                column, row, f"{value:.3g}".replace("e+0", "e"), ha="center", va="center", color=colour, size="small"
+            )
         if cell in best:
             axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, linewidth=2, clip_on=False))
     colours = "RdBu" if cells[0]["higher_is_better"] else "RdBu_r"
@@ -51,31 +53,34 @@ def draw_heat_map(cells: Sequence[Record], summaries: Sequence[Record], axes: "A
         apart = -(-len(numbers) // 16)
         axis.set_ticks(range(0, len(numbers), apart), map(str, numbers[::apart]))
     axes.set(xlabel="First layer of the loop", ylabel="Layers in the loop")
-    is_cut = any(norm(_shown(summary)) > 1 for summary in best_ranges(summaries))
+    is_cut = any(_shown(summary) > ceiling for summary in best_ranges(summaries))
     bar = axes.figure.colorbar(image, ax=axes, extend="max" if is_cut else "neither")
     bar.set_label(metric_label(cells[0]), parse_math=False)
     if plain is not None:
-        low, high = bar.ax.get_ylim()
-        bar.set_ticks([low, plain, high], labels=[f"{low:.4g}", f"{plain:.4g}\nplain", f"{high:.4g}"])
+        ends = np.clip(bar.ax.get_ylim(), 0, 100) if is_share(cells[0]) else bar.ax.get_ylim()
+        bar.ax.set_ylim(*ends)
+        ticks = {end: f"{end:.4g}" for end in ends} | {plain: f"{plain:.4g}\nplain"}
+        bar.set_ticks(list(ticks), labels=list(ticks.values()))
 
 
 def draw_against_layers(maps: Mapping[str, Sequence[Record]], summaries: Sequence[Record], axes: "Axes") -> None:
-    ranked, plain = best_ranges(summaries), plain_model(summaries)
-    for name, cells in maps.items():
-        points = [cell for cell in cells if cell["value"] is not None]
-        axes.plot([each["mean_layers"] for each in points], list(map(_shown, points)), "o", ms=4, alpha=0.7, label=name)
-    for best in ranked[:1]:
+    """A triangle at the top stands for a value beyond the scale."""
+    plain, ceiling = plain_model(summaries), _ceiling(summaries)
+    for number, (name, cells) in enumerate(maps.items()):
+        points = [(cell["mean_layers"], _shown(cell)) for cell in cells if cell["value"] is not None]
+        layers, values = np.reshape(points, (-1, 2)).T
+        is_cut, style = values > ceiling, {"color": f"C{number % 10}", "s": 16, "alpha": 0.7}
+        axes.scatter(layers[~is_cut], values[~is_cut], label=name, **style)
+        axes.scatter(layers[is_cut], np.full(is_cut.sum(), ceiling), marker="^", **style)
+    for best in best_ranges(summaries)[:1]:
         name, place = "{}:{}".format(*best["loop_layers"]), (best["mean_layers"], _shown(best))
         axes.annotate(name, place, (5, 0), textcoords="offset points", va="center", size="small")
     if plain is not None and plain["value"] is not None:
         axes.plot(plain["mean_layers"], _shown(plain), "s", color="black", label="The plain model")
         axes.axhline(_shown(plain), color="black", linestyle="--", linewidth=1)
         if plain["interval"] and None not in plain["interval"]:
-            bounds = (bound * (100 if is_share(plain) else 1) for bound in plain["interval"])
-            axes.axhspan(*bounds, color="black", alpha=0.07, label="Its 95% interval")
-    values = [summary["value"] for summary in summaries if summary["value"] is not None]
-    if not is_share(summaries[0]) and values and min(values) > 0 and max(values) > 10 * min(values):
-        axes.set_yscale("log")
+            low, high = (min(bound * (100 if is_share(plain) else 1), ceiling) for bound in plain["interval"])
+            axes.axhspan(low, high, color="black", alpha=0.07, label="The plain model's 95% interval")
     axes.set_xlabel("Layers run per token")
     axes.set_ylabel(metric_label(summaries[0]), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
@@ -92,16 +97,20 @@ def _plain_value(summaries: Sequence[Record]) -> float | None:
     return None if plain is None or plain["value"] is None else _shown(plain)
 
 
+def _ceiling(summaries: Sequence[Record]) -> float:
+    """A few ranges ruin a model and would flatten the others, so a loss's scale ends at twice the plain model's."""
+    plain = _plain_value(summaries)
+    return np.inf if summaries[0]["higher_is_better"] or plain is None or plain <= 0 else 2 * plain
+
+
 def _colour_scale(summaries: Sequence[Record]) -> "Normalize":
-    """White is the plain model. A few ranges ruin a model, so a loss's scale ends at twice the plain model's."""
+    """White is the plain model."""
     from matplotlib.colors import TwoSlopeNorm
 
     values = list(map(_shown, best_ranges(summaries))) or [0.0]
     centre = _plain_value(summaries)
     centre = float(np.median(values)) if centre is None else centre
-    below, above = centre - min(values), max(values) - centre
-    if not summaries[0]["higher_is_better"] and centre > 0:
-        above = min(above, centre)
+    below, above = centre - min(values), min(max(values), _ceiling(summaries)) - centre
     # The shorter side is stretched at most fourfold, so that a small difference does not look like a large one.
     least = max(below, above) / 4 or 1.0
     return TwoSlopeNorm(centre, centre - max(below, least), centre + max(above, least))

@@ -91,7 +91,8 @@ class Ranges:
             return model.shape
 
         first = next(iter(self.spans), (0, 1) if self.is_search else None)
-        stated = outline_config(replace(config, loop_layers=first, loop_step=next(iter(self.steps), None)))
+        step = max(self.steps, key=lambda step: step != 1, default=None)  # a model without a range takes only 1
+        stated = outline_config(replace(config, loop_layers=first, loop_step=step))
         if (own := Loops.of(loop_options(stated))).loop_layers is None:
             return {own: shape(own)}
         spans = self._search(stated["num_hidden_layers"]) if self.is_search else self.spans or [own.loop_layers]

@@ -156,7 +156,7 @@ def test_an_extended_sweep_runs_only_what_is_new_and_keeps_the_rest(evaluate, ca
         if len(rows) == 3:
             os.kill(os.getpid(), signal.SIGINT)
 
-    more = (*flags, "--loop-layers", "1:2,0:2", "--max-loops", 3)
+    more = (*flags, "--loop-layers", "1:2,0:2", "--max-loops", 3, "--max-num-seqs", 1)
     assert "give --extend" in evaluate(*more, "--resume", status=1).err
     assert "--match changed" in evaluate(*more, "--extend", "--match", "exact", status=1).err
     monkeypatch.setattr(Journal, "add", counted)
@@ -187,9 +187,14 @@ def test_an_extended_sweep_runs_only_what_is_new_and_keeps_the_rest(evaluate, ca
 
 
 def test_a_stopped_sweep_takes_other_ranges_and_a_late_samples_file(evaluate, monkeypatch):
-    flags, add = ("--perplexity", "--answer-column", "answer"), Journal.add
+    flags, add = ("--perplexity", "--answer-column", "answer", "--max-num-seqs", 1), Journal.add
+
+    def stop(journal, row):
+        add(journal, row)
+        if row.row == 4:  # the first prompt under 1:2
+            os.kill(os.getpid(), signal.SIGINT)
+
     with monkeypatch.context() as patch:
-        stop = lambda journal, row: (add(journal, row), row.row == 4 and os.kill(os.getpid(), signal.SIGINT))  # noqa: E731
         patch.setattr(Journal, "add", stop)
         evaluate(*flags, "--loop-layers", "0:1,1:2", status=130)
     kept = lines(OUT)

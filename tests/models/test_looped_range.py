@@ -163,6 +163,8 @@ def test_an_engine_that_changes_its_loops_keeps_its_weights_and_is_a_new_engine_
             dict(zip(("loop_layers", "num_loops", "loop_step"), values, strict=True)),
             llm.engine.worker.regions,
         )
+        if device == "simulated":  # its graphs would take the old pool and buffers for memory that they need
+            del llm.engine.worker.platform.regions[1:]
         llm.engine.change_loops(loops)
         new, regions = make_llm(tmp_path, device, **options | loops), llm.engine.worker.regions
         assert regions.weights is before.weights and [region.resident for region in before] == [True, False, False]
