@@ -1,6 +1,6 @@
 """Draws a sweep with matplotlib: its metric against loops or over the ranges, and what more samples give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 
 from loopserve.errors import ConfigError
 from loopserve.evaluation.range_plot import draw_against_layers, draw_heat_map, heat_maps
-from loopserve.evaluation.summaries import best_ranges, by_task, compares_ranges, is_share, metric_label, range_label
+from loopserve.evaluation.summaries import (
+    best_ranges,
+    by_task,
+    compares_ranges,
+    is_share,
+    metric_label,
+    plain_model,
+    range_label,
+)
 from loopserve.evaluation.workloads import Record
 from loopserve.system.extras import missing_extra
 
@@ -47,23 +55,23 @@ def draw(summaries: Sequence[Record], title: str) -> "Figure":
     return figure
 
 
-def _panels(summaries: Sequence[Record]) -> list[tuple[str, Callable[["Axes"], None]]]:
+def _panels(summaries: Sequence[Record]) -> Iterator[tuple[str, Callable[["Axes"], None]]]:
     """Those of one task, each with the second line of its title."""
-    panels: list[tuple[str, Callable[[Axes], None]]] = [("", partial(_draw_against_loops, summaries))]
-    curves, detail = {summary["setting"]: summary for summary in summaries}, ""
     if has_ranges := compares_ranges(summaries):
         maps = heat_maps(summaries)
-        panels = [(name, partial(draw_heat_map, cells, summaries)) for name, cells in maps.items()]
-        panels.append(("Each range against its cost", partial(draw_against_layers, maps, summaries)))
-        ranked = best_ranges(summaries)
-        plain = [summary for summary in summaries if not summary["loop_layers"]]
-        curves = {range_label(summary): summary for summary in [*plain, *ranked[:_MOST_RANGE_CURVES]]}
+        yield from ((name, partial(draw_heat_map, cells, summaries)) for name, cells in maps.items())
+        yield "Each range against its cost", partial(draw_against_layers, maps, summaries)
+    else:
+        yield "", partial(_draw_against_loops, summaries)
+    if "k" not in summaries[0]:
+        return
+    curves, unit, detail = {summary["setting"]: summary for summary in summaries}, "loops", ""
+    if has_ranges:
+        ranked, unit = best_ranges(summaries), "layers"
+        curves = {range_label(each): each for each in (plain_model(summaries), *ranked[:_MOST_RANGE_CURVES]) if each}
         detail = f", for the {_MOST_RANGE_CURVES} most accurate ranges" if ranked[_MOST_RANGE_CURVES:] else ""
-    if "k" in summaries[0]:
-        unit = "layers" if has_ranges else "loops"
-        for field, name in ("majority_at_k", "Majority vote of k samples"), ("pass_at_k", "pass@k"):
-            panels.append((name + detail, partial(_draw_against_samples, curves, field, unit)))
-    return panels
+    for field, name in ("majority_at_k", "Majority vote of k samples"), ("pass_at_k", "pass@k"):
+        yield name + detail, partial(_draw_against_samples, curves, field, unit)
 
 
 def _draw_against_samples(curves: dict[str, Record], field: str, unit: str, axes: "Axes") -> None:

@@ -1,6 +1,7 @@
 """The panels of a sweep over looped ranges: heat maps, and each range against the layers that it runs."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -69,9 +70,9 @@ def draw_against_layers(maps: Mapping[str, Sequence[Record]], summaries: Sequenc
     for number, (name, cells) in enumerate(maps.items()):
         points = [(cell["mean_layers"], _shown(cell)) for cell in cells if cell["value"] is not None]
         layers, values = np.reshape(points, (-1, 2)).T
-        is_cut, style = values > ceiling, {"color": f"C{number % 10}", "s": 16, "alpha": 0.7}
-        axes.scatter(layers[~is_cut], values[~is_cut], label=name, **style)
-        axes.scatter(layers[is_cut], np.full(is_cut.sum(), ceiling), marker="^", **style)
+        is_cut, scatter = values > ceiling, partial(axes.scatter, s=16, color=f"C{number % 10}", alpha=0.7)
+        scatter(layers[~is_cut], values[~is_cut], label=name)
+        scatter(layers[is_cut], np.full(is_cut.sum(), ceiling), marker="^")
     for best in best_ranges(summaries)[:1]:
         name, place = "{}:{}".format(*best["loop_layers"]), (best["mean_layers"], _shown(best))
         axes.annotate(name, place, (5, 0), textcoords="offset points", va="center", size="small")

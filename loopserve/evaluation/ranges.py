@@ -96,7 +96,8 @@ class Ranges:
         if (own := Loops.of(loop_options(stated))).loop_layers is None:
             return {own: shape(own)}
         spans = self._search(stated["num_hidden_layers"]) if self.is_search else self.spans or [own.loop_layers]
-        chosen = [Loops(span, own.num_loops, step) for step in self.steps or [own.loop_step] for span in spans]
+        steps: Sequence[float | None] = [*self.steps] or [own.loop_step]
+        chosen = [Loops(span, own.num_loops, step) for step in steps for span in spans]
         is_compared = self.is_search or len({*chosen, *earlier}) > 1
         return {loops: shape(loops) for loops in [PLAIN] * is_compared + chosen}
 

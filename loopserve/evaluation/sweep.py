@@ -85,8 +85,8 @@ def _grade(
     summary |= dict(zip(("changed", "became_right", "became_wrong"), _changes(answers, reference), strict=True))
     _, summary["gained_on_plain"], summary["lost_to_plain"] = _changes(answers, plain.answers if plain else ())
     summary |= grade.extra
-    if "k" in summary:
-        summary |= _sampling_costs(engine.info.shape, runs, summary["k"])
+    if "k" in grade.extra:
+        summary |= _sampling_costs(engine.info.shape, runs, grade.extra["k"])
     records = [head | record for record in grade.records]
     for record, answer, before in zip(records, answers, reference, strict=False):
         record["changed"] = answer != before

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
-from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.checkpoint.overrides import with_overrides
+from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.loader import Slice, WeightLoader
 from loopserve.layers.weights import Allocate, WeightMap, on_meta
 from loopserve.models import model_from_config
-from loopserve.models.defaults import fit_defaults
 from loopserve.models.base import Model
+from loopserve.models.defaults import fit_defaults
 from loopserve.models.loading import open_checkpoint
 from loopserve.planning.loop_defaults import LoopDefaults
 from loopserve.planning.shapes import Capacity
@@ -117,7 +117,8 @@ class Worker:
         """Like `load_weights`, with the weights that are already here. All other memory is handed back."""
         self.model, self.loop_defaults = self.with_loops(loops, loop_limit)
         self.hf_config = {**self.hf_config, **loops}
-        self.config = replace(self.config, **loops, hf_overrides=self.config.overrides | loops, loop_limit=loop_limit)
+        overrides = {**self.config.overrides, **loops}
+        self.config = replace(self.config, **loops, hf_overrides=overrides, loop_limit=loop_limit)
         self.kv_cache = replace(self.kv_cache, shape=self.model.shape)
         self.platform.synchronize()
         self.runner.close()
