@@ -84,6 +84,8 @@ def _draw_against_samples(curves: dict[str, Record], field: str, unit: str, axes
     axes.set_xlabel(f"{unit.capitalize()} run per prompt, for k = {counts}")
     axes.set_ylabel("Prompts solved (%)")
     axes.set_xscale("log")
+    top = max(1.0, *(100 * share for summary in curves.values() for share in summary[field]))
+    axes.set_ylim(-0.05 * top, 1.05 * top)
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
         major_formatter=StrMethodFormatter("{x:,.10g}"),

@@ -75,13 +75,15 @@ def draw_against_layers(maps: Mapping[str, Sequence[Record]], summaries: Sequenc
         scatter(layers[is_cut], np.full(is_cut.sum(), ceiling), marker="^")
     for best in best_ranges(summaries)[:1]:
         name, place = "{}:{}".format(*best["loop_layers"]), (best["mean_layers"], _shown(best))
-        axes.annotate(name, place, (5, 0), textcoords="offset points", va="center", size="small")
+        offset = (0, 6 if best["higher_is_better"] else -13)  # on the side that has no other point
+        axes.annotate(name, place, offset, textcoords="offset points", ha="center", size="small")
     if plain is not None and plain["value"] is not None:
         axes.plot(plain["mean_layers"], _shown(plain), "s", color="black", label="The plain model")
         axes.axhline(_shown(plain), color="black", linestyle="--", linewidth=1)
         if plain["interval"] and None not in plain["interval"]:
             low, high = (min(bound * (100 if is_share(plain) else 1), ceiling) for bound in plain["interval"])
             axes.axhspan(low, high, color="black", alpha=0.07, label="The plain model's 95% interval")
+    axes.margins(0.06, 0.1)
     axes.set_xlabel("Layers run per token")
     axes.set_ylabel(metric_label(summaries[0]), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
