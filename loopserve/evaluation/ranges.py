@@ -79,13 +79,12 @@ class Ranges:
 
         The plain model comes first wherever ranges are compared, among themselves or with `earlier` ones.
         """
-        from loopserve.checkpoint.overrides import with_overrides  # these load torch
-        from loopserve.models import model_from_config
+        from loopserve.models import model_from_config  # these load torch
         from loopserve.models.loading import outline_config
-        from loopserve.models.looped_range import loop_options
+        from loopserve.models.looped_range import loop_options, with_loop_options
 
         def shape(loops: Loops) -> ModelShape:
-            model = model_from_config(stated if loops == own else with_overrides(stated, loops.fields()))
+            model = model_from_config(stated if loops == own else with_loop_options(stated, loops.fields()))
             if config.ranks > 1:
                 model.narrow(config.shard(0))
             return model.shape

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from loopserve.checkpoint.config import MAX_LOOPS, check, factor, size
+from loopserve.checkpoint.layout import ADD_GATE
+from loopserve.checkpoint.overrides import with_overrides
 from loopserve.errors import CheckpointError
 from loopserve.layers.kv_cache import with_window
 from loopserve.layers.weights import WeightMap
@@ -25,6 +27,11 @@ def loop_options(config: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     step, loops = factor(config, "loop_step", 1.0), size(config, "num_loops", 2, MAX_LOOPS)
     return {"loop_layers": list(check.items("loop_layers", layers)), "num_loops": loops, "loop_step": step}
+
+
+def with_loop_options(config: Mapping[str, Any], loops: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config with another range. Without one, an added gate has nothing to decide and is left out."""
+    return with_overrides(config if loops["loop_layers"] else {**config, ADD_GATE: False}, loops)
 
 
 class LoopedRange(Decoder):

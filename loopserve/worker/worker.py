@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
-from loopserve.checkpoint.overrides import with_overrides
 from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
@@ -24,6 +23,7 @@ from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.models.defaults import fit_defaults
 from loopserve.models.loading import open_checkpoint
+from loopserve.models.looped_range import with_loop_options
 from loopserve.planning.loop_defaults import LoopDefaults
 from loopserve.planning.shapes import Capacity
 from loopserve.worker.communicator import Communicator, Rendezvous
@@ -104,10 +104,10 @@ class Worker:
 
     def with_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> tuple[Model, LoopDefaults]:
         """This rank's model under other loop options. Refuses those that need other weights, and changes nothing."""
-        model = model_from_config(with_overrides(self.hf_config, loops))
+        model = model_from_config(with_loop_options(self.hf_config, loops))
         defaults, model.shape = fit_defaults(model, self._saved, replace(self.config, loop_limit=loop_limit))
         model.build(whole := WeightMap(on_meta, self.dtype))
-        if list(whole.targets) != list(self._whole_model.targets):
+        if list(whole.targets) != list(self._whole_model.targets)[: len(whole.targets)]:  # a gate comes last
             raise ConfigError("this model has other weights under those loops, so they need a new engine")
         if self.config.ranks > 1:
             model.narrow(self.shard)

@@ -109,13 +109,13 @@ def test_ranges_can_be_described_by_their_lengths_and_a_stride(llama):
     assert spans(spans=[(2, 6)], lengths=[(3, 3)]) == "2:5 3:6"
 
 
-def test_a_saved_range_is_swept_by_step_beside_the_plain_model(evaluate, llama):
+def test_a_saved_range_with_a_gate_is_swept_by_step_beside_the_plain_model(evaluate, llama):
     flags = ("--perplexity", "--answer-column", "answer")
     evaluate(*flags)
     (plain,), config = lines(OUT), Path(shutil.copytree(llama, "saved"), "config.json")
     loops = {"model_type": "looped_llama", "loop_layers": [1, 2], "num_loops": 3, "loop_step": 0.25}
     config.write_text(json.dumps(json.loads(config.read_text()) | loops))
-    evaluate(*flags, "-m", "saved", "--loop-step", "1,0.5")
+    evaluate(*flags, "-m", "saved", "--loop-step", "1,0.5", "--hf-overrides", '{"add_gate": true}')
     assert chosen() == [(None, None, 1), ([1, 2], 1, 3), ([1, 2], 0.5, 3)] and lines(OUT)[0]["value"] == plain["value"]
 
 
