@@ -83,8 +83,8 @@ class _Rank:
 
     def run_blocks(self, stage: Stage, pending: Pending) -> Pending:
         ops, spec = self._ops, self._spec
-        ends_model = stage is spec.stages[-1] and spec.shard.pp_size == 1
-        last = [block.branch for block in stage.blocks if ends_model and isinstance(block.branch, Attention)][-1:]
+        skips = stage is spec.stages[-1] and spec.shard.pp_size == 1 and not spec.shape.mamba.layers
+        last = [block.branch for block in stage.blocks if skips and isinstance(block.branch, Attention)][-1:]
         for block, following in pairwise([*stage.blocks, *stage.blocks[:1]]):
             if pending is not None:
                 self._add(pending, block.norm)

@@ -27,6 +27,13 @@ class Anything:
     def __getattr__(self, _):
         return self
 
+    def without_unread_rows(self):
+        return ReadRows()
+
+
+class ReadRows(Anything):
+    """Its count of rows lies elsewhere, and Triton specialises on the alignment of an address."""
+
 
 def calls_by_stage(spec):
     class Recorder:
