@@ -33,7 +33,7 @@ def floor_seconds(
 
     Prompt positions that several requests share are prefilled once. A tick reads them once for each depth that those
     requests are at, taking the requests of a batch to start decoding in the same tick. A layer with a sliding window
-    counts only the positions within it.
+    counts only the positions within it. A prompt's last layer counts whole, although the engine skips most of it.
     """
     shape, stages = spec.shape, (spec.loop_linears, spec.outer_linears, [spec.head])
     core, outer, head = (sum(linear.nbytes for linear in stage) for stage in stages)

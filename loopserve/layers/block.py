@@ -13,7 +13,7 @@ from loopserve.ops.state import DeviceState
 
 
 class Branch(ABC):
-    """Reads `state.normed`, and leaves its output in `state.branch`."""
+    """Reads `state.normed`, and ends with `ops.project_branch`."""
 
     @property
     @abstractmethod

@@ -137,7 +137,9 @@ class Ops(Protocol):
     def project_branch(self, state: DeviceState, x: Tensor, weight: Matrix, following: Matrix | None = None) -> None:
         """`branch = x @ weight.T`, maybe as split-K partial sums, which `export_branch` and `add_norm` can read.
 
-        If the state `has_plain_residual`, this may add the branch to `residual` in place of `add_norm`.
+        If the state `has_plain_residual`, this may add the branch to `residual` itself. `add_norm` then leaves out the
+        addition, and `branch` is unused.
+
         `following` is a matrix that will be read soon, and may be prefetched.
         """
 

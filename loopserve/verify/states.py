@@ -1,4 +1,4 @@
-"""The hidden state and gate value of every row after every loop, for comparing KV layouts."""
+"""The hidden state and gate value of the rows after every loop, for comparing KV layouts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loopserve.engine import Engine
+from loopserve.planning.plan import NOTHING
 from loopserve.verify.cases import Case
 from loopserve.verify.load import Work
 
@@ -31,7 +32,11 @@ def record_states(engine: Engine, cases: Sequence[Case]) -> States:
         owners |= {running.slot: sequence.noise_key for sequence, running in engine.scheduler.running.items()}
         with engine.worker.platform.active():
             count, rows = int(state.counts.computed), state.rows
-            ran = ((rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)).nonzero()[:, 0]
+            wanted = (rows.exited[:count] == 0) & (rows.depth[:count] >= state.has_coda)
+            # A prompt row without a task may skip the end of its last loop, depending on where its chunk ends.
+            prompts = slice(int(state.counts.prompt_start), count)
+            wanted[prompts] &= (rows.ends[prompts] == 0) | (rows.task[prompts] != NOTHING)
+            ran = wanted.nonzero()[:, 0]
             states = state.hidden[rows.hidden_row[ran]]
             values = torch.cat([states, (state.change if state.has_coda else state.gate)[ran, None]], 1).cpu()
             places = torch.stack([rows.slot[ran], rows.position[ran], rows.depth[ran]], 1).tolist()

@@ -17,8 +17,8 @@ from loopserve.worker.exchange import Exchange
 Pending: TypeAlias = Residual | None
 """The residual stream is in `state.residual`. If the last branch's output is still to be added, this says how.
 
-One kernel does that addition together with the norm that follows it, which only the next step knows. A stage leaves the
-stream there as its blocks gave it, before its closing norm, because the trainer reads it.
+`add_norm` finishes that addition together with the norm that follows it, which only the next step knows. A stage leaves
+the stream there as its blocks gave it, before its closing norm, because the trainer reads it.
 """
 
 

@@ -15,7 +15,7 @@ from loopserve.worker.memory import Region
 from loopserve.worker.model_runner import ModelRunner
 from loopserve.worker.platform import Platform
 
-SLAB_BYTES = 64 * 2**20  # a power of two, because PyTorch rounds pinned memory up to one
+SLAB_BYTES = 64 * 2**20  # a power of two, since PyTorch rounds up to one where it must pin the slabs
 WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
 
 

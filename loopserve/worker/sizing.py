@@ -12,7 +12,8 @@ from loopserve.worker.workspace import Workspace
 
 MAX_RECORDS = 2**31 - 2
 MOST_HALVINGS = 3
-LARGE_CARD_BYTES = 48 * 2**30  # for KV and buffers. More slots then take about 2% of it.
+LARGE_CARD_BYTES = 48 * 2**30  # for KV and buffers
+MORE_SLOTS_SHARE = 0.02  # of that, at most, for the page tables and state of a large card's further slots
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
@@ -36,6 +37,14 @@ def max_draft_width(config: EngineConfig, shape: ModelShape, platform: Platform)
     return MAX_DRAFT_WIDTH if wanted and not reason else 1
 
 
+def _default_slots(config: EngineConfig, shape: ModelShape, platform: Platform, budget: int) -> int:
+    budget = min(budget, config.kv_cache_memory_bytes or budget)
+    tables = shape.passes.of(shape.loop_limit) + 2  # a page table for each pass, the history and the trace
+    slot_bytes = 4 * tables * (config.max_model_len or shape.max_positions) + shape.mamba.slot_bytes
+    are_cheap = (LARGE_CARD_NUM_SEQS - DEFAULT_NUM_SEQS) * slot_bytes <= MORE_SLOTS_SHARE * budget
+    return LARGE_CARD_NUM_SEQS if platform.has_graphs and budget >= LARGE_CARD_BYTES and are_cheap else DEFAULT_NUM_SEQS
+
+
 def plan_capacity(
     config: EngineConfig, kv_cache: KVCache, platform: Platform, held: int, reserved: int = 0
 ) -> Capacity:
@@ -43,8 +52,7 @@ def plan_capacity(
     shape, record_bytes = kv_cache.shape, kv_cache.record_bytes
     budget, loops = platform.kv_budget(held, config.gpu_memory_utilization), shape.records_per_token
     chooses_slots, chooses_rows = config.max_num_seqs is None, config.max_num_batched_tokens is None
-    is_large = platform.has_graphs and (config.kv_cache_memory_bytes or budget) >= LARGE_CARD_BYTES
-    slots = config.max_num_seqs or (LARGE_CARD_NUM_SEQS if is_large else DEFAULT_NUM_SEQS)
+    slots = config.max_num_seqs or _default_slots(config, shape, platform, budget)
     if chooses_slots and shape.mamba.slot_bytes:  # the slots' state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
     longest = Capacity(

@@ -32,9 +32,9 @@ def card(monkeypatch, total, free, uses_host_memory=False):
     return gpu
 
 
-def nanbeige_on(monkeypatch, total, **options):
+def nanbeige_on(monkeypatch, total, config=None, **options):
     """The capacity, and the bytes of everything."""
-    model = model_from_config(SHAPES["nanbeige-4.2-3b"])
+    model = model_from_config(SHAPES["nanbeige-4.2-3b"] | (config or {}))
     held = measure(lambda allocate: model.build(WeightMap(allocate, torch.bfloat16)))
     kv_cache, gpu = KVCache(model.shape, torch.bfloat16), card(monkeypatch, total, total - held - GIB // 2)
     capacity = plan_capacity(EngineConfig(**options), kv_cache, gpu, held)
@@ -53,7 +53,8 @@ def test_the_default_batch_shrinks_to_fit_a_small_card_and_only_there(monkeypatc
 def test_a_large_card_gets_more_slots_and_two_rows_for_each(monkeypatch):
     large, taken = nanbeige_on(monkeypatch, 80 * GIB, speculate=True)
     assert (large.slots, large.decode_rows) == (512, 1024) and taken <= 0.9 * 80 * GIB
-    for limit in ({"gpu_memory_utilization": 0.5}, {"kv_cache_memory_bytes": GIB}):
+    long_tables = {"config": {"num_loops": 16, "max_position_embeddings": 2**18}}
+    for limit in ({"gpu_memory_utilization": 0.5}, {"kv_cache_memory_bytes": GIB}, long_tables):
         shared, _ = nanbeige_on(monkeypatch, 80 * GIB, speculate=True, **limit)
         assert (shared.slots, shared.decode_rows) == (256, 512)
 

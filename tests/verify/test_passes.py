@@ -55,6 +55,10 @@ def test_both_int8_formats_pass(check):
     assert len(report.arms) == len(arms)
 
 
+def test_the_states_of_prompts_in_several_chunks_are_compared_where_they_are_computed(check):
+    assert_passed(check("cpu", "copy-states", context=300, options={"max_num_batched_tokens": 128}))
+
+
 def test_a_checkpoint_without_a_tokenizer_or_a_threshold_passes(check):
     arms = "gate", "delayed-gate", "text-stops", "token-stops", "eager", "constraints"
     report = check("cpu", *arms, model=OURO_RANDOM, options={"load_format": "dummy"})

@@ -76,5 +76,5 @@ def export_branch(state: DeviceState, out: Tensor) -> None:
 
 
 def import_branch(state: DeviceState, terms: Tensor) -> None:
-    if len(outs := partials(state)):
-        _launch(state, terms, outs)
+    # Even if nothing reads its result, this may be the kernel without PDL that must follow the row bookkeeping.
+    _launch(state, terms, state.branch[: max(len(partials(state)), 1)])
