@@ -1,8 +1,10 @@
 """Every engine that a test makes is audited while it runs, and again when the test ends."""
 
 import gc
+import importlib
 import os
 from functools import cache
+from pathlib import Path
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core for each worker, which its threads and subprocesses inherit
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -90,6 +92,13 @@ def make_llm(monkeypatch):
             return LLM(model, device=device if isinstance(device, str) else "cpu", **SMALL | options)
 
     return make
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a script by name, with its neighbours importable as they are when it is run."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
 
 
 @pytest.fixture(scope="session")
