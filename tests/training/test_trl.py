@@ -185,6 +185,42 @@ def test_a_rollout_may_play_several_turns(make_llm, tmp_path):
     assert trainer.seen == [[0, True, True, True]] and {0, 3, 4, 5} <= trainer.depths
 
 
+def test_a_turn_that_is_added_to_the_usual_rollout_is_scored_too(make_llm, tmp_path):
+    class GoesOn(LoopserveRollout):
+        copies_outputs = False
+
+        def generate(self, prompts, settings, trainer):
+            result = super().generate(prompts, settings, trainer)
+            seconds = self.llm.generate([each.continuation(list(b"=")) for each in result["outputs"]], settings)
+            for at, (second,) in enumerate(output.outputs for output in seconds):
+                result["completion_ids"][at] = [*result["completion_ids"][at], *b"=", *second.token_ids]
+                result["logprobs"][at] = [*result["logprobs"][at], 0, *second.token_logprobs]
+                result["exit_depths"][at] = [*result["exit_depths"][at], 0, *second.exit_depths]
+            result["env_mask"] = [[int(depth > 0) for depth in each] for each in result["exit_depths"]]
+            return result | ({"outputs": list(result["outputs"])} if self.copies_outputs else {})
+
+    args = config(tmp_path, max_steps=1, max_completion_length=2, num_iterations=2, beta=0.1, temperature=3.0)
+    rollout = GoesOn(make_llm(logprobs_mode="processed"))
+    trainer = Watched("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS)
+    trainer.seen, trainer.depths = [], set()
+    trainer.train()
+    assert trainer.seen == [[0, True, True, True]]
+    rollout.copies_outputs = True
+    with pytest.raises(ConfigError, match="each entry of the rollout's outputs"):
+        rollout(["1+2="], trainer)
+
+
+def test_a_rollout_without_outputs_trains_under_min_tokens_with_a_warning(make_llm, tmp_path):
+    class OnlyTokens(LoopserveRollout):
+        def generate(self, *arguments):
+            return {name: values for name, values in super().generate(*arguments).items() if name != "outputs"}
+
+    args = config(tmp_path, max_steps=1, max_completion_length=2)
+    rollout = OnlyTokens(make_llm(logprobs_mode="processed"), min_tokens=2)
+    with pytest.warns(UserWarning, match="scored without min_tokens"):
+        assert LoopedGRPOTrainer("demo", odd_share, args, rollout_func=rollout, train_dataset=SUMS).train().global_step
+
+
 @pytest.mark.parametrize("gives_outputs", [True, False])
 def test_rollouts_are_scored_under_their_filters_and_their_loops_are_logged(make_llm, tmp_path, gives_outputs):
     class Rollout(LoopserveRollout):

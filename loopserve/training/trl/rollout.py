@@ -1,14 +1,17 @@
 """The `rollout_func` of TRL's `GRPOTrainer`, on an engine that shares its device with the trainer."""
 
 import random
+import warnings
 from collections import Counter
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from loopserve.engine.weight_sources import module_config
 from loopserve.errors import ConfigError
 from loopserve.llm import LLM
 from loopserve.models.looped_range import loop_options
+from loopserve.outputs import RequestOutput
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings import changed_settings
 from loopserve.text.tokenizer_files import read_tokenizer
@@ -25,6 +28,10 @@ _NOT_APPLIED = {
     ),
 }
 _ENGINE_OPTIONS = "quantization", "kv_cache_dtype"
+
+
+class _FirstTurns(list[RequestOutput]):
+    """The outputs from `LoopserveRollout.generate`. A subclass may go on to change the tokens and leave these."""
 
 
 class LoopserveRollout:
@@ -91,6 +98,12 @@ class LoopserveRollout:
             result = self.generate(prompts, settings, trainer)
         finally:
             self._sleep()
+        has_outputs = _reads_outputs(trainer) and result.keys() >= {"outputs", "exit_depths"}
+        if has_outputs and not _outputs_match(result) and not isinstance(result.pop("outputs"), _FirstTurns):
+            raise ConfigError(
+                "each entry of the rollout's outputs must be a RequestOutput with one sample, or a list with one for "
+                "each turn, and have the tokens of its prompt_ids and completion_ids"
+            )
         may_stop_early = self._params.stop or self._params.stop_token_ids
         if trainer.args.mask_truncated_completions and may_stop_early and "truncated" not in result:
             raise ConfigError(
@@ -118,7 +131,7 @@ class LoopserveRollout:
             "exit_depths": [sample.exit_depths for sample in samples],  # TRL also gives these to reward functions
         }
         if _reads_outputs(trainer):
-            result["outputs"] = outputs
+            result["outputs"] = _FirstTurns(outputs)
             result["truncated"] = [sample.finish_reason != "stop" for sample in samples]
         return result
 
@@ -157,6 +170,14 @@ class LoopserveRollout:
             stop_token_ids=[*(self._params.stop_token_ids or ()), *more_ends],
         )
 
+    def params_for_tokens(self, trainer: Any) -> SamplingParams:
+        """The settings under which samples are scored if `generate` has given no outputs for them."""
+        params = self.sampling_params(trainer)
+        if params.min_tokens or params.structured_outputs is not None:
+            message = "tokens are scored without min_tokens and structured_outputs unless generate returns `outputs`"
+            warnings.warn(message, stacklevel=1)
+        return replace(params, min_tokens=0, structured_outputs=None)
+
     def _seeds(self, trainer: Any) -> random.Random:
         """A random generator for each process and call. It depends on the step, so a resumed run gets new seeds."""
         moment = trainer.state.global_step, trainer.model.training
@@ -171,3 +192,18 @@ class LoopserveRollout:
 
 def _reads_outputs(trainer: Any) -> bool:
     return bool(getattr(trainer, "reads_outputs", False))
+
+
+def _outputs_match(result: dict[str, Any]) -> bool:
+    """Whether the scores of its outputs would line up with its tokens. A completion may go on with a tool's."""
+    columns = (result[name] for name in ("outputs", "prompt_ids", "completion_ids", "exit_depths"))
+    for entry, prompt, completion, depths in zip_longest(*columns, fillvalue=[]):
+        turns = entry if isinstance(entry, list | tuple) else [entry]
+        if not (turns and all(isinstance(each, RequestOutput) for each in turns) and len(turns[-1].outputs) == 1):
+            return False
+        tokens = turns[-1].continuation()["prompt_token_ids"]
+        if turns[0].prompt_token_ids != list(prompt) or [*prompt, *completion][: len(tokens)] != tokens:
+            return False
+        if any(depths[len(tokens) - len(prompt) :]):
+            return False
+    return True

@@ -3,7 +3,7 @@
 import copy
 import os
 import shutil
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,7 +20,6 @@ from loopserve.engine import Engine
 from loopserve.errors import ConfigError
 from loopserve.models.comparison import config_difference
 from loopserve.models.looped_range import loop_options
-from loopserve.outputs import RequestOutput
 from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_json
 from loopserve.training import TrainableModel
@@ -113,8 +112,6 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
             raise ConfigError("the rollout must return exit_depths, with a depth for each of its completion_ids")
         self._depths, self._truncated = extra_fields["exit_depths"], extra_fields.pop("truncated", None)
         self._outputs = extra_fields.pop("outputs", None)
-        if self._outputs is not None:
-            _check_outputs(self._outputs, *result[:2])
         self._log_loops()
         if self._truncated is None:
             ends = *self.eos_token_ids, self.processing_class.pad_token_id
@@ -209,27 +206,13 @@ class LoopedGRPOTrainer(GRPOTrainer, SafetensorsTrainer):  # type: ignore[misc]
                 rollouts, params = [self._outputs[start : start + size]], None
             else:
                 rollouts = [list(column) for column in zip(*samples[start : start + size], strict=True)]
-                params = self.rollout_func.sampling_params(self)
+                params = self.rollout_func.params_for_tokens(self)
             scores, entropy = model(rollouts=rollouts, sampling_params=params, entropy=compute_entropy)
             padding = 0, logits_to_keep - scores.shape[1]
             logprobs.append(F.pad(scores, padding))
             if compute_entropy:
                 entropies.append(F.pad(entropy, padding))
         return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
-
-
-def _check_outputs(outputs: list[Any], prompts: list[list[int]], completions: list[list[int]]) -> None:
-    """The scores of the outputs must line up with TRL's tokens. A completion may go on with a tool's."""
-    for entry, prompt, completion in zip_longest(outputs, prompts, completions):
-        turns = entry if isinstance(entry, list | tuple) else [entry]
-        if turns and all(isinstance(each, RequestOutput) for each in turns) and len(turns[-1].outputs) == 1:
-            tokens = turns[-1].continuation()["prompt_token_ids"]
-            if turns[0].prompt_token_ids == prompt and [*prompt, *completion][: len(tokens)] == tokens:
-                continue
-        raise ConfigError(
-            "each entry of the rollout's outputs must be a RequestOutput with one sample, or a list with one for each "
-            "turn, and have the tokens of its prompt_ids and completion_ids"
-        )
 
 
 def _as_policy(model: object, engine: Engine, tokenizer: Any, args: Any) -> Policy:
