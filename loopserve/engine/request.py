@@ -52,7 +52,10 @@ class SamplingSetup:
     """All that shapes the distributions from which a request draws. Its outputs carry this to the trainer."""
 
     def __init__(self, group: SequenceGroup, compiler: GrammarCompiler | None = None) -> None:
-        self.group, self._compiler = group, compiler
+        self.group = group
+        self._compiler = (
+            compiler if group.params.structured_outputs else None
+        )  # it holds the tokenizer and all grammars
 
     def matchers(self, count: int) -> list[Matcher | None]:
         """One for each of `count` samples, if there is a constraint. This compiles its grammar."""

@@ -1,7 +1,9 @@
 """Scoring the engine's outputs under the filters, penalties and masks that they were drawn with."""
 
 import copy
+import gc
 import pickle
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -156,6 +158,14 @@ def test_a_temperature_alone_needs_no_sampler(make_llm, monkeypatch):
     monkeypatch.setattr(model_module, "Sampler", None)
     outputs, params = roll_out(make_llm(logprobs_mode="processed"), [{"top_k": -1}, {"temperature": 3, "top_k": 999}])
     assert_as_drawn(TrainableModel.from_pretrained()(outputs, sampling_params=params), columns(outputs)[3])
+
+
+def test_an_output_without_a_constraint_does_not_keep_the_grammars_alive(make_llm):
+    (output,) = (llm := make_llm()).generate("1+2=", SamplingParams(max_tokens=1))
+    compiler, llm.engine.input_processor = weakref.ref(llm.engine.input_processor._compiler), None
+    llm.close()
+    gc.collect()
+    assert compiler() is None and TrainableModel.from_pretrained()([output]).mask.all()
 
 
 def test_settings_that_cannot_be_scored_are_refused(make_llm):
