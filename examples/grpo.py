@@ -188,8 +188,10 @@ def run(args: argparse.Namespace) -> None:
             plot(progress, args.plot)
         return
     with start_llm(args, args.max_loops) as llm:
-        if args.loop_cost and llm.engine.info.exit_rule != "gate":
-            raise ConfigError(f"--loop-cost trains the exit gate, and {args.model} has none")
+        if args.loop_cost and (rule := llm.engine.info.exit_rule) != "gate":
+            remedy = f"defaults to {rule}. Run `loopserve set-defaults` on it with --exit-rule gate"
+            cause = remedy if "gate" in llm.engine.info.exit_rules else "has none"
+            raise ConfigError(f"--loop-cost trains the exit gate, and {args.model} {cause}")
         args.max_loops = args.max_loops or (llm.engine.num_loops if rows else min(SUMS_LOOPS, llm.engine.num_loops))
         train(llm, Rows(rows, llm, args) if rows else Sums(args), progress, rng, args)
 

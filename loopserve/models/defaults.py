@@ -23,7 +23,7 @@ from loopserve.system.jsonfile import read_json
 def fit_defaults(model: Model, saved: SavedDefaults, options: EngineConfig) -> tuple[LoopDefaults, ModelShape]:
     """The defaults, and the model's shape with its loop limit. A saved `max_loops` raises the default limit."""
     try:
-        defaults = checked_defaults(model, saved)
+        defaults = checked_defaults(model, saved.for_model(model.has_added_gate))
     except ConfigError as error:
         raise CheckpointError(f"in the checkpoint's {GENERATION_CONFIG}, {error}. {WAY_OUT}") from None
     shape = model.shape
@@ -60,9 +60,10 @@ def save_defaults(
             f"{folder} is not a checkpoint's folder that can be changed. For the demo or a model from the Hub, "
             "copy it first, or give the same flags to `loopserve serve`"
         )
-    old = read_defaults(folder, base_folder(folder), {})
+    model = outline(EngineConfig(model=folder))
+    old = read_defaults(folder, base_folder(folder), {}).for_model(model.has_added_gate)
     new = old.updated(exit_rule, exit_threshold, max_loops)
-    defaults = checked_defaults(outline(EngineConfig(model=folder)), new)
+    defaults = checked_defaults(model, new)
     if new != old:
         path, draft = folder / GENERATION_CONFIG, folder / f".{GENERATION_CONFIG}.{os.getpid()}"
         try:

@@ -141,7 +141,7 @@ class TrainableModel(nn.Module):
         """Takes the default depth and the loop limit that an engine has for the same checkpoint."""
         defaults, shape = fit_defaults(self._family, saved, EngineConfig(loop_limit=loop_limit))
         self._shape = replace(shape, num_loops=defaults.max_loops, extra_loops=shape.loop_limit - defaults.max_loops)
-        self._saved_defaults = saved
+        self._saved_defaults = saved.for_model(self._family.has_added_gate)
 
     def weights_digest(self) -> str:
         """A digest of the checkpoint's weights without any adapter, which tells one base from another."""

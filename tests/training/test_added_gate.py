@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from loopserve import CheckpointError, ConfigError, SamplingParams
+from loopserve.models.defaults import save_defaults
 from loopserve.training import TrainableModel
 from tests.checkpoints import edit_tensors
 from tests.driving import assert_same
@@ -109,6 +110,22 @@ def test_a_gate_is_never_replaced_or_made_up(tiny_llama, tmp_path):
         TrainableModel.from_pretrained(tiny_llama, add_gate=True)
     with pytest.raises(ConfigError, match="add_gate must be"):
         TrainableModel.from_pretrained(add_gate="yes")
+
+
+@pytest.mark.parametrize("rule", [None, "kl"])
+def test_a_new_gate_does_not_inherit_the_threshold_of_another_rule(make_llm, checkpoints, tmp_path, rule):
+    base, whole, adapter = (tmp_path / name for name in ("base", "whole", "adapter"))
+    TrainableModel.from_pretrained(checkpoints("huginn")).save_pretrained(
+        base, exit_rule=rule, exit_threshold=0.03, max_loops=2
+    )
+    (model := TrainableModel.from_pretrained(base, add_gate=True)).save_pretrained(whole)
+    adapted(model, target_modules=["Wqkv"]).save_pretrained(adapter)
+    for llm in (make_llm(base, hf_overrides={"add_gate": True}), make_llm(whole), make_llm(adapter)):
+        assert (llm.engine.info.exit_rule, llm.engine.info.exit_threshold, llm.engine.num_loops) == ("gate", 1, 2)
+    for folder in (whole, adapter):
+        save_defaults(folder, None, 0.5, None)
+        defaults = make_llm(folder, hf_overrides={"add_gate": True}).engine.info.loop_defaults
+        assert str(defaults) == "max_loops 2, exit_rule gate, exit_threshold 0.5"
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], "all-linear"], ids=str)

@@ -153,12 +153,14 @@ def test_each_epoch_has_every_row_that_is_not_held_out(example, make_llm, data):
 
 
 def test_bad_input_is_refused_with_its_cause(grpo, data, tmp_path, tiny_llama):
+    TrainableModel.from_pretrained().save_pretrained(tmp_path / "by_kl", exit_rule="kl", exit_threshold=0.1)
     for flags, cause in (
         (["--answer-column", "result"], "no column named 'result'"),
         (["--output", tmp_path / "new", "--resume"], "no checkpoint to resume"),
         (["--plot", "plot.txt"], "must end in"),
         (["--held-out", 7], "leaves no prompt"),
         (["--model", tiny_llama, "--loop-cost", 1], "has none"),
+        (["--model", tmp_path / "by_kl", "--loop-cost", 1], "defaults to kl"),
     ):
         with pytest.raises(SystemExit, match=cause):
             grpo(*flags)
