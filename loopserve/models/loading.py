@@ -1,7 +1,7 @@
 """Opens a checkpoint's weights as transformers would, and corrects its config where the tensors say otherwise."""
 
 import logging
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,22 +43,39 @@ def outline_config(config: EngineConfig) -> dict[str, Any]:
     return open_checkpoint(find(), stated, base)[0]
 
 
+def warn_of_unused(names: Collection[str]) -> None:
+    if names:
+        _log.warning("Tensors that are no part of the language model are not loaded: %s", some(names))
+
+
 def open_checkpoint(
-    folder: Path, config: Mapping[str, Any], base: Path | None = None
+    folder: Path,
+    config: Mapping[str, Any],
+    base: Path | None = None,
+    on_unused: Callable[[Collection[str]], None] = warn_of_unused,
 ) -> tuple[dict[str, Any], TensorFiles]:
     """The config to build the model from, and a tensor for each of its weights.
 
     `folder` may hold a LoRA adapter. It is merged into `base`, or else into the checkpoint that it names.
+    `on_unused` gets the names of the tensors that are left out, such as a value head's.
     """
-    return try_families(config, lambda name, family: _open(family, folder, {**config, "model_type": name}, base))
+    return try_families(
+        config, lambda name, family: _open(family, folder, {**config, "model_type": name}, base, on_unused)
+    )
 
 
 def _open(
-    family: type[Model], folder: Path, config: dict[str, Any], base: Path | None
+    family: type[Model],
+    folder: Path,
+    config: dict[str, Any],
+    base: Path | None,
+    on_unused: Callable[[Collection[str]], None],
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
     names = tensor_names(model)
-    files: TensorFiles = RenamedFiles(WidenedFiles(TensorFiles(base), config), names)
+    renamed = RenamedFiles(WidenedFiles(TensorFiles(base), config), names)
+    on_unused(renamed.unused)
+    files: TensorFiles = renamed
     config.pop("quantization_config", None)  # the weights are plain from here on
     model.check_tensors(files.shapes.keys())
     if not model.has_added_gate:
@@ -73,7 +90,7 @@ def _open(
         if base == folder:
             _refuse_other_base(folder, config)
         before, files = files.shapes, MergedFiles(files, folder, model.aliases, names.is_inside)
-        _warn_of_unused(files.beside)
+        on_unused(files.beside)
         if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
             rows = files.shapes[min(resized)][:1]
             if files.shapes.get("lm_head.weight", ())[:1] != rows or len(resized) < (1 if model.aliases else 2):
@@ -140,11 +157,6 @@ def _head_differs(files: TensorFiles, model: Model) -> bool:
     return any(not torch.equal(*dict(files.read(only=pair)).values()) for pair in stored)
 
 
-def _warn_of_unused(names: Collection[str]) -> None:
-    if names:
-        _log.warning("Tensors that are no part of the language model are not loaded: %s", some(names))
-
-
 class RenamedFiles(TensorFiles):
     """The tensors under the model's names.
 
@@ -158,7 +170,7 @@ class RenamedFiles(TensorFiles):
             taken.update(renamed)
         if not self._names:  # the refusal then shows what the names are
             self._names = {name: [name] for name in files.shapes}
-        _warn_of_unused([name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")])
+        self.unused = [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]
         self.shapes, self.dtypes = {}, {}
         for stored, renamed in self._names.items():
             for name, share in divided(torch.empty(files.shapes[stored], device="meta"), renamed):

@@ -3,20 +3,22 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from loopserve.checkpoint import TensorFiles, tokenizer_folder
 from loopserve.checkpoint.adapters import merged_weights
 from loopserve.checkpoint.layout import GENERATION_CONFIG, TOKENIZER_FILES
-from loopserve.checkpoint.location import hub_id
+from loopserve.checkpoint.location import has_adapter, hub_id
 from loopserve.errors import CheckpointError
-from loopserve.layers.loader import WeightLoader
+from loopserve.layers.loader import WeightLoader, some
 from loopserve.layers.weights import Target
 from loopserve.system.jsonfile import read_json, read_text
 from loopserve.text.tokenizer_files import read_tokenizer
@@ -59,13 +61,41 @@ def read_code_files(folder: Path, config: Mapping[str, Any]) -> dict[str, bytes]
     return found
 
 
+def allocate(module: nn.Module, device: torch.device) -> set[str]:
+    """Moves it to `device`. Returns the names of the tensors that were on the meta device, and so have no values."""
+    before = dict(chain(module.named_parameters(), module.named_buffers()))
+    values = {name: tensor.detach().clone() for name, tensor in before.items() if not tensor.is_meta}
+    module.to_empty(device=device)
+    for name, value in values.items():
+        _tensor(module, name).copy_(value)
+    return before.keys() - values.keys()
+
+
+def read_own_weights(folder: Path, module: nn.Module, stored: Collection[str], empty: Set[str]) -> set[str]:
+    """Reads those of the `stored` tensors that a subclass has, such as a value head's, and returns their names.
+
+    `empty` names the subclass's tensors that have no values, because it has made them from the model's weights.
+    """
+    shapes = {name: tuple(weight.shape) for name, weight in module.named_parameters() if name in stored}
+    found: set[str] = set()
+    if shapes and not has_adapter(folder):  # an adapter may have changed them, and PEFT restores those
+        files = TensorFiles(folder)
+        found = {name for name, shape in shapes.items() if files.shapes[name] == shape}
+        for name, tensor in files.read(only=found):
+            _tensor(module, name).copy_(tensor)
+    if unset := empty - found:
+        _log.warning("The model's weights are read after __init__, so these start as zeros: %s", some(unset))
+        for name in unset:
+            _tensor(module, name).zero_()
+    return found
+
+
+def _tensor(module: nn.Module, name: str) -> Tensor:
+    tensor: Tensor = attrgetter(name)(module)
+    return tensor.detach()
+
+
 def read_weights(files: TensorFiles, module: nn.Module, aliases: Mapping[str, str]) -> None:
-    """`module` has no values yet. A subclass's own modules, which `files` leave out, get their initial ones."""
-    stored = {aliases.get(name, name) for name in files.shapes}
-    for path, each in module.named_modules():
-        names = [f"{path}.{name}" for name, _ in each.named_parameters(recurse=False)]
-        if hasattr(each, "reset_parameters") and stored.isdisjoint(names):
-            each.reset_parameters()
     targets = {name: Target(tuple(weight.shape), weight.detach()) for name, weight in module.named_parameters()}
     weights = WeightLoader(targets, aliases)
     written: set[str] = set()

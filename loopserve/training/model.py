@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -23,7 +24,7 @@ from loopserve.models import model_from_config
 from loopserve.models.base import Model
 from loopserve.models.defaults import checked_defaults, fit_defaults
 from loopserve.models.gate import GATE_MODULE, GATE_WEIGHTS
-from loopserve.models.loading import open_checkpoint, weight_targets
+from loopserve.models.loading import open_checkpoint, warn_of_unused, weight_targets
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.ops import reference
 from loopserve.ops.reference.exits import gate_survival, rule_holds
@@ -51,6 +52,9 @@ Temperatures: TypeAlias = float | Sequence[float]
 
 class TrainableModel(nn.Module):
     """Parameters have the checkpoint's names, so `engine.update_weights` takes them."""
+
+    _is_loading = False
+    """Whether the checkpoint's weights will be read, so that they need no random values."""
 
     def __init__(
         self,
@@ -81,7 +85,8 @@ class TrainableModel(nn.Module):
             loops, most = self._shape.num_loops, MAX_LOOPS if self._shape.loop_limit > 1 else 1
             extra = Checker(ConfigError).integer("this model's loop_limit", loop_limit, loops, most) - loops
             self._shape = replace(self._shape, extra_loops=extra)
-        self._embedding, self._head = add_parameters(self, self._family)
+        with torch.device("meta") if self._is_loading else nullcontext():
+            self._embedding, self._head = add_parameters(self, self._family)
         self.register_state_dict_pre_hook(TrainableModel.prepare_adapters_for_saving)  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -116,14 +121,19 @@ class TrainableModel(nn.Module):
             revision=revision,
             accept=lambda folder, base: _checked_family(read_config(folder, overrides, base)),
         )
-        config, tensors = open_checkpoint(folder, stated := read_config(folder, overrides))
-        with torch.device("meta"):
-            loaded = cls(config, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
+        unused: set[str] = set()
+        config, tensors = open_checkpoint(folder, stated := read_config(folder, overrides), on_unused=unused.update)
+        loaded: Self = cls.__new__(cls)
+        loaded._is_loading = True  # a subclass's own tensors still get the values that its __init__ gives them
+        cls.__init__(loaded, config, engine_dtype=engine_dtype, seed=seed, loop_limit=loop_limit)
         loaded.checkpoint_config["model_type"] = stated["model_type"]  # only loopserve knows a variant's name
         loaded.to(wanted or _read_dtype("dtype", stated.get("dtype") or stated.get("torch_dtype") or "float32"))
         if loaded._family.has_added_gate and loaded._weight.element_size() < 4:  # small steps would be rounded away
             loaded.get_submodule(GATE_MODULE).float()
-        files.read_weights(tensors, loaded.to_empty(device=device), loaded._family.aliases)
+        empty = files.allocate(loaded, device) - loaded._targets.keys()
+        files.read_weights(tensors, loaded, loaded._family.aliases)
+        unused.difference_update(loaded._targets)  # another family may have been tried first
+        warn_of_unused(unused - files.read_own_weights(folder, loaded, unused, empty))
         loaded._note_source(folder)
         loaded._follow_defaults(read_defaults(folder, base_folder(folder), overrides), loop_limit)
         # A Hub id alone would name another revision's weights, and PEFT would look for "demo" on the Hub.

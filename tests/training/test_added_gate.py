@@ -128,6 +128,31 @@ def test_a_new_gate_does_not_inherit_the_threshold_of_another_rule(make_llm, che
         assert str(defaults) == "max_loops 2, exit_rule gate, exit_threshold 0.5"
 
 
+def test_a_subclasss_own_tensors_start_as_it_sets_them_and_load_as_it_saved_them(tmp_path, caplog):
+    class Critic(TrainableModel):
+        def __init__(self, config, **options):
+            super().__init__(config, **options)
+            self.value_head, self.scale = torch.nn.Linear(128, 1), torch.nn.Parameter(torch.full((3,), 7.0))
+            torch.nn.init.zeros_(self.value_head.weight)
+            self.register_buffer("mean", torch.full((3,), 5.0), persistent=False)
+            self.copied = torch.nn.Parameter(self.model.norm.weight.clone())
+
+    model = Critic.from_pretrained()
+    assert not model.value_head.weight.any() and (model.scale.tolist(), model.mean.tolist()) == ([7] * 3, [5] * 3)
+    assert not model.copied.any() and "start as zeros: copied" in caplog.text
+    assert torch.equal(model(*ROLLOUT).logprobs, TrainableModel.from_pretrained()(*ROLLOUT).logprobs)
+
+    with torch.no_grad():
+        for weight in (model.value_head.weight, model.scale, model.copied):
+            weight.add_(1)
+    model.save_pretrained(tmp_path)
+    caplog.clear()
+    torch.testing.assert_close(Critic.from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert not caplog.text
+    TrainableModel.from_pretrained(tmp_path)
+    assert "not loaded: copied, scale, value_head.bias" in caplog.text
+
+
 @pytest.mark.parametrize("targets", [["q_proj"], "all-linear"], ids=str)
 def test_an_adapter_keeps_a_subclasss_value_head(make_llm, tmp_path, caplog, targets):
     class WithValues(TrainableModel):
