@@ -166,7 +166,8 @@ class Engine(BaseEngine):
     def change_loops(self, loops: Mapping[str, Any], loop_limit: int | None = None) -> None:
         """Become the engine that starts with these `loop_layers`, `num_loops` and `loop_step`. None is the plain model.
 
-        The weights stay where they are. The KV pool, the buffers and the graphs are made anew.
+        The weights stay where they are. The KV pool, the buffers and the graphs are made anew. Defaults that the
+        checkpoint has saved were chosen for its own loops, and no longer apply.
         """
         self.check_ready()
         if self.has_unfinished_requests():

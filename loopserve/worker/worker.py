@@ -62,10 +62,11 @@ class Worker:
         self._files: TensorFiles | None = None
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
+        self._loaded_config = self.hf_config  # which `change_loops` starts from, so that a gate can come back
         self.model = model = model_from_config(self.hf_config)
         reads_defaults = config.generation_config == "auto"
-        self._saved = read_defaults(folder, self.folder, config.overrides) if reads_defaults else SavedDefaults()
-        self.loop_defaults, model.shape = fit_defaults(model, self._saved, config)
+        saved = read_defaults(folder, self.folder, config.overrides) if reads_defaults else SavedDefaults()
+        self.loop_defaults, model.shape = fit_defaults(model, saved, config)
         name = config.dtype_name
         self.dtype: torch.dtype = (
             auto_dtype(self.hf_config, platform.device) if name == "auto" else getattr(torch, name)
@@ -104,8 +105,8 @@ class Worker:
 
     def with_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> tuple[Model, LoopDefaults]:
         """This rank's model under other loop options. Refuses those that need other weights, and changes nothing."""
-        model = model_from_config(with_loop_options(self.hf_config, loops))
-        defaults, model.shape = fit_defaults(model, self._saved, replace(self.config, loop_limit=loop_limit))
+        model = model_from_config(with_loop_options(self._loaded_config, loops))
+        defaults, model.shape = fit_defaults(model, SavedDefaults(), replace(self.config, loop_limit=loop_limit))
         model.build(whole := WeightMap(on_meta, self.dtype))
         if list(whole.targets) != list(self._whole_model.targets)[: len(whole.targets)]:  # a gate comes last
             raise ConfigError("this model has other weights under those loops, so they need a new engine")
@@ -116,7 +117,7 @@ class Worker:
     def change_loops(self, loops: Mapping[str, Any], loop_limit: int | None) -> dict[str, Any]:
         """Like `load_weights`, with the weights that are already here. All other memory is handed back."""
         self.model, self.loop_defaults = self.with_loops(loops, loop_limit)
-        self.hf_config = {**self.hf_config, **loops}
+        self.hf_config = dict(with_loop_options(self._loaded_config, loops))
         overrides = {**self.config.overrides, **loops}
         self.config = replace(self.config, **loops, hf_overrides=overrides, loop_limit=loop_limit)
         self.kv_cache = replace(self.kv_cache, shape=self.model.shape)

@@ -57,6 +57,18 @@ def test_the_engine_exits_by_the_gate_that_the_trainer_has(make_llm, device, tin
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.parameters())
 
 
+def test_a_gate_leaves_and_returns_with_the_range_and_saved_defaults_do_not_follow(make_llm, tiny_llama, tmp_path):
+    model = TrainableModel.from_pretrained(tiny_llama, add_gate=True, **LOOPS["llama"])
+    model.save_pretrained(tmp_path, max_loops=2)
+    engine = make_llm(tmp_path).engine
+    assert engine.num_loops == 2
+    engine.change_loops(dict.fromkeys(LOOPS["llama"]))
+    assert (engine.num_loops, engine.worker.spec.gate, engine.worker.hf_config["add_gate"]) == (1, None, False)
+    engine.change_loops(LOOPS["llama"] | {"loop_layers": [0, 1]})
+    assert engine.num_loops == 3 and "gate" in engine.info.exit_rules
+    engine.update_weights(model)
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
