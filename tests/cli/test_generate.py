@@ -164,7 +164,8 @@ def test_a_closed_pipe_is_quiet():
 @pytest.mark.parametrize("command", ["generate", "chat", "eval", "serve"])
 def test_help_lists_each_flag_under_a_topic(run, command):
     sections = dict(section.split(":\n", 1) for section in run(command, "--help").out.split("\n\n") if ":\n" in section)
-    assert "--loop-layers" in sections["Loops"] and "--max-num-seqs" in sections["Memory and speed"]
+    assert "--loop-layers" in sections["Sweep" if command == "eval" else "Loops"]
+    assert "--num-loops" in sections["Loops"] and "--max-num-seqs" in sections["Memory and speed"]
     assert re.findall(r"--[a-z-]+", sections["Options"]) == ["--log-level", "--help"]
 
 

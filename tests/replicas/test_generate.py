@@ -193,7 +193,7 @@ def test_closing_closes_each_engine(make_replicated):
         ({"replicas": 0}, "replicas must be"),
         ({"replicas": 1, "timeout": 0}, "timeout must be"),
         ({"replicas": 1, "ray_address": 6379}, "ray_address must be"),
-        ({"replicas": 1}, r"loopserve\[ray\]"),
+        ({"replicas": 1}, "Install the extra 'ray': .* pip install "),
     ],
 )
 def test_refusals_without_ray(monkeypatch, options, message):

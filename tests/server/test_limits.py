@@ -143,7 +143,7 @@ def test_a_forwarded_address_is_logged_only_if_it_is_one(serve, caplog):
     caplog.set_level(logging.INFO, "uvicorn.access")
     server = serve()
     for given in ("203.0.113.9", 'x - "GET /forged" 200\x9b2J\x85', "fe80::1%forged"):
-        server.get("/health", {"x-forwarded-for": given})
+        server.get("/v1/models", {"x-forwarded-for": given})
     logged = [record.args[0] for record in caplog.records if record.name == "uvicorn.access"]
     assert logged == ["203.0.113.9:0", "unknown:0", "fe80::1:0"]
 
