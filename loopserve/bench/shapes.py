@@ -86,6 +86,7 @@ SHAPES = {
     "llama-3.2-1b": _decoder("llama", 128256, 2048, 8192, 16, 32, 8),
     "qwen2.5-1.5b": _decoder("qwen2", 151936, 1536, 8960, 28, 12, 2),
     "qwen3-1.7b": _decoder("qwen3", 151936, 2048, 6144, 28, 16, 8),
-    "qwen3-8b": _decoder("qwen3", 151936, 4096, 12288, 36, 32, 8) | {"head_dim": 128, "tie_word_embeddings": False},
+    "qwen3-8b": _decoder("qwen3", 151936, 4096, 12288, 36, 32, 8)
+    | {"head_dim": 128, "tie_word_embeddings": False, "architectures": ["Qwen3ForCausalLM"]},
     "granite-4.0-h-350m": GRANITE_H_350M,
 }
