@@ -33,7 +33,6 @@ INLINE void sum_span(float (&sums)[SUMS], float2 scale, int panel, Ring<X_STAGES
       const bool follows = pair > 0 || turn > 0;
       if (atom == 0) w.wait_until_full();
       widen_atom(weights[turn], lane_start + (w.stage * ATOMS + atom) * W_BYTES);
-      if (atom == ATOMS - 1) release(w.empty()), w.advance();
       if (atom == 0) x.wait_until_full();
       const u64 b = descriptor_at(shared_start() + (x.stage * ATOMS + atom) * X_BYTES);
       UNROLL for (int part = 0; part < 4; ++part) {  // all must be ready before the fence
@@ -44,6 +43,8 @@ INLINE void sum_span(float (&sums)[SUMS], float2 scale, int panel, Ring<X_STAGES
       UNROLL for (int part = 0; part < 4; ++part)
           MULTIPLY(sums, weights[turn][part], b + 2 * part, follows || part > 0);
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      // Only now have the loads of the weights surely ended. An arrival does not wait for them, and neither does TMA.
+      if (atom == ATOMS - 1) release(w.empty()), w.advance();
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       if (atom == 0 && follows) release(x_empty);
       if (atom == ATOMS - 1) x_empty = x.empty(), x.advance();
