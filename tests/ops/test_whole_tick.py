@@ -114,10 +114,8 @@ def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, h
 @pytest.mark.parametrize("rows", [1, 256])
 def test_an_int8_gemm_frees_no_stage_while_it_still_loads_from_it(tmp_path, rows):
     """An arrival on a barrier does not wait for earlier loads from shared memory. A WGMMA that uses them does."""
-    card, plain = (
-        GpuInfo(132, 227 * 1024, True, True),
-        ["SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS", "PREFETCHES"],
-    )
+    card = GpuInfo(132, 227 * 1024, True, True)
+    plain = "SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS", "PREFETCHES"
     sizes = dict.fromkeys(plain, 0) | {"OUT": 2048, "PIECE_BYTES": 16, "PIECE_STRIDE": 16}
     kernel, _ = kernels.gemm.cuda_gemm._kernel(rows, 2048, 2048, torch.bfloat16, True, NO_SPLIT, card, **sizes)
     (tmp_path / "gemm.cubin").write_bytes(build.binary(kernel.source))
