@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from loopserve.layers.weights import Target, WeightMap, gate_up_rows, qkv_rows
-from loopserve.ops import Int8Matrix, Matrix
-from loopserve.ops.limits import PANEL
-from loopserve.ops.reference.int8 import quantize, widen_rows
+from loopserve.ops import Matrix
+from loopserve.ops.packed import INT8, PackedMatrix, panel_shape
+from loopserve.ops.reference.int8 import quantize
 from loopserve.planning.shapes import ModelShape
 
 
@@ -20,16 +20,13 @@ from loopserve.planning.shapes import ModelShape
 class Int8Target(Target):
     """Quantises a tensor as it is stored. `view` has the index in `matrix` of each of its rows."""
 
-    matrix: Int8Matrix
-    dtype: torch.dtype
+    matrix: PackedMatrix
 
     def store(self, tensor: Tensor) -> None:
-        panels, scales = self.matrix.panels, self.matrix.scales
-        rows = self.view.flatten().to(panels.device)
+        matrix, device = self.matrix, self.matrix.panels.device
         # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
-        panels[rows // PANEL, :, rows % PANEL], scales[rows] = quantize(
-            self._ordered(tensor).reshape(self.shape).to(panels.device, self.dtype)
-        )
+        rounded = self._ordered(tensor).reshape(self.shape).to(device, matrix.dtype)
+        matrix.store(self.view.flatten().to(device), *quantize(rounded))
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,8 @@ class Linear:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """The weights of some outputs, in float32."""
-        if isinstance(self.weight, Int8Matrix):
-            return widen_rows(self.weight, start, stop, torch.float32)
+        if isinstance(self.weight, PackedMatrix):
+            return self.weight.widen(start, stop)
         return self.weight[start:stop].float()
 
     @classmethod
@@ -91,10 +88,8 @@ class Linear:
         if not weights.int8:
             weights.map_rows(views(weight := weights.allocate(outputs, inputs)), inputs)
             return cls(weight)
-        matrix = Int8Matrix(
-            weights.allocate(-(-outputs // PANEL), inputs, PANEL, dtype=torch.int8),
-            weights.allocate(outputs, dtype=torch.float32),
-        )
+        panels = weights.allocate(*panel_shape(INT8, outputs, inputs, weights.dtype), dtype=torch.uint8)
+        matrix = PackedMatrix(INT8, panels, weights.allocate(outputs, dtype=torch.float32), inputs, weights.dtype)
         for name, rows in views(torch.arange(outputs, device="cpu")).items():
-            weights.targets[name] = Int8Target((rows.numel(), inputs), rows, matrix=matrix, dtype=weights.dtype)
+            weights.targets[name] = Int8Target((rows.numel(), inputs), rows, matrix=matrix)
         return cls(matrix)

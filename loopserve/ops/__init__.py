@@ -5,31 +5,14 @@ outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
+from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState, Phase
 
-
-@dataclass(frozen=True)
-class Int8Matrix:
-    """A weight matrix in 8 bits. The weight of output `o` is `panels[o // PANEL, :, o % PANEL] * scales[o]`."""
-
-    panels: Tensor  # [panel, input, output within the panel]
-    scales: Tensor  # float32
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.scales), self.panels.shape[1]
-
-    @property
-    def nbytes(self) -> int:
-        return self.panels.nbytes + self.scales.nbytes
-
-
-Matrix: TypeAlias = Tensor | Int8Matrix  # [output, input]
+Matrix: TypeAlias = Tensor | PackedMatrix  # [output, input]
 
 
 class QkvWeights(NamedTuple):

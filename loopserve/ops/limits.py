@@ -26,6 +26,7 @@ MAX_PARTS = 32
 MIN_SPAN = 256  # positions in a part
 UPCOMING_PARTS = 8  # parts whose records the QKV GEMM may prefetch into L2
 
-PANEL = 16  # outputs of an int8 matrix that are stored side by side, as one warp's tensor core instruction takes them
+PANEL = 16  # outputs of a packed matrix that are stored side by side
+ATOM = 64  # inputs that a GEMM loads at a time. In 16 bits they are one 128-byte line of shared memory.
 MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
 FIRST_STATE_CUT = 3  # standard deviations at which the noise of `start_states` is truncated

@@ -84,7 +84,7 @@ def for_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: Spli
     return Tile(m, width, step, stages, 8 if m * width >= 128 * 128 else 4, tma, persistent, prefetch)
 
 
-def for_int8_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: SplitK) -> Tile:
+def for_packed_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, split: SplitK) -> Tile:
     """Triton sums widened weights in another order with WGMMA than without, so a card that has it always uses it."""
     tile = for_gemm(max(rows, 64) if gpu.hopper else rows, n, k, itemsize, gpu, split)
     return tile._replace(tma=False, persistent=False, prefetch=0)

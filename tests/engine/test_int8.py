@@ -12,7 +12,6 @@ from loopserve import LLM, ConfigError, SamplingParams
 from loopserve.bench.accuracy import losses
 from loopserve.bench.comparisons import INT8
 from loopserve.layers.linear import Int8Target
-from loopserve.ops.reference.int8 import widen_rows
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish, force_drafts
 from tests.engine.test_one_result import ALONE
@@ -55,7 +54,7 @@ def test_every_family_stores_a_byte_for_each_number_and_stays_close(make_llm, mo
     }
     for name in matrices:
         target, original = targets[name], plain.worker.loader.stored[name].view.reshape(targets[name].shape)
-        stored = widen_rows(target.matrix, 0, target.matrix.shape[0], torch.float32)[target.view.flatten()]
+        stored = target.matrix.widen(0, target.matrix.shape[0])[target.view.flatten()]
         assert ((stored - original).abs() <= 0.5001 / 127 * original.abs().amax(1, keepdim=True)).all()
     text = [list(b"96+149-30=245-30=215")]
     for row in losses({"model": model, "device": "cpu"}, text, INT8):

@@ -10,6 +10,7 @@ from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.linear import Linear
 from loopserve.layers.weights import WeightMap
 from loopserve.ops import reference
+from loopserve.ops.packed import MXFP8, NVFP4, Codes, Format, PackedMatrix, panel_shape
 from loopserve.ops.state import Bucket, DeviceState
 from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.worker.memory import BumpAllocator, measure
@@ -135,6 +136,31 @@ def as_int8(weight):
     linear = Linear.plain(weights, "weight", *weight.shape)
     weights.targets["weight"].store(weight)
     return linear.weight
+
+
+def as_packed(stored, weight):
+    """Random codes and scales, with about the size of `weight`. Every code but NaN occurs."""
+    (outputs, inputs), device = weight.shape, weight.device
+    panels = junk(panel_shape(stored, outputs, inputs, weight.dtype), torch.uint8, device)
+    matrix = PackedMatrix(stored, panels, torch.ones(outputs, device=device), inputs, weight.dtype)
+    codes = torch.randint(2**stored.bits, weight.shape, dtype=torch.uint8, device=device)
+    codes[codes & 127 == 127] = 0
+    groups = torch.rand(outputs, -(-inputs // stored.group), device=device) * 17 - 9
+    scales = groups.floor().exp2() if stored == MXFP8 else groups.exp2()
+    zero_points = torch.randint_like(groups, 16) if stored.has_zero_points else None
+    matrix.store(torch.arange(outputs, device=device), codes, torch.ones(outputs, device=device), scales, zero_points)
+    matrix.scales.mul_(weight.float().std(1) / matrix.widen(0, outputs).std(1))
+    return matrix
+
+
+PACKED = {
+    "nvfp4": NVFP4,
+    "mxfp8": MXFP8,
+    "int4": Format(Codes.INT4, 64),
+    "int4 with zeros": Format(Codes.INT4, 32, True),
+}
+FORMATS = {"16 bits": lambda weight: weight, "int8": as_int8}
+FORMATS |= {name: partial(as_packed, stored) for name, stored in PACKED.items()}
 
 
 def junk(shape, dtype, device):

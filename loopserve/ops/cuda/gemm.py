@@ -9,10 +9,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from loopserve.ops import Int8Matrix, Matrix
+from loopserve.ops import Matrix
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.launch import ATOM, FEW_ROWS, FULL_SMEM, HALF_SMEM, Kernel, Tiled, launch
 from loopserve.ops.limits import PANEL
+from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState
 from loopserve.ops.tiles import GpuInfo, SplitK
 
@@ -32,7 +33,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def _stored(matrix: Matrix) -> Tensor:
-    return matrix.panels if isinstance(matrix, Int8Matrix) else matrix
+    return matrix.panels if isinstance(matrix, PackedMatrix) else matrix
 
 
 class Upcoming(NamedTuple):
@@ -201,7 +202,7 @@ def run(
     epilogue: Mapping[str, int],
     upcoming: Upcoming | None,
 ) -> None:
-    upcoming, (n, k), int8 = upcoming or Upcoming(x[:0], 0), weight.shape, isinstance(weight, Int8Matrix)
+    upcoming, (n, k), int8 = upcoming or Upcoming(x[:0], 0), weight.shape, isinstance(weight, PackedMatrix)
     prefetch = upcoming.constants(gpu.multiprocessors)
     kernel, tile = _kernel(len(x), n, k, x.dtype, int8, split, gpu, **epilogue, **prefetch)
     weights = Tiled(_stored(weight), tile.columns // (PANEL if int8 else tile.w_sharers))

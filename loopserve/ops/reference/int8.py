@@ -1,10 +1,8 @@
-"""Into 8 bits and back, for weights and for KV."""
+"""Rounding to 8 bits, for weights and for KV."""
 
 import torch
 from torch import Tensor
 
-from loopserve.ops import Int8Matrix
-from loopserve.ops.limits import PANEL
 from loopserve.ops.state import DeviceState
 
 
@@ -21,10 +19,3 @@ def working(state: DeviceState, x: Tensor) -> Tensor:
     step. The errors of float64 vanish when a result is stored in float32.
     """
     return x if state.pool_scales is None else x.double()
-
-
-def widen_rows(matrix: Int8Matrix, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-    """The weights of the outputs from `start` to `stop - 1`."""
-    scales, panels = matrix.scales[start:stop, None], matrix.panels[start // PANEL : -(-stop // PANEL)]
-    rows = panels.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
-    return rows[start % PANEL :][: len(scales)].mul_(scales)

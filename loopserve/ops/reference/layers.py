@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loopserve.ops import Int8Matrix, Matrix, QkvWeights, Residual
+from loopserve.ops import Matrix, QkvWeights, Residual
 from loopserve.ops.limits import PANEL
-from loopserve.ops.reference.int8 import quantize, widen_rows, working
+from loopserve.ops.reference.int8 import quantize, working
 from loopserve.ops.state import DeviceState
 
 _LARGE = 2**17  # elements of a weight
@@ -41,7 +41,7 @@ def _gemm(state: DeviceState, x: Tensor, weight: Matrix) -> Tensor:
         return _plain_gemm(x, weight)
     x, step = x.to(torch.promote_types(x.dtype, torch.float32)), PANEL * max(1, _SLICE // (PANEL * inputs))
     slices = (
-        widen_rows(weight, at, at + step, x.dtype) if isinstance(weight, Int8Matrix) else weight[at : at + step].to(x)
+        weight[at : at + step].to(x) if isinstance(weight, Tensor) else weight.widen(at, at + step, x.dtype)
         for at in range(0, outputs, step)
     )
     return torch.cat([functional.linear(x, rows) for rows in slices], 1)

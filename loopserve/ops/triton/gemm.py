@@ -11,14 +11,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from loopserve.ops import Int8Matrix, Matrix, QkvWeights, limits, tiles
+from loopserve.ops import Matrix, QkvWeights, tiles
 from loopserve.ops.cuda import gemm as cuda_gemm
+from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState
 from loopserve.ops.triton.branch_sums import partials
 from loopserve.ops.triton.heads import NewKV, norm_heads, quantize_kv
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.triton.packed import load_packed, packed_constants
 
-PANEL = tl.constexpr(limits.PANEL)
 _PLAIN = {"SWIGLU": False, "ADDS": 0, "HEAD": 0, "RECORD": 0, "GATE": 0}
 
 
@@ -112,6 +113,7 @@ def _span_sum(
     begin: Value,
     N: tl.constexpr,
     K: tl.constexpr,
+    FORMAT: tl.constexpr,
     SPAN: tl.constexpr,
     EVEN: tl.constexpr,
     BM: tl.constexpr,
@@ -131,9 +133,7 @@ def _span_sum(
             if scales is None:
                 b = tl.load(weight + n * K + k[:, None], ((n < N) | (N % BN == 0)) & whole[:, None], 0.0)
             else:
-                panel = n // PANEL * PANEL
-                at = panel * K + k[:, None] * PANEL + n % PANEL
-                b = tl.load(weight + at, (panel < N) & whole[:, None], 0).to(a.dtype)
+                b = load_packed(weight, n, k[:, None], (n < N) & whole[:, None], a.dtype, K, FORMAT)
         acc = tl.dot(a, b, acc, input_precision="ieee")
     if scales is not None:
         column = first + tl.arange(0, BN)[None, :]
@@ -156,6 +156,7 @@ def _gemm_kernel(
     split_stride: Value,
     N: tl.constexpr,
     K: tl.constexpr,
+    FORMAT: tl.constexpr,
     SPAN: tl.constexpr,
     PARALLEL: tl.constexpr,
     SERIAL: tl.constexpr,
@@ -186,11 +187,13 @@ def _gemm_kernel(
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(N, BN) * PARALLEL, tl.num_programs(0), flatten=FLATTEN):
         top, split, first = tile % tiles_m * BM, tile // tiles_m % PARALLEL, tile // tiles_m // PARALLEL * BN
         if SERIAL == 1:
-            acc = _span_sum(x, weight, scales, top, first, rows, split * SPAN, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+            acc = _span_sum(
+                x, weight, scales, top, first, rows, split * SPAN, N, K, FORMAT, SPAN, EVEN, BM, BN, BK, TMA
+            )
         else:
             acc = tl.zeros((BM, BN), tl.float32)
             for begin in range(0, SERIAL * SPAN, SPAN):
-                acc += _span_sum(x, weight, scales, top, first, rows, begin, N, K, SPAN, EVEN, BM, BN, BK, TMA)
+                acc += _span_sum(x, weight, scales, top, first, rows, begin, N, K, FORMAT, SPAN, EVEN, BM, BN, BK, TMA)
         m = top + tl.arange(0, BM)
         n = first + tl.arange(0, BN)[None, :]
         if gains is not None:  # as an fma, so that no tile shape fuses it with what follows
@@ -220,7 +223,7 @@ def _gemm(
     """
     (n, k), gpu, biased = weight.shape, gpu_info(x.device), 0 if bias is None else len(bias)
     epilogue = _PLAIN | {"BIASED": biased, "OUT": out.shape[1]} | epilogue
-    values, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Matrix) else (weight, None)
+    values, scales = (weight.panels, weight.scales) if isinstance(weight, PackedMatrix) else (weight, None)
     if gpu.runs_cuda and cuda_gemm.supports(x, n, out, epilogue):
         extras = scales, gains, bias, *(qkv or (None,) * len(QkvOperands._fields))
         x = x[: state.bucket.rows]
@@ -234,7 +237,7 @@ def _gemm(
             upcoming,
         )
         return
-    choose = tiles.for_gemm if scales is None else tiles.for_int8_gemm
+    choose = tiles.for_gemm if scales is None else tiles.for_packed_gemm
     tile = choose(state.bucket.rows, n, k, x.element_size(), gpu, split)
     operands = [x, values]
     if tile.tma:
@@ -257,6 +260,7 @@ def _gemm(
         state.branch.stride(0),
         N=n,
         K=k,
+        FORMAT=packed_constants(weight),
         SPAN=split.span(k),
         PARALLEL=split.parallel,
         SERIAL=split.serial,
