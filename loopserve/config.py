@@ -87,7 +87,7 @@ def _dtype(value: object) -> object:
 
 def _quantization(value: object) -> object:
     if value != "int8":
-        wanted = 'None or "int8", which needs no calibration (an FP8 checkpoint loads with either)'
+        wanted = 'None or "int8", which needs no calibration (a quantised checkpoint loads with either)'
         raise _check.refuse("quantization", wanted, value)
     return value
 

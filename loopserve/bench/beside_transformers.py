@@ -69,8 +69,8 @@ def beside_transformers(setup: Setup) -> Iterator[Row]:
 def family_rates(
     setup: Setup, config: Mapping[str, Any], shape: ModelShape, workloads: Sequence[Workload]
 ) -> list[float | None]:
-    """The rate for one batch of each workload, on random weights. Only for looped families that transformers has."""
-    if shape.num_loops == 1 or find_spec("transformers") is None:
+    """The rate for one batch of each workload, on random weights, if transformers has the looped, unquantised model."""
+    if shape.num_loops == 1 or "quantization_config" in config or find_spec("transformers") is None:
         return [None] * len(workloads)
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 

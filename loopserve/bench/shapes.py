@@ -80,6 +80,7 @@ SHAPES = {
     "ouro-1.4b": OURO_1_4B,
     "ouro-small": OURO_SMALL,
     "dory-4b": DORY_4B,
+    "dory-4b-nvfp4": DORY_4B | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "hrm-text-1b": HRM_TEXT_1B,
     "huginn-0125": HUGINN_0125,
     "nanbeige-4.2-3b": _decoder("nanbeige", 166144, 3072, 10752, 22, 48, 8) | {"head_dim": 128, "num_loops": 2},

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from loopserve.checkpoint.layout import adapter_loops
+from loopserve.checkpoint.layout import MODELOPT_CONFIG, adapter_loops
 from loopserve.checkpoint.location import base_folder
 from loopserve.checkpoint.overrides import with_overrides
-from loopserve.checkpoint.quantization import scale_blocks
+from loopserve.checkpoint.quantization import read_quantization
 from loopserve.errors import CheckpointError
 from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_json
@@ -31,9 +31,17 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None, base: 
 
     An adapter has its base's config, with the loops that it was trained on. `base` saves looking for that folder again.
     """
-    stated = read_json((base or base_folder(folder)) / "config.json")
+    stated = stated_config(base or base_folder(folder))
     loops = adapter_loops(folder)
     return with_overrides(stated, {**loops, **(overrides or {})} if loops else overrides)
+
+
+def stated_config(folder: Path, optional: bool = False) -> dict[str, Any]:
+    """The contents of `config.json`. If it has no `quantization_config`, modelopt's own file may give that."""
+    stated = read_json(folder / "config.json", optional=optional)
+    if stated.get("quantization_config") is None and (modelopt := read_json(folder / MODELOPT_CONFIG, optional=True)):
+        stated["quantization_config"] = {"quant_method": "modelopt", **modelopt}
+    return stated
 
 
 def eos_token_ids(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
@@ -80,7 +88,7 @@ def flag(config: Mapping[str, Any], name: str, default: bool = False) -> bool:
 
 
 def refuse_unsupported(config: Mapping[str, Any], neutral: Neutral) -> None:
-    scale_blocks(config)
+    read_quantization(config)
     for name, values in {**_IN_ANY_FAMILY, **neutral}.items():
         if config.get(name) is not None and config[name] not in values:
             raise CheckpointError(f"{name}={config[name]!r} in config.json is not supported")

@@ -15,6 +15,7 @@ from loopserve.checkpoint.layout import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODELOPT_CONFIG,
     OLDER_VOCABULARY,
     TOKENIZER_FILES,
     adapter_files,
@@ -26,8 +27,8 @@ from loopserve.checkpoint.layout import (
 )
 from loopserve.errors import CheckpointError
 
-_SMALL_FILES = {"config.json", GENERATION_CONFIG, INDEX, *TOKENIZER_FILES}
-_ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES = {"config.json", GENERATION_CONFIG, INDEX, MODELOPT_CONFIG, *TOKENIZER_FILES}
+_ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json", MODELOPT_CONFIG]
 """A cached copy must have each of these files that its repository has."""
 _TIMEOUT_SECONDS = 10  # the client has none of its own, and would hang on a network that drops packets
 

@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/tool_use.jinja",
 )
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 _ADAPTER_PREFIX = "adapter_model."
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

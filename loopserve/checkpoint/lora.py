@@ -108,6 +108,7 @@ class MergedFiles(TensorFiles):
             self._untie(head, embedding)
         for weight, parts in self._changes.items():
             self._check(weight, parts)
+        self.packed = {name: source for name, source in base.packed.items() if name not in self._changes}
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, "Tensor"]]:
         adapter = dict(self._adapter.read())

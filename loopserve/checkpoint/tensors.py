@@ -1,10 +1,10 @@
 """Reads the tensors of a checkpoint, from one safetensors file or from shards, with progress on stderr."""
 
 import sys
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -12,18 +12,29 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from safetensors import SafetensorError, safe_open
 
 from loopserve.checkpoint.layout import INDEX, file_names, weight_files
+from loopserve.checkpoint.quantization import Packing
 from loopserve.errors import CheckpointError
 from loopserve.system.jsonfile import refuse_lfs_pointer, regular_file
 
 if TYPE_CHECKING:
     import torch
 
+    from loopserve.checkpoint.packed_weight import PackedWeight
+
 FLOATS = "F64", "F32", "F16", "BF16"
 WORTH_SHOWING = 100_000_000  # bytes; anything smaller is read before a bar could be seen
 
 
+class PackedSource(NamedTuple):
+    packing: Packing
+    read: Callable[[], "PackedWeight"]
+
+
 class TensorFiles:
     """Checks every header when it is made, so that a bad shard is found before any tensor is read."""
+
+    packed: Mapping[str, PackedSource] = {}
+    """The weights that can be read without widening them. A wrapper passes on those that it leaves unchanged."""
 
     def __init__(self, folder: Path, names: Collection[str] | None = None) -> None:
         """`names` are the files to choose the weights from, if not all in the folder."""
@@ -38,11 +49,13 @@ class TensorFiles:
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, "torch.Tensor"]]:
         """Each tensor once, or `only` these, on the CPU. A file that has changed meanwhile is refused."""
-        with _progress(self._bytes, progress) as advance:
+        with loading_progress(self._bytes, progress) as advance:
             for path, names in self._contents.items():
+                if not (wanted := [name for name in names if only is None or name in only]):
+                    continue
                 self._require_unchanged(path)
                 with _open(path, "pt") as file:
-                    for name in (name for name in names if only is None or name in only):
+                    for name in wanted:
                         try:
                             tensor = file.get_tensor(name)
                         finally:
@@ -98,7 +111,7 @@ def _open(path: Path, framework: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _progress(total_bytes: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+def loading_progress(total_bytes: int, wanted: bool) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each count of bytes read. A terminal gets a bar, and a log gets one line."""
     if not wanted or total_bytes < WORTH_SHOWING:
         yield lambda _: None

@@ -3,18 +3,20 @@
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids
-from loopserve.checkpoint.fp8 import WEIGHT_SCALES
+from loopserve.checkpoint.packed_weight import PackedWeight
+from loopserve.checkpoint.quantized_files import WEIGHT_SCALES
 from loopserve.engine.protocol import NamedTensors
 from loopserve.engine.weight_sources import Loaded, ModuleWeights, open_weights
 from loopserve.errors import CheckpointError, EngineOnHoldError
 from loopserve.executor.local import Executor
-from loopserve.layers.loader import some
+from loopserve.layers.loader import Weight, dtype_of, some
 from loopserve.models.loading import RenamedFiles
 from loopserve.models.names import TensorNames, divided
 from loopserve.settings.checks import Checker
@@ -41,17 +43,17 @@ def named_tensor(entry: object) -> tuple[str, Tensor]:
     if entry[1].layout != torch.strided:
         raise CheckpointError(f"the tensor {entry[0]!r} is sparse: pass a dense one")
     is_fp8 = entry[1].is_floating_point() and entry[1].element_size() == 1
-    if is_fp8 or (isinstance(entry[0], str) and entry[0].endswith((*WEIGHT_SCALES, ".input_scale"))):
+    if is_fp8 or (isinstance(entry[0], str) and entry[0].endswith((*WEIGHT_SCALES, "weight_packed", ".input_scale"))):
         raise CheckpointError(
-            f"the tensor {entry[0]!r} is part of a quantised weight. Pass the folder of the FP8 checkpoint, "
+            f"the tensor {entry[0]!r} is part of a quantised weight. Pass the folder of the quantised checkpoint, "
             "or each weight times its scale, in 16 bits or more."
         )
     return entry[0], entry[1]
 
 
 class Update(NamedTuple):
-    pairs: Iterable[tuple[str, Tensor]]
-    ahead: Iterable[tuple[str, Tensor]] | None
+    pairs: Iterable[tuple[str, Weight]]
+    ahead: Iterable[tuple[str, Weight]] | None
     """A second pass over `pairs`, which other ranks receive before any weight changes. None for a stream."""
     lone_heads: dict[str, Tensor]
     """The tied heads that a partial update holds without their embedding. A stream adds them at its end."""
@@ -82,15 +84,21 @@ class WeightUpdater:
         entries = open_weights(source, self._executor.worker.config, self.loaded)
         lone: dict[str, Tensor] = {}
         if isinstance(entries, TensorFiles):
-            self._loader.check_files(RenamedFiles(entries, self._names, keeps_others=True), whole=False)
-            if sum(1 for _ in self._each_checked(entries.read(), lone)):
-                return Update(self._renamed(entries.read()), self._renamed(entries.read()), lone)
+            self._loader.check_files(files := RenamedFiles(entries, self._names, keeps_others=True), whole=False)
+            read = partial(self._loader.read, files)
+            if sum(1 for _ in self._each_checked(read(), lone)):
+                return Update(self._renamed(read()), self._renamed(read()), lone)
         elif isinstance(entries, ModuleWeights):
             if sum(1 for _ in self._each_checked(entries, lone)):
                 return Update(self._renamed(entries), self._renamed(entries), lone)
         elif isinstance(entries, Collection):
             if pairs := list(self._each_checked(entries, lone)):
                 return Update(pairs, pairs, lone)
+        elif self._loader.packings:  # a stream would change other weights before it came to a packed one
+            raise CheckpointError(
+                "an engine with packed weights takes no stream of tensors. Pass the folder of a checkpoint in the same "
+                "format, or a mapping of the weights that are not packed."
+            )
         elif first := list(itertools.islice(stream := self._each_checked(entries, lone, is_stream=True), 1)):
             # `chain` would hold on to a list, and so to a tensor that the caller may want to free.
             return Update(itertools.chain(iter(first), stream), None, lone)
@@ -121,18 +129,27 @@ class WeightUpdater:
                     self._on_change()
                 executor.drop_staged()
 
-    def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in map(named_tensor, entries):
-            yield from divided(tensor, self._names.in_model(name))
+    def _renamed(self, entries: Iterable[Any]) -> Iterator[tuple[str, Weight]]:
+        for entry in entries:
+            match entry:
+                case (str(name), PackedWeight() as weight):  # from files, under the model's name
+                    yield name, weight
+                case _:
+                    name, tensor = named_tensor(entry)
+                    yield from divided(tensor, self._names.in_model(name))
 
     def _each_checked(
         self, entries: Iterable[Any], lone_heads: dict[str, Tensor], is_stream: bool = False
-    ) -> Iterator[tuple[str, Tensor]]:
+    ) -> Iterator[tuple[str, Weight]]:
         """Leaves out the buffers that the engine computes for itself, and a tied head whose embedding comes too."""
         tied: dict[str, Tensor] = {}
         given: set[str] = set()
         for name, tensor in self._renamed(entries):
-            if (target := self._loader.resolve(name, tuple(tensor.shape), tensor.dtype)) is None:
+            if (target := self._loader.resolve(name, tuple(tensor.shape), dtype_of(tensor))) is None:
+                continue
+            if isinstance(tensor, PackedWeight):  # its values were checked as it was read
+                given.add(target)
+                yield name, tensor
                 continue
             dtype = self._loader.targets[target].view.dtype
             if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():

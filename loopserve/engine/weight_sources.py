@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from loopserve.checkpoint import TensorFiles, eos_token_ids, locate
 from loopserve.checkpoint.adapters import merged_weights
-from loopserve.checkpoint.fp8 import WidenedFiles
+from loopserve.checkpoint.config import stated_config
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, adapter_loops, file_names, is_adapter, named_base
 from loopserve.checkpoint.location import base_at_hand, has_adapter, hub_id
 from loopserve.checkpoint.overrides import with_overrides
+from loopserve.checkpoint.quantized_files import QuantizedFiles
 from loopserve.config import EngineConfig
 from loopserve.engine.protocol import NamedTensors
 from loopserve.errors import CheckpointError
@@ -67,9 +68,11 @@ class _BothOfAPair(TensorFiles):
         self._files, self._copies = files, _absent_partners(aliases, files.shapes)
         self.shapes = files.shapes | {absent: files.shapes[present] for present, absent in self._copies.items()}
         self.dtypes = files.dtypes | {absent: files.dtypes[present] for present, absent in self._copies.items()}
+        self.packed = files.packed
 
     def read(self, progress: bool = False, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        for stored, tensor in self._files.read(progress):
+        needed = None if only is None else {*self._copies, *(name for name in self.shapes if name in only)}
+        for stored, tensor in self._files.read(progress, needed):
             names = (stored, self._copies[stored]) if stored in self._copies else (stored,)
             yield from ((name, tensor) for name in names if only is None or name in only)
 
@@ -104,9 +107,9 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
     base, adapted = folder, has_adapter(folder)
     if is_adapter(file_names(folder)) or (adapted and hub_id(folder)):
         base, adapted = _checked_base(folder, options, loaded), True
-    stated = read_json(base / "config.json", optional=not adapted)
+    stated = stated_config(base, optional=not adapted)
     if "model_type" not in stated:  # only tensors, which are judged by their names and shapes
-        return WidenedFiles(TensorFiles(folder), stated)
+        return QuantizedFiles(TensorFiles(folder), stated)
     if loops := adapter_loops(folder):
         config = _checked(stated, loops, f"the adapter {folder}", options, loaded)
     else:  # the engine's options may have replaced the loops of the checkpoint that it started from
@@ -117,7 +120,7 @@ def _open_folder(folder: Path, options: EngineConfig, loaded: Loaded) -> TensorF
     model = model_from_config(config)
     if adapted:
         return _BothOfAPair(open_checkpoint(folder, config, base)[1], model.aliases)
-    files = RenamedFiles(WidenedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
+    files = RenamedFiles(QuantizedFiles(TensorFiles(folder), stated), tensor_names(model), keeps_others=True)
     return _BothOfAPair(files, model.aliases)
 
 

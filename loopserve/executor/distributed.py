@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from loopserve.checkpoint import locate, read_config
+from loopserve.checkpoint.packed_weight import PackedWeight
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.executor import launch, rendezvous
 from loopserve.executor.channel import TICK
 from loopserve.executor.group import WorkerGroup
 from loopserve.executor.local import Executor
-from loopserve.layers.loader import Slice
+from loopserve.layers.loader import Slice, Weight
 from loopserve.models import model_from_config
 from loopserve.ops.state import Bucket
 from loopserve.planning.plan import Ints, Plan
@@ -90,11 +90,11 @@ class DistributedExecutor(Executor):
             with self.group.deadline(_HANGS):
                 self.worker.runner.finish_ticks()
 
-    def stage_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+    def stage_weights(self, pairs: Iterable[tuple[str, Weight]]) -> None:
         for name, tensor in pairs:
             self.worker.platform.synchronize()  # the caller may still be computing it
             parts = {
-                rank: _raw(slices[name].of(tensor.detach()), self.worker.dtype)
+                rank: _raw(slices[name].of(tensor), self.worker.dtype)
                 for rank, slices in enumerate(self._slices)
                 if rank and name in slices
             }
@@ -102,7 +102,7 @@ class DistributedExecutor(Executor):
                 with interrupts_held():
                     self.group.call(lambda: None, "stage_weight", name, payloads=parts)
 
-    def write_weight(self, name: str, tensor: Tensor, written: set[str]) -> None:
+    def write_weight(self, name: str, tensor: Weight, written: set[str]) -> None:
         with interrupts_held():
             super().write_weight(name, tensor, written)
             self.commit("write_staged", name)
@@ -199,6 +199,8 @@ def _as_json(config: EngineConfig) -> Any:
         raise ConfigError(f"hf_overrides must hold only JSON values to reach the other ranks: {error}") from None
 
 
-def _raw(tensor: Tensor, dtype: torch.dtype) -> memoryview:
+def _raw(tensor: Weight, dtype: torch.dtype) -> memoryview:
     """Copy the tensor, because a sharded trainer resizes its storage and one shared with numpy cannot be resized."""
+    if isinstance(tensor, PackedWeight):
+        return memoryview(tensor.to_bytes())
     return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor).view(torch.uint8).numpy().data

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
-
 from loopserve.config import EngineConfig
+from loopserve.layers.loader import Weight
 from loopserve.ops.state import Bucket
 from loopserve.planning.plan import Ints, Plan
 from loopserve.worker.pinned import TickResults
@@ -70,10 +69,10 @@ class Executor:
             self.commit("runner.graphs.delete")
             raise
 
-    def stage_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+    def stage_weights(self, pairs: Iterable[tuple[str, Weight]]) -> None:
         """Send the other ranks their slices, which they hold until `write_weight` or `drop_staged`."""
 
-    def write_weight(self, name: str, tensor: Tensor, written: set[str]) -> None:
+    def write_weight(self, name: str, tensor: Weight, written: set[str]) -> None:
         platform = self.worker.platform
         platform.synchronize()  # the caller may still be computing it
         with platform.active():

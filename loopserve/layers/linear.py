@@ -4,16 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from operator import itemgetter, methodcaller
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from loopserve.checkpoint.packed_weight import PackedWeight
+from loopserve.checkpoint.quantization import INT4, MXFP8, NVFP4, Packing
 from loopserve.layers.weights import Target, WeightMap, gate_up_rows, qkv_rows
 from loopserve.ops import Matrix
-from loopserve.ops.packed import INT8, PackedMatrix, panel_shape
+from loopserve.ops.packed import INT8, Codes, Format, PackedMatrix, panel_shape
 from loopserve.ops.reference.int8 import quantize
 from loopserve.planning.shapes import ModelShape
+
+_CODES = {NVFP4.name: Codes.E2M1, MXFP8.name: Codes.E4M3, INT4: Codes.INT4}
+_STORED_AT_ONCE = 2**24  # weights, so that a large matrix needs little spare memory on the device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,26 @@ class Int8Target(Target):
         # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
         rounded = self._ordered(tensor).reshape(self.shape).to(device, matrix.dtype)
         matrix.store(self.view.flatten().to(device), *quantize(rounded))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedTarget(Target):
+    """Takes a checkpoint's codes and scales as they are. `view` has the index in `matrix` of each of its rows."""
+
+    matrix: PackedMatrix
+    packing: Packing
+
+    def store(self, tensor: Tensor) -> None:
+        raise TypeError("a packed matrix takes only packed weights")
+
+    def store_packed(self, weight: PackedWeight) -> None:
+        weight, device = weight.with_rows(self._ordered).as_matrix(), self.matrix.panels.device
+        outputs, step = self.view.flatten().to(device), max(1, _STORED_AT_ONCE // self.matrix.inputs)
+        for start in range(0, len(outputs), step):
+            part = weight.with_rows(itemgetter(slice(start, start + step))).with_rows(methodcaller("to", device))
+            self.matrix.store(
+                outputs[start : start + step], part.codes, part.scales, part.group_scales, part.zero_points
+            )
 
 
 @dataclass(frozen=True)
@@ -84,12 +110,20 @@ class Linear:
     def _named(
         cls, weights: WeightMap, outputs: int, inputs: int, views: Callable[[Tensor], Mapping[str, Tensor]]
     ) -> Self:
-        """`views` divides the first dimension of a tensor among the checkpoint's names."""
-        if not weights.int8:
+        """`views` divides the first dimension of a tensor among the checkpoint's names.
+
+        A matrix has one format, so parts that differ in theirs are widened.
+        """
+        parts = views(torch.arange(outputs, device="cpu"))
+        packings = {weights.packing_of(name) for name in parts}
+        packing = packings.pop() if len(packings) == 1 else None
+        if packing is None and not weights.int8:
             weights.map_rows(views(weight := weights.allocate(outputs, inputs)), inputs)
             return cls(weight)
-        panels = weights.allocate(*panel_shape(INT8, outputs, inputs, weights.dtype), dtype=torch.uint8)
-        matrix = PackedMatrix(INT8, panels, weights.allocate(outputs, dtype=torch.float32), inputs, weights.dtype)
-        for name, rows in views(torch.arange(outputs, device="cpu")).items():
-            weights.targets[name] = Int8Target((rows.numel(), inputs), rows, matrix=matrix)
+        stored = INT8 if packing is None else Format(_CODES[packing.name], packing.group, packing.has_zero_points)
+        panels = weights.allocate(*panel_shape(stored, outputs, inputs, weights.dtype), dtype=torch.uint8)
+        matrix = PackedMatrix(stored, panels, weights.allocate(outputs, dtype=torch.float32), inputs, weights.dtype)
+        target = Int8Target if packing is None else partial(PackedTarget, packing=packing)
+        for name, rows in parts.items():
+            weights.targets[name] = target((rows.numel(), inputs), rows, matrix=matrix)
         return cls(matrix)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from loopserve.checkpoint.quantization import Packing
 from loopserve.planning.shapes import ModelShape
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -49,9 +50,15 @@ class Target:
 
 
 class WeightMap:
-    def __init__(self, allocate: Allocate, dtype: torch.dtype, int8: bool = False) -> None:
-        """With `int8`, `Linear` stores the layers' matrices in 8 bits."""
-        self._allocate, self.dtype, self.int8 = allocate, dtype, int8
+    def __init__(
+        self,
+        allocate: Allocate,
+        dtype: torch.dtype,
+        int8: bool = False,
+        packing_of: Callable[[str], Packing | None] = lambda _: None,
+    ) -> None:
+        """`Linear` keeps packed the matrices that `packing_of` names. With `int8`, it rounds the others to 8 bits."""
+        self._allocate, self.dtype, self.int8, self.packing_of = allocate, dtype, int8, packing_of
         self.targets: dict[str, Target] = {}
         self._ones: dict[tuple[int, ...], Tensor] = {}
 

@@ -65,7 +65,7 @@ class WithNewGate(TensorFiles):
     """A checkpoint's tensors, and an untrained gate. That gives every token the same small chance to exit in a loop."""
 
     def __init__(self, files: TensorFiles, shape: ModelShape) -> None:
-        self._files = files
+        self._files, self.packed = files, files.packed
         self._gate = {_WEIGHT: torch.zeros(1, shape.hidden_size), _BIAS: torch.full((1,), -math.log(shape.num_loops))}
         self.shapes = files.shapes | {name: tuple(tensor.shape) for name, tensor in self._gate.items()}
         self.dtypes = files.dtypes | dict.fromkeys(self._gate, "F32")

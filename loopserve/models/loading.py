@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, locate, read_config
-from loopserve.checkpoint.fp8 import WidenedFiles
 from loopserve.checkpoint.layout import ADAPTER_CONFIG, ADD_GATE, MERGED_MARK
 from loopserve.checkpoint.location import base_at_hand, base_folder, has_adapter
 from loopserve.checkpoint.lora import MergedFiles
+from loopserve.checkpoint.packed_weight import PackedWeight
+from loopserve.checkpoint.quantized_files import QuantizedFiles
+from loopserve.checkpoint.tensors import PackedSource
 from loopserve.config import EngineConfig
 from loopserve.errors import CheckpointError
 from loopserve.layers.loader import WeightLoader, some
@@ -73,10 +75,10 @@ def _open(
 ) -> tuple[dict[str, Any], TensorFiles]:
     model, base = family(config), base or base_folder(folder, weights=True)
     names = tensor_names(model)
-    renamed = RenamedFiles(WidenedFiles(TensorFiles(base), config), names)
+    renamed = RenamedFiles(QuantizedFiles(TensorFiles(base), config), names)
     on_unused(renamed.unused)
     files: TensorFiles = renamed
-    config.pop("quantization_config", None)  # the weights are plain from here on
+    config.pop("quantization_config", None)  # from here on, `files` says how each weight is stored
     model.check_tensors(files.shapes.keys())
     if not model.has_added_gate:
         config.pop(ADD_GATE, None)
@@ -91,6 +93,8 @@ def _open(
             _refuse_other_base(folder, config)
         before, files = files.shapes, MergedFiles(files, folder, model.aliases, names.is_inside)
         on_unused(files.beside)
+        if merged := renamed.packed.keys() - files.packed.keys():
+            _log.warning("The adapter changes packed weights, which are widened to merge it: %s", some(merged))
         if resized := {name for name in before if files.shapes[name] != before[name]}:  # the adapter has more tokens
             rows = files.shapes[min(resized)][:1]
             if files.shapes.get("lm_head.weight", ())[:1] != rows or len(resized) < (1 if model.aliases else 2):
@@ -157,6 +161,10 @@ def _head_differs(files: TensorFiles, model: Model) -> bool:
     return any(not torch.equal(*dict(files.read(only=pair)).values()) for pair in stored)
 
 
+def _packed_share(source: PackedSource, index: int, count: int) -> PackedWeight:
+    return source.read().with_rows(lambda rows: rows.tensor_split(count)[index])
+
+
 class RenamedFiles(TensorFiles):
     """The tensors under the model's names.
 
@@ -172,6 +180,11 @@ class RenamedFiles(TensorFiles):
             self._names = {name: [name] for name in files.shapes}
         self.unused = [name for name in files.shapes.keys() - self._names.keys() if not name.endswith("freqs_cis")]
         self.shapes, self.dtypes = {}, {}
+        self.packed = {
+            name: PackedSource(source.packing, partial(_packed_share, source, index, len(self._names[stored])))
+            for stored, source in files.packed.items()
+            for index, name in enumerate(self._names.get(stored, ()))
+        }
         for stored, renamed in self._names.items():
             for name, share in divided(torch.empty(files.shapes[stored], device="meta"), renamed):
                 self.shapes[name], self.dtypes[name] = tuple(share.shape), files.dtypes[stored]

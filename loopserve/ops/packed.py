@@ -19,9 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loopserve.checkpoint.quantization import E2M1_VALUES
 from loopserve.ops.limits import ATOM, PANEL
-
-_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # and their negatives, from code 8 on
 
 
 class Codes(IntEnum):
@@ -145,4 +144,4 @@ def panel_shape(stored: Format, outputs: int, inputs: int, dtype: torch.dtype) -
 
 @cache
 def _e2m1_values(device: torch.device) -> Tensor:
-    return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
+    return torch.tensor(E2M1_VALUES, device=device)

@@ -4,7 +4,7 @@ The executor calls the same methods on every rank, inside `Platform.active`. Arg
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles, base_folder, locate, read_config, tokenizer_folder
+from loopserve.checkpoint.packed_weight import PackedWeight
+from loopserve.checkpoint.quantization import Packing, read_quantization
 from loopserve.checkpoint.saved_defaults import SavedDefaults, read_defaults
 from loopserve.config import EngineConfig
 from loopserve.errors import ConfigError
 from loopserve.layers.kv_cache import KVCache
-from loopserve.layers.loader import Slice, WeightLoader
+from loopserve.layers.loader import Slice, Weight, WeightLoader, some
 from loopserve.layers.weights import Allocate, WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.models.base import Model
@@ -60,8 +62,10 @@ class Worker:
         self.tokenizer_folder = tokenizer_folder(folder, self.folder)
         self.hf_config = read_config(folder, config.overrides, self.folder)
         self._files: TensorFiles | None = None
+        self._packing_of: Callable[[str], Packing | None] = read_quantization(self.hf_config).dummy_packing
         if not dummy:
             self.hf_config, self._files = open_checkpoint(folder, self.hf_config, self.folder)
+            self._packing_of = {name: source.packing for name, source in self._files.packed.items()}.get
         self._loaded_config = self.hf_config  # which `change_loops` starts from, so that a gate can come back
         self.model = model = model_from_config(self.hf_config)
         reads_defaults = config.generation_config == "auto"
@@ -76,13 +80,13 @@ class Worker:
                 f"max_model_len ({config.max_model_len}) is above the model's {model.shape.max_positions} positions"
             )
         max_draft_width(config, model.shape, platform)  # refuses before any weight is read
-        self._whole_model = WeightMap(on_meta, self.dtype)
+        self._whole_model = WeightMap(on_meta, self.dtype, packing_of=self._packing_of)
         model.build(self._whole_model)
         if config.ranks > 1:
             model.narrow(self.shard)
         self.kv_cache = KVCache(model.shape, self.dtype, int8=config.kv_cache_dtype == "int8")
         self.communicator: Communicator | None = None
-        self.staged: dict[str, Tensor] = {}
+        self.staged: dict[str, Weight] = {}
         self._regions: list[Region] = []
 
     def connect(self, rendezvous: Rendezvous) -> None:
@@ -97,9 +101,15 @@ class Worker:
         platform.empty_cache()
         self._place_weights(self._region(size))
         written: set[str] = set()
-        files = self._files
-        for name, tensor in files.read(self.shard.is_driver) if files else self.loader.random(platform.device):
-            self.loader.write(name, tensor, written)
+        files, loader = self._files, self.loader
+        if files and self.shard.is_driver and (widened := files.packed.keys() - loader.packings.keys()):
+            _log.warning(
+                "These packed weights are widened, since only a layer's matrix whose parts share a format can stay "
+                "packed: %s",
+                some(widened),
+            )
+        for name, tensor in loader.read(files, self.shard.is_driver) if files else loader.random(platform.device):
+            loader.write(name, tensor, written)
         del tensor
         return self._fitting_capacity()
 
@@ -158,12 +168,14 @@ class Worker:
 
     def stage_weight(self, name: str, data: bytes = b"") -> None:
         """Keep this rank's slice of a new weight in host memory. It is empty if the rank has none."""
-        if data:
+        if data and name in self.loader.packings:
+            self.staged[name] = PackedWeight.from_bytes(self.loader.packings[name], data)
+        elif data:
             self.staged[name] = torch.frombuffer(bytearray(data), dtype=self.dtype)
 
     def write_staged(self, name: str) -> None:
         if name in self.staged:
-            self.loader.stored[name].store(self.staged.pop(name))
+            self.loader.store(name, self.staged.pop(name))
             self.platform.synchronize()
 
     def drop_staged(self) -> None:
@@ -188,7 +200,7 @@ class Worker:
                 _log.warning("Closing goes on after an error of the device: %s", str(error).partition("\n")[0])
 
     def _weight_map(self, allocate: Allocate) -> WeightMap:
-        return WeightMap(allocate, self.dtype, int8=self.config.quantization == "int8")
+        return WeightMap(allocate, self.dtype, self.config.quantization == "int8", self._packing_of)
 
     def _place_weights(self, region: Region) -> None:
         self._weights = weights = self._weight_map(BumpAllocator(region.data))

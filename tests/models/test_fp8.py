@@ -103,7 +103,7 @@ def test_the_engine_loads_it_and_takes_it_as_an_update(make_llm, plain, fp8, tmp
 def test_an_update_by_name_is_refused(make_llm, plain, fp8):
     llm, tensors = make_llm(plain), load_file(fp8 / "model.safetensors")
     for names in ([WEIGHT], [WEIGHT, SCALE], [SCALE, WEIGHT]):
-        with pytest.raises(CheckpointError, match="Pass the folder of the FP8 checkpoint"):
+        with pytest.raises(CheckpointError, match="Pass the folder of the quantised checkpoint"):
             llm.engine.update_weights({name: tensors[name] for name in names})
     assert llm.engine.stats().weight_version == 0
 
@@ -149,11 +149,14 @@ def test_a_bad_scale_is_refused_by_name(fp8, changes, cause):
     [
         *(({"quant_method": name}, f"{name}.*int8") for name in ("awq", "gptq", "bitsandbytes", "mxfp8")),
         ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (compressed("int-quantized", type="int"), "int8 weights"),
-        (compressed("pack-quantized", type="int", num_bits=4), "pack-quantized"),
-        (compressed("nvfp4-pack-quantized", num_bits=4), "nvfp4"),
-        (compressed("mxfp8-quantized"), "mxfp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "NVFP4 with group_size=32"),
+        (compressed("pack-quantized", type="int"), "int8 weights in the format 'pack-quantized'"),
+        (compressed("pack-quantized", type="int", num_bits=4, actorder="group"), "actorder='group'"),
+        (compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=8), "group_size=8"),
+        (compressed("nvfp4-pack-quantized", num_bits=4), "float4 weights, the strategy 'channel'"),
+        (compressed("mxfp4-pack-quantized", num_bits=4), "mxfp4"),
         (compressed(strategy="group"), "strategy 'group'"),
         (compressed(symmetric=False), "zero points"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
