@@ -13,7 +13,7 @@ from loopserve.ops.state import DeviceState
 
 
 class Branch(ABC):
-    """Reads `state.normed`, and ends with `ops.project_branch`."""
+    """Reads `state.normed`, and leaves its output as `ops.project_branch` does."""
 
     @property
     @abstractmethod

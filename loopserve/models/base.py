@@ -53,6 +53,11 @@ class Model(ABC):
     def narrow(self, shard: Shard) -> None:
         """Become one rank's part of the model, before `build`. This divides the heads and the MLP's channels."""
         name, shape, ways = type(self).__name__, self.shape, shard.tp_size
+        if ways > 1 and shape.experts.count:
+            raise ConfigError(
+                f"this {name} model has experts, which cannot be divided among devices: leave tensor_parallel_size "
+                "at 1, and use replicas for more throughput"
+            )
         if not self.is_shardable:
             raise ConfigError(
                 f"{name} models cannot be sharded: leave tensor_parallel_size and pipeline_parallel_size "

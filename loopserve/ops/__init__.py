@@ -51,6 +51,13 @@ class MambaWeights(NamedTuple):
     step_limits: tuple[float, float]
 
 
+class SoftCaps(NamedTuple):
+    """Bounds on the two linear factors of a SwiGLU. A factor `x` becomes `cap * tanh(x / cap)`."""
+
+    gate: float
+    up: float
+
+
 class Ops(Protocol):
     def compiling(self) -> AbstractContextManager[bool]:
         """If this yields True, operations called inside are compiled, in parallel, and not run."""
@@ -125,6 +132,18 @@ class Ops(Protocol):
 
         `following` is a matrix that will be read soon, and may be prefetched.
         """
+
+    def route_rows(self, state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
+        """Choose each row's experts, and sort the rows by expert. A score is `sigmoid(normed @ router.T)`, in float32.
+
+        A row chooses the experts with the highest `score + bias`, the lowest index first among equals. NaN comes last.
+        """
+
+    def expert_swiglu(self, state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> None:
+        """`swiglu` for each sorted row, from `normed` to `experts.inner`. `weight` stacks the experts' matrices."""
+
+    def project_experts(self, state: DeviceState, weight: Matrix, scale: float) -> None:
+        """`project_branch` from `experts.inner`. A row's outputs are weighted by its scores, which sum to `scale`."""
 
     def export_branch(self, state: DeviceState, out: Tensor) -> None:
         """Put `branch` into `out` as a plain float32 matrix, with the bits that `add_norm` would see."""

@@ -29,4 +29,7 @@ UPCOMING_PARTS = 8  # parts whose records the QKV GEMM may prefetch into L2
 PANEL = 16  # outputs of a packed matrix that are stored side by side
 ATOM = 64  # inputs that a GEMM loads at a time. In 16 bits they are one 128-byte line of shared memory.
 MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
+ROUTER_SPLITS = 8  # of K, in the GEMM of a router
+ROUTED_ROWS = 32  # that one program routes to their experts
+LEAST_SCORE_SUM = 1e-20  # added to the sum of the scores of a row's experts, which may all be zero
 FIRST_STATE_CUT = 3  # standard deviations at which the noise of `start_states` is truncated

@@ -299,6 +299,32 @@ class MambaBuffers(NamedTuple):
     gated: Annotated[Tensor, Buffer("rows mamba_size", None)]
 
 
+class ExpertBuffers(NamedTuple):
+    """The buffers of a mixture of experts, which are empty in other models.
+
+    Each choice of an expert by a row is a *sorted row*. They are in the order of their experts, and then of their rows.
+    """
+
+    scores: Annotated[Tensor, Buffer("rows top_k", float32)]  # of a row's experts, in the order of its choice
+    places: Annotated[Tensor, Buffer("rows top_k")]  # the sorted row of each of these
+    counts: Annotated[Tensor, Buffer("experts")]  # the sorted rows of each expert
+    sources: Annotated[Tensor, Buffer("sorted_rows")]  # the row that each sorted row stands for
+    inner: Annotated[Tensor, Buffer("sorted_rows expert_size", None)]
+    outputs: Annotated[Tensor, Buffer("sorted_rows hidden_size", None)]
+
+
+class Routing(NamedTuple):
+    """What only the kernels of experts use: the router's scratch, and the work list of the grouped GEMMs."""
+
+    logits: Annotated[Tensor, Buffer("router_splits rows experts", float32)]  # as split-K partial sums
+    choices: Annotated[Tensor, Buffer("rows experts")]  # where the expert comes in the row's choice, or -1
+    block_counts: Annotated[Tensor, Buffer("routed_blocks experts")]  # how many rows of each block chose the expert
+    tiles: Annotated[Tensor, Buffer("1")]  # the length of the work list
+    tile_expert: Annotated[Tensor, Buffer("sorted_rows")]
+    tile_start: Annotated[Tensor, Buffer("sorted_rows")]  # its first sorted row
+    tile_rows: Annotated[Tensor, Buffer("sorted_rows")]
+
+
 class Bucket(NamedTuple):
     """The key of a CUDA graph."""
 
@@ -374,6 +400,8 @@ class DeviceState:
     row_index: Annotated[Tensor, Buffer("rows", fate=Fate.ZEROED)]  # and then filled with 0, 1, 2, ...
     attended: Annotated[Tensor, Buffer("rows query_size", None)]
     inner: Annotated[Tensor, Buffer("rows intermediate_size", None)]
+    experts: ExpertBuffers
+    routing: Routing
     logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]
     mask_copies: Annotated[Tensor, Buffer("penalised_rows mask_words")]  # so that a mask crosses the bus once
     penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]

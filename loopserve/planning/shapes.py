@@ -15,6 +15,7 @@ MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at o
 
 
 Count = TypeVar("Count", int, float, NDArray[np.signedinteger[Any]])
+Amount = TypeVar("Amount", float, NDArray[np.float64])
 
 
 class Passes(NamedTuple):
@@ -99,6 +100,25 @@ class MambaShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertShape:
+    """A mixture of experts: `count` MLPs with `size` channels each, of which a row runs `top_k`."""
+
+    count: int = 0
+    top_k: int = 0
+    size: int = 0
+
+    @property
+    def share(self) -> float:
+        """Of the experts, that one row runs."""
+        return self.top_k / max(self.count, 1)
+
+    def share_read(self, rows: Amount) -> Amount:
+        """The expected share of the experts that at least one of these rows runs, if rows choose evenly."""
+        share: Amount = 1 - (1 - self.share) ** rows
+        return share
+
+
+@dataclass(frozen=True, kw_only=True)
 class SlidingShape:
     """The layers with a sliding window. A record is cut into equal pages, so that theirs can be freed on their own."""
 
@@ -133,6 +153,7 @@ class ModelShape:
     num_loops: int
     extra_loops: int = 0
     """How many more than `num_loops` a request may ask for."""
+    experts: ExpertShape = ExpertShape()
     mamba: MambaShape = MambaShape()
     sliding: SlidingShape = SlidingShape()
     gates_attention: bool = False

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from loopserve.ops.reference.attention import attend, plan_attention
 from loopserve.ops.reference.drafts import accept_tokens
 from loopserve.ops.reference.exits import decide_exits
+from loopserve.ops.reference.experts import expert_swiglu, project_experts, route_rows
 from loopserve.ops.reference.layers import (
     add_norm,
     embed,
@@ -37,6 +38,7 @@ __all__ = [
     "decide_exits",
     "embed",
     "exit_signals",
+    "expert_swiglu",
     "export_branch",
     "gather_logit_rows",
     "import_branch",
@@ -46,10 +48,12 @@ __all__ = [
     "plan_mamba",
     "prepare_rows",
     "project_branch",
+    "project_experts",
     "project_qkv",
     "read_logits",
     "report_loops",
     "rotary",
+    "route_rows",
     "run_mamba",
     "sample",
     "select_rows",

@@ -1,5 +1,6 @@
 """GEMMs, norms, RoPE and the exit gate."""
 
+from itertools import pairwise
 from math import gcd
 
 import torch
@@ -36,13 +37,18 @@ def _onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 def _gemm(state: DeviceState, x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`."""
-    x, (outputs, inputs) = working(state, x), weight.shape
+    return project_onto(state, x, weight, 0, weight.shape[0])
+
+
+def project_onto(state: DeviceState, x: Tensor, weight: Matrix, start: int, stop: int) -> Tensor:
+    """`x @ weight[start:stop].T`."""
+    x = working(state, x)
     if isinstance(weight, Tensor) and weight.dtype == x.dtype:
-        return _plain_gemm(x, weight)
-    x, step = x.to(torch.promote_types(x.dtype, torch.float32)), PANEL * max(1, _SLICE // (PANEL * inputs))
+        return _plain_gemm(x, weight[start:stop])
+    x, step = x.to(torch.promote_types(x.dtype, torch.float32)), PANEL * max(1, _SLICE // (PANEL * weight.shape[1]))
     slices = (
-        weight[at : at + step].to(x) if isinstance(weight, Tensor) else weight.widen(at, at + step, x.dtype)
-        for at in range(0, outputs, step)
+        weight[at:end].to(x) if isinstance(weight, Tensor) else weight.widen(at, end, x.dtype)
+        for at, end in pairwise([*range(start, stop, step), stop])
     )
     return torch.cat([functional.linear(x, rows) for rows in slices], 1)
 

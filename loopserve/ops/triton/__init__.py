@@ -4,11 +4,13 @@ from loopserve.ops.triton.attention import attend, plan_attention
 from loopserve.ops.triton.branch_sums import export_branch, import_branch
 from loopserve.ops.triton.drafts import accept_tokens
 from loopserve.ops.triton.exits import decide_exits
+from loopserve.ops.triton.experts import expert_swiglu, project_experts
 from loopserve.ops.triton.gemm import linear, project_branch, project_qkv, swiglu
 from loopserve.ops.triton.launch import compiling
 from loopserve.ops.triton.mamba import plan_mamba, run_mamba
 from loopserve.ops.triton.penalties import apply_penalties
 from loopserve.ops.triton.readout import read_logits, report_loops
+from loopserve.ops.triton.routing import route_rows
 from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary, sum_states
 from loopserve.ops.triton.sampler import sample
 from loopserve.ops.triton.slots import copy_skipped, prepare_rows
@@ -26,6 +28,7 @@ __all__ = [
     "decide_exits",
     "embed",
     "exit_signals",
+    "expert_swiglu",
     "export_branch",
     "gather_logit_rows",
     "import_branch",
@@ -35,10 +38,12 @@ __all__ = [
     "plan_mamba",
     "prepare_rows",
     "project_branch",
+    "project_experts",
     "project_qkv",
     "read_logits",
     "report_loops",
     "rotary",
+    "route_rows",
     "run_mamba",
     "sample",
     "select_rows",

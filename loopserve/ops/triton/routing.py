@@ -1,0 +1,186 @@
+"""The router of a mixture of experts, and the sorting of rows by expert, which also writes the GEMMs' work list.
+
+The router's GEMM is narrow, so it uses split-K. Its spans never depend on the batch, and are added in order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loopserve.ops import limits
+from loopserve.ops.state import DeviceState, ExpertBuffers, Routing
+from loopserve.ops.triton.grouped_gemm import tile_height
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+
+ROWS = tl.constexpr(limits.ROUTED_ROWS)
+LOWEST = tl.constexpr(-3e38)  # the key of an expert whose score is NaN
+_STEP = 32
+
+
+@triton.jit
+def _router_logits(
+    count: Pointer,
+    x: Pointer,
+    router: Pointer,
+    logits: Pointer,
+    split_stride: Value,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    let_next_start(PDL)
+    rows, top, split = tl.load(count), tl.program_id(0) * BM, tl.program_id(2)
+    m, n = top + tl.arange(0, BM)[:, None], tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    wait_for_previous(PDL)
+    if top < rows:
+        acc = tl.zeros((BM, BN), tl.float32)
+        for step in range(0, SPAN, BK):
+            k = split * SPAN + step + tl.arange(0, BK)
+            a = tl.load(x + m * K + k[None, :], (m < rows) & (k < K)[None, :], 0.0)
+            b = tl.load(router + n * K + k[:, None], (n < EXPERTS) & (k < K)[:, None], 0.0)
+            acc = tl.dot(a.to(tl.float32), b, acc, input_precision="ieee")
+        tl.store(logits + split * split_stride + m * EXPERTS + n, acc, (m < rows) & (n < EXPERTS))
+
+
+@triton.jit
+def _choose(keys: Value, expert: Value, TOP_K: tl.constexpr) -> Value:
+    """Where each expert comes in its row's choice, or -1. Keys of -inf are never chosen, and none is NaN."""
+    choice = tl.full(keys.shape, -1, tl.int32)
+    for index in tl.static_range(TOP_K):
+        is_best = keys == tl.max(keys, 1)[:, None]
+        is_chosen = expert == tl.min(tl.where(is_best, expert, keys.shape[1]), 1)[:, None]
+        choice, keys = tl.where(is_chosen, index, choice), tl.where(is_chosen, float("-inf"), keys)
+    return choice
+
+
+@triton.jit
+def _count_choices(block_counts: Pointer, rows: Value, EXPERTS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
+    """How many rows chose each expert: in the blocks before this one, and in all."""
+    expert, blocks = tl.arange(0, WIDTH)[None, :], tl.cdiv(rows, ROWS)
+    before, total = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
+    for first in range(0, blocks, ROWS):
+        block = first + tl.arange(0, ROWS)[:, None]
+        counts = tl.load(block_counts + block * EXPERTS + expert, (block < blocks) & (expert < EXPERTS), 0)
+        before += tl.sum(tl.where(block < tl.program_id(0), counts, 0), 0)
+        total += tl.sum(counts, 0)
+    return before, total
+
+
+@triton.jit
+def _sort_rows(
+    experts: ExpertBuffers,
+    routing: Routing,
+    row: Value,
+    choice: Value,
+    before: Value,
+    total: Value,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+) -> None:
+    """Give each choice its sorted row. One that is the first of a tile also enters that tile in the work list."""
+    expert, is_chosen, tiles = tl.arange(0, choice.shape[1]), choice >= 0, (total + (HEIGHT - 1)) // HEIGHT
+    rank = before[None, :] + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
+    place = (tl.cumsum(total, 0) - total)[None, :] + rank
+    tl.store(experts.places + row * TOP_K + choice, place, is_chosen)
+    tl.store(experts.sources + place, tl.broadcast_to(row, choice.shape), is_chosen)
+    tile, is_first = (tl.cumsum(tiles, 0) - tiles)[None, :] + rank // HEIGHT, is_chosen & (rank % HEIGHT == 0)
+    tl.store(routing.tile_expert + tile, tl.broadcast_to(expert[None, :], choice.shape), is_first)
+    tl.store(routing.tile_start + tile, place, is_first)
+    tl.store(routing.tile_rows + tile, tl.minimum(total[None, :] - rank, HEIGHT), is_first)
+    all_tiles = tl.sum(tiles)
+    if tl.program_id(0) == 0:
+        tl.store(experts.counts + expert, total, expert < EXPERTS)
+        tl.store(routing.tiles, all_tiles)
+
+
+@triton.jit
+def _route(
+    count: Pointer,
+    bias: Pointer,
+    experts: ExpertBuffers,
+    routing: Routing,
+    split_stride: Value,
+    CHOOSES: tl.constexpr,
+    SORTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Sorting needs the choices of all blocks of rows, so one launch does both only if there is one block."""
+    let_next_start(PDL)
+    rows, block = tl.load(count), tl.program_id(0)
+    row, expert = block * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
+    at, inside = row * EXPERTS + expert, (row < rows) & (expert < EXPERTS)
+    wait_for_previous(PDL)
+    if CHOOSES:
+        logits = tl.load(routing.logits + at, inside, 0.0)
+        for split in tl.static_range(1, SPLITS):
+            logits += tl.load(routing.logits + split * split_stride + at, inside, 0.0)
+        scores = tl.sigmoid(logits)
+        keys = scores
+        if bias is not None:
+            keys += tl.load(bias + expert, expert < EXPERTS, 0.0)
+        keys = tl.where(expert < EXPERTS, tl.where(keys > LOWEST, keys, LOWEST), float("-inf"))
+        choice = tl.where(inside, _choose(keys, expert, TOP_K), -1)
+        tl.store(experts.scores + row * TOP_K + choice, scores, choice >= 0)
+        before, total = tl.zeros((WIDTH,), tl.int32), tl.sum((choice >= 0).to(tl.int32), 0)
+    else:
+        choice = tl.load(routing.choices + at, inside, -1)
+        before, total = _count_choices(routing.block_counts, rows, EXPERTS, WIDTH)
+    if SORTS:
+        _sort_rows(experts, routing, row, choice, before, total, EXPERTS, TOP_K, HEIGHT)
+    else:
+        tl.store(routing.choices + at, choice, inside)
+        tl.store(routing.block_counts + block * EXPERTS + expert, total[None, :], expert < EXPERTS)
+
+
+def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
+    (count, inputs), rows, logits = router.shape, state.bucket.rows, state.routing.logits
+    span, side = triton.cdiv(inputs, limits.ROUTER_SPLITS * _STEP) * _STEP, 16 if rows <= 128 else 64
+    splits, hopper = triton.cdiv(inputs, span), gpu_info(router.device).hopper
+    launch(
+        _router_logits,
+        (triton.cdiv(rows, side), triton.cdiv(count, side), splits),
+        state.counts.computed,
+        state.normed,
+        router,
+        logits,
+        logits.stride(0),
+        EXPERTS=count,
+        K=inputs,
+        SPAN=span,
+        BM=side,
+        BN=side,
+        BK=_STEP,
+        PDL=hopper,
+    )
+    blocks = triton.cdiv(rows, limits.ROUTED_ROWS)
+    for chooses, sorts in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
+        launch(
+            _route,
+            (blocks,),
+            state.counts.computed,
+            bias,
+            state.experts,
+            state.routing,
+            logits.stride(0),
+            CHOOSES=chooses,
+            SORTS=sorts,
+            SPLITS=splits,
+            EXPERTS=count,
+            TOP_K=state.experts.scores.shape[1],
+            HEIGHT=tile_height(state) if sorts else 0,
+            BLOCK=8 if rows <= 8 else limits.ROUTED_ROWS,
+            WIDTH=triton.next_power_of_2(count),
+            PDL=hopper,
+            num_warps=8,
+        )
