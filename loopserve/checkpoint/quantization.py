@@ -76,9 +76,9 @@ class Quantization(NamedTuple):
     """Patterns of the modules that are not quantised."""
 
     def dummy_packing(self, weight: str) -> Packing | None:
-        """The format of a matrix when there are no tensors to tell it."""
+        """The format of a matrix when there are no tensors to tell it. The head is then never packed."""
         module = weight.removesuffix(".weight")
-        is_ignored = any(_matches(pattern, module) for pattern in self.ignored)
+        is_ignored = any(_matches(pattern, module) for pattern in ("lm_head", *self.ignored))
         return None if self.main is None or is_ignored else self.main.in_engine
 
 

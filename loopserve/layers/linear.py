@@ -82,7 +82,9 @@ class Linear:
 
     @classmethod
     def head(cls, weights: WeightMap, name: str, outputs: int, inputs: int) -> Self:
-        """Never quantised: it is read once for a token and not once for a loop, and its errors go into the logits."""
+        """Packed only if the checkpoint's is. It is not read in every loop, and its errors go into the logits."""
+        if weights.packing_of(name) is not None:
+            return cls.plain(weights, name, outputs, inputs)
         return cls(weights.tensor(name, outputs, inputs))
 
     @classmethod

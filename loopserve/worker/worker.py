@@ -104,8 +104,8 @@ class Worker:
         files, loader = self._files, self.loader
         if files and self.shard.is_driver and (widened := files.packed.keys() - loader.packings.keys()):
             _log.warning(
-                "These packed weights are widened, since only a layer's matrix whose parts share a format can stay "
-                "packed: %s",
+                "These packed weights are widened, since they are embeddings, or are fused with a matrix in another "
+                "format: %s",
                 some(widened),
             )
         for name, tensor in loader.read(files, self.shard.is_driver) if files else loader.random(platform.device):

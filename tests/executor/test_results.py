@@ -5,6 +5,7 @@ from math import prod
 import pytest
 from safetensors import safe_open
 
+from loopserve import ConfigError
 from tests.checkpoints import DEMO, MODELS
 from tests.driving import assert_same, finish, force_drafts
 from tests.engine.test_inside_loops import mixed_requests
@@ -21,6 +22,7 @@ from tests.executor.ranks import (
     on_ranks,
     start,
 )
+from tests.packed import write_packed
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -107,6 +109,23 @@ def test_int8_has_one_result_on_several_ranks_and_through_an_update(make_group, 
     llm.engine.resume()
     for pair in zip(llm.generate(prompts, params), alone, strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.parametrize(("layout", "formats"), [(TP2_PP2, "mixed"), (TP2, "modelopt")])
+def test_packed_weights_are_divided_among_ranks_and_updated(make_group, make_llm, tmp_path, layout, formats):
+    old, new = write_packed(tmp_path / "old", formats), write_packed(tmp_path / "new", formats, seed=1)
+    llm = make_group(layout, old)
+    assert_same(llm.generate(PROMPT, endless(3))[0], make_llm(old).generate(PROMPT, endless(3))[0])
+    llm.engine.suspend("recompute", weights="discard")
+    llm.engine.update_weights(new)
+    llm.engine.resume()
+    assert_same(llm.generate(PROMPT, endless(3))[0], make_llm(new).generate(PROMPT, endless(3))[0])
+
+
+def test_tensor_ranks_cannot_divide_a_group(make_group, tiny_llama):
+    overrides = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}}
+    with pytest.raises(ConfigError, match=r"80 inputs of .*down_proj.*multiples of 32"):
+        make_group(TP2, tiny_llama, load_format="dummy", hf_overrides=overrides)
 
 
 @pytest.mark.parametrize(("layout", "layers"), [((1, 4), [2, 1, 1, 1]), ((4, 1), [5] * 4)], ids=["pp4", "tp4"])
