@@ -133,7 +133,7 @@ class WeightUpdater:
         for entry in entries:
             match entry:
                 case (str(name), PackedWeight() as weight):  # from files, under the model's name
-                    yield name, weight
+                    yield name, weight if name in self._loader.packings else weight.widen()
                 case _:
                     name, tensor = named_tensor(entry)
                     yield from divided(tensor, self._names.in_model(name))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loopserve.checkpoint import TensorFiles
+from loopserve.checkpoint.packed_weight import PackedWeight
+from loopserve.checkpoint.quantization import Packing
 from loopserve.config import EngineConfig
 from loopserve.engine.logprobs import Entries
 from loopserve.engine.protocol import NamedTensors
@@ -65,7 +67,7 @@ class SerializedTensor(NamedTuple):
     """A weight as plain bytes, which the replicas on a node read from one copy in shared memory."""
 
     name: str
-    dtype: torch.dtype
+    dtype: torch.dtype | Packing
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
 
@@ -73,11 +75,19 @@ class SerializedTensor(NamedTuple):
 def serialize(source: NamedTensors, config: EngineConfig, loaded: Loaded) -> Iterator[SerializedTensor]:
     """Each tensor may be a view of the caller's buffer, so copy it before asking for the next."""
     entries = open_weights(source, config, loaded)
-    for name, tensor in map(named_tensor, entries.read() if isinstance(entries, TensorFiles) else entries):
+    if isinstance(entries, TensorFiles):
+        for name, packed in entries.packed.items():
+            data = np.frombuffer(packed.read().to_bytes(), np.uint8)
+            yield SerializedTensor(name, packed.packing, entries.shapes[name], data)
+        entries = entries.read(only=entries.shapes.keys() - entries.packed.keys())
+    for name, tensor in map(named_tensor, entries):
         yield SerializedTensor(name, tensor.dtype, tuple(tensor.shape), _bytes(name, tensor))
 
 
-def deserialize(serialized: SerializedTensor) -> tuple[str, Tensor]:
+def deserialize(serialized: SerializedTensor) -> tuple[str, Any]:
+    """The weight is a tensor, or a `PackedWeight`."""
+    if isinstance(serialized.dtype, Packing):
+        return serialized.name, PackedWeight.from_bytes(serialized.dtype, serialized.data.tobytes())
     if not serialized.data.size:
         return serialized.name, torch.empty(serialized.shape, dtype=serialized.dtype)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the bytes are read-only, and only read

@@ -23,6 +23,7 @@ from tests.executor.ranks import (
     start,
 )
 from tests.executor.worker import capture_without_links
+from tests.packed import write_packed
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +71,18 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch(make_group, cards):
     for index in (0, 9):
         assert batch[index].outputs[0].finish_reason == "length"
         assert_same(llm.generate(prompts[index], params)[0], batch[index], "cuda")
+
+
+def test_tensor_ranks_have_one_result_with_packed_weights(make_group, tmp_path):
+    folder, options = write_packed(tmp_path / "packed", "mixed"), {"dtype": "bfloat16", "enable_prefix_caching": False}
+    llm, prompts = make_group(TP2, folder, device="cuda:0,cuda:0", **FEW_BUCKETS, **options), [PROMPT, "1+2=", "7"]
+    batch = llm.generate(prompts, endless(5))
+    llm.engine.suspend("recompute", weights="discard")
+    llm.engine.update_weights(folder)
+    llm.engine.resume()
+    for prompt, output in zip(prompts, batch, strict=True):
+        assert output.outputs[0].finish_reason == "length"
+        assert_same(llm.generate(prompt, endless(5))[0], output, "cuda")
 
 
 def test_nccl_is_captured_and_its_graphs_outlast_remapping(monkeypatch):

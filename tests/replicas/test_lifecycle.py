@@ -9,6 +9,7 @@ from loopserve.config import EngineConfig
 from loopserve.replicas.messages import deserialize, serialize
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish
+from tests.packed import widened, write_packed
 
 PROMPTS = ["12+34=", "96+149-30="]
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
@@ -99,6 +100,15 @@ def test_a_training_step(make_replicated, assert_serves, tmp_path, form):
     llm.resume()
     assert_serves(llm, CHANGE, 1)
     assert all(actor.results for actor in actors)
+
+
+@pytest.mark.parametrize("holds_packed", [True, False])
+def test_a_packed_checkpoint_reaches_the_replicas(make_replicated, make_llm, tmp_path, holds_packed):
+    old, new = write_packed(tmp_path / "old", "mixed"), write_packed(tmp_path / "new", "mixed", seed=1)
+    llm, _ = make_replicated(1, old if holds_packed else widened(old))
+    llm.update_weights(new)
+    params = SamplingParams(max_tokens=3, seed=0)
+    assert_same(llm.generate("hello", params)[0], make_llm(new).generate("hello", params)[0])
 
 
 def test_a_bad_update_writes_nothing(make_replicated, assert_serves, tmp_path):

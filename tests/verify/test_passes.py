@@ -15,6 +15,7 @@ from loopserve.verify.cases import built_in_prompts, draw_noise
 from loopserve.verify.suite import MIN_TOKENS
 from tests.checkpoints import OURO_RANDOM
 from tests.families import FAMILIES, MIXED_EXITS
+from tests.packed import write_packed
 
 
 def assert_passed(report):
@@ -95,6 +96,12 @@ def test_every_family_passes(check, family, model):
     report = check("simulated", *arms, model=model, options=short, exit_threshold=MIXED_EXITS.get(family))
     assert_passed(report)
     assert report.skipped.keys() == arms & SKIPPED.get(family, ONE_LOOP)
+
+
+def test_a_packed_model_passes(check, tmp_path):
+    report = check("simulated", "speculation-updates", model=write_packed(tmp_path / "packed", "mixed"))
+    assert_passed(report)
+    assert [arm.name for arm in report.arms] == ["speculation-updates"]
 
 
 @pytest.mark.gpu
