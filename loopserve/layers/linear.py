@@ -14,6 +14,7 @@ from loopserve.checkpoint.packed_weight import PackedWeight
 from loopserve.checkpoint.quantization import INT4, MXFP8, NVFP4, Packing
 from loopserve.layers.weights import Target, WeightMap, gate_up_rows, qkv_rows
 from loopserve.ops import Matrix
+from loopserve.ops.host_int8 import HAS_KERNEL, HostInt8Matrix
 from loopserve.ops.packed import INT8, Codes, Format, PackedMatrix, panel_shape
 from loopserve.ops.reference.int8 import quantize
 from loopserve.planning.shapes import ModelShape
@@ -123,8 +124,11 @@ class Linear:
             weights.map_rows(views(weight := weights.allocate(outputs, inputs)), inputs)
             return cls(weight)
         stored = INT8 if packing is None else Format(_CODES[packing.name], packing.group, packing.has_zero_points)
-        panels = weights.allocate(*panel_shape(stored, outputs, inputs, weights.dtype), dtype=torch.uint8)
-        matrix = PackedMatrix(stored, panels, weights.allocate(outputs, dtype=torch.float32), inputs, weights.dtype)
+        kind, shape = PackedMatrix, panel_shape(stored, outputs, inputs, weights.dtype)
+        if stored == INT8 and weights.on_host and HAS_KERNEL:
+            kind, shape = HostInt8Matrix, HostInt8Matrix.panel_shape(outputs, inputs)
+        panels = weights.allocate(*shape, dtype=torch.uint8)
+        matrix = kind(stored, panels, weights.allocate(outputs, dtype=torch.float32), inputs, weights.dtype)
         target = Int8Target if packing is None else partial(PackedTarget, packing=packing)
         for name, rows in parts.items():
             weights.targets[name] = target((rows.numel(), inputs), rows, matrix=matrix)

@@ -56,8 +56,13 @@ class WeightMap:
         dtype: torch.dtype,
         int8: bool = False,
         packing_of: Callable[[str], Packing | None] = lambda _: None,
+        on_host: bool = False,
     ) -> None:
-        """`Linear` keeps packed the matrices that `packing_of` names. With `int8`, it rounds the others to 8 bits."""
+        """`Linear` keeps packed the matrices that `packing_of` names. With `int8`, it rounds the others to 8 bits.
+
+        `on_host` says that a CPU will multiply them.
+        """
+        self.on_host = on_host
         self._allocate, self.dtype, self.int8, self.packing_of = allocate, dtype, int8, packing_of
         self.targets: dict[str, Target] = {}
         self._ones: dict[tuple[int, ...], Tensor] = {}

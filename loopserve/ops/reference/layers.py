@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loopserve.ops import Matrix, QkvWeights, Residual
+from loopserve.ops.host_int8 import HostInt8Matrix
 from loopserve.ops.limits import PANEL
 from loopserve.ops.reference.int8 import quantize, working
 from loopserve.ops.state import DeviceState
@@ -42,6 +43,8 @@ def _gemm(state: DeviceState, x: Tensor, weight: Matrix) -> Tensor:
 
 def project_onto(state: DeviceState, x: Tensor, weight: Matrix, start: int, stop: int) -> Tensor:
     """`x @ weight[start:stop].T`."""
+    if isinstance(weight, HostInt8Matrix):
+        return working(state, weight.project(x, start, stop))
     x = working(state, x)
     if isinstance(weight, Tensor) and weight.dtype == x.dtype:
         return _plain_gemm(x, weight[start:stop])
