@@ -152,4 +152,5 @@ class WeightLoader:
             if name in self.packings:
                 yield name, PackedWeight.random(self.packings[name], shape, spread, generator)
             else:
-                yield name, torch.randn(shape, generator=generator, dtype=torch.float32, device=device) * spread + mean
+                noise = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+                yield name, noise.mul_(spread).add_(mean)

@@ -75,6 +75,10 @@ class Platform:
     def empty_cache(self) -> None:
         """Hand PyTorch's unused memory back to the driver."""
 
+    def memory_limit(self, utilization: float) -> int:
+        """The bytes that an engine may take, when it holds none yet."""
+        return available_host_memory()
+
     def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         """The bytes that KV may take, when the engine already holds `held` and will also need `buffers`."""
         return int((available_host_memory() - buffers) * CPU_KV_SHARE / self.host_sharers)
@@ -151,6 +155,9 @@ class CudaPlatform(Platform):
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def memory_limit(self, utilization: float) -> int:
+        return self.kv_budget(0, utilization)
 
     def kv_budget(self, held: int, utilization: float, buffers: int = 0) -> int:
         free, total = torch.cuda.mem_get_info(self.device)

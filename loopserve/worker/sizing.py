@@ -18,6 +18,14 @@ MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
 
+class NoRoomForKv(DeviceMemoryError):
+    """Has the least bytes that would be needed beside the weights."""
+
+    def __init__(self, buffers: int, kv: int) -> None:
+        super().__init__("out of memory: nothing is left for KV after the weights and buffers")
+        self.buffers, self.kv = buffers, kv
+
+
 def obstacle_to_speculation(config: EngineConfig, shape: ModelShape) -> str | None:
     obstacles = (
         (shape.mamba.layers, "a rejected draft would overwrite the state of this model's Mamba layers"),
@@ -68,6 +76,7 @@ def plan_capacity(
     )
 
     on_top = 0 if longest.copies_kv else longest.spare_records  # like the scratch record, so that the budget holds KV
+    least_pool = (loops + longest.spare_records - on_top) * record_bytes
 
     def within(budget: int) -> Capacity:
         records = max(0, budget // record_bytes) + on_top
@@ -84,13 +93,15 @@ def plan_capacity(
         if capacity.tokens_in_pool(loops) < 2:
             raise ConfigError(
                 f"kv_cache_memory_bytes ({config.kv_cache_memory_bytes}) is too small for one token: "
-                f"the least is {(loops + capacity.spare_records - on_top) * record_bytes}"
+                f"the least is {least_pool}"
             )
         return capacity
 
+    def buffer_bytes(capacity: Capacity) -> int:
+        return measure(lambda allocate: Workspace(allocate, kv_cache, capacity)) + reserved
+
     def left_for_kv(capacity: Capacity) -> int:
-        buffers = measure(lambda allocate: Workspace(allocate, kv_cache, capacity))
-        return platform.kv_budget(held, config.gpu_memory_utilization, buffers + reserved)
+        return platform.kv_budget(held, config.gpu_memory_utilization, buffer_bytes(capacity))
 
     for _ in range(MOST_HALVINGS):  # on a small card, the default batch's buffers would crowd out the KV
         if left_for_kv(within(budget)) >= budget // 2:
@@ -103,12 +114,9 @@ def plan_capacity(
             longest = replace(longest, prefill_rows=longest.prefill_rows // 2)
     if not config.speculate and left_for_kv(within(budget)) < budget // 4:
         longest = replace(longest, draft_width=1)
-    budget = left_for_kv(within(budget))
+    budget = left_for_kv(planned := within(budget))
     useful = max(longest.slots, 16) * longest.positions * longest.loops * record_bytes
     capacity = within(min(budget, useful))
     if capacity.tokens_in_pool(loops) < 2:
-        raise DeviceMemoryError(
-            "out of memory: nothing is left for KV after the weights and buffers. Free some memory, raise "
-            "gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
-        )
+        raise NoRoomForKv(buffer_bytes(planned), least_pool)
     return capacity

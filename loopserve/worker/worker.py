@@ -34,7 +34,8 @@ from loopserve.worker.memory import BumpAllocator, Region, measure
 from loopserve.worker.model_runner import ModelRunner
 from loopserve.worker.offload import Offloader, Regions
 from loopserve.worker.platform import auto_dtype, choose_platform, shares_a_gpu
-from loopserve.worker.sizing import max_draft_width, plan_capacity
+from loopserve.worker.shortage import Room
+from loopserve.worker.sizing import NoRoomForKv, max_draft_width, plan_capacity
 from loopserve.worker.workspace import Workspace
 
 _log = logging.getLogger("loopserve.engine")
@@ -97,9 +98,12 @@ class Worker:
     def load_weights(self) -> dict[str, Any]:
         """Returns the fields of the `Capacity` that fits beside them."""
         platform = self.platform
-        size = measure(lambda allocate: self.model.build(self._weight_map(allocate)))
         platform.empty_cache()
-        self._place_weights(self._region(size))
+        self._room, size = Room(self.config, platform, self._weight_bytes), self._weight_bytes()
+        if size > self._room.allowed and self.config.kv_cache_memory_bytes is None:
+            raise self._room.shortage()
+        with self._room.explaining():
+            self._place_weights(self._region(size))
         written: set[str] = set()
         files, loader = self._files, self.loader
         if files and self.shard.is_driver and (widened := files.packed.keys() - loader.packings.keys()):
@@ -143,8 +147,9 @@ class Worker:
         """Take the memory for this `Capacity`, and compile the kernels. Only the graphs are then missing."""
         self.capacity = capacity = Capacity(**fields)
         workspace = partial(Workspace, kv_cache=self.kv_cache, capacity=capacity)
-        work = self._region(measure(workspace))
-        kv = self._region((capacity.records + 1) * self.kv_cache.record_bytes)
+        sizes = measure(workspace), (capacity.records + 1) * self.kv_cache.record_bytes
+        with self._room.explaining(*sizes):
+            work, kv = map(self._region, sizes)
         self.regions = Regions(self._regions[0], kv, work)
         buffers = workspace(BumpAllocator(work.data))
         self.runner = ModelRunner(self.config, self.platform, self.spec, buffers, kv.data, self.communicator)
@@ -199,8 +204,13 @@ class Worker:
             except RuntimeError as error:
                 _log.warning("Closing goes on after an error of the device: %s", str(error).partition("\n")[0])
 
-    def _weight_map(self, allocate: Allocate) -> WeightMap:
-        return WeightMap(allocate, self.dtype, self.config.quantization == "int8", self._packing_of)
+    def _weight_map(self, allocate: Allocate, **changes: Any) -> WeightMap:
+        int8, on_host = self.config.quantization == "int8", self.platform.device.type == "cpu"
+        as_configured = partial(WeightMap, dtype=self.dtype, int8=int8, packing_of=self._packing_of, on_host=on_host)
+        return as_configured(allocate, **changes)
+
+    def _weight_bytes(self, **changes: Any) -> int:
+        return measure(lambda allocate: self.model.build(self._weight_map(allocate, **changes)))
 
     def _place_weights(self, region: Region) -> None:
         self._weights = weights = self._weight_map(BumpAllocator(region.data))
@@ -210,7 +220,10 @@ class Worker:
     def _fitting_capacity(self) -> dict[str, Any]:
         self.platform.empty_cache()
         reserved = exchange_bytes(self.config, self.model.shape.hidden_size) if self.communicator else 0
-        return vars(plan_capacity(self.config, self.kv_cache, self.platform, len(self._regions[0].data), reserved))
+        try:
+            return vars(plan_capacity(self.config, self.kv_cache, self.platform, len(self._regions[0].data), reserved))
+        except NoRoomForKv as error:
+            raise self._room.shortage(error.buffers, error.kv) from None
 
     def _region(self, size: int) -> Region:
         self._regions.append(self.platform.region(size))

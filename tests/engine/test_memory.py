@@ -6,7 +6,8 @@ import psutil
 import pytest
 import torch
 
-from loopserve import SamplingParams
+from loopserve import DeviceMemoryError, SamplingParams
+from loopserve.bench.setup import random_model
 from loopserve.bench.shapes import SHAPES
 from loopserve.config import EngineConfig
 from loopserve.layers.kv_cache import KVCache
@@ -28,6 +29,7 @@ def card(monkeypatch, total, free, uses_host_memory=False):
     gpu = SimulatedGpu()
     gpu.uses_host_memory = uses_host_memory
     gpu.kv_budget = lambda *arguments: platform.CudaPlatform.kv_budget(gpu, *arguments)
+    gpu.memory_limit = lambda share: platform.CudaPlatform.memory_limit(gpu, share)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, total))
     return gpu
 
@@ -64,6 +66,34 @@ def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):
     assert capacity.slots == 200 and capacity.prefill_rows < 2048
     capacity, _ = nanbeige_on(monkeypatch, 12 * GIB, max_num_seqs=256, max_num_batched_tokens=2048)
     assert (capacity.slots, capacity.prefill_rows, capacity.draft_width) == (256, 2048, 1)
+
+
+@pytest.mark.parametrize(
+    ("total", "options", "wanted", "unwanted"),
+    [
+        (4, {}, r"needs 7.\d+ GiB for its weights.* may take 3.50 GiB.*four-bit checkpoint, for weights of 2", "int8"),
+        (6, {}, 'pass quantization="int8", for weights of 4', "gpu_memory_utilization"),
+        (12, {"dtype": "float32"}, 'pass dtype="bfloat16"', "max_num_seqs"),
+        (16, {"gpu_memory_utilization": 0.25}, "raise gpu_memory_utilization, up to the 15.50 GiB", "bfloat16"),
+        (1, {}, "You could free some memory, or use a larger device", "four-bit"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_before_any_memory_is_taken(
+    make_llm, monkeypatch, tmp_path, total, options, wanted, unwanted
+):
+    gpu = card(monkeypatch, total * GIB, total * GIB)
+    with pytest.raises(DeviceMemoryError, match=wanted) as refusal:
+        make_llm(device=gpu, **random_model("dory-4b", tmp_path), **{"dtype": "bfloat16"} | options)
+    assert unwanted not in str(refusal.value) and not gpu.regions
+
+
+def test_buffers_or_a_pool_that_do_not_fit_are_named_with_their_option(make_llm, monkeypatch):
+    gpu = card(monkeypatch, GIB, platform.GPU_MARGIN + 2**24)
+    with pytest.raises(DeviceMemoryError, match=r"MiB for buffers and .* may take 16.0 MiB.* lower max_num_seqs"):
+        make_llm(device=gpu, max_num_seqs=4096)
+    gpu.size = 2**24
+    with pytest.raises(DeviceMemoryError, match=r"and 32.\d MiB for KV.* lower kv_cache_memory_bytes"):
+        make_llm(device=gpu, kv_cache_memory_bytes=2**25)
 
 
 @pytest.mark.parametrize(
