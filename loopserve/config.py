@@ -117,7 +117,7 @@ class EngineConfig:
     device: Any = setting("auto", "auto, cpu, cuda or cuda:N; for ranks, also a list such as cuda:2,cuda:0.", "NAME")
     dtype: Any = setting("auto", "auto, bfloat16, float16 or float32.", "NAME", check=_dtype)
     quantization: str | None = setting(
-        None, "int8 stores the layers' weight matrices in 8 bits.", "NAME", check=_quantization
+        None, "int8 stores the layers' matrices in 8 bits, unless they are packed.", "NAME", check=_quantization
     )
     kv_cache_dtype: str = setting(
         "auto", "auto stores KV in the model's dtype, and int8 in 8 bits.", "NAME", check=_kv_cache_dtype
