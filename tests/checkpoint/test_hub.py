@@ -59,7 +59,7 @@ def refusal(model=REPO, **options):
         (SINGLE, {"consolidated.safetensors": b"spare"}),
         (SHARDED, {"consolidated.safetensors": b"spare"}),
         ({"weights.safetensors": b"lone"}, {}),
-        (SINGLE | {"hf_quant_config.json": b"{}"}, {}),
+        (SINGLE | {"hf_quant_config.json": b"formats"}, {}),
     ],
 )
 def test_only_the_needed_files_are_fetched_and_only_once(hub, capsys, weights, spare):
