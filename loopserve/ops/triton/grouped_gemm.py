@@ -8,18 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops import Matrix, SoftCaps
+from loopserve.ops import Matrix, SoftCaps, limits
 from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState, Routing
 from loopserve.ops.tiles import GpuInfo, Tile
-from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
-from loopserve.ops.triton.packed import PANEL, load_packed, packed_constants
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.triton.packed import ATOM, PANEL, load_packed, packed_constants
+from loopserve.ops.triton.widening import add_atom, scale_selectors, widening, widens_in_pairs
 
 
 def tile_height(state: DeviceState) -> int:
     """The most sorted rows in a tile of the work list. It is twice an expert's mean, so that few are read twice."""
     mean = triton.cdiv(state.bucket.rows * state.experts.scores.shape[1], len(state.experts.counts))
-    return int(min(max(16, triton.next_power_of_2(2 * mean)), 128 if state.normed.element_size() == 2 else 64))
+    return int(min(max(8, triton.next_power_of_2(2 * mean)), 128 if state.normed.element_size() == 2 else 64))
 
 
 def most_tiles(state: DeviceState) -> int:
@@ -29,15 +30,17 @@ def most_tiles(state: DeviceState) -> int:
     return experts + (sorted_rows - experts) // tile_height(state)
 
 
-def _tile(state: DeviceState, is_packed: bool, gpu: GpuInfo) -> Tile:
-    height = tile_height(state)
+def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> Tile:
+    height, is_short = tile_height(state), most_tiles(state) <= 16
+    if in_pairs:  # a warp takes 32 outputs, and a step must have whole atoms
+        step = limits.ATOM * (2 if height <= 16 and weight.shape[1] % (2 * limits.ATOM) == 0 else 1)
+        return Tile(height, 64 if is_short else 128, step, 4 if gpu.hopper else 3, 2 if is_short else 4)
     if state.normed.element_size() == 4:  # float32 runs without tensor cores
-        return Tile(height, 64, 32, 3, 4)
-    if is_packed and gpu.hopper:  # see `tiles.for_packed_gemm`
-        height = max(height, 64)
-    if tile_height(state) >= 64:
-        return Tile(height, 128, 64, 3, 8 if height == 128 else 4)
-    return Tile(height, 32 if most_tiles(state) <= 16 else 64, 128, 4 if height == 16 else 3, 4)
+        return Tile(max(height, 16), 64, 32, 3, 4)
+    rows = max(height, 64 if isinstance(weight, PackedMatrix) and gpu.hopper else 16)  # see `tiles.for_packed_gemm`
+    if height >= 64:
+        return Tile(rows, 128, 64, 3, 8 if height == 128 else 4)
+    return Tile(rows, 32 if is_short else 64, 128, 4 if rows == 16 else 3, 4)
 
 
 @triton.jit
@@ -46,6 +49,83 @@ def soft_cap(x: Value, CAP: tl.constexpr) -> Value:
     t = x * (1.0 / CAP)
     series = tl.fma(tl.fma(t * t, 2.0 / 15, -1.0 / 3), t * t, 1.0)
     return tl.where(tl.abs(t) < 0.125, x * series, tl.fma(tl.sigmoid(2 * t), 2.0 * CAP, -1.0 * CAP))
+
+
+@triton.jit
+def _swiglu(gate: Value, up: Value, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr) -> Value:
+    linear = gate * up if GATE_CAP is None else soft_cap(gate, GATE_CAP) * soft_cap(up, UP_CAP)
+    return linear * tl.sigmoid(gate)
+
+
+@triton.jit
+def _sums(
+    x: Pointer,
+    is_row: Value,
+    weight: Pointer,
+    base: Value,
+    first: Value,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PITCH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> tuple[Value, Value]:
+    """For any format. The sums of the even and of the odd outputs are each [row, pair of outputs]."""
+    n = first + tl.arange(0, BN)[None, :]
+    is_column, acc = (n < N) | (N % BN == 0), tl.zeros((x.shape[0], BN), tl.float32)
+    matrix = weight + (base if FORMAT is None else base // PANEL).to(tl.int64) * PITCH
+    for step in range(0, K, BK):
+        k = step + tl.arange(0, BK)
+        whole = (k < K) | (K % BK == 0)
+        a = tl.load(x[:, None] + k[None, :], is_row[:, None] & whole[None, :], 0.0)
+        if FORMAT is None:
+            b = tl.load(matrix + n * K + k[:, None], is_column & whole[:, None], 0.0)
+        else:
+            b = load_packed(matrix, base % PANEL + n, k[:, None], is_column & whole[:, None], a.dtype, K, FORMAT)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    even, odd = tl.split(tl.reshape(acc, (x.shape[0], BN // 2, 2)))
+    return even, odd
+
+
+@triton.jit
+def _sums_in_pairs(
+    x: Pointer,
+    is_row: Value,
+    weight: Pointer,
+    base: Value,
+    first: Value,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PITCH: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODES: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> tuple[Value, Value]:
+    """As `_sums`, for a matrix that is widened in pairs. A tile that passes the last panel reads that one again."""
+    ATOMS: tl.constexpr = (K + ATOM - 1) // ATOM
+    panel = first // PANEL + tl.arange(0, BN // 2)[:, None] // (PANEL // 2)
+    panel = panel if N % BN == 0 else tl.minimum(panel, N // PANEL - 1)
+    panels = weight + (base // PANEL).to(tl.int64) * PITCH + panel * PITCH
+    even, odd = tl.zeros((BN // 2, x.shape[0]), tl.float32), tl.zeros((BN // 2, x.shape[0]), tl.float32)
+    selectors = scale_selectors(weight, CODES)
+    for step in range(0, ATOMS, BK // ATOM):
+        for index in tl.static_range(BK // ATOM):
+            atom = step + index
+            left = ATOM if ATOMS * ATOM == K else K - atom * ATOM
+            even, odd = add_atom(
+                even,
+                odd,
+                panels + atom * (PITCH // ATOMS),
+                x[None, :] + atom * ATOM,
+                is_row[None, :],
+                left,
+                selectors,
+                SCALES,
+                CODES,
+            )
+    return even.T, odd.T
 
 
 @triton.jit
@@ -60,45 +140,49 @@ def _grouped_gemm(
     K: tl.constexpr,
     PITCH: tl.constexpr,
     FORMAT: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODES: tl.constexpr,
+    FACTOR: tl.constexpr,
     SWIGLU: tl.constexpr,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The first GEMM lets the second start only once the work list is there. So that one reads it before its wait."""
+    if SWIGLU:
+        wait_for_previous(PDL)
     let_next_start(PDL)
     COLUMNS: tl.constexpr = (N + BN - 1) // BN
     tile, first = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS * BN
-    wait_for_previous(PDL)
-    tiles, expert = tl.load(work.tiles), tl.load(work.tile_expert + tile)
+    tiles, base = tl.load(work.tiles), tl.load(work.tile_expert + tile) * N  # the expert's first output
     start, rows = tl.load(work.tile_start + tile), tl.load(work.tile_rows + tile)
+    if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
+        if tile < tiles:  # a tile's weights are in one piece
+            piece = weight + ((base + first) // (1 if FORMAT is None else PANEL)).to(tl.int64) * PITCH
+            prefetch(piece.to(tl.pointer_type(tl.uint8)) + tl.arange(0, THREADS) * PREFETCH, PREFETCH)
+    if not SWIGLU:
+        wait_for_previous(PDL)
     if tile < tiles:
-        m, n = start + tl.arange(0, BM)[:, None], first + tl.arange(0, BN)[None, :]
-        is_row, is_column = tl.arange(0, BM)[:, None] < rows, (n < N) | (N % BN == 0)
-        source = m if sources is None else tl.load(sources + m, is_row, 0)
-        base = expert * N  # the expert's first output. Offsets from the start of all experts may pass 32 bits.
-        matrix = weight + (base if scales is None else base // PANEL).to(tl.int64) * PITCH
-        acc = tl.zeros((BM, BN), tl.float32)
-        for step in range(0, K, BK):
-            k = step + tl.arange(0, BK)
-            whole = (k < K) | (K % BK == 0)
-            a = tl.load(x + source * K + k[None, :], is_row & whole[None, :], 0.0)
-            if scales is None:
-                b = tl.load(matrix + n * K + k[:, None], is_column & whole[:, None], 0.0)
-            else:
-                b = load_packed(matrix, base % PANEL + n, k[:, None], is_column & whole[:, None], a.dtype, K, FORMAT)
-            acc = tl.dot(a, b, acc, input_precision="ieee")
-        if scales is not None:  # as an fma, so that no tile shape fuses it with what follows
-            acc = tl.fma(acc, tl.load(scales + base + n, is_column, 0.0), 0.0)
-        if SWIGLU:
-            gate, up = tl.split(tl.reshape(acc, (BM, BN // 2, 2)))
-            linear = gate * up if GATE_CAP is None else soft_cap(gate, GATE_CAP) * soft_cap(up, UP_CAP)
-            channel = first // 2 + tl.arange(0, BN // 2)[None, :]
-            tl.store(out + m.to(tl.int64) * (N // 2) + channel, linear * tl.sigmoid(gate), is_row & (channel < N // 2))
+        m, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < rows
+        inputs = x + (m if sources is None else tl.load(sources + m, is_row, 0)) * K
+        if CODES is None:
+            even, odd = _sums(inputs, is_row, weight, base, first, N, K, PITCH, FORMAT, BN, BK)
         else:
-            tl.store(out + m.to(tl.int64) * N + n, acc, is_row & is_column)
+            even, odd = _sums_in_pairs(inputs, is_row, weight, base, first, N, K, PITCH, SCALES, CODES, BN, BK)
+        pair, m = first // 2 + tl.arange(0, BN // 2)[None, :], m[:, None].to(tl.int64)
+        if scales is not None:  # as an fma, so that no tile shape fuses it with what follows
+            even = tl.fma(even, tl.load(scales + base + 2 * pair, 2 * pair < N, 0.0) * FACTOR, 0.0)
+            odd = tl.fma(odd, tl.load(scales + base + 2 * pair + 1, 2 * pair + 1 < N, 0.0) * FACTOR, 0.0)
+        if SWIGLU:
+            tl.store(out + m * (N // 2) + pair, _swiglu(even, odd, GATE_CAP, UP_CAP), is_row[:, None] & (pair < N // 2))
+        else:
+            n = first + tl.arange(0, BN)[None, :]
+            tl.store(out + m * N + n, tl.interleave(even, odd), is_row[:, None] & (n < N))
 
 
 def grouped_gemm(
@@ -114,7 +198,8 @@ def grouped_gemm(
     """Fill `out` for each sorted row, from the row of `x` that `sources` names, or else from the same row."""
     outputs, gpu = weight.shape[0] // len(state.experts.counts), gpu_info(x.device)
     values, scales = (weight.panels, weight.scales) if isinstance(weight, PackedMatrix) else (weight, None)
-    tile, (gate_cap, up_cap) = _tile(state, scales is not None, gpu), caps or (None, None)
+    pairs = widening(weight) if widens_in_pairs(weight) and outputs % limits.PANEL == 0 else None
+    tile, (gate_cap, up_cap) = _tile(state, weight, pairs is not None, gpu), caps or (None, None)
     launch(
         _grouped_gemm,
         (most_tiles(state) * triton.cdiv(outputs, tile.n),),
@@ -128,12 +213,17 @@ def grouped_gemm(
         K=weight.shape[1],
         PITCH=values.stride(0),
         FORMAT=packed_constants(weight),
+        SCALES=pairs and pairs.scales,
+        CODES=pairs and pairs.codes,
+        FACTOR=pairs.remaining_factor if pairs else 1.0,
         SWIGLU=swiglu,
         GATE_CAP=gate_cap,
         UP_CAP=up_cap,
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
+        PREFETCH=values.nbytes // weight.shape[0] * tile.n // (32 * tile.warps) // 16 * 16 if tile.prefetch else 0,
+        THREADS=32 * tile.warps,
         PDL=gpu.hopper,
         num_warps=tile.warps,
         num_stages=tile.stages,

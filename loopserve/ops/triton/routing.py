@@ -162,6 +162,7 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
         BN=side,
         BK=_STEP,
         PDL=hopper,
+        num_stages=10 if side == 16 else 3,  # a small tile has all of its loads in flight at once
     )
     blocks = triton.cdiv(rows, limits.ROUTED_ROWS)
     for chooses, sorts in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
