@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loopserve.bench import timing
 from loopserve.bench.beside_transformers import family_rates
+from loopserve.bench.routing import set_routing, share_read
 from loopserve.bench.setup import Row, Setup, random_model, shape_of
 from loopserve.bench.shapes import SHAPES
 from loopserve.bench.throughput import throughput_row
@@ -18,7 +19,9 @@ def families(setup: Setup) -> Iterator[Row]:
                 shape, rows = shape_of(llm.engine), []
                 for workload in workloads:
                     requests = workload.requests(shape)
+                    set_routing(llm.engine, workload.routes_evenly)
                     runs = [timing.run(llm.engine, requests, workload.running) for _ in range(setup.repeats)]
-                    rows.append(throughput_row(setup, llm.engine, workload, runs))
+                    row = throughput_row(setup, llm.engine, workload, runs)
+                    rows.append(row | {"share_of_experts_read": share_read(llm.engine, workload.running)})
             for row, theirs in zip(rows, family_rates(setup, SHAPES[name], shape, workloads), strict=True):
                 yield {"shape": name, **row, "transformers_tokens_per_s": theirs}

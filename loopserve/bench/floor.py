@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from loopserve.bench.workloads import Request
+from loopserve.layers.experts import dense_and_expert_sizes
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models.loop_spec import LoopSpec
 
@@ -23,21 +24,31 @@ class Ceilings(NamedTuple):
 
 
 def floor_seconds(
-    spec: LoopSpec, kv_cache: KVCache, requests: Sequence[Request], running: int, ceilings: Ceilings
+    spec: LoopSpec,
+    kv_cache: KVCache,
+    requests: Sequence[Request],
+    running: int,
+    ceilings: Ceilings,
+    experts_read: float | None = None,
 ) -> float:
     """Decode bytes over the read ceiling, plus prefill FLOPs over the GEMM ceiling. `running` requests are a batch.
 
     Each tick of a full batch reads the loop's weights, and each row its own context and Mamba state, which it also
     writes. A prelude, a coda and the head are read once per token of a full batch. But where exits are mixed and
-    there is no coda to wait for, every tick reads the head.
+    there is no coda to wait for, every tick reads the head. Of a layer's experts, a batch reads the share
+    `experts_read`, which by default is that of rows that choose at random.
 
     Prompt positions that several requests share are prefilled once. A tick reads them once for each depth that those
     requests are at, taking the requests of a batch to start decoding in the same tick. A layer with a sliding window
     counts only the positions within it. A prompt's last layer counts whole, although the engine skips most of it.
     """
     shape, stages = spec.shape, (spec.loop_linears, spec.outer_linears, [spec.head])
-    core, outer, head = (sum(linear.nbytes for linear in stage) for stage in stages)
-    core_elements, outer_elements, _ = (sum(linear.elements for linear in stage) for stage in stages)
+    share = shape.experts.share_read(float(running)) if experts_read is None else experts_read
+    sizes = [dense_and_expert_sizes(stage) for stage in stages]
+    core, outer, head = (dense.nbytes + share * experts.nbytes for dense, experts in sizes)
+    core_elements, outer_elements, _ = (
+        dense.elements + shape.experts.share * experts.elements for dense, experts in sizes
+    )
     sliding = shape.sliding
     full = shape.max_positions, shape.num_layers - sliding.layers, shape.outer_layers - sliding.outer_layers
     prompts = [prompt for prompt, _ in requests]

@@ -8,6 +8,7 @@ import numpy as np
 
 from loopserve.bench import timing
 from loopserve.bench.floor import floor_seconds
+from loopserve.bench.routing import share_read
 from loopserve.bench.setup import Row, Setup, shape_of
 from loopserve.bench.workloads import Workload, with_params
 from loopserve.engine import Engine
@@ -24,7 +25,8 @@ _READOUTS: dict[str, dict[str, Any]] = {
 def throughput_row(setup: Setup, engine: Engine, workload: Workload, runs: list[timing.Timing]) -> Row:
     requests = workload.requests(shape_of(engine))
     run = timing.median_run(runs, lambda run: run.rate)
-    floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, workload.running, setup.ceilings)
+    worker, experts_read = engine.worker, share_read(engine, workload.running)
+    floor = floor_seconds(worker.spec, worker.kv_cache, requests, workload.running, setup.ceilings, experts_read)
     decoding = sum(run.last_token) - sum(run.first_token)
     return {
         "workload": workload.name,

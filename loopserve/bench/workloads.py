@@ -43,6 +43,8 @@ class Workload:
     """Each prompt comes so many times, with other last `ANSWER_TOKENS`."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    routes_evenly: bool = False
+    """In the `families` suite: whether rows take a model's experts in turn, whatever its router says."""
 
     @property
     def running(self) -> int:

@@ -21,10 +21,11 @@ from loopserve.engine.suspend import SuspendManager, Suspension, checked_tags
 from loopserve.engine.updates import WeightUpdater
 from loopserve.errors import CheckpointError, ConfigError, EngineOnHoldError, EngineStateError
 from loopserve.executor.local import Executor
+from loopserve.layers.experts import Size, dense_and_expert_sizes
 from loopserve.models import model_from_config
 from loopserve.outputs import EngineStats, RequestOutput
 from loopserve.sampling_params import MAX_STOP_TOKEN_IDS
-from loopserve.scheduler.draft_costs import Costs
+from loopserve.scheduler.draft_costs import Costs, ExpertCosts
 from loopserve.scheduler.pipeline import PipelineScheduler
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.settings.checks import Checker
@@ -346,11 +347,20 @@ def _make_scheduler(config: EngineConfig, worker: Worker) -> Scheduler:
     caching = config.enable_prefix_caching and worker.model.shape.shares_prefixes
     if config.pipeline_parallel_size > 1:
         return PipelineScheduler(worker.capacity, caching, config.pipeline_parallel_size)
+    return Scheduler(worker.capacity, caching, _costs(worker))
+
+
+def _costs(worker: Worker) -> Costs:
     spec, platform = worker.spec, worker.platform
-    weights = sum(linear.nbytes for linear in spec.loop_linears)
-    once = spec.head.nbytes + sum(linear.nbytes for linear in spec.outer_linears)
+    loop, loop_experts = dense_and_expert_sizes(spec.loop_linears)
+    once, once_experts = dense_and_expert_sizes([*spec.outer_linears, spec.head])
     layers = spec.shape.num_layers + spec.shape.outer_layers + 4  # the rest of a tick costs about four layers
-    row = platform.row_cost * 2 * sum(linear.elements for linear in spec.loop_linears) / weights
+
+    def weights(in_loop: Size, outside: Size) -> tuple[float, float, float]:
+        return in_loop.nbytes, outside.nbytes, platform.row_cost * 2 * in_loop.elements / max(in_loop.nbytes, 1)
+
+    experts = (
+        ExpertCosts(spec.shape.experts, *weights(loop_experts, once_experts)) if spec.shape.experts.count else None
+    )
     buckets = tuple(worker.runner.buckets.sizes)
-    costs = Costs(layers * platform.launch_cost, weights, once, row, worker.kv_cache.record_bytes, buckets)
-    return Scheduler(worker.capacity, caching, costs)
+    return Costs(layers * platform.launch_cost, *weights(loop, once), worker.kv_cache.record_bytes, buckets, experts)

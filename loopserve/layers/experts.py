@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,20 +10,10 @@ from torch import Tensor
 from loopserve.errors import CheckpointError
 from loopserve.layers.block import Branch
 from loopserve.layers.linear import Linear
-from loopserve.layers.weights import BIAS, Target, WeightMap
+from loopserve.layers.weights import BIAS, WeightMap
 from loopserve.ops import Matrix, Ops, SoftCaps
 from loopserve.ops.state import DeviceState
 from loopserve.planning.shapes import ModelShape
-
-
-@dataclass(frozen=True, kw_only=True)
-class _StackedTarget(Target):
-    """A tensor with a matrix for each expert, which `matrix` stores one below the other."""
-
-    matrix: Target
-
-    def store(self, tensor: Tensor) -> None:
-        self.matrix.store(tensor.flatten(0, 1))
 
 
 class ExpertLinear(Linear):
@@ -32,9 +22,23 @@ class ExpertLinear(Linear):
     @classmethod
     def stacked(cls, weights: WeightMap, name: str, experts: int, outputs: int, inputs: int) -> Self:
         linear = cls.plain(weights, name, experts * outputs, inputs)
-        matrix = weights.targets[name]
-        weights.targets[name] = _StackedTarget((experts, outputs, inputs), matrix.view, matrix=matrix)
+        weights.describe(name, shape=(experts, outputs, inputs))
         return linear
+
+
+class Size(NamedTuple):
+    nbytes: int
+    elements: int
+
+
+def dense_and_expert_sizes(linears: Sequence[Linear]) -> tuple[Size, Size]:
+    """Of the matrices that every row reads whole, and of those of all experts."""
+
+    def size(of_experts: bool) -> Size:
+        group = [linear for linear in linears if isinstance(linear, ExpertLinear) == of_experts]
+        return Size(sum(linear.nbytes for linear in group), sum(linear.elements for linear in group))
+
+    return size(False), size(True)
 
 
 @dataclass(frozen=True)

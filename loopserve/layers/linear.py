@@ -31,9 +31,10 @@ class Int8Target(Target):
 
     def store(self, tensor: Tensor) -> None:
         matrix, device = self.matrix, self.matrix.panels.device
-        # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
-        rounded = self._ordered(tensor).reshape(self.shape).to(device, matrix.dtype)
-        matrix.store(self.view.flatten().to(device), *quantize(rounded))
+        rows, step = self._ordered(tensor).reshape(-1, matrix.inputs), max(1, _STORED_AT_ONCE // matrix.inputs)
+        for outputs, part in zip(self.view.flatten().to(device).split(step), rows.split(step), strict=True):
+            # Rounding to the model's dtype first gives the same result on every rank, whichever way the tensor came.
+            matrix.store(outputs, *quantize(part.to(device, matrix.dtype)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -311,6 +311,9 @@ class ExpertBuffers(NamedTuple):
     sources: Annotated[Tensor, Buffer("sorted_rows")]  # the row that each sorted row stands for
     inner: Annotated[Tensor, Buffer("sorted_rows expert_size", None)]
     outputs: Annotated[Tensor, Buffer("sorted_rows hidden_size", None)]
+    # For the benchmark. `usage` counts, for each number of rows, the batches and the experts that they have read.
+    usage: Annotated[Tensor, Buffer("rows expert_tallies", fate=Fate.ZEROED)]
+    takes_turns: Annotated[Tensor, Buffer("1", fate=Fate.ZEROED)]  # if set, rows take the experts in turn
 
 
 class Routing(NamedTuple):

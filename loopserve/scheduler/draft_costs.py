@@ -8,17 +8,32 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from loopserve.planning.shapes import ExpertShape
+
 Floats: TypeAlias = NDArray[np.float64]
 
 BLOCKS = np.array([1, 2, 3, 4, 6])
 MARGIN = 1.03  # drafting must be predicted to be this much faster than plain decoding
 
 
+class ExpertCosts(NamedTuple):
+    """As in `Costs`, for the weights of all experts. A tick reads those that its rows choose."""
+
+    shape: ExpertShape
+    loop: float
+    head: float
+    row: float
+
+    def tick(self, rows: Floats, head_share: float | Floats) -> Floats:
+        share = np.hypot(self.shape.share_read(rows), rows * self.shape.share * self.row)
+        return (self.loop + self.head * head_share) * share
+
+
 class Costs(NamedTuple):
     launches: float
     """The part of a tick that is the same for any model of its depth."""
     loop: float
-    """Reading the weights of one loop."""
+    """Reading the weights of one loop, other than those of experts."""
     head: float
     """Reading those of the head, with any prelude and coda."""
     row: float
@@ -27,10 +42,12 @@ class Costs(NamedTuple):
     """Reading one record."""
     buckets: tuple[int, ...]
     """The numbers of rows that ticks are rounded up to."""
+    experts: ExpertCosts | None = None
 
     def tick(self, rows: Floats, head_share: float | Floats = 1.0) -> Floats:
         """Without attention. `head_share` is the share of the ticks that run the head."""
-        return self.launches + (self.loop + self.head * head_share) * np.hypot(1, rows * self.row)
+        time = self.launches + (self.loop + self.head * head_share) * np.hypot(1, rows * self.row)
+        return time if self.experts is None else time + self.experts.tick(rows, head_share)
 
     def reads(self, context: Floats) -> Floats:
         """Of one more read of each of these contexts. If they are few and short, launches hide much of it."""

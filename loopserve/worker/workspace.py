@@ -60,6 +60,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "rope_pairs": shape.head_dim // 2,
         "splits": limits.MAX_SPLITS,
         "experts": shape.experts.count,
+        "expert_tallies": 2 * bool(shape.experts.count),
         "top_k": shape.experts.top_k,
         "expert_size": shape.experts.size,
         "sorted_rows": capacity.rows * shape.experts.top_k,

@@ -105,6 +105,16 @@ def test_the_bias_decides_only_the_choice_and_equal_experts_go_by_index(ops):
     assert state.experts.scores[:2].tolist() == [[0.5, 0.5]] * 2
 
 
+@pytest.mark.parametrize("ops", [reference, kernels], ids=["twin", "kernels"])
+def test_rows_can_take_the_experts_in_turn_and_reads_are_counted(ops):
+    state = with_rows(3, 4)
+    ops.route_rows(state, torch.zeros(5, 40, device=DEVICE), None)
+    state.experts.takes_turns.fill_(1)
+    ops.route_rows(state, torch.zeros(5, 40, device=DEVICE), None)
+    assert chosen_experts(state) == [[0, 1], [2, 3], [4, 0]]
+    assert state.experts.usage[:4].tolist() == [[0, 0], [0, 0], [2, 2 + 5], [0, 0]]
+
+
 @pytest.mark.parametrize(("count", "bucket"), [(29, 32), (1090, 1100)])
 def test_the_work_list_has_each_sorted_row_once(count, bucket):
     """All rows choose expert 7, so it has several tiles, and none chooses expert 2."""

@@ -17,12 +17,18 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
     # In float64, because PyTorch's last bits depend on the batch, and could change the choice between close experts.
     scores = (state.normed[:count].double() @ router.double().T).sigmoid().float()
     keys = (scores if bias is None else scores + bias).nan_to_num(-torch.inf)
+    if experts.takes_turns:
+        expert, row = (torch.arange(size, device=keys.device) for size in (len(router), count))
+        keys = -((expert - row[:, None] * top_k) % len(router))
     chosen = keys.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     order = chosen.flatten().argsort(stable=True)
     experts.scores[:count] = scores.gather(1, chosen)
     experts.places[:count] = order.argsort().view(count, top_k)
     experts.counts[:] = chosen.flatten().bincount(minlength=len(router))
     experts.sources[: len(order)] = order // top_k
+    if count:
+        experts.usage[count - 1, 0] += 1
+        experts.usage[count - 1, 1] += experts.counts.count_nonzero()
 
 
 def _products(state: DeviceState, x: Tensor, weight: Matrix) -> Iterator[tuple[slice, Tensor]]:

@@ -14,7 +14,7 @@ from loopserve.ops.state import DeviceState, Routing
 from loopserve.ops.tiles import GpuInfo, Tile
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
 from loopserve.ops.triton.packed import ATOM, PANEL, load_packed, packed_constants
-from loopserve.ops.triton.widening import add_atom, scale_selectors, widening, widens_in_pairs
+from loopserve.ops.triton.widening import add_atom, scale_selectors, widening
 
 
 def tile_height(state: DeviceState) -> int:
@@ -198,7 +198,7 @@ def grouped_gemm(
     """Fill `out` for each sorted row, from the row of `x` that `sources` names, or else from the same row."""
     outputs, gpu = weight.shape[0] // len(state.experts.counts), gpu_info(x.device)
     values, scales = (weight.panels, weight.scales) if isinstance(weight, PackedMatrix) else (weight, None)
-    pairs = widening(weight) if widens_in_pairs(weight) and outputs % limits.PANEL == 0 else None
+    pairs = widening(weight) if outputs % limits.PANEL == 0 else None
     tile, (gate_cap, up_cap) = _tile(state, weight, pairs is not None, gpu), caps or (None, None)
     launch(
         _grouped_gemm,

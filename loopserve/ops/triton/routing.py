@@ -129,6 +129,8 @@ def _route(
         keys = scores
         if bias is not None:
             keys += tl.load(bias + expert, expert < EXPERTS, 0.0)
+        turn = (expert + EXPERTS - row * TOP_K % EXPERTS) % EXPERTS
+        keys = tl.where(tl.load(experts.takes_turns) != 0, -turn.to(tl.float32), keys)
         keys = tl.where(expert < EXPERTS, tl.where(keys > LOWEST, keys, LOWEST), float("-inf"))
         choice = tl.where(inside, _choose(keys, expert, TOP_K), -1)
         tl.store(experts.scores + row * TOP_K + choice, scores, choice >= 0)
@@ -138,6 +140,9 @@ def _route(
         before, total = _count_choices(routing.block_counts, rows, EXPERTS, WIDTH)
     if SORTS:
         _sort_rows(experts, routing, row, choice, before, total, EXPERTS, TOP_K, HEIGHT)
+        field, reads = tl.arange(0, 2), tl.sum((total > 0).to(tl.int32))
+        if block == 0:
+            tl.atomic_add(experts.usage + 2 * rows - 2 + field, tl.where(field == 0, 1, reads), rows > 0, sem="relaxed")
     else:
         tl.store(routing.choices + at, choice, inside)
         tl.store(routing.block_counts + block * EXPERTS + expert, total[None, :], expert < EXPERTS)

@@ -32,10 +32,6 @@ _SIGNS = 0x8000
 _SELECT = 0xE4  # for `lop3`: the first operand's bits where the third has ones, and elsewhere the second's
 
 
-def widens_in_pairs(weight: Matrix) -> bool:
-    return isinstance(weight, PackedMatrix) and weight.format in (NVFP4, MXFP8) and weight.dtype in _WIDE
-
-
 def _both(bits: int) -> str:
     """A constant with these bits in each half of a register."""
     return f"{bits * 0x10001:#x}"
@@ -97,8 +93,11 @@ def _widening(is_nvfp4: bool, wide: _Float) -> Widening:
     return Widening(_program(scale + "prmt.b32 $0, v, t, $2;"), codes, 2.0 ** (wide.bias - _E2M1.bias - raised))
 
 
-def widening(weight: PackedMatrix) -> Widening:
-    return _widening(weight.format == NVFP4, _WIDE[weight.dtype])
+def widening(weight: Matrix) -> Widening | None:
+    """None for a matrix that cannot be widened in pairs."""
+    if isinstance(weight, PackedMatrix) and weight.format in (NVFP4, MXFP8) and weight.dtype in _WIDE:
+        return _widening(weight.format == NVFP4, _WIDE[weight.dtype])
+    return None
 
 
 @triton.jit
