@@ -18,8 +18,17 @@ class GpuInfo(NamedTuple):
     shared_bytes: int
     hopper: bool
     """Whether it has programmatic dependent launch (PDL) and the tensor memory accelerator (TMA)."""
-    runs_cuda: bool = False
-    """Whether the kernels in `ops.cuda` can be built for it. Cards after Hopper lack their WGMMA instruction."""
+    architecture: str = ""
+    """What NVRTC builds the kernels in `ops.cuda` for, such as "89". Empty if it cannot."""
+
+    @property
+    def runs_cuda(self) -> bool:
+        return bool(self.architecture)
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Only Hopper has this instruction. Cards before and after it get the portable kernels."""
+        return self.architecture == "90a"
 
 
 class SplitK(NamedTuple):
@@ -101,11 +110,12 @@ class AttentionTile(NamedTuple):
     warps: int
 
 
-def for_attention(rows: int, head_bytes: int, prompt: bool, overlaps_decode: bool, gpu: GpuInfo) -> AttentionTile:
+def for_attention(rows: int, head_bytes: int, prompt: bool, gpu: GpuInfo) -> AttentionTile:
     """The width and the warps fix the order of the sums, so only the pipeline's depth may depend on the batch.
 
-    A few decode rows leave the shared memory for a deep pipeline. Prompt attention needs one when it overlaps decode
-    attention, which keeps the memory bus full.
+    A few decode rows leave the shared memory for a deep pipeline.
     """
-    deep = overlaps_decode if prompt else rows <= 4 and gpu.hopper and head_bytes <= 512
+    if prompt and 144 * head_bytes > gpu.shared_bytes:  # its queries alone take 64 heads' worth
+        return AttentionTile(16, 1, 4)
+    deep = not prompt and rows <= 4 and gpu.hopper and head_bytes <= 512
     return AttentionTile(64 if head_bytes <= 256 else 32, 5 if deep else 3, 4)

@@ -32,7 +32,6 @@ from loopserve.ops.cuda import build, decode, prompt, scan
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
 from loopserve.ops.tiles import GpuInfo
-from loopserve.ops.triton import attention, branch_sums, gemm, heads, mamba, rowwise
 from loopserve.planning.shapes import Capacity
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
@@ -42,10 +41,13 @@ from loopserve.worker.sizing import max_draft_width
 from tests.ops.allocation import allocate_state, masks_for
 
 CARDS = {
-    80: GpuInfo(108, 163 * 1024, False),
-    89: GpuInfo(128, 99 * 1024, False),
-    90: GpuInfo(132, 227 * 1024, True, build.available()),
-    100: GpuInfo(148, 227 * 1024, True),
+    80: GpuInfo(108, 163 * 1024, False, "80"),  # A100
+    86: GpuInfo(82, 99 * 1024, False, "86"),  # RTX 3090
+    89: GpuInfo(128, 99 * 1024, False, "89"),  # RTX 4090
+    90: GpuInfo(132, 227 * 1024, True, "90a"),  # H100
+    100: GpuInfo(148, 227 * 1024, True, "100"),  # B200
+    120: GpuInfo(170, 99 * 1024, True, "120"),  # RTX 5090
+    121: GpuInfo(48, 99 * 1024, True, "121"),  # DGX Spark
 }
 
 
@@ -54,14 +56,14 @@ def allocate(shape, dtype):
 
 
 def static_shared_bytes(kernel):
-    """What the kernel itself declares. cuobjdump adds the 1 KiB that Hopper reserves for each block."""
+    """What the kernel itself declares. cuobjdump adds the 1 KiB that newer cards reserve for a block."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(build.binary(kernel.source))
         file.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
         )
-    return int(re.search(r"SHARED:(\d+)", usage)[1]) - 1024
+    return int(re.search(r"SHARED:(\d+)", usage)[1]) - 1024 * kernel.gpu.hopper
 
 
 def compile_ticks(config, capability, dtype, int8, row_counts):
@@ -70,8 +72,10 @@ def compile_ticks(config, capability, dtype, int8, row_counts):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    for module in (attention, branch_sums, mamba, gemm, heads, rowwise):
-        module.gpu_info = lambda _: CARDS[capability]
+    card = CARDS[capability] if build.available(capability) else CARDS[capability]._replace(architecture="")
+    for name, module in list(sys.modules.items()):
+        if name.startswith(kernels.__name__) and hasattr(module, "gpu_info"):
+            module.gpu_info = lambda _: card
 
     model = model_from_config(config)
     spec = model.build(WeightMap(allocate, dtype, int8))

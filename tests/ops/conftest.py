@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -10,13 +12,19 @@ def seeded():
     torch.cuda.empty_cache()  # other test processes share the card
 
 
-@pytest.fixture(params=["default", "triton"] if ON_HOPPER else ["default"])
+@pytest.fixture(params=["default", "portable", "triton"] if ON_HOPPER else ["default"])
 def each_kernel(request, monkeypatch):
-    """On Hopper, runs the test with the CUDA kernels and again with the Triton kernels that other cards use."""
-    from loopserve.ops.triton import attention, gemm, launch, mamba
+    """On Hopper, also runs the test with the CUDA kernels of other cards, and with those for a card without NVRTC."""
+    from loopserve.ops.triton import launch
 
+    if request.param == "portable":
+        monkeypatch.setenv("LOOPSERVE_KERNELS", "portable")
+    if request.param == "triton":
+        monkeypatch.setattr(launch.build, "available", lambda _: False)
+    launch.gpu_info.cache_clear()
     if ON_HOPPER:
-        card = launch.gpu_info(torch.device("cuda", 0))
-        assert card.runs_cuda
-        for module in (attention, gemm, mamba):
-            monkeypatch.setattr(module, "gpu_info", lambda _: card._replace(runs_cuda=request.param == "default"))
+        with warnings.catch_warnings(action="ignore"):
+            card = launch.gpu_info(torch.device("cuda", 0))
+        assert card.architecture == {"default": "90a", "portable": "90", "triton": ""}[request.param]
+    yield
+    launch.gpu_info.cache_clear()

@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import product
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from loopserve.ops.tiles import GpuInfo
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
+    FORMATS,
     MARKS,
     ON_GPU,
+    PACKED,
     as_int8,
     compare,
     in_bucket,
@@ -75,6 +78,24 @@ def test_gemms(dtype, count, bucket, sizes, stored):
     compare(state, lambda ops: ops.linear(state, state.normed, head, state.logits, state.counts.computed, gains))
     assert state.pool[state.rows.record[:count], 1].isfinite().all()
     assert state.logits[:count].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "count", "bucket"), [(torch.bfloat16, 3, 4), (torch.float16, 600, 768)])
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.usefixtures("each_kernel")
+def test_an_mlp_in_each_packed_format(dtype, count, bucket, name):
+    state = with_rows(dtype, count, bucket, ODD)
+    width, inner = state.normed.shape[1], state.inner.shape[1]
+    gate_up, down = (FORMATS[name](noise(*shape, dtype=dtype, scale=0.03)) for shape in ((2 * inner, width), (width, inner)))
+
+    def run(ops):
+        ops.swiglu(state, gate_up)
+        ops.project_branch(state, state.inner, down)
+        ops.add_norm(state, Residual(), None, 1e-6, False)
+
+    compare(state, run, ignore=["branch"])
+    assert state.residual[:count].isfinite().all()
 
 
 @cases
@@ -183,7 +204,7 @@ def test_serial_and_parallel_split_k_give_the_same_bits(monkeypatch, dtype, inne
 @pytest.mark.usefixtures("each_kernel")
 @each_format
 def test_a_large_buckets_gemm_adds_to_a_plain_residual_as_the_norm_does(monkeypatch, width, stored):
-    card = kernels.branch_sums.gpu_info(torch.device(DEVICE))._replace(runs_cuda=True)
+    card = kernels.branch_sums.gpu_info(torch.device(DEVICE))._replace(architecture="90")
     monkeypatch.setattr(kernels.branch_sums, "gpu_info", lambda _: card)
     state = replace(with_rows(DTYPES[-1], 5, 384, {"hidden_size": width}), has_plain_residual=True)
     down, norm = stored(noise(width, 56, dtype=DTYPES[-1], scale=4).round()), noise(width, dtype=DTYPES[-1])
@@ -208,10 +229,15 @@ def test_a_large_buckets_gemm_adds_to_a_plain_residual_as_the_norm_does(monkeypa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@each_format
-def test_gemms_are_batch_invariant(dtype, each_kernel, stored):
-    state = with_rows(dtype, 2304, 2304, REAL)
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        *product([torch.bfloat16, torch.float16, torch.float32], ["16 bits", "int8"]),
+        *product([torch.bfloat16], ["nvfp4", "int4 with zeros"]),
+    ],
+)
+def test_gemms_are_batch_invariant(dtype, each_kernel, name):
+    state, stored = with_rows(dtype, 2304, 2304, REAL), FORMATS[name]
     qkv, gate_up, down = (
         stored(noise(*shape, dtype=dtype, scale=0.03)) for shape in ((6144, 2048), (11264, 2048), (2048, 5632))
     )

@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from triton.runtime.cache import get_cache_manager
 
 from loopserve.ops.cuda.bindings import call, nvrtc
+from loopserve.ops.tiles import GpuInfo
 
 Constants: TypeAlias = Mapping[str, int | str]
 
@@ -20,13 +21,19 @@ FLOATS = {torch.bfloat16: '"bf16"', torch.float16: '"f16"'}
 
 _FILE = "kernel.cubin"
 # The compiler must not fuse multiplies and adds on its own, or two tile shapes could round differently.
-_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--fmad=false")
+_OPTIONS = (b"--std=c++17", b"--fmad=false")
+
+
+class Source(NamedTuple):
+    text: str
+    architecture: str
 
 
 @cache
-def available() -> bool:
+def available(capability: int = 90) -> bool:
     try:
-        return nvrtc is not None and tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 3)
+        is_recent = nvrtc is not None and tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 3)
+        return is_recent and capability in call(nvrtc.nvrtcGetSupportedArchs)
     except RuntimeError:  # the library is not there
         return False
 
@@ -36,10 +43,12 @@ def _text(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def source(constants: Constants, *names: str) -> str:
+def source(gpu: GpuInfo, constants: Constants, *names: str) -> Source:
     """The files are joined, after common.cuh."""
+    constants = {"HOPPER": int(gpu.has_wgmma), "PDL": int(gpu.hopper), **constants}
     definitions = "".join(f"#define {key} {value}\n" for key, value in constants.items())
-    return definitions + "".join(f'#line 1 "{name}"\n{_text(name)}' for name in ("common.cuh", *names))
+    texts = (f'#line 1 "{name}"\n{_text(name)}' for name in ("common.cuh", *names))
+    return Source(definitions + "".join(texts), gpu.architecture)
 
 
 def wgmma(columns: int, from_registers: bool, transposes_b: bool = False) -> str:
@@ -58,9 +67,9 @@ def wgmma(columns: int, from_registers: bool, transposes_b: bool = False) -> str
     )
 
 
-def binary(text: str) -> bytes:
-    store = get_cache_manager(hashlib.sha256(repr((text, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest())
-    return Path(store.get_file(_FILE) or store.put(_compile(text), _FILE)).read_bytes()
+def binary(source: Source) -> bytes:
+    store = get_cache_manager(hashlib.sha256(repr((source, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest())
+    return Path(store.get_file(_FILE) or store.put(_compile(source), _FILE)).read_bytes()
 
 
 class Compiler:
@@ -68,9 +77,9 @@ class Compiler:
 
     def __init__(self, threads: ThreadPoolExecutor) -> None:
         self._threads = threads
-        self.builds: dict[str, Future[bytes]] = {}
+        self.builds: dict[Source, Future[bytes]] = {}
 
-    def build(self, source: str) -> None:
+    def build(self, source: Source) -> None:
         if source not in self.builds:
             self.builds[source] = self._threads.submit(binary, source)
 
@@ -79,11 +88,12 @@ ahead: ContextVar[Compiler] = ContextVar("ahead")
 """Set while operations are compiled ahead of time and not run."""
 
 
-def _compile(text: str) -> bytes:
-    program = call(nvrtc.nvrtcCreateProgram, text.encode(), b"common.cuh", 0, [], [])
+def _compile(source: Source) -> bytes:
+    options = [f"--gpu-architecture=sm_{source.architecture}".encode(), *_OPTIONS]
+    program = call(nvrtc.nvrtcCreateProgram, source.text.encode(), b"common.cuh", 0, [], [])
     try:
         try:
-            call(nvrtc.nvrtcCompileProgram, program, len(_OPTIONS), list(_OPTIONS))
+            call(nvrtc.nvrtcCompileProgram, program, len(options), options)
         except RuntimeError as error:
             error.add_note(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode())
             raise

@@ -1,4 +1,6 @@
-// Wrappers for Hopper's PTX. Shared memory is addressed by 32-bit offsets. FLOAT names the 16-bit type in PTX.
+// Wrappers for PTX. Shared memory is addressed by 32-bit offsets. FLOAT names the 16-bit type in PTX.
+//
+// HOPPER allows the instructions that only that generation has. PDL allows those of compute capability 9.0 and later.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -9,6 +11,7 @@ typedef unsigned long long u64;
 #define ROLLED _Pragma("unroll 1")
 
 constexpr u32 WARP = 0xffffffff;
+constexpr bool BRAIN = FLOAT[0] == 'b';
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;  // what createpolicy returns
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
@@ -21,9 +24,27 @@ INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
 INLINE int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
 // The two halves of programmatic dependent launch. ops/triton/launch.py gives the rules.
-INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void let_next_start() {
+  if (PDL) asm volatile("griddepcontrol.launch_dependents;");
+}
 
-INLINE void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void wait_for_previous() {
+  if (PDL) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Copies 16 bytes to shared memory in the background, or without `copies` writes zeros.
+INLINE void copy_or_zero(u32 target, const void* source, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait until at most PENDING of this thread's groups of copies are running.
+template <int PENDING>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 INLINE void init_barrier(u32 barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
@@ -31,12 +52,14 @@ INLINE void init_barrier(u32 barrier, int count) {
 
 INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
+// Older cards cannot suspend a warp on a barrier, so it polls, with naps that leave the others room.
 INLINE void wait(u32 barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-          barrier),
-      "r"(parity)
-      : "memory");
+  if (PDL)
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                 ::"r"(barrier), "r"(parity) : "memory");
+  else
+    asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 " @!done nanosleep.u32 20; @!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
 // A cursor in a ring of pipeline stages. Each stage has a barrier that says it is full, and one that says it is empty.
@@ -78,17 +101,39 @@ INLINE float widen(u16 half) {
   return value;
 }
 
+// `a * b + c` and `a * b`, on two 16-bit floats in each word.
+INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+  asm("fma.rn." FLOAT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+INLINE u32 times(u32 a, u32 b) { return multiply_add(a, b, 0x80008000); }
+
+INLINE u32 half_twice(u32 word, int half) { return __byte_perm(word, 0, half ? 0x3232 : 0x1010); }
+
+// `word & MASK ^ bits` in one instruction, where the compiler would take two for two constants.
+template <u32 MASK>
+INLINE u32 masked_xor(u32 word, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "n"(MASK), "r"(bits));
+  return word;
+}
+
+// sums[16, 8] += a[16, 16] @ b[16, 8]
+INLINE void multiply(float* sums, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." FLOAT "." FLOAT
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+      " {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 // Bytes 0 and 2 of a word, as signed numbers over WIDENED, in two 16-bit floats. Each byte becomes the low bits of a
 // float, which one exact multiply-add then moves. The conversion instructions run at a quarter of this rate.
 constexpr float WIDENED = 64;
 INLINE u32 widen_even(u32 bytes) {
-  constexpr bool BRAIN = FLOAT[0] == 'b';
   constexpr u32 BITS = BRAIN ? 0x00800080 : 0x4C804C80;  // (byte + 128) * 2^-133, or 16 + (byte + 128) / 64
   constexpr u32 GAIN = BRAIN ? 0x7F007F00 : 0x3C003C00, OFFSET = BRAIN ? 0xC000C000 : 0xCC80CC80;
-  asm("{ lop3.b32 %0, %0, 0x00FF00FF, %1, 0x6A; fma.rn." FLOAT "x2 %0, %0, %2, %3; }"
-      : "+r"(bytes)
-      : "r"(BITS), "r"(GAIN), "r"(OFFSET));
-  return bytes;
+  return multiply_add(masked_xor<0x00FF00FF>(bytes, BITS), GAIN, OFFSET);
 }
 
 INLINE u32 widen_odd(u32 bytes) { return widen_even(bytes >> 8); }

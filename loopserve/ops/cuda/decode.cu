@@ -9,22 +9,13 @@
 // them. In a wide task each takes its own columns through all the streams, and blends them itself, to the same bits.
 // The ninth warp also merges the parts of a row, and a tenth schedules the tasks.
 //
-// Heads above 128 channels need the registers and the shared memory of a whole multiprocessor. Up to four warps then do
-// the ninth's work, each for its own query heads.
+// On Hopper two blocks fit a multiprocessor, unless heads are above 128 channels. With such heads several warps do the
+// ninth's work, each for its own query heads.
 
 #define LOWEST __int_as_float(0xff800000)
 
 constexpr int SLICES = HEAD / 16;
 constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate follows its queries
-
-// sums[16, 8] += a[16, 16] @ b[16, 8]
-INLINE void multiply(float (&sums)[4], uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." FLOAT "." FLOAT
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
 
 INLINE u32 transposed(u32 pairs) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs));
@@ -142,7 +133,6 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
   Task task = tasks.next();
   uint2 query[SLICES], next_query[SLICES];
   wait_for_previous();
-  if (PROMPTS) let_next_start();  // prompt attention then need not wait, and runs beside this kernel
   int length = read_query(operands, task, warp, next_query);
   u32 brought = 0;  // by pipeline `lane % PIPES`, in the tasks so far
   for (int nth = 0; task.length > 0; ++nth, results.advance()) {
@@ -317,8 +307,18 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, CHUNKS > 1 ? 1 : 2) decode(const __grid_constant__ Operands operands) {
-  if (!PROMPTS) let_next_start();
+// On Hopper a thread starts with 80 registers, or 128. They move by whole warpgroups, which the idle warps fill up.
+template <int COUNT>
+INLINE void take_registers() {
+  if (HOPPER && COUNT > (CHUNKS > 1 ? 128 : 80))
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else if (HOPPER)
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, HOPPER && CHUNKS == 1 ? 2 : 1)
+    decode(const __grid_constant__ Operands operands) {
+  let_next_start();
   // Blocks past the first MIN_BLOCKS leave their room to the next kernel, unless there are many tasks.
   const int total = *operands.count * KV_HEADS, blocks = total > MANY_TASKS * gridDim.x ? gridDim.x : MIN_BLOCKS;
   if (blockIdx.x >= blocks) return;
@@ -329,22 +329,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, CHUNKS > 1 ? 1 : 2) decode
   if (warp < PIPES) Ring<STAGES>(pipe_barriers(pipe)).init(threadIdx.x % 32, 32, PIPES);
   results.init(threadIdx.x, 32 * PIPES, 32 * MERGERS);
   __syncthreads();
-  // A thread starts with 80 registers, or 128. They move by whole warpgroups, which the idle warps fill up.
   if (warp < PIPES) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 232 : 120));
+    take_registers<CHUNKS == 1 ? 120 : 232>();
     attend(operands, pipe, tasks, results);
   } else if (warp < 2 * PIPES) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CHUNKS > 1 ? 80 : 56));
+    take_registers<CHUNKS == 1 ? 56 : 80>();
     load_kv(operands, pipe, tasks);
-  } else if (CHUNKS == 1) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-    if (pipe == 0) merge(operands, 0, tasks, results);
-    if (pipe == 1) schedule(operands, tasks, total, blocks);
+  } else if (CHUNKS == 1 || !HOPPER) {
+    take_registers<64>();
+    if (pipe < MERGERS) merge(operands, MERGERS > 1 ? pipe : 0, tasks, results);
+    if (pipe == MERGERS) schedule(operands, tasks, total, blocks);
   } else if (warp < 3 * PIPES) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 152;");
+    take_registers<152>();
     if (pipe < MERGERS) merge(operands, pipe, tasks, results);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    take_registers<48>();
     if (pipe == 0) schedule(operands, tasks, total, blocks);
   }
 }

@@ -7,13 +7,9 @@ import torch
 
 from loopserve.ops import limits
 from loopserve.ops.cuda import build
-from loopserve.ops.cuda.launch import FEW_ROWS, HALF_SMEM, OVER_HALF_SMEM, Kernel, launch
-from loopserve.ops.state import Bucket, DeviceState, LayerKV
+from loopserve.ops.cuda.launch import FEW_ROWS, HALF_SMEM, Kernel, launch
+from loopserve.ops.state import DeviceState, LayerKV
 from loopserve.ops.tiles import GpuInfo
-
-# The registers that a thread of prompt attention may use beside one block of this kernel. A quarter of a multiprocessor
-# has 512 for each lane, of which three of this kernel's warps take 240.
-SPARE_REGISTERS = 248
 
 _COLUMNS = 32  # query heads that attend to a part together, from one row or from several that share it
 _MAX_STAGES = 8
@@ -37,25 +33,26 @@ def _kernel(
     record_bytes: int,
     row_parts: int,
     scale: float,
-    bucket: Bucket,
+    rows: int,
     gpu: GpuInfo,
     paged: bool = False,
     gated: bool = False,
     draft_width: int = 1,
 ) -> Kernel:
-    # Half of each multiprocessor is left for a GEMM or for prompt attention, if either can use it.
-    (rows, prompts), is_wide = bucket, head > _HALF_SMEM_HEAD
-    max_blocks = gpu.multiprocessors * (1 if is_wide else 2)
-    min_blocks = gpu.multiprocessors if rows <= FEW_ROWS or prompts else max_blocks
-    blocks = max_blocks if rows * kv_heads > max_blocks and not prompts else min_blocks
+    is_wide = head > _HALF_SMEM_HEAD
+    fits_twice = gpu.has_wgmma and not is_wide  # it takes registers that move between warps
+    max_blocks = gpu.multiprocessors * (2 if fits_twice else 1)
+    min_blocks = gpu.multiprocessors if rows <= FEW_ROWS else max_blocks  # which leaves room for a GEMM
+    blocks = max_blocks if rows * kv_heads > max_blocks else min_blocks
     members = most_members(rows, heads // kv_heads)
     position = (2 if int8 else 4) * head
     stage = 64 * (position + -position % 128 + (16 if int8 else 0)) + 64
     fixed = 16 * min(8, members * heads // kv_heads) * (head + 4) + _OTHER_BYTES
-    stages = min(((gpu.shared_bytes if is_wide else _MAX_HALF_SMEM) - fixed) // stage, _MAX_STAGES)
+    stages = min(((_MAX_HALF_SMEM if fits_twice else gpu.shared_bytes) - fixed) // stage, _MAX_STAGES)
     if min_blocks > gpu.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
         stages = max(2, -(-2 * stages // 3))
-    threads = 512 if is_wide else 384
+    mergers = min(heads // kv_heads, 4 if gpu.has_wgmma else 2) if is_wide else 1
+    threads = (512 if is_wide else 384) if gpu.has_wgmma else 32 * (9 + mergers)
     constants: build.Constants = {
         "THREADS": threads,
         "FLOAT": build.FLOATS[dtype],
@@ -74,11 +71,11 @@ def _kernel(
         "MIN_SPAN": limits.MIN_SPAN,
         "STAGES": stages,
         "MIN_BLOCKS": min_blocks,
-        "PROMPTS": int(prompts),
+        "MERGERS": mergers,
     }
-    shared = max(OVER_HALF_SMEM if prompts else HALF_SMEM, fixed + stages * stage)
-    source = build.source(constants, "decode_tasks.cuh", "decode.cu")
-    return Kernel("decode", source, blocks, threads, shared)
+    shared = max(HALF_SMEM if gpu.has_wgmma else 0, fixed + stages * stage)
+    source = build.source(gpu, constants, "decode_tasks.cuh", "decode.cu")
+    return Kernel("decode", gpu, source, blocks, threads, shared)
 
 
 def supports(state: DeviceState) -> bool:
@@ -87,13 +84,11 @@ def supports(state: DeviceState) -> bool:
     return state.query.dtype in build.FLOATS and fits
 
 
-def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo, beside_prompts: bool) -> None:
-    """With `beside_prompts`, it leaves half of each multiprocessor to Triton's prompt attention."""
+def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
     pool, parts, (kv_heads, head) = state.pool, state.parts, state.pool.shape[3:]
     sizes = head, state.attended.shape[1] // head, kv_heads, pool.stride(0) * pool.element_size(), len(parts.members)
     variant = layer.record_pages is not None, state.query.shape[1] > state.attended.shape[1], state.draft_width
-    bucket = Bucket(state.bucket.rows, beside_prompts)
-    kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, bucket, gpu, *variant)
+    kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, state.bucket.rows, gpu, *variant)
     counts = state.counts.parts, state.counts.decoding
     listed = parts.row, parts.order, parts.length, parts.table_start, parts.size, parts.first_member
     tables = parts.members, state.rows.position, state.page_table, layer.record_pages

@@ -23,7 +23,6 @@ constexpr int WARP_COLUMNS = MEMBERS * GROUP < 8 ? MEMBERS * GROUP : 8;
 constexpr int RESULT = HEAD + 4;  // a warp's sums for one column, their highest score and their softmax mass
 constexpr int RESULTS = PIPES * PIPE_BYTES, TASKS = RESULTS + PIPES * WARP_COLUMNS * RESULT * 4;
 constexpr int CHUNKS = (HEAD + 127) / 128;  // of a head, in each of which a lane of a merging warp has four channels
-constexpr int MERGERS = CHUNKS == 1 ? 1 : GROUP < 4 ? GROUP : 4;
 constexpr int BARRIERS = TASKS + QUEUED * 32, CONSUMERS = 2 * PIPES + MERGERS;
 
 // Where a piece lies in its tile. The swizzle spreads a column over the banks. Padding would too, but copies that
@@ -120,7 +119,8 @@ INLINE u32 per_lane(u32 value) { return __shfl_sync(WARP, value + threadIdx.x, t
 
 // Reading KV with TMA, or through this kernel's own L2 prefetches, is 5 to 30% slower from 64 rows up. A 256-byte L2
 // fetch hint is no faster.
-INLINE void copy_or_zero(u32 target, const char* source, bool copies) {
+INLINE void copy_kv(u32 target, const char* source, bool copies) {
+  if (!HOPPER) return copy_or_zero(target, source, copies);
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
                "r"(copies ? 16 : 0), "l"(EVICT_FIRST)
                : "memory");
@@ -159,12 +159,12 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
           const int piece = round_start + lane % LANES;
           const int to_values = INT8 || piece < PIECES / 2 ? 0 : (KV_HEADS - 1) * 2 * HEAD;
           const char* source = own_keys + 16 * piece + to_values;
-          if (piece < PIECES) copy_or_zero(tile + place_of(position, piece), source, page != 0);
+          if (piece < PIECES) copy_kv(tile + place_of(position, piece), source, page != 0);
         }
       }
       if (INT8) {
         const u32 page = page_at(lane % TILE);
-        if (lane < TILE) copy_or_zero(tile + TILE * PITCH + 16 * lane, scales + u64(page) * RECORD_BYTES, page != 0);
+        if (lane < TILE) copy_kv(tile + TILE * PITCH + 16 * lane, scales + u64(page) * RECORD_BYTES, page != 0);
       }
       asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
     }

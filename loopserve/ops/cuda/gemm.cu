@@ -1,7 +1,7 @@
-// The GEMM's consumers for 16-bit weights. Each warpgroup multiplies 64 rows of x. WGMMA always reads 64, so past the
+// Hopper's consumers for 16-bit weights. Each warpgroup multiplies 64 rows of x. WGMMA always reads 64, so past the
 // X_ROWS that are loaded it reads whatever lies there, into sums that are never stored.
 
-constexpr int SLICES = BN / 8, QUADS = (SLICES + 3) / 4;  // a quad of lanes stores four slices at a time
+constexpr int QUADS = (SLICES + 3) / 4;  // a quad of lanes stores four slices of eight columns at a time
 // RoPE repeats with each head, so a thread needs cos and sin for only so many of its slices.
 constexpr int ROPES = HEAD > 0 && HEAD % 32 == 0 && HEAD < BN ? HEAD / 32 : QUADS;
 // If there are registers to spare, cos and sin or the gains are loaded before the main loop.
@@ -162,7 +162,7 @@ INLINE void store_qkv(const Operands& operands, const float* sums, int row, bool
   }
 }
 
-INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES> x, Ring<W_STAGES> w) {
+INLINE void consume(const Operands& operands, int rows, int warp, Ring<X_STAGES> x, Ring<W_STAGES> w) {
   for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
     const int top = tiles.top() + 16 * warp, row = top + threadIdx.x % 32 / 4, first = tiles.first();
     int records[2];

@@ -1,14 +1,7 @@
 // out = x @ weight.T, in tiles of BM rows and BN columns. Each output is summed over K in order, whatever the tile.
-//
-// One producer warp loads weights into shared memory, and starts while the previous kernel still runs. Another loads x.
-// The consumer warpgroups are in gemm.cu, or for 8-bit weights in gemm_int8.cu. The blocks of a cluster share each tile
-// of x, if X_SHARERS is above 1, or each tile of the weights, if W_SHARERS is.
+// This file has what the GEMMs of all cards share.
 //
 // Split-K cuts K into spans of SPAN columns: PARALLEL spans with tiles of their own, or SERIAL spans within each tile.
-
-struct alignas(64) TensorMap {
-  u64 words[16];
-};
 
 // What a later kernel will read: piece `i` is at `start + i * PIECE_STRIDE`. Indices from `limit` up are skipped.
 struct Upcoming {
@@ -21,7 +14,7 @@ struct Operands {
   const int* count;
   void* out;
   u64 split_stride;
-  const float* scales;  // of 8-bit weights
+  const float* scales;  // of packed weights
   const u16* gains;     // a factor for each column, if GAINS
   const u16* bias;      // of the first BIASED columns
   // Only the QKV epilogue uses these: cos and sin, and where K and V go.
@@ -33,12 +26,9 @@ struct Operands {
 
 enum Epilogue { PLAIN, SWIGLU, QKV };
 
-constexpr int CONSUMERS = 4 * GROUPS, PANEL = 16, CLUSTER = X_SHARERS * W_SHARERS;
+constexpr int PANEL = 16, CLUSTER = X_SHARERS * W_SHARERS;
 constexpr int ATOM = 64;  // columns of K in one 128-byte line of shared memory
-constexpr int X_BYTES = X_ROWS * ATOM * 2, W_BYTES = BN * ATOM * (INT8 ? 1 : 2), STEPS = SPAN / (ATOMS * ATOM);
-constexpr int W_START = X_STAGES * ATOMS * X_BYTES, STASH = W_START + W_STAGES * ATOMS * W_BYTES;
-constexpr int BARRIERS = STASH + 32 * CONSUMERS * STASHED * 4;
-constexpr int COLUMN_TILES = (N + BN * X_SHARERS - 1) / (BN * X_SHARERS);
+constexpr int STEPS = SPAN / (ATOMS * ATOM), COLUMN_TILES = (N + BN * X_SHARERS - 1) / (BN * X_SHARERS);
 
 // The tiles of this block, in the order in which each of its warps takes them.
 struct Tiles {
@@ -52,96 +42,19 @@ struct Tiles {
   INLINE int first() const { return (index / row_tiles / PARALLEL * X_SHARERS + blockIdx.x % X_SHARERS) * BN; }
 };
 
-INLINE void expect(u32 barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-INLINE void tma_load(u32 target, const TensorMap& map, int k, int row, u32 barrier, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(k), "r"(row), "r"(barrier), "l"(policy)
-      : "memory");
-}
-
-INLINE void tma_multicast(u32 target, const TensorMap& map, int k, int row, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(k), "r"(row), "r"(barrier), "h"(u16((1 << CLUSTER) - 1))
-      : "memory");
-}
-
-INLINE void arrive_at(int block, u32 barrier) {
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-      ::"r"(barrier),
-      "r"(block)
-      : "memory");
-}
-
-// Prefetching these weights into L2, beyond what the ring holds, is 4 to 11% slower up to 64 rows and no faster at 128.
-INLINE void load_weights(const TensorMap& map, Tiles tiles, Ring<W_STAGES> ring) {
-  const int share = blockIdx.x % W_SHARERS * (BN / W_SHARERS);
-  int issued = 0;
-  for (; tiles.remain(); tiles.advance()) {
-    const int first = tiles.first() + share, begin = tiles.split() * SPAN;
-    ROLLED for (int step = 0; step < SERIAL * STEPS; ++step, ring.advance()) {
-      ring.pace(issued++, PACE);
-      ring.wait_until_empty();
-      expect(ring.full(), ATOMS * W_BYTES);
-      UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
-        const u32 target = shared_start() + W_START + (ring.stage * ATOMS + atom) * W_BYTES + share * ATOM * 2;
-        const int k = begin + (step * ATOMS + atom) * ATOM;
-        const int2 at = INT8 ? make_int2(k * PANEL / 4, first / PANEL) : make_int2(k, first);
-        if (W_SHARERS > 1)
-          tma_multicast(target, map, at.x, at.y, ring.full());
-        else
-          tma_load(target, map, at.x, at.y, ring.full(), READ_ONCE ? EVICT_FIRST : EVICT_NORMAL);
-      }
-    }
-  }
-}
-
-INLINE void load_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-  const int share = blockIdx.x % X_SHARERS * (X_ROWS / X_SHARERS);
-  wait_for_previous();
-  for (; tiles.remain(); tiles.advance()) {
-    const int top = tiles.top() + share, begin = tiles.split() * SPAN;
-    ROLLED for (int step = 0; step < SERIAL * STEPS; ++step, ring.advance()) {
-      ring.wait_until_empty();
-      expect(ring.full(), ATOMS * X_BYTES);
-      UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
-        const u32 target = shared_start() + (ring.stage * ATOMS + atom) * X_BYTES + share * ATOM * 2;
-        const int k = begin + (step * ATOMS + atom) * ATOM;
-        if (X_SHARERS > 1)
-          tma_multicast(target, map, k, top, ring.full());
-        else
-          tma_load(target, map, k, top, ring.full(), EVICT_NORMAL);
-      }
-    }
-  }
-}
-
 // The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
 INLINE u32 own_piece(const Upcoming& upcoming) {
   const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
   return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
 }
 
-// The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
-// would hold up the weights.
-INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
-  if (piece < upcoming.limit)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(upcoming.start + u64(piece) * PIECE_STRIDE),
-                 "n"(PIECE_BYTES));
-}
-
 INLINE void add_to(float* out, float v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(out), "f"(v) : "memory"); }
 
 INLINE void add_to(float* out, float2 v) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(out), "f"(v.x), "f"(v.y) : "memory");
+  if (PDL)
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(out), "f"(v.x), "f"(v.y) : "memory");
+  else
+    add_to(out, v.x), add_to(out + 1, v.y);
 }
 
 INLINE void add_to(float* out, float4 v) {
@@ -186,44 +99,4 @@ INLINE float2 cos_sin_of(const Operands& operands, int row, bool wanted, int n) 
 INLINE u32 rotated(float2 pair, float2 rope) {
   if (HEAD == 0) return pack(pair.x, pair.y);
   return pack(fmaf(pair.x, rope.x, -(pair.y * rope.y)), fmaf(pair.y, rope.x, pair.x * rope.y));
-}
-
-// The consumer warps. What they write depends on x, so it is written after the previous kernel has ended.
-INLINE void multiply(const Operands& operands, int rows, int warp, Ring<X_STAGES> x, Ring<W_STAGES> w);
-
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map, const Operands operands) {
-  let_next_start();
-  const int rows = *operands.count, warp = warp_index();
-  const Ring<X_STAGES> x(shared_start() + BARRIERS);
-  const Ring<W_STAGES> w(x.barriers + x.BARRIER_BYTES);
-  x.init(threadIdx.x, 1, CONSUMERS * X_SHARERS);
-  w.init(threadIdx.x, 1, CONSUMERS * W_SHARERS);
-  if (threadIdx.x == 32 * CONSUMERS) asm volatile("prefetch.tensormap [%0];" ::"l"(&w_map) : "memory");
-  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
-  if (CLUSTER > 1)
-    sync_cluster();
-  else
-    __syncthreads();
-
-  // Wide tiles give each consumer so many REGISTERS, which it takes from the producers.
-  constexpr int LEFT_REGISTERS = 65536 / THREADS / 8 * 8 * (GROUPS + 1) - GROUPS * REGISTERS;
-  if (warp >= CONSUMERS) {
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT_REGISTERS));
-    if (warp == CONSUMERS && threadIdx.x % 32 == 0) load_weights(w_map, Tiles(rows), w);
-    if (warp == CONSUMERS + 1) {
-      const u32 piece = own_piece(operands.upcoming);
-      if (threadIdx.x % 32 == 0) load_x(x_map, Tiles(rows), x);
-      __syncwarp();
-      if (PREFETCHES > 0 && rows > 0) prefetch_to_l2(operands.upcoming, piece);
-    }
-    __syncwarp();
-    if (CLUSTER > 1) sync_cluster();  // no block may exit while another can still signal it
-  } else {
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-    multiply(operands, rows, warp, x, w);
-    if (CLUSTER > 1) sync_cluster();
-  }
 }

@@ -1,4 +1,4 @@
-"""Loads and launches CUDA kernels. All of them use programmatic dependent launch, as `ops.triton.launch` describes."""
+"""Loads and launches CUDA kernels. They use any programmatic dependent launch, as `ops.triton.launch` describes."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,14 +11,13 @@ from torch import Tensor
 
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.bindings import call, driver
+from loopserve.ops.limits import ATOM
+from loopserve.ops.tiles import GpuInfo
 
-ATOM = 64  # 16-bit elements in one 128-byte line of a swizzled tile
-
-# Shared memory for a block. With half, the next kernel's block fits beside it and starts loading. A kernel has a block
+# Shared memory for a block on Hopper. With half, the next kernel's block fits beside it and starts loading. A kernel has a block
 # for every multiprocessor and asks for its full share, used or not: blocks start wherever there is room, and two on one
-# multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB more than it asks
-# for. So OVER_HALF_SMEM does not fit twice, and just fits beside prompt attention.
-HALF_SMEM, OVER_HALF_SMEM, FULL_SMEM = 110 * 1024, 113 * 1024 + 256, 225 * 1024
+# multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB more than it asks for.
+HALF_SMEM, FULL_SMEM = 110 * 1024, 225 * 1024
 # Up to this many rows a GEMM takes half. At 128 rows, shrinking it so that attention fits beside it is 2 to 4% slower.
 FEW_ROWS = 64
 
@@ -26,7 +25,8 @@ FEW_ROWS = 64
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
-    source: str
+    gpu: GpuInfo
+    source: build.Source
     blocks: int
     threads: int
     shared_bytes: int
@@ -37,12 +37,12 @@ class Tiled(NamedTuple):
     """A matrix that a kernel loads by TMA, `box_rows` rows and ATOM columns of K at a time."""
 
     matrix: Tensor
-    """[row, K] in 16 bits, which arrives swizzled, or an `Int8Matrix`'s panels, which arrive as they are."""
+    """[row, K] in 16 bits, which arrives swizzled, or a `PackedMatrix`'s panels, which arrive as they are."""
     box_rows: int
 
 
 @cache
-def _loaded(name: str, source: str, shared_bytes: int, device: torch.device) -> Any:
+def _loaded(name: str, source: build.Source, shared_bytes: int, device: torch.device) -> Any:
     function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, build.binary(source)), name.encode())
     option = driver.CUfunction_attribute
     call(driver.cuFuncSetAttribute, function, option.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
@@ -51,25 +51,26 @@ def _loaded(name: str, source: str, shared_bytes: int, device: torch.device) -> 
 
 
 @lru_cache(16384)
-def _tensor_map(address: int, box_rows: int, rows: int, columns: int, panel: int = 0) -> bytes:
+def _tensor_map(address: int, box_rows: int, rows: int, columns: int, atom_bytes: int = 0) -> bytes:
     wide, narrow, kind, swizzle = (
         driver.cuuint64_t,
         driver.cuuint32_t,
         driver.CUtensorMapDataType,
         driver.CUtensorMapSwizzle,
     )
-    size, elements = (4, panel // 4) if panel else (2, 1)  # a box may be 256 elements wide, so panels go as words
+    # A box may be 256 elements wide, so packed atoms go as words of eight bytes.
+    size, box, width = (8, atom_bytes // 8, columns * atom_bytes // 8) if atom_bytes else (2, ATOM, columns)
     described = call(
         driver.cuTensorMapEncodeTiled,
-        kind.CU_TENSOR_MAP_DATA_TYPE_UINT32 if panel else kind.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        kind.CU_TENSOR_MAP_DATA_TYPE_UINT64 if atom_bytes else kind.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         2,
         address,
-        [wide(elements * columns), wide(rows)],
-        [wide(size * elements * columns)],
-        [narrow(elements * ATOM), narrow(box_rows)],
+        [wide(width), wide(rows)],
+        [wide(size * width)],
+        [narrow(box), narrow(box_rows)],
         [narrow(1), narrow(1)],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle.CU_TENSOR_MAP_SWIZZLE_NONE if panel else swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        swizzle.CU_TENSOR_MAP_SWIZZLE_NONE if atom_bytes else swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
@@ -93,7 +94,7 @@ def launch(kernel: Kernel, operands: Sequence[Tensor | int | None], tiled: Seque
     pdl.value.programmaticStreamSerializationAllowed = 1
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = kernel.cluster, 1, 1
-    attributes = [pdl, cluster] if kernel.cluster > 1 else [pdl]
+    attributes = [pdl] * kernel.gpu.hopper + [cluster] * (kernel.cluster > 1)
     config.attrs, config.numAttrs = attributes, len(attributes)
     config.gridDimX, config.gridDimY, config.gridDimZ = kernel.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1

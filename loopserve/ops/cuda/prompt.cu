@@ -4,6 +4,8 @@
 // KV tiles start at fixed positions and are taken in order. One that is masked for a row leaves its sums as they were.
 // So a row's bits do not depend on how its prompt was cut.
 //
+// Int8 KV is widened and scaled by the third warpgroup, on its way into the same tiles.
+//
 // One warpgroup multiplies while the other does its softmax. Making them take strict turns, as FlashAttention 3 does,
 // is no faster.
 
@@ -20,10 +22,11 @@ struct Operands {
 
 #define LOWEST __int_as_float(0xff800000)
 
-constexpr int ROWS = 128, ATOMS = HEAD / 64;  // in shared memory, each 64 channels of a tile are a matrix of their own
+// In shared memory, each 64 channels of a tile are a matrix of their own. V's padding gives sums that are not stored.
+constexpr int ROWS = 128, ATOMS = (HEAD + 63) / 64, PADDED = 64 * ATOMS;
 constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate follows its queries
-constexpr int TILE_BYTES = 2 * BN * HEAD, KEYS = 2 * ROWS * HEAD, VALUES = KEYS + STAGES * TILE_BYTES;
-constexpr int BARRIERS = VALUES + STAGES * TILE_BYTES;
+constexpr int TILE_BYTES = 2 * BN * PADDED, KEYS = 2 * ROWS * PADDED, VALUES = KEYS + STAGES * TILE_BYTES;
+constexpr int BYTES = VALUES + STAGES * TILE_BYTES, BARRIERS = BYTES + 2 * INT8_TILE;  // a tile each of K and V in int8
 
 // The tasks of this block. Tiles at late positions take longest and go first. Every other round is dealt backwards.
 struct Task {
@@ -59,12 +62,10 @@ INLINE void gather(Ring<SIZE>& ring, u32 tiles, const char* source, u64 stride, 
   UNROLL for (int base = 0; base < LINES / 4; base += 4) {
     const int line = threadIdx.x / 32 * (LINES / 4) + base + lane / 8;
     const u32 own = __shfl_sync(WARP, index, base + lane / 8);
-    const u32 target = tiles + ring.stage * 2 * LINES * HEAD + 128 * line + 16 * (lane % 8 ^ line % 8);
+    const u32 target = tiles + ring.stage * 2 * LINES * PADDED + 128 * line + 16 * (lane % 8 ^ line % 8);
     const char* piece = source + own * stride + 16 * (lane % 8);
     UNROLL for (int atom = 0; atom < ATOMS; ++atom)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + 128 * LINES * atom),
-                   "l"(piece + 128 * atom), "r"(own ? 16 : 0)
-                   : "memory");
+      if (64 * atom + 8 * (lane % 8) < HEAD) copy_or_zero(target + 128 * LINES * atom, piece + 128 * atom, own != 0);
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
   ring.advance();
@@ -77,21 +78,101 @@ INLINE int page_in(const Operands& operands, const Task& task, int start) {
   return PAGED ? operands.record_pages[record] : record;
 }
 
+INLINE void gather_queries(const Operands& operands, const Task& task, Ring<1>& ring) {
+  const u16* queries = operands.query + (task.row - 1) * QUERY_PITCH + task.head * HEAD;  // counted from 1
+  gather<ROWS>(ring, shared_start(), reinterpret_cast<const char*>(queries), 2 * QUERY_PITCH,
+               threadIdx.x < task.size ? threadIdx.x + 1 : 0);
+}
+
+INLINE void load_16_bits(const Operands& operands, const Task& task, int page, Rings& rings) {
+  const char* keys = operands.layer + task.head / (HEADS / KV_HEADS) * 2 * HEAD;
+  ROLLED for (int start = task.first_start(); start < task.end; start += BN) {
+    const int next_page = page_in(operands, task, start + BN);
+    gather<BN>(rings.keys, shared_start() + KEYS, keys, RECORD_BYTES, page);
+    if (start == task.first_start()) gather_queries(operands, task, rings.queries);
+    gather<BN>(rings.values, shared_start() + VALUES, keys + 2 * KV_HEADS * HEAD, RECORD_BYTES, page);
+    page = next_page;
+  }
+}
+
+// Calls `visit(line within the warp's, piece of 16 channels, place)` for this thread's share of an int8 tile. A thread
+// widens the bytes that it has copied itself, so their places are its own and need no barrier.
+template <typename Visit>
+INLINE void each_piece(int bytes, Visit visit) {
+  constexpr int LANES = HEAD > 64 ? 8 : 4;  // for a line
+  const int lane = threadIdx.x % 32;
+  u32 place = shared_start() + bytes + 16 * threadIdx.x;
+  UNROLL for (int base = 0; base < BN / 4; base += 32 / LANES)
+    UNROLL for (int piece = 0; piece < HEAD / 16; piece += LANES, place += 16 * 128)
+      visit(base + lane / LANES, piece + lane % LANES, place);
+}
+
+INLINE void copy_int8(int bytes, const char* source, int page) {
+  each_piece(bytes, [&](int line, int piece, u32 place) {
+    const u32 own = __shfl_sync(WARP, page, line);
+    if (piece < HEAD / 16) copy_or_zero(place, source + u64(own) * RECORD_BYTES + 16 * piece, own != 0);
+  });
+}
+
+// The scale is the sum of two 16-bit floats, so that only the product is rounded.
+INLINE void widen_tile(Ring<STAGES>& ring, u32 tiles, int bytes, float scale) {
+  const float rest = WIDENED * scale - widen(pack(WIDENED * scale, 0));
+  const u32 scale_parts = pack(WIDENED * scale, rest);
+  wait_for_copies<1>();
+  ring.wait_until_empty();
+  each_piece(bytes, [&](int own_line, int piece, u32 place) {
+    const u32 parts = __shfl_sync(WARP, scale_parts, own_line), line = threadIdx.x / 32 * (BN / 4) + own_line;
+    const auto scaled = [&](u32 pair) { return multiply_add(pair, half_twice(parts, 0), times(pair, half_twice(parts, 1))); };
+    const auto widened = [&](u32 word) {
+      const u32 even = scaled(widen_even(word)), odd = scaled(widen_odd(word));
+      return make_uint2(__byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632));
+    };
+    const uint4 words = *reinterpret_cast<const uint4*>(shared_memory + (place - shared_start()));
+    const u32 start = tiles + ring.stage * TILE_BYTES + piece / 4 * 128 * BN + 128 * line;
+    UNROLL for (int turn = 0; turn < 2; ++turn) {
+      const int half = turn ^ piece / 4 % 2;  // so that the stores to two matrices meet in no bank
+      const uint2 low = widened(half ? words.z : words.x), high = widened(half ? words.w : words.y);
+      uint4* target = reinterpret_cast<uint4*>(shared_memory + start) + (piece % 4 * 2 + half ^ line % 8);
+      if (piece < HEAD / 16) *target = make_uint4(low.x, low.y, high.x, high.y);
+    }
+  });
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  arrive(ring.full()), ring.advance();
+}
+
+// Copies run one tile ahead of the widening, and the page table is read one further ahead.
+INLINE void load_int8(const Operands& operands, const Task& task, int page, Rings& rings) {
+  const int kv_head = task.head / (HEADS / KV_HEADS);
+  const char *keys = operands.layer + kv_head * 2 * HEAD, *all_scales = operands.layer + 2 * KV_HEADS * HEAD;
+  const auto scales_of = [&](u32 page) {
+    return page ? __ldcg(reinterpret_cast<const float2*>(all_scales + u64(page) * RECORD_BYTES) + kv_head) : float2{};
+  };
+  copy_int8(BYTES, keys, page), end_copy_group();
+  copy_int8(BYTES + INT8_TILE, keys + HEAD, page), end_copy_group();
+  float2 scales = scales_of(page);
+  page = page_in(operands, task, task.first_start() + BN);
+  ROLLED for (int start = task.first_start(); start < task.end; start += BN) {
+    const float2 next_scales = scales_of(page);
+    const int later_page = page_in(operands, task, start + 2 * BN);
+    widen_tile(rings.keys, KEYS, BYTES, scales.x);
+    if (start + BN < task.end) copy_int8(BYTES, keys, page);
+    if (start == task.first_start()) gather_queries(operands, task, rings.queries);
+    end_copy_group();
+    widen_tile(rings.values, VALUES, BYTES + INT8_TILE, scales.y);
+    if (start + BN < task.end) copy_int8(BYTES + INT8_TILE, keys + HEAD, page);
+    end_copy_group();
+    scales = next_scales, page = later_page;
+  }
+}
+
 INLINE void load(const Operands& operands, Rings rings) {
   for (Task task; task.next(operands);) {
-    const char* keys = operands.layer + task.head / (HEADS / KV_HEADS) * 2 * HEAD;
-    const u16* queries = operands.query + (task.row - 1) * QUERY_PITCH + task.head * HEAD;  // counted from 1
-    int page = page_in(operands, task, task.first_start());
+    const int page = page_in(operands, task, task.first_start());
     wait_for_previous();
-    ROLLED for (int start = task.first_start(); start < task.end; start += BN) {
-      const int next_page = page_in(operands, task, start + BN);
-      gather<BN>(rings.keys, shared_start() + KEYS, keys, RECORD_BYTES, page);
-      if (start == task.first_start())
-        gather<ROWS>(rings.queries, shared_start(), reinterpret_cast<const char*>(queries), 2 * QUERY_PITCH,
-                     threadIdx.x < task.size ? threadIdx.x + 1 : 0);
-      gather<BN>(rings.values, shared_start() + VALUES, keys + 2 * KV_HEADS * HEAD, RECORD_BYTES, page);
-      page = next_page;
-    }
+    if (INT8_TILE)
+      load_int8(operands, task, page, rings);
+    else
+      load_16_bits(operands, task, page, rings);
   }
   wait_for_previous();
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -118,7 +199,7 @@ INLINE void finish(float (&sums)[COUNT]) {
 
 // A warpgroup's online softmax. A thread has two rows, eight apart, and two neighbours in each slice of eight columns.
 struct Softmax {
-  float scores[BN / 2], sums[HEAD / 2] = {}, decay[2], mass[2] = {};
+  float scores[BN / 2], sums[PADDED / 2] = {}, decay[2], mass[2] = {};
   float top[2] = {-1e30f, -1e30f};  // finite, since a tile may lie wholly before a row's window
   uint4 weights[BN / 16];
 
@@ -189,13 +270,13 @@ struct Softmax {
       const float scale = reciprocal(mass[half]);
       const auto pair = [&](int slice) {
         const float even = sums[4 * slice + 2 * half] * scale, odd = sums[4 * slice + 2 * half + 1] * scale;
-        const u32 gate = GATED && wanted ? __ldcg(gates + 4 * slice + threadIdx.x % 4) : 0;
+        const u32 gate = GATED && wanted && slice < HEAD / 8 ? __ldcg(gates + 4 * slice + threadIdx.x % 4) : 0;
         return GATED ? pack(times_sigmoid(even, gate), times_sigmoid(odd, gate >> 16)) : pack(even, odd);
       };
       uint4* out = reinterpret_cast<uint4*>(operands.out + (row * HEADS + task.head) * HEAD) + threadIdx.x % 4;
       UNROLL for (int base = 0; base < HEAD / 8; base += 4) {
         const uint4 packed = transposed(pair(base), pair(base + 1), pair(base + 2), pair(base + 3));
-        if (wanted) out[base] = packed;
+        if (wanted && base + threadIdx.x % 4 < HEAD / 8) out[base] = packed;
       }
     }
   }

@@ -1,46 +1,48 @@
-"""Launches prompt.cu."""
+"""Launches prompt.cu, which needs Hopper and takes the same heads as decode.cu."""
 
 import math
 from functools import cache
 
 import torch
 
-from loopserve.ops.cuda import build, decode
-from loopserve.ops.cuda.launch import ATOM, Kernel, launch
+from loopserve.ops.cuda import build
+from loopserve.ops.cuda.launch import Kernel, launch
+from loopserve.ops.limits import ATOM
 from loopserve.ops.state import DeviceState, LayerKV
 from loopserve.ops.tiles import GpuInfo
 from loopserve.planning.plan import PROMPT_TILE
 
 _MAX_STAGES = 4
 _BARRIER_BYTES = 256
+_INT8_TILE = 16 * 1024  # holds a tile of K or of V on its way to be widened
 
 
 @cache
-def _kernel(dtype: torch.dtype, head: int, scale: float, gpu: GpuInfo, **sizes: int) -> Kernel:
+def _kernel(dtype: torch.dtype, int8: bool, head: int, scale: float, gpu: GpuInfo, **sizes: int) -> Kernel:
     positions = 128 if head <= 128 else 64  # in a tile of KV. The scores of more would not fit the registers.
-    fixed, stage = 2 * PROMPT_TILE * head + _BARRIER_BYTES, 4 * positions * head
+    padded, int8_tile = head + -head % ATOM, _INT8_TILE * int8
+    fixed, stage = 2 * PROMPT_TILE * padded + 2 * int8_tile + _BARRIER_BYTES, 4 * positions * padded
     stages = min((gpu.shared_bytes - fixed) // stage, _MAX_STAGES)
     constants: build.Constants = {
         "FLOAT": build.FLOATS[dtype],
         "MULTIPLY_KEYS(sums, a, b, keeps)": build.wgmma(positions, from_registers=False),
-        "MULTIPLY_VALUES(sums, a, b, keeps)": build.wgmma(head, from_registers=True, transposes_b=True),
+        "MULTIPLY_VALUES(sums, a, b, keeps)": build.wgmma(padded, from_registers=True, transposes_b=True),
         "HEAD": head,
+        "INT8_TILE": int8_tile,
         "SCALE": f"float({scale * math.log2(math.e)!r})",
         "BN": positions,
         "STAGES": stages,
         **sizes,
     }
-    return Kernel("prompt", build.source(constants, "prompt.cu"), gpu.multiprocessors, 384, fixed + stages * stage)
-
-
-def supports(state: DeviceState) -> bool:
-    return decode.supports(state) and state.pool_scales is None and state.pool.shape[4] % ATOM == 0
+    source = build.source(gpu, constants, "prompt.cu")
+    return Kernel("prompt", gpu, source, gpu.multiprocessors, 384, fixed + stages * stage)
 
 
 def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
     rows, (kv_heads, head) = state.rows, state.pool.shape[3:]
     kernel = _kernel(
         state.query.dtype,
+        layer.scales is not None,
         head,
         scale,
         gpu,

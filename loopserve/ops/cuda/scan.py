@@ -9,6 +9,7 @@ from torch import Tensor
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.launch import Kernel, launch
 from loopserve.ops.state import DeviceState
+from loopserve.ops.tiles import GpuInfo
 from loopserve.planning.shapes import MAMBA_CHUNK
 
 
@@ -19,11 +20,11 @@ def supports(state: DeviceState) -> bool:
 
 
 @cache
-def _kernel(runs: int, **sizes: int) -> Kernel:
-    source = build.source({"FLOAT": build.FLOATS[torch.float16], "CHUNK": MAMBA_CHUNK, **sizes}, "scan.cu")
-    return Kernel("scan", source, runs * sizes["HEADS"] * sizes["HEAD"] // 32, 128, 2 * 4 * MAMBA_CHUNK)
+def _kernel(gpu: GpuInfo, runs: int, **sizes: int) -> Kernel:
+    source = build.source(gpu, {"FLOAT": build.FLOATS[torch.float16], "CHUNK": MAMBA_CHUNK, **sizes}, "scan.cu")
+    return Kernel("scan", gpu, source, runs * sizes["HEADS"] * sizes["HEAD"] // 32, 128, 2 * 4 * MAMBA_CHUNK)
 
 
-def run(state: DeviceState, operands: Sequence[Tensor], runs: int, **sizes: int) -> None:
+def run(state: DeviceState, operands: Sequence[Tensor], gpu: GpuInfo, runs: int, **sizes: int) -> None:
     lists = state.counts.prompt_run_start, state.mamba.runs, state.rows.position, state.rows.slot
-    launch(_kernel(runs, **sizes), [*lists, *operands])
+    launch(_kernel(gpu, runs, **sizes), [*lists, *operands])

@@ -21,8 +21,7 @@ from loopserve.ops.triton.slots import page_of
 from loopserve.planning.plan import PROMPT_TILE
 
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
-# A whole tile for each program is no faster, and takes too many registers to run beside decode attention.
-HALF_TILE = tl.constexpr(PROMPT_TILE // 2)
+HALF_TILE = tl.constexpr(PROMPT_TILE // 2)  # a whole tile for each program is no faster
 
 
 @triton.jit
@@ -217,13 +216,10 @@ def _prompt(
     WINDOW: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
-    OVERLAPS_DECODE: tl.constexpr,
 ) -> None:
     """One program attends half a tile of consecutive prompt rows, for one query head. Long tiles go first.
 
     With `prompt_lengths`, each row attends to its whole prompt.
-
-    With `OVERLAPS_DECODE`, decode attention has already waited for the QKV GEMM, and the two run at the same time.
     """
     let_next_start(PDL)
     head, count = tl.program_id(0), 2 * tl.load(counts.tiles)
@@ -239,7 +235,7 @@ def _prompt(
         else:
             end = tl.load(prompt_lengths + table_start // slot_stride)
             limit = end
-        wait_for_previous(PDL and not OVERLAPS_DECODE)
+        wait_for_previous(PDL)
         inside = (member < size) & (channel < HEAD)
         at, own_query = (
             ((row + member) * HEADS + head) * HEAD + channel,
@@ -322,7 +318,7 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
     operands = state.page_table, kv.record_pages, kv.pool, kv.scales, state.query, state.attended
 
     def options(prompt: bool) -> dict[str, float]:
-        tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, in_cuda, gpu)
+        tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, gpu)
         sizes = {
             "HEAD": head_dim,
             "HEADS": heads,
@@ -335,18 +331,15 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
         return sizes | {"BN": tile.width, "PDL": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
-    if in_cuda and cuda_prompt.supports(state):
-        decode.run(decoding, kv, scale, gpu, beside_prompts=False)
-        if state.bucket.prompts:
-            cuda_prompt.run(state, kv, scale, gpu)
-        return
     if in_cuda:
-        decode.run(decoding, kv, scale, gpu, beside_prompts=state.bucket.prompts)
+        decode.run(decoding, kv, scale, gpu)
     else:
         grid = kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}
         launch(_decode, grid, state.counts, decoding.rows, state.parts, *operands, **sizes, **options(prompt=False))
-    if state.bucket.prompts:
+    if state.bucket.prompts and in_cuda and gpu.has_wgmma:
+        cuda_prompt.run(state, kv, scale, gpu)
+    elif state.bucket.prompts:
         grid = heads, 2 * rows // PROMPT_TILE + 4
         launch(
             _prompt,
@@ -357,7 +350,5 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
             state.page_table.stride(0),
             *operands,
             WINDOW=state.attention_window,
-            OVERLAPS_DECODE=in_cuda,
-            maxnreg=decode.SPARE_REGISTERS if in_cuda else None,
             **options(prompt=True),
         )

@@ -31,16 +31,28 @@ from loopserve.ops.tiles import GpuInfo
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor  # a scalar or a block, inside a kernel
 
+_LEAST_SHARED_BYTES = 99 * 1024  # of the cards that are supported
+
 
 @cache
 def gpu_info(device: torch.device) -> GpuInfo:
+    """LOOPSERVE_KERNELS makes a card stand in for an RTX 4090 ("portable") or an RTX 5090 ("portable-pdl")."""
     if device.type != "cuda":  # Triton's interpreter
-        return GpuInfo(multiprocessors=2, shared_bytes=99 * 1024, hopper=False)
+        return GpuInfo(multiprocessors=2, shared_bytes=_LEAST_SHARED_BYTES, hopper=False)
     facts: Any = torch.cuda.get_device_properties(device)
-    runs_cuda = facts.major == 9 and build.available()
-    if facts.major == 9 and not runs_cuda:
-        warnings.warn("NVRTC 12.3 or later could not be loaded, so slower kernels are used", stacklevel=1)
-    return GpuInfo(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9, runs_cuda)
+    capability = 10 * facts.major + facts.minor
+    architecture = str(capability) if build.available(capability) else ""
+    if not architecture:
+        message = f"no NVRTC of 12.3 or later that knows sm_{capability} could be loaded, so slower kernels are used"
+        warnings.warn(message, stacklevel=1)
+    if chosen := os.environ.get("LOOPSERVE_KERNELS"):
+        if chosen not in ("portable", "portable-pdl"):
+            raise ConfigError(f'LOOPSERVE_KERNELS must be "portable", "portable-pdl" or unset, got {chosen!r}')
+        if chosen == "portable-pdl" and facts.major < 9:
+            raise ConfigError(f"LOOPSERVE_KERNELS=portable-pdl needs compute capability 9.0, and this is sm_{capability}")
+        return GpuInfo(facts.multi_processor_count, _LEAST_SHARED_BYTES, chosen == "portable-pdl", architecture)
+    architecture = "90a" if architecture == "90" else architecture
+    return GpuInfo(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9, architecture)
 
 
 @contextmanager

@@ -293,7 +293,7 @@ def _run_rows(state: DeviceState, weights: MambaWeights, layer: int, prompts: bo
     }
     sizes |= {"HEADS": heads, "HEAD": head_dim, "GROUPS": groups, "STATE": state_size, "FOLLOWS": int(follows)}
     if gpu.runs_cuda and cuda_scan.supports(state) and not prompts:
-        cuda_scan.run(state, operands, runs, **sizes)
+        cuda_scan.run(state, operands, gpu, runs, **sizes)
     else:
         width = max(16, padded(state_size))
         tile = max(16, min(padded(head_dim), _SCAN_TILE // width))
