@@ -266,6 +266,21 @@ def test_the_int8_suite_compares_each_format_with_the_plain_one(capsys, monkeypa
     assert [row["speed_up"] for row in rows] == pytest.approx([1] * (len(rows) - 2) + [2, 3])
 
 
+def test_the_card_suite_compares_int8_weights_and_kv_with_the_plain_format(capsys, monkeypatch):
+    small = replace(workloads.PRESETS["cpu"], card=Workload("short", 4, 3, 1).at(1, 2))
+    monkeypatch.setitem(workloads.PRESETS, "cpu", small)
+
+    def rate_by_format(engine, *rest, run=timing.run):
+        done, both = run(engine, *rest), engine.config.kv_cache_dtype == engine.config.quantization == "int8"
+        return replace(done, seconds=done.tokens / (3 if both else 2))
+
+    monkeypatch.setattr(timing, "run", rate_by_format)
+    results = json.loads(bench(capsys, *SMALL_DEMO, "--suite=card", "--json")[1].out)
+    found = [(row["setting"], row["concurrency"], row["speed_up"]) for row in results["card"]]
+    assert found == [("float32", 1, 1), ("float32", 2, 1), ("int8", 1, 1.5), ("int8", 2, 1.5)]
+    assert results["conditions"]["torch"] == torch.__version__
+
+
 def test_the_floor_and_the_conditions_follow_the_formats():
     options = {"device": "cpu", "max_num_seqs": 2, "max_model_len": 16, "hf_overrides": {"num_hidden_layers": 1}}
     formats = {"kv_cache_dtype": "int8", "quantization": "int8"}

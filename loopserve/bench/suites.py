@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from loopserve import __version__
 from loopserve.bench import (
     accuracy,
     beside_transformers,
@@ -56,11 +57,12 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "start": start.second_start,
     "transformers": beside_transformers.beside_transformers,
     "int8": comparisons.int8,
+    "card": comparisons.card,
     "training": training.training,
     "accuracy": accuracy.accuracy,
     "vllm": beside_vllm.beside_vllm,
 }
-SLOW_SUITES = ("int8", "training", "accuracy", "vllm")
+SLOW_SUITES = ("int8", "card", "training", "accuracy", "vllm")
 
 _check = Checker(ConfigError)
 
@@ -88,7 +90,8 @@ def prepared(
 ) -> Iterator[tuple[Setup, Row]]:
     """The setup, and the conditions to report with its results."""
     config = EngineConfig(**options)
-    device = choose_platform(config.device).device
+    platform = choose_platform(config.device)
+    device = platform.device
     preset_name = _check.choice("--preset", preset_name or ("gpu" if device.type == "cuda" else "cpu"), PRESETS)
     preset = PRESETS[preset_name]
 
@@ -117,7 +120,8 @@ def prepared(
             "exits": "replayed",
             "dtype": dtype,
             **setup.formats._asdict(),
-            "torch": str(torch.__version__),
+            **platform.details(),
+            "loopserve": __version__,
             "read_gb_per_s": ceilings.bytes_per_second / 1e9,
             "matrix_tflops": ceilings.flops_per_second / 1e12,
             "repeats": repeats,

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _SUITES = (
     "throughput (the default), sampling, idle, families, sharing, layouts, routes, host, cycles, suspend, rebuild, all "
-    "of those, speculation, jobs, trace, readout, constraints, http, start, int8, accuracy, training, vllm or "
-    "transformers."
+    "of those, speculation, jobs, trace, readout, constraints, http, start, int8, card, accuracy, training, "
+    "vllm or transformers."
 )
 
 

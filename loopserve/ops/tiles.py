@@ -30,6 +30,12 @@ class GpuInfo(NamedTuple):
         """Only Hopper has this instruction. Cards before and after it get the portable kernels."""
         return self.architecture == "90a"
 
+    @property
+    def kernels(self) -> str:
+        """Their name in a report."""
+        portable = "portable with PDL" if self.hopper else "portable"
+        return "Hopper's" if self.has_wgmma else portable if self.runs_cuda else "Triton's"
+
 
 class SplitK(NamedTuple):
     """K is cut into `parallel` spans with programs of their own, or `serial` spans that one program sums in turn."""
@@ -115,7 +121,7 @@ def for_attention(rows: int, head_bytes: int, prompt: bool, gpu: GpuInfo) -> Att
 
     A few decode rows leave the shared memory for a deep pipeline.
     """
-    if prompt and 144 * head_bytes > gpu.shared_bytes:  # its queries alone take 64 heads' worth
+    if prompt and 144 * head_bytes > gpu.shared_bytes:  # 64 queries, and a pipeline of K and V
         return AttentionTile(16, 1, 4)
     deep = not prompt and rows <= 4 and gpu.hopper and head_bytes <= 512
     return AttentionTile(64 if head_bytes <= 256 else 32, 5 if deep else 3, 4)

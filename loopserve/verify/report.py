@@ -32,6 +32,8 @@ class Report:
     cases: int
     depths: Counter[int]
     """How many of the reference's tokens exited at each depth, under the gate without a delay."""
+    details: dict[str, str | int] = field(default_factory=dict)
+    """The card's sizes, its kernels and the libraries' versions."""
     arms: list[ArmResult] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Arms that do not apply to this model or device, each with the reason."""

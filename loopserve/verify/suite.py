@@ -129,6 +129,7 @@ def prepare(
     device = "the CPU" if engine.device.type == "cpu" else torch.cuda.get_device_name(engine.device)
     dtype = str(engine.dtype).removeprefix("torch.")
     report = Report(device, dtype, tolerance, threshold, len(references) + len(turns), _gate_depths(references))
+    report.details = platform.details()
     return Suite(config, facts, shape, record_bytes, references, turns, states), report
 
 

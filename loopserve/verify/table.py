@@ -30,6 +30,7 @@ def _line(name: str, cells: Sequence[object], verdict: str = "") -> str:
 def opening(report: Report) -> Iterator[str]:
     rule = f"to within {report.tolerance:g}" if report.tolerance else "bit for bit"
     yield f"Comparing {rule} with {report.cases} requests run alone, in {report.dtype} on {report.device}."
+    yield ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in report.details.items())
     depths = ", ".join(f"{depth}: {tokens}" for depth, tokens in sorted(report.depths.items()))
     yield f"Tokens by loops under the gate, at threshold {report.exit_threshold:g}: {depths}"
     yield ""

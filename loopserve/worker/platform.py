@@ -48,6 +48,10 @@ class Platform:
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
             yield
 
+    def details(self) -> dict[str, str | int]:
+        """What a report of speed or exactness says of the device, besides its name."""
+        return {"torch": str(torch.__version__)}
+
     def trace(self, name: str) -> AbstractContextManager[object]:
         """An NVTX range, which a profiler such as Nsight Systems shows."""
         return nullcontext()
@@ -115,6 +119,22 @@ class CudaPlatform(Platform):
     def active(self) -> Iterator[None]:
         with super().active(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
+
+    def details(self) -> dict[str, str | int]:
+        import triton
+
+        from loopserve.ops.triton.launch import gpu_info
+
+        facts, gpu = torch.cuda.get_device_properties(self.device), gpu_info(self.device)
+        return {
+            "capability": f"{facts.major}.{facts.minor}",
+            "multiprocessors": gpu.multiprocessors,
+            "shared_KiB": gpu.shared_bytes // 1024,
+            "memory_GiB": round(facts.total_memory / 2**30),
+            "kernels": gpu.kernels,
+            **super().details(),
+            "triton": triton.__version__,
+        }
 
     def trace(self, name: str) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = torch.cuda.nvtx.range(f"loopserve.{name}")

@@ -31,7 +31,6 @@ from loopserve.ops import triton as kernels
 from loopserve.ops.cuda import build, decode, prompt, scan
 from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.state import Bucket
-from loopserve.ops.tiles import GpuInfo
 from loopserve.planning.shapes import Capacity
 from loopserve.worker.exchange import Exchange
 from loopserve.worker.model_runner import tick
@@ -39,16 +38,7 @@ from loopserve.worker.pinned import PinnedBuffers
 from loopserve.worker.platform import CudaPlatform, Platform
 from loopserve.worker.sizing import max_draft_width
 from tests.ops.allocation import allocate_state, masks_for
-
-CARDS = {
-    80: GpuInfo(108, 163 * 1024, False, "80"),  # A100
-    86: GpuInfo(82, 99 * 1024, False, "86"),  # RTX 3090
-    89: GpuInfo(128, 99 * 1024, False, "89"),  # RTX 4090
-    90: GpuInfo(132, 227 * 1024, True, "90a"),  # H100
-    100: GpuInfo(148, 227 * 1024, True, "100"),  # B200
-    120: GpuInfo(170, 99 * 1024, True, "120"),  # RTX 5090
-    121: GpuInfo(48, 99 * 1024, True, "121"),  # DGX Spark
-}
+from tests.ops.cards import CARDS
 
 
 def allocate(shape, dtype):

@@ -87,7 +87,9 @@ def test_gemms(dtype, count, bucket, sizes, stored):
 def test_an_mlp_in_each_packed_format(dtype, count, bucket, name):
     state = with_rows(dtype, count, bucket, ODD)
     width, inner = state.normed.shape[1], state.inner.shape[1]
-    gate_up, down = (FORMATS[name](noise(*shape, dtype=dtype, scale=0.03)) for shape in ((2 * inner, width), (width, inner)))
+    gate_up, down = (
+        FORMATS[name](noise(*shape, dtype=dtype, scale=0.03)) for shape in ((2 * inner, width), (width, inner))
+    )
 
     def run(ops):
         ops.swiglu(state, gate_up)

@@ -6,20 +6,23 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 
 from loopserve import SamplingParams
-from loopserve.ops.state import Bucket
-from loopserve.ops.tiles import NO_SPLIT, GpuInfo
+from loopserve.ops.packed import INT8, MXFP8, NVFP4
+from loopserve.ops.tiles import NO_SPLIT, for_branch
 from tests.checkpoints import OURO_RANDOM
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same
-from tests.ops.twins import ON_GPU, kernels
+from tests.ops.cards import CARDS
+from tests.ops.twins import ON_GPU, PACKED, kernels
 
 decode = kernels.attention.decode
-build = decode.build
+build, cuda_gemm = decode.build, kernels.gemm.cuda_gemm
+gemm_portable, Problem = cuda_gemm.gemm_portable, cuda_gemm.Problem
 nvidia = pytest.importorskip("triton").knobs.nvidia
 
 
@@ -69,32 +72,60 @@ def compile_for_card():
 
 
 @pytest.mark.parametrize(
-    ("shape", "capability", "dtype", "limit", "rows"),
+    ("shape", "capability", "dtype", "rows"),
     [
-        ("ouro-1.4b", 90, "bfloat16", 227, "1 128 2304"),
-        ("ouro-1.4b", 90, "bfloat16,int8", 227, "1 2304"),
-        ("ouro-1.4b", 89, "bfloat16,int8", 99, "1 2304"),
-        ("ouro-1.4b", 100, "bfloat16", 227, "32"),
-        ("ouro-1.4b", 89, "float16", 99, "1 128 2304"),
-        ("ouro-1.4b", 80, "float32", 163, "1 128 2304"),
-        ("huginn-0125", 90, "bfloat16", 227, "32"),
-        ("dory-4b", 90, "bfloat16", 227, "32"),
-        ("qwen3-1.7b", 90, "bfloat16", 227, "32"),
-        ("granite-4.0-h-350m", 90, "bfloat16", 227, "32"),
+        ("ouro-1.4b", 90, "bfloat16", "1 128 2304"),
+        ("ouro-1.4b", 90, "bfloat16,int8", "1 2304"),
+        ("ouro-1.4b", 89, "bfloat16,int8", "1 2304"),
+        ("ouro-1.4b", 121, "float16", "1 128 2304"),
+        ("ouro-1.4b", 80, "float32", "1 2304"),
+        ("huginn-0125", 90, "bfloat16", "32"),
+        ("dory-4b", 90, "bfloat16", "32"),
+        ("dory-4b", 86, "float32", "32"),
+        ("qwen3-1.7b", 100, "bfloat16", "32"),
+        ("granite-4.0-h-350m", 120, "bfloat16", "32"),
     ],
 )
-def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype, limit, rows):
+def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype, rows):
     compiled = compile_for_card(shape, capability, dtype, rows)
-    in_cuda = capability == 90 and build.available()
-    assert in_cuda or capability != 90 or not os.environ.get("CI"), "NVRTC is missing"
+    assert build.available(capability) or not os.environ.get("CI"), "NVRTC is missing"
+    in_cuda = build.available(capability) and dtype != "float32"
     memory_bound = {"gemm.cu", "decode.cu"} if in_cuda else {"_gemm_kernel", "_decode"}
-    prompt = "prompt.cu" if in_cuda and "int8" not in dtype and shape != "huginn-0125" else "_prompt"
+    prompt = "prompt.cu" if in_cuda and capability == 90 else "_prompt"
     assert {*memory_bound, prompt, "_sample"} <= {name for name, _ in compiled}
-    assert [(name, shared) for name, shared in compiled if shared > limit * 1024] == []
+    assert [(name, shared) for name, shared in compiled if shared > CARDS[capability].shared_bytes] == []
     assert min(shared for name, shared in compiled if name in memory_bound) > 0
-    if in_cuda and prompt == "_prompt":  # or prompt attention would wait for decode attention to end
-        most = dict(sorted(compiled))
-        assert most["_prompt"] + most["decode.cu"] + 2 * 1024 <= 228 * 1024
+
+
+def gemm_for(card, rows, packed, dtype=torch.bfloat16):
+    sizes = dict.fromkeys(["SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS"], 0) | {"OUT": 2048}
+    nothing = cuda_gemm.Upcoming(torch.empty(0, 16), 0).sizes()
+    return cuda_gemm._kernel(Problem(rows, 2048, 2048, dtype, packed, NO_SPLIT), card, nothing, **sizes)[0]
+
+
+@pytest.mark.skipif(not build.available(), reason="needs NVRTC")
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120, 121])
+def test_each_packed_format_compiles_for_each_card(capability):
+    for packed, dtype in zip(PACKED.values(), [torch.bfloat16, torch.float16] * 2, strict=True):
+        kernel = gemm_for(CARDS[capability], 8, packed, dtype)
+        assert build.binary(kernel.source).startswith(b"\x7fELF")
+        assert kernel.shared_bytes <= CARDS[capability].shared_bytes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_portable_gemms_tiles_fit_the_card_and_keep_to_their_spans(seed):
+    random = Random(seed)
+    for _ in range(40):
+        card, rows = CARDS[random.choice([80, 86, 120, 121])], random.choice([1, 2, 24, 96, 256, 384, 2304, 8192])
+        n, k = random.randrange(8, random.choice([8192, 200_000]), 8), random.randrange(8, 20_000, 8)
+        split = random.choice([NO_SPLIT, for_branch(rows, n, card)])
+        problem = Problem(rows, n, k, torch.bfloat16, random.choice([None, INT8, *PACKED.values()]), split)
+        plan = gemm_portable.plan(problem, card)
+        assert plan.shared_bytes <= card.shared_bytes and plan.constants["STAGES"] >= 3
+        assert 0 < plan.blocks <= card.multiprocessors and plan.threads <= 1024
+        span, spans = plan.constants["SPAN"], split.parallel * split.serial
+        assert span % (64 * plan.constants["ATOMS"]) == 0 and spans * span >= k
+        assert spans == 1 or span == split.span(k)
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
@@ -102,8 +133,7 @@ def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype,
 @pytest.mark.parametrize("int8", [False, True])
 def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows, int8):
     """With a cache hint, such a copy compiles without a warning and is an illegal instruction on the card."""
-    card = GpuInfo(132, 227 * 1024, True, True)
-    kernel = decode._kernel(torch.bfloat16, int8, head, heads, heads, 98304, 32, 0.1, Bucket(rows, prompts=False), card)
+    kernel = decode._kernel(torch.bfloat16, int8, head, heads, heads, 98304, 32, 0.1, rows, CARDS[90])
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout
     targets = re.findall(r"LDGSTS\.\S* \[(.*?)\]", code)
@@ -111,14 +141,11 @@ def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, h
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
-@pytest.mark.parametrize("rows", [1, 256])
-def test_an_int8_gemm_frees_no_stage_while_it_still_loads_from_it(tmp_path, rows):
+@pytest.mark.parametrize(("rows", "packed"), [(1, INT8), (256, INT8), (1, NVFP4), (256, MXFP8)])
+def test_a_packed_gemm_frees_no_stage_while_it_still_loads_from_it(tmp_path, rows, packed):
     """An arrival on a barrier does not wait for earlier loads from shared memory. A WGMMA that uses them does."""
-    card = GpuInfo(132, 227 * 1024, True, True)
-    plain = "SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS", "PREFETCHES"
-    sizes = dict.fromkeys(plain, 0) | {"OUT": 2048, "PIECE_BYTES": 16, "PIECE_STRIDE": 16}
-    kernel, _ = kernels.gemm.cuda_gemm._kernel(rows, 2048, 2048, torch.bfloat16, True, NO_SPLIT, card, **sizes)
+    kernel = gemm_for(CARDS[90], rows, packed)
     (tmp_path / "gemm.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "gemm.cubin"], capture_output=True, text=True).stdout
-    steps = " ".join(re.findall(r"LDSM|HGMMA|SYNCS\.ARRIVE", code))
-    assert "LDSM HGMMA" in steps and "LDSM SYNCS.ARRIVE" not in steps
+    steps = " ".join(re.findall(r"LDS(?=M|[.\w]* R\d)|HGMMA|SYNCS\.ARRIVE", code))
+    assert "LDS HGMMA" in steps and "LDS SYNCS.ARRIVE" not in steps

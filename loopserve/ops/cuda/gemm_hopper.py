@@ -70,7 +70,9 @@ def _tile(problem: Problem, gpu: GpuInfo) -> CudaTile:
 
 def _registers(tile: CudaTile, packed: bool, split: SplitK) -> tuple[int, int]:
     """The registers that a consumer takes, or 0 if it has enough, and how many sums must go to shared memory."""
-    needed = (tile.rows if packed else tile.columns) // 2 * min(split.serial, 2) + (32 if packed else 0)  # widened weights
+    needed = (tile.rows if packed else tile.columns) // 2 * min(split.serial, 2) + (
+        32 if packed else 0
+    )  # widened weights
     if tile.groups == 2 and needed > (100 if packed else 64):
         taken, others = (240 if needed > 200 and not packed else 232), 16
     elif tile.groups == 3 and needed > 64:

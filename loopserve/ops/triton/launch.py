@@ -49,7 +49,9 @@ def gpu_info(device: torch.device) -> GpuInfo:
         if chosen not in ("portable", "portable-pdl"):
             raise ConfigError(f'LOOPSERVE_KERNELS must be "portable", "portable-pdl" or unset, got {chosen!r}')
         if chosen == "portable-pdl" and facts.major < 9:
-            raise ConfigError(f"LOOPSERVE_KERNELS=portable-pdl needs compute capability 9.0, and this is sm_{capability}")
+            raise ConfigError(
+                f"LOOPSERVE_KERNELS=portable-pdl needs compute capability 9.0, and this is sm_{capability}"
+            )
         return GpuInfo(facts.multi_processor_count, _LEAST_SHARED_BYTES, chosen == "portable-pdl", architecture)
     architecture = "90a" if architecture == "90" else architecture
     return GpuInfo(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9, architecture)
