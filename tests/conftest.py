@@ -74,6 +74,19 @@ def audited_engines(monkeypatch):
         engine.close()
 
 
+@pytest.fixture
+def choose_kernels(monkeypatch):
+    """Sets LOOPSERVE_KERNELS, which a process otherwise reads only once."""
+    gpu_info = pytest.importorskip("loopserve.ops.triton.launch").gpu_info
+
+    def choose(name):
+        monkeypatch.setenv("LOOPSERVE_KERNELS", name)
+        gpu_info.cache_clear()
+
+    yield choose
+    gpu_info.cache_clear()
+
+
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -13,18 +13,14 @@ def seeded():
 
 
 @pytest.fixture(params=["default", "portable", "triton"] if ON_HOPPER else ["default"])
-def each_kernel(request, monkeypatch):
+def each_kernel(request, monkeypatch, choose_kernels):
     """On Hopper, also runs the test with the CUDA kernels of other cards, and with those for a card without NVRTC."""
     from loopserve.ops.triton import launch
 
-    if request.param == "portable":
-        monkeypatch.setenv("LOOPSERVE_KERNELS", "portable")
-    if request.param == "triton":
-        monkeypatch.setattr(launch.build, "available", lambda _: False)
-    launch.gpu_info.cache_clear()
     if ON_HOPPER:
+        choose_kernels("portable" if request.param == "portable" else "")
+        if request.param == "triton":
+            monkeypatch.setattr(launch.build, "available", lambda _: False)
         with warnings.catch_warnings(action="ignore"):
             card = launch.gpu_info(torch.device("cuda", 0))
         assert card.architecture == {"default": "90a", "portable": "90", "triton": ""}[request.param]
-    yield
-    launch.gpu_info.cache_clear()

@@ -4,9 +4,10 @@ import json
 from random import Random
 
 import pytest
+import torch
 
 from loopserve.bench.constraints import write_tokenizer
-from loopserve.bench.shapes import OURO_1_4B
+from loopserve.bench.shapes import OURO_1_4B, OURO_SMALL
 from loopserve.config import EngineConfig
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.verify import Settings, table, verify
@@ -118,6 +119,22 @@ def test_every_family_is_exact_on_a_gpu(family, model):
 @pytest.mark.parametrize("formats", [{}, {"kv_cache_dtype": "int8"}, {"quantization": "int8"}], ids=str)
 def test_the_demo_is_exact_on_a_gpu(formats):
     report = verify(EngineConfig(model="demo", device="cuda", dtype="bfloat16", **formats))
+    assert_complete(report, skipped=set())
+    assert_exact(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernels", "formats"), [("portable", {}), ("portable-pdl", {"kv_cache_dtype": "int8", "quantization": "int8"})]
+)
+def test_the_portable_kernels_are_exact(tmp_path, choose_kernels, kernels, formats):
+    if kernels == "portable-pdl" and torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("this card has no programmatic dependent launch")
+    choose_kernels(kernels)
+    (tmp_path / "config.json").write_text(json.dumps(OURO_SMALL | {"num_hidden_layers": 2}))
+    write_tokenizer(tmp_path, OURO_SMALL["vocab_size"])
+    report = verify(EngineConfig(model=tmp_path, load_format="dummy", device="cuda", dtype="bfloat16", **formats))
+    assert report.details["kernels"] == kernels.replace("-pdl", " with PDL")
     assert_complete(report, skipped=set())
     assert_exact(report)
 
