@@ -267,17 +267,18 @@ def test_the_int8_suite_compares_each_format_with_the_plain_one(capsys, monkeypa
 
 
 def test_the_card_suite_compares_int8_weights_and_kv_with_the_plain_format(capsys, monkeypatch):
-    small = replace(workloads.PRESETS["cpu"], card=Workload("short", 4, 3, 1).at(1, 2))
+    small = replace(workloads.PRESETS["cpu"], card=Workload("short", 4, 4, 1, waves=1).at(1, 2))
     monkeypatch.setitem(workloads.PRESETS, "cpu", small)
 
-    def rate_by_format(engine, *rest, run=timing.run):
-        done, both = run(engine, *rest), engine.config.kv_cache_dtype == engine.config.quantization == "int8"
-        return replace(done, seconds=done.tokens / (3 if both else 2))
+    def times_by_format(engine, *rest, replay=timing.replay):
+        """A prompt takes 7 s. A token takes 3 s, or 2 s in int8."""
+        gap = 2 if engine.config.kv_cache_dtype == engine.config.quantization == "int8" else 3
+        return [[7 + gap * nth for nth in range(len(times))] for times in replay(engine, *rest)]
 
-    monkeypatch.setattr(timing, "run", rate_by_format)
+    monkeypatch.setattr(timing, "replay", times_by_format)
     results = json.loads(bench(capsys, *SMALL_DEMO, "--suite=card", "--json")[1].out)
-    found = [(row["setting"], row["concurrency"], row["speed_up"]) for row in results["card"]]
-    assert found == [("float32", 1, 1), ("float32", 2, 1), ("int8", 1, 1.5), ("int8", 2, 1.5)]
+    found = [(row["setting"], row["tokens_per_s"], row["speed_up"]) for row in results["card"]]
+    assert found == [("float32", 4 / 16, 1), ("float32", 8 / 16, 1), ("int8", 4 / 13, 1.5), ("int8", 8 / 13, 1.5)]
     assert results["conditions"]["torch"] == torch.__version__
 
 

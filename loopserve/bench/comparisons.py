@@ -6,7 +6,6 @@ from typing import Any
 
 from loopserve.bench import timing
 from loopserve.bench.setup import Formats, Row, Setup, shape_of
-from loopserve.bench.throughput import throughput_row
 from loopserve.bench.workloads import CAPPED_SHARE, Workload
 
 INT8 = {"int8 KV": Formats(kv_cache_dtype="int8"), "int8 weights": Formats(quantization="int8")}
@@ -90,16 +89,3 @@ def int8(setup: Setup) -> Iterator[Row]:
                 "peak_kv_bytes": runs[0].peak_kv_bytes,
                 "preemptions": runs[0].preemptions,
             }
-
-
-def card(setup: Setup) -> Iterator[Row]:
-    """A short report on the kernels: a few workloads, in the model's dtype and then with int8 weights and KV."""
-    workloads = setup.workloads if setup.narrowed else setup.preset.card
-    plain: dict[Workload, float] = {}
-    for setting, formats in {setup.options["dtype"]: Formats(), "int8": Formats("int8", "int8")}.items():
-        for workload in workloads:
-            row = throughput_row(setup, setup.engine(formats), workload, setup.runs(workload, formats))
-            rate = timing.median_rate(setup.runs(workload, formats))
-            shown = "workload", "concurrency", "tokens_per_s", "share_of_floor", "first_token_ms", "ms_per_token"
-            speed_up = rate / plain.setdefault(workload, rate)
-            yield {"setting": setting, **{name: row[name] for name in shown}, "speed_up": speed_up}

@@ -14,6 +14,7 @@ from loopserve.bench import (
     accuracy,
     beside_transformers,
     beside_vllm,
+    card,
     comparisons,
     constraints,
     families,
@@ -57,7 +58,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "start": start.second_start,
     "transformers": beside_transformers.beside_transformers,
     "int8": comparisons.int8,
-    "card": comparisons.card,
+    "card": card.card,
     "training": training.training,
     "accuracy": accuracy.accuracy,
     "vllm": beside_vllm.beside_vllm,
@@ -100,7 +101,7 @@ def prepared(
             concurrency or [workload.concurrency]
         )
 
-    known = [preset.capped, *chain(preset.throughput, preset.jobs, preset.speculated, preset.compared)]
+    known = [preset.capped, *chain(preset.throughput, preset.jobs, preset.speculated, preset.compared, preset.card)]
     known += chain(*preset.families.values())
     if not any(map(selected, known)):
         offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))

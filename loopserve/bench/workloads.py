@@ -165,7 +165,7 @@ PRESETS = {
             )
         ],
         compared=[*_SHORT.at(64), *_LONG.at(32)],
-        card=[replace(each, waves=1) for each in (*_SHORT.at(1, 32, 128), *_LONG.at(64))],
+        card=[*_job("short", 128, 128, 1).at(1, 32, 128), _job("long", 1024, 128, 64)],
         capped=Workload("capped", 64, 384, 64, waves=1),
         in_flight=Workload("short", 128, 128, 64, waves=1),
         updated=(
@@ -200,7 +200,7 @@ PRESETS = {
             for name, concurrency in (("chat", 1), ("chat", 8), ("editing", 1), ("scoring", 4))
         ],
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
-        card=_SMALL_SHORT.at(1, 16),
+        card=_job("short", 16, 16, 1).at(1, 16),
         capped=Workload("capped", 8, 48, 8, waves=1),
         in_flight=Workload("short", 16, 16, 8, waves=1),
         updated=(Workload("short", 16, 16, 8, waves=1),),
