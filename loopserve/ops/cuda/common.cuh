@@ -109,7 +109,13 @@ INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
 
 INLINE u32 times(u32 a, u32 b) { return multiply_add(a, b, 0x80008000); }
 
-INLINE u32 half_twice(u32 word, int half) { return __byte_perm(word, 0, half ? 0x3232 : 0x1010); }
+// Written so, it becomes part of the multiplication that uses it.
+INLINE u32 half_twice(u32 word, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(half ? high : low));
+  return word;
+}
 
 // `word & MASK ^ bits` in one instruction, where the compiler would take two for two constants.
 template <u32 MASK>
