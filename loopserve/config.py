@@ -36,8 +36,9 @@ TOOL_CALL_PARSERS = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), "hermes"),
     **dict.fromkeys(("qwen3_xml", "qwen3_coder"), "qwen3_xml"),
     **dict.fromkeys(("llama3_json", "llama4_json", "llama3"), "llama3_json"),
+    "inkling": "inkling",
 }
-"""vLLM's and SGLang's names for the three formats of a tool call."""
+"""vLLM's and SGLang's names for the formats of a tool call."""
 
 
 _check = Checker(ConfigError)
@@ -191,7 +192,7 @@ class EngineConfig:
     )
     tool_call_parser: str | None = setting(
         None,
-        "How the model writes tool calls: hermes, qwen3_xml or llama3_json. Default: as its chat template does.",
+        "How the model writes tool calls: hermes, qwen3_xml, llama3_json or inkling. Default: as its template does.",
         "NAME",
         choices=tuple(TOOL_CALL_PARSERS),
     )

@@ -2,6 +2,7 @@
 
 import json
 
+from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT
 from tests.checkpoints import write_tiny_llama
 
 _TURNS = """{% for m in messages %}<|im_start|>{{ m.role }}
@@ -27,6 +28,18 @@ _CALLS = {
 TEMPLATES = {name: _LISTING + _TURNS.replace("CALL", call) for name, call in _CALLS.items()}
 NO_TOOLS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}assistant:"
 TAGS = ("<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<|python_tag|>")
+BLOCK_TAGS = (MODEL, END, TEXT, THOUGHT, CALL, TURN_END := "<|content_model_end_sampling|>", "<|message_user|>")
+BLOCK_TEMPLATE = """\
+{% macro block(header, marker, text) %}{{ header }}{{ marker }}{{ text }}<|end_message|>{% endmacro %}
+{% if tools %}{{ block("<|message_user|>tools", "<|content_text|>", tools | tojson) }}{% endif %}
+{% if reasoning_effort %}{{ block("<|message_user|>effort", "<|content_text|>", reasoning_effort) }}{% endif %}
+{% for m in messages %}{% set header = "<|message_model|>" if m.role == "assistant" else "<|message_user|>" %}
+{% if m.reasoning_content %}{{ block(header, "<|content_thinking|>", m.reasoning_content) }}{% endif %}
+{% if m.content %}{{ block(header, "<|content_text|>", m.content) }}{% endif %}
+{% for call in m.tool_calls or [] %}{% set body = {"name": call.function.name, "args": call.function.arguments} %}
+{{ block(header ~ body.name, "<|content_invoke_tool_json|>", body | tojson(separators=(",", ":"))) }}{% endfor %}
+{% if m.role == "assistant" %}<|content_model_end_sampling|>{% endif %}{% endfor %}"""
+"""Replies are Inkling's blocks. As with Inkling 2, the model writes its first header itself."""
 
 
 def tool(name, **parameters):
@@ -72,10 +85,13 @@ SCHEMAS = {own["function"]["name"]: own["function"].get("parameters", {"maxPrope
 
 def write_tool_model(folder, tags=TAGS):
     """Random bytes. Ids 257 and up are `tags`, all of them special, and the default template knows no tools."""
-    write_tiny_llama(folder)
+    return with_tags(write_tiny_llama(folder), tags, NO_TOOLS)
+
+
+def with_tags(folder, tags, template):
     text = (folder / "tokenizer.json").read_text(encoding="utf-8")
     for number, tag in enumerate(tags):
         text = text.replace(f"<|reserved_{number}|>", tag)
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>", "chat_template": NO_TOOLS}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>", "chat_template": template}))
     return folder

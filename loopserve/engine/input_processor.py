@@ -17,7 +17,9 @@ from loopserve.planning.plan import NO_RECORDS, Ints, SequenceGroup
 from loopserve.sampling_params import SamplingParams
 from loopserve.settings.checks import Checker
 from loopserve.text import Tokenizer
+from loopserve.text.blocks import Place
 from loopserve.text.grammar import GrammarCompiler, thinking_after
+from loopserve.text.markers import END, THOUGHT
 from loopserve.text.reasoning import OPEN, Thinking
 from loopserve.text.replies import PlainForm
 from loopserve.text.tools import ToolUse
@@ -72,7 +74,9 @@ class InputProcessor:
         if use is None or use.choice is None or "completion" in fields or self._compiler is None:
             return self._process(request_id, fields, params)
         given = params.structured_outputs
-        answer = tool_calls.constrain(params, use, tokenizer, self._compiler)
+        answer = tool_calls.constrain(
+            params, use, tokenizer, self._compiler, fields.get("continue_final_message") is True
+        )
         text, tokens, group = self._check_all(fields, params)
         if not (use.may_call and isinstance(group, ConstrainedGroup)):
             return self.build(request_id, text, tokens, group)
@@ -139,6 +143,7 @@ class InputProcessor:
             loop_settings.replay_if_depths_are_known(group)
         if params.structured_outputs is not None:
             group = self._constrained(group, params.structured_outputs, self._thinking(fields, tokens))
+            self._place_in_blocks(group, tokens, fields.get("tools"))
         return text, tokens, group
 
     def _constrained(self, group: SequenceGroup, constraint: Mapping[str, Any], thinking: Thinking) -> ConstrainedGroup:
@@ -152,6 +157,13 @@ class InputProcessor:
         # A grammar may write a thought itself, so its reply is read like a free one.
         form = None if "grammar" in constraint and thinking is Thinking.NO else PlainForm(thinking)
         return ConstrainedGroup(**vars(group), thinking=thinking, answer_stops=answer_stops, reply_form=form)
+
+    def _place_in_blocks(self, group: ConstrainedGroup, prompt: list[int], use: ToolUse | None) -> None:
+        """A grammar of calls writes its own blocks. Any other fills one block of text, and ends where that does."""
+        group.blocks = blocks = self._needs_tokenizer("structured_outputs").blocks_after(prompt)
+        if blocks is not None and not (use and use.calls_in_blocks):
+            group.opens_block = blocks.place in (Place.HEADER, Place.THOUGHT)
+            group.answer_stops |= {blocks.ids[END]}
 
     def build(self, request_id: str, text: str | None, tokens: list[int], group: SequenceGroup) -> Request:
         """The request for a group that has been checked, here or in another process. This compiles its grammar."""
@@ -185,7 +197,7 @@ class InputProcessor:
                 "structured_outputs cannot apply to scoring, where the tokens are given", "structured_outputs"
             )
         template = fields.get("chat_template")
-        may_think = tokenizer.knows_thinking if template is None else "think>" in template
+        may_think = tokenizer.knows_thinking if template is None else "think>" in template or THOUGHT in template
         may_think &= (fields.get("chat_template_kwargs") or {}).get("enable_thinking") is not False
         starts_reply = "messages" in fields and not fields.get("continue_final_message")
         return thinking_after(tokenizer, tokens, starts_reply, may_think)

@@ -16,6 +16,7 @@ from loopserve.sampling_params import SamplingParams
 from loopserve.scheduler.prompt_scores import Table
 from loopserve.scheduler.sequence import Sequence
 from loopserve.text import TextStream, Tokenizer
+from loopserve.text.blocks import Blocks
 from loopserve.text.grammar import GrammarCompiler
 from loopserve.text.matcher import Grammar, Matcher
 from loopserve.text.reasoning import Thinking
@@ -40,12 +41,16 @@ class ConstrainedGroup(SequenceGroup):
     answer_stops: frozenset[int]
     """Stop tokens that the host checks. They end a complete answer, and are ordinary tokens before that."""
     reply_form: ReplyForm | PlainForm | None = None
+    blocks: Blocks | None = None
+    """Where the prompt ends, if the model writes blocks."""
+    opens_block: bool = False
+    """Whether a block of text must be opened before the constraint starts."""
 
     def matcher(self, grammar: Grammar) -> Matcher:
         form = self.reply_form if isinstance(self.reply_form, ReplyForm) else None
         schema = grammar.schema if form is None else form.answer
         new_check = None if schema is None and form is None else partial(AnswerChecker, schema, form)
-        return Matcher(grammar, new_check, self.answer_stops, self.params.min_tokens)
+        return Matcher(grammar, new_check, self.answer_stops, self.params.min_tokens, self.blocks)
 
 
 class SamplingSetup:
@@ -64,7 +69,7 @@ class SamplingSetup:
             return [None] * count
         if self._compiler is None:
             raise InvalidRequestError("a pickled output has lost its constraint: score it in the process that drew it")
-        grammar = self._compiler.compile(group.params.structured_outputs, group.thinking)
+        grammar = self._compiler.compile(group.params.structured_outputs, group.thinking, group.opens_block)
         return [group.matcher(grammar) for _ in range(count)]
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -21,7 +21,9 @@ _latest: WeakKeyDictionary[ToolUse, tuple[object, Mapping[str, Any]]] = WeakKeyD
 """The constraint that was last written for some tools, after all else that it depends on."""
 
 
-def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compiler: GrammarCompiler) -> Schema | None:
+def constrain(
+    params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compiler: GrammarCompiler, continues: bool
+) -> Schema | None:
     """Change the request's copy of its settings. Returns the schema for a reply that calls no tool, if it has one."""
     given = params.structured_outputs
     if not use.may_call and (given is not None or params.ignore_eos):
@@ -35,11 +37,13 @@ def constrain(params: SamplingParams, use: ToolUse, tokenizer: Tokenizer, compil
                 f"with tools and tool_choice 'auto', structured_outputs takes no {min(spacing)}", "tools"
             )
     tag_ids = {tag: token for tag in use.format.tags if (token := tokenizer.token_id(tag)) is not None}
-    key = tag_ids, None if given is None else as_text(given)
+    key = tag_ids, continues, None if given is None else as_text(given)
     if (latest := _latest.get(use)) is None or latest[0] != key:
-        latest = _latest[use] = key, shared({"grammar": tool_grammar(use, tag_ids, answer)})
+        latest = _latest[use] = key, shared({"grammar": tool_grammar(use, tag_ids, answer, continues)})
     params.structured_outputs = latest[1]
-    if use.may_call and any(not tokenizer.decode([token]) for token in tag_ids.values()):
+    if use.calls_in_blocks:
+        params.skip_special_tokens = True  # the markers then read as the tags that the parser knows
+    elif use.may_call and any(not tokenizer.decode([token]) for token in tag_ids.values()):
         params.skip_special_tokens = False  # the parser must see the tags, and the grammar allows no other such token
     return answer
 

@@ -44,7 +44,7 @@ ENGINE: Table = {
     "logits_processors": ([],),
     "model_impl": ("auto", "vllm", "transformers"),
     "override_generation_config": ({},),
-    "reasoning_parser": ("deepseek_r1", "qwen3"),  # the server always splits a reply at </think>
+    "reasoning_parser": ("deepseek_r1", "qwen3", "inkling"),  # the server always splits a reply at </think>
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "tokenizer_mode": ("auto", "hf", "slow"),

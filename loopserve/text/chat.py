@@ -27,6 +27,7 @@ from loopserve.inputs import ROLES
 from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_text
 from loopserve.text import tool_prompts
+from loopserve.text.markers import THOUGHT
 from loopserve.text.reasoning import OPEN
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_support import ToolSupport, probe
@@ -80,6 +81,8 @@ class ChatTemplate:
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
         source = self._source(source, has_tools=bool(use or extra.get("tools")))
+        if extra.get("enable_thinking") is False and THOUGHT in source and extra.get("reasoning_effort") is None:
+            extra = {**extra, "reasoning_effort": "none"}  # Inkling's template reads only this
         tools, may_call = (use.described, use.may_call) if use else ([], False)
         has_calls = tool_prompts.has_calls(plain)
         support = self._support(source) if tools or has_calls else None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopserve.errors import InvalidRequestError, blaming
 from loopserve.settings.structured import MAX_PROPERTIES, as_text
+from loopserve.text.blocks import Place
 from loopserve.text.grammar_trial import lark_source, on_deep_stack, tried
 from loopserve.text.json_schema import Schema, enforceable, simplified
 from loopserve.text.matcher import Grammar, Matcher, cause
@@ -44,16 +45,19 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._cache = SizedCache[Grammar](CACHE_BYTES, attrgetter("size"))
 
-    def compile(self, constraint: Mapping[str, Any], thinking: Thinking = Thinking.NO) -> Grammar:
-        """`constraint` is a checked `structured_outputs`."""
+    def compile(
+        self, constraint: Mapping[str, Any], thinking: Thinking = Thinking.NO, opens_block: bool = False
+    ) -> Grammar:
+        """`constraint` is a checked `structured_outputs`. With `opens_block`, a block of text is opened for it."""
         if not self._end_tokens:
             raise InvalidRequestError(
                 "structured_outputs needs an EOS token, and the checkpoint names none", "structured_outputs"
             )
-        return self._cache.get((as_text(constraint), thinking), partial(self._compile, constraint, thinking))
+        key = as_text(constraint), thinking, opens_block
+        return self._cache.get(key, partial(self._compile, constraint, thinking, opens_block))
 
     @blaming("structured_outputs")
-    def _compile(self, constraint: Mapping[str, Any], thinking: Thinking) -> Grammar:
+    def _compile(self, constraint: Mapping[str, Any], thinking: Thinking, opens_block: bool) -> Grammar:
         kind = next((kind for kind in ("regex", "choice", "grammar") if kind in constraint), "JSON schema")
         vocabulary = self._load_vocabulary()
         try:
@@ -64,17 +68,21 @@ class GrammarCompiler:
 
             def build() -> Grammar:
                 timely = tried(source, is_gbnf) if is_gbnf or len(source) > _LONGEST_UNTRIED else source
-                return self._build(timely, thinking, vocabulary, schema)
+                return self._build(timely, thinking, opens_block, vocabulary, schema)
 
             return on_deep_stack(build, len(source))
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the {kind} is invalid or not supported: {cause(str(error))}") from None
 
-    def _build(self, source: str, thinking: Thinking, vocabulary: Vocabulary, schema: Schema | None) -> Grammar:
+    def _build(
+        self, source: str, thinking: Thinking, opens_block: bool, vocabulary: Vocabulary, schema: Schema | None
+    ) -> Grammar:
         start = time.thread_time()
         answer = _matcher(source, vocabulary)
-        thought = None if thinking is Thinking.NO else _matcher(self._thought(thinking, vocabulary), vocabulary)
-        grammar = Grammar(answer, thought, thinking, vocabulary, schema)
+        thought = None
+        if opens_block or thinking is not Thinking.NO:
+            thought = _matcher(self._thought(thinking, opens_block, vocabulary), vocabulary)
+        grammar = Grammar(answer, thought, thinking is not Thinking.IS_OPEN and not opens_block, vocabulary, schema)
         first = Matcher(grammar)
         first.start()
         first.compute_mask()
@@ -84,8 +92,10 @@ class GrammarCompiler:
         grammar.first_mask, grammar.size = first.mask, _LEAST_BYTES + len(source) * _BYTES_PER_CHARACTER + expansion
         return grammar
 
-    def _thought(self, thinking: Thinking, vocabulary: Vocabulary) -> str:
+    def _thought(self, thinking: Thinking, opens_block: bool, vocabulary: Vocabulary) -> str:
         """Any text up to the first closing tag, as its own token or spelt out. The sample cannot end in it."""
+        if (blocks := self._tokenizer.blocks) is not None:
+            return lark_source(blocks.lead_in(thinking, opens_block))
 
         def special(tag: str) -> str | None:
             return f"<[{token}]>" if (token := self._tokenizer.token_id(tag)) in vocabulary.specials else None
@@ -119,6 +129,10 @@ def _matcher(source: str, vocabulary: Vocabulary) -> "LLMatcher":
 
 def thinking_after(tokenizer: Tokenizer, prompt: list[int], starts_reply: bool, may_think: bool) -> Thinking:
     """`starts_reply` says that a chat template has just opened the assistant's turn, so earlier tags are ignored."""
+    if (blocks := tokenizer.blocks_after(prompt)) is not None:
+        if blocks.place is Place.THOUGHT:
+            return Thinking.IS_OPEN
+        return Thinking.MAY_OPEN if may_think and blocks.place is Place.HEADER else Thinking.NO
     ends = tokenizer.end_of_turn_ids
     turn = next((index for index in range(len(prompt), 0, -1) if prompt[index - 1] in ends), 0)
     text = b"".join(map(tokenizer.token_bytes, prompt[turn:])).decode(errors="replace").rstrip()

@@ -34,10 +34,11 @@ class Rules:
         if self._characters > MAX_CHARACTERS:
             raise InvalidRequestError(f"tools is too large: its grammar has more than {MAX_CHARACTERS} characters")
 
-    def json(self, schema: Any) -> str:
-        """The rule for JSON under a simplified schema, with the spacing that templates write."""
+    def json(self, schema: Any, is_compact: bool = False) -> str:
+        """The rule for JSON under a simplified schema, with the spacing that most templates write, or with none."""
+        options = _OPTIONS | {"item_separator": ",", "key_separator": ":"} if is_compact else _OPTIONS
         schema = enforceable(schema if isinstance(schema, dict) else {"allOf": [schema]})
-        return self.add(f"%json {json.dumps(schema | {'x-guidance': _OPTIONS}, ensure_ascii=False)}")
+        return self.add(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
 
     def json_part(self, root: Schema, part: Any, pointer: str, types: list[str] | None = None) -> str:
         """The same for a part of a schema, which `pointer` leads to, or for its values of some types."""

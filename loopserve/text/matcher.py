@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from loopserve.text.blocks import Blocks
 from loopserve.text.json_schema import Schema
-from loopserve.text.reasoning import Thinking
 from loopserve.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Grammar:
 
     answer: "LLMatcher"
     thought: "LLMatcher | None"
-    thinking: Thinking
+    may_skip_thought: bool
     vocabulary: Vocabulary
     schema: Schema | None
     """Simplified, if the answer is JSON."""
@@ -50,6 +50,7 @@ class Matcher:
         new_check: Callable[[], AnswerCheck] | None = None,
         stop_tokens: Collection[int] = (),
         min_tokens: int = 0,
+        blocks: Blocks | None = None,
     ) -> None:
         self.grammar, self.stop_tokens = grammar, stop_tokens
         self.mask = grammar.first_mask
@@ -63,7 +64,7 @@ class Matcher:
         self._live: list[LLMatcher] = []  # the thought's and the answer's, for as long as the text may be either
         self._thought: LLMatcher | None = None
         self._text = bytearray()  # the answer so far, without the thought
-        self._checked = 0
+        self._checked, self.blocks = 0, blocks
         if stop_tokens and self.is_complete:
             self._set_stop_tokens()
 
@@ -90,7 +91,7 @@ class Matcher:
         if self.grammar.thought is not None:
             self._thought = self.grammar.thought.deep_copy()
             self._live.append(self._thought)
-        if self.grammar.thinking is not Thinking.IS_OPEN:
+        if self.grammar.may_skip_thought:
             self._live.append(self.grammar.answer.deep_copy())
 
     def advance(self, token: int) -> None:
@@ -102,7 +103,10 @@ class Matcher:
         for matcher in self._live:
             matcher.consume_token(token)
         piece, was_complete = self.grammar.vocabulary.pieces[token], self.is_complete
-        self._text += piece
+        shown = None
+        if self.blocks is not None:
+            self.blocks, shown = self.blocks.read(token)
+        self._text += piece if shown is None else shown
         self._tokens_to_go -= 1
         if self._thought is not None and self._thought.is_stopped() and not self._thought.is_error():
             self._live, self._thought = [self.grammar.answer.deep_copy()], None

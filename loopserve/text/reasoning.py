@@ -2,6 +2,8 @@
 
 from enum import Enum, auto
 
+from loopserve.text.markers import THOUGHT
+
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -14,7 +16,7 @@ class Thinking(Enum):
 
 
 def thinking_in_reply(prompt: str) -> Thinking:
-    return Thinking.IS_OPEN if prompt.rstrip().endswith(OPEN) else Thinking.MAY_OPEN
+    return Thinking.IS_OPEN if prompt.rstrip().endswith((OPEN, THOUGHT)) else Thinking.MAY_OPEN
 
 
 class ReasoningSplitter:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from codecs import utf_8_decode
 from collections.abc import Callable, Iterable
 
+from loopserve.text.blocks import Blocks
 from loopserve.text.pieces import Pieces
 
 _MARKS = [chr(code) for code in range(0xD800, 0xE000)]  # surrogates, which no decoded text holds
@@ -78,9 +79,17 @@ class TextStream:
     It holds back an unfinished character and the possible beginning of a stop string, and keeps nothing else.
     """
 
-    __slots__ = ("_held", "_opens_text", "_pieces", "_stops", "_unfinished", "stop_reason")
+    __slots__ = ("_blocks", "_held", "_opens_text", "_pieces", "_stops", "_unfinished", "stop_reason")
 
-    def __init__(self, pieces: Pieces, stops: StopStrings | None, opens_text: bool, unfinished: bytes = b"") -> None:
+    def __init__(
+        self,
+        pieces: Pieces,
+        stops: StopStrings | None,
+        opens_text: bool,
+        unfinished: bytes = b"",
+        blocks: Blocks | None = None,
+    ) -> None:
+        self._blocks = blocks
         self._pieces = pieces
         self._stops = stops
         self._opens_text = opens_text
@@ -95,15 +104,18 @@ class TextStream:
             stops, held, self._stops, self._held = self._stops, self._held, None, ""
             text, self._stops = stops.unmarked(held) + self.push(token_id), stops
             return text
+        piece = None
+        if self._blocks is not None:
+            self._blocks, piece = self._blocks.read(token_id)
         if self._stops is not None and (mark := self._stops.marks.get(token_id)):
             text, self._unfinished = self._unfinished.decode(errors="replace"), b""
-            return self._release(text + mark)
-        if self._opens_text:
+            return self._release(text + (piece or b"").decode() + mark)
+        if piece is None and self._opens_text:
             piece = self._pieces.opening(token_id)
             if piece is None:
                 return ""
             self._opens_text = False
-        else:
+        elif piece is None:
             piece = self._pieces[token_id]
         data = self._unfinished + piece
         text, used = utf_8_decode(data, "replace", False)
@@ -148,8 +160,9 @@ class AnswerStream(TextStream):
         stops: StopStrings,
         is_complete_after: Callable[[int, int | None], bool],
         includes_stop: bool,
+        blocks: Blocks | None,
     ) -> None:
-        super().__init__(pieces, stops, opens_text=False)
+        super().__init__(pieces, stops, opens_text=False, blocks=blocks)
         self._is_complete_after: Callable[[int, int | None], bool] | None = is_complete_after
         self._includes_stop = includes_stop
         self._token = self._carried = 0  # the token that is being pushed, and the bytes that were unfinished before it

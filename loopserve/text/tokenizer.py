@@ -12,8 +12,10 @@ import tokenizers
 
 from loopserve.errors import InvalidRequestError
 from loopserve.settings.checks import Checker
+from loopserve.text.blocks import Blocks
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.control_tokens import ControlTokens
+from loopserve.text.markers import END
 from loopserve.text.matcher import Matcher
 from loopserve.text.pieces import Pieces, TokenTexts, max_token_chars
 from loopserve.text.sized_cache import SizedCache
@@ -40,6 +42,8 @@ class Tokenizer:
     """The end-of-text token that the tokenizer's files name."""
     end_of_turn_ids: frozenset[int]
     """The special token that the chat template puts after an assistant's turn."""
+    blocks: Blocks | None
+    """None unless the model writes its replies in blocks."""
     max_token_chars: int | None
     """The most input characters that one token stands for, or None if there is no limit.
 
@@ -61,7 +65,7 @@ class Tokenizer:
         self.named_tokens = named_tokens
         eos = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         self.eos_token_ids = frozenset(() if eos is None else [eos])
-        self._specials = specials
+        self._specials, self.blocks = specials, Blocks.find(specials)
         self.end_of_turn_ids = self.end_of_turn_under(None)
         self.max_token_chars = max_token_chars(backend)
 
@@ -82,7 +86,8 @@ class Tokenizer:
     def end_of_turn_under(self, chat_template: str | None) -> frozenset[int]:
         """`end_of_turn_ids` for another template."""
         for text in self._template.after_reply(chat_template):
-            if found := [token for token in self._specials if text.lstrip().startswith(token)]:
+            after = text.lstrip().removeprefix(END if self.blocks else "")  # a turn may have several blocks
+            if found := [token for token in self._specials if after.startswith(token)]:
                 return frozenset([self._specials[max(found, key=len)]])
         return frozenset()
 
@@ -119,7 +124,7 @@ class Tokenizer:
         return starts[1:]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """`<think>` and `</think>` are never skipped. Ids that the tokenizer lacks give no text."""
+        """`<think>` and `</think>` are never skipped, and `blocks` are shown as tags. Unknown ids give no text."""
         stream = self.stream((), (), skip_special_tokens)
         return "".join(map(stream.push, ids)) + stream.finish()
 
@@ -134,8 +139,8 @@ class Tokenizer:
 
     @property
     def knows_thinking(self) -> bool:
-        """Whether the chat template writes or reads `<think>` tags."""
-        return any(map(self._template.spells, _ALWAYS_SHOWN))
+        """Whether the chat template writes or reads `<think>` tags, or the model has a block for thoughts."""
+        return self.blocks is not None or any(map(self._template.spells, _ALWAYS_SHOWN))
 
     def vocabulary(self, least_size: int, ends: Collection[int]) -> Vocabulary:
         """For grammars. This is slow."""
@@ -197,6 +202,9 @@ class Tokenizer:
             return text, ids
         return self._control_tokens.protect(text, ids, render, add_special_tokens)
 
+    def blocks_after(self, prompt_ids: Sequence[int]) -> Blocks | None:
+        return self.blocks and self.blocks.after_prompt(prompt_ids)
+
     def stream(self, prompt_ids: Sequence[int], stop: Sequence[str], skip_special_tokens: bool) -> TextStream:
         """A stream for the text that follows a prompt. Stop strings are looked for in that text alone.
 
@@ -205,16 +213,18 @@ class Tokenizer:
         pieces, stops = self._pieces_and_stops(stop, skip_special_tokens)
         blank = len(prompt_ids) <= _LONGEST_BLANK_PROMPT and not any(pieces[id_] for id_ in prompt_ids)
         tail = b"".join(pieces[id_] for id_ in prompt_ids[-3:])
-        return TextStream(pieces, stops, blank, unfinished=tail[utf_8_decode(tail, "replace", False)[1] :])
+        blocks = self.blocks_after(prompt_ids) if skip_special_tokens else None
+        return TextStream(pieces, stops, blank, tail[utf_8_decode(tail, "replace", False)[1] :], blocks)
 
     def answer_stream(
         self, matcher: Matcher, stop: Sequence[str], skip_special_tokens: bool, includes_stop: bool
     ) -> TextStream:
         """A stream for constrained text. It has every byte that the grammar saw, even a space at its start."""
         pieces, stops = self._pieces_and_stops(stop, skip_special_tokens)
+        blocks = matcher.blocks if skip_special_tokens else None
         if stops is None:
-            return TextStream(pieces, None, opens_text=False)
-        return AnswerStream(pieces, stops, matcher.is_complete_after, includes_stop)
+            return TextStream(pieces, None, opens_text=False, blocks=blocks)
+        return AnswerStream(pieces, stops, matcher.is_complete_after, includes_stop, blocks)
 
     def _pieces_and_stops(self, stop: Sequence[str], skip_special_tokens: bool) -> tuple[Pieces, StopStrings | None]:
         key = tuple(stop), self._hidden if skip_special_tokens else ()

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, ClassVar
 
+from loopserve.text.markers import CALL, END, MODEL, TEXT
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 PARAMETER_END = "\n</parameter>"
@@ -78,4 +80,23 @@ class Xml(ToolFormat):
         return f"{self.openers[0]}{self.header(name)}{body}{self.closers[0]}"
 
 
-FORMATS: Mapping[str, ToolFormat] = {"hermes": TaggedJson(), "qwen3_xml": Xml(), "llama3_json": LlamaJson()}
+class BlockJson(ToolFormat):
+    """Inkling. A call is written between special tokens, which read as the usual tags: see `blocks`."""
+
+    openers = (OPEN,)
+    header_form = '{"name":"%s","args":'
+    closers = (f"}}{CLOSE}",)
+    tags = (MODEL, TEXT, CALL, END)
+    separator = ""
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        compact = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+        return f"{MODEL}{name}{CALL}{self.header(name)}{compact}}}{END}"
+
+
+FORMATS: Mapping[str, ToolFormat] = {
+    "hermes": TaggedJson(),
+    "qwen3_xml": Xml(),
+    "llama3_json": LlamaJson(),
+    "inkling": BlockJson(),
+}

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from loopserve.errors import InvalidRequestError, blaming
 from loopserve.text.bare_strings import ANY, SOME, either
-from loopserve.text.json_schema import Schema
+from loopserve.text.json_schema import Schema, rewritten
 from loopserve.text.lark_rules import Rules, moved
+from loopserve.text.markers import CALL, END, MODEL, TEXT
 from loopserve.text.python_literals import PythonLiterals
-from loopserve.text.tool_formats import OPEN, PARAMETER_END, PYTHON_TAG, LlamaJson, Xml
+from loopserve.text.tool_formats import OPEN, PARAMETER_END, PYTHON_TAG, BlockJson, LlamaJson, Xml
 from loopserve.text.tool_values import Parameter
 from loopserve.text.tools import ToolUse
 from loopserve.text.validation import json_string as _literal
@@ -25,10 +26,17 @@ _UNLIKE = {  # each type's first characters, and what may follow them in a strin
 
 
 @blaming("tools")
-def tool_grammar(use: ToolUse, tag_ids: Mapping[str, int], answer: Schema | None = None) -> str:
-    """`tag_ids` has the format's tags that are tokens. `answer`, simplified, is for a reply that calls no tool."""
+def tool_grammar(
+    use: ToolUse, tag_ids: Mapping[str, int], answer: Schema | None = None, continues: bool = False
+) -> str:
+    """`tag_ids` has the format's tags that are tokens. `answer`, simplified, is for a reply that calls no tool.
+
+    `continues` says that the prompt ends inside the reply's text.
+    """
     writer = _Writer(use, tag_ids)
     with _blamed("beside tools"):
+        if use.calls_in_blocks:
+            return writer.rules.grammar(writer.blocks(answer, continues))
         return writer.rules.grammar(
             writer.llama(answer) if isinstance(use.format, LlamaJson) else writer.tagged(answer)
         )
@@ -54,7 +62,7 @@ class _Writer:
     def tagged(self, answer: Schema | None) -> str:
         use, rules, tag = self._use, self.rules, _literal(OPEN)
         if not use.may_call:
-            return rules.add(f"SOME & ~(ANY {tag} ANY)", "TEXT") + "?"
+            return self._text_without_calls()
         gaps = either([opener.removeprefix(OPEN) for opener in self._format.openers])
         bodies = " | ".join(f"{_literal(self._format.header(name))} {self._arguments(name)}" for name in use.schemas)
         closers = " | ".join(map(self._with_tokens, self._format.closers))
@@ -94,6 +102,27 @@ class _Writer:
         whole = " | ".join(rules.json(_call_schema(name, schema)) for name, schema in use.schemas.items())
         return f"SPACE? ({tag}? ({whole}){more} | {rules.json(answer)})"
 
+    def blocks(self, answer: Schema | None, continues: bool) -> str:
+        """The first block's `MODEL` is optional, since some templates have written it."""
+        use, rules, form = self._use, self.rules, self._format
+        if missing := [tag for tag in form.tags if tag not in self._tag_ids]:
+            raise InvalidRequestError(f"tools cannot be called in Inkling's format: the tokenizer lacks {missing[0]}")
+        model, text, invoke, end = map(self._with_tokens, (MODEL, TEXT, CALL, END))
+        bodies = (
+            f"{_literal(name)} {invoke} {_literal(form.header(name))} {self._arguments(name)}" for name in use.schemas
+        )
+        call = rules.add(f'({" | ".join(bodies)}) "}}" {end}')
+        calls = call + f" ({model} {call})*" * use.allows_many
+        only_calls, opening = (f"{end} {model} {calls}", "") if continues else (f"{model}? {calls}", f"{model}? {text}")
+        if use.choice == "required":
+            return only_calls
+        if answer is not None:
+            return f"{only_calls} | {opening} {rules.json(answer)} {end}?"
+        return f"{only_calls} | {opening} {self._text_without_calls()} ({end} ({model} {calls})?)?"
+
+    def _text_without_calls(self) -> str:
+        return self.rules.add(f"SOME & ~(ANY {_literal(OPEN)} ANY)", "TEXT") + "?"
+
     def _with_tokens(self, text: str) -> str:
         """Text that may end with a tag. One that is a token must be named by its id: no string matches it."""
         for tag, token in self._tag_ids.items():
@@ -104,6 +133,8 @@ class _Writer:
     def _arguments(self, name: str) -> str:
         schema = self._use.schemas[name]
         with _blamed(f"tools: in the parameters of {name!r}"):
+            if isinstance(self._format, BlockJson):
+                return self.rules.json(rewritten(schema, _with_sorted_properties), is_compact=True)
             return self._xml_arguments(name, schema) if isinstance(self._format, Xml) else self.rules.json(schema)
 
     def _xml_arguments(self, name: str, schema: Schema) -> str:
@@ -138,6 +169,12 @@ class _Writer:
             others += literals.containers(parameter.schema, parameter.pointer)
         options = [self.rules.add(f"({' | '.join(bare)}) {end}", options="[lazy]")] if bare else []
         return " | ".join(options + [f"{other} {end}" for other in others])
+
+
+def _with_sorted_properties(schema: Schema) -> Schema:
+    """The grammar fixes their order, and Inkling has learned to write them sorted."""
+    properties = schema.get("properties")
+    return schema | {"properties": dict(sorted(properties.items()))} if isinstance(properties, dict) else schema
 
 
 def _unlike(types: Collection[str]) -> str:

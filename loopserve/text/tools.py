@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from loopserve.errors import InvalidRequestError, blaming
 from loopserve.settings.checks import Checker
 from loopserve.text.json_schema import simplified
-from loopserve.text.tool_formats import Notation, ToolFormat
+from loopserve.text.tool_formats import BlockJson, Notation, ToolFormat
 from loopserve.text.tool_support import ToolSupport
 from loopserve.text.tool_values import Parameter, xml_parameters
 
@@ -44,6 +44,10 @@ class ToolUse:
     @property
     def may_call(self) -> bool:
         return self.choice in ("auto", "required")
+
+    @property
+    def calls_in_blocks(self) -> bool:
+        return self.may_call and isinstance(self.format, BlockJson)
 
     @cached_property
     def xml_parameters(self) -> dict[str, dict[str | None, Parameter]]:

@@ -79,7 +79,7 @@ class Replies:
         return ("".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls), parser
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize(("choice", "answer"), [("required", None), ("auto", None), ("auto", ANSWER)])
 def test_whatever_the_grammar_allows_is_read_the_same_in_any_pieces(tokenizer, name, choice, answer):
     replies, rng, called = Replies(tokenizer, name, choice=choice, answer=answer), random.Random(1), set()
@@ -102,7 +102,7 @@ def test_whatever_the_grammar_allows_is_read_the_same_in_any_pieces(tokenizer, n
     assert called == set(SCHEMAS) if choice == "required" else called or not answer
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_string_may_hold_the_closing_tags_and_a_cut_call_never_parses(tokenizer, name):
     replies, form = Replies(tokenizer, name, [NOTE]), FORMATS[name]
     arguments = {"text": '^</tool_call>"}}\\\n</function> </parameter>^<tool_call>\né\n', "tag": "nullable"}
@@ -147,7 +147,7 @@ def test_in_xml_a_string_keeps_to_its_lengths(with_tags):
     assert not replies.allows(write("f", {"long": "a\n</parameter>" + "a" * 70}))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_large_integers_are_held_to_their_schema_or_refused(with_tags, name):
     int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
     replies = Replies(with_tags, name, [tool("f", properties={"id": int64})])
@@ -156,7 +156,7 @@ def test_large_integers_are_held_to_their_schema_or_refused(with_tags, name):
         Replies(with_tags, name, [tool("f", properties={"id": {"const": 2**62 + 1}})])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_each_choice_allows_what_it_should(tokenizer, name):
     form = FORMATS[name]
     now, weather = form.write("now", {}), form.write("weather", {"city": "Rome"})

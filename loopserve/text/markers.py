@@ -1,0 +1,4 @@
+"""The special tokens between which Inkling writes a reply. `blocks` shows how."""
+
+MODEL, END = "<|message_model|>", "<|end_message|>"
+TEXT, THOUGHT, CALL = "<|content_text|>", "<|content_thinking|>", "<|content_invoke_tool_json|>"
