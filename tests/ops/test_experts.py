@@ -179,9 +179,13 @@ def test_a_rows_bits_depend_neither_on_the_other_rows_nor_on_the_bucket(stored, 
         ops.add_norm(batch, Residual(), None, 0.0, False)
         return batch.residual[: len(rows)].clone()
 
+    batches = [(1, 1), (3, 4), (16, 16), (30, 32), (5, 64), (100, 128), (256, 256), (300, 512)]
+    with kernels.compiling():
+        for count, bucket in [*batches, (1024, 1024)]:
+            run(torch.arange(count), bucket)
     whole = run(torch.arange(1024), 1024)
     errors = (whole - run(torch.arange(1024), 1024, reference)).abs().amax(1)
     assert (errors > 0.1).sum() <= 1  # two experts may be too close to call
-    for count, bucket in [(1, 1), (3, 4), (16, 16), (30, 32), (5, 64), (100, 128), (256, 256), (300, 512)]:
+    for count, bucket in batches:
         rows = torch.randperm(1024)[:count]
         assert same_bits(run(rows, bucket), whole[rows]), (count, bucket)
