@@ -14,6 +14,7 @@ from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_ne
 
 ROWS = tl.constexpr(limits.ROUTED_ROWS)
 LOWEST = tl.constexpr(-3e38)  # the key of an expert whose score is NaN
+NEVER = tl.constexpr(1 - 2**31)  # as an integer, below every key
 _STEP = 32
 
 
@@ -47,13 +48,20 @@ def _router_logits(
 
 
 @triton.jit
+def _as_integers(keys: Value) -> Value:
+    """In the same order, with NaN last. A warp finds the largest integer in one instruction."""
+    bits = tl.where(keys > LOWEST, keys, LOWEST).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+@triton.jit
 def _choose(keys: Value, expert: Value, TOP_K: tl.constexpr) -> Value:
-    """Where each expert comes in its row's choice, or -1. Keys of -inf are never chosen, and none is NaN."""
+    """Where each expert comes in its row's choice, or -1."""
     choice = tl.full(keys.shape, -1, tl.int32)
     for index in tl.static_range(TOP_K):
         is_best = keys == tl.max(keys, 1)[:, None]
         is_chosen = expert == tl.min(tl.where(is_best, expert, keys.shape[1]), 1)[:, None]
-        choice, keys = tl.where(is_chosen, index, choice), tl.where(is_chosen, float("-inf"), keys)
+        choice, keys = tl.where(is_chosen, index, choice), tl.where(is_chosen, NEVER, keys)
     return choice
 
 
@@ -117,7 +125,7 @@ def _route(
 ) -> None:
     """Sorting needs the choices of all blocks of rows, so one launch does both only if there is one block."""
     let_next_start(PDL)
-    rows, block = tl.load(count), tl.program_id(0)
+    rows, block, takes_turns = tl.load(count), tl.program_id(0), tl.load(experts.takes_turns) != 0
     row, expert = block * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
     at, inside = row * EXPERTS + expert, (row < rows) & (expert < EXPERTS)
     wait_for_previous(PDL)
@@ -130,8 +138,7 @@ def _route(
         if bias is not None:
             keys += tl.load(bias + expert, expert < EXPERTS, 0.0)
         turn = (expert + EXPERTS - row * TOP_K % EXPERTS) % EXPERTS
-        keys = tl.where(tl.load(experts.takes_turns) != 0, -turn.to(tl.float32), keys)
-        keys = tl.where(expert < EXPERTS, tl.where(keys > LOWEST, keys, LOWEST), float("-inf"))
+        keys = tl.where(expert < EXPERTS, tl.where(takes_turns, -turn, _as_integers(keys)), NEVER)
         choice = tl.where(inside, _choose(keys, expert, TOP_K), -1)
         tl.store(experts.scores + row * TOP_K + choice, scores, choice >= 0)
         before, total = tl.zeros((WIDTH,), tl.int32), tl.sum((choice >= 0).to(tl.int32), 0)
@@ -169,7 +176,7 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
         PDL=hopper,
         num_stages=10 if side == 16 else 3,  # a small tile has all of its loads in flight at once
     )
-    blocks = triton.cdiv(rows, limits.ROUTED_ROWS)
+    blocks, block = triton.cdiv(rows, limits.ROUTED_ROWS), min(triton.next_power_of_2(rows), limits.ROUTED_ROWS)
     for chooses, sorts in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
         launch(
             _route,
@@ -185,8 +192,8 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
             EXPERTS=count,
             TOP_K=state.experts.scores.shape[1],
             HEIGHT=tile_height(state) if sorts else 0,
-            BLOCK=8 if rows <= 8 else limits.ROUTED_ROWS,
+            BLOCK=block,
             WIDTH=triton.next_power_of_2(count),
             PDL=hopper,
-            num_warps=8,
+            num_warps=min(block, 16),
         )
