@@ -92,6 +92,11 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu_name(request):
+    return request.param
+
+
 @pytest.fixture
 def make_llm(monkeypatch):
     """A small float32 engine. `device` may also be "simulated", or a `Platform`."""

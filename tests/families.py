@@ -45,9 +45,30 @@ DORY = SIZES | {
     "ngpt_alpha_init": 0.4,
 }
 HRM_TEXT = SIZES | {"num_hidden_layers": 1, "L_cycles": 2, "embedding_scale": 7.0}
+INKLING = SIZES | {
+    "vocab_size": 272,
+    "unpadded_vocab_size": 264,
+    "intermediate_size": 32,
+    "num_hidden_layers": 4,
+    "layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid"],
+    "n_layers_per_attn_res_block": 1,
+    "loop_config": {"core_start": 1, "core_end": 3, "num_passes": 2, "gate_rank": 6, "is_varloop": True},
+    **{f"swa_{name}": SIZES[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim")},
+    "sliding_window_size": 12,
+    "d_rel": 5,
+    "rel_extent": 20,
+    "log_scaling_n_floor": 16,
+    "qk_l2_clip_threshold": 4.5,
+    "rel_l2_clip_threshold": 2.0,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "route_scale": 2.0,
+    "final_logit_softcapping": 5.0,
+}
 CONFIGS = {
     "dory": DORY | {"model_type": "dory"},
     "hrm_text": HRM_TEXT | {"model_type": "hrm_text"},
+    "inkling": INKLING | {"model_type": "inkling2_loop_text"},
     "qwen2": SIZES | {"model_type": "qwen2"},
     "qwen3": SIZES | {"model_type": "qwen3"},
     "looped_qwen3": SIZES | {"model_type": "looped_qwen3", "loop_layers": [0, 1], "num_loops": 3, "loop_step": 0.5},

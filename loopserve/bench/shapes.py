@@ -75,6 +75,11 @@ HRM_TEXT_1B = _decoder("hrm_text", 65536, 1536, 4096, 16, 12, 12) | {
     "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
 }
+INKLING_2_MINI: dict[str, Any] = {  # the family's defaults are this model's sizes
+    "model_type": "inkling2_loop_text",
+    "max_position_embeddings": 32768,
+    "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*.attn.*"]},
+}
 
 SHAPES = {
     "ouro-1.4b": OURO_1_4B,
@@ -82,6 +87,7 @@ SHAPES = {
     "dory-4b": DORY_4B,
     "dory-4b-nvfp4": DORY_4B | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "hrm-text-1b": HRM_TEXT_1B,
+    "inkling-2-mini": INKLING_2_MINI,
     "huginn-0125": HUGINN_0125,
     "nanbeige-4.2-3b": _decoder("nanbeige", 166144, 3072, 10752, 22, 48, 8) | {"head_dim": 128, "num_loops": 2},
     "llama-3.2-1b": _decoder("llama", 128256, 2048, 8192, 16, 32, 8),

@@ -130,6 +130,7 @@ class InputProcessor:
             max_loops=max_loops,
             passes=passes,
             has_slot_state=not self._model.shape.shares_prefixes,
+            rerun_positions=self._model.shape.rerun_positions(max_loops),
             prefix_lm=self._model.shape.prefix_lm,
             stop_tokens=stop_tokens,
             end_of_turn=end_of_turn,
@@ -138,6 +139,7 @@ class InputProcessor:
             forced=forced,
             cache_salt=salt,
         )
+        loop_settings.check_equal_depths(group, self._model.shape)
         loop_settings.check_output_size(group, self._model.shape)
         if len(forced) and self._model.raw_logprobs and not open_turn:
             loop_settings.replay_if_depths_are_known(group)

@@ -6,7 +6,7 @@ from loopserve.engine.loop_outputs import MAX_BYTES, bytes_for_each_loop
 from loopserve.engine.protocol import ModelInfo
 from loopserve.errors import InvalidRequestError, blaming
 from loopserve.planning.plan import ExitRule, Ints, SequenceGroup
-from loopserve.planning.shapes import ModelShape
+from loopserve.planning.shapes import FIXED_LOOPS, NO_EARLY_EXIT, ModelShape
 from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
 from loopserve.settings.checks import Checker
 
@@ -16,6 +16,9 @@ _check = Checker(InvalidRequestError)
 def max_loops(params: SamplingParams, model: ModelInfo) -> int:
     shape, default = model.shape, model.loop_defaults.max_loops
     more = ". The engine's option loop_limit (--loop-limit) allows more" if shape.loop_limit > 1 else ""
+    if shape.has_fixed_loops and params.max_loops not in (None, default):
+        reason = FIXED_LOOPS.format(shape.num_loops)
+        raise InvalidRequestError(f"max_loops ({params.max_loops}) is not possible, because {reason}", "max_loops")
     if (params.max_loops or 0) > shape.loop_limit:
         raise InvalidRequestError(
             f"max_loops ({params.max_loops}) is above the model's number of loops ({shape.loop_limit} at most){more}",
@@ -41,9 +44,19 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
     """A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report."""
+    if not model.shape.exits_early and (params.exit_rule is not None or params.exit_threshold not in (None, 1)):
+        setting = "exit_threshold" if params.exit_rule is None else "exit_rule"
+        raise InvalidRequestError(f"{setting} is not possible, because {NO_EARLY_EXIT}", setting)
     needs_threshold = params.loop_logprobs is None and not params.loop_hidden_states
     name, params.exit_threshold = model.loop_defaults.resolve(params.exit_rule, params.exit_threshold, needs_threshold)
     return ExitRule[name.upper()]
+
+
+def check_equal_depths(group: SequenceGroup, shape: ModelShape) -> None:
+    """In a model without early exit, every depth that a request states must be its `max_loops`."""
+    for name, depths in (("exit_trace", group.trace), ("prompt_exit_depths", group.prompt_depths)):
+        if not shape.exits_early and depths is not None and ((depths > 0) & (depths < group.max_loops)).any():
+            raise InvalidRequestError(f"{name} has a depth below max_loops ({group.max_loops}): {NO_EARLY_EXIT}", name)
 
 
 def check_output_size(group: SequenceGroup, shape: ModelShape) -> None:

@@ -1,7 +1,7 @@
 """Self-attention with RoPE, over the paged KV cache."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Attention(ProjectedBranch):
     eps: float = 0.0
     gains: Tensor | None = None
     gain_scale: float = 1.0
+    slides: ClassVar[bool] = False
 
     @staticmethod
     def build_metadata(ops: Ops, state: DeviceState) -> Any:
@@ -54,6 +55,8 @@ class Attention(ProjectedBranch):
 @dataclass(frozen=True)
 class SlidingAttention(Attention):
     """Sees only the model's window. It has its own RoPE table and its own list of work."""
+
+    slides = True
 
     @staticmethod
     def build_metadata(ops: Ops, state: DeviceState) -> Any:

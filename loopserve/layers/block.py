@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from loopserve.layers.linear import Linear
-from loopserve.ops import Matrix, Ops, Residual
+from loopserve.ops import Join, Matrix, Mix, Ops, Residual
 from loopserve.ops.state import DeviceState
 
 
@@ -42,7 +42,16 @@ class ProjectedBranch(Branch):
         return self.input, self.output
 
 
+class Mixing(NamedTuple):
+    """In a model with mixed residuals: where a branch's inputs come from, and where its output goes."""
+
+    mix: Mix
+    join: Join
+
+
 class Block(NamedTuple):
     norm: Tensor | None
     branch: Branch
     residual: Residual = Residual()
+    mixing: Mixing | None = None
+    """Takes the place of `norm` and `residual`."""

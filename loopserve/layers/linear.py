@@ -83,6 +83,12 @@ class Linear:
         return cls._named(weights, outputs, inputs, lambda rows: {name: rows})
 
     @classmethod
+    def fused(cls, weights: WeightMap, outputs: Mapping[str, int], inputs: int) -> Self:
+        """Several tensors as one matrix, one below the other. `outputs` gives each one's rows."""
+        sizes = list(outputs.values())
+        return cls._named(weights, sum(sizes), inputs, lambda rows: dict(zip(outputs, rows.split(sizes), strict=True)))
+
+    @classmethod
     def head(cls, weights: WeightMap, name: str, outputs: int, inputs: int) -> Self:
         """Packed only if the checkpoint's is. It is not read in every loop, and its errors go into the logits."""
         if weights.packing_of(name) is not None:

@@ -12,6 +12,7 @@ from loopserve.models.gate import with_added_gate
 from loopserve.models.granite import GraniteHybrid
 from loopserve.models.hrm_text import HrmText
 from loopserve.models.huginn import Huginn
+from loopserve.models.inkling import Inkling
 from loopserve.models.llama import Llama
 from loopserve.models.looped_range import LOOPED, LoopedRange
 from loopserve.models.mistral import Mistral
@@ -30,6 +31,8 @@ _BUILT_IN: dict[str, type[Model]] = {
     "granitemoehybrid": GraniteHybrid,
     "hrm_text": HrmText,
     "huginn_raven": Huginn,
+    "inkling2_loop": Inkling,
+    "inkling2_loop_text": Inkling,
     "llama": Llama,
     "mistral": Mistral,
     "nanbeige": Nanbeige,

@@ -13,7 +13,7 @@ from loopserve.planning.shapes import ModelShape, Shard
 
 
 class Model(ABC):
-    stop_tokens: ClassVar[frozenset[int]] = frozenset()
+    stop_tokens: frozenset[int] = frozenset()
     """Tokens that end a text although the checkpoint's files may not say so."""
     assistant_role: ClassVar[str] = "assistant"
     """What the chat template calls the assistant."""

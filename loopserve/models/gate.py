@@ -17,7 +17,7 @@ from loopserve.layers.weights import Noise, WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loop_spec import Gate, LoopSpec
 from loopserve.planning.plan import ExitRule
-from loopserve.planning.shapes import ModelShape
+from loopserve.planning.shapes import NO_EARLY_EXIT, ModelShape
 
 GATE_MODULE = "model.early_exit_gate"
 GATE_WEIGHTS = _WEIGHT, _BIAS = f"{GATE_MODULE}.weight", f"{GATE_MODULE}.bias"
@@ -50,6 +50,8 @@ def _gated(family: type[Model]) -> type[Model]:
             super().__init__(config)
             if self.shape.loop_limit == 1:
                 raise CheckpointError(f"{ADD_GATE} needs a model that loops. Give a plain model loop_layers")
+            if not self.shape.exits_early:
+                raise CheckpointError(f"{ADD_GATE} is not possible, because {NO_EARLY_EXIT}")
             self.exit_threshold = gate_threshold(config)
 
         def build(self, weights: WeightMap) -> LoopSpec:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loopserve.layers.attention import Attention, SlidingAttention
+from loopserve.layers.attention import Attention
 from loopserve.layers.block import Block
 from loopserve.layers.kv_cache import places_in_record
 from loopserve.layers.linear import Linear
+from loopserve.layers.relative_attention import RelativeAttention
 from loopserve.models.stages import Carried, Stage, ToFirstStates, ToState
 from loopserve.ops.state import Phase
 from loopserve.planning.plan import ExitRule
@@ -43,6 +44,8 @@ class LoopSpec:
     """Applied before the head. Unlike the last stage's `norm`, it does not change the state that loops."""
     head: Linear
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """A logit `x` becomes `cap * tanh(x / cap)`."""
     exit_rule: ExitRule = ExitRule.NONE
     """The rule that requests get unless they choose another."""
     gate: Gate | None = None
@@ -84,11 +87,12 @@ class LoopSpec:
 
     def _check_record(self, size: str, stages: Sequence[Stage]) -> None:
         """Otherwise layers would overwrite each other's KV."""
-        layers = [block.branch for stage in stages for block in stage.blocks if isinstance(block.branch, Attention)]
+        branches = [block.branch for stage in stages for block in stage.blocks]
+        layers = [branch for branch in branches if isinstance(branch, Attention | RelativeAttention)]
         if len(layers) != (stated := getattr(self.shape, size)):
             raise ValueError(f"shape.{size} is {stated}, but its stages have {len(layers)} attention layers")
         places = [layer.layer for layer in layers]
-        wanted = places_in_record(self.shape, [isinstance(layer, SlidingAttention) for layer in layers])
+        wanted = places_in_record(self.shape, [layer.slides for layer in layers])
         if sorted(places) != sorted(wanted):
             raise ValueError(
                 f"the layers that shape.{size} counts share a record, so their places in it must be {wanted}, "
@@ -98,6 +102,10 @@ class LoopSpec:
     @property
     def has_coda(self) -> bool:
         return self.shape.has_coda
+
+    @property
+    def mixes_residuals(self) -> bool:
+        return self.shape.mixing.loop_sums > 0
 
     @property
     def has_random_state(self) -> bool:
@@ -114,9 +122,13 @@ class LoopSpec:
     @cached_property
     def has_plain_residual(self) -> bool:
         """Whether every branch is added to the residual stream as it is, with no sum over ranks either."""
-        return self.shard.tp_size == 1 and all(
-            rule.branch_scale == 1 and all(part is None for part in (rule.bias, rule.branch_norm, rule.rates))
-            for _, _, rule in self.blocks
+        return (
+            self.shard.tp_size == 1
+            and not self.mixes_residuals
+            and all(
+                rule.branch_scale == 1 and all(part is None for part in (rule.bias, rule.branch_norm, rule.rates))
+                for _, _, rule, _ in self.blocks
+            )
         )
 
     @property
@@ -132,11 +144,11 @@ class LoopSpec:
     @property
     def exit_rules(self) -> list[ExitRule]:
         """Those that a request may choose."""
-        if self.shape.loop_limit == 1:
+        if self.shape.loop_limit == 1 or not self.shape.exits_early:
             return []
         return [rule for rule in ExitRule if rule > ExitRule.GATE or (rule == ExitRule.GATE and self.gate is not None)]
 
     def key_peak(self) -> float:
         """The largest `Attention.key_peak`."""
-        peaks = (branch.key_peak(norm, self.shape) for norm, branch, _ in self.blocks if isinstance(branch, Attention))
+        peaks = (branch.key_peak(norm, self.shape) for norm, branch, *_ in self.blocks if isinstance(branch, Attention))
         return max(peaks, default=0)

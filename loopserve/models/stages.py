@@ -1,7 +1,8 @@
 """A model's structure is a list of stages, and `run_phase` is the one forward pass that walks it.
 
 A position carries a *state* from stage to stage, which starts as its embedding. Some models also carry a
-*second state*: the prelude's output, or the state of an inner loop.
+*second state*: the prelude's output, or the state of an inner loop. With mixed residuals, each of the two is a
+stage's sums of branch outputs, and each block says which of them it reads.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
+from loopserve.ops import Mix
 from loopserve.ops.state import Phase
 
 T = TypeVar("T")
@@ -65,6 +67,8 @@ class Stage:
     norm: Tensor | None = None
     """Applied to the output."""
     output: ToState | ToSecondState | ToFirstStates = ToState()  # noqa: RUF009  (a tuple)
+    output_mix: Mix | None = None
+    """With mixed residuals, a coda's output."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.input, Carried | Added | Adapted):

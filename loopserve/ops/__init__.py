@@ -5,6 +5,7 @@ outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
@@ -56,6 +57,84 @@ class SoftCaps(NamedTuple):
 
     gate: float
     up: float
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A short causal convolution of each channel, with a skip: `scale * (x + sum(taps * latest inputs))`.
+
+    Its inputs are rounded to the model's dtype, in which the history keeps them.
+    """
+
+    taps: Tensor  # [tap, channel] in float32, the oldest input's first
+    scale: float
+    layer: int  # among those that share an entry of the history
+    layer_size: int
+    start: int  # of its channels within the layer's
+
+    def history(self, state: DeviceState) -> Tensor:
+        """[entry, channel]"""
+        return state.conv.entries.flatten(0, 2).narrow(1, self.layer * self.layer_size + self.start, self.taps.shape[1])
+
+
+class Join(NamedTuple):
+    """How a branch's output, after a convolution, joins the open sum of its block of layers."""
+
+    convolution: Convolution | None  # None takes `residual` as the sum, in place of any branch
+    side: int = 0  # the one of `mixing.open_sums` that gets the new sum. The other has the old one.
+    opens: bool = True  # whether there is no old one
+    closes: bool = False  # whether the sum is then complete, and goes to `mixing.closed_sums`
+
+
+class MessageGates(NamedTuple):
+    """From the second loop on, an input `x` becomes `(1 - forget) * x + gain * message`.
+
+    A message is a mix of the previous loop's sums. Both factors are the tanh of a low-rank projection of the two.
+    """
+
+    queries: Tensor  # [input, channel], in float32
+    sums: int  # how many the state has
+    down: Tensor  # [input, rank, 2 * channel], from the normed input and the normed message
+    forget: Tensor  # [input, channel, rank] in float32, like the next
+    gain: Tensor
+
+
+class Mix(NamedTuple):
+    """A branch's inputs, one or three. Each is a mean of normed sums, weighted by the softmax of a query's scores.
+
+    The sums are some that the position carries in `hidden`, those that the stage has closed, and the open one.
+    """
+
+    carried: tuple[int, int]  # the first of the sums in `hidden`, and their number
+    closed: int  # before the `Join` that comes with this
+    queries: Tensor | None  # [1 or input, channel], in float32. None takes the open sum as it is.
+    norms: Tensor  # [1 or input, channel], applied last
+    gates: MessageGates | None = None
+
+    @property
+    def inputs(self) -> int:
+        return max(len(part) for part in (self.queries, self.norms, self.gates and self.gates.down) if part is not None)
+
+
+class LogScaling(NamedTuple):
+    """A factor of `1 + rate * log((position + 1) / start)`, where that is above 1."""
+
+    start: int
+    rate: float
+
+
+class HeadWeights(NamedTuple):
+    """Attention with a relative bias, between its projections and its scores."""
+
+    key_convolution: Convolution
+    value_convolution: Convolution
+    query_gains: Tensor  # [head, channel]
+    profile_gains: Tensor  # [head, profile]
+    profiles: Tensor  # [profile, distance]
+    longest_head: float  # the length to which a head of Q or K is clipped
+    longest_weights: float  # and the length to which a head's weights for the profiles are
+    eps: float  # of the norm of V
+    log_scaling: LogScaling | None  # of Q and of the bias
 
 
 class Ops(Protocol):
@@ -159,6 +238,36 @@ class Ops(Protocol):
 
     def run_mamba(self, state: DeviceState, plan: Any, weights: MambaWeights, layer: int) -> None:
         """Mamba-2 from `mamba.projected` to `mamba.gated`. A slot's state moves on, and starts anew at position 0."""
+
+    def plan_history(self, state: DeviceState) -> None:
+        """Find, once for all convolutions, where each row reads the positions before it and keeps its own input.
+
+        An entry that one row reads and another overwrites is first copied to a spare one.
+        """
+
+    def mix_sums(self, state: DeviceState, join: Join | None, mix: Mix, eps: float, to_output: bool) -> None:
+        """Do any `join`, and then put the first input into `normed` and the others into `mixing.inputs`.
+
+        With `to_output`, the one input goes to `coda_output` instead, at the row's place in the tick.
+        """
+
+    def carry_sums(self, state: DeviceState, join: Join, closed: int, first: int) -> None:
+        """Do a stage's last `join`. From sum `first` on, `hidden` gets that sum, normed, and then the closed ones."""
+
+    def prepare_heads(self, state: DeviceState, keys: Tensor, values: Tensor, weights: HeadWeights, layer: int) -> None:
+        """Fill `query` and `relative.bias` from `relative.query_side`, and put K and V into the row's record.
+
+        Any columns after K in `keys`, and after V in `values`, are [KV head, lag]: a token's addition to the taps.
+        """
+
+    def attend_with_bias(self, state: DeviceState, plan: Any, layer: int, scale: float, extent: int) -> None:
+        """`attend`, with `relative.bias` at distances below `extent`, and with the gate and sinks in `query_side`.
+
+        A sink is one more score, whose value is zero.
+        """
+
+    def cap_logits(self, state: DeviceState, cap: float) -> None:
+        """Each logit `x` becomes `cap * tanh(x / cap)`."""
 
     def load_state(self, state: DeviceState) -> None:
         """Copy `hidden` to `adapter_input`, and clear `residual`."""

@@ -32,4 +32,7 @@ MAX_SPLITS = 4  # of K, in the GEMM that ends a branch
 ROUTER_SPLITS = 8  # of K, in the GEMM of a router
 ROUTED_ROWS = 32  # that one program routes to their experts
 LEAST_SCORE_SUM = 1e-20  # added to the sum of the scores of a row's experts, which may all be zero
+GATE_SPAN = 512  # inputs of a message gate that one program projects
+SUM_EPS = 1e-6  # of the norm of a sum that mixed residuals read
+CLIP_EPS = 1e-6  # added to a vector's length before it is clipped
 FIRST_STATE_CUT = 3  # standard deviations at which the noise of `start_states` is truncated

@@ -328,6 +328,47 @@ class Routing(NamedTuple):
     tile_rows: Annotated[Tensor, Buffer("sorted_rows")]
 
 
+class ConvHistory(NamedTuple):
+    """The inputs of short convolutions at each slot's latest positions. In other models these are empty.
+
+    Each slot and pass has a ring of entries, indexed by position, and then one spare entry for each lag.
+    """
+
+    entries: Annotated[Tensor, Buffer("slots loops history_entries history_size", None, Fate.SAVED_BY_SLOT)]
+    own_entry: Annotated[Tensor, Buffer("rows")]  # counted over all slots and passes; -1 if a later row takes it
+    earlier_rows: Annotated[Tensor, Buffer("rows conv_reach")]  # the row of each earlier position, oldest first, or -1
+    earlier_entries: Annotated[Tensor, Buffer("rows conv_reach")]  # its entry if it has no row; -1 before position 0
+
+
+class MixingBuffers(NamedTuple):
+    """The buffers of mixed residuals, which are empty in other models."""
+
+    open_sums: Annotated[Tensor, Buffer("2 rows mixed_size", float32)]  # branches write to the two in turn
+    closed_sums: Annotated[Tensor, Buffer("closed_sums rows mixed_size", float32)]  # of this stage, normed
+    inputs: Annotated[Tensor, Buffer("2 rows mixed_size", None)]  # of K and V, if they differ from `normed`
+
+
+class GateBuffers(NamedTuple):
+    """The scratch of the kernels of message gates, for each of a branch's inputs."""
+
+    pairs: Annotated[Tensor, Buffer("3 rows 2 mixed_size", float32)]  # the mix and the message
+    normed_pairs: Annotated[Tensor, Buffer("3 rows 2 mixed_size", None)]
+    low_rank: Annotated[Tensor, Buffer("3 rows gate_spans gate_rank", float32)]  # as split-K partial sums
+
+
+class RelativeBuffers(NamedTuple):
+    """The buffers of attention with a relative bias, which are empty in other models."""
+
+    query_side: Annotated[Tensor, Buffer("rows query_side_size", float32)]  # Q | gate | profile weights | sinks
+    key_value_sides: Annotated[Tensor, Buffer("2 rows key_side_size", float32)]  # K or V | any taps of the token's own
+    bias: Annotated[Tensor, Buffer("rows num_heads bias_extent", None)]  # by distance; defined up to the position
+
+    def key_or_value_side(self, index: int, outputs: int) -> Tensor:
+        """As contiguous rows of a projection's outputs, which is how a GEMM writes them."""
+        rows = self.key_value_sides.shape[1]
+        return self.key_value_sides[index].view(-1)[: rows * outputs].view(rows, outputs)
+
+
 class Bucket(NamedTuple):
     """The key of a CUDA graph."""
 
@@ -382,6 +423,7 @@ class DeviceState:
     kept_rows: Annotated[Tensor, slot_buffer("slots loops", int32, _kept_rows)]  # of `kept_logits`, by loop
     kept_logits: Annotated[Tensor, Buffer("kept_logits kept_size", float32, Fate.SAVED)]  # less their highest
     mamba: MambaBuffers
+    conv: ConvHistory
 
     # Activations.
     parts: Parts
@@ -405,6 +447,9 @@ class DeviceState:
     inner: Annotated[Tensor, Buffer("rows intermediate_size", None)]
     experts: ExpertBuffers
     routing: Routing
+    mixing: MixingBuffers
+    gates: GateBuffers
+    relative: RelativeBuffers
     logits: Annotated[Tensor, Buffer("rows vocab_size", float32)]
     mask_copies: Annotated[Tensor, Buffer("penalised_rows mask_words")]  # so that a mask crosses the bus once
     penalised_logits: Annotated[Tensor, Buffer("penalised_rows vocab_size", float32)]

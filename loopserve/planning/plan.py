@@ -65,6 +65,8 @@ class SequenceGroup:
     passes: Passes = Passes()  # noqa: RUF009  (a tuple)
     has_slot_state: bool = False
     """Whether the model carries state from each position to the next, as Mamba layers do."""
+    rerun_positions: int = 0
+    """The cached positions that run again before any whose results count, to restore the convolutions' history."""
     prefix_lm: bool = False
     """Whether the prompt, up to any open turn, attends both ways."""
     stop_tokens: frozenset[int]

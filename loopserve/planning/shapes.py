@@ -13,6 +13,8 @@ DRAFT_ROWS = 512  # drafts fill a tick up to this many decode rows, where the GE
 MOST_DRAFT_ROWS = 1024  # with more slots, each can still have a block of two up to this many, which saves reads of KV
 MASKS_AHEAD = 8  # the positions of a constrained slot that can have a mask at once
 
+NO_EARLY_EXIT = "this model's convolutions read the previous tokens at the same loop, so no token can exit early"
+FIXED_LOOPS = "this checkpoint was trained for exactly {} loops"
 
 Count = TypeVar("Count", int, float, NDArray[np.signedinteger[Any]])
 Amount = TypeVar("Amount", float, NDArray[np.float64])
@@ -119,6 +121,29 @@ class ExpertShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixingShape:
+    """Mixed residuals: branch outputs are summed in blocks of layers, and a branch reads a mix of those sums."""
+
+    loop_sums: int = 0
+    """The sums that a loop ends with. They are the state."""
+    prelude_sums: int = 0
+    """Those of the prelude, with the embedding as the first. They are the second state."""
+    closed_sums: int = 0
+    """The most that a stage completes before its last."""
+    gate_rank: int = 0
+    """Of the gates through which a loop reads the previous loop's sums."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelativeShape:
+    """Attention whose scores get a bias by distance. A query head weighs `profiles` learned curves."""
+
+    profiles: int = 0
+    extent: int = 0
+    """The most distances that have a bias in any layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SlidingShape:
     """The layers with a sliding window. A record is cut into equal pages, so that theirs can be freed on their own."""
 
@@ -153,9 +178,15 @@ class ModelShape:
     num_loops: int
     extra_loops: int = 0
     """How many more than `num_loops` a request may ask for."""
+    has_fixed_loops: bool = False
+    """Whether the model was trained for `num_loops` alone, so that a request cannot choose."""
     experts: ExpertShape = ExpertShape()
     mamba: MambaShape = MambaShape()
     sliding: SlidingShape = SlidingShape()
+    mixing: MixingShape = MixingShape()
+    relative: RelativeShape = RelativeShape()
+    conv_reach: int = 0
+    """The earlier positions that a short convolution reads. Each layer has one on K, V and both branches' outputs."""
     gates_attention: bool = False
     """Whether each channel of attention's output is multiplied by the sigmoid of a projection like Q."""
     has_inner_state: bool = False
@@ -197,6 +228,33 @@ class ModelShape:
     def records_per_token(self) -> int:
         """Of a token that runs the default number of loops."""
         return self.passes.of(self.num_loops)
+
+    @property
+    def history_size(self) -> int:
+        """What one position gives the short convolutions in one pass: their inputs in all layers."""
+        layers = max(self.num_layers, self.outer_layers) * bool(self.conv_reach)
+        return layers * self.layer_history_size
+
+    @property
+    def layer_history_size(self) -> int:
+        channels = 2 * (self.key_size + self.hidden_size)
+        return channels + -channels % 8
+
+    def history_entries(self, draft_width: int) -> int:
+        """For one slot and pass: a ring for a draft window and what that reads, and spare entries."""
+        return draft_width + 2 * self.conv_reach
+
+    def rerun_positions(self, loops: int) -> int:
+        """The cached positions that must run again to restore the convolutions' history.
+
+        K and V come from the cache, so a wrong history spreads only through the two branch outputs of each layer.
+        """
+        return 2 * self.conv_reach * (self.outer_layers + loops * self.num_layers)
+
+    @property
+    def exits_early(self) -> bool:
+        """Whether tokens may differ in their loops. A convolution needs each earlier position at its own loop."""
+        return not self.conv_reach
 
     @property
     def shares_prefixes(self) -> bool:

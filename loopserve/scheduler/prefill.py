@@ -50,6 +50,7 @@ class PrefillQueue:
         rows.target[:] = running.tokens.take(rows.position + 1, mode="clip")
         rows.prompt[:] = running.is_prompt[begin:end]
         rows.task[:] = SCORE if sequence.scores_prompt else NOTHING
+        rows.task[rows.position < running.first_result] = NOTHING
         if group.is_replay:
             rows.task[rows.position >= length - 1] = NOTHING
             rows.task[rows.position >= length - 1 + sequence.generated] = SCORE

@@ -209,7 +209,8 @@ class Scheduler:
             return None
         tokens, kept_rows = sequence.tokens_by_position(), self.kept_logits.allocate(sequence.group.kept_logits)
         is_prompt = sequence.generated_loops() == 0
-        running = RunningSequence(sequence, slot, tokens, loops, is_prompt, allocation.skipped_tokens, kept_rows)
+        first = max(0, allocation.skipped_tokens - sequence.group.rerun_positions)
+        running = RunningSequence(sequence, slot, tokens, loops, is_prompt, first, kept_rows, allocation.skipped_tokens)
         if allocation.new_scores is not None:
             running.prompt_scores = [*allocation.known_scores, allocation.new_scores.table]
         running.most_in_flight = self.capacity.sliding_margin if allocation.reuses_pages else None

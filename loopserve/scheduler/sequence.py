@@ -66,6 +66,8 @@ class RunningSequence:
     queued: int
     """Positions below this are cached, computed or in the prefill queue."""
     kept_rows: Ints
+    first_result: int = 0
+    """The first position whose results count. Any rows before it only restore the convolutions' history."""
     prompt_scores: list[Table] = field(default_factory=list)
     """With `prompt_logprobs`, their pieces in order. All are filled when it has its first token."""
     most_in_flight: int | None = None

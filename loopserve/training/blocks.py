@@ -46,7 +46,7 @@ def run_layer(
     ops: LayerOps, shape: ModelShape, eps: float, rows: Rows, blocks: Sequence[Block], h: Tensor, kv: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the new residual stream, which stays in float32, and every position's latest KV in this layer."""
-    for norm, branch, residual in blocks:
+    for norm, branch, residual, _ in blocks:
         h, x = (h, h) if norm is None else ops.pre_norm(h, norm, eps)
         if isinstance(branch, Attention):
             x, kv = _attention(ops, shape, rows, branch, x, kv)

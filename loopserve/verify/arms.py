@@ -17,6 +17,7 @@ class Facts(NamedTuple):
 
     has_graphs: bool
     loops: int
+    exits_early: bool
     has_exit_rule: bool
     shares_prefixes: bool
     has_text: bool
@@ -56,7 +57,7 @@ class Arm:
 
 
 _GPU = Need(lambda facts: facts.has_graphs, "it makes no difference on a CPU")
-_LOOPS = Need(lambda facts: facts.loops > 1, "the model has one loop")
+_LOOPS = Need(lambda facts: facts.loops > 1 and facts.exits_early, "the model has one loop, or no early exit")
 _GATE = Need(lambda facts: facts.loops > 1 and facts.has_exit_rule, "the model has one loop, or no exit rule")
 _ROOM_TO_DELAY = Need(lambda facts: facts.loops > 2 and facts.has_exit_rule, "no exit rule has three loops to act in")
 _SHARING = Need(lambda facts: facts.shares_prefixes, "the model cannot share prefixes")

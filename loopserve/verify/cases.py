@@ -8,6 +8,7 @@ from typing import Any
 
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.outputs import RequestOutput
+from loopserve.planning.shapes import ModelShape
 from loopserve.sampling_params import SamplingParams
 from loopserve.text import Tokenizer
 
@@ -98,14 +99,17 @@ class Case:
         return bool(self.params.stop or self.params.stop_token_ids)
 
 
-def varied_params(random: Random, max_tokens: int, threshold: float | None, loops: int) -> Iterator[SamplingParams]:
+def varied_params(
+    random: Random, max_tokens: int, threshold: float | None, shape: ModelShape
+) -> Iterator[SamplingParams]:
     """Greedy and sampled settings under each exit rule, without end. EOS is ignored, so that the work is known."""
+    fewest = 1 if shape.exits_early else shape.num_loops
     for index in cycle(range(_ROUND)):
         length = max_tokens - index % 4 * (max_tokens // 16)
         rules: tuple[dict[str, Any], ...] = (
             {},
             {"exit_delay": 1},
-            {"exit_trace": [random.randint(1, loops) for _ in range(length)]},
+            {"exit_trace": [random.randint(fewest, shape.num_loops) for _ in range(length)]},
         )
         yield SamplingParams(
             seed=random.getrandbits(63),

@@ -117,6 +117,7 @@ def prepare(
     facts = Facts(
         has_graphs=platform.has_graphs,
         loops=shape.num_loops,
+        exits_early=shape.exits_early,
         has_exit_rule=engine.worker.spec.exit_rule != ExitRule.NONE,
         shares_prefixes=shape.shares_prefixes,
         has_text=any(case.params.stop for case in references),
@@ -143,7 +144,7 @@ def _cases(model: Model, tokenizer: Tokenizer | None, demo: bool, settings: Sett
         )
     draw = draw_sums(tokenizer) if demo and tokenizer else draw_noise(shape.vocab_size)
     has_exit_rule = model.build(WeightMap(on_meta, torch.float32)).exit_rule != ExitRule.NONE
-    params = varied_params(random, settings.max_tokens, threshold if has_exit_rule else None, shape.num_loops)
+    params = varied_params(random, settings.max_tokens, threshold if has_exit_rule else None, shape)
     if shape.prefix_lm:
         params = (replace(each, prompt_logprobs=None) for each in params)
     cases = [

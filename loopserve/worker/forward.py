@@ -7,14 +7,15 @@ from typing import TypeAlias
 from torch import Tensor
 
 from loopserve.layers.attention import Attention
+from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Stage, ToState, run_phase
-from loopserve.ops import Ops, Residual
+from loopserve.ops import Join, Mix, Ops, Residual
 from loopserve.ops.state import DeviceState, Phase
 from loopserve.worker.exchange import Exchange
 
-Pending: TypeAlias = Residual | None
+Pending: TypeAlias = Residual | Join | None
 """The residual stream is in `state.residual`. If the last branch's output is still to be added, this says how.
 
 `add_norm` finishes that addition together with the norm that follows it, which only the next step knows. A stage leaves
@@ -43,7 +44,7 @@ class Forward:
         ops, spec, state = self._ops, self._spec, self._state
         if stages := spec.stages_in(phase):
             rows = ops.select_rows(state, phase) if spec.has_coda else state
-            backend = _Driver if spec.shard.is_driver else _Follower
+            backend = _Mixer if spec.mixes_residuals else _Driver if spec.shard.is_driver else _Follower
             kinds = dict.fromkeys(type(block.branch) for stage in stages for block in stage.blocks)
             metadata = {kind: kind.build_metadata(ops, rows) for kind in kinds}
             run_phase(stages, backend(ops, spec, rows, metadata, self._exchange))
@@ -71,6 +72,8 @@ class Forward:
         ops, spec = self._ops, self._spec
         ops.gather_logit_rows(state, spec.head_norm, spec.eps, spec.logit_scale)
         ops.linear(state, state.normed, spec.head.weight, state.logits, state.report.logit_rows, spec.head.gains)
+        if spec.logit_cap is not None:
+            ops.cap_logits(state, spec.logit_cap)
 
 
 class _Rank:
@@ -86,8 +89,7 @@ class _Rank:
         skips = stage is spec.stages[-1] and spec.shard.pp_size == 1 and not spec.shape.mamba.layers
         last = [block.branch for block in stage.blocks if skips and isinstance(block.branch, Attention)][-1:]
         for block, following in pairwise([*stage.blocks, *stage.blocks[:1]]):
-            if pending is not None:
-                self._add(pending, block.norm)
+            self._enter(block, pending)
             inputs = ops, self._state, self._metadata[type(block.branch)], following.branch.linears[0].weight
             if last and block.branch is last[0]:
                 last[0].run(*inputs, is_last=True)
@@ -96,11 +98,17 @@ class _Rank:
                 block.branch.run(*inputs)
             if self._exchange is not None:
                 self._exchange.sum_branch(ops, self._state)
-            pending = block.residual
+            pending = block.residual if block.mixing is None else block.mixing.join
         return pending
+
+    def _enter(self, block: Block, pending: Pending) -> None:
+        """Give the block its input. A stage's first block has it already."""
+        if pending is not None:
+            self._add(pending, block.norm)
 
     def _add(self, pending: Pending, norm: Tensor | None, into: DeviceState | None = None) -> None:
         """Finish the residual stream. After `norm` it goes to `normed`, or else to `into.hidden`."""
+        assert not isinstance(pending, Join)
         if pending is None:  # a zero branch gives the same bits as the norm at the end of a block
             self._ops.import_branch(self._state, self._state.branch[:0])
         self._ops.add_norm(into or self._state, pending or Residual(), norm, self._spec.eps, into is not None)
@@ -162,6 +170,39 @@ class _Driver(_Rank):
     def _finish_stream(self, pending: Pending) -> None:
         if pending is not None:
             self._add(pending, None)
+
+
+class _Mixer(_Driver):
+    """The one rank of a model with mixed residuals. Its blocks read the states where they are, in `hidden`."""
+
+    def read_state(self, stage: Stage) -> Pending:
+        if self._spec.shape.conv_reach:
+            self._ops.plan_history(self._state)
+        if stage.phase != Phase.PRELUDE:
+            return None
+        super().read_state(stage)
+        return Join(None, closes=True)  # the embedding is a sum of its own
+
+    def _enter(self, block: Block, pending: Pending) -> None:
+        assert block.mixing is not None
+        self._mix(pending, block.mixing.mix, to_output=False)
+
+    def write_state(self, stage: Stage, pending: Pending, step: float) -> None:
+        if stage.output_mix is None:
+            self._carry(pending, 0, self._spec.shape.mixing.loop_sums)
+        else:
+            self._mix(pending, stage.output_mix, to_output=True)
+
+    def start_states(self, stage: Stage, pending: Pending, spread: float | None, second: Tensor | None) -> None:
+        self._carry(pending, self._spec.shape.mixing.loop_sums, self._spec.shape.mixing.prelude_sums)
+
+    def _mix(self, pending: Pending, mix: Mix, to_output: bool) -> None:
+        assert not isinstance(pending, Residual)
+        self._ops.mix_sums(self._state, pending, mix, self._spec.eps, to_output)
+
+    def _carry(self, pending: Pending, first: int, sums: int) -> None:
+        assert isinstance(pending, Join)
+        self._ops.carry_sums(self._state, pending, sums - 1, first)
 
 
 class _Follower(_Rank):

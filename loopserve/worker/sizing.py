@@ -14,6 +14,7 @@ MAX_RECORDS = 2**31 - 2
 MOST_HALVINGS = 3
 LARGE_CARD_BYTES = 48 * 2**30  # for KV and buffers
 MORE_SLOTS_SHARE = 0.02  # of that, at most, for the page tables and state of a large card's further slots
+HISTORY_SHARE = 1 / 16  # of the memory for KV and buffers, at most, for the history of short convolutions
 MAX_WHOLE_PROMPT = 8192  # by default, in a model whose prompts attend both ways
 KEPT_LOGITS_BYTES = 128 * 2**20  # samples that need more wait for their turn
 
@@ -63,6 +64,11 @@ def plan_capacity(
     slots = config.max_num_seqs or _default_slots(config, shape, platform, budget)
     if chooses_slots and shape.mamba.slot_bytes:  # the slots' state may take half the memory
         slots = max(1, min(slots, budget // 2 // shape.mamba.slot_bytes))
+    draft_width = max_draft_width(config, shape, platform)
+    if chooses_slots and shape.history_size:
+        entries = shape.passes.of(shape.loop_limit) * shape.history_entries(draft_width)
+        slot_bytes = entries * shape.history_size * kv_cache.dtype.itemsize
+        slots = max(1, min(slots, int(HISTORY_SHARE * budget) // slot_bytes))
     longest = Capacity(
         slots=slots,
         positions=config.max_model_len or shape.max_positions,
@@ -70,7 +76,7 @@ def plan_capacity(
         prefill_rows=config.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         records=MAX_RECORDS,
         copies_kv=config.kv_layout == "copy",
-        draft_width=max_draft_width(config, shape, platform),
+        draft_width=draft_width,
         kept_logits=min(slots * shape.loop_limit, max(shape.loop_limit, KEPT_LOGITS_BYTES // (4 * shape.vocab_size))),
         **kv_cache.layout,
     )

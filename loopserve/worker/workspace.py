@@ -40,7 +40,8 @@ DECLARED = dict(
 def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
     """The names that a buffer's shape can use."""
     shape, mamba, page_bytes = kv_cache.shape, kv_cache.shape.mamba, kv_cache.page_bytes
-    slides = bool(capacity.sliding_window)
+    slides, sums = bool(capacity.sliding_window), shape.mixing.loop_sums + shape.mixing.prelude_sums
+    profiles = shape.relative.profiles
     row_parts = min(limits.MAX_PARTS, -(-capacity.positions // limits.MIN_SPAN))
     loop_entry = limits.LOOP_HEADER + 2 * MAX_LOGPROBS + shape.hidden_size + 2 * capacity.loops
     model = "hidden_size intermediate_size vocab_size num_heads num_kv_heads head_dim query_size"
@@ -50,7 +51,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         **{name: getattr(capacity, name) for name in engine.split()},
         "hidden_rows": capacity.decode_positions + 1 + capacity.prefill_rows,
         "penalised_rows": capacity.slots + capacity.decode_rows * (capacity.draft_width > 1),
-        "carried_size": shape.hidden_size * (2 if shape.has_coda or shape.has_inner_state else 1),
+        "carried_size": shape.hidden_size * (sums or (2 if shape.has_coda or shape.has_inner_state else 1)),
         "query_and_gate_size": shape.query_size + shape.gate_size,
         "loop_input_size": shape.hidden_size * (shape.loop_limit > 1 and not shape.has_coda),
         "coda_size": shape.hidden_size * shape.has_coda,
@@ -66,6 +67,16 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "sorted_rows": capacity.rows * shape.experts.top_k,
         "router_splits": limits.ROUTER_SPLITS,
         "routed_blocks": -(-capacity.rows // limits.ROUTED_ROWS),
+        "conv_reach": shape.conv_reach,
+        "history_entries": shape.history_entries(capacity.draft_width),
+        "history_size": shape.history_size,
+        "mixed_size": shape.hidden_size * bool(sums),
+        "closed_sums": shape.mixing.closed_sums,
+        "gate_rank": shape.mixing.gate_rank,
+        "gate_spans": -(-2 * shape.hidden_size // limits.GATE_SPAN),
+        "query_side_size": (2 * shape.query_size + shape.num_heads * (profiles + 1)) * bool(profiles),
+        "key_side_size": _aligned(shape.key_size + shape.num_kv_heads * (shape.conv_reach + 1)) * bool(profiles),
+        "bias_extent": shape.relative.extent,
         "stop_width": limits.STOP_WIDTH,
         "bias_width": MAX_LOGIT_BIAS,
         "allowed_width": MAX_ALLOWED_TOKEN_IDS,

@@ -5,11 +5,6 @@ from loopserve.worker.platform import choose_platform
 from tests.doubles import SimulatedGpu
 
 
-@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu_name(request):
-    return request.param
-
-
 @pytest.fixture
 def make_gpu(gpu_name, monkeypatch):
     """A device with graphs and memory of its own. Unless `stable`, it cannot keep addresses across a release."""

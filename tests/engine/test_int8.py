@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from loopserve import LLM, ConfigError, SamplingParams
 from loopserve.bench.accuracy import losses
 from loopserve.bench.comparisons import INT8
+from loopserve.layers.experts import Experts
 from loopserve.layers.linear import Int8Target
 from tests.checkpoints import DEMO
 from tests.driving import assert_same, finish, force_drafts
@@ -49,16 +50,19 @@ def test_every_family_stores_a_byte_for_each_number_and_stays_close(make_llm, mo
     assert small.stats().record_bytes * 4 * shape.head_dim == plain.stats().record_bytes * (shape.head_dim + 4)
     matrices = {name for name, target in targets.items() if isinstance(target, Int8Target)}
     spec = small.worker.spec
-    assert {id(targets[name].matrix) for name in matrices} == {
+    routers = {id(block.branch.router) for block in spec.blocks if isinstance(block.branch, Experts)}  # in float32
+    assert {id(targets[name].matrix) for name in matrices} | routers == {
         id(each.weight) for each in spec.loop_linears + spec.outer_linears
     }
     for name in matrices:
-        target, original = targets[name], plain.worker.loader.stored[name].view.reshape(targets[name].shape)
+        target, original = targets[name], plain.worker.loader.stored[name].view.reshape(-1, targets[name].shape[-1])
         stored = target.matrix.widen(0, target.matrix.shape[0])[target.view.flatten()]
         assert ((stored - original).abs() <= 0.5001 / 127 * original.abs().amax(1, keepdim=True)).all()
     text = [list(b"96+149-30=245-30=215")]
-    for row in losses({"model": model, "device": "cpu"}, text, INT8):
-        assert 0 < abs(row["mean_kl_millinats"]) < 4
+    # Rounding could change a random router's choice. Mixed residuals have no identity path, so errors compound.
+    all_experts = {"num_experts_per_tok": shape.experts.count} if shape.experts.count else None
+    for row in losses({"model": model, "device": "cpu", "hf_overrides": all_experts}, text, INT8):
+        assert 0 < abs(row["mean_kl_millinats"]) < (8 if spec.mixes_residuals else 4)
 
 
 def test_one_result_through_sharing_preemption_and_every_suspend(make_llm, gpu_name, model):

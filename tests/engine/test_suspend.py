@@ -11,7 +11,7 @@ import torch
 from loopserve import ConfigError, DeviceMemoryError, EngineStateError, SamplingParams
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, finish
-from tests.families import FAMILIES, MIXED_EXITS
+from tests.families import FAMILIES, MIXED_EXITS, write_family
 
 MODES = ["persist", "offload", "recompute"]
 PROMPT = "how many loops?!"  # no sum, so that the demo is unsure and its log-probabilities show any change
@@ -69,11 +69,13 @@ def test_deleted_graphs_are_rebuilt_between_retained_and_waiting_work(make_llm, 
     assert engine.stats().graph_captures == 2 * resumed.graph_captures
 
 
-def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(make_llm, make_gpu, model):
+def test_a_pending_rebuild_outlasts_suspends_and_waits_for_preempted_requests(
+    make_llm, make_gpu, family, model, tmp_path
+):
     probe = make_llm(model).engine
     pool = probe.stats().record_bytes * records_per_position(probe) * 150
-    window = {"hf_overrides": {"sliding_window": 99}} if probe.info.shape.sliding.window else {}
-    engine = make_llm(model, make_gpu(), kv_cache_memory_bytes=pool, **window).engine
+    model = write_family(family, tmp_path, sliding_window=99) if probe.info.shape.sliding.window else model
+    engine = make_llm(model, make_gpu(), kv_cache_memory_bytes=pool).engine
     started(engine, **dict.fromkeys("ab", endless(100, min_loops=probe.num_loops)))
     while not engine.stats().preemptions:
         assert engine.has_unfinished_requests()

@@ -9,7 +9,7 @@ from loopserve.bench.shapes import SHAPES
 from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.ops.state import Phase
-from loopserve.worker.forward import _Rank
+from loopserve.worker.forward import _Mixer, _Rank
 from loopserve.worker.warm_up import abridged
 
 
@@ -25,6 +25,12 @@ def outline(value):
 
 class Anything:
     def __getattr__(self, _):
+        return self
+
+    def __getitem__(self, _):
+        return self
+
+    def __call__(self, *_):
         return self
 
     def without_unread_rows(self):
@@ -44,7 +50,9 @@ def calls_by_stage(spec):
     for stage in spec.stages:
         calls = []
         metadata = {type(block.branch): (state, None) for block in stage.blocks}
-        last = _Rank(Recorder(), spec, state, metadata, None).run_blocks(stage, None)
+        last = (_Mixer if spec.mixes_residuals else _Rank)(Recorder(), spec, state, metadata, None).run_blocks(
+            stage, None
+        )
         stages.append((calls, outline(last)))
     return stages
 

@@ -99,7 +99,14 @@ def buffers(state):
         value = getattr(state, field.name)
         if isinstance(value, torch.Tensor):
             named[field.name] = value
-        elif isinstance(value, tuple) and field.name not in ("bucket", "parts", "sliding_parts", "routing", "masks"):
+        elif isinstance(value, tuple) and field.name not in (
+            "bucket",
+            "parts",
+            "sliding_parts",
+            "routing",
+            "gates",
+            "masks",
+        ):
             named |= {f"{field.name}.{name}": view for name, view in value._asdict().items()}
     del named["counts.parts"], named["mask_copies"], named["report.body"]  # the report's other views cover its body
     for name in ("counts.sliding_parts", "sliding.position", "sliding.table_start", "sliding.members"):

@@ -19,7 +19,7 @@ from tests.ops import twins
 from tests.training.plain_ouro import TrainableOuro
 from tests.training.rollouts import RAGGED, TINY, assert_scores, columns
 
-TRAINABLE = [family for family in FAMILIES if family not in ("granite", "hrm_text")]
+TRAINABLE = [family for family in FAMILIES if family not in ("granite", "hrm_text", "inkling")]
 LOOPS = {"ouro": 4, "huginn": 4, "nanbeige": 2, "dory": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 

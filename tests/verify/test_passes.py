@@ -87,10 +87,12 @@ NO_SHARING = {"cold-cache", "warm-cache", "n-samples", "shared-prefix", "episode
 TWO_WAY = {"scores", "episodes", "episodes-rebuilt", "chunk-7", "chunk-61"}
 SKIPPED = {"huginn": set(), "nanbeige": NO_EXIT_RULE, "granite": ONE_LOOP | NO_SHARING | NO_SPECULATION}
 SKIPPED |= {"dory": NO_EXIT_RULE, "hrm_text": NO_EXIT_RULE | TWO_WAY, "looped_qwen3": NO_EXIT_RULE}
+SKIPPED |= {"inkling": NO_EXIT_RULE | {"trace", "copy-states"}}
 
 
-@pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn", "dory", "hrm_text"])  # a Qwen is a Llama
+@pytest.mark.parametrize("family", ["llama", "nanbeige", "granite", "huginn", "dory", "hrm_text", "inkling"])
 def test_every_family_passes(check, family, model):
+    """A Qwen is a Llama."""
     arms = {"concurrency-16", "gate", "delayed-gate", "trace", "warm-cache", "cancellations", "scores", "chunk-7"}
     arms |= {"copy-states", "preemption", "copy-preemption", "speculation", "constraints"}
     short = {"hf_overrides": {"block_size" if family == "huginn" else "max_position_embeddings": 40}}

@@ -3,11 +3,13 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from loopserve.ops.reference.attention import attend, plan_attention
+from loopserve.ops.reference.convolution import plan_history
 from loopserve.ops.reference.drafts import accept_tokens
 from loopserve.ops.reference.exits import decide_exits
 from loopserve.ops.reference.experts import expert_swiglu, project_experts, route_rows
 from loopserve.ops.reference.layers import (
     add_norm,
+    cap_logits,
     embed,
     exit_signals,
     export_branch,
@@ -21,8 +23,10 @@ from loopserve.ops.reference.layers import (
     swiglu,
 )
 from loopserve.ops.reference.mamba import plan_mamba, run_mamba
+from loopserve.ops.reference.mixing import carry_sums, mix_sums
 from loopserve.ops.reference.penalties import apply_penalties
 from loopserve.ops.reference.readout import read_logits, report_loops
+from loopserve.ops.reference.relative import attend_with_bias, prepare_heads
 from loopserve.ops.reference.sampler import sample
 from loopserve.ops.reference.slots import apply_commands, copy_skipped, prepare_rows, send_report
 from loopserve.ops.reference.stages import load_state, select_rows, start_states, store_state
@@ -33,6 +37,9 @@ __all__ = [
     "apply_commands",
     "apply_penalties",
     "attend",
+    "attend_with_bias",
+    "cap_logits",
+    "carry_sums",
     "compiling",
     "copy_skipped",
     "decide_exits",
@@ -44,8 +51,11 @@ __all__ = [
     "import_branch",
     "linear",
     "load_state",
+    "mix_sums",
     "plan_attention",
+    "plan_history",
     "plan_mamba",
+    "prepare_heads",
     "prepare_rows",
     "project_branch",
     "project_experts",

@@ -191,6 +191,10 @@ def exit_signals(state: DeviceState, weight: Tensor | None, bias: Tensor | None)
         state.change[:count] = (x - state.loop_input[hidden_row]).norm(dim=1) / x.norm(dim=1)
 
 
+def cap_logits(state: DeviceState, cap: float) -> None:
+    state.logits[: int(state.report.logit_rows)].div_(cap).tanh_().mul_(cap)
+
+
 def gather_logit_rows(state: DeviceState, norm: Tensor | None, eps: float, scale: float) -> None:
     if not (logit_rows := int(state.report.logit_rows)):
         return

@@ -2,14 +2,19 @@
 
 from loopserve.ops.triton.attention import attend, plan_attention
 from loopserve.ops.triton.branch_sums import export_branch, import_branch
+from loopserve.ops.triton.convolution import plan_history
 from loopserve.ops.triton.drafts import accept_tokens
 from loopserve.ops.triton.exits import decide_exits
 from loopserve.ops.triton.experts import expert_swiglu, project_experts
 from loopserve.ops.triton.gemm import linear, project_branch, project_qkv, swiglu
 from loopserve.ops.triton.launch import compiling
+from loopserve.ops.triton.logit_cap import cap_logits
 from loopserve.ops.triton.mamba import plan_mamba, run_mamba
+from loopserve.ops.triton.mixing import carry_sums, mix_sums
 from loopserve.ops.triton.penalties import apply_penalties
 from loopserve.ops.triton.readout import read_logits, report_loops
+from loopserve.ops.triton.relative_attention import attend_with_bias
+from loopserve.ops.triton.relative_heads import prepare_heads
 from loopserve.ops.triton.routing import route_rows
 from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary, sum_states
 from loopserve.ops.triton.sampler import sample
@@ -23,6 +28,9 @@ __all__ = [
     "apply_commands",
     "apply_penalties",
     "attend",
+    "attend_with_bias",
+    "cap_logits",
+    "carry_sums",
     "compiling",
     "copy_skipped",
     "decide_exits",
@@ -34,8 +42,11 @@ __all__ = [
     "import_branch",
     "linear",
     "load_state",
+    "mix_sums",
     "plan_attention",
+    "plan_history",
     "plan_mamba",
+    "prepare_heads",
     "prepare_rows",
     "project_branch",
     "project_experts",
