@@ -139,7 +139,7 @@ PRESETS = {
             "dory-4b": [*_FULL.at(1, 32), replace(_CONTEXT, mix=FULL_DEPTH)],
             "dory-4b-nvfp4": _FULL.at(1, 32),
             "hrm-text-1b": _FULL.at(1, 32),
-            "inkling-2-mini": _FULL.at(1, 32),
+            "inkling-2-mini": [*_FULL.at(1, 32), replace(_FULL, name="even routing", routes_evenly=True)],
             "huginn-0125": [_FULL, replace(_FULL, name="1 to 32 loops", waves=1, mix=(1 / 32,) * 32)],
             **{name: [_FULL] for name in ("nanbeige-4.2-3b", "llama-3.2-1b", "qwen2.5-1.5b", "qwen3-1.7b")},
             "granite-4.0-h-350m": [_FULL],

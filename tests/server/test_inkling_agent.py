@@ -18,7 +18,7 @@ def biased(**biases):
 
 @pytest.fixture
 def server(serve, tmp_path):
-    return serve(with_tags(write_family("llama", tmp_path), BLOCK_TAGS, BLOCK_TEMPLATE))
+    return serve(with_tags(write_family("inkling", tmp_path), BLOCK_TAGS, BLOCK_TEMPLATE))
 
 
 def test_an_agent_thinks_calls_a_tool_and_answers_from_its_result(server):
