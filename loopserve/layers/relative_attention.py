@@ -14,9 +14,9 @@ from loopserve.ops.state import DeviceState
 class RelativeAttention(Branch):
     """Each projection has the outputs that its buffer in `RelativeBuffers` names."""
 
+    query: Linear
     key: Linear
     value: Linear
-    query: Linear
     output: Linear
     heads: HeadWeights
     layer: int
@@ -28,7 +28,7 @@ class RelativeAttention(Branch):
 
     @property
     def linears(self) -> Sequence[Linear]:
-        return self.key, self.value, self.query, self.output
+        return self.query, self.key, self.value, self.output
 
     @classmethod
     def build_metadata(cls, ops: Ops, state: DeviceState) -> Any:
@@ -39,10 +39,10 @@ class RelativeAttention(Branch):
         (state, plan), buffers = metadata, state.relative
         key_input, value_input = (state.mixing.inputs[at] if self.has_three_inputs else state.normed for at in (0, 1))
         keys, values = (buffers.key_or_value_side(at, self.key.weight.shape[0]) for at in (0, 1))
-        # The small GEMMs come first, since they can load all their weights while their inputs are being mixed.
+        # The largest GEMM comes first, so that it fills its pipeline while the inputs are being mixed.
+        ops.linear(state, state.normed, self.query.weight, buffers.query_side, state.counts.computed)
         ops.linear(state, key_input, self.key.weight, keys, state.counts.computed)
         ops.linear(state, value_input, self.value.weight, values, state.counts.computed)
-        ops.linear(state, state.normed, self.query.weight, buffers.query_side, state.counts.computed)
         ops.prepare_heads(state, keys, values, self.heads, self.layer)
         ops.attend_with_bias(state, plan, self.layer, self.scale, self.heads.profiles.shape[1])
         ops.project_branch(state, state.attended, self.output.weight, following)

@@ -289,7 +289,7 @@ class Inkling(Model):
         )
         output = Linear.plain(weights, prefix + "wo_ud.weight", shape.hidden_size, shape.query_size)
         kind = SlidingRelativeAttention if slides else RelativeAttention
-        return kind(key, value, query, output, between, place, shape.head_dim**-0.5, has_three_inputs=inputs > 1)
+        return kind(query, key, value, output, between, place, shape.head_dim**-0.5, has_three_inputs=inputs > 1)
 
     def _experts(self, weights: WeightMap, prefix: str) -> Experts:
         return Experts.named(

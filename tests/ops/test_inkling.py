@@ -13,10 +13,24 @@ from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
 from loopserve.ops import Join, reference
 from loopserve.ops.reference.int8 import quantize
+from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, force_drafts
 from tests.families import CONFIGS
 from tests.ops.test_attention import set_rows
-from tests.ops.twins import DEVICE, DTYPES, MARKS, compare, in_bucket, junk, junk_state, kernels, noise, put, same_bits
+from tests.ops.twins import (
+    DEVICE,
+    DTYPES,
+    MARKS,
+    ON_GPU,
+    compare,
+    in_bucket,
+    junk,
+    junk_state,
+    kernels,
+    noise,
+    put,
+    same_bits,
+)
 
 pytestmark = MARKS
 
@@ -154,7 +168,7 @@ def test_heads_and_attention(config, dtype, slides, int8):
             buffer[0] = buffer[row]
         place_rows(state, *rows)
         attend(kernels, in_bucket(state, 1))
-        torch.testing.assert_close(state.attended[0], together[row], **{"rtol": 0, "atol": 0} if MARKS else {})
+        torch.testing.assert_close(state.attended[0], together[row], **{"rtol": 0, "atol": 0} if ON_GPU else {})
 
 
 def test_capped_logits():
@@ -163,6 +177,15 @@ def test_capped_logits():
     state.logits[:3].normal_(0, 20)
     compare(state, lambda ops: ops.cap_logits(state, 30))
     assert 29 < state.logits[:3].max() <= 30
+
+
+@pytest.mark.skipif(ON_GPU, reason="the engine's GPU tests run the kernels for real")
+def test_the_engine_runs_on_interpreted_kernels(make_llm, checkpoints):
+    card, params = SimulatedGpu(), SamplingParams(max_tokens=2, temperature=0)
+    card.ops = kernels
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "enforce_eager": True, "async_scheduling": False}
+    llms = make_llm(checkpoints("inkling"), card, **options), make_llm(checkpoints("inkling"))
+    assert_same(*(llm.generate([[5, 6, 7]], params)[0] for llm in llms))
 
 
 @pytest.mark.gpu

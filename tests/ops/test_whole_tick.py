@@ -97,6 +97,12 @@ def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype,
     assert min(shared for name, shared in compiled if name in memory_bound) > 0
 
 
+def test_inklings_kernels_compile_and_fit(compile_for_card):
+    compiled = compile_for_card("inkling-2-mini", 120, "bfloat16", "1")
+    assert {"_mix_sums", "_project_up", "_decode_with_bias", "_prompt_with_bias"} <= {name for name, _ in compiled}
+    assert [(name, shared) for name, shared in compiled if shared > CARDS[120].shared_bytes] == []
+
+
 def gemm_for(card, rows, packed, dtype=torch.bfloat16):
     sizes = dict.fromkeys(["SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS"], 0) | {"OUT": 2048}
     nothing = cuda_gemm.Upcoming(torch.empty(0, 16), 0).sizes()

@@ -17,6 +17,7 @@ from loopserve.ops.triton.rowwise import row_shape
 
 SPAN = tl.constexpr(limits.GATE_SPAN)
 TILE = tl.constexpr(16)  # rows, and ranks of the first projection
+SPANS_AT_ONCE = tl.constexpr(16)
 _CHANNELS = 64
 _ROW_PROGRAMS = 8
 
@@ -89,11 +90,15 @@ def _project_up(
         row = top + tl.arange(0, TILE)[:, None]
         is_gated, place = tl.load(depth + row, row < rows, 0) > 1, (index * max_rows + row).to(tl.int64)
         pair, inside = gates.pairs + place * (2 * WIDTH) + channel, is_gated & (channel < WIDTH)
-        x, message = tl.load(pair, inside, 0.0), tl.load(pair + WIDTH, inside, 0.0)
+        x, message = tl.split(
+            tl.load(pair[:, :, None] + tl.arange(0, 2)[None, None, :] * WIDTH, inside[:, :, None], 0.0)
+        )
         low_rank = tl.zeros((TILE, PADDED), tl.float32)
-        for span in tl.static_range(SPANS):
-            part = gates.low_rank + (place * SPANS + span) * RANK + rank[None, :]
-            low_rank += tl.load(part, is_gated & (rank < RANK)[None, :], 0.0)
+        # Loaded one by one, each span would go through shared memory before the next is asked for.
+        for first in tl.static_range(0, SPANS, SPANS_AT_ONCE):
+            span = first + tl.arange(0, SPANS_AT_ONCE)[None, :, None]
+            parts = gates.low_rank + (place * (SPANS * RANK) + rank[None, :])[:, None, :] + span * RANK
+            low_rank += tl.sum(tl.load(parts, (is_gated & (rank < RANK)[None, :])[:, None, :] & (span < SPANS), 0.0), 1)
         kept = 1 - soft_cap(tl.dot(low_rank, to_forget, input_precision=PRECISION), 1.0)
         added = soft_cap(tl.dot(low_rank, to_gain, input_precision=PRECISION), 1.0) * message
         tl.store(pair, tl.fma(kept, x, added), inside)
@@ -143,6 +148,7 @@ def apply_gates(state: DeviceState, gates: MessageGates, norms: Tensor, eps: flo
         WIDTH=width,
         CHANNELS=_CHANNELS,
         PRECISION="ieee" if state.normed.dtype == torch.float32 else "tf32",  # which has the digits of float16
+        num_warps=8,
         num_stages=1,
         **options,
     )

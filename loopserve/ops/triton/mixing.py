@@ -1,6 +1,6 @@
 """Mixed residuals. One kernel convolves a branch's output, adds it to the open sum and mixes the next branch's inputs.
 
-A program has one row and one input. Its softmax takes the sums one at a time, so those in `hidden`, which only the end
+A program has one row and one input or message. Its softmax takes the sums one at a time, so those in `hidden`, which only the end
 of a stage writes, are mixed while the previous kernel still runs. All programs of a row compute the open sum, and the
 first stores it. That is why the old sum and the new one are in two buffers.
 """
@@ -20,6 +20,7 @@ from loopserve.ops.triton.message_gates import apply_gates, input_row, unit_rms
 from loopserve.ops.triton.rowwise import row_shape
 
 SUM_EPS = tl.constexpr(limits.SUM_EPS)
+_REGISTERS = 80  # of a thread, so that a program starts beside a block of the GEMM before it
 
 
 class JoinOperands(NamedTuple):
@@ -76,10 +77,10 @@ def _joined(
     past = _past(conv, join, row, at, stride, 0, SIZE, REACH, WIDTH)
     own_tap = tl.load(join.taps + REACH * WIDTH + at, inside, 0.0) + 1
     wait_for_previous(PDL)
-    x = load_input(join.branch + row * WIDTH + at, inside, join.history, stride, PARTIALS)
-    old_sum = tl.zeros(at.shape, tl.float32) if OPENS else tl.load(join.old_sum + row * WIDTH + at, inside, 0.0)
     if latest_row >= 0:
         past = _past(conv, join, row, at, stride, PARTIALS, SIZE, REACH, WIDTH)
+    x = load_input(join.branch + row * WIDTH + at, inside, join.history, stride, PARTIALS)
+    old_sum = tl.zeros(at.shape, tl.float32) if OPENS else tl.load(join.old_sum + row * WIDTH + at, inside, 0.0)
     keep_input(conv, join.history, row, x, at, inside & (tl.program_id(1) == 0), SIZE)
     return tl.fma(tl.fma(x, own_tap, past), scale, old_sum)
 
@@ -127,6 +128,7 @@ def _mix_sums(
     FIRST: tl.constexpr,
     CARRIED: tl.constexpr,
     CLOSED: tl.constexpr,
+    INPUTS: tl.constexpr,
     MESSAGES: tl.constexpr,
     QUERY_PITCH: tl.constexpr,
     NORM_PITCH: tl.constexpr,
@@ -139,19 +141,15 @@ def _mix_sums(
     STARTS_NEXT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`stride` is the size of a buffer of rows. A row that has a message leaves its input to `apply_gates`."""
+    """`stride` is the size of a buffer of rows. Programs past the inputs mix their messages, for `apply_gates`."""
     let_next_start(STARTS_NEXT)
     row, index, at = tl.program_id(0), tl.program_id(1), tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside, own = at < WIDTH, row * WIDTH + at
-    if row < tl.load(count):
-        carried = hidden + tl.load(rows.hidden_row + row).to(tl.int64) * PITCH
-        is_gated, message = False, tl.zeros((BLOCK,), tl.float32)
-        if MESSAGES > 0:
-            is_gated = tl.load(rows.depth + row) > 1
-            if is_gated:
-                asked = tl.load(message_queries + index * WIDTH + at, inside, 0.0)
-                weighted, total, _ = _mix_carried(carried, asked, at, MESSAGES, WIDTH)
-                message = weighted / total
+    exists = row < tl.load(count)
+    carried = hidden + tl.load(rows.hidden_row + row, exists, 0).to(tl.int64) * PITCH
+    is_gated = (tl.load(rows.depth + row, exists, 0) > 1) & (MESSAGES > 0)
+    pair = 2 * ((index % INPUTS).to(tl.int64) * stride + row * WIDTH) + at
+    if exists & (index < INPUTS):
         if queries is not None:
             query = tl.load(queries + index * QUERY_PITCH + at, inside, 0.0)
             mixed, mass, highest = _mix_carried(carried + FIRST * WIDTH, query, at, CARRIED, WIDTH)
@@ -175,17 +173,23 @@ def _mix_sums(
 
         unit = unit_rms(x, eps, WIDTH)
         if is_gated:
-            pair = 2 * (index.to(tl.int64) * stride + row * WIDTH) + at
             tl.store(gates.pairs + pair, x, inside)
-            tl.store(gates.pairs + pair + WIDTH, message, inside)
             tl.store(gates.normed_pairs + pair, unit, inside)
-            tl.store(gates.normed_pairs + pair + WIDTH, unit_rms(message, eps, WIDTH), inside)
         elif output_row is None:
             target = input_row(first_input, other_inputs, index, row, stride, WIDTH)
             tl.store(target + at, unit * weight.to(tl.float32), inside)
         else:
             tl.store(first_input + tl.load(output_row + row) * WIDTH + at, unit * weight.to(tl.float32), inside)
-    else:
+    elif is_gated:
+        if MESSAGES > 0:
+            asked = tl.load(message_queries + (index - INPUTS) * WIDTH + at, inside, 0.0)
+            weighted, total, _ = _mix_carried(carried, asked, at, MESSAGES, WIDTH)
+            message = weighted / total
+            normed_message = unit_rms(message, eps, WIDTH)
+            wait_for_previous(PDL)
+            tl.store(gates.pairs + pair + WIDTH, message, inside)
+            tl.store(gates.normed_pairs + pair + WIDTH, normed_message, inside)
+    elif row == 0:
         wait_for_previous(PDL)
 
 
@@ -196,9 +200,10 @@ def _join_operands(state: DeviceState, join: Join | None) -> tuple[JoinOperands 
     return JoinOperands(state.branch, convolution.taps, convolution.history(state), old_sum), convolution.scale
 
 
-def _sizes(state: DeviceState) -> dict[str, int]:
+def _options(state: DeviceState) -> dict[str, int | None]:
     history = {"SIZE": state.conv.entries.shape[3], "REACH": state.conv.earlier_rows.shape[1]}
-    return {"PARTIALS": len(partials(state)), "PITCH": state.hidden.shape[1], **history, **row_shape(state)}
+    rows = {"PARTIALS": len(partials(state)), "PITCH": state.hidden.shape[1], **row_shape(state)}
+    return {**history, **rows, "maxnreg": _REGISTERS if gpu_info(state.hidden.device).hopper else None}
 
 
 def mix_sums(state: DeviceState, join: Join | None, mix: Mix, eps: float, to_output: bool) -> None:
@@ -208,7 +213,7 @@ def mix_sums(state: DeviceState, join: Join | None, mix: Mix, eps: float, to_out
         new_sum = buffers.closed_sums[mix.closed] if join.closes else buffers.open_sums[join.side]
     launch(
         _mix_sums,
-        (state.bucket.rows, mix.inputs),
+        (state.bucket.rows, mix.inputs * (1 if gates is None else 2)),
         state.counts.computed,
         state.rows,
         state.conv,
@@ -232,12 +237,13 @@ def mix_sums(state: DeviceState, join: Join | None, mix: Mix, eps: float, to_out
         FIRST=mix.carried[0],
         CARRIED=mix.carried[1],
         CLOSED=mix.closed,
+        INPUTS=mix.inputs,
         MESSAGES=0 if gates is None else gates.sums,
         QUERY_PITCH=width * (mix.queries is not None and len(mix.queries) > 1),
         NORM_PITCH=width * (len(mix.norms) > 1),
         STARTS_NEXT=hopper and not to_output,
         PDL=hopper and operands is not None,  # otherwise a stage's bookkeeping comes just before
-        **_sizes(state),
+        **_options(state),
     )
     if gates is not None:
         apply_gates(state, gates, mix.norms, eps)
@@ -271,7 +277,7 @@ def _carry_sums(
         tl.store(target, unit_rms(x, SUM_EPS, WIDTH), inside)
         for nth in tl.static_range(CLOSED):
             tl.store(target + (nth + 1) * WIDTH, tl.load(closed_sums + nth * stride + row * WIDTH + at, inside), inside)
-    else:
+    elif row == 0:
         wait_for_previous(PDL)
 
 
@@ -292,5 +298,5 @@ def carry_sums(state: DeviceState, join: Join, closed: int, first: int) -> None:
         FIRST=first,
         CLOSED=closed,
         PDL=gpu_info(state.hidden.device).hopper,
-        **_sizes(state),
+        **_options(state),
     )

@@ -258,40 +258,30 @@ def _prompt_with_bias(
 
 def attend_with_bias(state: DeviceState, plan: Any, layer: int, scale: float, extent: int) -> None:
     (kv_heads, head_dim), kv, buffers = state.pool.shape[3:], state.layer_kv(layer), state.relative
-    heads, rows, hopper = state.attended.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device).hopper
+    heads, rows, gpu = state.attended.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
     padded, head_bytes = max(16, triton.next_power_of_2(head_dim)), head_dim * state.pool.element_size()
-    tile = max(16, min(64, 16384 // (padded * state.query.element_size())))
-    record, to_value, to_next_head, _ = kv.pool.stride()
-    pitches = record, to_value, to_next_head, buffers.query_side.shape[1], buffers.bias.shape[2]
-    sizes = Sizes(head_dim, heads, kv_heads, padded, *pitches, extent, tile, scale)
-    operands = Operands(state.page_table, kv.pool, state.query, buffers.query_side, buffers.bias, state.attended)
-    padded_group = triton.next_power_of_2(heads // kv_heads)
+    tensors = Operands(state.page_table, kv.pool, state.query, buffers.query_side, buffers.bias, state.attended)
+    operands, padded_group = (tensors, kv.record_pages, kv.scales), triton.next_power_of_2(heads // kv_heads)
+
+    def options(prompt: bool) -> dict[str, object]:
+        tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, gpu)
+        pitches = *kv.pool.stride()[:3], buffers.query_side.shape[1], buffers.bias.shape[2]
+        sizes = Sizes._make((head_dim, heads, kv_heads, padded, *pitches, extent, tile.width, scale))
+        return {"S": sizes, "PDL": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
+
     launch(
         _decode_with_bias,
         (kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))),
         state.counts,
         state.sliding.position if state.attention_window else state.rows.position,
         state.parts,
-        operands,
-        kv.record_pages,
-        kv.scales,
-        S=sizes,
+        *operands,
         ROW_PARTS=len(state.parts.members),
         PADDED_GROUP=padded_group,
         BM=max(16, padded_group),
-        PREFETCH=head_bytes * (hopper and rows <= _MOST_PREFETCHING_ROWS and head_bytes % 16 == 0),
-        PDL=hopper,
+        PREFETCH=head_bytes * (gpu.hopper and rows <= _MOST_PREFETCHING_ROWS and head_bytes % 16 == 0),
+        **options(prompt=False),
     )
     if state.bucket.prompts:
         grid, lists = (heads, 2 * rows // PROMPT_TILE + 4), (state.counts, state.rows)
-        launch(
-            _prompt_with_bias,
-            grid,
-            *lists,
-            operands,
-            kv.record_pages,
-            kv.scales,
-            S=sizes,
-            WINDOW=state.attention_window,
-            PDL=hopper,
-        )
+        launch(_prompt_with_bias, grid, *lists, *operands, WINDOW=state.attention_window, **options(prompt=True))
