@@ -1,7 +1,9 @@
 """Budgets on small cards, in containers and where the GPU's memory is the host's, and closing a failed device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -9,10 +11,13 @@ import torch
 from loopserve import DeviceMemoryError, SamplingParams
 from loopserve.bench.setup import random_model
 from loopserve.bench.shapes import SHAPES
+from loopserve.checkpoint.quantization import MXFP8, NVFP4
 from loopserve.config import EngineConfig
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
+from loopserve.planning.plan import DecodeReport
+from loopserve.scheduler.scheduler import Scheduler
 from loopserve.worker import platform
 from loopserve.worker.host_memory import available_host_memory
 from loopserve.worker.memory import measure
@@ -20,6 +25,7 @@ from loopserve.worker.sizing import plan_capacity
 from loopserve.worker.workspace import Workspace
 from tests.doubles import SimulatedGpu
 from tests.driving import finish
+from tests.scheduler.fake_device import sequence
 
 GIB = 2**30
 
@@ -59,6 +65,25 @@ def test_a_large_card_gets_more_slots_and_two_rows_for_each(monkeypatch):
     for limit in ({"gpu_memory_utilization": 0.5}, {"kv_cache_memory_bytes": GIB}, long_tables):
         shared, _ = nanbeige_on(monkeypatch, 80 * GIB, speculate=True, **limit)
         assert (shared.slots, shared.decode_rows) == (256, 512)
+
+
+def test_eight_long_requests_run_at_once_beside_inklings_published_weights_in_24_gib(monkeypatch):
+    def packing_of(name):
+        return None if ".experts." not in name else NVFP4 if int(name.split(".")[3]) < 20 else MXFP8
+
+    model = model_from_config(SHAPES["inkling-2-mini"])
+    held = measure(lambda allocate: model.build(WeightMap(allocate, torch.bfloat16, packing_of=packing_of)))
+    assert held == pytest.approx(19.1e9, rel=0.01)
+    sizes = {"max_model_len": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 512}
+    config, gpu = EngineConfig(gpu_memory_utilization=0.95, **sizes), card(monkeypatch, 24 * GIB, 47 * GIB // 2 - held)
+    capacity = plan_capacity(config, KVCache(model.shape, torch.bfloat16), gpu, held)
+    scheduler = Scheduler(replace(capacity, draft_width=1), caching=False)
+    for index in range(8):
+        scheduler.add(sequence([index] * 8190, 2, max_loops=capacity.loops))
+    for _ in range(8 * 8192 // 512 * capacity.loops + 32):  # each decode row reports that it has done nothing
+        slots = scheduler.schedule().decode_slots
+        scheduler.update(DecodeReport._make([0 * slots] * len(DecodeReport._fields))._replace(slot=slots))
+    assert (np.count_nonzero(scheduler.is_decoding), scheduler.preemptions) == (8, 0)
 
 
 def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):

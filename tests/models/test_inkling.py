@@ -2,17 +2,20 @@
 
 import json
 from dataclasses import replace
+from math import prod
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from loopserve import CheckpointError, ConfigError, InvalidRequestError, SamplingParams
+from loopserve.bench.shapes import SHAPES
+from loopserve.layers.kv_cache import KVCache
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
 from tests.checkpoints import edit_config
 from tests.driving import assert_same, force_drafts
-from tests.families import CONFIGS, INKLING
+from tests.families import CONFIGS, INKLING, weight_targets
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as
 
 TEXT = [(7 * at * at + 3 * at) % 251 for at in range(120)]
@@ -100,6 +103,14 @@ def test_a_prompt_cut_at_every_position_matches_transformers(make_llm, tmp_path)
     outputs = llm.generate([[*TEXT[:cut], 255] for cut in range(1, 60)], replace(SHORT, max_tokens=2))
     assert [output.num_cached_tokens for output in outputs] == list(range(1, 60))
     assert_greedy_as(lambda ids: oracle(ids).logits, outputs, 2)
+
+
+def test_the_published_shape():
+    config = SHAPES["inkling-2-mini"]
+    shape = model_from_config(config).shape
+    assert sum(prod(target.shape) for target in weight_targets(config).values()) == pytest.approx(26.07e9, rel=0.001)
+    assert shape.records_per_token * KVCache(shape, torch.bfloat16).record_bytes == 192 * 1024
+    assert (shape.vocab_size, shape.has_fixed_loops, shape.rerun_positions(shape.num_loops)) == (200058, True, 288)
 
 
 @pytest.mark.parametrize("chunk", range(1, 10))

@@ -108,10 +108,10 @@ def test_each_mix_of_a_prelude_a_loop_and_a_coda(config, dtype):
     reference.plan_history(state)
 
     def check(operation, *arguments):
-        terms = noise(1, *state.residual.shape)
+        state.attended[:count].normal_()
 
         def run(ops):
-            ops.import_branch(state, terms)
+            ops.project_branch(state, state.attended, spec.blocks[0].branch.output.weight)
             getattr(ops, operation)(state, *arguments)
 
         compare(state, run, ignore={"branch"})

@@ -1,8 +1,8 @@
 """Mixed residuals. One kernel convolves a branch's output, adds it to the open sum and mixes the next branch's inputs.
 
-A program has one row and one input or message. Its softmax takes the sums one at a time, so those in `hidden`, which only the end
-of a stage writes, are mixed while the previous kernel still runs. All programs of a row compute the open sum, and the
-first stores it. That is why the old sum and the new one are in two buffers.
+A program has one row and one input or message. Its softmax takes the sums one at a time, so those in `hidden`, which
+only the end of a stage writes, are mixed while the previous kernel still runs. Each input's program computes the open
+sum, and the first stores it. That is why the old sum and the new one are in two buffers.
 """
 
 from typing import NamedTuple
