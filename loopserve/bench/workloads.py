@@ -57,7 +57,7 @@ class Workload:
     def requests(self, shape: ModelShape, seed: int = 0) -> list[Request]:
         """Each sample is a separate request, because the samples of one request would share an exit trace."""
         random = np.random.default_rng(seed)
-        depths = np.maximum(shape.num_loops - np.arange(len(self.mix))[::-1], 1)
+        depths = np.maximum(shape.num_loops - np.arange(len(self.mix))[::-1], shape.fewest_loops)
         lengths = np.linspace(self.output, self.longest_output or self.output, self.concurrency * self.waves)
         if self.longest_output:
             random.shuffle(lengths)

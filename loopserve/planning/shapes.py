@@ -257,6 +257,11 @@ class ModelShape:
         return not self.conv_reach
 
     @property
+    def fewest_loops(self) -> int:
+        """That a token can run in a request with `num_loops`."""
+        return 1 if self.exits_early else self.num_loops
+
+    @property
     def shares_prefixes(self) -> bool:
         """A Mamba layer's state is not in the records, so a cached prefix would not be enough to continue from."""
         return not self.mamba.layers

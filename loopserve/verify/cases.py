@@ -103,13 +103,12 @@ def varied_params(
     random: Random, max_tokens: int, threshold: float | None, shape: ModelShape
 ) -> Iterator[SamplingParams]:
     """Greedy and sampled settings under each exit rule, without end. EOS is ignored, so that the work is known."""
-    fewest = 1 if shape.exits_early else shape.num_loops
     for index in cycle(range(_ROUND)):
         length = max_tokens - index % 4 * (max_tokens // 16)
         rules: tuple[dict[str, Any], ...] = (
             {},
             {"exit_delay": 1},
-            {"exit_trace": [random.randint(fewest, shape.num_loops) for _ in range(length)]},
+            {"exit_trace": [random.randint(shape.fewest_loops, shape.num_loops) for _ in range(length)]},
         )
         yield SamplingParams(
             seed=random.getrandbits(63),

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from loopserve import CheckpointError, ConfigError, InvalidRequestError, SamplingParams
 from loopserve.bench.shapes import SHAPES
+from loopserve.bench.workloads import WARM_UP
 from loopserve.layers.kv_cache import KVCache
 from loopserve.models import model_from_config
 from loopserve.training import TrainableModel
@@ -179,6 +180,12 @@ def test_early_exit_is_refused_with_the_reason(make_llm, checkpoints):
         make_llm(folder, exit_rule="kl", exit_threshold=0.1)
     with pytest.raises(CheckpointError, match=reason):
         make_llm(folder, hf_overrides={"add_gate": True})
+
+
+def test_the_benchmarks_mixed_exits_become_full_depth(make_llm, checkpoints):
+    llm = make_llm(checkpoints("inkling"))
+    prompts, params = zip(*WARM_UP.requests(llm.engine.info.shape), strict=True)
+    assert {depth for output in llm.generate(prompts, params) for depth in output.outputs[0].exit_depths} == {2}
 
 
 def test_other_loops_are_refused_unless_the_checkpoint_was_trained_for_them(make_llm, checkpoints):
