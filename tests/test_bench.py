@@ -289,7 +289,9 @@ def test_the_floor_and_the_conditions_follow_the_formats():
         assert formats.items() <= conditions.items()
         worker, requests = setup.engine().worker, [([0] * 10, SamplingParams(exit_trace=[4, 3]))]
         read = floor_seconds(worker.spec, worker.kv_cache, requests, 1, Ceilings(1, float("inf")))
-    layer = (3 * 512 + 512 + 2 * 1408) * (512 + 4) + 512 * (1408 + 4)
+    matrices = (3 * 512, 512), (512, 512), (2 * 1408, 512), (512, 1408)
+    # A CPU stores 192 outputs of one input in 200 bytes. Each output also has a scale.
+    layer = sum(-(-outputs // 192) * 200 * inputs + 4 * outputs for outputs, inputs in matrices)
     assert read == 3 * layer + worker.spec.head.nbytes + 3 * 11 * 2 * 4 * (128 + 4)
 
 
