@@ -53,6 +53,17 @@ def test_experts_match_their_twin(count, bucket):
     compare(state, partial(random_experts(state).run, state=state, metadata=None, following=None))
 
 
+@pytest.mark.parametrize(("count", "bucket"), [(11, 16), (130, 160)])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_the_router_keeps_float32s_precision_with_16_bit_inputs(count, bucket, dtype):
+    """The width is more than one span, and ends inside the second."""
+    state, router = with_rows(count, bucket, dtype, hidden_size=272), noise(5, 272, scale=0.06)
+    reference.route_rows(state, router, None)
+    wanted = state.experts.scores[:count].clone()
+    compare(state, lambda ops: ops.route_rows(state, router, None))
+    torch.testing.assert_close(state.experts.scores[:count], wanted, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("stored", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_each_format_matches_its_twin(stored, dtype):

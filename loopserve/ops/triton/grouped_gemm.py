@@ -12,9 +12,9 @@ from loopserve.ops import Matrix, SoftCaps, limits
 from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState, Routing
 from loopserve.ops.tiles import GpuInfo, Tile
-from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, prefetch, wait_for_previous
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.packed import ATOM, PANEL, load_packed, packed_constants
-from loopserve.ops.triton.widening import add_atom, scale_selectors, widening
+from loopserve.ops.triton.widening import add_atom, selectors, widening
 
 
 def tile_height(state: DeviceState) -> int:
@@ -33,6 +33,8 @@ def most_tiles(state: DeviceState) -> int:
 def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> Tile:
     height, is_short = tile_height(state), most_tiles(state) <= 16
     if in_pairs:  # a warp takes 32 outputs, and a step must have whole atoms
+        if height == 128:
+            return Tile(height, 256, limits.ATOM, 4 if gpu.shared_bytes > 128 * 1024 else 3, 8)
         step = limits.ATOM * (2 if height <= 16 and weight.shape[1] % (2 * limits.ATOM) == 0 else 1)
         return Tile(height, 64 if is_short else 128, step, 4 if gpu.hopper else 3, 2 if is_short else 4)
     if state.normed.element_size() == 4:  # float32 runs without tensor cores
@@ -40,6 +42,8 @@ def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> T
     rows = max(height, 64 if isinstance(weight, PackedMatrix) and gpu.hopper else 16)  # see `tiles.for_packed_gemm`
     if height >= 64:
         return Tile(rows, 128, 64, 3, 8 if height == 128 else 4)
+    if is_short and isinstance(weight, Tensor):
+        return Tile(rows, 32, 256, 4, 4)
     return Tile(rows, 32 if is_short else 64, 128, 4 if rows == 16 else 3, 4)
 
 
@@ -105,26 +109,17 @@ def _sums_in_pairs(
 ) -> tuple[Value, Value]:
     """As `_sums`, for a matrix that is widened in pairs. A tile that passes the last panel reads that one again."""
     ATOMS: tl.constexpr = (K + ATOM - 1) // ATOM
-    panel = first // PANEL + tl.arange(0, BN // 2)[:, None] // (PANEL // 2)
+    panel = first // PANEL + tl.arange(0, BN // PANEL)
     panel = panel if N % BN == 0 else tl.minimum(panel, N // PANEL - 1)
     panels = weight + (base // PANEL).to(tl.int64) * PITCH + panel * PITCH
+    groups, sides = selectors(weight, CODES)
     even, odd = tl.zeros((BN // 2, x.shape[0]), tl.float32), tl.zeros((BN // 2, x.shape[0]), tl.float32)
-    selectors = scale_selectors(weight, CODES)
     for step in range(0, ATOMS, BK // ATOM):
         for index in tl.static_range(BK // ATOM):
             atom = step + index
-            left = ATOM if ATOMS * ATOM == K else K - atom * ATOM
-            even, odd = add_atom(
-                even,
-                odd,
-                panels + atom * (PITCH // ATOMS),
-                x[None, :] + atom * ATOM,
-                is_row[None, :],
-                left,
-                selectors,
-                SCALES,
-                CODES,
-            )
+            k = atom * ATOM + tl.arange(0, ATOM)[:, None]
+            inputs = tl.load(x[None, :] + k, is_row[None, :] & ((k < K) | (ATOMS * ATOM == K)), 0.0)
+            even, odd = add_atom(even, odd, panels + atom * (PITCH // ATOMS), inputs, groups, sides, SCALES, CODES)
     return even.T, odd.T
 
 
@@ -149,8 +144,6 @@ def _grouped_gemm(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first GEMM lets the second start only once the work list is there. So that one reads it before its wait."""
@@ -161,10 +154,6 @@ def _grouped_gemm(
     tile, first = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS * BN
     tiles, base = tl.load(work.tiles), tl.load(work.tile_expert + tile) * N  # the expert's first output
     start, rows = tl.load(work.tile_start + tile), tl.load(work.tile_rows + tile)
-    if PREFETCH > 0:  # noqa: SIM102  (settled at compile time)
-        if tile < tiles:  # a tile's weights are in one piece
-            piece = weight + ((base + first) // (1 if FORMAT is None else PANEL)).to(tl.int64) * PITCH
-            prefetch(piece.to(tl.pointer_type(tl.uint8)) + tl.arange(0, THREADS) * PREFETCH, PREFETCH)
     if not SWIGLU:
         wait_for_previous(PDL)
     if tile < tiles:
@@ -222,8 +211,6 @@ def grouped_gemm(
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
-        PREFETCH=values.nbytes // weight.shape[0] * tile.n // (32 * tile.warps) // 16 * 16 if tile.prefetch else 0,
-        THREADS=32 * tile.warps,
         PDL=gpu.hopper,
         num_warps=tile.warps,
         num_stages=tile.stages,

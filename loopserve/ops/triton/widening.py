@@ -1,7 +1,7 @@
 """Widens NVFP4 and MXFP8 to 16 bits, two weights in each instruction. The results are those of `load_packed`.
 
-A *word* is 16 bits of an atom's line, so it has codes of an even output and of the next one. Each code of a word
-goes into a dot of its own. So nothing moves between threads on the way from shared memory to the tensor cores.
+A *word* is 16 bits of an atom's line, so it has codes of an even output and of the next one. Even and odd outputs
+have a dot each. So nothing moves between threads on the way from shared memory to the tensor cores.
 
 A code's sign and magnitude are put into a 16-bit float as they are. That makes it too small by a power of two, which
 the group scale makes up for as far as it can. `remaining_factor` is the rest.
@@ -58,6 +58,9 @@ def _program(body: str) -> str:
     return f"{{ .reg .b32 t, u, v, zero; {body} }}"
 
 
+EITHER = tl.constexpr(_program("prmt.b32 t, $3, $3, 0x30; prmt.b32 $0, $1, $2, t;"))
+
+
 def _codes(at: int, bits: int, small: _Float, wide: _Float) -> str:
     """Widens the codes at this bit of two words, and multiplies them by their scales."""
     to_sign, to_magnitude, signs = 16 - bits - at, wide.mantissa - small.mantissa - at, _SIGNS
@@ -101,25 +104,43 @@ def widening(weight: Matrix) -> Widening | None:
 
 
 @triton.jit
-def scale_selectors(weight: Pointer, CODES: tl.constexpr) -> Value:
-    """For each group of an atom, the operand of `prmt` that picks its scale.
-
-    Triton keeps a dot's operand in registers only if all that it is computed from was loaded. So these pass through a
-    load that reads nothing.
-    """
-    GROUPS: tl.constexpr = len(CODES)
-    group = tl.arange(0, GROUPS)[None, :]
-    half = group if GROUPS == 2 else group % 2 * 2 + group // 2
-    return tl.load(weight.to(tl.pointer_type(tl.int32)) + group, group < 0, 0x1010 + 0x2222 * half)
+def _as_if_loaded(weight: Pointer, values: Value) -> Value:
+    """Triton keeps a dot's operand in registers only if all that it is computed from was loaded. This reads nothing."""
+    index = tl.arange(0, values.shape[0])
+    return tl.load(weight.to(tl.pointer_type(values.dtype)) + index, index < 0, values)
 
 
 @triton.jit
-def _scales_by_line(stored: Value, selectors: Value, LINES: tl.constexpr, SCALES: tl.constexpr) -> Value:
-    scales = tl.inline_asm_elementwise(SCALES, "=r,r,r", [stored.to(tl.uint32), selectors], tl.uint32, True, 1)
-    PAIRS: tl.constexpr = scales.shape[0]
-    GROUPS: tl.constexpr = scales.shape[1]
-    scales = tl.broadcast_to(scales.to(tl.uint16)[:, :, None], (PAIRS, GROUPS, LINES // GROUPS))
-    return tl.reshape(scales, (PAIRS, LINES))
+def selectors(weight: Pointer, CODES: tl.constexpr) -> tuple[Value, Value]:
+    """The operands of `prmt` that pick each group's scale, and the low or the high code of a byte."""
+    GROUPS: tl.constexpr = len(CODES)
+    group = tl.arange(0, GROUPS)
+    half = group if GROUPS == 2 else group % 2 * 2 + group // 2
+    return _as_if_loaded(weight, 0x1010 + 0x2222 * half), _as_if_loaded(weight, 0x3210 + 0x4444 * tl.arange(0, 2))
+
+
+@triton.jit
+def _weights(
+    words: Value,
+    stored: Value,
+    groups: Value,
+    sides: Value,
+    inputs: Value,
+    OUTPUT: tl.constexpr,
+    SCALES: tl.constexpr,
+    CODES: tl.constexpr,
+) -> Value:
+    """[pair, input], for the even or the odd output of each pair. `words` is [pair, group, line]."""
+    operands = [stored[:, None], groups[None, :]]
+    scales = tl.inline_asm_elementwise(SCALES, "=r,r,r", operands, tl.uint32, True, 1).to(tl.uint16)[:, :, None]
+    if len(CODES) == 2:
+        weights = tl.inline_asm_elementwise(CODES[OUTPUT], "=r,r,r", [words, scales], inputs.dtype, True, 2)
+    else:  # a group's high codes follow its low ones. `tl.join` would change the order of the sums in some tiles.
+        low = tl.inline_asm_elementwise(CODES[2 * OUTPUT], "=r,r,r", [words, scales], inputs.dtype, True, 2)
+        high = tl.inline_asm_elementwise(CODES[2 * OUTPUT + 1], "=r,r,r", [words, scales], inputs.dtype, True, 2)
+        halves = [low[:, :, None, :], high[:, :, None, :], sides.to(tl.int16)[None, None, :, None]]
+        weights = tl.inline_asm_elementwise(EITHER, "=r,r,r,r", halves, inputs.dtype, True, 2)
+    return tl.reshape(weights, (words.shape[0], ATOM))
 
 
 @triton.jit
@@ -127,29 +148,24 @@ def add_atom(
     even: Value,
     odd: Value,
     atoms: Pointer,
-    x: Pointer,
-    is_row: Value,
-    inputs_left: Value,
-    selectors: Value,
+    inputs: Value,
+    groups: Value,
+    sides: Value,
     SCALES: tl.constexpr,
     CODES: tl.constexpr,
 ) -> tuple[Value, Value]:
     """Adds one atom's products to the sums of the even and the odd outputs, which are [pair of outputs, row].
 
-    `atoms` has the atom of each pair, and `x` the first of its inputs in each row.
+    `atoms` has that atom of each panel. It is loaded in the order of memory, or else each line would be a request.
     """
-    HALVES: tl.constexpr = len(CODES) // 2  # the codes in a byte
-    LINES: tl.constexpr = ATOM // HALVES
-    pair, line = tl.arange(0, even.shape[0])[:, None] % (PANEL // 2), tl.arange(0, LINES)
-    words = tl.load(atoms.to(tl.pointer_type(tl.uint16)) + line[None, :] * (PANEL // 2) + pair)
-    stored = tl.load((atoms + LINES * PANEL).to(tl.pointer_type(tl.uint64)) + pair)
-    even_scales = _scales_by_line(stored, selectors, LINES, SCALES)
-    odd_scales = _scales_by_line(stored >> 32, selectors, LINES, SCALES)
-    for half in tl.static_range(HALVES):
-        k = (line // 8 * (8 * HALVES) + line % 8 + 8 * half)[:, None]
-        inputs = tl.load(x + k, is_row & (k < inputs_left), 0.0)
-        weights = tl.inline_asm_elementwise(CODES[half], "=r,r,r", [words, even_scales], inputs.dtype, True, 2)
-        even = tl.dot(weights, inputs, even)
-        weights = tl.inline_asm_elementwise(CODES[HALVES + half], "=r,r,r", [words, odd_scales], inputs.dtype, True, 2)
-        odd = tl.dot(weights, inputs, odd)
+    PAIRS: tl.constexpr = even.shape[0]
+    GROUPS: tl.constexpr = len(CODES)
+    LINES: tl.constexpr = 2 * ATOM // GROUPS
+    words = tl.load(atoms.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, LINES * PANEL // 2)[None, :])
+    words = tl.permute(tl.reshape(words, (atoms.shape[0], LINES, PANEL // 2)), (0, 2, 1))
+    words = tl.reshape(words, (PAIRS, GROUPS, LINES // GROUPS))
+    after = (atoms + LINES * PANEL).to(tl.pointer_type(tl.uint32))
+    of_even, of_odd = tl.split(tl.reshape(tl.load(after[:, None] + tl.arange(0, PANEL)[None, :]), (PAIRS, 2)))
+    even = tl.dot(_weights(words, of_even, groups, sides, inputs, 0, SCALES, CODES), inputs, even)
+    odd = tl.dot(_weights(words, of_odd, groups, sides, inputs, 1, SCALES, CODES), inputs, odd)
     return even, odd
