@@ -230,8 +230,19 @@ class Ops(Protocol):
     def import_branch(self, state: DeviceState, terms: Tensor) -> None:
         """Make `branch` the sum of `terms` [term, row, hidden], added in order. Without any terms it is zero."""
 
-    def add_norm(self, state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
-        """Add `branch` to `residual`. Put the sum, after `norm`, into `normed`, or into `hidden` if `to_hidden`."""
+    def add_norm(
+        self,
+        state: DeviceState,
+        rule: Residual,
+        norm: Tensor | None,
+        eps: float,
+        to_hidden: bool,
+        following: Matrix | None = None,
+    ) -> None:
+        """Add `branch` to `residual`. Put the sum, after `norm`, into `normed`, or into `hidden` if `to_hidden`.
+
+        `following` is the matrix that is read next, and may be prefetched.
+        """
 
     def plan_mamba(self, state: DeviceState) -> Any:
         """Work out, once for all layers, the metadata that `run_mamba` needs."""

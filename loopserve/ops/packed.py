@@ -138,6 +138,11 @@ class PackedMatrix:
         return torch.unflatten(after, 2, (PANEL, after.shape[2] // PANEL)).transpose(1, 2)
 
 
+def stored_data(matrix: Tensor | PackedMatrix) -> Tensor:
+    """What a GEMM reads of a matrix, apart from any scales of its outputs."""
+    return matrix.panels if isinstance(matrix, PackedMatrix) else matrix
+
+
 def panel_shape(stored: Format, outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int, int]:
     return -(-outputs // PANEL), -(-inputs // ATOM), stored.atom_bytes(dtype)
 

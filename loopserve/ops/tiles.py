@@ -7,7 +7,9 @@ from loopserve.ops.limits import MAX_SPLITS
 
 PARTS_PER_ROW = 4  # decode attention's grid has this many programs for each row and KV head
 MOST_PARALLEL_ROWS = 256  # up to which the spans of split-K have tiles of their own
+NORM_PREFETCH = 32 * 1024  # bytes, for each program of a norm that prefetches
 
+_NORM_PREFETCHERS = 0.75  # for each multiprocessor, which is about what the bus delivers during a norm
 _SPAN_STEP = 128
 _EPILOGUE_BYTES = 20 * 1024  # shared memory that a GEMM needs besides its pipeline
 _PREFETCH_BYTES = 64 * 1024  # per program; more than this delays the kernel before it
@@ -103,6 +105,13 @@ def for_packed_gemm(rows: int, n: int, k: int, itemsize: int, gpu: GpuInfo, spli
     """Triton sums widened weights in another order with WGMMA than without, so a card that has it always uses it."""
     tile = for_gemm(max(rows, 64) if gpu.hopper else rows, n, k, itemsize, gpu, split)
     return tile._replace(tma=False, persistent=False, prefetch=0)
+
+
+def norm_prefetchers(rows: int, matrix_bytes: int, gpu: GpuInfo) -> int:
+    """The programs of a norm that prefetch the next matrix. With PDL, the next GEMM is already loading it."""
+    if gpu.hopper or not gpu.runs_cuda or rows > MOST_PARALLEL_ROWS:
+        return 0
+    return min(int(_NORM_PREFETCHERS * gpu.multiprocessors), matrix_bytes // NORM_PREFETCH)
 
 
 def decode_queries(group: int) -> int:

@@ -11,7 +11,7 @@ from loopserve.layers.block import Block
 from loopserve.layers.linear import Linear
 from loopserve.models.loop_spec import LoopSpec
 from loopserve.models.stages import Stage, ToState, run_phase
-from loopserve.ops import Join, Mix, Ops, Residual
+from loopserve.ops import Join, Matrix, Mix, Ops, Residual
 from loopserve.ops.state import DeviceState, Phase
 from loopserve.worker.exchange import Exchange
 
@@ -104,14 +104,18 @@ class _Rank:
     def _enter(self, block: Block, pending: Pending) -> None:
         """Give the block its input. A stage's first block has it already."""
         if pending is not None:
-            self._add(pending, block.norm)
+            self._add(pending, block.norm, following=block.branch.linears[0].weight)
 
-    def _add(self, pending: Pending, norm: Tensor | None, into: DeviceState | None = None) -> None:
+    def _add(
+        self, pending: Pending, norm: Tensor | None, into: DeviceState | None = None, following: Matrix | None = None
+    ) -> None:
         """Finish the residual stream. After `norm` it goes to `normed`, or else to `into.hidden`."""
         assert not isinstance(pending, Join)
         if pending is None:  # a zero branch gives the same bits as the norm at the end of a block
             self._ops.import_branch(self._state, self._state.branch[:0])
-        self._ops.add_norm(into or self._state, pending or Residual(), norm, self._spec.eps, into is not None)
+        self._ops.add_norm(
+            into or self._state, pending or Residual(), norm, self._spec.eps, into is not None, following
+        )
 
     def _share_input(self, stage: Stage) -> None:
         if self._exchange is not None:

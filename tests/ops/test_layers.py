@@ -94,7 +94,7 @@ def test_an_mlp_in_each_packed_format(dtype, count, bucket, name):
     def run(ops):
         ops.swiglu(state, gate_up)
         ops.project_branch(state, state.inner, down)
-        ops.add_norm(state, Residual(), None, 1e-6, False)
+        ops.add_norm(state, Residual(), None, 1e-6, False, following=gate_up)
 
     compare(state, run, ignore=["branch"])
     assert state.residual[:count].isfinite().all()
@@ -235,7 +235,8 @@ def test_a_large_buckets_gemm_adds_to_a_plain_residual_as_the_norm_does(monkeypa
     ("dtype", "name"),
     [
         *product([torch.bfloat16, torch.float16, torch.float32], ["16 bits", "int8"]),
-        *product([torch.bfloat16], ["nvfp4", "int4 with zeros"]),
+        (torch.bfloat16, "nvfp4"),
+        (torch.float16, "mxfp8"),
     ],
 )
 def test_gemms_are_batch_invariant(dtype, each_kernel, name):

@@ -46,6 +46,13 @@ INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// This thread arrives once the copies that it has started so far have ended.
+INLINE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 INLINE void init_barrier(u32 barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }

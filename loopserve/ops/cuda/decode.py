@@ -13,7 +13,7 @@ from loopserve.ops.tiles import GpuInfo
 
 _COLUMNS = 32  # query heads that attend to a part together, from one row or from several that share it
 _MAX_STAGES = 8
-_MAX_HALF_SMEM = 113 * 1024  # the most that fits a multiprocessor twice
+_MAX_HALF_SMEM = 113 * 1024 - 128  # the most that fits beside OVER_HALF_SMEM
 _HALF_SMEM_HEAD = 128  # a block for wider heads has a multiprocessor to itself
 _OTHER_BYTES = 128  # of shared memory, for the queue of tasks and the barriers outside the ring
 

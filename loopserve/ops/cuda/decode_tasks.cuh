@@ -166,8 +166,8 @@ INLINE void load_kv(const Operands& operands, int pipe, Tasks tasks) {
         const u32 page = page_at(lane % TILE);
         if (lane < TILE) copy_kv(tile + TILE * PITCH + 16 * lane, scales + u64(page) * RECORD_BYTES, page != 0);
       }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+      arrive_after_copies(ring.full());
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }

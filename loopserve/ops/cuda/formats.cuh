@@ -34,6 +34,7 @@ struct GroupScales {
   // Codes become the low bits of the float at which steps are 1, so subtracting that float's own is exact.
   static constexpr u32 WHOLE = two_to_the(MANTISSA), MINUS_ONE = two_to_the(0) | SIGNS;
 
+  GroupScales() = default;
   INLINE GroupScales(const u16* halves) {
     if (CODES == E2M1) {  // bytes in E4M3 without a sign. Their factors also make up for `moved`, but for SHRUNK.
       UNROLL for (int odd = 0; odd < 2; ++odd) {
@@ -66,25 +67,30 @@ struct GroupScales {
   }
 };
 
-// The first operands of the four MMAs in the atom at `address`.
-INLINE void widen_atom(uint4 (&weights)[4], u32 address) {
-  const int lane = threadIdx.x % 32;
+// One panel's atom in registers, still packed.
+struct PackedAtom {
   u32 words[8];
-  UNROLL for (int at = 0; at < CODE_BYTES; at += 32 * PANEL)
-      reinterpret_cast<uint4*>(words)[at / (32 * PANEL)] = load_matrices<true>(address + at + lane * PANEL);
-  if constexpr (CODES == INT8) {
-    UNROLL for (int part = 0; part < 4; ++part) weights[part] = widen_transposed(words[2 * part], words[2 * part + 1]);
-  } else {
-    struct alignas(SCALE_BYTES < 8 ? 2 * SCALE_BYTES : 16) Pair {
-      u16 of[2][SCALE_BYTES / 2 + !SCALE_BYTES];
-    };
-    const Pair pair = reinterpret_cast<const Pair*>(shared_memory + (address - shared_start()) + CODE_BYTES)[lane / 4];
-    const GroupScales even(pair.of[0]), odd(pair.of[1]);
-    UNROLL for (int part = 0; part < 4; ++part) {
-      constexpr int LATE = CODES == E4M3 ? 0 : 4;  // the bit at which the later eight inputs start
-      const u32 early = words[LATE ? part : 2 * part], late = words[LATE ? part : 2 * part + 1];
-      weights[part] = make_uint4(even.widen<0>(early, part), odd.widen<8>(early, part),
-                                 even.widen<LATE>(late, part), odd.widen<8 + LATE>(late, part));
+  GroupScales even, odd;
+
+  INLINE void load(u32 address) {
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int at = 0; at < CODE_BYTES; at += 32 * PANEL)
+        reinterpret_cast<uint4*>(words)[at / (32 * PANEL)] = load_matrices<true>(address + at + lane * PANEL);
+    if constexpr (GROUP > 0) {
+      struct alignas(SCALE_BYTES < 8 ? 2 * SCALE_BYTES : 16) Pair {
+        u16 of[2][SCALE_BYTES / 2 + !SCALE_BYTES];
+      };
+      const Pair pair = reinterpret_cast<const Pair*>(shared_memory + (address - shared_start()) + CODE_BYTES)[lane / 4];
+      even = GroupScales(pair.of[0]), odd = GroupScales(pair.of[1]);
     }
   }
-}
+
+  // The first operand of one of its four MMAs.
+  INLINE uint4 widen(int part) const {
+    constexpr int LATE = CODES >= E2M1 ? 4 : 0;  // the bit at which the later eight inputs start
+    const u32 early = words[LATE ? part : 2 * part], late = words[LATE ? part : 2 * part + 1];
+    if constexpr (CODES == INT8) return widen_transposed(early, late);
+    return make_uint4(even.widen<0>(early, part), odd.widen<8>(early, part), even.widen<LATE>(late, part),
+                      odd.widen<8 + LATE>(late, part));
+  }
+};

@@ -42,12 +42,6 @@ struct Tiles {
   INLINE int first() const { return (index / row_tiles / PARALLEL * X_SHARERS + blockIdx.x % X_SHARERS) * BN; }
 };
 
-// The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
-INLINE u32 own_piece(const Upcoming& upcoming) {
-  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
-  return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
-}
-
 INLINE void add_to(float* out, float v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(out), "f"(v) : "memory"); }
 
 INLINE void add_to(float* out, float2 v) {

@@ -11,7 +11,7 @@ from loopserve.ops import Matrix
 from loopserve.ops.cuda import build, gemm_hopper, gemm_portable
 from loopserve.ops.cuda.gemm_plan import Plan, Problem
 from loopserve.ops.cuda.launch import Kernel, Tiled, launch
-from loopserve.ops.packed import PackedMatrix
+from loopserve.ops.packed import PackedMatrix, stored_data
 from loopserve.ops.state import DeviceState
 from loopserve.ops.tiles import GpuInfo, SplitK
 
@@ -20,10 +20,6 @@ _WEIGHT_PIECE = 8192
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 _L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
-
-
-def _stored(matrix: Matrix) -> Tensor:
-    return matrix.panels if isinstance(matrix, PackedMatrix) else matrix
 
 
 class _Pieces(NamedTuple):
@@ -49,7 +45,7 @@ class Upcoming(NamedTuple):
     @classmethod
     def weights(cls, matrix: Matrix) -> Self:
         room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
-        data = _stored(matrix).view(-1).view(torch.uint8)
+        data = stored_data(matrix).view(-1).view(torch.uint8)
         return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room)
 
     @classmethod
@@ -110,7 +106,7 @@ def run(
     upcoming: Upcoming | None,
 ) -> None:
     (n, k), packed = weight.shape, weight.format if isinstance(weight, PackedMatrix) else None
-    upcoming, matrices = upcoming or Upcoming(x[:0], 0), (x, _stored(weight))
+    upcoming, matrices = upcoming or Upcoming(x[:0], 0), (x, stored_data(weight))
     kernel, plan = _kernel(Problem(len(x), n, k, x.dtype, packed, split), gpu, upcoming.sizes(), **epilogue)
     if plan.boxes:
         launch(kernel, [*operands, *upcoming.operands()], list(map(Tiled, matrices, plan.boxes)))

@@ -84,6 +84,12 @@ INLINE void load_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
   }
 }
 
+// The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
+INLINE u32 own_piece(const Upcoming& upcoming) {
+  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
+  return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
+}
+
 // The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
 // would hold up the weights.
 INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {

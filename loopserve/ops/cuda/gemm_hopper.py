@@ -5,14 +5,16 @@ from itertools import product
 from math import ceil, hypot
 from typing import NamedTuple
 
-from loopserve.ops.cuda import build
+from loopserve.ops.cuda import build, gemm_portable
 from loopserve.ops.cuda.gemm_plan import Plan, Problem, cdiv
-from loopserve.ops.cuda.launch import FEW_ROWS, FULL_SMEM, HALF_SMEM
+from loopserve.ops.cuda.launch import FEW_ROWS, FULL_SMEM, HALF_SMEM, OVER_HALF_SMEM
 from loopserve.ops.limits import ATOM, PANEL
-from loopserve.ops.tiles import GpuInfo, SplitK
+from loopserve.ops.tiles import NO_SPLIT, GpuInfo, SplitK
 
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 24
+# Up to this many rows, the portable GEMM is faster for formats with group scales. Its sums have the same bits.
+_PORTABLE_ROWS = 32
 _EARLY_BYTES = 28 * 1024  # of weights in flight for each block, until the ring is full
 
 
@@ -101,7 +103,11 @@ def _pipeline(problem: Problem, tile: CudaTile, shared: int) -> dict[str, int]:
 
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     rows, packed = problem.rows, problem.packed is not None
-    tile, shared = _tile(problem, gpu), HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
+    shared = HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
+    asked = shared if problem.split == NO_SPLIT else max(shared, OVER_HALF_SMEM)
+    if problem.packed and problem.packed.group and rows <= _PORTABLE_ROWS:
+        return gemm_portable.plan(problem, gpu._replace(shared_bytes=asked))
+    tile = _tile(problem, gpu)
     registers, stashed = _registers(tile, packed, problem.split)
     pipeline = _pipeline(problem, tile, shared - 4 * stashed * 128 * tile.groups)
     constants: build.Constants = {
@@ -125,4 +131,4 @@ def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     blocks = gpu.multiprocessors // tile.cluster * tile.cluster
     threads = 128 * tile.groups + (128 if registers else 64)  # only a whole warpgroup can give up registers
     boxes = tile.x_rows(rows) // tile.x_sharers, tile.columns // (PANEL if packed else tile.w_sharers)
-    return Plan(files, constants, blocks, threads, shared, tile.cluster, boxes)
+    return Plan(files, constants, blocks, threads, asked, tile.cluster, boxes)

@@ -2,11 +2,6 @@
 // are widened. So this computes weight @ x.T: each warp has one panel, and all the rows of the tile. A warp without a
 // panel must still take part in WGMMA, and repeats the last one.
 
-INLINE void release(u32 barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
-}
-
 // Two sets of registers take turns, so that one atom is widened while the one before it is multiplied.
 INLINE void sum_span(float (&sums)[SUMS], int panel, Ring<X_STAGES>& x, Ring<W_STAGES>& w) {
   const u32 start = shared_start() + W_START + panel * ATOM_BYTES;
@@ -17,7 +12,9 @@ INLINE void sum_span(float (&sums)[SUMS], int panel, Ring<X_STAGES>& x, Ring<W_S
       const int atom = turn % ATOMS;
       const bool follows = pair > 0 || turn > 0;
       if (atom == 0) w.wait_until_full();
-      widen_atom(weights[turn], start + (w.stage * ATOMS + atom) * W_BYTES);
+      PackedAtom packed;
+      packed.load(start + (w.stage * ATOMS + atom) * W_BYTES);
+      UNROLL for (int part = 0; part < 4; ++part) weights[turn][part] = packed.widen(part);
       if (atom == 0) x.wait_until_full();
       const u64 b = descriptor_at(shared_start() + (x.stage * ATOMS + atom) * X_BYTES);
       UNROLL for (int part = 0; part < 4; ++part) {  // all must be ready before the fence

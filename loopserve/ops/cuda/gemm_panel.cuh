@@ -3,6 +3,12 @@
 
 constexpr int SUMS = 4 * SLICES, OWN_ROWS = 2 * SLICES;
 
+// The warp has finished with a stage.
+INLINE void release(u32 barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) arrive(barrier);
+}
+
 // What the QKV epilogue reads for one row.
 struct RowFacts {
   float2 rope;

@@ -1,10 +1,13 @@
 // The GEMM for compute capability 8.0 and later, for 16-bit and packed weights. It computes weight @ x.T, so that few
 // rows waste little of an MMA and weights are widened once for all of a warp's rows.
 //
-// The last LOADERS threads copy x and weights into a ring of STAGES, each with ATOMS atoms of K, and run ahead into the
-// block's next tile. The first warps multiply, each WARP_PANELS panels by SLICES slices. With large tiles, all do both.
+// The first warps multiply, each WARP_PANELS panels by SLICES slices. The others copy x and weights into a ring of
+// STAGES, each with ATOMS atoms of K, and run ahead into the block's next tile.
+//
+// Without PDL a kernel does not end before its prefetches into L2 have, so they gain nothing here. The norms make them.
 
 constexpr int ROW_WARPS = BM / (8 * SLICES), MULTIPLIERS = ROW_WARPS * BN / (PANEL * WARP_PANELS);
+constexpr int LOADERS = THREADS - 32 * MULTIPLIERS;
 constexpr int X_BYTES = ATOMS * BM * 2 * ATOM, PANEL_BYTES = ATOMS * (CODES ? ATOM_BYTES : PANEL * 2 * ATOM);
 constexpr int STAGE_BYTES = (X_BYTES + BN / PANEL * PANEL_BYTES + 127) / 128 * 128;
 constexpr bool EVEN = PARALLEL * SERIAL * SPAN == K;  // no step reaches past K
@@ -13,12 +16,17 @@ struct Matrices {
   const char *x, *weight;
 };
 
-INLINE u32 loader_index() { return threadIdx.x - (THREADS - LOADERS); }
+struct Arguments {
+  Matrices matrices;
+  Operands operands;
+};
+
+INLINE u32 loader_index() { return threadIdx.x - 32 * MULTIPLIERS; }
 
 // Where 16 bytes of a 16-bit matrix lie. One load reads eight lines, APART from each other, which the swizzle spreads
 // over the banks.
 template <int LINES, int APART>
-INLINE int place_of(int line, int piece) {
+INLINE u32 place_of(u32 line, u32 piece) {
   return (piece / 8 * LINES + line) * 2 * ATOM + 16 * (piece % 8 ^ line / APART % 8);
 }
 
@@ -73,88 +81,107 @@ struct Loader {
   }
 };
 
-// The memory bus would be idle from this block's last read until the next kernel's first.
-INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 own) {
-  ROLLED for (int nth = loader_index() / 32; nth < PREFETCHES; nth += LOADERS / 32) {
-    const u32 piece = __shfl_sync(WARP, own, nth);
-    for (int at = threadIdx.x % 32 * PREFETCH_LINE; piece < upcoming.limit && at < PIECE_BYTES; at += 32 * PREFETCH_LINE)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(upcoming.start + u64(piece) * PIECE_STRIDE + at));
+INLINE void load(const Matrices& matrices, int rows, Ring<STAGES> ring) {
+  // With PDL, the ring gets its weights while the previous kernel runs.
+  Loader loader(rows), early = loader;
+  int ahead = 0;
+  ROLLED for (; PDL && ahead < STAGES && early.steps_left; ++ahead, early.advance()) early.load_weights(matrices, ahead);
+  wait_for_previous();
+  ROLLED for (; loader.steps_left; loader.advance(), ring.advance(), --ahead) {
+    ring.wait_until_empty();
+    if (ahead <= 0) loader.load_weights(matrices, ring.stage);
+    loader.load_x(matrices, rows, ring.stage);
+    arrive_after_copies(ring.full());
   }
+  wait_for_all_copies();
 }
 
-INLINE void multiply_stage(float (&sums)[WARP_PANELS][SUMS], u32 stage, int first_slice, int first_panel) {
-  const int lane = threadIdx.x % 32;
-  UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
-    uint4 weights[WARP_PANELS][4];
-    UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {
-      if constexpr (CODES) {
-        widen_atom(weights[panel], stage + X_BYTES + (first_panel + panel) * PANEL_BYTES + atom * ATOM_BYTES);
-      } else {
-        const int line = PANEL * (first_panel + panel) + lane % 8 * 2 + lane / 8 % 2;
-        UNROLL for (int part = 0; part < 4; ++part) weights[panel][part] =
-            load_matrices<false>(stage + X_BYTES + place_of<BN, 2>(line, 8 * atom + 2 * part + lane / 16));
-      }
-    }
-    UNROLL for (int part = 0; part < 4; part += 2) {
-      uint4 x[SLICES];
-      UNROLL for (int slice = 0; slice < SLICES; ++slice) x[slice] = load_matrices<false>(
-          stage + place_of<BM, 1>(8 * (first_slice + slice) + lane % 8, 8 * atom + 2 * part + lane / 8));
-      UNROLL for (int late = 0; late < 2; ++late) UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-        const uint2 b = late ? make_uint2(x[slice].z, x[slice].w) : make_uint2(x[slice].x, x[slice].y);
-        UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel)
-            multiply(sums[panel] + 4 * slice, weights[panel][part + late], b);
-      }
-    }
-  }
-}
-
-struct Arguments {
-  Matrices matrices;
-  Operands operands;
+// The operands of a warp's MMAs for 16 columns of K.
+struct Fragments {
+  uint4 weights[WARP_PANELS];
+  uint2 x[SLICES];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gemm(const __grid_constant__ Arguments arguments) {
-  const Matrices& matrices = arguments.matrices;
-  const Operands& operands = arguments.operands;
-  let_next_start();
-  const int rows = *operands.count, warp = warp_index();
-  const u32 piece = own_piece(operands.upcoming);
-  // With PDL, the ring gets its weights while the previous kernel runs. They all join the first group of copies.
-  Loader loader(rows), early = loader;
-  const bool loads = warp >= (THREADS - LOADERS) / 32, multiplies = warp < MULTIPLIERS;
-  ROLLED for (int stage = 0; PDL && loads && stage < STAGES - 1 && early.steps_left; ++stage, early.advance())
-      early.load_weights(matrices, stage);
-  wait_for_previous();
-  const auto load_step = [&](int stage, bool with_weights) {
-    if (loads && loader.steps_left) {
-      if (with_weights) loader.load_weights(matrices, stage);
-      loader.load_x(matrices, rows, stage), loader.advance();
-      if (PREFETCHES > 0 && !loader.steps_left) prefetch_to_l2(operands.upcoming, piece);
-    }
-    end_copy_group();
-  };
-  ROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load_step(stage, !PDL);
+// Reads a stage's fragments from shared memory. Its parts must be asked for in order.
+struct Reader {
+  int first_slice, first_panel;
+  PackedAtom atoms[WARP_PANELS];
+  uint4 last_slice;  // of an odd number, for two parts
 
-  const int first_slice = warp % ROW_WARPS * SLICES, first_panel = warp / ROW_WARPS * WARP_PANELS;
-  int stage = 0;
+  INLINE Fragments read(int stage, int part) {
+    const u32 lane = threadIdx.x % 32, x = shared_start() + stage * STAGE_BYTES, weights = x + X_BYTES;
+    // The swizzle is the same in each atom, panel and slice, so few addresses need registers.
+    const auto in_part = [&](u32 first, int lines) { return (first ^ part % 4 * 32) + part / 4 * lines * 2 * ATOM; };
+    const auto load_x = [&](int slice, u32 line, u32 piece) {
+      return load_matrices<false>(in_part(x + place_of<BM, 1>(8 * first_slice + line, piece), BM) + slice * 16 * ATOM);
+    };
+    const u32 own = weights + place_of<BN, 2>(PANEL * first_panel + lane % 8 * 2 + lane / 8 % 2, lane / 16);
+    Fragments found;
+    UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {
+      if (CODES && part % 4 == 0)
+        atoms[panel].load(weights + (first_panel + panel) * PANEL_BYTES + part / 4 * ATOM_BYTES);
+      found.weights[panel] =
+          CODES ? atoms[panel].widen(part % 4) : load_matrices<false>(in_part(own, BN) + panel * PANEL * 2 * ATOM);
+    }
+    UNROLL for (int slice = 0; slice + 1 < SLICES; slice += 2) {
+      const uint4 both = load_x(slice, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+      found.x[slice] = make_uint2(both.x, both.y), found.x[slice + 1] = make_uint2(both.z, both.w);
+    }
+    if (SLICES % 2 && part % 2 == 0) last_slice = load_x(SLICES - 1, lane % 8, lane / 8);
+    if (SLICES % 2)
+      found.x[SLICES - 1] = part % 2 ? make_uint2(last_slice.z, last_slice.w) : make_uint2(last_slice.x, last_slice.y);
+    return found;
+  }
+};
+
+// Each part is read while the one before it is multiplied. The one that is read after the span's end is not used.
+INLINE void sum_span(float (&sums)[WARP_PANELS][SUMS], Reader& reader, Ring<STAGES>& ring) {
+  constexpr int PARTS = 4 * ATOMS;
+  ring.wait_until_full();
+  Fragments now = reader.read(ring.stage, 0);
+  ROLLED for (int step = 1; step <= STEPS; ++step) {
+    UNROLL for (int part = 1; part <= PARTS; ++part) {
+      if (part == PARTS) {
+        release(ring.empty()), ring.advance();
+        if (step < STEPS) ring.wait_until_full();
+      }
+      const Fragments next = reader.read(ring.stage, part % PARTS);
+      UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) UNROLL for (int slice = 0; slice < SLICES; ++slice)
+          multiply(sums[panel] + 4 * slice, now.weights[panel], now.x[slice]);
+      now = next;
+    }
+  }
+}
+
+// What it writes depends on x, so it is written after the previous kernel has ended.
+INLINE void consume(const Operands& operands, int rows, int warp, Ring<STAGES> ring) {
+  Reader reader{warp % ROW_WARPS * SLICES, warp / ROW_WARPS * WARP_PANELS};
   for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
+    const int top = tiles.top() + 8 * reader.first_slice, first = tiles.first() + PANEL * reader.first_panel;
     Panel panels[WARP_PANELS];
     float totals[WARP_PANELS][SUMS];
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {
-      panels[panel].start(operands, rows, tiles.top() + 8 * first_slice, tiles.first() + PANEL * (first_panel + panel));
+      panels[panel].start(operands, rows, top, first + PANEL * panel);
       UNROLL for (int i = 0; i < SUMS; ++i) totals[panel][i] = -0.0f;
     }
     ROLLED for (int span = 0; span < SERIAL; ++span) {
       float sums[WARP_PANELS][SUMS] = {};
-      ROLLED for (int step = 0; step < STEPS; ++step, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();  // this stage is whole, and all warps have left the one before it
-        load_step(stage ? stage - 1 : STAGES - 1, true);
-        if (multiplies) multiply_stage(sums, shared_start() + stage * STAGE_BYTES, first_slice, first_panel);
-      }
+      sum_span(sums, reader, ring);
       UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) panels[panel].add_span(totals[panel], sums[panel]);
     }
-    UNROLL for (int panel = 0; multiplies && panel < WARP_PANELS; ++panel)
+    UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel)
         panels[panel].store(operands, rows, tiles.split(), totals[panel]);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gemm(const __grid_constant__ Arguments arguments) {
+  let_next_start();
+  const int rows = *arguments.operands.count, warp = warp_index();
+  const Ring<STAGES> ring(shared_start() + STAGES * STAGE_BYTES);
+  ring.init(threadIdx.x, LOADERS, MULTIPLIERS);
+  __syncthreads();
+  if (warp < MULTIPLIERS)
+    consume(arguments.operands, rows, warp, ring);
+  else
+    load(arguments.matrices, rows, ring);
 }

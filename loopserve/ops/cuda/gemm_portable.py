@@ -8,9 +8,26 @@ from loopserve.ops.cuda.gemm_plan import Plan, Problem, cdiv
 from loopserve.ops.limits import ATOM, PANEL
 from loopserve.ops.tiles import GpuInfo
 
-_MAX_WARPS, _MAX_SUMS = 8, 128  # the latter in a thread's registers
+_MAX_WARPS = 8  # that multiply
 _MIN_STAGES, _MAX_STAGES = 3, 12
-_PREFETCH_LINE = 64
+_BARRIER_BYTES = 16 * _MAX_STAGES
+
+
+class Costs(NamedTuple):
+    """In clocks of one multiprocessor, fitted to timings on an H100."""
+
+    loaded_byte: float = 1 / 24
+    mma: float = 7
+    int8_atom: float = 70
+    """To widen one, as the next is for a format with group scales."""
+    grouped_atom: float = 130
+    lone_warp: float = 1.2
+    """How much longer a scheduler takes that has no second warp to fill the gaps."""
+    not_hidden: float = 0.5
+    """The share of each unit's time that adds to the busiest one's."""
+
+
+COSTS = Costs()
 
 
 class Tile(NamedTuple):
@@ -33,9 +50,10 @@ class Tile(NamedTuple):
     def warps(self) -> int:
         return self.row_warps * self.column_warps
 
-    def sums(self, problem: Problem) -> int:
-        """In each thread. Serial split-K needs a total beside each span's sum."""
-        return 4 * self.slices * self.panels * min(problem.split.serial, 2)
+    def registers(self, problem: Problem) -> int:
+        """An estimate for a thread: its sums, any total beside them, two sets of operands, and addresses."""
+        sums = 4 * self.slices * self.panels * min(problem.split.serial, 2)
+        return sums + 4 * self.slices + self.panels * (16 if problem.packed else 10) + 32
 
     def count(self, problem: Problem) -> int:
         return cdiv(problem.rows, self.rows) * cdiv(problem.n, self.columns) * problem.split.parallel
@@ -44,45 +62,43 @@ class Tile(NamedTuple):
         """Of x and weights, in shared memory."""
         return 2 * ATOM * self.rows + self.columns // PANEL * problem.atom_bytes
 
+    def stage_bytes(self, problem: Problem, atoms: int) -> int:
+        return cdiv(atoms * self.atom_bytes(problem), 128) * 128
+
+    def stages(self, problem: Problem, atoms: int, gpu: GpuInfo) -> int:
+        return min((gpu.shared_bytes - _BARRIER_BYTES) // self.stage_bytes(problem, atoms), _MAX_STAGES)
+
 
 def _tiles(problem: Problem, gpu: GpuInfo) -> Iterator[Tile]:
-    for slices, panels, row_warps in product((1, 2, 3, 4, 6, 8, 12, 16), (1, 2, 3, 4), (1, 2, 4, 8)):
+    for slices, panels, row_warps in product((1, 2, 3, 4, 6, 8), (1, 2, 3, 4), (1, 2, 4)):
         for column_warps in range(1, _MAX_WARPS // row_warps + 1):
             tile = Tile(slices, panels, row_warps, column_warps)
-            fits = _MIN_STAGES * _stage_bytes(tile, problem, 1) <= gpu.shared_bytes
-            if fits and tile.sums(problem) <= _MAX_SUMS and tile.rows < 2 * problem.rows + 8:
+            has_registers = tile.registers(problem) <= (255 if tile.warps <= 4 else 168)  # beside four loading warps
+            if has_registers and tile.rows < 2 * problem.rows + 8 and tile.stages(problem, 1, gpu) >= _MIN_STAGES:
                 yield tile
 
 
-def _clocks(tile: Tile, problem: Problem, gpu: GpuInfo) -> float:
+def _clocks(tile: Tile, problem: Problem, gpu: GpuInfo, costs: Costs) -> float:
     """The estimated time for one atom of K: that of L2, of shared memory and of the busiest of four schedulers."""
-    loaded = tile.atom_bytes(problem)
+    loaded, packed = tile.atom_bytes(problem), problem.packed
     shared = (loaded + tile.warps * (16 * ATOM * tile.slices + tile.panels * problem.atom_bytes)) / 128
-    work = cdiv(tile.warps, 4) * tile.panels * (32 * tile.slices + (150 if problem.packed else 30))
-    times = loaded / 24, shared, work
-    return cdiv(tile.count(problem), gpu.multiprocessors) * (max(times) + sum(times) / 2)
+    widening = 0 if packed is None else costs.grouped_atom if packed.group else costs.int8_atom
+    work = (2 if tile.warps > 4 else costs.lone_warp) * tile.panels * (4 * tile.slices * costs.mma + widening)
+    times = loaded * costs.loaded_byte, shared, work
+    return cdiv(tile.count(problem), gpu.multiprocessors) * (max(times) + costs.not_hidden * sum(times))
 
 
-def _stage_bytes(tile: Tile, problem: Problem, atoms: int) -> int:
-    return cdiv(atoms * tile.atom_bytes(problem), 128) * 128
-
-
-def _atoms(tile: Tile, problem: Problem, shared: int) -> int:
+def _atoms(tile: Tile, problem: Problem, gpu: GpuInfo) -> int:
     """In a stage. Longer stages need fewer barriers, but none may reach into the next span."""
     is_split = problem.split.parallel * problem.split.serial > 1
     divides = [atoms for atoms in (4, 2) if not is_split or problem.span(1) % (atoms * ATOM) == 0]
-    return next((atoms for atoms in divides if 4 * _stage_bytes(tile, problem, atoms) <= shared), 1)
+    return next((atoms for atoms in divides if tile.stages(problem, atoms, gpu) > _MIN_STAGES), 1)
 
 
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
-    tile = min(_tiles(problem, gpu), key=lambda tile: _clocks(tile, problem, gpu))
-    return plan_for(tile, problem, gpu, _atoms(tile, problem, gpu.shared_bytes), 128 * (tile.sums(problem) <= 64))
-
-
-def plan_for(tile: Tile, problem: Problem, gpu: GpuInfo, atoms: int, own_loaders: int = 128) -> Plan:
-    threads = 32 * tile.warps + own_loaders if own_loaders else 256
-    stage = _stage_bytes(tile, problem, atoms)
-    stages = min(gpu.shared_bytes // stage, _MAX_STAGES)
+    tile = min(_tiles(problem, gpu), key=lambda tile: _clocks(tile, problem, gpu, COSTS))
+    atoms = _atoms(tile, problem, gpu)
+    stages, shares = tile.stages(problem, atoms, gpu), gpu.has_wgmma  # on Hopper, with the next kernel's block
     constants = {
         "SPAN": problem.span(atoms * ATOM),
         "BM": tile.rows,
@@ -91,11 +107,10 @@ def plan_for(tile: Tile, problem: Problem, gpu: GpuInfo, atoms: int, own_loaders
         "WARP_PANELS": tile.panels,
         "ATOMS": atoms,
         "STAGES": stages,
-        "LOADERS": own_loaders or threads,
-        "BLOCKS": 1,
+        "BLOCKS": 1 if not shares else 3 if tile.slices == 1 else 2,  # which bounds the registers
         "X_SHARERS": 1,
         "W_SHARERS": 1,
-        "PREFETCH_LINE": _PREFETCH_LINE,
     }
-    files = "formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"
-    return Plan(files, constants, min(tile.count(problem), gpu.multiprocessors), threads, stages * stage)
+    files, threads = ("formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"), 32 * tile.warps + (64 if shares else 128)
+    blocks = gpu.multiprocessors if gpu.hopper else min(tile.count(problem), gpu.multiprocessors)
+    return Plan(files, constants, blocks, threads, gpu.shared_bytes)

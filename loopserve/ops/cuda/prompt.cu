@@ -67,7 +67,7 @@ INLINE void gather(Ring<SIZE>& ring, u32 tiles, const char* source, u64 stride, 
     UNROLL for (int atom = 0; atom < ATOMS; ++atom)
       if (64 * atom + 8 * (lane % 8) < HEAD) copy_or_zero(target + 128 * LINES * atom, piece + 128 * atom, own != 0);
   }
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+  arrive_after_copies(ring.full());
   ring.advance();
 }
 
@@ -175,7 +175,7 @@ INLINE void load(const Operands& operands, Rings rings) {
       load_16_bits(operands, task, page, rings);
   }
   wait_for_previous();
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }
 
 template <int SIZE>

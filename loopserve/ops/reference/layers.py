@@ -165,7 +165,14 @@ def import_branch(state: DeviceState, terms: Tensor) -> None:
         total += term[:count]
 
 
-def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
+def add_norm(
+    state: DeviceState,
+    rule: Residual,
+    norm: Tensor | None,
+    eps: float,
+    to_hidden: bool,
+    following: Matrix | None = None,
+) -> None:
     if not (count := int(state.counts.computed)):
         return
     residual, branch = state.residual[:count], state.branch[0, :count]

@@ -117,3 +117,10 @@ def prefetch(start: Pointer, size: Value) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_lines(start: Pointer, SIZE: tl.constexpr) -> None:
+    """On any card, prefetch `SIZE` bytes from one address into L2."""
+    lines = start + 64 * tl.arange(0, SIZE // 64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)

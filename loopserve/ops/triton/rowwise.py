@@ -4,11 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops import Residual
+from loopserve.ops import Matrix, Residual, tiles
+from loopserve.ops.packed import stored_data
 from loopserve.ops.state import DeviceState, Rows, TickReport
 from loopserve.ops.triton.branch_sums import adds_atomically, partials
-from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+from loopserve.ops.triton.launch import (
+    Pointer,
+    Value,
+    gpu_info,
+    launch,
+    let_next_start,
+    prefetch_lines,
+    wait_for_previous,
+)
 from loopserve.ops.triton.slots import RESULT_WORDS
+
+NORM_PREFETCH = tl.constexpr(tiles.NORM_PREFETCH)
 
 
 def row_shape(state: DeviceState) -> dict[str, int]:
@@ -179,23 +190,31 @@ def _add_norm(
     norm: Pointer,
     out: Pointer,
     hidden_row: Pointer,
+    following: Pointer,
     split_stride: Value,
     scale: Value,
     eps: Value,
     branch_eps: Value,
     PARTIALS: tl.constexpr,
     AS_ATOMIC: tl.constexpr,
+    PREFETCHERS: tl.constexpr,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The last PREFETCHERS programs have no row. They prefetch `following`, since the memory bus is idle."""
     let_next_start(PDL)
     # Each thread holds four adjacent channels in every dtype, because converting between layouts would take shared
     # memory that the GEMMs need. For prompts, cache hints on these loads and stores gain 1% at best.
     row, at = tl.program_id(0), tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside = at < WIDTH
-    wanted = row < tl.load(count)
+    rows = tl.load(count)
+    wanted = row < rows
+    if PREFETCHERS > 0:
+        nth = tl.num_programs(0) - 1 - row
+        if (nth < PREFETCHERS) & (rows > 0):
+            prefetch_lines(following.to(tl.pointer_type(tl.uint8)) + nth * NORM_PREFETCH, NORM_PREFETCH)
     if branch_norm is not None:
         branch_weight = tl.load(branch_norm + at, inside & wanted, 0.0)
     if rates is not None:
@@ -233,12 +252,20 @@ def _add_norm(
         tl.store(out + target * PITCH + at, x, inside)
 
 
-def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float, to_hidden: bool) -> None:
+def add_norm(
+    state: DeviceState,
+    rule: Residual,
+    norm: Tensor | None,
+    eps: float,
+    to_hidden: bool,
+    following: Matrix | None = None,
+) -> None:
     out, hidden_row = (state.hidden, state.rows.hidden_row) if to_hidden else (state.normed, None)
-    gpu = gpu_info(out.device)
+    gpu, weights = gpu_info(out.device), None if following is None else stored_data(following)
+    prefetchers = 0 if weights is None else tiles.norm_prefetchers(state.bucket.rows, weights.nbytes, gpu)
     launch(
         _add_norm,
-        (state.bucket.rows,),
+        (state.bucket.rows + prefetchers,),
         state.counts.computed,
         state.residual,
         state.branch,
@@ -249,12 +276,14 @@ def add_norm(state: DeviceState, rule: Residual, norm: Tensor | None, eps: float
         norm,
         out,
         hidden_row,
+        weights if prefetchers else None,
         state.branch.stride(0),
         float(rule.branch_scale),
         eps,
         rule.branch_eps or eps,
         PARTIALS=len(partials(state)),
         AS_ATOMIC=adds_atomically(state),
+        PREFETCHERS=prefetchers,
         PITCH=out.stride(0),
         PDL=gpu.hopper,
         **row_shape(state),
