@@ -32,7 +32,7 @@ class Source(NamedTuple):
 @cache
 def available(capability: int = 90) -> bool:
     try:
-        is_recent = nvrtc is not None and tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 3)
+        is_recent = nvrtc is not None and tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 4)
         return is_recent and capability in call(nvrtc.nvrtcGetSupportedArchs)
     except RuntimeError:  # the library is not there
         return False

@@ -174,7 +174,7 @@ INLINE void consume(const Operands& operands, int rows, int warp, Ring<STAGES> r
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gemm(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __maxnreg__(REGISTERS) gemm(const __grid_constant__ Arguments arguments) {
   let_next_start();
   const int rows = *arguments.operands.count, warp = warp_index();
   const Ring<STAGES> ring(shared_start() + STAGES * STAGE_BYTES);

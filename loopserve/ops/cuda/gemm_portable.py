@@ -50,10 +50,16 @@ class Tile(NamedTuple):
     def warps(self) -> int:
         return self.row_warps * self.column_warps
 
+    @property
+    def most_registers(self) -> int:
+        """That a thread can have, beside four loading warps."""
+        return 255 if self.warps <= 4 else 168
+
     def registers(self, problem: Problem) -> int:
         """An estimate for a thread: its sums, any total beside them, two sets of operands, and addresses."""
         sums = 4 * self.slices * self.panels * min(problem.split.serial, 2)
-        return sums + 4 * self.slices + self.panels * (16 if problem.packed else 10) + 32
+        for_panel = 12 + problem.packed.bits if problem.packed else 10
+        return sums + 4 * self.slices + self.panels * for_panel + 32
 
     def count(self, problem: Problem) -> int:
         return cdiv(problem.rows, self.rows) * cdiv(problem.n, self.columns) * problem.split.parallel
@@ -73,7 +79,7 @@ def _tiles(problem: Problem, gpu: GpuInfo) -> Iterator[Tile]:
     for slices, panels, row_warps in product((1, 2, 3, 4, 6, 8), (1, 2, 3, 4), (1, 2, 4)):
         for column_warps in range(1, _MAX_WARPS // row_warps + 1):
             tile = Tile(slices, panels, row_warps, column_warps)
-            has_registers = tile.registers(problem) <= (255 if tile.warps <= 4 else 168)  # beside four loading warps
+            has_registers = tile.registers(problem) <= tile.most_registers
             if has_registers and tile.rows < 2 * problem.rows + 8 and tile.stages(problem, 1, gpu) >= _MIN_STAGES:
                 yield tile
 
@@ -98,7 +104,9 @@ def _atoms(tile: Tile, problem: Problem, gpu: GpuInfo) -> int:
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     tile = min(_tiles(problem, gpu), key=lambda tile: _clocks(tile, problem, gpu, COSTS))
     atoms = _atoms(tile, problem, gpu)
-    stages, shares = tile.stages(problem, atoms, gpu), gpu.has_wgmma  # on Hopper, with the next kernel's block
+    stages, warps, registers = tile.stages(problem, atoms, gpu), tile.warps + 4, tile.most_registers
+    if gpu.has_wgmma:  # there a block shares its multiprocessor with a norm and the next GEMM
+        warps, registers = tile.warps + 2, min(registers, cdiv(tile.registers(problem), 8) * 8)
     constants = {
         "SPAN": problem.span(atoms * ATOM),
         "BM": tile.rows,
@@ -107,10 +115,10 @@ def plan(problem: Problem, gpu: GpuInfo) -> Plan:
         "WARP_PANELS": tile.panels,
         "ATOMS": atoms,
         "STAGES": stages,
-        "BLOCKS": 1 if not shares else 3 if tile.slices == 1 else 2,  # which bounds the registers
+        "REGISTERS": registers,
         "X_SHARERS": 1,
         "W_SHARERS": 1,
     }
-    files, threads = ("formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"), 32 * tile.warps + (64 if shares else 128)
+    files = "formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"
     blocks = gpu.multiprocessors if gpu.hopper else min(tile.count(problem), gpu.multiprocessors)
-    return Plan(files, constants, blocks, threads, gpu.shared_bytes)
+    return Plan(files, constants, blocks, 32 * warps, gpu.shared_bytes)

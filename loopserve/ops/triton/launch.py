@@ -43,7 +43,7 @@ def gpu_info(device: torch.device) -> GpuInfo:
     capability = 10 * facts.major + facts.minor
     architecture = str(capability) if build.available(capability) else ""
     if not architecture:
-        message = f"no NVRTC of 12.3 or later that knows sm_{capability} could be loaded, so slower kernels are used"
+        message = f"no NVRTC of 12.4 or later that knows sm_{capability} could be loaded, so slower kernels are used"
         warnings.warn(message, stacklevel=1)
     if chosen := os.environ.get("LOOPSERVE_KERNELS"):
         if chosen not in ("portable", "portable-pdl"):
