@@ -147,7 +147,7 @@ def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, h
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
-@pytest.mark.parametrize(("rows", "packed"), [(1, INT8), (256, INT8), (1, NVFP4), (256, MXFP8)])
+@pytest.mark.parametrize(("rows", "packed"), [(1, INT8), (256, INT8), (64, NVFP4), (256, MXFP8)])
 def test_a_packed_gemm_frees_no_stage_while_it_still_loads_from_it(tmp_path, rows, packed):
     """An arrival on a barrier does not wait for earlier loads from shared memory. A WGMMA that uses them does."""
     kernel = gemm_for(CARDS[90], rows, packed)
