@@ -40,7 +40,10 @@ class Model(ABC):
         """Read config.json, and refuse what is not supported."""
 
     def weight_names(self, name: str) -> Sequence[str]:
-        """The model's name for a tensor that another layout stores. Several names divide its rows equally."""
+        """The model's name for a tensor that another layout stores. Several names divide its rows equally.
+
+        A tensor without any name belongs to a part of the checkpoint that is never run, and updates skip it too.
+        """
         return [name]
 
     def check_tensors(self, names: Collection[str]) -> None:  # noqa: B027  (most families have nothing to check)

@@ -147,8 +147,8 @@ class Inkling(Model):
         self.aliases = {}
 
     def weight_names(self, name: str) -> Sequence[str]:
-        """The vision tower and the drafter count as modules beside the model, and so are left out."""
-        return [name.removeprefix("model.") if name.startswith(("model.visual.", "model.mtp.")) else name]
+        """The vision tower and the drafter are left out."""
+        return [] if name.startswith(("model.visual.", "model.mtp.")) else [name]
 
     def build(self, weights: WeightMap) -> LoopSpec:
         shape, core, width = self.shape, self._core, self.shape.hidden_size

@@ -29,7 +29,7 @@ class TensorNames:
 
     def is_inside(self, name: str) -> bool:
         """False for a tensor of a module beside the model, such as a value head."""
-        return self._converted(name)[0].partition(".")[0] in self._first_parts
+        return any(first.partition(".")[0] in self._first_parts for first in self._converted(name)[:1])
 
     def _converted(self, name: str) -> Sequence[str]:
         if name in self._forms:

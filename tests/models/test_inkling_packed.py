@@ -13,6 +13,7 @@ from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models import model_from_config
 from loopserve.ops.packed import MXFP8, NVFP4, PackedMatrix
 from tests.checkpoints import edit_config, edit_tensors
+from tests.driving import assert_same
 from tests.models.oracles import GREEDY, PROMPTS, assert_greedy_as
 from tests.models.test_inkling import random_inkling
 from tests.packed import modelopt_nvfp4, mxfp8
@@ -66,3 +67,12 @@ def test_the_benchmarks_shape_packs_the_experts_and_nothing_else():
     _, experts = dense_and_expert_sizes(linears)
     assert experts.elements == 24 * 128 * 3 * 2304 * 1152
     assert sum(linear.elements for linear in linears if isinstance(linear.weight, PackedMatrix)) == experts.elements
+
+
+def test_discarded_weights_come_back_from_the_folder_with_its_vision_tower(make_llm, published):
+    llm, params = make_llm(published[0]), replace(GREEDY, max_tokens=2)
+    (wanted,) = llm.generate(PROMPTS[:1], params)
+    llm.engine.suspend("recompute", weights="discard")
+    llm.engine.update_weights(published[0])
+    llm.engine.resume()
+    assert_same(llm.generate(PROMPTS[:1], params)[0], wanted)
