@@ -9,7 +9,7 @@ from loopserve.batch.runner import check_settings
 from loopserve.config import EngineConfig
 from loopserve.errors import InvalidRequestError
 from loopserve.evaluation.ranges import PLAIN, Loops, Ranges
-from loopserve.planning.shapes import ModelShape
+from loopserve.planning.shapes import NO_EARLY_EXIT, ModelShape
 from loopserve.sampling_params import NO_EXIT_THRESHOLDS, SamplingParams
 
 if TYPE_CHECKING:
@@ -116,7 +116,8 @@ class Sweep:
 
     def _loop_limit(self, config: EngineConfig, loops: Loops, shape: ModelShape) -> int | None:
         """The limit to load the model with, raised if a depth needs that."""
-        if config.loop_limit is None and 1 < shape.loop_limit < (deepest := max(self.depths, default=0)):
+        deepest = max(self.depths, default=0)
+        if config.loop_limit is None and 1 < shape.loop_limit < deepest and not shape.has_fixed_loops:
             replace(config, loop_limit=deepest)  # refuses a limit that is too high
             verb = "was trained for" if loops == PLAIN else "has"
             note(f"The model {verb} {count(shape.num_loops, 'loop')}, so --loop-limit is raised to {deepest}.")
@@ -139,12 +140,14 @@ def plan_sweep(
     """Every rule at every threshold and depth, then full depth unless that is among them.
 
     `rules` has each rule's own thresholds, which may be none. Depths without a rule or threshold are fixed depths.
-    With nothing given, the sweep has three fixed depths and three thresholds of the model's own rule.
+    With nothing given, the sweep has three fixed depths and three thresholds of the model's own rule, where it allows
+    those.
     """
     full, model_rule = info.shape.num_loops, info.exit_rule
     settings = []
     if not (rules or thresholds or depths):
-        settings = [Setting(depth) for quarter in (1, 2, 3) if (depth := full * quarter // 4)]
+        quarters = () if info.shape.has_fixed_loops else (1, 2, 3)
+        settings = [Setting(depth) for quarter in quarters if (depth := full * quarter // 4)]
         rules = {model_rule: ()} if model_rule in info.exit_rules else {}
     elif not (rules or thresholds):
         settings = [Setting(depth) for depth in depths]
@@ -152,6 +155,8 @@ def plan_sweep(
         rules = {model_rule: ()}
     elif not rules and set(thresholds) == {1}:  # which means "off" in every other command
         settings = [Setting(depth) for depth in depths]
+    elif not rules and not info.shape.exits_early:
+        raise InvalidRequestError(f"--exit-threshold is not possible, because {NO_EARLY_EXIT}")
     elif not rules:
         hint = f"Choose one with --exit-rule: {', '.join(info.exit_rules)}" if info.exit_rules else "It has one loop"
         raise InvalidRequestError(f"the model has no exit rule of its own for --exit-threshold to act on. {hint}")

@@ -16,6 +16,7 @@ from loopserve import SamplingParams
 from loopserve.checkpoint import locate
 from loopserve.engine import Engine
 from loopserve.evaluation import plot, runner
+from tests.families import INKLING, write_family
 
 SUMS = {"12+34=": 46, "96+149-30=": 215, "512-87+260-5=": 680, "731+708=": 1439, "5+5=": 11}  # the last is wrong
 TIMED = ("seconds", "tokens_per_second")
@@ -416,3 +417,13 @@ def test_a_complete_run_does_not_claim_a_samples_file_that_it_never_wrote(run, t
     other.write_text("data")
     done = run(*flags, "--samples", other, "--resume")
     assert done.status == 0 and "other.csv" not in done.err and other.read_text() == "data"
+
+
+def test_a_model_with_fixed_loops_runs_at_full_depth_alone(evaluate, tmp_path):
+    (folder := tmp_path / "inkling").mkdir()
+    write_family("inkling", folder, loop_config=INKLING["loop_config"] | {"is_varloop": False})
+    flags = "--model", folder, "--limit", 1, "--max-tokens", 2
+    assert [line["setting"] for line in evaluate(*flags)[1]] == ["full depth"]
+    assert "no token can exit early" in evaluate(*flags, "--exit-threshold", 0.5, status=1)[0].err
+    refusal = evaluate(*flags, "--max-loops", 3, status=1)[0].err
+    assert "max_loops (3) is not possible" in refusal and "raised" not in refusal

@@ -193,7 +193,8 @@ def test_intervals_cover_the_truth_when_prompts_differ_in_difficulty():
 
 
 def info(loops, rule, rules=("state_change", "entropy", "confidence", "kl")):
-    return SimpleNamespace(shape=SimpleNamespace(num_loops=loops), exit_rule=rule, exit_rules=rules)
+    shape = SimpleNamespace(num_loops=loops, has_fixed_loops=False, exits_early=True)
+    return SimpleNamespace(shape=shape, exit_rule=rule, exit_rules=rules)
 
 
 def test_a_threshold_that_turns_the_rule_off_is_the_fixed_depth():
