@@ -2,7 +2,7 @@
 
 import json
 
-from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT
+from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT, TURN_END
 from tests.checkpoints import write_tiny_llama
 
 _TURNS = """{% for m in messages %}<|im_start|>{{ m.role }}
@@ -28,7 +28,7 @@ _CALLS = {
 TEMPLATES = {name: _LISTING + _TURNS.replace("CALL", call) for name, call in _CALLS.items()}
 NO_TOOLS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}assistant:"
 TAGS = ("<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<|python_tag|>")
-BLOCK_TAGS = (MODEL, END, TEXT, THOUGHT, CALL, TURN_END := "<|content_model_end_sampling|>", "<|message_user|>")
+BLOCK_TAGS = (MODEL, END, TEXT, THOUGHT, CALL, TURN_END, "<|message_user|>")
 BLOCK_TEMPLATE = """\
 {% macro block(header, marker, text) %}{{ header }}{{ marker }}{{ text }}<|end_message|>{% endmacro %}
 {% if tools %}{{ block("<|message_user|>tools", "<|content_text|>", tools | tojson) }}{% endif %}

@@ -15,8 +15,9 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.text import Tokenizer
+from loopserve.text.block_parser import BlockParser
 from loopserve.text.reasoning import thinking_in_reply
-from loopserve.text.replies import PlainForm
+from loopserve.text.replies import PlainParser
 
 
 class ConversationCall(Call):
@@ -54,11 +55,18 @@ class ConversationCall(Call):
     ) -> tuple[ReplyDelta, bool]:
         """What the sample's new text adds, and whether the reply so far has calls and all of them are whole."""
         if (reader := self._readers.get(sample.index)) is None:
-            new = sample.new_parser or PlainForm(thinking_in_reply(output.prompt or ""))
-            reader = self._readers[sample.index] = new(sample.index)
+            reader = self._readers[sample.index] = self._new_reader(output, sample)
         if is_last:
             del self._readers[sample.index]
         return reader.feed(text, is_last), bool(reader.calls) and not reader.in_call
+
+    def _new_reader(self, output: RequestOutput, sample: CompletionOutput) -> ReplyParser:
+        if sample.new_parser is not None:
+            return sample.new_parser(sample.index)
+        tokenizer, prompt = self.tokenizer, output.prompt_token_ids
+        if tokenizer and self.params.skip_special_tokens and (blocks := tokenizer.blocks_after(prompt)):
+            return BlockParser(blocks, tokenizer.stream(prompt, (), True), sample.data.token_ids)
+        return PlainParser(thinking_in_reply(output.prompt or ""))
 
 
 class ChatCall(ConversationCall):

@@ -9,6 +9,7 @@ from loopserve.server.chat import ConversationCall
 from loopserve.server.responses import ApiError, Json, encode, event
 from loopserve.server.responses_input import ResponsesBody, as_chat_choice, as_chat_tool, as_messages
 from loopserve.text import Tokenizer
+from loopserve.text.blocks import Blocks
 from loopserve.text.reasoning import CLOSE, ReasoningSplitter
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
@@ -85,7 +86,7 @@ class ResponsesCall(ConversationCall):
             text = "".join(pieces[count:])
         self._add_reply(output, sample, text, is_last=sample.finish_reason is not None)
         if sample.finish_reason is not None:
-            self._finish(sample)
+            self._finish(output, sample)
 
     def _add_token(self, output: RequestOutput, sample: CompletionOutput, entry: Json, piece: str) -> None:
         """Only a message has log-probabilities. Reading one token at a time shows which tokens are in it."""
@@ -99,6 +100,8 @@ class ResponsesCall(ConversationCall):
 
     def _add_reply(self, output: RequestOutput, sample: CompletionOutput, text: str, is_last: bool) -> None:
         (reasoning, content, calls), _ = self._read_reply(output, sample, text, is_last)
+        if reasoning:  # it may be a later thought, in a reply of blocks
+            self._held = self._held[-1:] if content else []
         self._add_text("reasoning", reasoning, [])
         self._add_text("message", content, self._held)
         for call in calls:
@@ -106,7 +109,7 @@ class ResponsesCall(ConversationCall):
         if content or calls:
             self._held = []
 
-    def _finish(self, sample: CompletionOutput) -> None:
+    def _finish(self, output: RequestOutput, sample: CompletionOutput) -> None:
         is_whole = sample.finish_reason == "stop" and (self._open is None or self._open["type"] != "function_call")
         status = "completed" if is_whole else "incomplete"
         if all(item["type"] == "reasoning" for item in self._items) and is_whole:
@@ -119,11 +122,12 @@ class ResponsesCall(ConversationCall):
             error = {"code": "server_error", "message": "a control call has aborted the request"}
             self._response |= {"status": "failed", "error": error}
         usage, has_thought = self.usage(), any(item["type"] == "reasoning" for item in self._items)
+        blocks = self.tokenizer.blocks_after(output.prompt_token_ids) if self.tokenizer else None
         self._response["usage"] = {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": _reasoning_tokens(sample) if has_thought else 0},
+            "output_tokens_details": {"reasoning_tokens": _reasoning_tokens(sample, blocks) if has_thought else 0},
             "total_tokens": usage["total_tokens"],
         }
         self._response["exit_depths"] = sample.exit_depths
@@ -201,8 +205,10 @@ def _scores(kind: str, logprobs: list[Json]) -> Json:
     return {"logprobs": logprobs} if kind == "message" else {}
 
 
-def _reasoning_tokens(sample: CompletionOutput) -> int:
+def _reasoning_tokens(sample: CompletionOutput, blocks: Blocks | None) -> int:
     """The tokens up to the end of the thought. A sample has one piece of text for each token."""
+    if blocks is not None:
+        return blocks.count_thought_tokens(sample.token_ids)
     if (at := sample.text.find(CLOSE)) < 0:
         return sample.until.tokens
     ends = list(accumulate(map(len, sample.data.pieces[: sample.until.pieces])))

@@ -7,12 +7,13 @@
 So whatever reads a reply's text finds the same tags as with other models.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 from loopserve.text import reasoning, tool_formats
-from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT
+from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT, TURN_END
 
 
 class Place(Enum):
@@ -43,7 +44,11 @@ class Blocks(NamedTuple):
         """None unless a vocabulary's special tokens include the markers."""
         if not _ENTERS.keys() <= specials.keys():
             return None
-        others = {token: Place.TEXT for text, token in specials.items() if text.startswith("<|content_")}
+        others = {
+            token: Place.HEADER if text == TURN_END else Place.TEXT
+            for text, token in specials.items()
+            if text.startswith("<|content_")
+        }
         enters = others | {specials[marker]: place for marker, place in _ENTERS.items()}
         return cls({marker: specials[marker] for marker in _ENTERS}, enters)
 
@@ -59,6 +64,11 @@ class Blocks(NamedTuple):
         if (place := self.enters.get(token)) is None:
             return self, b"" if self.place is Place.HEADER else None
         return self._replace(place=place), (_CLOSES.get(self.place, "") + _OPENS.get(place, "")).encode()
+
+    def count_thought_tokens(self, tokens: Iterable[int]) -> int:
+        """With the markers that open and close the thoughts."""
+        places = accumulate(tokens, lambda place, token: self.enters.get(token, place), initial=self.place)
+        return sum(Place.THOUGHT in pair for pair in pairwise(places))
 
     def lead_in(self, thinking: reasoning.Thinking, opens_text: bool) -> str:
         """The Lark grammar of any thought, and with `opens_text` of the start of a block of text after it."""

@@ -5,9 +5,10 @@ import json
 import jsonschema
 import pytest
 
-from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT
+from loopserve.server.chat import ConversationCall
+from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT, TURN_END
 from tests.families import write_family
-from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, SCHEMAS, TOOLS, TURN_END, with_tags
+from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, SCHEMAS, TOOLS, with_tags
 
 
 def biased(**biases):
@@ -56,3 +57,22 @@ def test_a_response_has_the_call_as_an_item(server):
         reasoning={"effort": "none"},
     )
     assert [(item.type, item.name, item.arguments) for item in response.output] == [("function_call", "now", "{}")]
+
+
+def test_each_block_of_thought_is_reasoning_and_spelt_tags_are_text(server, monkeypatch):
+    blocks = [(THOUGHT, "a</think>é"), (TEXT, "<think>b"), (THOUGHT, "c"), (THOUGHT, "d"), (TEXT, "e")]
+    forced = {"completion": "".join(f"{MODEL}{kind}{text}{END}" for kind, text in blocks)}
+    fields = {"model": server.model, "messages": [{"role": "user", "content": "Hi"}], "extra_body": forced}
+    whole = server.client.chat.completions.create(**fields).choices[0].message
+    with server.client.chat.completions.stream(**fields) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
+    assert (whole.reasoning, whole.content) == (streamed.reasoning, streamed.content) == ("a</think>écd", "<think>be")
+
+    # This route takes no completion from its client.
+    monkeypatch.setattr(ConversationCall, "_with_completions", lambda _, prompts: [prompts[0] | forced])
+    logprobs = ["message.output_text.logprobs"]
+    response = server.client.responses.create(model=server.model, input="Hi", include=logprobs)
+    parts = [(item.type, item.content[0].text) for item in response.output]
+    assert parts == [("reasoning", "a</think>é"), ("message", "<think>b"), ("reasoning", "cd"), ("message", "e")]
+    assert [entry.token for entry in response.output[-1].content[0].logprobs] == [END, MODEL, TEXT, "e"]
+    assert response.usage.output_tokens_details.reasoning_tokens == len("a</think>écd".encode()) + 3 * 2
