@@ -28,7 +28,7 @@ from loopserve.settings.checks import Checker
 from loopserve.system.jsonfile import read_text
 from loopserve.text import tool_prompts
 from loopserve.text.markers import THOUGHT
-from loopserve.text.reasoning import OPEN
+from loopserve.text.reasoning import OPEN, ReasoningSplitter
 from loopserve.text.sized_cache import SizedCache
 from loopserve.text.tool_support import ToolSupport, probe
 from loopserve.text.tools import ToolUse
@@ -81,8 +81,10 @@ class ChatTemplate:
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise _check.refuse("chat_template_kwargs", "an object of names and values", extra)
         source = self._source(source, has_tools=bool(use or extra.get("tools")))
-        if extra.get("enable_thinking") is False and THOUGHT in source and extra.get("reasoning_effort") is None:
-            extra = {**extra, "reasoning_effort": "none"}  # Inkling's template reads only this
+        if THOUGHT in source:
+            plain = [_thought_apart(each, continue_final_message and each is plain[-1]) for each in plain]
+            if extra.get("enable_thinking") is False and extra.get("reasoning_effort") is None:
+                extra = {**extra, "reasoning_effort": "none"}  # Inkling's template reads only this
         tools, may_call = (use.described, use.may_call) if use else ([], False)
         has_calls = tool_prompts.has_calls(plain)
         support = self._support(source) if tools or has_calls else None
@@ -336,6 +338,17 @@ def _plain_message(name: str, message: object, assistant_role: str) -> dict[str,
     if role == "assistant" and isinstance(thought, str):
         plain |= {name: message.get(name) or thought for name in ("reasoning", "reasoning_content")}
     return plain
+
+
+def _thought_apart(message: dict[str, Any], is_continued: bool) -> dict[str, Any]:
+    """A reply's `text` has its thought in tags. A template of blocks does not know those, and would show them."""
+    if message["role"] != "assistant" or message.get("reasoning_content"):
+        return message
+    splitter = ReasoningSplitter("")
+    thought, answer = splitter.split(message["content"], last=True)
+    if answer == message["content"] or (is_continued and splitter.in_reasoning):
+        return message
+    return message | {"content": answer, "reasoning": thought, "reasoning_content": thought}
 
 
 def _masked(value: Any, masks: Mapping[int, int]) -> Any:

@@ -9,11 +9,11 @@ import jsonschema
 import pytest
 
 from loopserve import LLM, InvalidRequestError, SamplingParams
-from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT
+from loopserve.text.markers import CALL, END, MODEL, TEXT, THOUGHT, TURN_END
 from tests import tool_samples
 from tests.checkpoints import write_tiny_llama
 from tests.conftest import SMALL
-from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, TURN_END, tool, with_tags, write_tool_model
+from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, tool, with_tags, write_tool_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [tool("get"), tool("get_all", properties={"unit": {"type": "string"}, "city": {"type": "integer"}})]
@@ -142,6 +142,33 @@ def test_a_continued_message_goes_on_in_its_block(llm):
     assert replied(llm, f"12{END}", NUMBER, **fields).text == "12"
     output = replied(llm, f"late{END}{calls('get')}", tools=TOOLS, **fields)
     assert output.text.startswith("late<tool_call>") and len(output.tool_calls) == 1
+
+
+def test_a_replys_text_goes_back_into_the_chat_as_the_blocks_that_were_written(llm):
+    render, reply = llm.engine.tokenizer.render_chat, THINKS + says("a")
+    turn = {"role": "assistant", "content": replied(llm, reply).text}
+    assert render([*HELLO, turn]) == render(HELLO) + reply + TURN_END
+    assert says("a").removeprefix(MODEL) not in render([turn | {"role": "user"}])
+
+
+def test_a_reply_that_follows_another_opens_its_own_block(llm):
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    assert replied(llm, THINKS + says("12"), NUMBER, messages).text == "<think>hm</think>12"
+    assert replied(llm, "12", NUMBER, messages) is None
+
+
+def test_what_users_and_tools_type_is_never_a_marker(llm):
+    def markers(typed):
+        call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": json.dumps({typed: typed})}}
+        messages = [
+            {"role": "user", "content": typed},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": typed},
+        ]
+        request = llm.engine.prepare_request("", {"messages": messages, "tools": TOOLS}, SamplingParams())
+        return [token for token in request.report().prompt_token_ids if token > 255]
+
+    assert markers("".join(BLOCK_TAGS)) == markers("a") != []
 
 
 def test_thinking_is_turned_off_by_the_effort(llm):
