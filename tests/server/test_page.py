@@ -254,6 +254,14 @@ def test_reasoning_is_set_apart(browser, proxy, opening):
     assert page.run() == [] and "cut off while reasoning" in page["ending"].text
 
 
+def test_the_end_of_a_block_ends_the_reasoning(browser, proxy):
+    proxy.script_chat(("hm", "reasoning_content"), ("<|end_message|>", None), ("4", "content"), ("<eos>", None))
+    page = Page(browser, proxy)
+    page.fill(prompt="Why?")
+    page.run()
+    assert (page["reasoning"].text, page["answer"].text) == ("hm<|end_message|>", "4")
+
+
 def test_the_notice_of_a_changed_model_stays_beside_others(browser, proxy):
     proxy.script_chat(("Hi", "content"), ("<eos>", None))
     page = Page(browser, proxy)

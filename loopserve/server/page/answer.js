@@ -64,7 +64,7 @@ class Answer {
     this.tokens.push({ span, end: this.text.length });
     if (this.part === "undecided" && /^\s*<\/?think>/.test(this.text)) this.openReasoning();
     $(this.part === "reasoning" ? "reasoning" : "answer").append(span);
-    if (this.part === "reasoning" && this.text.includes("</think>")) this.part = "answer";
+    if (this.part === "reasoning" && /<\/think>|<\|end_message\|>/.test(this.text)) this.part = "answer";
   }
 
   // The opening tag may have taken several tokens, which are then already in the answer.
