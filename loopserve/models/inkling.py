@@ -43,6 +43,8 @@ MOST_TAPS, MOST_PROFILES, MOST_RANK = 8, 64, 128
 _FULL, _SLIDING = "hybrid", "hybrid_sliding"
 _AROUND_ONE, _QUERY = Noise(1, 0.2), Noise(0, 1)
 _HEADS = {"num_attention_heads": 24, "num_key_value_heads": 8, "head_dim": 128}
+_ALWAYS_ON = "sliding_window", "log_scaling_n_floor", "mlp_gate_softcap", "mlp_up_softcap", "final_logit_softcapping"
+"""In other families' configs, null turns such an entry off."""
 _NEUTRAL = {
     "q_bias": (False,),
     "o_bias": (False,),
@@ -90,6 +92,8 @@ class Inkling(Model):
         loop = layered(_section(config, "loop_config"), _section(text, "loop_config"))
         config = layered(config, text)
         refuse_unsupported(config, _NEUTRAL)
+        if off := [name for name in _ALWAYS_ON if config.get(name, 0) is None]:
+            raise CheckpointError(f"{off[0]} in config.json is null, but cannot be turned off in this model")
 
         def loop_size(published: str, saved: str, default: int, most: int) -> int:
             return size(*((config, saved) if loop.get(published) is None else (loop, published)), default, most)

@@ -220,6 +220,8 @@ def test_what_else_is_refused(make_llm, checkpoints):
         ({"n_layers_per_attn_res_block": 2}, "whole blocks"),
         ({"unpadded_vocab_size": 300}, "unpadded_vocab_size"),
         ({"sconv_kernel_size": 1}, "at least 2 taps"),
+        ({"sliding_window": None}, "sliding_window .* cannot be turned off"),
+        ({"final_logit_softcapping": None}, "final_logit_softcapping .* cannot be turned off"),
         ({"text_config": 3}, "text_config"),
     ],
 )
