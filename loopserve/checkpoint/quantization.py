@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from math import gcd
 from typing import Any, NamedTuple, TypeAlias
 
+from loopserve.checkpoint.layout import MODELOPT_CONFIG
 from loopserve.errors import CheckpointError
 from loopserve.settings.checks import Checker
 
@@ -22,6 +23,7 @@ MIN_GROUP, MAX_GROUP = 16, 64  # inputs that share a scale in the engine's matri
 _PER_TENSOR: Block = None, None
 _PER_CHANNEL: Block = 1, None
 _USUAL = _PER_TENSOR, _PER_CHANNEL, (128, 128)
+_MODELOPT_FILES = f"config.json or {MODELOPT_CONFIG}"
 
 _check = Checker(CheckpointError)
 
@@ -90,7 +92,7 @@ def read_quantization(config: Mapping[str, Any]) -> Quantization:
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if str(method).startswith("modelopt") or (method is None and "quant_algo" in settings):
-        return _modelopt(_object("quantization", settings.get("quantization", settings)))
+        return _modelopt(_object("quantization", settings.get("quantization", settings), _MODELOPT_FILES))
     if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
         method = "bitsandbytes"
     if method != "fp8":
@@ -101,8 +103,8 @@ def read_quantization(config: Mapping[str, Any]) -> Quantization:
 
 def _modelopt(settings: Mapping[str, Any]) -> Quantization:
     """A checkpoint may name one format here and hold others too, so all of modelopt's are allowed."""
-    layers, named = _object("quantized_layers", settings.get("quantized_layers") or {}).values(), []
-    for scheme in (settings, *(_object("each of quantized_layers", layer) for layer in layers)):
+    layers, named = _object("quantized_layers", settings.get("quantized_layers") or {}, _MODELOPT_FILES).values(), []
+    for scheme in (settings, *(_object("each of quantized_layers", layer, _MODELOPT_FILES) for layer in layers)):
         if (algorithm := scheme.get("quant_algo")) is None:  # only the KV is quantised
             continue
         if str(algorithm).upper() not in _MODELOPT:
@@ -178,9 +180,9 @@ def _block(name: str, size: object) -> Block:
     return _check.integer(name, size[0], 1, 2**24), _check.integer(name, size[1], 1, 2**24)
 
 
-def _object(name: str, value: object) -> Mapping[str, Any]:
+def _object(name: str, value: object, file: str = "config.json") -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise _check.refuse(f"{name} in config.json", "an object", value)
+        raise _check.refuse(f"{name} in {file}", "an object", value)
     return value
 
 

@@ -7,6 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from loopserve.checkpoint.layout import MODELOPT_CONFIG
 from loopserve.checkpoint.packed_weight import PackedWeight, nibbles
 from loopserve.checkpoint.quantization import INT4, MXFP8, NVFP4, Block, Packing, Quantization
 from loopserve.checkpoint.tensors import FLOATS, TensorFiles
@@ -84,7 +85,8 @@ class PackedTensors(QuantizedTensors):
         self._kind, self._allowed = kind, [packing for packing in allowed if packing.name == kind]
         if not self._allowed:
             raise CheckpointError(
-                f"the tensor {stored!r} is stored as {kind}, which the checkpoint's quantization_config does not state"
+                f"the tensor {stored!r} is stored as {kind}, which quantization_config does not state. "
+                f"That is read from config.json, or else from {MODELOPT_CONFIG}."
             )
         if len(shape := files.shapes[stored]) not in (2, 3) or 0 in shape:
             raise CheckpointError(f"the {kind} tensor {stored!r} has shape {list(shape)}, but must be a matrix")

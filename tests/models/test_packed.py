@@ -179,3 +179,14 @@ def test_a_bad_tensor_is_refused_by_name(tmp_path, formats, changes, cause):
     edit_tensors(folder, lambda tensors: {name: x for name, x in (tensors | changes).items() if x is not None})
     with pytest.raises(CheckpointError, match=cause):
         read(folder)
+
+
+def test_modelopts_own_file_is_named_when_it_is_missing_or_malformed(tmp_path):
+    folder = write_packed(tmp_path / "packed", "modelopt")
+    edit_config(folder, quantization_config=None)
+    with pytest.raises(CheckpointError, match=r"stored as NVFP4.* from hf_quant_config\.json"):
+        read(folder)
+    for stated in ([], {"quantized_layers": ["a"]}, {"quantized_layers": {"a": 4}}):
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
+        with pytest.raises(CheckpointError, match=r"hf_quant_config\.json must be an object"):
+            read(folder)
