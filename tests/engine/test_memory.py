@@ -11,7 +11,7 @@ import torch
 from loopserve import DeviceMemoryError, SamplingParams
 from loopserve.bench.setup import random_model
 from loopserve.bench.shapes import SHAPES
-from loopserve.checkpoint.quantization import MXFP8, NVFP4
+from loopserve.checkpoint.quantization import MXFP8, NVFP4, read_quantization
 from loopserve.config import EngineConfig
 from loopserve.layers.kv_cache import KVCache
 from loopserve.layers.weights import WeightMap
@@ -84,6 +84,15 @@ def test_eight_long_requests_run_at_once_beside_inklings_published_weights_in_24
         slots = scheduler.schedule().decode_slots
         scheduler.update(DecodeReport._make([0 * slots] * len(DecodeReport._fields))._replace(slot=slots))
     assert (np.count_nonzero(scheduler.is_decoding), scheduler.preemptions) == (8, 0)
+
+
+@pytest.mark.parametrize(("shape", "gigabytes", "tokens"), [("dory-4b-nvfp4", 8, 20000), ("ouro-1.4b", 12, 7600)])
+def test_what_a_small_card_holds_with_the_default_options(monkeypatch, shape, gigabytes, tokens):
+    model, packing_of = model_from_config(SHAPES[shape]), read_quantization(SHAPES[shape]).dummy_packing
+    held = measure(lambda allocate: model.build(WeightMap(allocate, torch.bfloat16, packing_of=packing_of)))
+    gpu = card(monkeypatch, gigabytes * 10**9, gigabytes * 10**9 - held - GIB // 2)
+    capacity = plan_capacity(EngineConfig(), KVCache(model.shape, torch.bfloat16), gpu, held)
+    assert capacity.slots >= 32 and capacity.tokens_in_pool(capacity.loops) >= tokens
 
 
 def test_a_batch_size_that_was_asked_for_is_kept(monkeypatch):
