@@ -51,7 +51,8 @@ class QuantizedFiles(TensorFiles):
         """The scales are read first, since one may be in another shard than its weight."""
         wanted = {name for name in self.shapes if only is None or name in only}
         weights = {stored: weight for stored, weight in self._weights.items() if weight.name in wanted}
-        scales = dict(self._files.read(False, {name for weight in weights.values() for name in weight.scales}))
+        scale_names = {name for weight in weights.values() for name in weight.scales}
+        scales = dict(self._files.read(False, scale_names)) if scale_names else {}
         for stored, tensor in self._files.read(progress, wanted | weights.keys()):
             if weight := weights.get(stored):
                 yield weight.name, weight.widen({stored: tensor} | {name: scales.pop(name) for name in weight.scales})
