@@ -9,25 +9,13 @@ from torch import Tensor
 
 from loopserve.ops import limits
 from loopserve.ops.state import DeviceState, ExpertBuffers, Routing
-from loopserve.ops.tiles import Tile
 from loopserve.ops.triton.grouped_gemm import tile_height
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 
+ROWS = tl.constexpr(limits.ROUTED_ROWS)
 LOWEST = tl.constexpr(-3e38)  # the key of an expert whose score is NaN
 NEVER = tl.constexpr(1 - 2**31)  # as an integer, below every key
-_SPAN_STEP, _FEW_ROWS = 256, 128
-
-
-@triton.jit
-def _add_step(high: Value, low: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    """Sixteen-bit inputs are exact in TF32, and a weight is two such numbers. So tensor cores give float32's result."""
-    if a.dtype == tl.float32:
-        high = tl.dot(a, b, high, input_precision="ieee")
-    else:
-        leading = (b.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
-        high = tl.dot(a.to(tl.float32), leading, high, input_precision="tf32")
-        low = tl.dot(a.to(tl.float32), b - leading, low, input_precision="tf32")
-    return high, low
+_STEP = 32
 
 
 @triton.jit
@@ -45,23 +33,18 @@ def _router_logits(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A span of one step has its weights loaded before the wait."""
     let_next_start(PDL)
     rows, top, split = tl.load(count), tl.program_id(0) * BM, tl.program_id(2)
     m, n = top + tl.arange(0, BM)[:, None], tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    if SPAN != BK:
-        wait_for_previous(PDL)
+    wait_for_previous(PDL)
     if top < rows:
-        high, low = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        acc = tl.zeros((BM, BN), tl.float32)
         for step in range(0, SPAN, BK):
             k = split * SPAN + step + tl.arange(0, BK)
+            a = tl.load(x + m * K + k[None, :], (m < rows) & (k < K)[None, :], 0.0)
             b = tl.load(router + n * K + k[:, None], (n < EXPERTS) & (k < K)[:, None], 0.0)
-            if SPAN == BK:
-                wait_for_previous(PDL)
-            high, low = _add_step(high, low, tl.load(x + m * K + k[None, :], (m < rows) & (k < K)[None, :], 0.0), b)
-        tl.store(logits + split * split_stride + m * EXPERTS + n, high + low, (m < rows) & (n < EXPERTS))
-    else:
-        wait_for_previous(PDL)
+            acc = tl.dot(a.to(tl.float32), b, acc, input_precision="ieee")
+        tl.store(logits + split * split_stride + m * EXPERTS + n, acc, (m < rows) & (n < EXPERTS))
 
 
 @triton.jit
@@ -83,14 +66,12 @@ def _choose(keys: Value, expert: Value, TOP_K: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _count_choices(
-    block_counts: Pointer, blocks: Value, EXPERTS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr
-) -> Value:
+def _count_choices(block_counts: Pointer, rows: Value, EXPERTS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
     """How many rows chose each expert: in the blocks before this one, and in all."""
-    expert = tl.arange(0, WIDTH)[None, :]
+    expert, blocks = tl.arange(0, WIDTH)[None, :], tl.cdiv(rows, ROWS)
     before, total = tl.zeros((WIDTH,), tl.int32), tl.zeros((WIDTH,), tl.int32)
-    for first in range(0, blocks, STEP):
-        block = first + tl.arange(0, STEP)[:, None]
+    for first in range(0, blocks, ROWS):
+        block = first + tl.arange(0, ROWS)[:, None]
         counts = tl.load(block_counts + block * EXPERTS + expert, (block < blocks) & (expert < EXPERTS), 0)
         before += tl.sum(tl.where(block < tl.program_id(0), counts, 0), 0)
         total += tl.sum(counts, 0)
@@ -163,7 +144,7 @@ def _route(
         before, total = tl.zeros((WIDTH,), tl.int32), tl.sum((choice >= 0).to(tl.int32), 0)
     else:
         choice = tl.load(routing.choices + at, inside, -1)
-        before, total = _count_choices(routing.block_counts, tl.cdiv(rows, BLOCK), EXPERTS, BLOCK, WIDTH)
+        before, total = _count_choices(routing.block_counts, rows, EXPERTS, WIDTH)
     if SORTS:
         _sort_rows(experts, routing, row, choice, before, total, EXPERTS, TOP_K, HEIGHT)
         field, reads = tl.arange(0, 2), tl.sum((total > 0).to(tl.int32))
@@ -174,21 +155,13 @@ def _route(
         tl.store(routing.block_counts + block * EXPERTS + expert, total[None, :], expert < EXPERTS)
 
 
-def _tile(state: DeviceState) -> Tile:
-    """With two warps Triton never uses WGMMA, so all tiles sum with the same instruction."""
-    is_few = state.bucket.rows <= _FEW_ROWS
-    if state.normed.element_size() == 4:  # float32 runs without tensor cores
-        return Tile(16, 16, 32, 3, 4) if is_few else Tile(64, 64, 32, 3, 4)
-    return Tile(16, 8, _SPAN_STEP, 2, 2) if is_few else Tile(64, 32, 32, 4, 2)
-
-
 def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
     (count, inputs), rows, logits = router.shape, state.bucket.rows, state.routing.logits
-    span = triton.cdiv(inputs, limits.ROUTER_SPLITS * _SPAN_STEP) * _SPAN_STEP
-    splits, hopper, tile = triton.cdiv(inputs, span), gpu_info(router.device).hopper, _tile(state)
+    span, side = triton.cdiv(inputs, limits.ROUTER_SPLITS * _STEP) * _STEP, 16 if rows <= 128 else 64
+    splits, hopper = triton.cdiv(inputs, span), gpu_info(router.device).hopper
     launch(
         _router_logits,
-        (triton.cdiv(rows, tile.m), triton.cdiv(count, tile.n), splits),
+        (triton.cdiv(rows, side), triton.cdiv(count, side), splits),
         state.counts.computed,
         state.normed,
         router,
@@ -197,15 +170,13 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
         EXPERTS=count,
         K=inputs,
         SPAN=span,
-        BM=tile.m,
-        BN=tile.n,
-        BK=tile.k,
+        BM=side,
+        BN=side,
+        BK=_STEP,
         PDL=hopper,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=10 if side == 16 else 3,  # a small tile has all of its loads in flight at once
     )
-    block = min(triton.next_power_of_2(rows), limits.ROUTED_ROWS * (1 if rows <= _FEW_ROWS else 4))
-    blocks = triton.cdiv(rows, block)
+    blocks, block = triton.cdiv(rows, limits.ROUTED_ROWS), min(triton.next_power_of_2(rows), limits.ROUTED_ROWS)
     for chooses, sorts in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
         launch(
             _route,
