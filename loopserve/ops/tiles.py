@@ -9,7 +9,7 @@ PARTS_PER_ROW = 4  # decode attention's grid has this many programs for each row
 MOST_PARALLEL_ROWS = 256  # up to which the spans of split-K have tiles of their own
 NORM_PREFETCH = 32 * 1024  # bytes, for each program of a norm that prefetches
 
-_NORM_PREFETCHERS = 0.75  # for each multiprocessor, which is about what the bus delivers during a norm
+_NORM_PREFETCHERS = 1.25  # for each multiprocessor
 _SPAN_STEP = 128
 _EPILOGUE_BYTES = 20 * 1024  # shared memory that a GEMM needs besides its pipeline
 _PREFETCH_BYTES = 64 * 1024  # per program; more than this delays the kernel before it

@@ -59,14 +59,14 @@ INLINE void init_barrier(u32 barrier, int count) {
 
 INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
-// Older cards cannot suspend a warp on a barrier, so it polls, with naps that leave the others room.
+// Older cards cannot suspend a warp on a barrier, so it polls. Naps between the polls are slower.
 INLINE void wait(u32 barrier, int parity) {
   if (PDL)
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                  ::"r"(barrier), "r"(parity) : "memory");
   else
     asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 " @!done nanosleep.u32 20; @!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+                 " @!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
 // A cursor in a ring of pipeline stages. Each stage has a barrier that says it is full, and one that says it is empty.

@@ -5,7 +5,7 @@ from itertools import product
 from math import ceil, hypot
 from typing import NamedTuple
 
-from loopserve.ops.cuda import build, gemm_portable
+from loopserve.ops.cuda import build
 from loopserve.ops.cuda.gemm_plan import Plan, Problem, cdiv
 from loopserve.ops.cuda.launch import FEW_ROWS, FULL_SMEM, HALF_SMEM, OVER_HALF_SMEM
 from loopserve.ops.limits import ATOM, PANEL
@@ -13,8 +13,6 @@ from loopserve.ops.tiles import NO_SPLIT, GpuInfo, SplitK
 
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 24
-# Up to this many rows, the portable GEMM is faster for formats with group scales. Its sums have the same bits.
-_PORTABLE_ROWS = 32
 _EARLY_BYTES = 28 * 1024  # of weights in flight for each block, until the ring is full
 
 
@@ -104,9 +102,9 @@ def _pipeline(problem: Problem, tile: CudaTile, shared: int) -> dict[str, int]:
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     rows, packed = problem.rows, problem.packed is not None
     shared = HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
-    asked = shared if problem.split == NO_SPLIT else max(shared, OVER_HALF_SMEM)
-    if problem.packed and problem.packed.group and rows <= _PORTABLE_ROWS:
-        return gemm_portable.plan(problem, gpu._replace(shared_bytes=asked))
+    # Widening with group scales keeps a multiprocessor busy. A second block there costs more than an early start gains.
+    is_alone = problem.split != NO_SPLIT or bool(problem.packed and problem.packed.group and rows > 4)
+    asked = max(shared, OVER_HALF_SMEM) if is_alone else shared
     tile = _tile(problem, gpu)
     registers, stashed = _registers(tile, packed, problem.split)
     pipeline = _pipeline(problem, tile, shared - 4 * stashed * 128 * tile.groups)

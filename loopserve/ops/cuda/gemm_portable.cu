@@ -4,7 +4,7 @@
 // The first warps multiply, each WARP_PANELS panels by SLICES slices. The others copy x and weights into a ring of
 // STAGES, each with ATOMS atoms of K, and run ahead into the block's next tile.
 //
-// Without PDL a kernel does not end before its prefetches into L2 have, so they gain nothing here. The norms make them.
+// It prefetches nothing into L2. Without PDL, that costs this kernel as much time as it saves the next one.
 
 constexpr int ROW_WARPS = BM / (8 * SLICES), MULTIPLIERS = ROW_WARPS * BN / (PANEL * WARP_PANELS);
 constexpr int LOADERS = THREADS - 32 * MULTIPLIERS;

@@ -104,9 +104,6 @@ def _atoms(tile: Tile, problem: Problem, gpu: GpuInfo) -> int:
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     tile = min(_tiles(problem, gpu), key=lambda tile: _clocks(tile, problem, gpu, COSTS))
     atoms = _atoms(tile, problem, gpu)
-    stages, warps, registers = tile.stages(problem, atoms, gpu), tile.warps + 4, tile.most_registers
-    if gpu.has_wgmma:  # there a block shares its multiprocessor with a norm and the next GEMM
-        warps, registers = tile.warps + 2, min(registers, cdiv(tile.registers(problem), 8) * 8)
     constants = {
         "SPAN": problem.span(atoms * ATOM),
         "BM": tile.rows,
@@ -114,11 +111,11 @@ def plan(problem: Problem, gpu: GpuInfo) -> Plan:
         "SLICES": tile.slices,
         "WARP_PANELS": tile.panels,
         "ATOMS": atoms,
-        "STAGES": stages,
-        "REGISTERS": registers,
+        "STAGES": tile.stages(problem, atoms, gpu),
+        "REGISTERS": tile.most_registers,
         "X_SHARERS": 1,
         "W_SHARERS": 1,
     }
     files = "formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"
     blocks = gpu.multiprocessors if gpu.hopper else min(tile.count(problem), gpu.multiprocessors)
-    return Plan(files, constants, blocks, 32 * warps, gpu.shared_bytes)
+    return Plan(files, constants, blocks, 32 * (tile.warps + 4), gpu.shared_bytes)

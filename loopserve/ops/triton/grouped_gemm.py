@@ -39,7 +39,7 @@ def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> T
         return Tile(height, 64 if is_short else 128, step, 4 if gpu.hopper else 3, 2 if is_short else 4)
     if state.normed.element_size() == 4:  # float32 runs without tensor cores
         return Tile(max(height, 16), 64, 32, 3, 4)
-    rows = max(height, 64 if isinstance(weight, PackedMatrix) and gpu.hopper else 16)  # see `tiles.for_packed_gemm`
+    rows = max(height, 64 if isinstance(weight, PackedMatrix) else 16)  # see `tiles.for_packed_gemm`
     if height >= 64:
         return Tile(rows, 128, 64, 3, 8 if height == 128 else 4)
     if is_short and isinstance(weight, Tensor):
