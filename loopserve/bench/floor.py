@@ -126,9 +126,9 @@ def device_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+def _best_seconds(work: Callable[[], object], device: torch.device, bursts: int = 6) -> float:
     calls, times = 10 if device.type == "cuda" else 1, []
-    for _ in range(6):
+    for _ in range(bursts):
         start = time.perf_counter()
         for _ in range(calls):
             work()
@@ -145,7 +145,8 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
         data, side = torch.rand(2**30, device=device), 8192
         with torch.cuda.device(device):
-            reading = _best_seconds(lambda: read_all(data), device)
+            # Just after an engine has freed its memory, a short burst can read a sixth slower.
+            reading = _best_seconds(lambda: read_all(data), device, bursts=100)
     else:
         data, side = torch.rand(2**26), 1024
         reading = _best_seconds(data.sum, device)
