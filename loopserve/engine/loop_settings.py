@@ -44,9 +44,6 @@ def trace(params: SamplingParams, max_loops: int, max_tokens: int, has_open_turn
 
 def resolve_exit_rule(params: SamplingParams, model: ModelInfo) -> ExitRule:
     """A rule without a threshold is allowed with per-loop outputs, where it chooses the signal that they report."""
-    if not model.shape.exits_early and (params.exit_rule is not None or params.exit_threshold not in (None, 1)):
-        setting = "exit_threshold" if params.exit_rule is None else "exit_rule"
-        raise InvalidRequestError(f"{setting} is not possible, because {NO_EARLY_EXIT}", setting)
     needs_threshold = params.loop_logprobs is None and not params.loop_hidden_states
     name, params.exit_threshold = model.loop_defaults.resolve(params.exit_rule, params.exit_threshold, needs_threshold)
     return ExitRule[name.upper()]

@@ -16,7 +16,7 @@ from loopserve.layers.weights import WeightMap, on_meta
 from loopserve.models.base import Model
 from loopserve.models.loading import outline
 from loopserve.planning.loop_defaults import LoopDefaults
-from loopserve.planning.shapes import FIXED_LOOPS, NO_EARLY_EXIT, ModelShape
+from loopserve.planning.shapes import FIXED_LOOPS, ModelShape
 from loopserve.system.jsonfile import read_json
 
 
@@ -37,7 +37,7 @@ def fit_defaults(model: Model, saved: SavedDefaults, options: EngineConfig) -> t
             f"max_loops ({max_loops}) is above the model's number of loops ({limit} at most). "
             "The option loop_limit (--loop-limit) allows more"
         )
-    defaults = _with_exit(defaults, shape, options.exit_rule, options.exit_threshold)
+    defaults = _with_exit(defaults, options.exit_rule, options.exit_threshold)
     return replace(defaults, max_loops=max_loops), replace(shape, extra_loops=limit - shape.num_loops)
 
 
@@ -46,8 +46,8 @@ def checked_defaults(model: Model, saved: SavedDefaults) -> LoopDefaults:
     spec = model.build(WeightMap(on_meta, torch.float32))
     rule, rules = spec.exit_rule.name.lower(), tuple(each.name.lower() for each in spec.exit_rules)
     _require_loops(model.shape, "max_loops", max_loops := saved.max_loops or model.shape.num_loops)
-    defaults = LoopDefaults(max_loops, rule, {rule: model.exit_threshold}, rules)
-    return _with_exit(defaults, model.shape, saved.exit_rule, saved.exit_threshold)
+    defaults = LoopDefaults(max_loops, rule, {rule: model.exit_threshold}, rules, model.shape.exits_early)
+    return _with_exit(defaults, saved.exit_rule, saved.exit_threshold)
 
 
 def save_defaults(
@@ -75,10 +75,8 @@ def save_defaults(
     return defaults
 
 
-def _with_exit(defaults: LoopDefaults, shape: ModelShape, rule: str | None, threshold: float | None) -> LoopDefaults:
-    if not shape.exits_early and (rule is not None or threshold not in (None, 1)):
-        raise ConfigError(f"{'exit_rule' if rule else 'exit_threshold'} is not possible, because {NO_EARLY_EXIT}")
-    if threshold not in (None, 1) and not defaults.exit_rules:
+def _with_exit(defaults: LoopDefaults, rule: str | None, threshold: float | None) -> LoopDefaults:
+    if threshold not in (None, 1) and defaults.exits_early and not defaults.exit_rules:
         raise ConfigError("exit_threshold needs a looped model, and this one runs its layers once")
     try:
         return defaults.with_exit(rule, threshold)

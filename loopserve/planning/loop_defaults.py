@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from loopserve.errors import InvalidRequestError
+from loopserve.planning.shapes import NO_EARLY_EXIT
 from loopserve.sampling_params import NO_EXIT_THRESHOLDS
 
 _GATE_OFF = NO_EXIT_THRESHOLDS["gate"]
@@ -19,6 +20,8 @@ class LoopDefaults:
     """By rule, since a threshold means nothing under another. The family's own rule keeps its entry."""
     exit_rules: tuple[str, ...]
     """The rules that a request may choose."""
+    exits_early: bool
+    """As in `ModelShape`."""
 
     @property
     def exit_threshold(self) -> float:
@@ -26,6 +29,9 @@ class LoopDefaults:
 
     def resolve(self, rule: str | None, threshold: float | None, needs_threshold: bool) -> tuple[str, float | None]:
         """Fill in whichever of the two is None."""
+        if not self.exits_early and (rule is not None or threshold not in (None, _GATE_OFF)):
+            setting = "exit_threshold" if rule is None else "exit_rule"
+            raise InvalidRequestError(f"{setting} is not possible, because {NO_EARLY_EXIT}", setting)
         name = rule or self.exit_rule
         if rule is not None and rule not in self.exit_rules:
             reason = f"has no gate. It can use {', '.join(self.exit_rules)}" if self.exit_rules else "has one loop"
