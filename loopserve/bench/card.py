@@ -1,8 +1,7 @@
 """A short report on a card's kernels: a few workloads in the model's dtype, and then with int8 weights and KV."""
 
 from collections.abc import Iterator
-
-import numpy as np
+from statistics import median
 
 from loopserve.bench import timing
 from loopserve.bench.floor import floor_seconds
@@ -18,8 +17,8 @@ def card(setup: Setup) -> Iterator[Row]:
             engine = setup.engine(formats)
             requests = workload.requests(shape_of(engine))
             runs = [timing.replay(engine, requests, [0] * len(requests)) for _ in range(setup.repeats)]
-            run = timing.median_run(runs, lambda run: max(map(max, run)))
-            seconds, between = max(map(max, run)), float(np.median(np.concatenate([np.diff(times) for times in run])))
+            run = timing.median_run(runs, timing.replay_seconds)
+            seconds, between = timing.replay_seconds(run), median(timing.token_gaps(run))
             floor = floor_seconds(engine.worker.spec, engine.worker.kv_cache, requests, len(requests), setup.ceilings)
             yield {
                 "setting": setting,

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from statistics import median
 from typing import TypeVar
 
@@ -97,6 +97,16 @@ def replay(engine: Engine, requests: Sequence[Request], arrivals: Sequence[float
             if output.outputs[0].finish_reason == "error":
                 raise LoopserveError(str(output.outputs[0].stop_reason))
     return times
+
+
+def replay_seconds(run: list[list[float]]) -> float:
+    """From the start of a replay to its last token."""
+    return max(times[-1] for times in run)
+
+
+def token_gaps(run: list[list[float]]) -> list[float]:
+    """The seconds from each of a replay's tokens to its request's next."""
+    return [later - earlier for times in run for earlier, later in pairwise(times)]
 
 
 def interleaved(

@@ -96,11 +96,11 @@ def trace(setup: Setup) -> Iterator[Row]:
 
 def _row(route: str, replayed: Trace, runs: list[list[list[float]]], vllm: float | None) -> Row:
     """A run has, for each request, the times at which it got new tokens."""
-    run = timing.median_run(runs, lambda run: max(times[-1] for times in run))
-    seconds, tokens = max(times[-1] for times in run), sum(output for _, output in replayed.lengths)
+    run = timing.median_run(runs, timing.replay_seconds)
+    seconds, tokens = timing.replay_seconds(run), sum(output for _, output in replayed.lengths)
     waits = {
         "first_token": np.subtract([times[0] for times in run], replayed.arrivals),
-        "between_tokens": np.concatenate([np.diff(times) for times in run]),
+        "between_tokens": np.array(timing.token_gaps(run)),
         "request": np.subtract([times[-1] for times in run], replayed.arrivals),
     }
     row: Row = {"route": route, "requests_per_s": len(run) / seconds, "tokens_per_s": tokens / seconds}
