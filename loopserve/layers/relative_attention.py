@@ -40,11 +40,10 @@ class RelativeAttention(Branch):
         key_input, value_input = (state.mixing.inputs[at] if self.has_three_inputs else state.normed for at in (0, 1))
         keys, values = (buffers.key_or_value_side(at, self.key.weight.shape[0]) for at in (0, 1))
         # The largest GEMM comes first, so that it fills its pipeline while the inputs are being mixed.
-        ops.linear(state, state.normed, self.query.weight, buffers.query_side, state.counts.computed)
-        ops.linear(state, key_input, self.key.weight, keys, state.counts.computed)
-        ops.linear(state, value_input, self.value.weight, values, state.counts.computed)
+        query = state.normed, self.query.weight, buffers.query_side
+        ops.linears(state, [query, (key_input, self.key.weight, keys), (value_input, self.value.weight, values)])
         ops.prepare_heads(state, keys, values, self.heads, self.layer)
-        ops.attend_with_bias(state, plan, self.layer, self.scale, self.heads.profiles.shape[1])
+        ops.attend(state, plan, self.layer, self.scale, extent=self.heads.profiles.shape[1])
         ops.project_branch(state, state.attended, self.output.weight, following)
 
 

@@ -138,6 +138,7 @@ class Inkling(Model):
                 profiles=size(config, "d_rel", 16, MOST_PROFILES), extent=max(self._window, self._extent)
             ),
             conv_reach=self._taps - 1,
+            gates_attention=True,
             **_read_heads(config),  # type: ignore[arg-type]
         )
         in_core = sum(self._slides[layer] for layer in core)

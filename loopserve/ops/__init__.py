@@ -4,6 +4,7 @@ On Hopper, `triton` hands the kernels that read most bytes to `cuda`. No operati
 outlives it, and none touches a row past the counts in `DeviceState.counts`.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -161,6 +162,9 @@ class Ops(Protocol):
     def select_rows(self, state: DeviceState, phase: Phase) -> DeviceState:
         """The state with only the rows that are due for this phase. It is valid until the next call."""
 
+    def unless_empty(self, state: DeviceState) -> AbstractContextManager[None]:
+        """A graph may skip the operations that are called inside, in a tick in which this state has no rows."""
+
     def plan_attention(self, state: DeviceState) -> Any:
         """Work out, once for all layers with the same window, the metadata that `project_qkv` and `attend` need."""
 
@@ -187,16 +191,22 @@ class Ops(Protocol):
         In an int8 pool, each head of K and of V is scaled so that its largest channel is 127.
         """
 
-    def attend(self, state: DeviceState, plan: Any, layer: int, scale: float) -> None:
+    def attend(self, state: DeviceState, plan: Any, layer: int, scale: float, extent: int = 0) -> None:
         """Attention over the records that the page table names, times the sigmoid of any gate, into `attended`.
 
         It is causal, and within `attention_window`. With `prefix_lm`, a prompt row sees its whole prompt.
+
+        With an `extent`, scores at distances below it get `relative.bias`. Each query then also has its score in
+        `relative.sinks`, whose value is zero.
         """
 
     def linear(
         self, state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor, gains: Tensor | None = None
     ) -> None:
         """`out = x @ weight.T * gains` for the first `count` rows."""
+
+    def linears(self, state: DeviceState, products: Sequence[tuple[Tensor, Matrix, Tensor]]) -> None:
+        """`linear` of all rows for each `(x, weight, out)`. None reads another's `out`, so they may run at once."""
 
     def swiglu(
         self, state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None
@@ -221,7 +231,9 @@ class Ops(Protocol):
     def expert_swiglu(self, state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> None:
         """`swiglu` for each sorted row, from `normed` to `experts.inner`. `weight` stacks the experts' matrices."""
 
-    def project_experts(self, state: DeviceState, weight: Matrix, scale: float) -> None:
+    def project_experts(
+        self, state: DeviceState, weight: Matrix, scale: float, following: Matrix | None = None
+    ) -> None:
         """`project_branch` from `experts.inner`. A row's outputs are weighted by its scores, which sum to `scale`."""
 
     def export_branch(self, state: DeviceState, out: Tensor) -> None:
@@ -269,12 +281,6 @@ class Ops(Protocol):
         """Fill `query` and `relative.bias` from `relative.query_side`, and put K and V into the row's record.
 
         Any columns after K in `keys`, and after V in `values`, are [KV head, lag]: a token's addition to the taps.
-        """
-
-    def attend_with_bias(self, state: DeviceState, plan: Any, layer: int, scale: float, extent: int) -> None:
-        """`attend`, with `relative.bias` at distances below `extent`, and with the gate and sinks in `query_side`.
-
-        A sink is one more score, whose value is zero.
         """
 
     def cap_logits(self, state: DeviceState, cap: float) -> None:

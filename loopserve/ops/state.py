@@ -319,7 +319,7 @@ class ExpertBuffers(NamedTuple):
 class Routing(NamedTuple):
     """What only the kernels of experts use: the router's scratch, and the work list of the grouped GEMMs."""
 
-    logits: Annotated[Tensor, Buffer("router_splits rows experts", float32)]  # as split-K partial sums
+    logits: Annotated[Tensor, Buffer("rows router_spans experts", float32)]  # as split-K partial sums
     choices: Annotated[Tensor, Buffer("rows experts")]  # where the expert comes in the row's choice, or -1
     block_counts: Annotated[Tensor, Buffer("routed_blocks experts")]  # how many rows of each block chose the expert
     tiles: Annotated[Tensor, Buffer("1")]  # the length of the work list
@@ -362,6 +362,11 @@ class RelativeBuffers(NamedTuple):
     query_side: Annotated[Tensor, Buffer("rows query_side_size", float32)]  # Q | gate | profile weights | sinks
     key_value_sides: Annotated[Tensor, Buffer("2 rows key_side_size", float32)]  # K or V | any taps of the token's own
     bias: Annotated[Tensor, Buffer("rows num_heads bias_extent", None)]  # by distance; defined up to the position
+
+    @property
+    def sinks(self) -> Tensor:
+        """[row, query head]"""
+        return self.query_side[:, -self.bias.shape[1] :]
 
     def key_or_value_side(self, index: int, outputs: int) -> Tensor:
         """As contiguous rows of a projection's outputs, which is how a GEMM writes them."""

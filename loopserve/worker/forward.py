@@ -1,5 +1,6 @@
 """A model's stages on the engine's operations, for the rows of one tick on one rank."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import TypeAlias
@@ -46,8 +47,11 @@ class Forward:
             rows = ops.select_rows(state, phase) if spec.has_coda else state
             backend = _Mixer if spec.mixes_residuals else _Driver if spec.shard.is_driver else _Follower
             kinds = dict.fromkeys(type(block.branch) for stage in stages for block in stage.blocks)
-            metadata = {kind: kind.build_metadata(ops, rows) for kind in kinds}
-            run_phase(stages, backend(ops, spec, rows, metadata, self._exchange))
+            # Most ticks of a small batch have no rows for a prelude or a coda. A graph cannot skip a collective.
+            may_skip = phase != Phase.CORE and spec.shard.tp_size == spec.shard.pp_size == 1
+            with ops.unless_empty(rows) if may_skip else nullcontext():
+                metadata = {kind: kind.build_metadata(ops, rows) for kind in kinds}
+                run_phase(stages, backend(ops, spec, rows, metadata, self._exchange))
 
     def end_loop(self) -> None:
         """Afterwards each row's state is in `hidden`, and what exit rules read is in `gate` and `change`."""

@@ -65,7 +65,7 @@ def buffer_sizes(kv_cache: KVCache, capacity: Capacity) -> dict[str, int]:
         "top_k": shape.experts.top_k,
         "expert_size": shape.experts.size,
         "sorted_rows": capacity.rows * shape.experts.top_k,
-        "router_splits": limits.ROUTER_SPLITS,
+        "router_spans": -(-shape.hidden_size // limits.ROUTER_SPAN),
         "routed_blocks": -(-capacity.rows // limits.ROUTED_ROWS),
         "conv_reach": shape.conv_reach,
         "history_entries": shape.history_entries(capacity.draft_width),

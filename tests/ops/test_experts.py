@@ -8,11 +8,8 @@ import torch
 
 from loopserve.layers.experts import ExpertLinear, Experts
 from loopserve.ops import Residual, SoftCaps, reference
-from loopserve.ops.packed import MXFP8, NVFP4, PackedMatrix, panel_shape
 from loopserve.ops.triton.grouped_gemm import most_tiles, tile_height
-from loopserve.ops.triton.widening import widening
 from loopserve.planning.shapes import ExpertShape
-from tests.ops import ptx
 from tests.ops.twins import DEVICE, DTYPES, FORMATS, MARKS, compare, in_bucket, junk_state, kernels, noise, same_bits
 
 pytestmark = MARKS
@@ -73,37 +70,21 @@ def test_each_format_matches_its_twin(stored, dtype):
     compare(state, partial(layer.run, state=state, metadata=None, following=None))
 
 
-@pytest.mark.parametrize("stored", ["nvfp4", "mxfp8"])
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_small_floats_are_widened_in_pairs_to_the_same_weights(stored, dtype):
-    """Neither matrix fills its last tile, and only the first has whole atoms."""
-    state = with_rows(3, 4, dtype, ExpertShape(count=3, top_k=2, size=72), hidden_size=128)
-    layer = random_experts(state, stored)
-    compare(state, partial(layer.run, state=state, metadata=None, following=None))
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", FORMATS)
+@pytest.mark.parametrize(
+    ("dtype", "count", "bucket"), [(torch.float16, 3, 4), (torch.bfloat16, 0, 4), (torch.bfloat16, 190, 192)]
+)
+@pytest.mark.usefixtures("each_kernel")
+def test_matrices_of_whole_panels_match_their_twin(stored, dtype, count, bucket):
+    """These go to the CUDA GEMM. Neither matrix fills its last tile, and the second ends inside an atom."""
+    state = with_rows(count, bucket, dtype, ExpertShape(count=3, top_k=2, size=72), hidden_size=576)
+    layer = random_experts(state, stored, caps=None if stored == "int8" else CAPS)
 
+    def run(ops):
+        state.residual[:count] = output_of(layer, state, ops)
 
-@pytest.mark.parametrize("stored", [NVFP4, MXFP8], ids=["nvfp4", "mxfp8"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_ptx_widens_every_code_with_every_scale_exactly(stored, dtype):
-    """Output `i` has the scales from number `i` on, and in each group a run of codes."""
-    outputs, groups = torch.arange(8 * 127), 64 // stored.group
-    codes = ((outputs[:, None] // 127 * 32 + torch.arange(64) % 32) % 2**stored.bits).byte()
-    codes[codes & 127 == 127] = 0
-    scales = (outputs[:, None] + torch.arange(groups)) % 127
-    scales = scales.byte().view(torch.float8_e4m3fn) if stored == NVFP4 else (-scales * torch.arange(groups)).exp2()
-    panels = torch.zeros(panel_shape(stored, 1024, 64, dtype), dtype=torch.uint8)
-    matrix, ones = PackedMatrix(stored, panels, torch.ones(1024), 64, dtype), torch.ones(len(outputs))
-    matrix.store(outputs, codes, ones, scales)
-    wanted, program = matrix.widen(0, 1024).view(64, 8, 2, -1, 8 // stored.bits, 8), widening(matrix)
-    words = panels[:, 0, : stored.code_bytes].contiguous().view(torch.int16).view(64, -1, 8).mT
-    stored_scales = panels[:, 0, stored.code_bytes :].contiguous().view(torch.int32).view(64, 8, 2, 1)
-    selectors = torch.tensor([0x1010, 0x5454, 0x3232, 0x7676] if stored == NVFP4 else [0x1010, 0x3232]).int()
-    by_group = ptx.run(program.scales, *torch.broadcast_tensors(stored_scales, selectors)).short()
-    by_line = by_group.repeat_interleave(words.shape[2] // groups, 3)
-    for index, code in enumerate(program.codes):
-        output, half = divmod(index, 8 // stored.bits)
-        found = ptx.run(code, words, by_line[:, :, output]).view(dtype).float() * program.remaining_factor
-        assert torch.equal(found.view(64, 8, -1, 8), wanted[:, :, output, :, half])
+    compare(state, run, ignore={"branch"})  # at this width the kernels have several partial sums
 
 
 @pytest.mark.parametrize("ops", [reference, kernels], ids=["twin", "kernels"])

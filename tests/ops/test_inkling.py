@@ -11,7 +11,7 @@ from loopserve.bench.shapes import SHAPES
 from loopserve.layers.loader import WeightLoader
 from loopserve.layers.weights import WeightMap
 from loopserve.models import model_from_config
-from loopserve.ops import Join, reference
+from loopserve.ops import Join, Residual, reference
 from loopserve.ops.reference.int8 import quantize
 from tests.doubles import SimulatedGpu
 from tests.driving import assert_same, force_drafts
@@ -132,6 +132,7 @@ def test_each_mix_of_a_prelude_a_loop_and_a_coda(config, dtype):
 @pytest.mark.parametrize(
     ("slides", "int8"), [(True, False), (False, False), (True, True)], ids=["sliding", "full", "int8"]
 )
+@pytest.mark.usefixtures("each_kernel")
 def test_heads_and_attention(config, dtype, slides, int8):
     longest = 9000 if config is REAL_WIDTHS else 530
     spec, state = model_and_state(config, dtype, [1, 262, longest, longest], int8)
@@ -153,7 +154,7 @@ def test_heads_and_attention(config, dtype, slides, int8):
             stored.append(kv.pool[kv.row_pages[:count]].float())
 
     def attend(ops, state):
-        ops.attend_with_bias(state, ops.plan_attention(state), layer.layer, 0.11, layer.heads.profiles.shape[1])
+        ops.attend(state, ops.plan_attention(state), layer.layer, 0.11, layer.heads.profiles.shape[1])
 
     stored = []
     compare(state, prepare, ignore={"pool", "new_kv"} if int8 else ())
@@ -169,6 +170,27 @@ def test_heads_and_attention(config, dtype, slides, int8):
         place_rows(state, *rows)
         attend(kernels, in_bucket(state, 1))
         torch.testing.assert_close(state.attended[0], together[row], **{"rtol": 0, "atol": 0} if ON_GPU else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bucket", [4, 128])
+@pytest.mark.usefixtures("each_kernel")
+def test_gemms_side_by_side_wait_for_their_inputs_and_all_end_before_the_next_kernel(bucket):
+    """The first GEMM is by far the longest, and the kernel that follows reads its result at once."""
+    state = in_bucket(junk_state(torch.bfloat16, hidden_size=2304, prefill_rows=128), bucket)
+    state.counts.computed.fill_(3)
+    weights = [noise(outputs, 2304, dtype=torch.bfloat16, scale=0.02) for outputs in (40_000, 1024, 1056)]
+    outs = [torch.empty(len(state.normed), len(weight), device=DEVICE) for weight in weights]
+    for _ in range(3):
+        state.residual[:3] = noise(3, 2304)
+        for buffer in (state.normed, *outs):
+            buffer.fill_(torch.nan)
+        torch.cuda._sleep(10**7)  # so that all kernels are queued before any starts
+        kernels.import_branch(state, state.branch[:0])
+        kernels.add_norm(state, Residual(), None, 0.0, False)
+        kernels.linears(state, [(state.normed, weight, out) for weight, out in zip(weights, outs, strict=True)])
+        for weight, out in zip(weights, [out[:3].clone() for out in outs], strict=True):
+            torch.testing.assert_close(out, state.normed[:3].float() @ weight.float().T, rtol=0, atol=1e-3)
 
 
 def test_capped_logits():

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from loopserve import SamplingParams
+from loopserve.ops.cuda.build import Waits
 from loopserve.ops.packed import INT8, MXFP8, NVFP4
 from loopserve.ops.tiles import NO_SPLIT, for_branch
 from tests.checkpoints import OURO_RANDOM
@@ -99,14 +100,13 @@ def test_the_kernels_compile_and_fit(compile_for_card, shape, capability, dtype,
 
 def test_inklings_kernels_compile_and_fit(compile_for_card):
     compiled = compile_for_card("inkling-2-mini", 120, "bfloat16", "1")
-    assert {"_mix_sums", "_project_up", "_decode_with_bias", "_prompt_with_bias"} <= {name for name, _ in compiled}
+    assert {"_mix_sums", "_project_up", "_narrow_gemm", "_prompt"} <= {name for name, _ in compiled}
     assert [(name, shared) for name, shared in compiled if shared > CARDS[120].shared_bytes] == []
 
 
 def gemm_for(card, rows, packed, dtype=torch.bfloat16):
-    sizes = dict.fromkeys(["SWIGLU", "ADDS", "HEAD", "RECORD", "GATE", "BIASED", "GAINS"], 0) | {"OUT": 2048}
     nothing = cuda_gemm.Upcoming(torch.empty(0, 16), 0).sizes()
-    return cuda_gemm._kernel(Problem(rows, 2048, 2048, dtype, packed, NO_SPLIT), card, nothing, **sizes)[0]
+    return cuda_gemm._kernel(Problem(rows, 2048, 2048, dtype, packed, NO_SPLIT), card, nothing, SWIGLU=0)[0]
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
@@ -135,11 +135,15 @@ def test_a_portable_gemms_tiles_fit_the_card_and_keep_to_their_spans(seed):
 
 
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
-@pytest.mark.parametrize(("head", "heads", "rows"), [(128, 16, 64), (128, 16, 1), (96, 55, 64)])
+@pytest.mark.parametrize(("head", "heads", "rows", "extent"), [(128, 16, 64, 0), (128, 16, 1, 1024), (96, 55, 64, 0)])
 @pytest.mark.parametrize("int8", [False, True])
-def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows, int8):
+def test_decode_attention_copies_to_no_address_in_a_uniform_register(tmp_path, head, heads, rows, extent, int8):
     """With a cache hint, such a copy compiles without a warning and is an illegal instruction on the card."""
-    kernel = decode._kernel(torch.bfloat16, int8, head, heads, heads, 98304, 32, 0.1, rows, CARDS[90])
+    variant = {"PAGED": 0, "GATED": 0, "DRAFT_WIDTH": 1, "EXTENT": extent, "BIAS_PITCH": extent, "SINK_PITCH": 64}
+    sizes = head, heads, heads, 98304, 32, 0.1, rows
+    kernel = decode._kernel(
+        torch.bfloat16, int8, *sizes, CARDS[90], Waits.BEFORE_EXIT if head == 96 else Waits.BEFORE_READS, **variant
+    )
     (tmp_path / "decode.cubin").write_bytes(build.binary(kernel.source))
     code = subprocess.run([nvidia.nvdisasm.path, tmp_path / "decode.cubin"], capture_output=True, text=True).stdout
     targets = re.findall(r"LDGSTS\.\S* \[(.*?)\]", code)

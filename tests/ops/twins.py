@@ -15,7 +15,6 @@ from loopserve.ops.state import Bucket, DeviceState
 from loopserve.planning.shapes import Capacity, ModelShape
 from loopserve.worker.memory import BumpAllocator, measure
 from tests.doubles import JUNK
-from tests.ops import ptx
 from tests.ops.allocation import allocate_state, masks_for
 
 kernels = pytest.importorskip("loopserve.ops.triton")
@@ -46,7 +45,6 @@ def _hasten(interpreter):
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     _hasten(pytest.importorskip("triton.runtime.interpreter"))
-    ptx.teach(pytest.importorskip("triton.runtime.interpreter"))
 DEVICE = "cuda" if ON_GPU else "cpu"
 MARKS = [pytest.mark.gpu] * ON_GPU
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter has no bfloat16

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
+from enum import IntEnum
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -15,13 +16,25 @@ from triton.runtime.cache import get_cache_manager
 from loopserve.ops.cuda.bindings import call, nvrtc
 from loopserve.ops.tiles import GpuInfo
 
-Constants: TypeAlias = Mapping[str, int | str]
+Constants: TypeAlias = Mapping[str, float | str]
 
 FLOATS = {torch.bfloat16: '"bf16"', torch.float16: '"f16"'}
 
 _FILE = "kernel.cubin"
 # The compiler must not fuse multiplies and adds on its own, or two tile shapes could round differently.
 _OPTIONS = (b"--std=c++17", b"--fmad=false")
+
+
+class Waits(IntEnum):
+    """When a kernel with programmatic dependent launch waits for the previous one.
+
+    Kernels that do not read each other's results can run side by side. The first then waits `BEFORE_NEXT_STARTS`, so
+    that the inputs of all are there when the others start. Those wait only `BEFORE_EXIT`, so that the last ends last.
+    """
+
+    BEFORE_READS = 0
+    BEFORE_NEXT_STARTS = 1
+    BEFORE_EXIT = 2
 
 
 class Source(NamedTuple):
@@ -43,9 +56,9 @@ def _text(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def source(gpu: GpuInfo, constants: Constants, *names: str) -> Source:
+def source(gpu: GpuInfo, constants: Constants, *names: str, waits: Waits = Waits.BEFORE_READS) -> Source:
     """The files are joined, after common.cuh."""
-    constants = {"HOPPER": int(gpu.has_wgmma), "PDL": int(gpu.hopper), **constants}
+    constants = {"HOPPER": int(gpu.has_wgmma), "PDL": int(gpu.hopper), "WAITS": waits * gpu.hopper, **constants}
     definitions = "".join(f"#define {key} {value}\n" for key, value in constants.items())
     texts = (f'#line 1 "{name}"\n{_text(name)}' for name in ("common.cuh", *names))
     return Source(definitions + "".join(texts), gpu.architecture)

@@ -23,13 +23,21 @@ INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
 // The shuffle tells the compiler that all lanes agree.
 INLINE int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
-// The two halves of programmatic dependent launch. ops/triton/launch.py gives the rules.
+// Programmatic dependent launch. ops/triton/launch.py gives the rules, and `Waits` in build.py the meaning of WAITS.
+enum Waits { BEFORE_READS, BEFORE_NEXT_STARTS, BEFORE_EXIT };
+
 INLINE void let_next_start() {
-  if (PDL) asm volatile("griddepcontrol.launch_dependents;");
+  if (PDL && WAITS != BEFORE_NEXT_STARTS) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 INLINE void wait_for_previous() {
-  if (PDL) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (PDL && WAITS != BEFORE_EXIT) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (PDL && WAITS == BEFORE_NEXT_STARTS) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+INLINE void wait_before_exit() {
+  if (PDL && WAITS == BEFORE_EXIT && blockIdx.x == 0 && threadIdx.x == 0)
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Copies 16 bytes to shared memory in the background, or without `copies` writes zeros.

@@ -9,11 +9,14 @@
 // them. In a wide task each takes its own columns through all the streams, and blends them itself, to the same bits.
 // The ninth warp also merges the parts of a row, and a tenth schedules the tasks.
 //
+// With an EXTENT, scores at distances below it get a bias, and a row's first part takes in its sinks.
+//
 // On Hopper two blocks fit a multiprocessor, unless heads are above 128 channels. With such heads several warps do the
 // ninth's work, each for its own query heads.
 
 #define LOWEST __int_as_float(0xff800000)
 
+constexpr float LOG2_E = 1.4426950408889634f;
 constexpr int SLICES = HEAD / 16;
 constexpr int QUERY_PITCH = (GATED ? 2 : 1) * HEADS * HEAD;  // a row's gate follows its queries
 
@@ -22,9 +25,13 @@ INLINE u32 transposed(u32 pairs) {
   return pairs;
 }
 
-// Returns the length of the column's row. Nothing is read after the last task, because all blocks would then queue for
-// the same line of L2.
-INLINE int read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
+struct Column {
+  int length;     // of its row
+  u32 bias_start;
+};
+
+// Nothing is read after the last task, because all blocks would then queue for the same line of L2.
+INLINE Column read_query(const Operands& operands, const Task& task, int warp, uint2 (&query)[SLICES]) {
   const int column = threadIdx.x % 32 / 4 + (task.wide() ? 8 * warp : 0);
   const bool wanted = column < task.members() * GROUP && task.length > 0;
   const int row = task.row_of(operands, column / GROUP);
@@ -35,8 +42,21 @@ INLINE int read_query(const Operands& operands, const Task& task, int warp, uint
                    : INT8  ? __ldcg(reinterpret_cast<const uint2*>(head_query + 16 * slice) + threadIdx.x % 4)
                            : make_uint2(__ldcg(pair), __ldcg(pair + 4));
   }
-  return task.members() > 1 ? operands.position[row] + 1 : task.length;
+  const u32 bias_start = u32(row * HEADS + task.head * GROUP + column % GROUP) * BIAS_PITCH;
+  return {task.members() > 1 ? operands.position[row] + 1 : task.length, bias_start};
 }
+
+// The bias of a lane's four scores in the tile from position `start` on.
+struct Bias {
+  u16 of[4];
+
+  INLINE Bias(const Operands& operands, int start, const int (&lengths)[2], const u32 (&starts)[2]) {
+    UNROLL for (int at = 0; at < 4; ++at) {
+      const u32 distance = lengths[at % 2] - 1 - (start + threadIdx.x % 32 / 4 + at / 2 * 8);
+      of[at] = EXTENT > 0 && distance < EXTENT ? __ldcg(operands.bias + starts[at % 2] + distance) : 0;
+    }
+  }
+};
 
 // Widening gives a lane's four channels as the even two and the odd two, so its query must be in that order too.
 INLINE uint2 in_order_of_keys(uint2 query) {
@@ -60,7 +80,7 @@ struct Stream {
   float sums[SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
 
   // Add the tile from position `start` on. A column whose row has ended before it keeps its sums to the last bit.
-  INLINE void add(u32 tile, int start, const int (&lengths)[2], int head, const uint2 (&query)[SLICES]) {
+  INLINE void add(u32 tile, int start, const int (&lengths)[2], int head, const uint2 (&query)[SLICES], Bias bias) {
     const int lane = threadIdx.x % 32;
     float scores[2][4] = {}, weights[4] = {};
     float2 scales[2];  // of K and V, at this lane's two positions
@@ -85,7 +105,9 @@ struct Stream {
     UNROLL for (int column = 0; column < COLUMNS; ++column) {
       const auto score = [&](int half) {
         const int at = column + 2 * half;
-        return start + lane / 4 + 8 * half < lengths[column] ? (scores[0][at] + scores[1][at]) * scales[half].x : LOWEST;
+        const float scaled = (scores[0][at] + scores[1][at]) * scales[half].x;
+        const float biased = EXTENT > 0 ? fmaf(widen(bias.of[at]), LOG2_E, scaled) : scaled;
+        return start + lane / 4 + 8 * half < lengths[column] ? biased : LOWEST;
       };
       float highest = fmaxf(top[column], fmaxf(score(0), score(1)));
       UNROLL for (int step = 4; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, step));
@@ -133,27 +155,35 @@ INLINE void attend(const Operands& operands, int warp, Tasks tasks, Ring<1> resu
   Task task = tasks.next();
   uint2 query[SLICES], next_query[SLICES];
   wait_for_previous();
-  int length = read_query(operands, task, warp, next_query);
+  Column own = read_query(operands, task, warp, next_query);
   u32 brought = 0;  // by pipeline `lane % PIPES`, in the tasks so far
   for (int nth = 0; task.length > 0; ++nth, results.advance()) {
     const bool wide = task.wide();
     const int begin = task.begin, end = task.padded_end(), head = task.head;
     const int columns = min(8, task.members() * GROUP - (wide ? 8 * warp : 0));
     UNROLL for (int slice = 0; slice < SLICES; ++slice) query[slice] = in_order_of_keys(next_query[slice]);
-    const int lengths[2] = {__shfl_sync(WARP, length, lane % 4 * 8), __shfl_sync(WARP, length, lane % 4 * 8 + 4)};
+    int lengths[2];
+    u32 bias_starts[2] = {};
+    UNROLL for (int column = 0; column < 2; ++column) {
+      lengths[column] = __shfl_sync(WARP, own.length, lane % 4 * 8 + 4 * column);
+      if (EXTENT > 0) bias_starts[column] = __shfl_sync(WARP, own.bias_start, lane % 4 * 8 + 4 * column);
+    }
     task = tasks.next();
-    length = read_query(operands, task, warp, next_query);
+    own = read_query(operands, task, warp, next_query);
     // A barrier has only two phases, so no warp may wait on another's pipeline before that one has caught up.
     if (wide) asm volatile("bar.sync 1, %0;" ::"n"(32 * PIPES) : "memory");
     int taken = 0, index = wide ? 0 : stream_of(warp, nth);
     do {
       Stream stream;
+      Bias bias(operands, begin + index * TILE, lengths, bias_starts);
       ROLLED for (int start = begin + index * TILE; start < end; start += ROUND, ++taken) {
+        const Bias next_bias(operands, start + ROUND, lengths, bias_starts);
         const int pipe = wide ? taken % PIPES : warp;
         const Ring<STAGES> ring(pipe_barriers(pipe), __shfl_sync(WARP, brought, pipe) + (wide ? taken / PIPES : taken));
         const u32 tile = shared_start() + pipe * PIPE_BYTES + ring.stage * TILE_BYTES;
         ring.wait_until_full();
-        if (columns > 0) stream.add(tile, start, lengths, head, query);
+        if (columns > 0) stream.add(tile, start, lengths, head, query, bias);
+        bias = next_bias;
         __syncwarp();
         if (lane < (wide ? 1 : PIPES)) arrive(ring.empty());
       }
@@ -175,6 +205,10 @@ INLINE int channel_in(int chunk) { return min(128 * chunk + 4 * int(threadIdx.x 
 INLINE uint2 read_gate(const Operands& operands, int row, int head, int chunk) {
   const u16* gate_logits = operands.query + row * QUERY_PITCH + (HEADS + head) * HEAD + channel_in(chunk);
   return GATED ? __ldcg(reinterpret_cast<const uint2*>(gate_logits)) : make_uint2(0, 0);
+}
+
+INLINE float read_sink(const Operands& operands, int row, int head) {
+  return EXTENT > 0 ? __ldcg(operands.sinks + row * SINK_PITCH + head) : 0;
 }
 
 INLINE float gated(float value, u16 logit) { return GATED ? times_sigmoid(value, logit) : value; }
@@ -215,6 +249,7 @@ struct Result {
   INLINE Result(int place, int channel) : top(result_at(place)[HEAD]) {
     mean.sum = *reinterpret_cast<const float4*>(result_at(place) + channel), mean.mass = result_at(place)[HEAD + 1];
   }
+  INLINE Result(float sink) : top(sink * LOG2_E) { mean.mass = 1; }
   INLINE void add(const Result& next) {
     const Blend blend(top, next.top);
     const float4 before = mean.sum, added = next.mean.sum;
@@ -268,8 +303,11 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
     const bool whole = task.length <= task.span;
     const auto nth_of = [&](int piece) { return min(merger + piece / CHUNKS * MERGERS, GROUP - 1); };
     uint2 gates[OWN_PIECES];  // of the task's own row, which is read ahead
-    UNROLL for (int piece = 0; piece < OWN_PIECES; ++piece) gates[piece] =
-        read_gate(operands, task.row, task.head * GROUP + nth_of(piece), piece % CHUNKS);
+    float sinks[OWN_PIECES];
+    UNROLL for (int piece = 0; piece < OWN_PIECES; ++piece) {
+      gates[piece] = read_gate(operands, task.row, task.head * GROUP + nth_of(piece), piece % CHUNKS);
+      sinks[piece] = read_sink(operands, task.row, task.head * GROUP + nth_of(piece));
+    }
     results.wait_until_full();
     ROLLED for (int member = 0; member < task.members(); ++member) {
       const int row = __shfl_sync(WARP, own_row, member);
@@ -281,6 +319,8 @@ INLINE void merge(const Operands& operands, int merger, Tasks tasks, Ring<1> res
         if (!task.wide())
           UNROLL for (int stream = 1; stream < PIPES; ++stream)
               result.add(Result(WARP_COLUMNS * stream + column, channel));
+        if (EXTENT > 0 && task.begin == 0)
+          result.add(Result(row == task.row ? sinks[piece] : read_sink(operands, row, head)));
         if (whole) {
           const uint2 gate = row == task.row ? gates[piece] : read_gate(operands, row, head, piece % CHUNKS);
           result.mean.store(operands.out + (row * HEADS + head) * HEAD + channel, gate);
@@ -332,6 +372,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HOPPER && CHUNKS == 1 ? 2 
   if (warp < PIPES) {
     take_registers<CHUNKS == 1 ? 120 : 232>();
     attend(operands, pipe, tasks, results);
+    wait_before_exit();
   } else if (warp < 2 * PIPES) {
     take_registers<CHUNKS == 1 ? 56 : 80>();
     load_kv(operands, pipe, tasks);

@@ -35,9 +35,8 @@ def _kernel(
     scale: float,
     rows: int,
     gpu: GpuInfo,
-    paged: bool = False,
-    gated: bool = False,
-    draft_width: int = 1,
+    waits: build.Waits,
+    **variant: int,
 ) -> Kernel:
     is_wide = head > _HALF_SMEM_HEAD
     fits_twice = gpu.has_wgmma and not is_wide  # it takes registers that move between warps
@@ -57,24 +56,22 @@ def _kernel(
         "THREADS": threads,
         "FLOAT": build.FLOATS[dtype],
         "INT8": int(int8),
-        "PAGED": int(paged),
-        "GATED": int(gated),
         "HEAD": head,
         "HEADS": heads,
         "KV_HEADS": kv_heads,
         "RECORD_BYTES": record_bytes,
         "ROW_PARTS": row_parts,
         "MEMBERS": members,
-        "DRAFT_WIDTH": draft_width,
         "SCALE": f"float({scale * math.log2(math.e)!r})",
         "MAX_PARTS": limits.MAX_PARTS,
         "MIN_SPAN": limits.MIN_SPAN,
         "STAGES": stages,
         "MIN_BLOCKS": min_blocks,
         "MERGERS": mergers,
+        **variant,
     }
     shared = max(HALF_SMEM if gpu.has_wgmma else 0, fixed + stages * stage)
-    source = build.source(gpu, constants, "decode_tasks.cuh", "decode.cu")
+    source = build.source(gpu, constants, "decode_tasks.cuh", "decode.cu", waits=waits)
     return Kernel("decode", gpu, source, blocks, threads, shared)
 
 
@@ -84,13 +81,27 @@ def supports(state: DeviceState) -> bool:
     return state.query.dtype in build.FLOATS and fits
 
 
-def run(state: DeviceState, layer: LayerKV, scale: float, gpu: GpuInfo) -> None:
+def run(state: DeviceState, layer: LayerKV, scale: float, extent: int, gpu: GpuInfo, waits: build.Waits) -> None:
     pool, parts, (kv_heads, head) = state.pool, state.parts, state.pool.shape[3:]
     sizes = head, state.attended.shape[1] // head, kv_heads, pool.stride(0) * pool.element_size(), len(parts.members)
-    variant = layer.record_pages is not None, state.query.shape[1] > state.attended.shape[1], state.draft_width
-    kernel = _kernel(state.query.dtype, layer.scales is not None, *sizes, scale, state.bucket.rows, gpu, *variant)
+    bias, sinks = state.relative.bias, state.relative.sinks
+    kernel = _kernel(
+        state.query.dtype,
+        layer.scales is not None,
+        *sizes,
+        scale,
+        state.bucket.rows,
+        gpu,
+        waits,
+        PAGED=int(layer.record_pages is not None),
+        GATED=int(state.query.shape[1] > state.attended.shape[1]),
+        DRAFT_WIDTH=state.draft_width,
+        EXTENT=extent,
+        BIAS_PITCH=bias.shape[2],
+        SINK_PITCH=state.relative.query_side.shape[1],
+    )
     counts = state.counts.parts, state.counts.decoding
     listed = parts.row, parts.order, parts.length, parts.table_start, parts.size, parts.first_member
     tables = parts.members, state.rows.position, state.page_table, layer.record_pages
     split_kv = parts.output, parts.weight, parts.arrived, parts.dealt
-    launch(kernel, [*counts, *listed, *tables, layer.pool, state.query, state.attended, *split_kv])
+    launch(kernel, [*counts, *listed, *tables, layer.pool, state.query, state.attended, *split_kv, bias, sinks])

@@ -11,6 +11,8 @@ struct Operands {
   float *outputs, *weights;
   int* arrived;
   u32* dealt;
+  const u16* bias;     // by row, query head and distance, if EXTENT is above 0
+  const float* sinks;  // by row and query head
 };
 
 constexpr int PIPES = 4, TILE = 16, ROUND = PIPES * TILE, GROUP = HEADS / KV_HEADS;

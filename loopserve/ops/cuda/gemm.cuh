@@ -24,7 +24,7 @@ struct Operands {
   Upcoming upcoming;
 };
 
-enum Epilogue { PLAIN, SWIGLU, QKV };
+enum Epilogue { PLAIN, ROUNDED, SWIGLU, QKV };  // PLAIN writes float32, and the others 16 bits
 
 constexpr int PANEL = 16, CLUSTER = X_SHARERS * W_SHARERS;
 constexpr int ATOM = 64;  // columns of K in one 128-byte line of shared memory
@@ -41,6 +41,20 @@ struct Tiles {
   INLINE int split() const { return index / row_tiles % PARALLEL; }
   INLINE int first() const { return (index / row_tiles / PARALLEL * X_SHARERS + blockIdx.x % X_SHARERS) * BN; }
 };
+
+// The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
+INLINE u32 own_piece(const Upcoming& upcoming) {
+  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
+  return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
+}
+
+// The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
+// would hold up the weights.
+INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
+  if (PDL && piece < upcoming.limit)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(upcoming.start + u64(piece) * PIECE_STRIDE),
+                 "n"(PIECE_BYTES));
+}
 
 INLINE void add_to(float* out, float v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(out), "f"(v) : "memory"); }
 
@@ -65,8 +79,11 @@ INLINE void write(float* out, Floats sums) {
     *reinterpret_cast<Floats*>(out) = sums;
 }
 
+// A cap of 0 is none.
+INLINE float soft_cap(float x, float cap) { return cap > 0 ? tanhf(x * (1 / cap)) * cap : x; }
+
 INLINE float swiglu(float gate, float up) {
-  return gate * reciprocal(1 + power_of_two(gate * -1.4426950408889634f)) * up;
+  return soft_cap(gate, GATE_CAP) * reciprocal(1 + power_of_two(gate * -1.4426950408889634f)) * soft_cap(up, UP_CAP);
 }
 
 // The bias of two neighbouring columns.

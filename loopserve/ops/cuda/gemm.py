@@ -1,4 +1,4 @@
-"""Launches the CUDA GEMM: Hopper's, or the portable one for other cards."""
+"""Launches the CUDA GEMM: Hopper's, or the portable one for other cards and for experts."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -7,19 +7,23 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from loopserve.ops import Matrix
+from loopserve.ops import Matrix, SoftCaps
 from loopserve.ops.cuda import build, gemm_hopper, gemm_portable
+from loopserve.ops.cuda.build import Waits
 from loopserve.ops.cuda.gemm_plan import Plan, Problem
-from loopserve.ops.cuda.launch import Kernel, Tiled, launch
+from loopserve.ops.cuda.launch import OVER_HALF_SMEM, Kernel, Tiled, launch
+from loopserve.ops.limits import PANEL
 from loopserve.ops.packed import PackedMatrix, stored_data
-from loopserve.ops.state import DeviceState
-from loopserve.ops.tiles import GpuInfo, SplitK
+from loopserve.ops.state import DeviceState, Routing
+from loopserve.ops.tiles import NO_SPLIT, GpuInfo, SplitK
 
 _WEIGHT_PIECE = 8192
 # The bytes that each block prefetches into L2 for a later kernel. About a quarter of the listed records are gaps.
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 _L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
+_L2_AFTER_EXPERTS = 160 * 1024  # several kernels that read little come before the next GEMM
+_FEATURES = "ADDS", "HEAD", "RECORD", "GATE", "OUT", "BIASED", "GAINS", "GATE_CAP", "UP_CAP", "GATHERS"  # 0 is off
 
 
 class _Pieces(NamedTuple):
@@ -43,8 +47,9 @@ class Upcoming(NamedTuple):
     indices: Tensor | None = None
 
     @classmethod
-    def weights(cls, matrix: Matrix) -> Self:
-        room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
+    def weights(cls, matrix: Matrix, room: int | None = None) -> Self:
+        if room is None:
+            room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
         data = stored_data(matrix).view(-1).view(torch.uint8)
         return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room)
 
@@ -65,16 +70,31 @@ class Upcoming(NamedTuple):
         return self.pieces, 0 if self.indices is None else self.indices, len(self.pieces)
 
 
+class Groups(NamedTuple):
+    """Tiles of rows, each of which is multiplied by one of the matrices that a weight stacks."""
+
+    work: Routing
+    sources: Tensor | None
+    """The row of x for each row of the output, if not the same."""
+    outputs: int
+    """Of one matrix."""
+    height: int
+    most_tiles: int
+
+
 @cache
-def _kernel(problem: Problem, gpu: GpuInfo, upcoming: _Pieces, **epilogue: int) -> tuple[Kernel, Plan]:
-    plan, packed = (gemm_hopper if gpu.has_wgmma else gemm_portable).plan(problem, gpu), problem.packed
+def _kernel(problem: Problem, gpu: GpuInfo, upcoming: _Pieces, **epilogue: float) -> tuple[Kernel, Plan]:
+    planner = gemm_hopper if gpu.has_wgmma and not problem.groups else gemm_portable
+    plan, packed, features = planner.plan(problem, gpu), problem.packed, dict.fromkeys(_FEATURES, 0) | epilogue
+    plain = "QKV" if features["RECORD"] else "ROUNDED" if problem.groups else "PLAIN"
     constants: build.Constants = {
         "FLOAT": build.FLOATS[problem.dtype],
         "CODES": int(packed.codes) if packed else 0,
         "GROUP": packed.group if packed else 0,
         "ZERO_POINTS": int(packed.has_zero_points) if packed else 0,
         "ATOM_BYTES": problem.atom_bytes,
-        "EPILOGUE": "SWIGLU" if epilogue.pop("SWIGLU") else "QKV" if epilogue["RECORD"] else "PLAIN",
+        "EPILOGUE": "SWIGLU" if features.pop("SWIGLU") else plain,
+        "GROUPED": int(problem.groups > 0),
         "N": problem.n,
         "K": problem.k,
         "PARALLEL": problem.split.parallel,
@@ -84,10 +104,12 @@ def _kernel(problem: Problem, gpu: GpuInfo, upcoming: _Pieces, **epilogue: int) 
         "PIECE_BYTES": upcoming.size,
         "PIECE_STRIDE": upcoming.stride,
         **plan.constants,
-        **epilogue,
+        **features,
     }
-    source = build.source(gpu, constants, "gemm.cuh", *plan.files)
-    return Kernel("gemm", gpu, source, plan.blocks, plan.threads, plan.shared_bytes, plan.cluster), plan
+    source = build.source(gpu, constants, "gemm.cuh", *plan.files, waits=problem.waits)
+    # The experts' first GEMM starts while most multiprocessors are free, and its blocks must not crowd onto half.
+    least = OVER_HALF_SMEM if gpu.has_wgmma and problem.groups and epilogue["SWIGLU"] else 0
+    return Kernel("gemm", gpu, source, plan.blocks, plan.threads, max(plan.shared_bytes, least), plan.cluster), plan
 
 
 def supports(x: Tensor, n: int, out: Tensor, epilogue: Mapping[str, int]) -> bool:
@@ -104,11 +126,41 @@ def run(
     gpu: GpuInfo,
     epilogue: Mapping[str, int],
     upcoming: Upcoming | None,
+    waits: Waits,
 ) -> None:
     (n, k), packed = weight.shape, weight.format if isinstance(weight, PackedMatrix) else None
     upcoming, matrices = upcoming or Upcoming(x[:0], 0), (x, stored_data(weight))
-    kernel, plan = _kernel(Problem(len(x), n, k, x.dtype, packed, split), gpu, upcoming.sizes(), **epilogue)
+    kernel, plan = _kernel(
+        Problem(len(x), n, k, x.dtype, packed, split, waits=waits), gpu, upcoming.sizes(), **epilogue
+    )
     if plan.boxes:
         launch(kernel, [*operands, *upcoming.operands()], list(map(Tiled, matrices, plan.boxes)))
     else:
-        launch(kernel, [*matrices, *operands, *upcoming.operands()])
+        launch(kernel, [*matrices, *[None] * 4, *operands, *upcoming.operands()])  # without a work list
+
+
+def supports_groups(x: Tensor, outputs: int) -> bool:
+    """Each matrix must start on a panel."""
+    return x.dtype in build.FLOATS and x.shape[1] % 8 == outputs % PANEL == 0
+
+
+def run_grouped(
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    groups: Groups,
+    gpu: GpuInfo,
+    swiglu: bool,
+    caps: SoftCaps | None,
+    following: Matrix | None,
+) -> None:
+    """The GEMM with `swiglu` must come straight after the kernel that writes the work list, and the other next."""
+    packed, scales = (weight.format, weight.scales) if isinstance(weight, PackedMatrix) else (None, None)
+    problem = Problem(groups.height, groups.outputs, weight.shape[1], x.dtype, packed, NO_SPLIT, groups.most_tiles)
+    upcoming = Upcoming(x[:0], 0) if following is None else Upcoming.weights(following, _L2_AFTER_EXPERTS)
+    (gate_cap, up_cap), gathers, work = caps or (0, 0), int(groups.sources is not None), groups.work
+    kernel, _ = _kernel(
+        problem, gpu, upcoming.sizes(), SWIGLU=swiglu, GATE_CAP=gate_cap, UP_CAP=up_cap, GATHERS=gathers
+    )
+    listed, unused = (work.tile_expert, work.tile_start, work.tile_rows, groups.sources), [None] * 5
+    launch(kernel, [x, stored_data(weight), *listed, work.tiles, out, 0, scales, *unused, *upcoming.operands()])

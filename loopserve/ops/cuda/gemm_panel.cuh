@@ -23,9 +23,11 @@ struct Panel {
   float2 scale;
   RowFacts facts[BATCH];
 
-  INLINE void start(const Operands& operands, int rows, int first_row, int first_column) {
+  // The weights may stack several matrices, of which this one starts at output `base`.
+  INLINE void start(const Operands& operands, int rows, int first_row, int first_column, int base = 0) {
     top = first_row + threadIdx.x % 4 * 2, n = first_column + threadIdx.x % 32 / 4 * 2;
-    const auto scale_of = [&](int column) { return !CODES ? 1 : column < N ? SHRUNK * __ldg(operands.scales + column) : 0; };
+    const float* scales = operands.scales + base;
+    const auto scale_of = [&](int column) { return !CODES ? 1 : column < N ? SHRUNK * __ldg(scales + column) : 0; };
     scale = make_float2(scale_of(n), scale_of(n + 1));
     if (GAINS) {
       const u32 pair = gains_of(operands, n);
@@ -60,6 +62,8 @@ struct Panel {
       if (row >= rows) continue;
       if (EPILOGUE == SWIGLU) {
         static_cast<u16*>(operands.out)[(u64(row) * N + n) / 2] = pack(swiglu(pair.x, pair.y), 0);
+      } else if (EPILOGUE == ROUNDED) {
+        static_cast<u32*>(operands.out)[(u64(row) * N + n) / 2] = pack(pair.x, pair.y);
       } else if (EPILOGUE == QKV) {
         const RowFacts& row_facts = facts[nth % BATCH];
         u16* out = n < OUT ? static_cast<u16*>(operands.out) + u64(row) * OUT

@@ -22,6 +22,9 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     packed: Format | None
     split: SplitK
+    groups: int = 0
+    """In the GEMM of experts, the most tiles of `rows` rows. Each has a matrix of its own."""
+    waits: build.Waits = build.Waits.BEFORE_READS
 
     @property
     def atom_bytes(self) -> int:

@@ -4,9 +4,11 @@
 // The first warps multiply, each WARP_PANELS panels by SLICES slices. The others copy x and weights into a ring of
 // STAGES, each with ATOMS atoms of K, and run ahead into the block's next tile.
 //
-// It prefetches nothing into L2. Without PDL, that costs this kernel as much time as it saves the next one.
+// If GROUPED, it is the GEMM of experts, on Hopper too: a work list gives each tile of rows one of several matrices.
+//
+// Only that one prefetches into L2. Without PDL, prefetching costs a GEMM as much time as it saves the next one.
 
-constexpr int ROW_WARPS = BM / (8 * SLICES), MULTIPLIERS = ROW_WARPS * BN / (PANEL * WARP_PANELS);
+constexpr int COLUMN_WARPS = BN / (PANEL * WARP_PANELS), MULTIPLIERS = BM / (8 * SLICES) * COLUMN_WARPS;
 constexpr int LOADERS = THREADS - 32 * MULTIPLIERS;
 constexpr int X_BYTES = ATOMS * BM * 2 * ATOM, PANEL_BYTES = ATOMS * (CODES ? ATOM_BYTES : PANEL * 2 * ATOM);
 constexpr int STAGE_BYTES = (X_BYTES + BN / PANEL * PANEL_BYTES + 127) / 128 * 128;
@@ -16,9 +18,36 @@ struct Matrices {
   const char *x, *weight;
 };
 
+// By tile of rows. `Operands::count` is its length.
+struct WorkList {
+  const int *matrix, *start, *rows;
+  const int* sources;  // if GATHERS, the row of x for each row of the output
+};
+
 struct Arguments {
   Matrices matrices;
+  WorkList work;
   Operands operands;
+};
+
+// The first of the experts' GEMMs must wait for the work list. It lets the second start once its own loads are under
+// way, so that one can read the list and load weights early, without holding up the first.
+constexpr bool WAITS_FOR_LIST = GROUPED && EPILOGUE == SWIGLU;
+
+// A tile has rows from `top` on that are below `end`, and the columns from `first` on of the matrix at output `base`.
+struct Tile {
+  int top = 0, end = 0, first = 0, base = 0;
+
+  INLINE Tile(const WorkList& work, const Tiles& tiles, int rows) {
+    if (!tiles.remain()) return;
+    if (GROUPED) {  // neighbouring blocks have the same rows, and so find them in L2
+      const int nth = tiles.index / COLUMN_TILES;
+      top = __ldcg(work.start + nth), end = top + __ldcg(work.rows + nth);
+      first = tiles.index % COLUMN_TILES * BN, base = __ldcg(work.matrix + nth) * N;
+    } else {
+      top = tiles.top(), end = rows, first = tiles.first();
+    }
+  }
 };
 
 INLINE u32 loader_index() { return threadIdx.x - 32 * MULTIPLIERS; }
@@ -30,23 +59,26 @@ INLINE u32 place_of(u32 line, u32 piece) {
   return (piece / 8 * LINES + line) * 2 * ATOM + 16 * (piece % 8 ^ line / APART % 8);
 }
 
-// Lines from `count` on are not loaded. Their sums are never stored.
-template <int LINES, int APART>
-INLINE void load_lines(u32 target, const char* matrix, int first, int count, int k) {
-  constexpr int PIECES = 8 * ATOMS;
-  const int piece = loader_index() % PIECES, own_line = loader_index() / PIECES;
+constexpr int LINE_PIECES = 8 * ATOMS, LINES_AT_ONCE = LOADERS / LINE_PIECES;
+
+INLINE int own_line(int nth) { return nth * LINES_AT_ONCE + loader_index() / LINE_PIECES; }
+
+// Loads `count` lines from row `first` on, or else this thread's `gathered` rows. Other lines' sums are never stored.
+template <int LINES, int APART, bool IS_GATHERED = false>
+INLINE void load_lines(u32 target, const char* matrix, int first, int count, int k, const u32* gathered = nullptr) {
+  const int piece = loader_index() % LINE_PIECES;
   const bool inside = EVEN || k + 8 * piece < K;
-  const char* source = matrix + 2 * (u64(first + own_line) * K + (inside ? k + 8 * piece : 0));
-  UNROLL for (int base = 0; base < LINES; base += LOADERS / PIECES) {
-    const int line = base + own_line;
-    if (line < min(LINES, count - first))
-      copy_or_zero(target + place_of<LINES, APART>(line, piece), source + 2ull * base * K, inside);
+  const char* source = matrix + 2 * (u64(IS_GATHERED ? 0 : first + own_line(0)) * K + (inside ? k + 8 * piece : 0));
+  UNROLL for (int nth = 0; nth * LINES_AT_ONCE < LINES; ++nth) {
+    const u64 row = IS_GATHERED ? gathered[nth] : nth * LINES_AT_ONCE;
+    if (own_line(nth) < min(LINES, count))
+      copy_or_zero(target + place_of<LINES, APART>(own_line(nth), piece), source + 2 * row * K, inside);
   }
 }
 
-INLINE void load_panels(u32 target, const char* panels, int first, int k) {
+INLINE void load_panels(u32 target, const char* panels, int first, int columns, int k) {
   constexpr int PIECES = PANEL_BYTES / 16, ROW_BYTES = (K + ATOM - 1) / ATOM * ATOM_BYTES;
-  const u32 begin = u32(k) / ATOM * ATOM_BYTES, count = min(BN / PANEL, u32(N - first + PANEL - 1) / PANEL);
+  const u32 begin = u32(k) / ATOM * ATOM_BYTES, count = min(BN / PANEL, u32(columns + PANEL - 1) / PANEL);
   const char* source = panels + u64(u32(first) / PANEL) * ROW_BYTES + begin;
   UNROLL for (int base = 0; base < BN / PANEL * PIECES; base += LOADERS) {
     const u32 index = base + loader_index(), panel = index / PIECES, along = index % PIECES * 16;
@@ -57,42 +89,58 @@ INLINE void load_panels(u32 target, const char* panels, int first, int k) {
 
 // A cursor over the steps of all this block's tiles.
 struct Loader {
+  const Arguments& arguments;
+  int rows;
   Tiles tiles;
-  int top, first, k, steps_left;
+  Tile tile;
+  int k, steps_left;
+  u32 sources[(BM + LINES_AT_ONCE - 1) / LINES_AT_ONCE];
 
-  INLINE Loader(int rows) : tiles(rows) { start_tile(); }
+  INLINE Loader(const Arguments& arguments, int rows)
+      : arguments(arguments), rows(rows), tiles(rows), tile(arguments.work, tiles, rows) {
+    start_tile();
+  }
   INLINE void start_tile() {
     steps_left = tiles.remain() ? SERIAL * STEPS : 0;
-    if (steps_left) top = tiles.top(), first = tiles.first(), k = tiles.split() * SPAN;
+    if (steps_left) k = PARALLEL > 1 ? tiles.split() * SPAN : 0;
+    UNROLL for (int nth = 0; GATHERS && nth * LINES_AT_ONCE < BM; ++nth) {
+      const int row = tile.top + own_line(nth);
+      sources[nth] = row < tile.end ? __ldcg(arguments.work.sources + row) : 0;
+    }
   }
   INLINE void advance() {
     k += ATOMS * ATOM;
-    if (--steps_left == 0) tiles.advance(), start_tile();
+    if (--steps_left == 0) tiles.advance(), tile = Tile(arguments.work, tiles, rows), start_tile();
   }
-  INLINE void load_x(const Matrices& matrices, int rows, int stage) const {
-    load_lines<BM, 1>(shared_start() + stage * STAGE_BYTES, matrices.x, top, rows, k);
+  INLINE void load_x(int stage) const {
+    const u32 target = shared_start() + stage * STAGE_BYTES;
+    load_lines<BM, 1, GATHERS>(target, arguments.matrices.x, tile.top, tile.end - tile.top, k, sources);
   }
-  INLINE void load_weights(const Matrices& matrices, int stage) const {
+  INLINE void load_weights(int stage) const {
     const u32 target = shared_start() + stage * STAGE_BYTES + X_BYTES;
     if constexpr (CODES)
-      load_panels(target, matrices.weight, first, k);
+      load_panels(target, arguments.matrices.weight, tile.base + tile.first, N - tile.first, k);
     else
-      load_lines<BN, 2>(target, matrices.weight, first, N, k);
+      load_lines<BN, 2>(target, arguments.matrices.weight, tile.base + tile.first, N - tile.first, k);
   }
 };
 
-INLINE void load(const Matrices& matrices, int rows, Ring<STAGES> ring) {
+INLINE void load(const Arguments& arguments, int rows, Ring<STAGES> ring) {
   // With PDL, the ring gets its weights while the previous kernel runs.
-  Loader loader(rows), early = loader;
+  constexpr bool IS_EARLY = PDL && !WAITS_FOR_LIST && WAITS != BEFORE_EXIT;
+  Loader loader(arguments, rows), early = loader;
   int ahead = 0;
-  ROLLED for (; PDL && ahead < STAGES && early.steps_left; ++ahead, early.advance()) early.load_weights(matrices, ahead);
-  wait_for_previous();
+  ROLLED for (; IS_EARLY && ahead < STAGES && early.steps_left; ++ahead, early.advance()) early.load_weights(ahead);
+  if (!WAITS_FOR_LIST) wait_for_previous();
   ROLLED for (; loader.steps_left; loader.advance(), ring.advance(), --ahead) {
     ring.wait_until_empty();
-    if (ahead <= 0) loader.load_weights(matrices, ring.stage);
-    loader.load_x(matrices, rows, ring.stage);
+    if (ahead <= 0) loader.load_weights(ring.stage);
+    loader.load_x(ring.stage);
     arrive_after_copies(ring.full());
   }
+  if (WAITS_FOR_LIST) let_next_start();
+  if (GROUPED && PREFETCHES > 0 && rows > 0 && loader_index() < 32)
+    prefetch_to_l2(arguments.operands.upcoming, own_piece(arguments.operands.upcoming));
   wait_for_all_copies();
 }
 
@@ -153,15 +201,25 @@ INLINE void sum_span(float (&sums)[WARP_PANELS][SUMS], Reader& reader, Ring<STAG
   }
 }
 
+// For a warp that has no rows in a tile.
+INLINE void skip_span(Ring<STAGES>& ring) {
+  ROLLED for (int step = 0; step < STEPS; ++step, ring.advance()) ring.wait_until_full(), release(ring.empty());
+}
+
 // What it writes depends on x, so it is written after the previous kernel has ended.
-INLINE void consume(const Operands& operands, int rows, int warp, Ring<STAGES> ring) {
-  Reader reader{warp % ROW_WARPS * SLICES, warp / ROW_WARPS * WARP_PANELS};
+INLINE void consume(const Operands& operands, const WorkList& work, int rows, int warp, Ring<STAGES> ring) {
+  Reader reader{warp / COLUMN_WARPS * SLICES, warp % COLUMN_WARPS * WARP_PANELS};
   for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
-    const int top = tiles.top() + 8 * reader.first_slice, first = tiles.first() + PANEL * reader.first_panel;
+    const Tile tile(work, tiles, rows);
+    const int top = tile.top + 8 * reader.first_slice, first = tile.first + PANEL * reader.first_panel;
+    if (GROUPED && BM > 8 * SLICES && top >= tile.end) {
+      skip_span(ring);
+      continue;
+    }
     Panel panels[WARP_PANELS];
     float totals[WARP_PANELS][SUMS];
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {
-      panels[panel].start(operands, rows, top, first + PANEL * panel);
+      panels[panel].start(operands, tile.end, top, first + PANEL * panel, tile.base);
       UNROLL for (int i = 0; i < SUMS; ++i) totals[panel][i] = -0.0f;
     }
     ROLLED for (int span = 0; span < SERIAL; ++span) {
@@ -170,18 +228,21 @@ INLINE void consume(const Operands& operands, int rows, int warp, Ring<STAGES> r
       UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) panels[panel].add_span(totals[panel], sums[panel]);
     }
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel)
-        panels[panel].store(operands, rows, tiles.split(), totals[panel]);
+        panels[panel].store(operands, tile.end, tiles.split(), totals[panel]);
   }
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS) gemm(const __grid_constant__ Arguments arguments) {
-  let_next_start();
-  const int rows = *arguments.operands.count, warp = warp_index();
+  if (!WAITS_FOR_LIST) let_next_start();
+  const int warp = warp_index();
   const Ring<STAGES> ring(shared_start() + STAGES * STAGE_BYTES);
   ring.init(threadIdx.x, LOADERS, MULTIPLIERS);
+  if (WAITS_FOR_LIST) wait_for_previous();
+  const int rows = GROUPED ? __ldcg(arguments.operands.count) * BM : *arguments.operands.count;
   __syncthreads();
   if (warp < MULTIPLIERS)
-    consume(arguments.operands, rows, warp, ring);
+    consume(arguments.operands, arguments.work, rows, warp, ring);
   else
-    load(arguments.matrices, rows, ring);
+    load(arguments, rows, ring);
+  wait_before_exit();
 }

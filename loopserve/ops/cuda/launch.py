@@ -19,6 +19,7 @@ from loopserve.ops.tiles import GpuInfo
 # and two on one multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB
 # more than it asks for.
 HALF_SMEM, FULL_SMEM = 110 * 1024, 225 * 1024
+QUARTER_SMEM = 56 * 1024  # two of these fit beside HALF_SMEM
 # Two blocks of this size do not fit, and one fits beside HALF_SMEM. The GEMM that ends a branch takes it, because
 # attention may leave whole multiprocessors free. Its blocks would crowd onto half of them, and so would those of
 # each later GEMM.

@@ -1,4 +1,4 @@
-"""Launches prompt.cu, which needs Hopper and takes the same heads as decode.cu."""
+"""Launches prompt.cu, which needs Hopper and takes the same heads as decode.cu. That one may then run beside it."""
 
 import math
 from functools import cache
@@ -34,7 +34,7 @@ def _kernel(dtype: torch.dtype, int8: bool, head: int, scale: float, gpu: GpuInf
         "STAGES": stages,
         **sizes,
     }
-    source = build.source(gpu, constants, "prompt.cu")
+    source = build.source(gpu, constants, "prompt.cu", waits=build.Waits.BEFORE_NEXT_STARTS)
     return Kernel("prompt", gpu, source, gpu.multiprocessors, 384, fixed + stages * stage)
 
 

@@ -16,6 +16,7 @@ from loopserve.ops.reference.layers import (
     gather_logit_rows,
     import_branch,
     linear,
+    linears,
     project_branch,
     project_qkv,
     rotary,
@@ -26,10 +27,10 @@ from loopserve.ops.reference.mamba import plan_mamba, run_mamba
 from loopserve.ops.reference.mixing import carry_sums, mix_sums
 from loopserve.ops.reference.penalties import apply_penalties
 from loopserve.ops.reference.readout import read_logits, report_loops
-from loopserve.ops.reference.relative import attend_with_bias, prepare_heads
+from loopserve.ops.reference.relative import prepare_heads
 from loopserve.ops.reference.sampler import sample
 from loopserve.ops.reference.slots import apply_commands, copy_skipped, prepare_rows, send_report
-from loopserve.ops.reference.stages import load_state, select_rows, start_states, store_state
+from loopserve.ops.reference.stages import load_state, select_rows, start_states, store_state, unless_empty
 
 __all__ = [
     "accept_tokens",
@@ -37,7 +38,6 @@ __all__ = [
     "apply_commands",
     "apply_penalties",
     "attend",
-    "attend_with_bias",
     "cap_logits",
     "carry_sums",
     "compiling",
@@ -50,6 +50,7 @@ __all__ = [
     "gather_logit_rows",
     "import_branch",
     "linear",
+    "linears",
     "load_state",
     "mix_sums",
     "plan_attention",
@@ -72,6 +73,7 @@ __all__ = [
     "store_state",
     "sum_states",
     "swiglu",
+    "unless_empty",
 ]
 
 

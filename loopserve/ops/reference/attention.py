@@ -57,18 +57,37 @@ def _group(state: DeviceState, rows: Tensor) -> PaddedRows:
     return PaddedRows(rows, records, None if visible.all() else visible)
 
 
-def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float) -> None:
+def _with_bias(state: DeviceState, group: PaddedRows, scores: Tensor, extent: int) -> Tensor:
+    """The shares of the positions. Both they and the scores are [sequence, head, query, position]."""
+    position = state.rows.position[group.rows]
+    first = (position[:, :1] + 1 - state.attention_window).clamp(min=0) * bool(state.attention_window)
+    distance = (position - first)[:, None, :, None] - torch.arange(scores.shape[3], device=scores.device)
+    tables, sinks = (buffer[group.rows].transpose(1, 2) for buffer in (state.relative.bias, state.relative.sinks))
+    scores += torch.where(distance < extent, tables.gather(3, distance.clamp(0, extent - 1).expand_as(scores)), 0)
+    if group.visible is not None:
+        scores.masked_fill_(~group.visible, -torch.inf)
+    return torch.cat([scores, sinks[..., None].to(scores)], 3).softmax(3)[..., :-1]
+
+
+def attend(state: DeviceState, plan: list[PaddedRows], layer: int, scale: float, extent: int = 0) -> None:
     (pool, scales, record_pages, _), width = state.layer_kv(layer), state.attended.shape[1]
     kv_heads, head_dim = pool.shape[2:]
     count = int(state.counts.computed)
-    for rows, records, visible in (group.before(count) for group in plan if group.rows[0, 0] < count):
+    for group in (each.before(count) for each in plan if each.rows[0, 0] < count):
+        rows, records, visible = group
         sequences, queries = rows.shape
         pages = (records if record_pages is None else record_pages[records]).view(-1)
         query, kv = working(state, state.query[rows, :width]), pool.index_select(0, pages)
         if scales is not None:
             kv = kv * working(state, scales[pages, ..., None])
         keys, values = kv.unflatten(0, records.shape).permute(2, 0, 3, 1, 4)
-        if queries == 1:  # the query heads of one KV head are passed as its queries, so that K and V are read once
+        if extent:
+            exact = torch.promote_types(query.dtype, torch.float32)
+            query = query.to(exact).unflatten(2, (kv_heads, -1, head_dim))
+            scores = torch.einsum("sqkgc,skpc->skgqp", query, keys.to(exact)).flatten(1, 2) * scale
+            shares = _with_bias(state, group, scores, extent).unflatten(1, (kv_heads, -1))
+            out = torch.einsum("skgqp,skpc->sqkgc", shares, values.to(exact))
+        elif queries == 1:  # the query heads of one KV head are passed as its queries, so that K and V are read once
             out = functional.scaled_dot_product_attention(
                 query.view(sequences, kv_heads, -1, head_dim), keys, values, visible, scale=scale
             )

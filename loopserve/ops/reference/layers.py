@@ -1,5 +1,6 @@
 """GEMMs, norms, RoPE and the exit gate."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd
 
@@ -136,6 +137,11 @@ def linear(
         out[:rows] = _gemm(state, x[:rows], weight)
         if gains is not None:
             out[:rows] *= gains
+
+
+def linears(state: DeviceState, products: Sequence[tuple[Tensor, Matrix, Tensor]]) -> None:
+    for product in products:
+        linear(state, *product, state.counts.computed)
 
 
 def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None) -> None:

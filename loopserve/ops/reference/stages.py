@@ -1,6 +1,7 @@
 """The rows of a prelude, a core and a coda, and the two states that some models carry from loop to loop."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -52,6 +53,10 @@ def first_states(seed: int, position: Tensor, width: int, spread: float) -> Tens
     uniform = ((hashed(key, ~key, position, width) & 0x7FFFFF) + 0.5) * 2.0**-22 - 1
     noise: Tensor = torch.erfinv(uniform * math.erf(FIRST_STATE_CUT / 2**0.5)) * 2**0.5 * spread
     return noise
+
+
+def unless_empty(state: DeviceState) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def load_state(state: DeviceState) -> None:

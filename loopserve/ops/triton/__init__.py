@@ -6,20 +6,19 @@ from loopserve.ops.triton.convolution import plan_history
 from loopserve.ops.triton.drafts import accept_tokens
 from loopserve.ops.triton.exits import decide_exits
 from loopserve.ops.triton.experts import expert_swiglu, project_experts
-from loopserve.ops.triton.gemm import linear, project_branch, project_qkv, swiglu
+from loopserve.ops.triton.gemm import linear, linears, project_branch, project_qkv, swiglu
 from loopserve.ops.triton.launch import compiling
-from loopserve.ops.triton.logit_cap import cap_logits
 from loopserve.ops.triton.mamba import plan_mamba, run_mamba
 from loopserve.ops.triton.mixing import carry_sums, mix_sums
 from loopserve.ops.triton.penalties import apply_penalties
 from loopserve.ops.triton.readout import read_logits, report_loops
-from loopserve.ops.triton.relative_attention import attend_with_bias
 from loopserve.ops.triton.relative_heads import prepare_heads
 from loopserve.ops.triton.routing import route_rows
 from loopserve.ops.triton.rowwise import add_norm, embed, exit_signals, gather_logit_rows, rotary, sum_states
 from loopserve.ops.triton.sampler import sample
 from loopserve.ops.triton.slots import copy_skipped, prepare_rows
-from loopserve.ops.triton.stages import load_state, select_rows, start_states, store_state
+from loopserve.ops.triton.soft_caps import cap_logits
+from loopserve.ops.triton.stages import load_state, select_rows, start_states, store_state, unless_empty
 from loopserve.ops.triton.transfer import apply_commands, send_report
 
 __all__ = [
@@ -28,7 +27,6 @@ __all__ = [
     "apply_commands",
     "apply_penalties",
     "attend",
-    "attend_with_bias",
     "cap_logits",
     "carry_sums",
     "compiling",
@@ -41,6 +39,7 @@ __all__ = [
     "gather_logit_rows",
     "import_branch",
     "linear",
+    "linears",
     "load_state",
     "mix_sums",
     "plan_attention",
@@ -63,4 +62,5 @@ __all__ = [
     "store_state",
     "sum_states",
     "swiglu",
+    "unless_empty",
 ]

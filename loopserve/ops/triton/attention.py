@@ -3,17 +3,21 @@
 KV tiles have one width and start at fixed positions, so a row's result depends on its own length alone.
 
 Decode attention knows nothing of a sliding window: it is given each row as if that began where its window does.
+
+With a relative bias, a row's softmax starts from its sink, which in decode attention is in its first part.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from loopserve.ops import limits, tiles
 from loopserve.ops.cuda import decode
 from loopserve.ops.cuda import prompt as cuda_prompt
+from loopserve.ops.cuda.build import Waits
 from loopserve.ops.state import Counts, DeviceState, Parts, Rows, SlidingBuffers
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
 from loopserve.ops.triton.parts import list_parts, span_of
@@ -22,12 +26,21 @@ from loopserve.planning.plan import PROMPT_TILE
 
 MAX_PARTS = tl.constexpr(limits.MAX_PARTS)
 HALF_TILE = tl.constexpr(PROMPT_TILE // 2)  # a whole tile for each program is no faster
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Bias(NamedTuple):
+    by_distance: Tensor
+    sinks: Tensor
 
 
 @triton.jit
 def _softmax_over(
     query: Value,
     limit: Value,
+    own_position: Value,
+    biases: Pointer,
+    sinks: Value,
     page_table: Pointer,
     record_pages: Pointer,
     layer: Pointer,
@@ -41,8 +54,11 @@ def _softmax_over(
     SCALE: tl.constexpr,
     BN: tl.constexpr,
     WINDOW: tl.constexpr,
+    EXTENT: tl.constexpr,
 ) -> Value:
     """Attend to positions `begin` to `end - 1`, each query to those below its `limit`, or to the last WINDOW of them.
+
+    With an EXTENT, `biases` points to each query's table, and a query without a sink has -inf in `sinks`.
 
     Returns the normalised output and the log2 of the softmax mass.
     """
@@ -54,6 +70,8 @@ def _softmax_over(
     # A tile may lie wholly before a query's window. With a finite start, such a tile adds exactly nothing.
     row_max = tl.full((query.shape[0],), -1e30 if WINDOW else -float("inf"), tl.float32)
     total = tl.zeros((query.shape[0],), tl.float32)
+    if EXTENT:
+        row_max, total = tl.maximum(sinks * LOG2_E, -1e30), (sinks != -float("inf")).to(tl.float32)
     acc = tl.zeros(query.shape, tl.float32)
     for start in range(begin // BN * BN if WINDOW else begin, end, BN):
         position = start + tl.arange(0, BN)
@@ -67,7 +85,13 @@ def _softmax_over(
             pairs = scales + record[:, None] * (RECORD // 4) + 2 * kv_head + tl.arange(0, 2)[None, :]
             key_scale, value_scale = tl.split(tl.load(pairs, wanted[:, None], 0.0))
             score *= key_scale[None, :]
-        score = tl.where(position[None, :] < limit, score * (1.4426950408889634 * SCALE), -float("inf"))
+        if EXTENT:
+            distance = own_position - position[None, :]
+            bias = tl.load(biases + distance, (position[None, :] < limit) & (distance < EXTENT), 0.0)
+            score = tl.fma(score, SCALE, bias.to(tl.float32)) * LOG2_E
+        else:
+            score *= LOG2_E * SCALE
+        score = tl.where(position[None, :] < limit, score, -float("inf"))
         if WINDOW:
             score = tl.where(position[None, :] >= limit - WINDOW, score, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(score, 1))
@@ -81,6 +105,13 @@ def _softmax_over(
     if scales is not None:
         acc *= 1 / 64
     return acc / total[:, None], row_max + tl.log2(total)
+
+
+@triton.jit
+def _bias_of(bias: Bias, row: Value, head: Value, has_sink: Value, HEADS: tl.constexpr, PITCHES: tl.constexpr) -> Value:
+    """The `biases` and `sinks` of some queries."""
+    biases = bias.by_distance + (row.to(tl.int64) * HEADS + head)[:, None] * PITCHES[0]
+    return biases, tl.load(bias.sinks + row.to(tl.int64) * PITCHES[1] + head, has_sink, -float("inf"))
 
 
 @triton.jit
@@ -125,6 +156,7 @@ def _decode(
     scales: Pointer,
     query: Pointer,
     out: Pointer,
+    bias: Bias,
     ROW_PARTS: tl.constexpr,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
@@ -133,6 +165,8 @@ def _decode(
     SCALE: tl.constexpr,
     PADDED: tl.constexpr,
     PITCH: tl.constexpr,
+    EXTENT: tl.constexpr,
+    BIAS_PITCHES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
@@ -150,14 +184,20 @@ def _decode(
             tl.load(members + member, (size > 1) & (member < size), own_row),
             tl.minimum(length, (order + 1) * span),
         )
-        limit = tl.minimum(tl.load(rows.position + row) + 1, end)[:, None]
+        position = tl.load(rows.position + row)[:, None]
         wait_for_previous(PDL)
+        biases, sinks = None, None
+        if EXTENT:
+            biases, sinks = _bias_of(bias, row, head, order == 0, HEADS, BIAS_PITCHES)
         at = ((row * HEADS + head) * HEAD)[:, None] + channel[None, :]
         inside = (member < size)[:, None] & (channel < HEAD)[None, :]
         own_query = query + (row * PITCH + head * HEAD)[:, None] + channel[None, :]
         result, weight = _softmax_over(
             tl.load(own_query, inside, 0.0),
-            limit,
+            tl.minimum(position + 1, end),
+            position,
+            biases,
+            sinks,
             table_start,
             record_pages,
             layer,
@@ -171,6 +211,7 @@ def _decode(
             SCALE,
             BN,
             0,
+            EXTENT,
         )
         if length <= span:
             tl.store(out + at, _gated(result, own_query, inside, HEADS * HEAD, PITCH), inside)
@@ -206,6 +247,7 @@ def _prompt(
     scales: Pointer,
     query: Pointer,
     out: Pointer,
+    bias: Bias,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -213,6 +255,8 @@ def _prompt(
     SCALE: tl.constexpr,
     PADDED: tl.constexpr,
     PITCH: tl.constexpr,
+    EXTENT: tl.constexpr,
+    BIAS_PITCHES: tl.constexpr,
     WINDOW: tl.constexpr,
     BN: tl.constexpr,
     PDL: tl.constexpr,
@@ -236,6 +280,10 @@ def _prompt(
             end = tl.load(prompt_lengths + table_start // slot_stride)
             limit = end
         wait_for_previous(PDL)
+        biases, sinks = None, None
+        if EXTENT:  # the tile's spare lines repeat its last row, as in `limit`
+            own_row = tl.maximum(row + tl.minimum(tl.arange(0, HALF_TILE), size - 1), 0)
+            biases, sinks = _bias_of(bias, own_row, head, size > 0, HEADS, BIAS_PITCHES)
         inside = (member < size) & (channel < HEAD)
         at, own_query = (
             ((row + member) * HEADS + head) * HEAD + channel,
@@ -244,6 +292,9 @@ def _prompt(
         result, _ = _softmax_over(
             tl.load(own_query, inside, 0.0),
             limit,
+            limit - 1,
+            biases,
+            sinks,
             page_table + table_start,
             record_pages,
             layer,
@@ -257,6 +308,7 @@ def _prompt(
             SCALE,
             BN,
             WINDOW,
+            EXTENT,
         )
         tl.store(out + at, _gated(result, own_query, inside, HEADS * HEAD, PITCH), inside)
     if (tl.program_id(1) == tl.num_programs(1) - 1) & (head == 0):
@@ -310,14 +362,15 @@ def plan_attention(state: DeviceState) -> Any:
     list_parts(_for_decode(state), members, gpu_info(state.pool.device))
 
 
-def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
+def attend(state: DeviceState, plan: Any, layer: int, scale: float, extent: int = 0) -> None:
     kv_heads, head_dim = state.pool.shape[3:]
     heads, rows, gpu = state.attended.shape[1] // head_dim, state.bucket.rows, gpu_info(state.pool.device)
     padded = max(16, triton.next_power_of_2(head_dim))
     kv, decoding, in_cuda = state.layer_kv(layer), _for_decode(state), _in_cuda(state)
-    operands = state.page_table, kv.record_pages, kv.pool, kv.scales, state.query, state.attended
+    bias = Bias(state.relative.bias, state.relative.sinks) if extent else None
+    operands = state.page_table, kv.record_pages, kv.pool, kv.scales, state.query, state.attended, bias
 
-    def options(prompt: bool) -> dict[str, float]:
+    def options(prompt: bool) -> dict[str, object]:
         tile = tiles.for_attention(rows, padded * state.query.element_size(), prompt, gpu)
         sizes = {
             "HEAD": head_dim,
@@ -327,19 +380,22 @@ def attend(state: DeviceState, plan: Any, layer: int, scale: float) -> None:
             "SCALE": scale,
             "PADDED": padded,
             "PITCH": state.query.shape[1],
+            "EXTENT": extent,
+            "BIAS_PITCHES": bias and (bias.by_distance.stride(1), bias.sinks.stride(0)),
         }
         return sizes | {"BN": tile.width, "PDL": gpu.hopper, "num_warps": tile.warps, "num_stages": tile.stages}
 
+    # Decode attention needs the memory bus and prompt attention the tensor cores, so the CUDA kernels run side by side.
+    if prompt_in_cuda := state.bucket.prompts and in_cuda and gpu.has_wgmma and not extent:
+        cuda_prompt.run(state, kv, scale, gpu)
     # Programs stride over the work lists, so a grid only has to be about as large as the usual work.
     if in_cuda:
-        decode.run(decoding, kv, scale, gpu)
+        decode.run(decoding, kv, scale, extent, gpu, Waits.BEFORE_EXIT if prompt_in_cuda else Waits.BEFORE_READS)
     else:
         grid = kv_heads, max(limits.MAX_PARTS, tiles.PARTS_PER_ROW * min(rows, len(state.page_table)))
         sizes = {"ROW_PARTS": len(state.parts.members), "BM": tiles.decode_queries(heads // kv_heads)}
         launch(_decode, grid, state.counts, decoding.rows, state.parts, *operands, **sizes, **options(prompt=False))
-    if state.bucket.prompts and in_cuda and gpu.has_wgmma:
-        cuda_prompt.run(state, kv, scale, gpu)
-    elif state.bucket.prompts:
+    if state.bucket.prompts and not prompt_in_cuda:
         grid = heads, 2 * rows // PROMPT_TILE + 4
         launch(
             _prompt,

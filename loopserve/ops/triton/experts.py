@@ -30,11 +30,16 @@ def _weighted_sum(
     let_next_start(PDL)
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted, inside = row < tl.load(count), column < WIDTH
+    scores: Value = ()
+    places: Value = ()
+    for index in tl.static_range(TOP_K):  # the first GEMM has waited for these before it let the second start
+        scores += (tl.load(experts.scores + row * TOP_K + index, cache_modifier=".cg"),)
+        places += (tl.load(experts.places + row * TOP_K + index, cache_modifier=".cg"),)
     wait_for_previous(PDL)
     if wanted:
         total, score_sum = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
         for index in tl.static_range(TOP_K):
-            score, place = tl.load(experts.scores + row * TOP_K + index), tl.load(experts.places + row * TOP_K + index)
+            score, place = scores[index], places[index]
             output = tl.load(experts.outputs + place.to(tl.int64) * WIDTH + column, inside, 0.0)
             total, score_sum = tl.fma(output.to(tl.float32), score, total), score_sum + score
         total, target = total * (scale / (score_sum + LEAST_SCORE_SUM)), out + row * WIDTH + column
@@ -50,9 +55,9 @@ def expert_swiglu(state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> 
     grouped_gemm(state, state.normed, state.experts.sources, weight, state.experts.inner, swiglu=True, caps=caps)
 
 
-def project_experts(state: DeviceState, weight: Matrix, scale: float) -> None:
+def project_experts(state: DeviceState, weight: Matrix, scale: float, following: Matrix | None = None) -> None:
     experts, sums, width = state.experts, len(partials(state)), state.branch.shape[2]
-    grouped_gemm(state, experts.inner, None, weight, experts.outputs)
+    grouped_gemm(state, experts.inner, None, weight, experts.outputs, following=following)
     launch(
         _weighted_sum,
         (state.bucket.rows, triton.cdiv(width, _BLOCK)),

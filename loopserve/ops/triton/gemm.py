@@ -4,6 +4,7 @@ Each output is summed over K in order, so every tile shape gives the same bits. 
 columns to keep a card busy, so it uses split-K. Its spans of K never depend on the batch, and are added in order.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from loopserve.ops import Matrix, QkvWeights, tiles
 from loopserve.ops.cuda import gemm as cuda_gemm
+from loopserve.ops.cuda.build import Waits
 from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState
 from loopserve.ops.triton.branch_sums import partials
@@ -215,6 +217,7 @@ def _gemm(
     qkv: QkvOperands | None = None,
     split: tiles.SplitK = tiles.NO_SPLIT,
     upcoming: cuda_gemm.Upcoming | None = None,
+    waits: Waits = Waits.BEFORE_READS,
     **epilogue: Any,
 ) -> None:
     """With `ADDS`, the result is added to `out`. `bias` may be for only the first columns.
@@ -235,6 +238,7 @@ def _gemm(
             gpu,
             epilogue | {"GAINS": int(gains is not None)},
             upcoming,
+            waits,
         )
         return
     choose = tiles.for_gemm if scales is None else tiles.for_packed_gemm
@@ -281,6 +285,11 @@ def linear(
     state: DeviceState, x: Tensor, weight: Matrix, out: Tensor, count: Tensor, gains: Tensor | None = None
 ) -> None:
     _gemm(state, x, weight, out, count, gains=gains)
+
+
+def linears(state: DeviceState, products: Sequence[tuple[Tensor, Matrix, Tensor]]) -> None:
+    for index, product in enumerate(products):
+        _gemm(state, *product, state.counts.computed, waits=Waits.BEFORE_EXIT if index else Waits.BEFORE_NEXT_STARTS)
 
 
 def swiglu(state: DeviceState, weight: Matrix, bias: Tensor | None = None, gains: Tensor | None = None) -> None:

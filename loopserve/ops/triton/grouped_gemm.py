@@ -2,19 +2,22 @@
 
 `state.routing` has the work list, which a PDL kernel writes. Each output is summed over K in order, so a row's bits
 depend neither on the other rows of its tile nor on the tile's shape.
+
+The Triton kernel is for what the CUDA GEMM does not take.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from loopserve.ops import Matrix, SoftCaps, limits
+from loopserve.ops import Matrix, SoftCaps
+from loopserve.ops.cuda import gemm as cuda_gemm
 from loopserve.ops.packed import PackedMatrix
 from loopserve.ops.state import DeviceState, Routing
-from loopserve.ops.tiles import GpuInfo, Tile
+from loopserve.ops.tiles import Tile
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
-from loopserve.ops.triton.packed import ATOM, PANEL, load_packed, packed_constants
-from loopserve.ops.triton.widening import add_atom, selectors, widening
+from loopserve.ops.triton.packed import PANEL, load_packed, packed_constants
+from loopserve.ops.triton.soft_caps import soft_cap
 
 
 def tile_height(state: DeviceState) -> int:
@@ -30,13 +33,8 @@ def most_tiles(state: DeviceState) -> int:
     return experts + (sorted_rows - experts) // tile_height(state)
 
 
-def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> Tile:
+def _tile(state: DeviceState, weight: Matrix) -> Tile:
     height, is_short = tile_height(state), most_tiles(state) <= 16
-    if in_pairs:  # a warp takes 32 outputs, and a step must have whole atoms
-        if height == 128:
-            return Tile(height, 256, limits.ATOM, 4 if gpu.shared_bytes > 128 * 1024 else 3, 8)
-        step = limits.ATOM * (2 if height <= 16 and weight.shape[1] % (2 * limits.ATOM) == 0 else 1)
-        return Tile(height, 64 if is_short else 128, step, 4 if gpu.hopper else 3, 2 if is_short else 4)
     if state.normed.element_size() == 4:  # float32 runs without tensor cores
         return Tile(max(height, 16), 64, 32, 3, 4)
     rows = max(height, 64 if isinstance(weight, PackedMatrix) else 16)  # see `tiles.for_packed_gemm`
@@ -45,14 +43,6 @@ def _tile(state: DeviceState, weight: Matrix, in_pairs: bool, gpu: GpuInfo) -> T
     if is_short and isinstance(weight, Tensor):
         return Tile(rows, 32, 256, 4, 4)
     return Tile(rows, 32 if is_short else 64, 128, 4 if rows == 16 else 3, 4)
-
-
-@triton.jit
-def soft_cap(x: Value, CAP: tl.constexpr) -> Value:
-    """`CAP * tanh(x / CAP)`. Near zero it is a series, since the other form would lose digits there."""
-    t = x * (1.0 / CAP)
-    series = tl.fma(tl.fma(t * t, 2.0 / 15, -1.0 / 3), t * t, 1.0)
-    return tl.where(tl.abs(t) < 0.125, x * series, tl.fma(tl.sigmoid(2 * t), 2.0 * CAP, -1.0 * CAP))
 
 
 @triton.jit
@@ -75,7 +65,7 @@ def _sums(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> tuple[Value, Value]:
-    """For any format. The sums of the even and of the odd outputs are each [row, pair of outputs]."""
+    """The sums of the even and of the odd outputs are each [row, pair of outputs]."""
     n = first + tl.arange(0, BN)[None, :]
     is_column, acc = (n < N) | (N % BN == 0), tl.zeros((x.shape[0], BN), tl.float32)
     matrix = weight + (base if FORMAT is None else base // PANEL).to(tl.int64) * PITCH
@@ -93,37 +83,6 @@ def _sums(
 
 
 @triton.jit
-def _sums_in_pairs(
-    x: Pointer,
-    is_row: Value,
-    weight: Pointer,
-    base: Value,
-    first: Value,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    PITCH: tl.constexpr,
-    SCALES: tl.constexpr,
-    CODES: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> tuple[Value, Value]:
-    """As `_sums`, for a matrix that is widened in pairs. A tile that passes the last panel reads that one again."""
-    ATOMS: tl.constexpr = (K + ATOM - 1) // ATOM
-    panel = first // PANEL + tl.arange(0, BN // PANEL)
-    panel = panel if N % BN == 0 else tl.minimum(panel, N // PANEL - 1)
-    panels = weight + (base // PANEL).to(tl.int64) * PITCH + panel * PITCH
-    groups, sides = selectors(weight, CODES)
-    even, odd = tl.zeros((BN // 2, x.shape[0]), tl.float32), tl.zeros((BN // 2, x.shape[0]), tl.float32)
-    for step in range(0, ATOMS, BK // ATOM):
-        for index in tl.static_range(BK // ATOM):
-            atom = step + index
-            k = atom * ATOM + tl.arange(0, ATOM)[:, None]
-            inputs = tl.load(x[None, :] + k, is_row[None, :] & ((k < K) | (ATOMS * ATOM == K)), 0.0)
-            even, odd = add_atom(even, odd, panels + atom * (PITCH // ATOMS), inputs, groups, sides, SCALES, CODES)
-    return even.T, odd.T
-
-
-@triton.jit
 def _grouped_gemm(
     x: Pointer,
     sources: Pointer,
@@ -135,9 +94,6 @@ def _grouped_gemm(
     K: tl.constexpr,
     PITCH: tl.constexpr,
     FORMAT: tl.constexpr,
-    SCALES: tl.constexpr,
-    CODES: tl.constexpr,
-    FACTOR: tl.constexpr,
     SWIGLU: tl.constexpr,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
@@ -159,14 +115,11 @@ def _grouped_gemm(
     if tile < tiles:
         m, is_row = start + tl.arange(0, BM), tl.arange(0, BM) < rows
         inputs = x + (m if sources is None else tl.load(sources + m, is_row, 0)) * K
-        if CODES is None:
-            even, odd = _sums(inputs, is_row, weight, base, first, N, K, PITCH, FORMAT, BN, BK)
-        else:
-            even, odd = _sums_in_pairs(inputs, is_row, weight, base, first, N, K, PITCH, SCALES, CODES, BN, BK)
+        even, odd = _sums(inputs, is_row, weight, base, first, N, K, PITCH, FORMAT, BN, BK)
         pair, m = first // 2 + tl.arange(0, BN // 2)[None, :], m[:, None].to(tl.int64)
         if scales is not None:  # as an fma, so that no tile shape fuses it with what follows
-            even = tl.fma(even, tl.load(scales + base + 2 * pair, 2 * pair < N, 0.0) * FACTOR, 0.0)
-            odd = tl.fma(odd, tl.load(scales + base + 2 * pair + 1, 2 * pair + 1 < N, 0.0) * FACTOR, 0.0)
+            even = tl.fma(even, tl.load(scales + base + 2 * pair, 2 * pair < N, 0.0), 0.0)
+            odd = tl.fma(odd, tl.load(scales + base + 2 * pair + 1, 2 * pair + 1 < N, 0.0), 0.0)
         if SWIGLU:
             tl.store(out + m * (N // 2) + pair, _swiglu(even, odd, GATE_CAP, UP_CAP), is_row[:, None] & (pair < N // 2))
         else:
@@ -183,12 +136,16 @@ def grouped_gemm(
     *,
     swiglu: bool = False,
     caps: SoftCaps | None = None,
+    following: Matrix | None = None,
 ) -> None:
     """Fill `out` for each sorted row, from the row of `x` that `sources` names, or else from the same row."""
     outputs, gpu = weight.shape[0] // len(state.experts.counts), gpu_info(x.device)
+    if gpu.runs_cuda and cuda_gemm.supports_groups(x, outputs):
+        groups = cuda_gemm.Groups(state.routing, sources, outputs, tile_height(state), most_tiles(state))
+        cuda_gemm.run_grouped(x, weight, out, groups, gpu, swiglu, caps, following)
+        return
     values, scales = (weight.panels, weight.scales) if isinstance(weight, PackedMatrix) else (weight, None)
-    pairs = widening(weight) if outputs % limits.PANEL == 0 else None
-    tile, (gate_cap, up_cap) = _tile(state, weight, pairs is not None, gpu), caps or (None, None)
+    tile, (gate_cap, up_cap) = _tile(state, weight), caps or (None, None)
     launch(
         _grouped_gemm,
         (most_tiles(state) * triton.cdiv(outputs, tile.n),),
@@ -202,9 +159,6 @@ def grouped_gemm(
         K=weight.shape[1],
         PITCH=values.stride(0),
         FORMAT=packed_constants(weight),
-        SCALES=pairs and pairs.scales,
-        CODES=pairs and pairs.codes,
-        FACTOR=pairs.remaining_factor if pairs else 1.0,
         SWIGLU=swiglu,
         GATE_CAP=gate_cap,
         UP_CAP=up_cap,

@@ -1,7 +1,6 @@
 """The gates through which a loop reads the previous one: a projection to a low rank, one back, and the input's norm.
 
-Each program loads its weights before it waits for the previous kernel, and keeps them for all its tiles of rows. The
-tiles have one shape in every bucket. Rows in their first loop have no message, and are left alone.
+Both projections work as `narrow_gemm` describes. Rows in their first loop have no message, and keep their inputs.
 """
 
 import torch
@@ -11,15 +10,13 @@ from torch import Tensor
 
 from loopserve.ops import MessageGates, limits
 from loopserve.ops.state import DeviceState, GateBuffers
-from loopserve.ops.triton.grouped_gemm import soft_cap
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+from loopserve.ops.triton.narrow_gemm import TILE, narrow_gemm, row_programs
 from loopserve.ops.triton.rowwise import row_shape
+from loopserve.ops.triton.soft_caps import soft_cap
 
-SPAN = tl.constexpr(limits.GATE_SPAN)
-TILE = tl.constexpr(16)  # rows, and ranks of the first projection
 SPANS_AT_ONCE = tl.constexpr(16)
 _CHANNELS = 64
-_ROW_PROGRAMS = 8
 
 
 @triton.jit
@@ -35,32 +32,6 @@ def input_row(first: Pointer, others: Pointer, index: Value, row: Value, stride:
     else:
         start = others + (index - 1) * stride
     return start + row * WIDTH
-
-
-@triton.jit
-def _project_down(
-    count: Pointer,
-    depth: Pointer,
-    gates: GateBuffers,
-    down: Pointer,
-    max_rows: Value,
-    RANK: tl.constexpr,
-    SPANS: tl.constexpr,
-    K: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A program has one span of K and a few ranks."""
-    let_next_start(PDL)
-    span, index, rows = tl.program_id(0) % SPANS, tl.program_id(1), tl.load(count)
-    k, rank = span * SPAN + tl.arange(0, SPAN), tl.program_id(0) // SPANS * TILE + tl.arange(0, TILE)[None, :]
-    weight = tl.load(down + (index * RANK + rank) * K + k[:, None], (rank < RANK) & (k < K)[:, None] & (rows > 0), 0.0)
-    wait_for_previous(PDL)
-    for top in range(tl.program_id(2) * TILE, rows, tl.num_programs(2) * TILE):
-        row = top + tl.arange(0, TILE)[:, None]
-        is_gated, place = tl.load(depth + row, row < rows, 0) > 1, (index * max_rows + row).to(tl.int64)
-        x = tl.load(gates.normed_pairs + place * K + k[None, :], is_gated & (k < K)[None, :], 0.0)
-        target = gates.low_rank + (place * SPANS + span) * RANK + rank
-        tl.store(target, tl.dot(x, weight, input_precision="ieee"), is_gated & (rank < RANK))
 
 
 @triton.jit
@@ -132,25 +103,25 @@ def _norm_gated(
 
 def apply_gates(state: DeviceState, gates: MessageGates, norms: Tensor, eps: float) -> None:
     (inputs, width, rank), (_, max_rows, spans, _) = gates.forget.shape, state.gates.low_rank.shape
-    tiles, hopper = min(triton.cdiv(state.bucket.rows, TILE.value), _ROW_PROGRAMS), gpu_info(norms.device).hopper
-    rows, options = (state.counts.computed, state.rows.depth), {"RANK": rank, "SPANS": spans, "PDL": hopper}
-    grid = spans * triton.cdiv(rank, TILE.value), inputs, tiles
-    launch(_project_down, grid, *rows, state.gates, gates.down, max_rows, K=2 * width, num_stages=1, **options)
+    rows, hopper = (state.counts.computed, state.rows.depth), gpu_info(norms.device).hopper
+    narrow_gemm(state, state.gates.normed_pairs, gates.down, state.gates.low_rank, limits.GATE_SPAN)
     launch(
         _project_up,
-        (triton.cdiv(width, _CHANNELS), inputs, tiles),
+        (triton.cdiv(width, _CHANNELS), inputs, row_programs(state)),
         *rows,
         state.gates,
         gates.forget,
         gates.gain,
         max_rows,
+        RANK=rank,
+        SPANS=spans,
         PADDED=max(16, triton.next_power_of_2(rank)),
         WIDTH=width,
         CHANNELS=_CHANNELS,
         PRECISION="ieee" if state.normed.dtype == torch.float32 else "tf32",  # which has the digits of float16
+        PDL=hopper,
         num_warps=8,
         num_stages=1,
-        **options,
     )
     launch(
         _norm_gated,

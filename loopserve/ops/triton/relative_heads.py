@@ -1,6 +1,6 @@
 """From the projections of attention with a relative bias to its heads of Q, K and V, and to its bias by distance.
 
-It is one kernel. A row has a program for K, one for V, one for Q, and one for each range of distances.
+It is one kernel. A row has a program for K, one for V, one for Q and its gate, and one for each range of distances.
 """
 
 from typing import NamedTuple
@@ -156,7 +156,9 @@ def _prepare_heads(
         heads, offset, exists = _scaled_heads(
             own, query_gains, longest_head, factor, HEADS, HEAD, PADDED_HEADS, PADDED, PDL
         )
-        tl.store(query + row * (HEADS * HEAD) + offset, heads, exists)
+        gate = tl.load(own + HEADS * HEAD + offset, exists)
+        tl.store(query + row * (2 * HEADS * HEAD) + offset, heads, exists)
+        tl.store(query + (2 * row + 1) * (HEADS * HEAD) + offset, gate, exists)
     else:
         distance = (role - 3) * DISTANCES + tl.arange(0, DISTANCES)[None, :]
         profile, each_head = tl.arange(0, PADDED_PROFILES)[:, None], tl.arange(0, PADDED_HEADS)[:, None]

@@ -1,7 +1,4 @@
-"""The router of a mixture of experts, and the sorting of rows by expert, which also writes the GEMMs' work list.
-
-The router's GEMM is narrow, so it uses split-K. Its spans never depend on the batch, and are added in order.
-"""
+"""The router of a mixture of experts, and the sorting of rows by expert, which also writes the GEMMs' work list."""
 
 import triton
 import triton.language as tl
@@ -11,40 +8,11 @@ from loopserve.ops import limits
 from loopserve.ops.state import DeviceState, ExpertBuffers, Routing
 from loopserve.ops.triton.grouped_gemm import tile_height
 from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_next_start, wait_for_previous
+from loopserve.ops.triton.narrow_gemm import narrow_gemm
 
 ROWS = tl.constexpr(limits.ROUTED_ROWS)
 LOWEST = tl.constexpr(-3e38)  # the key of an expert whose score is NaN
 NEVER = tl.constexpr(1 - 2**31)  # as an integer, below every key
-_STEP = 32
-
-
-@triton.jit
-def _router_logits(
-    count: Pointer,
-    x: Pointer,
-    router: Pointer,
-    logits: Pointer,
-    split_stride: Value,
-    EXPERTS: tl.constexpr,
-    K: tl.constexpr,
-    SPAN: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    let_next_start(PDL)
-    rows, top, split = tl.load(count), tl.program_id(0) * BM, tl.program_id(2)
-    m, n = top + tl.arange(0, BM)[:, None], tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    wait_for_previous(PDL)
-    if top < rows:
-        acc = tl.zeros((BM, BN), tl.float32)
-        for step in range(0, SPAN, BK):
-            k = split * SPAN + step + tl.arange(0, BK)
-            a = tl.load(x + m * K + k[None, :], (m < rows) & (k < K)[None, :], 0.0)
-            b = tl.load(router + n * K + k[:, None], (n < EXPERTS) & (k < K)[:, None], 0.0)
-            acc = tl.dot(a.to(tl.float32), b, acc, input_precision="ieee")
-        tl.store(logits + split * split_stride + m * EXPERTS + n, acc, (m < rows) & (n < EXPERTS))
 
 
 @triton.jit
@@ -112,10 +80,9 @@ def _route(
     bias: Pointer,
     experts: ExpertBuffers,
     routing: Routing,
-    split_stride: Value,
     CHOOSES: tl.constexpr,
     SORTS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPANS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -130,9 +97,10 @@ def _route(
     at, inside = row * EXPERTS + expert, (row < rows) & (expert < EXPERTS)
     wait_for_previous(PDL)
     if CHOOSES:
-        logits = tl.load(routing.logits + at, inside, 0.0)
-        for split in tl.static_range(1, SPLITS):
-            logits += tl.load(routing.logits + split * split_stride + at, inside, 0.0)
+        first_span = routing.logits + row * (SPANS * EXPERTS) + expert
+        logits = tl.load(first_span, inside, 0.0)
+        for span in tl.static_range(1, SPANS):
+            logits += tl.load(first_span + span * EXPERTS, inside, 0.0)
         scores = tl.sigmoid(logits)
         keys = scores
         if bias is not None:
@@ -156,26 +124,8 @@ def _route(
 
 
 def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
-    (count, inputs), rows, logits = router.shape, state.bucket.rows, state.routing.logits
-    span, side = triton.cdiv(inputs, limits.ROUTER_SPLITS * _STEP) * _STEP, 16 if rows <= 128 else 64
-    splits, hopper = triton.cdiv(inputs, span), gpu_info(router.device).hopper
-    launch(
-        _router_logits,
-        (triton.cdiv(rows, side), triton.cdiv(count, side), splits),
-        state.counts.computed,
-        state.normed,
-        router,
-        logits,
-        logits.stride(0),
-        EXPERTS=count,
-        K=inputs,
-        SPAN=span,
-        BM=side,
-        BN=side,
-        BK=_STEP,
-        PDL=hopper,
-        num_stages=10 if side == 16 else 3,  # a small tile has all of its loads in flight at once
-    )
+    count, rows, logits = len(router), state.bucket.rows, state.routing.logits
+    narrow_gemm(state, state.normed[None], router[None], logits[None], limits.ROUTER_SPAN)
     blocks, block = triton.cdiv(rows, limits.ROUTED_ROWS), min(triton.next_power_of_2(rows), limits.ROUTED_ROWS)
     for chooses, sorts in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
         launch(
@@ -185,15 +135,14 @@ def route_rows(state: DeviceState, router: Tensor, bias: Tensor | None) -> None:
             bias,
             state.experts,
             state.routing,
-            logits.stride(0),
             CHOOSES=chooses,
             SORTS=sorts,
-            SPLITS=splits,
+            SPANS=logits.shape[1],
             EXPERTS=count,
             TOP_K=state.experts.scores.shape[1],
             HEIGHT=tile_height(state) if sorts else 0,
             BLOCK=block,
             WIDTH=triton.next_power_of_2(count),
-            PDL=hopper,
+            PDL=gpu_info(router.device).hopper,
             num_warps=min(block, 16),
         )

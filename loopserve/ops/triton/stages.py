@@ -1,6 +1,7 @@
 """The rows of a prelude, a core and a coda, and the two states that some models carry from loop to loop."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import triton
@@ -8,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from loopserve.ops import limits
+from loopserve.ops.cuda import conditional
 from loopserve.ops.state import Counts, DeviceState, Phase, Rows
-from loopserve.ops.triton.launch import Pointer, Value, launch
+from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch
 from loopserve.ops.triton.rowwise import loop_input_of, row_shape, with_norm
 from loopserve.ops.triton.sampler import hashed
 from loopserve.ops.triton.slots import BLOCK as ROWS
@@ -97,6 +99,13 @@ def select_rows(state: DeviceState, phase: Phase) -> DeviceState:
         num_stages=1,
     )
     return replace(state, counts=state.stage_counts, rows=state.stage_rows)
+
+
+def unless_empty(state: DeviceState) -> AbstractContextManager[None]:
+    count, gpu = state.counts.computed, gpu_info(state.pool.device)
+    return (
+        conditional.if_positive(count, gpu) if gpu.runs_cuda and conditional.available(count.device) else nullcontext()
+    )
 
 
 @triton.jit

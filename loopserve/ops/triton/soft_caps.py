@@ -1,14 +1,21 @@
-"""The soft cap on logits."""
+"""The soft cap, for other kernels and for logits."""
 
 import triton
 import triton.language as tl
 
 from loopserve.ops.state import DeviceState
-from loopserve.ops.triton.grouped_gemm import soft_cap
-from loopserve.ops.triton.launch import Pointer, launch
+from loopserve.ops.triton.launch import Pointer, Value, launch
 
 _BLOCK = 2048
 _MOST_ROWS = 64  # in the grid, since a bucket of prompt rows has few that need logits
+
+
+@triton.jit
+def soft_cap(x: Value, CAP: tl.constexpr) -> Value:
+    """`CAP * tanh(x / CAP)`. Near zero it is a series, since the other form would lose digits there."""
+    t = x * (1.0 / CAP)
+    series = tl.fma(tl.fma(t * t, 2.0 / 15, -1.0 / 3), t * t, 1.0)
+    return tl.where(tl.abs(t) < 0.125, x * series, tl.fma(tl.sigmoid(2 * t), 2.0 * CAP, -1.0 * CAP))
 
 
 @triton.jit
