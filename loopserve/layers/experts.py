@@ -86,4 +86,4 @@ class Experts(Branch):
     def run(self, ops: Ops, state: DeviceState, metadata: Any, following: Matrix) -> None:
         ops.route_rows(state, self.router, self.bias)
         ops.expert_swiglu(state, self.gate_up.weight, self.caps)
-        ops.project_experts(state, self.down.weight, self.scale, following)
+        ops.project_experts(state, self.down.weight, self.scale)

@@ -231,9 +231,7 @@ class Ops(Protocol):
     def expert_swiglu(self, state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> None:
         """`swiglu` for each sorted row, from `normed` to `experts.inner`. `weight` stacks the experts' matrices."""
 
-    def project_experts(
-        self, state: DeviceState, weight: Matrix, scale: float, following: Matrix | None = None
-    ) -> None:
+    def project_experts(self, state: DeviceState, weight: Matrix, scale: float) -> None:
         """`project_branch` from `experts.inner`. A row's outputs are weighted by its scores, which sum to `scale`."""
 
     def export_branch(self, state: DeviceState, out: Tensor) -> None:

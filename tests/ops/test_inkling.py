@@ -20,6 +20,7 @@ from tests.ops.test_attention import set_rows
 from tests.ops.twins import (
     DEVICE,
     DTYPES,
+    FORMATS,
     MARKS,
     ON_GPU,
     compare,
@@ -191,6 +192,22 @@ def test_gemms_side_by_side_wait_for_their_inputs_and_all_end_before_the_next_ke
         kernels.linears(state, [(state.normed, weight, out) for weight, out in zip(weights, outs, strict=True)])
         for weight, out in zip(weights, [out[:3].clone() for out in outs], strict=True):
             torch.testing.assert_close(out, state.normed[:3].float() @ weight.float().T, rtol=0, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", ["16 bits", "int8", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_gemms_side_by_side_have_the_same_bits_in_every_bucket(stored, dtype):
+    """On Hopper, the second is the portable GEMM in a small bucket, and Hopper's in a large one."""
+    state = junk_state(dtype, hidden_size=2304, prefill_rows=128)
+    state.normed.normal_()
+    weight, found = FORMATS[stored](noise(1056, 2304, dtype=dtype, scale=0.02)), []
+    for bucket in (128, 32, 1):
+        state.counts.computed.fill_(bucket)
+        first, second = torch.zeros(2, bucket, 1056, device=DEVICE)
+        kernels.linears(in_bucket(state, bucket), [(state.normed, weight, first), (state.normed, weight, second)])
+        found.append(second)
+        assert same_bits(second, first) and same_bits(second, found[0][:bucket]) and second.any()
 
 
 def test_capped_logits():

@@ -11,8 +11,8 @@
 //
 // With an EXTENT, scores at distances below it get a bias, and a row's first part takes in its sinks.
 //
-// On Hopper two blocks fit a multiprocessor, unless heads are above 128 channels. With such heads several warps do the
-// ninth's work, each for its own query heads.
+// With grouped queries several warps do the ninth's work, each for its own query heads. On Hopper two blocks fit a
+// multiprocessor, unless heads are above 128 channels.
 
 #define LOWEST __int_as_float(0xff800000)
 

@@ -50,7 +50,7 @@ def _kernel(
     stages = min(((_MAX_HALF_SMEM if fits_twice else gpu.shared_bytes) - fixed) // stage, _MAX_STAGES)
     if min_blocks > gpu.multiprocessors:  # more in flight would only lengthen the wait for the last tasks
         stages = max(2, -(-2 * stages // 3))
-    mergers = min(heads // kv_heads, 4 if gpu.has_wgmma else 2) if is_wide else 1
+    mergers = min(heads // kv_heads, 2 if not gpu.has_wgmma else 4 if is_wide else 3)
     threads = (512 if is_wide else 384) if gpu.has_wgmma else 32 * (9 + mergers)
     constants: build.Constants = {
         "THREADS": threads,

@@ -42,20 +42,6 @@ struct Tiles {
   INLINE int first() const { return (index / row_tiles / PARALLEL * X_SHARERS + blockIdx.x % X_SHARERS) * BN; }
 };
 
-// The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
-INLINE u32 own_piece(const Upcoming& upcoming) {
-  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
-  return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
-}
-
-// The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
-// would hold up the weights.
-INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
-  if (PDL && piece < upcoming.limit)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(upcoming.start + u64(piece) * PIECE_STRIDE),
-                 "n"(PIECE_BYTES));
-}
-
 INLINE void add_to(float* out, float v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(out), "f"(v) : "memory"); }
 
 INLINE void add_to(float* out, float2 v) {

@@ -1,4 +1,4 @@
-"""Launches the CUDA GEMM: Hopper's, or the portable one for other cards and for experts."""
+"""Launches the CUDA GEMM: Hopper's, or the portable one."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -11,7 +11,7 @@ from loopserve.ops import Matrix, SoftCaps
 from loopserve.ops.cuda import build, gemm_hopper, gemm_portable
 from loopserve.ops.cuda.build import Waits
 from loopserve.ops.cuda.gemm_plan import Plan, Problem
-from loopserve.ops.cuda.launch import OVER_HALF_SMEM, Kernel, Tiled, launch
+from loopserve.ops.cuda.launch import HALF_SMEM, OVER_HALF_SMEM, QUARTER_SMEM, Kernel, Tiled, launch
 from loopserve.ops.limits import PANEL
 from loopserve.ops.packed import PackedMatrix, stored_data
 from loopserve.ops.state import DeviceState, Routing
@@ -22,7 +22,7 @@ _WEIGHT_PIECE = 8192
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 _L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
-_L2_AFTER_EXPERTS = 160 * 1024  # several kernels that read little come before the next GEMM
+_FEW_GROUPS, _MOST_ROWS_BESIDE = 16, 32
 _FEATURES = "ADDS", "HEAD", "RECORD", "GATE", "OUT", "BIASED", "GAINS", "GATE_CAP", "UP_CAP", "GATHERS"  # 0 is off
 
 
@@ -47,9 +47,8 @@ class Upcoming(NamedTuple):
     indices: Tensor | None = None
 
     @classmethod
-    def weights(cls, matrix: Matrix, room: int | None = None) -> Self:
-        if room is None:
-            room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
+    def weights(cls, matrix: Matrix) -> Self:
+        room = _L2_WEIGHTS if matrix.shape[1] >= 2048 else _L2_NARROW_WEIGHTS
         data = stored_data(matrix).view(-1).view(torch.uint8)
         return cls(data[: len(data) // _WEIGHT_PIECE * _WEIGHT_PIECE].view(-1, _WEIGHT_PIECE), room)
 
@@ -82,10 +81,25 @@ class Groups(NamedTuple):
     most_tiles: int
 
 
+def _plan(problem: Problem, gpu: GpuInfo, swiglu: bool) -> Plan:
+    """Both GEMMs give the same bits. Hopper uses the portable one for experts, and for a small GEMM beside another."""
+    if not gpu.has_wgmma or problem.groups > _FEW_GROUPS:
+        return gemm_portable.plan(problem, gpu)
+    if problem.groups:  # both GEMMs of a few experts fit a multiprocessor
+        plan = gemm_portable.plan(problem, gpu._replace(shared_bytes=HALF_SMEM), shares_registers=True)
+        return plan._replace(shared_bytes=OVER_HALF_SMEM) if swiglu else plan
+    if problem.waits == Waits.BEFORE_EXIT and problem.rows <= _MOST_ROWS_BESIDE:  # Hopper's would take turns
+        return gemm_portable.plan(problem, gpu._replace(shared_bytes=QUARTER_SMEM))
+    return gemm_hopper.plan(problem, gpu)
+
+
 @cache
 def _kernel(problem: Problem, gpu: GpuInfo, upcoming: _Pieces, **epilogue: float) -> tuple[Kernel, Plan]:
-    planner = gemm_hopper if gpu.has_wgmma and not problem.groups else gemm_portable
-    plan, packed, features = planner.plan(problem, gpu), problem.packed, dict.fromkeys(_FEATURES, 0) | epilogue
+    plan, packed, features = (
+        _plan(problem, gpu, bool(epilogue["SWIGLU"])),
+        problem.packed,
+        dict.fromkeys(_FEATURES, 0) | epilogue,
+    )
     plain = "QKV" if features["RECORD"] else "ROUNDED" if problem.groups else "PLAIN"
     constants: build.Constants = {
         "FLOAT": build.FLOATS[problem.dtype],
@@ -107,9 +121,7 @@ def _kernel(problem: Problem, gpu: GpuInfo, upcoming: _Pieces, **epilogue: float
         **features,
     }
     source = build.source(gpu, constants, "gemm.cuh", *plan.files, waits=problem.waits)
-    # The experts' first GEMM starts while most multiprocessors are free, and its blocks must not crowd onto half.
-    least = OVER_HALF_SMEM if gpu.has_wgmma and problem.groups and epilogue["SWIGLU"] else 0
-    return Kernel("gemm", gpu, source, plan.blocks, plan.threads, max(plan.shared_bytes, least), plan.cluster), plan
+    return Kernel("gemm", gpu, source, plan.blocks, plan.threads, plan.shared_bytes, plan.cluster), plan
 
 
 def supports(x: Tensor, n: int, out: Tensor, epilogue: Mapping[str, int]) -> bool:
@@ -152,12 +164,11 @@ def run_grouped(
     gpu: GpuInfo,
     swiglu: bool,
     caps: SoftCaps | None,
-    following: Matrix | None,
 ) -> None:
     """The GEMM with `swiglu` must come straight after the kernel that writes the work list, and the other next."""
     packed, scales = (weight.format, weight.scales) if isinstance(weight, PackedMatrix) else (None, None)
     problem = Problem(groups.height, groups.outputs, weight.shape[1], x.dtype, packed, NO_SPLIT, groups.most_tiles)
-    upcoming = Upcoming(x[:0], 0) if following is None else Upcoming.weights(following, _L2_AFTER_EXPERTS)
+    upcoming = Upcoming(x[:0], 0)
     (gate_cap, up_cap), gathers, work = caps or (0, 0), int(groups.sources is not None), groups.work
     kernel, _ = _kernel(
         problem, gpu, upcoming.sizes(), SWIGLU=swiglu, GATE_CAP=gate_cap, UP_CAP=up_cap, GATHERS=gathers

@@ -84,6 +84,20 @@ INLINE void load_x(const TensorMap& map, Tiles tiles, Ring<X_STAGES> ring) {
   }
 }
 
+// The piece that this lane prefetches. Only the first PREFETCHES lanes have one.
+INLINE u32 own_piece(const Upcoming& upcoming) {
+  const int lane = threadIdx.x % 32, index = lane * gridDim.x + blockIdx.x;
+  return lane >= PREFETCHES ? ~0u : upcoming.indices ? upcoming.indices[index] : index;
+}
+
+// The memory bus would be idle from this block's last read until the next kernel's first. Any earlier, these reads
+// would hold up the weights.
+INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
+  if (piece < upcoming.limit)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(upcoming.start + u64(piece) * PIECE_STRIDE),
+                 "n"(PIECE_BYTES));
+}
+
 // The consumer warps. What they write depends on x, so it is written after the previous kernel has ended.
 INLINE void consume(const Operands& operands, int rows, int warp, Ring<X_STAGES> x, Ring<W_STAGES> w);
 

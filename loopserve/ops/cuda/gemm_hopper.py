@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loopserve.ops.cuda import build
 from loopserve.ops.cuda.gemm_plan import Plan, Problem, cdiv
-from loopserve.ops.cuda.launch import FEW_ROWS, FULL_SMEM, HALF_SMEM, OVER_HALF_SMEM, QUARTER_SMEM
+from loopserve.ops.cuda.launch import FEW_ROWS, FULL_SMEM, HALF_SMEM, OVER_HALF_SMEM
 from loopserve.ops.limits import ATOM, PANEL
 from loopserve.ops.tiles import NO_SPLIT, GpuInfo, SplitK
 
@@ -101,12 +101,12 @@ def _pipeline(problem: Problem, tile: CudaTile, shared: int) -> dict[str, int]:
 
 def plan(problem: Problem, gpu: GpuInfo) -> Plan:
     rows, packed = problem.rows, problem.packed is not None
-    shared, tile = HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM, _tile(problem, gpu)
-    if problem.waits == build.Waits.BEFORE_EXIT and rows <= 32 and tile.columns <= PANEL:  # it runs beside two others
-        shared = QUARTER_SMEM
-    # Widening with group scales keeps a multiprocessor busy. A second block there costs more than an early start gains.
-    is_alone = problem.split != NO_SPLIT or bool(problem.packed and problem.packed.group and rows > 4)
+    shared = HALF_SMEM if rows <= FEW_ROWS else FULL_SMEM
+    # Widening keeps a multiprocessor busy. A second block there costs more than an early start gains.
+    is_busy = problem.packed is not None and (problem.split != NO_SPLIT or (problem.packed.group > 0 and rows > 4))
+    is_alone = is_busy or problem.waits == build.Waits.BEFORE_NEXT_STARTS
     asked = max(shared, OVER_HALF_SMEM) if is_alone else shared
+    tile = _tile(problem, gpu)
     registers, stashed = _registers(tile, packed, problem.split)
     pipeline = _pipeline(problem, tile, shared - 4 * stashed * 128 * tile.groups)
     constants: build.Constants = {

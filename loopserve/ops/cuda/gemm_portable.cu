@@ -4,11 +4,11 @@
 // The first warps multiply, each WARP_PANELS panels by SLICES slices. The others copy x and weights into a ring of
 // STAGES, each with ATOMS atoms of K, and run ahead into the block's next tile.
 //
-// If GROUPED, it is the GEMM of experts, on Hopper too: a work list gives each tile of rows one of several matrices.
+// If GROUPED, it is the GEMM of experts: a work list gives each tile of rows one of several matrices.
 //
-// Only that one prefetches into L2. Without PDL, prefetching costs a GEMM as much time as it saves the next one.
+// It prefetches nothing into L2. Without PDL, and after experts, that costs as much time as it saves the next GEMM.
 
-constexpr int COLUMN_WARPS = BN / (PANEL * WARP_PANELS), MULTIPLIERS = BM / (8 * SLICES) * COLUMN_WARPS;
+constexpr int ROW_WARPS = BM / (8 * SLICES), MULTIPLIERS = ROW_WARPS * BN / (PANEL * WARP_PANELS);
 constexpr int LOADERS = THREADS - 32 * MULTIPLIERS;
 constexpr int X_BYTES = ATOMS * BM * 2 * ATOM, PANEL_BYTES = ATOMS * (CODES ? ATOM_BYTES : PANEL * 2 * ATOM);
 constexpr int STAGE_BYTES = (X_BYTES + BN / PANEL * PANEL_BYTES + 127) / 128 * 128;
@@ -33,6 +33,14 @@ struct Arguments {
 // The first of the experts' GEMMs must wait for the work list. It lets the second start once its own loads are under
 // way, so that one can read the list and load weights early, without holding up the first.
 constexpr bool WAITS_FOR_LIST = GROUPED && EPILOGUE == SWIGLU;
+
+// If a block of that first GEMM left at once, two of the second would take its place, and each would be half as fast.
+// So a block that has no tile repeats another's, and writes the same values.
+INLINE Tiles own_tiles(int rows) {
+  Tiles tiles(rows);
+  if (WAITS_FOR_LIST && PDL && rows > 0) tiles.index %= tiles.row_tiles * COLUMN_TILES;
+  return tiles;
+}
 
 // A tile has rows from `top` on that are below `end`, and the columns from `first` on of the matrix at output `base`.
 struct Tile {
@@ -97,7 +105,7 @@ struct Loader {
   u32 sources[(BM + LINES_AT_ONCE - 1) / LINES_AT_ONCE];
 
   INLINE Loader(const Arguments& arguments, int rows)
-      : arguments(arguments), rows(rows), tiles(rows), tile(arguments.work, tiles, rows) {
+      : arguments(arguments), rows(rows), tiles(own_tiles(rows)), tile(arguments.work, tiles, rows) {
     start_tile();
   }
   INLINE void start_tile() {
@@ -139,8 +147,6 @@ INLINE void load(const Arguments& arguments, int rows, Ring<STAGES> ring) {
     arrive_after_copies(ring.full());
   }
   if (WAITS_FOR_LIST) let_next_start();
-  if (GROUPED && PREFETCHES > 0 && rows > 0 && loader_index() < 32)
-    prefetch_to_l2(arguments.operands.upcoming, own_piece(arguments.operands.upcoming));
   wait_for_all_copies();
 }
 
@@ -201,21 +207,12 @@ INLINE void sum_span(float (&sums)[WARP_PANELS][SUMS], Reader& reader, Ring<STAG
   }
 }
 
-// For a warp that has no rows in a tile.
-INLINE void skip_span(Ring<STAGES>& ring) {
-  ROLLED for (int step = 0; step < STEPS; ++step, ring.advance()) ring.wait_until_full(), release(ring.empty());
-}
-
 // What it writes depends on x, so it is written after the previous kernel has ended.
 INLINE void consume(const Operands& operands, const WorkList& work, int rows, int warp, Ring<STAGES> ring) {
-  Reader reader{warp / COLUMN_WARPS * SLICES, warp % COLUMN_WARPS * WARP_PANELS};
-  for (Tiles tiles(rows); tiles.remain(); tiles.advance()) {
+  Reader reader{warp % ROW_WARPS * SLICES, warp / ROW_WARPS * WARP_PANELS};
+  for (Tiles tiles = own_tiles(rows); tiles.remain(); tiles.advance()) {
     const Tile tile(work, tiles, rows);
     const int top = tile.top + 8 * reader.first_slice, first = tile.first + PANEL * reader.first_panel;
-    if (GROUPED && BM > 8 * SLICES && top >= tile.end) {
-      skip_span(ring);
-      continue;
-    }
     Panel panels[WARP_PANELS];
     float totals[WARP_PANELS][SUMS];
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from loopserve.ops.cuda.build import Waits
 from loopserve.ops.cuda.gemm_plan import Plan, Problem, cdiv
-from loopserve.ops.cuda.launch import HALF_SMEM
 from loopserve.ops.limits import ATOM, PANEL
 from loopserve.ops.tiles import GpuInfo
 
 _MAX_WARPS, _MAX_SMALL_WARPS = 8, 12  # that multiply. A small warp has one slice and one panel.
 _MIN_STAGES, _MAX_STAGES = 3, 12
 _BARRIER_BYTES = 16 * _MAX_STAGES
-_FEW_GROUPS = 16
 _SHARING_REGISTERS = 64  # of a thread, with which two blocks fit a multiprocessor
 
 # Costs in clocks of one multiprocessor, fitted to timings on an H100.
@@ -99,11 +98,7 @@ def _atoms(tile: Tile, problem: Problem, gpu: GpuInfo) -> int:
     return next((atoms for atoms in divides if tile.stages(problem, atoms, gpu) > _MIN_STAGES), 1)
 
 
-def plan(problem: Problem, gpu: GpuInfo) -> Plan:
-    """On Hopper, where only experts use this GEMM, a few of them leave room for the next kernel's block."""
-    shares = gpu.has_wgmma and problem.rows <= 8 and problem.groups <= _FEW_GROUPS
-    if shares:
-        gpu = gpu._replace(shared_bytes=HALF_SMEM)
+def plan(problem: Problem, gpu: GpuInfo, shares_registers: bool = False) -> Plan:
     tile = min(_tiles(problem, gpu), key=lambda tile: _clocks(tile, problem, gpu))
     atoms = _atoms(tile, problem, gpu)
     constants = {
@@ -114,10 +109,13 @@ def plan(problem: Problem, gpu: GpuInfo) -> Plan:
         "WARP_PANELS": tile.panels,
         "ATOMS": atoms,
         "STAGES": tile.stages(problem, atoms, gpu),
-        "REGISTERS": _SHARING_REGISTERS if shares and tile.panels == 1 else tile.most_registers,
+        "REGISTERS": _SHARING_REGISTERS
+        if shares_registers and tile.slices == tile.panels == 1
+        else tile.most_registers,
         "X_SHARERS": 1,
         "W_SHARERS": 1,
     }
     files = "formats.cuh", "gemm_panel.cuh", "gemm_portable.cu"
-    blocks = gpu.multiprocessors if gpu.hopper else min(tile.count(problem), gpu.multiprocessors)
+    fills_card = gpu.hopper and problem.waits != Waits.BEFORE_EXIT
+    blocks = gpu.multiprocessors if fills_card else min(tile.count(problem), gpu.multiprocessors)
     return Plan(files, constants, blocks, 32 * (tile.warps + 4), gpu.shared_bytes)

@@ -19,11 +19,10 @@ from loopserve.ops.tiles import GpuInfo
 # and two on one multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB
 # more than it asks for.
 HALF_SMEM, FULL_SMEM = 110 * 1024, 225 * 1024
-QUARTER_SMEM = 56 * 1024  # two of these fit beside HALF_SMEM
-# Two blocks of this size do not fit, and one fits beside HALF_SMEM. The GEMM that ends a branch takes it, because
-# attention may leave whole multiprocessors free. Its blocks would crowd onto half of them, and so would those of
-# each later GEMM.
-OVER_HALF_SMEM = 113 * 1024 + 128
+# Two blocks of this size do not fit, and one fits beside HALF_SMEM or beside two of QUARTER_SMEM. A GEMM takes it where
+# the kernel before may leave whole multiprocessors free, onto half of which its blocks would otherwise crowd. For the
+# last GEMM of a branch that gains 5% in int8, and loses 2% in 16 bits.
+OVER_HALF_SMEM, QUARTER_SMEM = 113 * 1024 + 128, 55 * 1024
 # Up to this many rows a GEMM takes half. At 128 rows, shrinking it so that attention fits beside it is 2 to 4% slower.
 FEW_ROWS = 64
 

@@ -53,7 +53,7 @@ def expert_swiglu(state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> 
         experts.inner[rows] = linear * gate.sigmoid()
 
 
-def project_experts(state: DeviceState, weight: Matrix, scale: float, following: Matrix | None = None) -> None:
+def project_experts(state: DeviceState, weight: Matrix, scale: float) -> None:
     count, experts = int(state.counts.computed), state.experts
     for rows, outputs in _products(state, experts.inner, weight):
         experts.outputs[rows] = outputs

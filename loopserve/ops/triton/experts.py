@@ -55,9 +55,9 @@ def expert_swiglu(state: DeviceState, weight: Matrix, caps: SoftCaps | None) -> 
     grouped_gemm(state, state.normed, state.experts.sources, weight, state.experts.inner, swiglu=True, caps=caps)
 
 
-def project_experts(state: DeviceState, weight: Matrix, scale: float, following: Matrix | None = None) -> None:
+def project_experts(state: DeviceState, weight: Matrix, scale: float) -> None:
     experts, sums, width = state.experts, len(partials(state)), state.branch.shape[2]
-    grouped_gemm(state, experts.inner, None, weight, experts.outputs, following=following)
+    grouped_gemm(state, experts.inner, None, weight, experts.outputs)
     launch(
         _weighted_sum,
         (state.bucket.rows, triton.cdiv(width, _BLOCK)),

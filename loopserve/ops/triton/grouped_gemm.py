@@ -23,7 +23,7 @@ from loopserve.ops.triton.soft_caps import soft_cap
 def tile_height(state: DeviceState) -> int:
     """The most sorted rows in a tile of the work list. It is twice an expert's mean, so that few are read twice."""
     mean = triton.cdiv(state.bucket.rows * state.experts.scores.shape[1], len(state.experts.counts))
-    return int(min(max(8, triton.next_power_of_2(2 * mean)), 128 if state.normed.element_size() == 2 else 64))
+    return int(min(max(8, triton.next_power_of_2(2 * mean)), 64))
 
 
 def most_tiles(state: DeviceState) -> int:
@@ -38,8 +38,8 @@ def _tile(state: DeviceState, weight: Matrix) -> Tile:
     if state.normed.element_size() == 4:  # float32 runs without tensor cores
         return Tile(max(height, 16), 64, 32, 3, 4)
     rows = max(height, 64 if isinstance(weight, PackedMatrix) else 16)  # see `tiles.for_packed_gemm`
-    if height >= 64:
-        return Tile(rows, 128, 64, 3, 8 if height == 128 else 4)
+    if height == 64:
+        return Tile(rows, 128, 64, 3, 4)
     if is_short and isinstance(weight, Tensor):
         return Tile(rows, 32, 256, 4, 4)
     return Tile(rows, 32 if is_short else 64, 128, 4 if rows == 16 else 3, 4)
@@ -136,13 +136,12 @@ def grouped_gemm(
     *,
     swiglu: bool = False,
     caps: SoftCaps | None = None,
-    following: Matrix | None = None,
 ) -> None:
     """Fill `out` for each sorted row, from the row of `x` that `sources` names, or else from the same row."""
     outputs, gpu = weight.shape[0] // len(state.experts.counts), gpu_info(x.device)
     if gpu.runs_cuda and cuda_gemm.supports_groups(x, outputs):
         groups = cuda_gemm.Groups(state.routing, sources, outputs, tile_height(state), most_tiles(state))
-        cuda_gemm.run_grouped(x, weight, out, groups, gpu, swiglu, caps, following)
+        cuda_gemm.run_grouped(x, weight, out, groups, gpu, swiglu, caps)
         return
     values, scales = (weight.panels, weight.scales) if isinstance(weight, PackedMatrix) else (weight, None)
     tile, (gate_cap, up_cap) = _tile(state, weight), caps or (None, None)

@@ -20,7 +20,8 @@ from loopserve.ops.triton.message_gates import apply_gates, input_row, unit_rms
 from loopserve.ops.triton.rowwise import row_shape
 
 SUM_EPS = tl.constexpr(limits.SUM_EPS)
-_REGISTERS = 80  # of a thread, so that a program starts beside a block of the GEMM before it
+# A thread's registers. With few rows a program must fit beside a GEMM's block, and with many beside another program.
+_REGISTERS, _REGISTERS_OF_MANY, _MANY_ROWS = 80, 64, 64
 
 
 class JoinOperands(NamedTuple):
@@ -203,7 +204,8 @@ def _join_operands(state: DeviceState, join: Join | None) -> tuple[JoinOperands 
 def _options(state: DeviceState) -> dict[str, int | None]:
     history = {"SIZE": state.conv.entries.shape[3], "REACH": state.conv.earlier_rows.shape[1]}
     rows = {"PARTIALS": len(partials(state)), "PITCH": state.hidden.shape[1], **row_shape(state)}
-    return {**history, **rows, "maxnreg": _REGISTERS if gpu_info(state.hidden.device).hopper else None}
+    registers = _REGISTERS if state.bucket.rows < _MANY_ROWS else _REGISTERS_OF_MANY
+    return {**history, **rows, "maxnreg": registers if gpu_info(state.hidden.device).hopper else None}
 
 
 def mix_sums(state: DeviceState, join: Join | None, mix: Mix, eps: float, to_output: bool) -> None:

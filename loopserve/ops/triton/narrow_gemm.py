@@ -69,5 +69,5 @@ def narrow_gemm(state: DeviceState, x: Tensor, weights: Tensor, out: Tensor, spa
         SPAN=span,
         TERMS=1 if weights.dtype == x.dtype else 3,
         PDL=gpu_info(x.device).hopper,
-        num_stages=1,
+        num_stages=1 if state.bucket.rows <= TILE.value * _ROW_PROGRAMS or x.element_size() == 4 else 2,
     )
