@@ -1,7 +1,9 @@
-"""Where the answer in a reply begins and ends: after the thought, and before the first stop string."""
+"""Where the answer in a reply begins and ends: outside its thoughts, and before the first stop string."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from loopserve.outputs import ReplyParser
 from loopserve.text.reasoning import CLOSE, OPEN, ReasoningSplitter
 
 
@@ -17,9 +19,16 @@ class Ending:
     """The end of a thought that has no `<think>` tags. The reply is taken to begin with one if it has this text."""
     bare_words: int = 0
     """A first line of up to this many words is the whole answer, as it is in the prompt's examples."""
+    block_parser: Callable[[Sequence[int]], ReplyParser] | None = None
+    """Takes a reply's tokens. Where a model writes blocks, only the tokens tell its thoughts from its answer."""
 
-    def answer(self, text: str) -> str | None:
-        """The reply without its thought. None if the thought never ends."""
+    def answer(self, text: str, tokens: Sequence[int]) -> str | None:
+        """The reply without its thoughts. Empty or None if it never gets to an answer.
+
+        `tokens` may go on past the end of `text`.
+        """
+        if self.block_parser is not None:
+            return self.block_parser(tokens).feed(text, last=True).content
         if self.think_end is not None and self.think_end in text:
             return text.rpartition(self.think_end)[2].lstrip()
         # Some models close a thought that they never opened.
@@ -30,20 +39,27 @@ class Ending:
             return None
         return text if answer == text else answer.lstrip()
 
-    def trim(self, text: str) -> tuple[str, bool]:
+    def trim(self, text: str, tokens: Sequence[int]) -> tuple[str, bool]:
         """The reply up to the first stop string in its answer, and whether there is one."""
-        if not (self.stops or self.bare_words) or not (answer := self.answer(text)):
+        if not (self.stops or self.bare_words) or not (answer := self.answer(text, tokens)):
             return text, False
-        start = len(text) - len(answer)
         # As in the engine, the string that is complete first wins, and of two that end together the longer one.
-        spans = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop, start)) >= 0]
+        spans = [(at + len(stop), at) for stop in self.stops if (at := answer.find(stop)) >= 0]
         line, newline, _ = answer.partition("\n")
         if newline and 0 < len(line.split()) <= self.bare_words and not line.rstrip().endswith((":", "!")):
-            spans.append((start + len(line) + 1, start + len(line)))
+            spans.append((len(line) + 1, len(line)))
         if not spans:
             return text, False
         after, before = min(spans)
-        return text[: after if self.keeps_stop else before], True
+        offsets = self._offsets(text, tokens, answer)
+        return text[: offsets[after - 1] + 1 if self.keeps_stop else offsets[before]], True
+
+    def _offsets(self, text: str, tokens: Sequence[int], answer: str) -> Sequence[int]:
+        """Where each character of the answer is in the text."""
+        if self.block_parser is None:
+            return range(len(text) - len(answer), len(text))
+        parser = self.block_parser(tokens)
+        return [at for at, char in enumerate(text) if parser.feed(char, last=False).content]
 
 
 def opens_thought(prompt: str) -> bool:

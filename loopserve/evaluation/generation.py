@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loopserve.errors import ConfigError, InvalidRequestError
@@ -62,6 +63,9 @@ def reply_query(
     )
     stops = tuple(dict.fromkeys([*(params.stop or ()), *example_stops]))
     ending = Ending(stops, params.include_stop_str_in_output, opens_thought(prompt_text), think_end, bare_words)
+    if tokenizer.blocks and params.skip_special_tokens and think_end is None:
+        prompt_ids = engine.prepare_request("", prompt, params).report().prompt_token_ids
+        ending = replace(ending, block_parser=partial(tokenizer.block_parser, prompt_ids))
     return Query(prompt, params, ending)
 
 
@@ -107,11 +111,14 @@ def _fewer_stops(output: RequestOutput, ending: Ending) -> list[str] | None:
     for sample in output.outputs:
         if sample.finish_reason != "stop" or not isinstance(stop := sample.stop_reason, str):
             continue
-        answer = ending.answer(sample.text)
+        answer = ending.answer(sample.text, sample.token_ids)
         if not answer and answer != sample.text:  # inside the thought, or in the white space after it
             return []
-        if stop not in ending.stops and not ending.trim(sample.text + stop)[1]:  # the line was no bare answer
-            stops = list(ending.stops)
+        if ending.trim(sample.text if ending.keeps_stop else sample.text + stop, sample.token_ids)[1]:
+            continue
+        if stop in ending.stops:  # inside a later thought, or in its tags
+            return []
+        stops = list(ending.stops)  # the line was no bare answer
     return stops
 
 

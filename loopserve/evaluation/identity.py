@@ -78,7 +78,7 @@ def still_holds(query: Query, index: int, stored_digest: str, samples: Sequence[
     return is_scored(query.prompt) or not any(
         (sample.is_cut and params.max_tokens is None)
         or {*sample.token_ids[:-1]} & {*(params.stop_token_ids or ())}
-        or ending.trim(sample.text)[1]
-        or (params.stop and not ending.answer(sample.text))
+        or ending.trim(sample.text, sample.token_ids)[1]
+        or (params.stop and not ending.answer(sample.text, sample.token_ids))
         for sample in samples
     )

@@ -154,7 +154,7 @@ class LoopserveLM(TemplateLM):  # type: ignore[misc]
         for query, sample in zip(queries, self._answers(queries), strict=True):
             is_tasks_length = query.params.max_tokens is not None and "max_tokens" not in self._settings
             is_whole = not sample.is_cut or (is_tasks_length and self._think_end is None)
-            responses.append((query.ending.answer(sample.text) or "") if is_whole else "")
+            responses.append((query.ending.answer(sample.text, sample.token_ids) or "") if is_whole else "")
         return responses
 
     def _query(self, text: str, context: list[int], params: SamplingParams, seed: int) -> Query:

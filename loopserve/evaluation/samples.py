@@ -43,7 +43,7 @@ class Sample(NamedTuple):
             ranked = zip(sample.token_ids, sample.logprobs or (), strict=True)
             likeliest = sum(position[token].rank == 1 for token, position in ranked)
         error = str(sample.stop_reason) if sample.finish_reason == "error" else None
-        text, is_stopped = query.ending.trim(sample.text)
+        text, is_stopped = query.ending.trim(sample.text, sample.token_ids)
         reason = "stop" if is_stopped and error is None else str(sample.finish_reason)
         return cls(text, sample.token_ids, sample.exit_depths, reason, sample.cumulative_logprob, likeliest, error)
 

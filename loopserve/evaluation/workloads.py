@@ -63,7 +63,7 @@ class Question(NamedTuple):
 
     def _answer(self, sample: Sample) -> str | None:
         """A sample that was cut off, failed, or never left its thought has no answer."""
-        return self.query.ending.answer(sample.text) if sample.finish_reason == "stop" else None
+        return self.query.ending.answer(sample.text, sample.token_ids) if sample.finish_reason == "stop" else None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.text import Tokenizer
-from loopserve.text.block_parser import BlockParser
 from loopserve.text.reasoning import thinking_in_reply
 from loopserve.text.replies import PlainParser
 
@@ -63,9 +62,8 @@ class ConversationCall(Call):
     def _new_reader(self, output: RequestOutput, sample: CompletionOutput) -> ReplyParser:
         if sample.new_parser is not None:
             return sample.new_parser(sample.index)
-        tokenizer, prompt = self.tokenizer, output.prompt_token_ids
-        if tokenizer and self.params.skip_special_tokens and (blocks := tokenizer.blocks_after(prompt)):
-            return BlockParser(blocks, tokenizer.stream(prompt, (), True), sample.data.token_ids)
+        if self.tokenizer and self.tokenizer.blocks and self.params.skip_special_tokens:
+            return self.tokenizer.block_parser(output.prompt_token_ids, sample.data.token_ids)
         return PlainParser(thinking_in_reply(output.prompt or ""))
 
 

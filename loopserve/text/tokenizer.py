@@ -12,6 +12,7 @@ import tokenizers
 
 from loopserve.errors import InvalidRequestError
 from loopserve.settings.checks import Checker
+from loopserve.text.block_parser import BlockParser
 from loopserve.text.blocks import Blocks
 from loopserve.text.chat import ChatTemplate
 from loopserve.text.control_tokens import ControlTokens
@@ -204,6 +205,11 @@ class Tokenizer:
 
     def blocks_after(self, prompt_ids: Sequence[int]) -> Blocks | None:
         return self.blocks and self.blocks.after_prompt(prompt_ids)
+
+    def block_parser(self, prompt_ids: Sequence[int], tokens: Sequence[int]) -> BlockParser:
+        """For a model with `blocks`. It reads the text of `tokens`, in which special tokens were skipped."""
+        assert self.blocks is not None
+        return BlockParser(self.blocks.after_prompt(prompt_ids), self.stream(prompt_ids, (), True), tokens)
 
     def stream(self, prompt_ids: Sequence[int], stop: Sequence[str], skip_special_tokens: bool) -> TextStream:
         """A stream for the text that follows a prompt. Stop strings are looked for in that text alone.

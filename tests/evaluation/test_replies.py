@@ -9,6 +9,9 @@ from loopserve.evaluation.endings import Ending, opens_thought
 from loopserve.evaluation.few_shot import bare_answer_words, example_stops, label_stops
 from loopserve.evaluation.generation import generate, reply_query, run_queries
 from loopserve.evaluation.samples import Query, Sample
+from loopserve.text.markers import END, MODEL, TEXT, THOUGHT, TURN_END
+from tests.families import write_family
+from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, with_tags
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ from loopserve.evaluation.samples import Query, Sample
 )
 def test_a_reply_ends_where_the_next_example_starts(prompt, answer, more):
     ending = Ending(tuple(example_stops(prompt)), bare_words=bare_answer_words(prompt))
-    assert ending.trim(answer + more) == (answer, bool(more))
+    assert ending.trim(answer + more, ()) == (answer, bool(more))
 
 
 def test_a_chat_stops_only_at_a_label_that_has_started_several_examples():
@@ -87,7 +90,7 @@ def test_a_thought_may_open_in_the_prompt_or_the_reply_but_not_in_a_mention():
     prompts = ["<think>", "<think>\nFirst,", "<think>\n\n</think>\n\n", "Start with <think>\n1+1="]
     assert list(map(opens_thought, prompts)) == [True, True, False, False]
     replies = ["\n<think>a</think>\nb", "a</think> b", "<think>a", "<think> is a tag</think>", "the <think> tag"]
-    assert list(map(Ending().answer, replies)) == ["b", "b", None, "", "the <think> tag"]
+    assert [Ending().answer(reply, ()) for reply in replies] == ["b", "b", None, "", "the <think> tag"]
 
 
 @pytest.mark.parametrize(("opens", "stop", "answer"), [("425", "-", "685"), ("425", "=", "685-5"), ("5=", "-", "685")])
@@ -99,14 +102,14 @@ def test_a_stop_string_ends_the_answer_and_not_the_thought(make_llm, monkeypatch
     llm, prompt = make_llm(), "512-87+260-5="
     query = reply_query(llm.engine, prompt, SamplingParams(temperature=0, max_tokens=None, stop=stop), prompt, ())
     sample = Sample.of(generate(llm, [query])[0].outputs[0], query)
-    assert (query.ending.answer(sample.text), sample.finish_reason) == (answer, "stop")
+    assert (query.ending.answer(sample.text, sample.token_ids), sample.finish_reason) == (answer, "stop")
 
 
 @pytest.mark.parametrize(("reply", "runs"), [(" 7", 1), (" Add them.\nSo 7", 2)])
 def test_generation_stops_after_a_bare_answer_and_goes_on_after_any_other_line(reply, runs):
     def launch(prompts, params):
-        text, stop = Ending(tuple(params[0].stop)).trim(f"{reply}\nQ: 1+1")[0], min(params[0].stop)
-        sample = SimpleNamespace(text=text, finish_reason="stop", stop_reason=stop)
+        text, stop = Ending(tuple(params[0].stop)).trim(f"{reply}\nQ: 1+1", ())[0], min(params[0].stop)
+        sample = SimpleNamespace(text=text, token_ids=[], finish_reason="stop", stop_reason=stop)
         return [(0, SimpleNamespace(finished=True, outputs=[sample]))]
 
     *early, (_, output, is_result) = run_queries([Query("", SamplingParams(), Ending(("\nQ:",), bare_words=1))], launch)
@@ -119,3 +122,36 @@ def test_generation_itself_stops_at_the_next_example_and_at_the_end_of_the_turn(
     monkeypatch.setattr(llm.engine.tokenizer, "end_of_turn_ids", frozenset(b"-"))
     queries.append(reply_query(llm.engine, prompt, params, prompt, ()))
     assert [bytes(output.outputs[0].token_ids) for output in generate(llm, queries)] == [b"245-30=", b"245-"]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "settings", "answer", "runs"),
+    [
+        ([(THOUGHT, "1"), (THOUGHT, "2"), (TEXT, "3")], {}, "3", 1),
+        ([(THOUGHT, "1"), (TEXT, "é2"), (THOUGHT, "3"), (TEXT, "4"), (THOUGHT, "5")], {}, "é24", 1),
+        ([(THOUGHT, "1</think>2"), (TEXT, "3")], {}, "3", 1),
+        ([(TEXT, "1</think>2")], {}, "1</think>2", 1),
+        ([(THOUGHT, "1"), (THOUGHT, "2")], {}, "", 1),
+        ([(THOUGHT, "1"), (TEXT, "2;3"), (THOUGHT, "4")], {"stop": ";"}, "2", 1),
+        ([(TEXT, "1"), (THOUGHT, "2;"), (TEXT, "3;4")], {"stop": ";"}, "13", 2),
+        ([(TEXT, "1"), (THOUGHT, "2"), (TEXT, "3>4")], {"stop": ">", "include_stop_str_in_output": True}, "13>", 2),
+        ([(TEXT, "1;"), (THOUGHT, "2"), (TEXT, ";3")], {"stop": ";;"}, "1", 1),
+        ([(THOUGHT, "1"), (TEXT, "2</think>3")], {"structured_outputs": {"regex": "2.*3"}}, "2</think>3", 1),
+    ],
+)
+def test_the_answer_of_a_reply_in_blocks_is_its_text_blocks(make_llm, tmp_path, blocks, settings, answer, runs):
+    engine = make_llm(with_tags(write_family("inkling", tmp_path), BLOCK_TAGS, BLOCK_TEMPLATE)).engine
+    reply = "".join(f"{MODEL}{kind}{text}{END}" for kind, text in blocks) + TURN_END
+
+    def launch(prompts, params):
+        request = engine.prepare_request("", prompts[0], params[0])
+        (sample,), tokens = request.samples, iter(engine.tokenizer.encode(reply, add_special_tokens=False))
+        while not sample.finish_reason:
+            sample.append(next(tokens), 1, 0.0, 0, None)
+        return [(0, request.report())]
+
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]}
+    query = reply_query(engine, prompt, SamplingParams(max_tokens=None, **settings), "", ())
+    outputs = [output for _, output, _ in run_queries([query], launch)]
+    sample = Sample.of(outputs[-1].outputs[0], query)
+    assert (query.ending.answer(sample.text, sample.token_ids), len(outputs)) == (answer, runs)
