@@ -1,6 +1,7 @@
 """Answers /v1/chat/completions, with a reply's `<think>` text and tool calls separated from its content."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from loopserve.outputs import CompletionOutput, ReplyDelta, ReplyParser, RequestOutput, ToolCallDelta
@@ -15,6 +16,7 @@ from loopserve.server.schemas import (
     template_variables,
 )
 from loopserve.text import Tokenizer
+from loopserve.text.blocks import Blocks, Place
 from loopserve.text.reasoning import thinking_in_reply
 from loopserve.text.replies import PlainParser
 
@@ -25,6 +27,10 @@ class ConversationCall(Call):
     def __init__(self, body: ConversationBody, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, model, tokenizer)
         self._readers: dict[int, ReplyParser] = {}
+
+    def _blocks_after(self, prompt: list[int]) -> Blocks | None:
+        """None unless the reply is in blocks, and its text leaves their markers out."""
+        return self.tokenizer.blocks_after(prompt) if self.tokenizer and self.params.skip_special_tokens else None
 
     def _set_prompt(
         self,
@@ -62,7 +68,7 @@ class ConversationCall(Call):
     def _new_reader(self, output: RequestOutput, sample: CompletionOutput) -> ReplyParser:
         if sample.new_parser is not None:
             return sample.new_parser(sample.index)
-        if self.tokenizer and self.tokenizer.blocks and self.params.skip_special_tokens:
+        if self.tokenizer and self._blocks_after(output.prompt_token_ids):
             return self.tokenizer.block_parser(output.prompt_token_ids, sample.data.token_ids)
         return PlainParser(thinking_in_reply(output.prompt or ""))
 
@@ -91,6 +97,7 @@ class ChatCall(ConversationCall):
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         self._repeats_prompt, self._returns_text = not body.stream, body.return_prompt_text
+        self._blocks: dict[int, Blocks | None] = {}  # for each choice, after the tokens that it has sent
 
     def _about_prompt(self, output: RequestOutput) -> Json:
         return super()._about_prompt(output) | {"prompt_text": output.prompt if self._returns_text else None}
@@ -130,7 +137,28 @@ class ChatCall(ConversationCall):
             message["loop_outputs"] = ({"index": at, "loops": entries} for at, entries in loops)
         choice["delta" if is_streamed else "message"] = message
         if sample.data.logprobs is not None:
-            choice["logprobs"] = self._logprob_entries(sample, tokens)
+            choice["logprobs"] = logprobs = self._logprob_entries(sample, tokens)
+            if fields := self._block_fields(output, sample, tokens):
+                logprobs["content"] = (entry | more for entry, more in zip(logprobs["content"], fields, strict=True))
+
+    def _block_fields(self, output: RequestOutput, sample: CompletionOutput, tokens: slice) -> list[Json]:
+        """For each token of a reply in blocks, what a client cannot tell from its bytes."""
+        if sample.index not in self._blocks:
+            self._blocks[sample.index] = self._blocks_after(output.prompt_token_ids)
+        if (blocks := self._blocks[sample.index]) is None:
+            return []
+        fields = []
+        for token in sample.data.token_ids[tokens]:
+            before, (blocks, shown) = blocks.place, blocks.read(token)
+            fields.append(_token_fields(Place.THOUGHT in (before, blocks.place), shown))
+        self._blocks[sample.index] = blocks
+        return fields
+
+
+@cache
+def _token_fields(is_reasoning: bool, shown: bytes | None) -> Json:
+    """Tokens share these few objects, so a long reply needs no more memory for them."""
+    return {"is_reasoning": is_reasoning, "shown_as": None if shown is None else shown.decode()}
 
 
 def _tool_call(call: ToolCallDelta, is_streamed: bool) -> Json:

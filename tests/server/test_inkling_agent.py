@@ -67,6 +67,9 @@ def test_each_block_of_thought_is_reasoning_and_spelt_tags_are_text(server, monk
     with server.client.chat.completions.stream(**fields) as stream:
         streamed = stream.until_done().current_completion_snapshot.choices[0].message
     assert (whole.reasoning, whole.content) == (streamed.reasoning, streamed.content) == ("a</think>écd", "<think>be")
+    entries = server.client.chat.completions.create(**fields, logprobs=True).choices[0].logprobs.content[-8:]
+    shown = [("", False), ("<think>", True), (None, True), ("</think>", True), ("", False), ("", False), (None, False)]
+    assert [(entry.shown_as, entry.is_reasoning) for entry in entries] == [*shown, ("", False)]
 
     # This route takes no completion from its client.
     monkeypatch.setattr(ConversationCall, "_with_completions", lambda _, prompts: [prompts[0] | forced])

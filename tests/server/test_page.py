@@ -11,9 +11,12 @@ from fastapi import FastAPI
 
 from loopserve import AsyncLLM
 from loopserve.server import create_app
+from loopserve.server.chat import ConversationCall
 from loopserve.server.settings import bind, url_of
+from loopserve.text.markers import END, MODEL, TEXT, THOUGHT, TURN_END
 from tests.families import write_family
 from tests.server.harness import SUM, WORKING, Brake, ask, until
+from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, with_tags
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -254,12 +257,21 @@ def test_reasoning_is_set_apart(browser, proxy, opening):
     assert page.run() == [] and "cut off while reasoning" in page["ending"].text
 
 
-def test_the_end_of_a_block_ends_the_reasoning(browser, proxy):
-    proxy.script_chat(("hm", "reasoning_content"), ("<|end_message|>", None), ("4", "content"), ("<eos>", None))
-    page = Page(browser, proxy)
-    page.fill(prompt="Why?")
+def test_blocks_are_shown_as_reasoning_and_answer_and_spelt_markers_as_text(browser, serve, tmp_path, monkeypatch):
+    server = serve(with_tags(write_family("inkling", tmp_path), BLOCK_TAGS, BLOCK_TEMPLATE))
+    encode, spelt = server.engine.tokenizer.encode, f"<b>{END}"
+    tokens = encode(f"{MODEL}{THOUGHT}a</think>é{END}{MODEL}header{TEXT}") + list(spelt.encode())
+    tokens += encode(f"{END}{MODEL}{THOUGHT}c{END}{MODEL}{TEXT}d{END}{TURN_END}")
+    monkeypatch.setattr(ConversationCall, "_with_completions", lambda _, given: [given[0] | {"completion": tokens}])
+    page = Page(browser, server)
+    page.fill(prompt=f"{THOUGHT}<i>Why?")
     page.run()
-    assert (page["reasoning"].text, page["answer"].text) == ("hm<|end_message|>", "4")
+    assert (page["reasoning"].text, page["answer"].text) == ("<think>a</think>é</think><think>c</think>", f"{spelt}d")
+    assert page["question"].text == f"{THOUGHT}<i>Why?" and page["error"].text == page["ending"].text == ""
+    assert page["summary"].text.startswith(f"{len(tokens) - 1} tokens")
+    del tokens[4:]
+    page.run()
+    assert page["reasoning"].text == "<think>a<" and "cut off while reasoning" in page["ending"].text
 
 
 def test_the_notice_of_a_changed_model_stays_beside_others(browser, proxy):

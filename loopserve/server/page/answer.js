@@ -38,7 +38,8 @@ class Answer {
     const texts = this.isChat ? this.chatTexts(choice) : this.completionTexts(choice);
     if (choice.finish_reason === "stop" && (this.isChat || !texts.at(-1))) texts.pop();
     if (choice.delta?.reasoning_content) this.openReasoning();
-    texts.forEach((text, index) => this.addToken(text, choice.exit_depths[index], choice.loop_outputs?.[index]));
+    texts.forEach((text, index) => this.addToken(
+      text, choice.exit_depths[index], choice.loop_outputs?.[index], choice.logprobs.content?.[index].is_reasoning));
     this.content += choice.delta?.content ?? "";
     this.finishReason = choice.finish_reason;
   }
@@ -46,7 +47,7 @@ class Answer {
   // A chunk may hold several tokens, and a token part of a character. These two give each token's text.
   chatTexts(choice) {
     const tokens = choice.logprobs?.content ?? [];
-    return tokens.map(token => this.decoder.decode(new Uint8Array(token.bytes), { stream: true }));
+    return tokens.map(token => token.shown_as ?? this.decoder.decode(new Uint8Array(token.bytes), { stream: true }));
   }
 
   completionTexts(choice) {
@@ -55,16 +56,18 @@ class Answer {
     return starts.map((start, index) => characters.slice(start, starts[index + 1]).join(""));
   }
 
-  addToken(text, depth, loops) {
+  // The server gives `isReasoning` for a reply in blocks. In any other, the tags in the text decide.
+  addToken(text, depth, loops, isReasoning) {
     const span = swatch(text, depth);
     this.loops += depth;
     if (depth < this.exit.maxLoops) this.firstEarlyExit = Math.min(this.firstEarlyExit, this.text.length);
     this.text += text;
     if (loops) chooser.add({ span, loops, index: this.tokens.length, exit: this.exit });
     this.tokens.push({ span, end: this.text.length });
+    if (isReasoning !== undefined) this.part = isReasoning ? "reasoning" : "answer";
     if (this.part === "undecided" && /^\s*<\/?think>/.test(this.text)) this.openReasoning();
     $(this.part === "reasoning" ? "reasoning" : "answer").append(span);
-    if (this.part === "reasoning" && /<\/think>|<\|end_message\|>/.test(this.text)) this.part = "answer";
+    if (isReasoning === undefined && this.part === "reasoning" && /<\/think>/.test(this.text)) this.part = "answer";
   }
 
   // The opening tag may have taken several tokens, which are then already in the answer.
