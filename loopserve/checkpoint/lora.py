@@ -75,11 +75,16 @@ class MergedFiles(TensorFiles):
     """The base's tensors with the adapter's changes. The adapter is held in memory while they are read."""
 
     def __init__(
-        self, base: TensorFiles, folder: Path, tied: Mapping[str, str], is_inside: Callable[[str], bool]
+        self,
+        base: TensorFiles,
+        folder: Path,
+        tied: Mapping[str, str],
+        is_inside: Callable[[str], bool],
+        weight_names: Callable[[str], Sequence[str]],
     ) -> None:
         """`tied` maps the head's name to the embedding's, if the base shares one tensor between them.
 
-        `is_inside` is false for the weights of a module beside the model.
+        `is_inside` is false for the weights of a module beside the model. `weight_names` is the family's.
         """
         self._adapter = TensorFiles(folder, adapter_files(file_names(folder)))
         self._base, self._config = base, lora_settings(read_json(folder / ADAPTER_CONFIG))
@@ -90,15 +95,27 @@ class MergedFiles(TensorFiles):
         self.shapes, self.dtypes = dict(base.shapes), dict(base.dtypes)
         # For each weight that changes, the names of the adapter's tensors, by their part in the change.
         self._changes: dict[str, dict[str, str]] = {}
+        self._modules: dict[str, str] = {}  # for each weight, the module's name in the adapter's config
+        never_run = set()
         for stored in self._adapter.shapes:
             if ".original_module." in stored:  # what a module was before the adapter's copy replaced it
                 continue
             name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", stored.removeprefix("base_model.model."))
             match = _PART.fullmatch(name)
             weight, part = (f"{match[1]}.weight", match[2] or match[3]) if match else (name, "whole")
-            self._changes.setdefault(weight.replace(".token_adapter.", "."), {})[part] = stored
-        self.beside = [name for name, parts in self._changes.items() if "whole" in parts and not is_inside(name)]
-        """The whole weights that are left out, such as a value head's."""
+            weight = given = weight.replace(".token_adapter.", ".")
+            if not (names := [given] if given in self.shapes else weight_names(given)):
+                never_run.add(given)
+            elif len(names) == 1:
+                (weight,) = names
+            self._modules[weight] = given.removesuffix(".weight")
+            self._changes.setdefault(weight, {})[part] = stored
+        self.beside = [
+            name
+            for name, parts in self._changes.items()
+            if name in never_run or ("whole" in parts and not is_inside(name))
+        ]
+        """The weights that are left out, such as a value head's or a vision tower's."""
         if len(self.beside) == len(self._changes):  # then the adapter is for another model, and is refused
             self.beside = []
         for name in self.beside:
@@ -188,7 +205,8 @@ class MergedFiles(TensorFiles):
 
     def _setting(self, name: str, exceptions: str, weight: str) -> object:
         """The first exception whose pattern matches the end of the module's name, or else the general value."""
-        patterns, module = self._config.get(exceptions) or {}, weight.removesuffix(".weight")
+        patterns = self._config.get(exceptions) or {}
+        module = self._modules.get(weight, weight.removesuffix(".weight"))
         try:
             matches = [value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)]
         except (AttributeError, re.error):

@@ -4,6 +4,7 @@ Every loop starts again from the prelude's sums, and reads the previous loop's t
 under which they are published, which transformers also saves.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,23 @@ _NEUTRAL = {
     "hidden_act": ("silu",),
     "tie_word_embeddings": (False,),
 }
+_MODULE = re.compile(r"model\.(?:language_model\.)?(?:(layers\.\d+\.)(.+)|embed_tokens\..+|norm\..+)|lm_head\..+")
+"""The names in transformers' module, which PEFT gives to an adapter's tensors."""
+_LINEAR_LAYERS = {
+    "self_attn.q_proj.linear.weight": "attn.wq_du.weight",
+    "self_attn.o_proj.linear.weight": "attn.wo_ud.weight",
+    "self_attn.o_proj.gate_proj.weight": "attn.gate_attn.weight",
+    "self_attn.sink_proj.weight": "attn.attn_sink_proj.weight",
+    "self_attn.relative_position_bias.linear.weight": "attn.wr_du.weight",
+    **{f"self_attn.{part}_proj.linear.weight": f"attn.w{part}_dv.weight" for part in "kv"},
+    **{f"self_attn.{part}_proj.sconv.weight_proj.weight": f"attn.{part}_sconv.weight_proj" for part in "kv"},
+    **{
+        f"{gate}_message_gate.{matrix}_proj.weight": f"controllers.{controller}.{published}_weight"
+        for gate, controller in {"q": "attn", "k": "k", "v": "v", "mlp": "mlp"}.items()
+        for matrix, published in {"down": "down", "forget_gate": "forget", "message_gate": "gain"}.items()
+    },
+}
+"""The published name of each linear layer in one of that module's layers."""
 
 
 def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -151,8 +169,21 @@ class Inkling(Model):
         self.aliases = {}
 
     def weight_names(self, name: str) -> Sequence[str]:
-        """The vision tower and the drafter are left out."""
-        return [] if name.startswith(("model.visual.", "model.mtp.")) else [name]
+        """The vision tower and the drafter are left out.
+
+        Of transformers' module, only linear layers are taken. Its head lacks the padding rows, its experts have another
+        order of rows, and its embedding includes the norm, after which PEFT adds an adapter's output.
+        """
+        if name.startswith(("model.visual.", "model.vision_tower.", "model.mtp.")):
+            return []
+        if (found := _MODULE.fullmatch(name)) is None:
+            return [name]
+        if found[2] not in _LINEAR_LAYERS:
+            raise CheckpointError(
+                f"{name} is a name in transformers' Inkling module, of which only the linear layers of attention and "
+                "of the message gates can be read. Merge any adapter, and load the folder that save_pretrained writes."
+            )
+        return [ROOT + found[1] + _LINEAR_LAYERS[found[2]]]
 
     def build(self, weights: WeightMap) -> LoopSpec:
         shape, core, width = self.shape, self._core, self.shape.hidden_size

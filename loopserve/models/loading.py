@@ -91,7 +91,7 @@ def _open(
     if base != folder or has_adapter(folder):
         if base == folder:
             _refuse_other_base(folder, config)
-        before, files = files.shapes, MergedFiles(files, folder, model.aliases, names.is_inside)
+        before, files = files.shapes, MergedFiles(files, folder, model.aliases, names.is_inside, model.weight_names)
         on_unused(files.beside)
         if merged := renamed.packed.keys() - files.packed.keys():
             _log.warning("The adapter changes packed weights, which are widened to merge it: %s", some(merged))

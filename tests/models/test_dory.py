@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from loopserve import CheckpointError, InvalidRequestError, SamplingParams
 from loopserve.bench.shapes import SHAPES
@@ -142,6 +142,19 @@ def test_the_gates_scale_is_applied(make_llm, device, tmp_path):
     for layer in model.model.layers:
         layer.self_attn.s_gate.data *= (scale / DORY["hidden_size"] ** 0.5) ** 0.5
     assert_greedy_as(lambda ids: model(ids).logits, llm.generate(PROMPTS, GREEDY), 2)
+
+
+def test_an_adapter_may_have_the_published_names(make_llm, tmp_path):
+    peft, model = pytest.importorskip("peft"), random_dory()
+    model.name_or_path = str(write_published(model, tmp_path / "base"))
+    config = peft.LoraConfig(target_modules=["layers.1.self_attn.v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tensors = load_file(path := tmp_path / "adapter" / "adapter_model.safetensors")
+    names = "model.layers.1.self_attn", "backbone.layers.2.mixer"
+    save_file({name.replace(*names): tensor.clone() for name, tensor in tensors.items()}, path)
+    llm = make_llm(tmp_path / "adapter")
+    assert_greedy_as(lambda ids: adapted(ids).logits, llm.generate(PROMPTS[:1], GREEDY), llm.engine.num_loops)
 
 
 def test_pefts_adapter_on_the_scaled_head_is_refused(make_llm, tmp_path):

@@ -95,6 +95,40 @@ def test_the_vision_tower_and_the_drafter_are_left_out(make_llm, tmp_path, caplo
     assert_greedy_as(lambda ids: oracle(ids).logits, llm.generate([TEXT[:30]], SHORT), 2)
 
 
+def with_adapter(model, folder, **settings):
+    """The model under a random adapter, which is saved in `folder / "adapter"`."""
+    peft = pytest.importorskip("peft")
+    model.save_pretrained(folder / "base")
+    model.name_or_path = str(folder / "base")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=2, init_lora_weights=False, **settings))
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    return adapted.eval()
+
+
+@pytest.mark.parametrize("with_vision", [False, True])
+def test_an_adapter_from_transformers_module_matches_peft(make_llm, tmp_path, with_vision):
+    patterns = {"rank_pattern": {"q_proj.linear": 3}, "alpha_pattern": {"down_proj": 5}, "use_dora": with_vision}
+    oracle = with_adapter(random_inkling(with_vision), tmp_path, target_modules="all-linear", **patterns)
+    updated = make_llm(tmp_path / "base")
+    updated.engine.update_weights(tmp_path / "adapter")
+    for llm in (make_llm(tmp_path / "adapter"), updated):
+        assert_greedy_as(lambda ids: oracle(input_ids=ids).logits, llm.generate([TEXT[:30]], SHORT), 2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["sink_proj", "embed_tokens"]},
+        {"target_modules": ["sink_proj", "lm_head"]},
+        {"target_modules": ["sink_proj"], "modules_to_save": ["lm_head"]},
+    ],
+)
+def test_an_adapter_on_other_parts_of_transformers_module_is_refused(make_llm, tmp_path, settings):
+    with_adapter(random_inkling(), tmp_path, **settings)
+    with pytest.raises(CheckpointError, match=r"(embed_tokens|lm_head)\.weight is a name in transformers' Inkling"):
+        make_llm(tmp_path / "adapter")
+
+
 def test_a_prompt_cut_at_every_position_matches_transformers(make_llm, tmp_path):
     """Each prompt is cut where its cached part ends, and where its chunks do."""
     oracle = random_inkling()
