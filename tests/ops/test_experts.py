@@ -73,7 +73,7 @@ def test_each_format_matches_its_twin(stored, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stored", FORMATS)
 @pytest.mark.parametrize(
-    ("dtype", "count", "bucket"), [(torch.float16, 3, 4), (torch.bfloat16, 0, 4), (torch.bfloat16, 190, 192)]
+    ("dtype", "count", "bucket"), [(torch.float16, 3, 4), (torch.bfloat16, 0, 4), (torch.bfloat16, 122, 128)]
 )
 @pytest.mark.usefixtures("each_kernel")
 def test_matrices_of_whole_panels_match_their_twin(stored, dtype, count, bucket):
@@ -110,10 +110,10 @@ def test_rows_can_take_the_experts_in_turn_and_reads_are_counted(ops):
 @pytest.mark.parametrize(("count", "bucket"), [(29, 32), (1090, 1100)])
 def test_the_work_list_has_each_sorted_row_once(count, bucket):
     """All rows choose expert 7, so it has several tiles, and none chooses expert 2."""
-    state = with_rows(count, bucket, shape=ExpertShape(count=12, top_k=2, size=8), hidden_size=16)
-    bias = torch.zeros(12, device=DEVICE)
+    state = with_rows(count, bucket, shape=ExpertShape(count=70, top_k=2, size=8), hidden_size=16)
+    bias = torch.zeros(70, device=DEVICE)
     bias[7], bias[2] = 9, -9
-    router = noise(12, 16, scale=0.25)
+    router = noise(70, 16, scale=0.25)
     compare(state, lambda ops: ops.route_rows(state, router, bias))
     wanted, start, height = [], 0, tile_height(state)
     for expert, rows in enumerate(state.experts.counts.tolist()):

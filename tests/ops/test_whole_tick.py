@@ -134,6 +134,18 @@ def test_a_portable_gemms_tiles_fit_the_card_and_keep_to_their_spans(seed):
         assert spans == 1 or span == split.span(k)
 
 
+@pytest.mark.parametrize("capability", [80, 86, 90, 120])
+def test_the_gemm_of_experts_has_the_work_lists_height_and_fits_the_card(capability):
+    card, random = CARDS[capability], Random(capability)
+    for _ in range(40):
+        n, k = random.randrange(16, 8192, 16), random.randrange(8, 8192, 8)
+        height, groups = random.choice([8, 16, 32, 64]), random.choice([1, 8, 16, 150, 2000])
+        problem = Problem(height, n, k, torch.bfloat16, random.choice([None, INT8, *PACKED.values()]), NO_SPLIT, groups)
+        plan = cuda_gemm._plan(problem, card, swiglu=random.random() < 0.5)
+        assert plan.constants["BM"] == height and plan.constants["STAGES"] >= 3
+        assert plan.shared_bytes <= card.shared_bytes and plan.threads * plan.constants["REGISTERS"] <= 2**16
+
+
 @pytest.mark.skipif(not build.available(), reason="needs NVRTC")
 @pytest.mark.parametrize(("head", "heads", "rows", "extent"), [(128, 16, 64, 0), (128, 16, 1, 1024), (96, 55, 64, 0)])
 @pytest.mark.parametrize("int8", [False, True])

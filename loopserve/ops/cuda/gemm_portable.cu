@@ -150,10 +150,11 @@ INLINE void load(const Arguments& arguments, int rows, Ring<STAGES> ring) {
   wait_for_all_copies();
 }
 
-// The operands of a warp's MMAs for 16 columns of K.
+// The operands of a warp's MMAs for 16 columns of K, and for its first USED slices.
+template <int USED>
 struct Fragments {
   uint4 weights[WARP_PANELS];
-  uint2 x[SLICES];
+  uint2 x[USED];
 };
 
 // Reads a stage's fragments from shared memory. Its parts must be asked for in order.
@@ -162,7 +163,8 @@ struct Reader {
   PackedAtom atoms[WARP_PANELS];
   uint4 last_slice;  // of an odd number, for two parts
 
-  INLINE Fragments read(int stage, int part) {
+  template <int USED>
+  INLINE Fragments<USED> read(int stage, int part) {
     const u32 lane = threadIdx.x % 32, x = shared_start() + stage * STAGE_BYTES, weights = x + X_BYTES;
     // The swizzle is the same in each atom, panel and slice, so few addresses need registers.
     const auto in_part = [&](u32 first, int lines) { return (first ^ part % 4 * 32) + part / 4 * lines * 2 * ATOM; };
@@ -170,37 +172,38 @@ struct Reader {
       return load_matrices<false>(in_part(x + place_of<BM, 1>(8 * first_slice + line, piece), BM) + slice * 16 * ATOM);
     };
     const u32 own = weights + place_of<BN, 2>(PANEL * first_panel + lane % 8 * 2 + lane / 8 % 2, lane / 16);
-    Fragments found;
+    Fragments<USED> found;
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) {
       if (CODES && part % 4 == 0)
         atoms[panel].load(weights + (first_panel + panel) * PANEL_BYTES + part / 4 * ATOM_BYTES);
       found.weights[panel] =
           CODES ? atoms[panel].widen(part % 4) : load_matrices<false>(in_part(own, BN) + panel * PANEL * 2 * ATOM);
     }
-    UNROLL for (int slice = 0; slice + 1 < SLICES; slice += 2) {
+    UNROLL for (int slice = 0; slice + 1 < USED; slice += 2) {
       const uint4 both = load_x(slice, lane / 16 * 8 + lane % 8, lane / 8 % 2);
       found.x[slice] = make_uint2(both.x, both.y), found.x[slice + 1] = make_uint2(both.z, both.w);
     }
-    if (SLICES % 2 && part % 2 == 0) last_slice = load_x(SLICES - 1, lane % 8, lane / 8);
-    if (SLICES % 2)
-      found.x[SLICES - 1] = part % 2 ? make_uint2(last_slice.z, last_slice.w) : make_uint2(last_slice.x, last_slice.y);
+    if (USED % 2 && part % 2 == 0) last_slice = load_x(USED - 1, lane % 8, lane / 8);
+    if (USED % 2)
+      found.x[USED - 1] = part % 2 ? make_uint2(last_slice.z, last_slice.w) : make_uint2(last_slice.x, last_slice.y);
     return found;
   }
 };
 
 // Each part is read while the one before it is multiplied. The one that is read after the span's end is not used.
+template <int USED>
 INLINE void sum_span(float (&sums)[WARP_PANELS][SUMS], Reader& reader, Ring<STAGES>& ring) {
   constexpr int PARTS = 4 * ATOMS;
   ring.wait_until_full();
-  Fragments now = reader.read(ring.stage, 0);
+  Fragments<USED> now = reader.read<USED>(ring.stage, 0);
   ROLLED for (int step = 1; step <= STEPS; ++step) {
     UNROLL for (int part = 1; part <= PARTS; ++part) {
       if (part == PARTS) {
         release(ring.empty()), ring.advance();
         if (step < STEPS) ring.wait_until_full();
       }
-      const Fragments next = reader.read(ring.stage, part % PARTS);
-      UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) UNROLL for (int slice = 0; slice < SLICES; ++slice)
+      const Fragments<USED> next = reader.read<USED>(ring.stage, part % PARTS);
+      UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) UNROLL for (int slice = 0; slice < USED; ++slice)
           multiply(sums[panel] + 4 * slice, now.weights[panel], now.x[slice]);
       now = next;
     }
@@ -221,7 +224,13 @@ INLINE void consume(const Operands& operands, const WorkList& work, int rows, in
     }
     ROLLED for (int span = 0; span < SERIAL; ++span) {
       float sums[WARP_PANELS][SUMS] = {};
-      sum_span(sums, reader, ring);
+      // Most experts have far fewer rows than a tile holds.
+      if (GROUPED && SLICES > 1 && tile.end - top <= 8)
+        sum_span<1>(sums, reader, ring);
+      else if (GROUPED && SLICES > 4 && tile.end - top <= 32)
+        sum_span<(SLICES > 4 ? 4 : 1)>(sums, reader, ring);
+      else
+        sum_span<SLICES>(sums, reader, ring);
       UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel) panels[panel].add_span(totals[panel], sums[panel]);
     }
     UNROLL for (int panel = 0; panel < WARP_PANELS; ++panel)

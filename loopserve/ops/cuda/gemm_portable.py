@@ -69,7 +69,7 @@ class Tile(NamedTuple):
 
 
 def _tiles(problem: Problem, gpu: GpuInfo) -> Iterator[Tile]:
-    for slices, panels, row_warps in product((1, 2, 3, 4, 6, 8), (1, 2, 3, 4), (1, 2, 4)):
+    for slices, panels, row_warps in product((1, 2, 3, 4, 6, 8), (1, 2) if problem.groups else (1, 2, 3, 4), (1, 2, 4)):
         most_warps = _MAX_SMALL_WARPS if problem.groups and slices == panels == 1 else _MAX_WARPS
         for column_warps in range(1, most_warps // row_warps + 1):
             tile = Tile(slices, panels, row_warps, column_warps)
