@@ -8,12 +8,17 @@ from tests.ops.twins import junk_state, kernels
 pytestmark = pytest.mark.gpu
 
 
-def test_a_graph_skips_its_body_only_in_replays_without_rows():
-    state, graph = junk_state(torch.float32), torch.cuda.CUDAGraph()
+@pytest.fixture
+def state():
+    state = junk_state(torch.float32)
     if not kernels.stages.conditional.available(state.pool.device):
         assert kernels.stages.conditional.driver.CUDA_VERSION < 13000
         pytest.skip("needs CUDA 13")
-    before, body, after = torch.zeros(3, device="cuda")
+    return state
+
+
+def test_a_graph_skips_its_body_only_in_replays_without_rows(state):
+    (before, body, after), graph = torch.zeros(3, device="cuda"), torch.cuda.CUDAGraph()
 
     def tick():
         before.add_(1)
@@ -30,3 +35,14 @@ def test_a_graph_skips_its_body_only_in_replays_without_rows():
         state.counts.computed.fill_(rows)
         graph.replay()
         assert after == wanted
+
+
+def test_an_error_in_a_body_ends_its_capture(state):
+    total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with kernels.unless_empty(state):
+        total.add_(1)
+    with pytest.raises(ZeroDivisionError), torch.cuda.graph(graph), kernels.unless_empty(state):
+        total.add_(1)
+        raise ZeroDivisionError
+    assert not torch.cuda.is_current_stream_capturing()
+    assert total.add_(1) == 2

@@ -177,25 +177,28 @@ def test_heads_and_attention(config, dtype, slides, int8):
 @pytest.mark.parametrize("bucket", [4, 128])
 @pytest.mark.usefixtures("each_kernel")
 def test_gemms_side_by_side_wait_for_their_inputs_and_all_end_before_the_next_kernel(bucket):
-    """The first GEMM is by far the longest, and the kernel that follows reads its result at once."""
-    state = in_bucket(junk_state(torch.bfloat16, hidden_size=2304, prefill_rows=128), bucket)
+    """The first GEMM is by far the longest. The norms before and after them use programmatic dependent launch."""
+    state = in_bucket(junk_state(torch.bfloat16, hidden_size=2304, intermediate_size=2**15, prefill_rows=128), bucket)
     state.counts.computed.fill_(3)
-    weights = [noise(outputs, 2304, dtype=torch.bfloat16, scale=0.02) for outputs in (40_000, 1024, 1056)]
-    outs = [torch.empty(len(state.normed), len(weight), device=DEVICE) for weight in weights]
+    long, *short = (noise(*shape, dtype=torch.bfloat16, scale=0.01) for shape in [(2304, 2**15), *[(1056, 2304)] * 2])
+    outs = torch.empty(2, len(state.normed), 1056, device=DEVICE)
+    state.inner.normal_()
     for _ in range(3):
-        state.residual[:3] = noise(3, 2304)
-        for buffer in (state.normed, *outs):
-            buffer.fill_(torch.nan)
+        state.residual[:3] = start = noise(3, 2304, dtype=torch.bfloat16).float()
+        state.normed[:] = outs[:] = torch.nan
         torch.cuda._sleep(10**7)  # so that all kernels are queued before any starts
         kernels.import_branch(state, state.branch[:0])
         kernels.add_norm(state, Residual(), None, 0.0, False)
-        kernels.linears(state, [(state.normed, weight, out) for weight, out in zip(weights, outs, strict=True)])
-        for weight, out in zip(weights, [out[:3].clone() for out in outs], strict=True):
-            torch.testing.assert_close(out, state.normed[:3].float() @ weight.float().T, rtol=0, atol=1e-3)
+        others = [(state.normed, weight, out) for weight, out in zip(short, outs, strict=True)]
+        kernels.linears(state, [(state.inner, long, state.branch[0]), *others])
+        kernels.add_norm(state, Residual(), None, 0.0, False)
+        close = partial(torch.testing.assert_close, rtol=0, atol=5e-3)
+        close(outs[:, :3], start @ torch.stack(short).float().mT)
+        close(state.residual[:3], start + state.inner[:3].float() @ long.float().T)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stored", ["16 bits", "int8", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("stored", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_gemms_side_by_side_have_the_same_bits_in_every_bucket(stored, dtype):
     """On Hopper, the second is the portable GEMM in a small bucket, and Hopper's in a large one."""

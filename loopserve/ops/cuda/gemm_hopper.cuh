@@ -98,7 +98,7 @@ INLINE void prefetch_to_l2(const Upcoming& upcoming, u32 piece) {
                  "n"(PIECE_BYTES));
 }
 
-// The consumer warps. What they write depends on x, so it is written after the previous kernel has ended.
+// The consumer warps. What they write depends on x, so it is written only after any wait that the loads of x make.
 INLINE void consume(const Operands& operands, int rows, int warp, Ring<X_STAGES> x, Ring<W_STAGES> w);
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

@@ -210,7 +210,7 @@ INLINE void sum_span(float (&sums)[WARP_PANELS][SUMS], Reader& reader, Ring<STAG
   }
 }
 
-// What it writes depends on x, so it is written after the previous kernel has ended.
+// What it writes depends on x, so it is written only after any wait that the loads of x make.
 INLINE void consume(const Operands& operands, const WorkList& work, int rows, int warp, Ring<STAGES> ring) {
   Reader reader{warp % ROW_WARPS * SLICES, warp / ROW_WARPS * WARP_PANELS};
   for (Tiles tiles = own_tiles(rows); tiles.remain(); tiles.advance()) {

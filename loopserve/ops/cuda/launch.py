@@ -14,10 +14,10 @@ from loopserve.ops.cuda.bindings import call, driver
 from loopserve.ops.limits import ATOM
 from loopserve.ops.tiles import GpuInfo
 
-# Shared memory for a block on Hopper. With half, the next kernel's block fits beside it and starts loading. A kernel
-# has a block for every multiprocessor and asks for its full share, used or not: blocks start wherever there is room,
-# and two on one multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1 KiB
-# more than it asks for.
+# Shared memory for a block on Hopper. With half, the next kernel's block fits beside it and starts loading. A large
+# kernel has a block for every multiprocessor and asks for its full share, used or not: blocks start wherever there is
+# room, and two on one multiprocessor would split its bandwidth. A multiprocessor has 228 KiB, and each block takes 1
+# KiB more than it asks for.
 HALF_SMEM, FULL_SMEM = 110 * 1024, 225 * 1024
 # Two blocks of this size do not fit, and one fits beside HALF_SMEM or beside two of QUARTER_SMEM. A GEMM takes it where
 # the kernel before may leave whole multiprocessors free, onto half of which its blocks would otherwise crowd. For the

@@ -33,8 +33,8 @@ def _weighted_sum(
     scores: Value = ()
     places: Value = ()
     for index in tl.static_range(TOP_K):  # the first GEMM has waited for these before it let the second start
-        scores += (tl.load(experts.scores + row * TOP_K + index, cache_modifier=".cg"),)
-        places += (tl.load(experts.places + row * TOP_K + index, cache_modifier=".cg"),)
+        scores += (tl.load(experts.scores + row * TOP_K + index, wanted, cache_modifier=".cg"),)
+        places += (tl.load(experts.places + row * TOP_K + index, wanted, cache_modifier=".cg"),)
     wait_for_previous(PDL)
     if wanted:
         total, score_sum = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)

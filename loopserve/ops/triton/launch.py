@@ -4,7 +4,8 @@ A layer is seven kernels: four GEMMs, attention and two norms. On Hopper they us
 before it still runs, and must call `wait_for_previous` before it reads anything that a PDL kernel writes, or writes
 anything at all. The row bookkeeping is followed by a kernel without PDL, so counts, row fields, work lists, cos and sin
 can be read before that wait. A kernel without PDL may still `let_next_start`, if all that it writes is read only after
-a wait.
+a wait. A kernel that waits before it lets the next start makes all earlier results safe to read in the kernels that
+follow. `cuda.build.Waits` uses that to run kernels side by side, and the experts to read their work list early.
 """
 
 import os

@@ -28,7 +28,7 @@ def _narrow_gemm(
     TERMS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A weight is the sum of TERMS numbers of x's dtype. With three, tensor cores keep the precision of float32."""
+    """A weight is the sum of TERMS numbers of x's dtype. With three, tensor cores nearly match float32."""
     let_next_start(PDL)
     SPANS: tl.constexpr = (K + SPAN - 1) // SPAN
     span, index, rows = tl.program_id(0) % SPANS, tl.program_id(1), tl.load(count)
