@@ -43,7 +43,7 @@ class RelativeAttention(Branch):
         query = state.normed, self.query.weight, buffers.query_side
         ops.linears(state, [query, (key_input, self.key.weight, keys), (value_input, self.value.weight, values)])
         ops.prepare_heads(state, keys, values, self.heads, self.layer)
-        ops.attend(state, plan, self.layer, self.scale, extent=self.heads.profiles.shape[1])
+        ops.attend(state, plan, self.layer, self.scale, self.heads.profiles.shape[1])
         ops.project_branch(state, state.attended, self.output.weight, following)
 
 
