@@ -22,7 +22,8 @@ _WEIGHT_PIECE = 8192
 # Prefetching more than about 8 MB after a GEMM is no faster, and can be slower.
 _L2_WEIGHTS, _L2_KV = 48 * 1024, 80 * 1024
 _L2_NARROW_WEIGHTS = 24 * 1024  # for fewer than 2,048 inputs, where the next GEMM's own early loads are most of it
-_FEW_GROUPS, _MOST_ROWS_BESIDE = 16, 32
+_FEW_GROUPS = 16
+_MOST_ROWS_BESIDE = 32  # of a GEMM that runs beside another in QUARTER_SMEM
 _FEATURES = "ADDS", "HEAD", "RECORD", "GATE", "OUT", "BIASED", "GAINS", "GATE_CAP", "UP_CAP", "GATHERS"  # 0 is off
 
 
@@ -88,7 +89,7 @@ def _plan(problem: Problem, gpu: GpuInfo, swiglu: bool) -> Plan:
     if problem.groups:  # both GEMMs of a few experts fit a multiprocessor
         plan = gemm_portable.plan(problem, gpu._replace(shared_bytes=HALF_SMEM), shares_registers=True)
         return plan._replace(shared_bytes=OVER_HALF_SMEM) if swiglu else plan
-    if problem.waits == Waits.BEFORE_EXIT and problem.rows <= _MOST_ROWS_BESIDE:  # Hopper's would take turns
+    if problem.waits == Waits.BEFORE_EXIT and problem.rows <= _MOST_ROWS_BESIDE:  # Hopper's is slower there
         return gemm_portable.plan(problem, gpu._replace(shared_bytes=QUARTER_SMEM))
     return gemm_hopper.plan(problem, gpu)
 

@@ -19,14 +19,11 @@ from loopserve.ops.triton.launch import Pointer, Value, gpu_info, launch, let_ne
 from loopserve.ops.triton.packed import PANEL, load_packed, packed_constants
 from loopserve.ops.triton.soft_caps import soft_cap
 
-_TIMES_MEAN = 8
+_TIMES_MEAN = 2  # an expert's rows. Taller tiles load fewer experts twice, but at 32 rows are 1 to 4% slower.
 
 
 def tile_height(state: DeviceState) -> int:
-    """The most sorted rows in a tile of the work list.
-
-    A popular expert has many times the mean, and each further tile loads its weights again.
-    """
+    """The most sorted rows in a tile of the work list."""
     mean = triton.cdiv(state.bucket.rows * state.experts.scores.shape[1], len(state.experts.counts))
     return int(max(8, triton.next_power_of_2(min(_TIMES_MEAN * mean, state.bucket.rows, 64))))
 
