@@ -181,9 +181,7 @@ def _block(name: str, size: object) -> Block:
 
 
 def _object(name: str, value: object, file: str = "config.json") -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise _check.refuse(f"{name} in {file}", "an object", value)
-    return value
+    return _check.mapping(f"{name} in {file}", value)
 
 
 def _refusal(what: str) -> CheckpointError:

@@ -62,9 +62,7 @@ class Rope:
         cls, config: Mapping[str, Any], max_positions: int, head_dim: int, layer_type: str = "full_attention"
     ) -> Self:
         name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers chooses
-        rope = config.get(name) or {}
-        if not isinstance(rope, Mapping):
-            raise check.refuse(f"{name} in config.json", "an object", rope)
+        rope = check.mapping(f"{name} in config.json", config.get(name) or {})
         if isinstance(rope.get(layer_type), Mapping):  # settings by layer type
             rope = rope[layer_type]
         kind = rope.get("rope_type", rope.get("type", "default"))

@@ -77,9 +77,7 @@ _LINEAR_LAYERS = {
 
 
 def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    if not isinstance(section := config.get(name) or {}, Mapping):
-        raise check.refuse(f"{name} in config.json", "an object", section)
-    return section
+    return check.mapping(f"{name} in config.json", config.get(name) or {})
 
 
 def _read_slides(config: Mapping[str, Any], depth: int) -> list[bool]:

@@ -70,8 +70,7 @@ class Raven(Model):
             extra_loops=max(0, LOOP_LIMIT - loops),
             **attention_heads(config, heads, width // heads),  # type: ignore[arg-type]
         )
-        if not isinstance(initial := config.get("init_values") or {}, Mapping):
-            raise check.refuse("init_values in config.json", "an object", initial)
+        initial = check.mapping("init_values in config.json", config.get("init_values") or {})
         self._embedding_scale = factor(initial, "embed_scale", width**0.5)
         spread = number(initial, "std", (2 / 5 / width) ** 0.5, 1e6) * self._embedding_scale
         self._spread = spread * number(config, "init_scale", 1.0, 1e6)

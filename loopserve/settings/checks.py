@@ -51,6 +51,11 @@ class Checker:
             raise self.refuse(name, "one of " + ", ".join(map(repr, choices)), value)
         return value
 
+    def mapping(self, name: str, value: object) -> Mapping[str, Any]:
+        if not isinstance(value, Mapping):
+            raise self.refuse(name, "an object", value)
+        return value
+
     def items(self, name: str, value: Any, most: float = math.inf) -> list[Any]:
         """A list, tuple, set, array or tensor, as a list."""
         plain = value.tolist() if hasattr(value, "tolist") else value

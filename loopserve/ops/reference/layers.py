@@ -122,12 +122,17 @@ def project_qkv(state: DeviceState, projection: QkvWeights, layer: int) -> None:
         torch.view_as_complex(part.unflatten(2, (-1, 2))).mul_(cos_sin)
     query = heads[:, : -2 * kv_heads].flatten(1)
     state.query[:count] = query if gains is None else query * (gain_scale * gains.float()).square()
-    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(state.query.dtype)
+    store_kv(state, heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), layer)
+
+
+def store_kv(state: DeviceState, keys_values: Tensor, layer: int) -> None:
+    """Put `keys_values` [row, K or V, head, channel] into each row's record."""
     pool, scales, _, row_pages = state.layer_kv(layer)
+    rounded, pages = keys_values.to(state.query.dtype), row_pages[: len(keys_values)]
     if scales is None:
-        pool[row_pages[:count]] = keys_values
+        pool[pages] = rounded
     else:
-        pool[row_pages[:count]], scales[row_pages[:count]] = quantize(keys_values)
+        pool[pages], scales[pages] = quantize(rounded)
 
 
 def linear(

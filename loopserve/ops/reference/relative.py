@@ -7,7 +7,8 @@ from torch.nn import functional
 from loopserve.ops import Convolution, HeadWeights
 from loopserve.ops.limits import CLIP_EPS
 from loopserve.ops.reference.convolution import convolve
-from loopserve.ops.reference.int8 import quantize, working
+from loopserve.ops.reference.int8 import working
+from loopserve.ops.reference.layers import store_kv
 from loopserve.ops.state import DeviceState
 
 
@@ -30,12 +31,7 @@ def prepare_heads(state: DeviceState, keys: Tensor, values: Tensor, weights: Hea
     key = _clipped(_convolved_heads(state, keys[:count], weights.key_convolution), weights.longest_head)
     value = _convolved_heads(state, values[:count], weights.value_convolution)
     value = functional.rms_norm(value, value.shape[2:], eps=weights.eps)
-    kv = state.layer_kv(layer)
-    both, pages = torch.stack([key, value], 1).to(state.query.dtype), kv.row_pages[:count]
-    if kv.scales is None:
-        kv.pool[pages] = both
-    else:
-        kv.pool[pages], kv.scales[pages] = quantize(both)
+    store_kv(state, torch.stack([key, value], 1), layer)
 
     position, (heads, profiles), width = (
         state.rows.position[:count],

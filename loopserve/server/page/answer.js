@@ -67,7 +67,7 @@ class Answer {
     if (isReasoning !== undefined) this.part = isReasoning ? "reasoning" : "answer";
     if (this.part === "undecided" && /^\s*<\/?think>/.test(this.text)) this.openReasoning();
     $(this.part === "reasoning" ? "reasoning" : "answer").append(span);
-    if (isReasoning === undefined && this.part === "reasoning" && /<\/think>/.test(this.text)) this.part = "answer";
+    if (isReasoning === undefined && this.part === "reasoning" && this.text.includes("</think>")) this.part = "answer";
   }
 
   // The opening tag may have taken several tokens, which are then already in the answer.
