@@ -16,7 +16,7 @@ class LimitedProtocol(HttpToolsProtocol):
     """The bytes that have arrived since the end of the headers, or since the latest part of a body."""
     _refusal: ApiError | None = None
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._pending += len(data)
         super().data_received(data)
         if self._pending > MAX_URL_BYTES + 2 * MAX_HEADER_BYTES and not self.transport.is_closing():
