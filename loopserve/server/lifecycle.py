@@ -14,7 +14,7 @@ from loopserve.async_llm import AsyncLLM
 from loopserve.engine.protocol import EngineProtocol
 from loopserve.errors import EngineStateError
 from loopserve.server.app import make_app
-from loopserve.server.http_protocol import LimitedProtocol
+from loopserve.server.http_protocol import HttpProtocol
 from loopserve.server.service import Service
 from loopserve.server.settings import ServerSettings, listen, url_of
 
@@ -35,7 +35,7 @@ class Server(uvicorn.Server):
         self.failure: str | None = None
         config = uvicorn.Config(
             make_app(self.service),
-            http=LimitedProtocol,
+            http=HttpProtocol,
             log_config=None,
             lifespan="off",
             ws="none",
