@@ -15,6 +15,11 @@ from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_OPEN
 
 SMALL_BODY_BYTES = 4096  # up to here, handing the work to a thread would cost more than doing it
 COMPILER_THREADS = 8
+# Only a mounted app meets this, since `HttpProtocol` takes the offer out.
+_DROPPED_BODY = (
+    "no body arrived: uvicorn's default parser drops it from a request that offers an upgrade, such as to HTTP/2. "
+    "Run uvicorn with --http h11, or set the client to HTTP/1.1"
+)
 
 T = TypeVar("T")
 
@@ -59,7 +64,7 @@ class Intake:
                 yield Received(data, self._executor)
 
     async def _read(self, request: Request, call: Reservation, waiting: Reservation) -> bytes:
-        _check_size(int(request.headers.get("content-length", 0)))
+        _check_size(declared := int(request.headers.get("content-length", 0)))
         parts, size = [], 0
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -74,6 +79,8 @@ class Intake:
             raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
         except ClientDisconnect:
             raise ApiError(400, "the client left before the end of the body") from None
+        if not parts and "upgrade" in request.headers and (declared or "transfer-encoding" in request.headers):
+            raise ApiError(400, _DROPPED_BODY)
         return b"".join(parts)
 
 

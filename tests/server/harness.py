@@ -1,5 +1,6 @@
 """A server on a thread, and ways to talk to it."""
 
+import asyncio
 import http.client
 import json
 import socket
@@ -7,18 +8,24 @@ import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import openai
+import uvicorn
+from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
+from loopserve import AsyncLLM
 from loopserve.bench.http_client import post
+from loopserve.server import create_app
 from loopserve.server.lifecycle import Server
 from loopserve.server.settings import ServerSettings, bind, url_of
 
 PATIENCE = 120  # seconds; only a test that fails waits this long
 SUM, WORKING = "96+149-30=", "245-30=215"
 ENDLESS = {"prompt": SUM, "max_tokens": 2000, "ignore_eos": True, "temperature": 0}
+OFFER = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}  # as Java sends
 
 
 def until(condition):
@@ -143,6 +150,28 @@ class Served:
         assert (stats.slots_used, stats.waiting, self.thread.held_samples) == (0, 0, 0)
         assert stats.records_free + stats.records_cached == stats.records_total
         assert not self.engine.has_unfinished_requests()
+
+
+@contextmanager
+def mounted(engine, http="auto"):
+    """Somebody else's uvicorn, with the app under `/llm`."""
+    llm, app, listener = AsyncLLM.from_engine(engine), FastAPI(), bind("127.0.0.1", 0)
+    app.mount("/llm", create_app(llm))
+    server = uvicorn.Server(uvicorn.Config(app, http=http, log_config=None, ws="none"))
+    server.url, server.port = url_of(listener), listener.getsockname()[1]
+
+    async def serve():
+        async with llm:
+            await server.serve([listener])
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    try:
+        until(lambda: server.started)
+        yield server
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 class Brake:

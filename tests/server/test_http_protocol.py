@@ -9,9 +9,7 @@ import time
 import pytest
 
 from loopserve.server.settings import MAX_HEADER_BYTES
-from tests.server.harness import PATIENCE, SUM, WORKING
-
-OFFER = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+from tests.server.harness import OFFER, PATIENCE, SUM, WORKING
 
 
 def offering(body, last=False):

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 from loopserve import AsyncLLM, SamplingParams
 from loopserve.server import create_app
-from tests.server.harness import SUM, WORKING, events, joined
+from tests.server.harness import OFFER, SUM, WORKING, ask, events, joined, mounted
 
 KEY = {"authorization": "Bearer secret"}
 BODY = {"prompt": SUM, "temperature": 0}
@@ -52,6 +52,20 @@ def test_the_key_guards_the_same_routes_under_a_prefix(client):
     statuses = {path: client.get(f"/llm{path}").status_code for path in ("/", "/health", "/v1/models", "/metrics")}
     assert statuses == {"/": 200, "/health": 200, "/v1/models": 401, "/metrics": 401}
     assert client.post("/llm/v1/completions", json={"prompt": 5}, headers=KEY).json()["error"]["param"] == "prompt"
+
+
+@pytest.mark.parametrize("announced", [{"content-length": "16"}, {"transfer-encoding": "chunked"}], ids=str)
+def test_a_body_that_the_hosts_server_dropped_is_not_taken_for_none(client, announced):
+    for path in ("/llm/v1/completions", "/llm/tokenize", "/llm/pause"):
+        answer = client.post(path, headers=KEY | OFFER | announced)
+        assert answer.status_code == 400 and "--http h11" in answer.json()["error"]["message"]
+    assert client.get("/llm/is_paused", headers=KEY).json() == {"is_paused": False}
+    assert client.post("/llm/pause?mode=keep", headers=KEY | OFFER).json() == {"status": "paused"}
+
+
+def test_under_h11_an_offer_to_upgrade_keeps_its_body(make_llm):
+    with mounted(make_llm().engine, "h11") as server:
+        assert ask(server.port, "POST", "/llm/v1/completions", BODY, OFFER).json["choices"][0]["text"] == WORKING
 
 
 def test_the_page_asks_below_its_own_prefix(client):

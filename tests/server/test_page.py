@@ -1,21 +1,15 @@
 """The page, in headless Chromium."""
 
-import asyncio
 import http.server
 import json
 import threading
 
 import pytest
-import uvicorn
-from fastapi import FastAPI
 
-from loopserve import AsyncLLM
-from loopserve.server import create_app
 from loopserve.server.chat import ConversationCall
-from loopserve.server.settings import bind, url_of
 from loopserve.text.markers import END, MODEL, TEXT, THOUGHT, TURN_END
 from tests.families import write_family
-from tests.server.harness import SUM, WORKING, Brake, ask, until
+from tests.server.harness import SUM, WORKING, Brake, ask, mounted, until
 from tests.tool_samples import BLOCK_TAGS, BLOCK_TEMPLATE, with_tags
 
 webdriver = pytest.importorskip("selenium.webdriver")
@@ -351,20 +345,5 @@ def test_the_page_starts_at_the_servers_defaults_below_its_root_path(browser, se
 
 
 def test_the_page_works_under_a_prefix(browser, make_llm):
-    llm, app, listener = AsyncLLM.from_engine(make_llm().engine), FastAPI(), bind("127.0.0.1", 0)
-    app.mount("/llm", create_app(llm))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    server.url = url_of(listener)
-
-    async def serve():
-        async with llm:
-            await server.serve([listener])
-
-    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
-    thread.start()
-    try:
-        until(lambda: server.started)
+    with mounted(make_llm().engine) as server:
         assert "".join(text for text, _, _ in Page(browser, server, "/llm").run()).endswith("=367")
-    finally:
-        server.should_exit = True
-        thread.join()
