@@ -111,6 +111,8 @@ class AsyncLLM:
         if self._thread.lacks_weights and not self.engine.weights_complete:
             raise EngineStateError("the weights are incomplete: update all of them first")
         stream = OutputStream(len(requests), streaming, listener)
+        for request in requests:
+            request.is_streamed = streaming
         self._router.add(requests, stream)
         self._thread.submit(requests)
         try:

@@ -183,7 +183,7 @@ class BaseEngine(EngineProtocol):
         del self._abandoned[: len(requests)]
 
     def _note_update(self, request: Request) -> None:
-        if self._requests.get(request.request_id) is request:
+        if request.wants_report and self._requests.get(request.request_id) is request:
             self._updated[request] = None
 
     def _report(self) -> list[RequestOutput]:

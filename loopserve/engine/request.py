@@ -161,6 +161,8 @@ class Request:
         self._prompt_logprobs: PromptLogprobs | None = None
         self.unfinished = params.n
         """The number of samples that have not finished."""
+        self.is_streamed = True
+        """If not, `step` reports only its first token and its end, since an output for each token costs host time."""
         self.changed: set[int] = set()
         """The indexes of the samples that have new tokens, or have ended, since the latest report."""
         self._reported: set[int] = set()  # the samples that the previous report listed as changed
@@ -182,6 +184,10 @@ class Request:
             )
             for index, matcher in enumerate(self._setup.matchers(params.n))
         ]
+
+    @property
+    def wants_report(self) -> bool:
+        return self.is_streamed or not self._outputs or not self.unfinished
 
     def report(self) -> RequestOutput:
         """A snapshot, whose `new_` fields hold what was added since the previous one.

@@ -56,6 +56,23 @@ async def assert_idle(llm):
     assert not llm.engine.has_unfinished_requests() and not llm._open
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_reader_that_waits_for_the_end_costs_no_output_for_each_token(run, streaming):
+    async def scenario(llm):
+        request, lengths = llm.engine.prepare_request("a", SUM, GREEDY), []
+        report = request.report
+        request.report = lambda: lengths.append(request.samples[0].generated) or report()
+        with llm.open_stream([request], streaming) as stream:
+            is_last = False
+            while not is_last:
+                outputs, is_last = await stream.read()
+        return lengths, outputs[0].outputs[0]
+
+    lengths, sample = run(scenario)
+    assert sample.text == WORKING
+    assert lengths == (list(range(1, len(WORKING) + 2)) if streaming else [1, len(WORKING) + 1])
+
+
 def test_it_loads_answers_and_closes_its_engine():
     async def main():
         async with AsyncLLM("demo", device="cpu", **SMALL) as llm:
