@@ -109,8 +109,9 @@ def speculation(setup: Setup) -> Iterator[Row]:
     else:
         cases += [Case(None, each) for each in plain_text]
     vllm = default_rates(setup, plain_text)
-    plain = [run for run, _ in _measure(setup, cases, speculate=False)]
-    for (run, settled), (share, workload), before in zip(_measure(setup, cases, True), cases, plain, strict=True):
+    once = [case for case in cases if case.share != NEVER_RIGHT]  # plain decoding is as fast with either weights
+    plain = {case.workload: run for (run, _), case in zip(_measure(setup, once, speculate=False), once, strict=True)}
+    for (run, settled), (share, workload) in zip(_measure(setup, cases, speculate=True), cases, strict=True):
         yield {
             "workload": workload.name,
             "concurrency": workload.concurrency,
@@ -120,9 +121,9 @@ def speculation(setup: Setup) -> Iterator[Row]:
             "share_arranged": share,
             **{f"share_loop_{loop}": settled[loop - 1] if loop < len(settled) else None for loop in (1, 2, 3)},
             **({"vllm_tokens_per_s": vllm.get(replace(workload, mix=FULL_DEPTH))} if vllm else {}),
-            "plain_tokens_per_s": before.rate,
+            "plain_tokens_per_s": plain[workload].rate,
             "tokens_per_s": run.rate,
-            "speed_up": run.rate / before.rate,
+            "speed_up": run.rate / plain[workload].rate,
             "ticks_per_token": run.decode_ticks / run.tokens,
             "preemptions": run.preemptions,
         }
