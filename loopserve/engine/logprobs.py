@@ -14,6 +14,8 @@ from loopserve.text import Tokenizer
 RawLogprobs: TypeAlias = tuple[Any, ...]
 """The token, its log-probability and its rank; then the likeliest tokens; then their log-probabilities."""
 Entries: TypeAlias = list[RawLogprobs | dict[int, Logprob]]
+Numbers: TypeAlias = dict[int, float]
+"""An entry with bare log-probabilities, for a reader that needs no ranks. It is quicker to build."""
 
 _BUILT_TOGETHER = 16
 
@@ -25,6 +27,17 @@ def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, L
     texts = repeat(None) if tokenizer is None else map(tokenizer.token_text, tokens)
     pairs = zip(tokens, map(Logprob, logprobs, ranks, texts), strict=True)
     return dict(compress(pairs, map(isfinite, logprobs)))
+
+
+def _numbers(entry: RawLogprobs | dict[int, Logprob]) -> Numbers:
+    if isinstance(entry, dict):
+        return {token: each.logprob for token, each in entry.items()}
+    count = (len(entry) - 3) // 2
+    return _possible((entry[0], *entry[3 : 3 + count]), (entry[1], *entry[3 + count :]))
+
+
+def _possible(tokens: Sequence[int], logprobs: Sequence[float]) -> Numbers:
+    return dict(compress(zip(tokens, logprobs, strict=True), map(isfinite, logprobs)))
 
 
 class LazyLogprobs(Sequence[dict[int, Logprob]]):
@@ -62,11 +75,11 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
     """One entry for each token of a prompt, the first of them None. Only those that are read are built."""
 
     def __init__(self, tokenizer: Tokenizer | None, scores: Table) -> None:
-        self._tokenizer, self._scores = tokenizer, scores
+        self._tokenizer, self.scores = tokenizer, scores
         self._built: dict[int, dict[int, Logprob] | None] = {0: None}
 
     def __len__(self) -> int:
-        return 1 + len(self._scores)
+        return 1 + len(self.scores)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(positions := range(len(self))[index], range):
@@ -76,21 +89,21 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
     def _entry(self, position: int) -> dict[int, Logprob] | None:
         if position not in self._built:  # with its neighbours, since each call of numpy costs as much as a few entries
             start = (position - 1) // _BUILT_TOGETHER * _BUILT_TOGETHER
-            scores = self._scores[start : start + _BUILT_TOGETHER]
+            scores = self.scores[start : start + _BUILT_TOGETHER]
             columns = zip(*(scores[name].tolist() for name in scores.dtype.names or ()), strict=True)
             for at, (token, logprob, rank, tokens, logprobs) in enumerate(columns, start + 1):
                 self._built[at] = build_logprobs((token, logprob, rank, *tokens, *logprobs), self._tokenizer)
         return self._built[position]
 
-    def numbers(self) -> list[dict[int, float] | None]:
-        """Each entry with bare log-probabilities, for a reader of the whole prompt. No `Logprob` is built or kept."""
-        scores = self._scores
+    def numbers(self, span: slice) -> list[Numbers | None]:
+        start, stop, _ = span.indices(len(self))
+        scores = self.scores[max(start - 1, 0) : max(stop - 1, 0)]
         tokens = np.column_stack([scores["token"], scores["top_tokens"]]).tolist()
         logprobs = np.column_stack([scores["logprob"], scores["top_logprobs"]])
-        entries: list[dict[int, float]] = list(map(dict, map(zip, tokens, rows := logprobs.tolist())))
+        entries: list[Numbers | None] = list(map(dict, map(zip, tokens, rows := logprobs.tolist())))
         for at in np.flatnonzero(~np.isfinite(logprobs).all(1)).tolist():
-            entries[at] = dict(compress(zip(tokens[at], rows[at], strict=True), map(isfinite, rows[at])))
-        return [None, *entries]
+            entries[at] = _possible(tokens[at], rows[at])
+        return [None, *entries] if start == 0 < stop else entries
 
     def __iter__(self) -> Iterator[dict[int, Logprob] | None]:
         return map(self._entry, range(len(self)))
@@ -106,10 +119,20 @@ class PromptLogprobs(Sequence[dict[int, Logprob] | None]):
         return list, (self[:],)
 
 
-def as_numbers(scores: Iterable[dict[int, Logprob] | None]) -> Iterable[dict[int, float] | None]:
+def equal_entries(first: object, second: object) -> int:
+    """How many entries two prompts' log-probabilities have in common at their start, or 0 if that is slow to tell."""
+    if not (isinstance(first, PromptLogprobs) and isinstance(second, PromptLogprobs)):
+        return 0
+    length = min(len(first.scores), len(second.scores))
+    return 1 + int(np.flatnonzero(first.scores[:length] != second.scores[:length]).min(initial=length))
+
+
+def read_numbers(scores: Sequence[dict[int, Logprob] | None], span: slice) -> Iterable[Numbers | None]:
+    """Some of a sample's or a prompt's entries. No `Logprob` is built or kept."""
     if isinstance(scores, PromptLogprobs):
-        return scores.numbers()
-    return (None if entry is None else {token: each.logprob for token, each in entry.items()} for entry in scores)
+        return scores.numbers(span)
+    entries = scores.entries[span] if isinstance(scores, LazyLogprobs) else scores[span]
+    return (None if entry is None else _numbers(entry) for entry in entries)
 
 
 def read_once(scores: Sequence[dict[int, Logprob]], span: slice) -> Iterator[dict[int, Logprob]]:

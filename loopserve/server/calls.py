@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
-from loopserve.engine.logprobs import read_once
 from loopserve.engine.output_processor import NO_TOKEN_LEFT
 from loopserve.engine.protocol import Prompt
 from loopserve.engine.request import Request
@@ -223,9 +222,7 @@ class Call(ABC):
 
     def _logprob_entries(self, sample: CompletionOutput, tokens: slice) -> Json:
         """In a chat completion's form, for a sample that has log-probabilities."""
-        assert sample.data.logprobs is not None
-        scores = read_once(sample.data.logprobs, tokens)
-        return self.formatter.entries(sample.data.token_ids[tokens], scores, self.params.logprobs or 0)
+        return {"content": self.formatter.entries(sample.data, tokens, self.params.logprobs or 0)}
 
     def _prompt_logprobs(self, output: RequestOutput) -> list[Json | None]:
         if self._scored is None or self._scored[0] != output.request_id:

@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from loopserve.engine.logprobs import read_once
+from loopserve.engine.logprobs import read_numbers
 from loopserve.engine.protocol import Prompt
 from loopserve.outputs import CompletionOutput, Cursor, RequestOutput
 from loopserve.sampling_params import SamplingParams
 from loopserve.server.calls import Call
+from loopserve.server.echo import Echo, Echoes
 from loopserve.server.logprobs import Offsets
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.schemas import CompletionBody, one_or_many
@@ -53,7 +54,7 @@ class CompletionCall(Call):
         self._offsets: dict[int, Offsets] = {}
         self._lengths: dict[int, int] = defaultdict(int)  # the characters that each choice has sent
         self._echo_lengths: dict[int, int] = {}
-        self._echoed: tuple[str, Json] = ("", {})  # the latest prompt's request id and columns, which its choices share
+        self._echoes = Echoes(tokenizer, self.formatter, body.add_special_tokens)
 
     def resolve(self, prompt: Prompt) -> Prompt:
         if self._adds_special_tokens or self.tokenizer is None or not isinstance(prompt, Mapping):
@@ -71,7 +72,8 @@ class CompletionCall(Call):
         if data.logprobs is None:
             return until
         if index not in self._offsets:
-            self._offsets[index] = self._new_offsets(output.prompt_token_ids, self.params.skip_special_tokens)
+            after, skips = output.prompt_token_ids, self.params.skip_special_tokens
+            self._offsets[index] = Offsets(self.tokenizer.stream(after, (), skips) if self.tokenizer else None)
         offsets = self._offsets[index]
         offsets.extend(data.token_ids[len(offsets.starts) : until.tokens])
         self._lengths[index] += sum(map(len, data.pieces[since.pieces : until.pieces]))
@@ -84,42 +86,20 @@ class CompletionCall(Call):
         return until
 
     def _fill(self, choice: Json, output: RequestOutput, sample: CompletionOutput, tokens: slice, text: str) -> None:
-        index, echoes = choice["index"], self.echoes and tokens.start == 0
-        echo = self._prompt_text(output) if echoes else ""
-        choice["text"] = echo + text
+        index, scores = choice["index"], sample.data.logprobs
+        echo = self._echoes.of(output, scores is not None) if self.echoes and tokens.start == 0 else Echo("", {})
+        choice["text"] = echo.text + text
         if not self.shows_output and sample.finish_reason != "abort":
             choice["finish_reason"], choice["stop_reason"] = "length", None
-        if (scores := sample.data.logprobs) is None:
+        if scores is None:
             return
-        shift = self._echo_lengths.setdefault(index, len(echo))
+        shift = self._echo_lengths.setdefault(index, len(echo.text))
         starts = self._offsets[index].starts[tokens] if self.shows_output else []
         if isinstance(sample.stop_reason, str) and not self.body.include_stop_str_in_output:
             starts = [min(start, self._lengths[index]) for start in starts]
-        offsets = [shift + start for start in starts]
-        columns = self.formatter.columns(sample.data.token_ids[tokens], read_once(scores, tokens), offsets)
-        if echoes:
-            if self._echoed[0] != output.request_id:
-                self._echoed = output.request_id, self._prompt_columns(output)
-            columns = {name: self._echoed[1][name] + column for name, column in columns.items()}
-        choice["logprobs"] = columns
-
-    def _prompt_text(self, output: RequestOutput) -> str:
-        if output.prompt is not None or self.tokenizer is None:
-            return output.prompt or ""
-        return self.tokenizer.decode(output.prompt_token_ids, skip_special_tokens=False)
-
-    def _prompt_columns(self, output: RequestOutput) -> Json:
-        ids = output.prompt_token_ids
-        if output.prompt is not None and self.tokenizer is not None:
-            starts = self.tokenizer.token_starts(output.prompt, self._adds_special_tokens)
-        else:
-            offsets = self._new_offsets((), skip_special_tokens=False)
-            offsets.extend(ids)
-            starts = offsets.starts
-        return self.formatter.columns(ids, output.prompt_logprobs or [None] * len(ids), starts)
-
-    def _new_offsets(self, after: Sequence[int], skip_special_tokens: bool) -> Offsets:
-        return Offsets(self.tokenizer.stream(after, (), skip_special_tokens) if self.tokenizer else None)
+        columns = self.formatter.columns(sample.data.token_ids[tokens], read_numbers(scores, tokens))
+        columns["text_offset"] = [shift + start for start in starts]
+        choice["logprobs"] = {name: echo.columns.get(name, []) + column for name, column in columns.items()}
 
 
 def _count_copies(params: SamplingParams, prompts: int) -> int:

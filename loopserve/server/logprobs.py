@@ -6,7 +6,7 @@ from functools import cache, partial
 from operator import itemgetter
 from typing import TypeAlias
 
-from loopserve.engine.logprobs import as_numbers
+from loopserve.engine.logprobs import Numbers, read_numbers, read_once
 from loopserve.outputs import Logprob, LoopOutput, SampleData
 from loopserve.server.responses import Json
 from loopserve.text import TextStream, Tokenizer
@@ -24,10 +24,14 @@ class Offsets:
         self._stream, self._end = stream, 0
         self.starts: list[int] = []
 
-    def extend(self, tokens: Iterable[int]) -> None:
+    def extend(self, tokens: Iterable[int]) -> str:
+        """Returns the text that these tokens complete."""
+        stream, pieces = self._stream, []
         for token in tokens:
-            self.starts.append(self._end + (self._stream.broken_before(token) if self._stream else 0))
-            self._end += len(self._stream.push(token)) if self._stream else 0
+            self.starts.append(self._end + (stream.broken_before(token) if stream else 0))
+            pieces.append(piece := stream.push(token) if stream else "")
+            self._end += len(piece)
+        return "".join(pieces)
 
 
 class LogprobFormatter:
@@ -35,28 +39,20 @@ class LogprobFormatter:
         self._tokenizer, self._as_ids = tokenizer, as_ids
         self._whole_name = cache(partial(_whole_name, tokenizer, as_ids))
 
-    def columns(self, tokens: Sequence[int], scores: Iterable[dict[int, Logprob] | None], offsets: list[int]) -> Json:
-        """The form of /v1/completions. A prompt's first token has no scores."""
+    def columns(self, tokens: Sequence[int], scores: Iterable[Numbers | None]) -> Json:
+        """The form of /v1/completions, without `text_offset`. A prompt's first token has no scores."""
         drawn, likeliest = [], []
-        for token, each in zip(tokens, as_numbers(scores), strict=True):
+        for token, each in zip(tokens, scores, strict=True):
             drawn.append(None if each is None else each.get(token, IMPOSSIBLE))
             likeliest.append(None if each is None else self._by_name(each))
-        return {
-            "tokens": list(map(self._whole_name, tokens)),
-            "token_logprobs": drawn,
-            "top_logprobs": likeliest,
-            "text_offset": offsets,
-        }
+        return {"tokens": list(map(self._whole_name, tokens)), "token_logprobs": drawn, "top_logprobs": likeliest}
 
-    def entries(self, tokens: Sequence[int], scores: Iterable[Scores], count: int) -> Json:
-        """The form of /v1/chat/completions. The encoder draws the entries one by one, so they never all exist."""
-        return {
-            "content": (
-                self._entry(token, each)
-                | {"top_logprobs": [self._entry(likely, each) for likely, _ in _best_first(each)[:count]]}
-                for token, each in zip(tokens, scores, strict=True)
-            )
-        }
+    def entries(self, data: SampleData, tokens: slice, count: int) -> Iterator[Json]:
+        """The form of /v1/chat/completions. They are built as the encoder draws them, and not kept."""
+        for token, scores in zip(data.token_ids[tokens], read_numbers(data.logprobs or (), tokens), strict=True):
+            assert scores is not None
+            likeliest = [self._entry(*pair) for pair in _best_first(scores)[:count]]
+            yield self._entry(token, scores.get(token, IMPOSSIBLE)) | {"top_logprobs": likeliest}
 
     def loops(self, data: SampleData, tokens: slice) -> Iterator[list[Json]]:
         """For each token, an entry for each of its loops. They are built as the encoder draws them, and not kept."""
@@ -80,17 +76,14 @@ class LogprobFormatter:
             ],
         }
 
-    def _name(self, token: int) -> str:
-        return _name(self._tokenizer, self._as_ids, token)
-
-    def _entry(self, token: int, scores: Scores) -> Json:
+    def _entry(self, token: int, logprob: float) -> Json:
         data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
-        return {"token": self._name(token), "logprob": _logprob_of(token, scores), "bytes": data}
+        return {"token": _name(self._tokenizer, self._as_ids, token), "logprob": logprob, "bytes": data}
 
-    def _by_name(self, logprobs: Mapping[int, float]) -> dict[str, float]:
+    def _by_name(self, scores: Numbers) -> dict[str, float]:
         """Of tokens with the same text, the likeliest has it as its key."""
         named: dict[str, float] = {}
-        for token, logprob in sorted(logprobs.items(), key=_SECOND, reverse=True):
+        for token, logprob in _best_first(scores):
             name = self._whole_name(token)
             if name in named and self._tokenizer is not None:
                 name = _spelt(self._tokenizer.token_bytes(token))
@@ -101,9 +94,15 @@ class LogprobFormatter:
 class IdFormatter(LogprobFormatter):
     """For the route that deals in token ids. vLLM gives `token_id` there, and some of its clients read `token`."""
 
-    def _entry(self, token: int, scores: Scores) -> Json:
-        rank = scores[token].rank if token in scores else None
-        return {"token_id": token, "token": self._name(token), "logprob": _logprob_of(token, scores), "rank": rank}
+    def entries(self, data: SampleData, tokens: slice, count: int) -> Iterator[Json]:
+        for token, scores in zip(data.token_ids[tokens], read_once(data.logprobs or (), tokens), strict=True):
+            likeliest = sorted(scores, key=lambda each: -scores[each].logprob)[:count]
+            yield _id_entry(token, scores) | {"top_logprobs": [_id_entry(each, scores) for each in likeliest]}
+
+
+def _id_entry(token: int, scores: Scores) -> Json:
+    rank = scores[token].rank if token in scores else None
+    return {"token_id": token, "token": f"token_id:{token}", "logprob": _logprob_of(token, scores), "rank": rank}
 
 
 def by_token_id(scores: Scores | None) -> Json | None:
@@ -136,5 +135,5 @@ def _logprob_of(token: int, scores: Scores) -> float:
     return scores[token].logprob if token in scores else IMPOSSIBLE
 
 
-def _best_first(scores: Scores) -> list[tuple[int, float]]:
-    return sorted(((token, score.logprob) for token, score in scores.items()), key=lambda pair: -pair[1])
+def _best_first(scores: Numbers) -> list[tuple[int, float]]:
+    return sorted(scores.items(), key=_SECOND, reverse=True)

@@ -1,12 +1,14 @@
 """Encodes JSON responses and server-sent events, and turns exceptions into errors in OpenAI's format."""
 
+import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
@@ -23,17 +25,25 @@ from loopserve.server.settings import BATCH_BYTES
 Json: TypeAlias = dict[str, Any]
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def encode(value: object) -> bytes:
-    """ASCII only, because some clients also end a line of a stream at U+0085 and U+2028."""
-    return to_json(value, ensure_ascii=True)
+    """An iterator becomes an array. Its items are encoded one by one, so they never all exist."""
+    return msgspec.json.encode(value, enc_hook=_as_array)
+
+
+def _as_array(items: Iterator[object]) -> msgspec.Raw:
+    return msgspec.Raw(b"[%b]" % b",".join(map(encode, items)))
 
 
 def event(value: object) -> bytes:
-    return b"data: %b\n\n" % encode(value)
+    """ASCII only, because some clients also end a line of a stream at U+0085 and U+2028."""
+    if not (data := encode(value)).isascii():
+        data = _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], data.decode()).encode()
+    return b"data: %b\n\n" % data
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

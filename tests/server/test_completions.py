@@ -1,11 +1,14 @@
+import json
 import math
+from itertools import combinations_with_replacement, starmap
 
 import numpy as np
 import pytest
 
 from loopserve import SamplingParams
-from loopserve.engine.logprobs import PromptLogprobs
+from loopserve.engine.logprobs import LazyLogprobs, PromptLogprobs, equal_entries, read_numbers
 from loopserve.scheduler.prompt_scores import entry_type
+from loopserve.server.responses import event
 from tests.checkpoints import OURO_RANDOM
 from tests.families import write_family
 from tests.server.harness import SUM, WORKING, ask, events
@@ -140,13 +143,23 @@ def test_a_stream_is_ascii_and_has_usage_only_when_asked(demo):
         assert chunk["usage"]["completion_tokens"] == seen
 
 
+def test_an_event_escapes_any_text_and_nested_iterators_become_arrays():
+    text = 'a\\\u00e9\x85\u2028"\U0001f600\u4e2d\x7f\n'
+    data = event({text: ({"each": iter([text, number])} for number in (1, 2)), "none": iter(())})
+    assert data.isascii() and data.count(b"\n") == 2
+    assert json.loads(data.removeprefix(b"data: ")) == {text: [{"each": [text, 1]}, {"each": [text, 2]}], "none": []}
+
+
 @pytest.mark.parametrize("top", [0, 2])
-def test_a_prompts_bare_numbers_are_those_of_its_entries(top):
+def test_bare_numbers_are_those_of_the_entries(top):
     rows = [(5, -1, 2, [6, 5], [-0.5, -1]), (5, -math.inf, 9, [6, 7], [-1, -1]), (5, 0, 1, [5, 5], [0, -math.inf])]
     table = np.array([(*row[:3], row[3][:top], row[4][:top]) for row in rows], entry_type(top))
     scores = PromptLogprobs(None, table)
     wanted = [entry and [(token, each.logprob) for token, each in entry.items()] for entry in scores]
-    assert [entry and list(entry.items()) for entry in scores.numbers()] == wanted
+    raw = LazyLogprobs(None, [(*row[:3], *row[3][:top], *row[4][:top]) for row in rows])
+    for source, entries in ((scores, wanted), (scores[:], wanted), (raw, wanted[1:])):
+        for span in starmap(slice, combinations_with_replacement(range(5), 2)):
+            assert [entry and list(entry.items()) for entry in read_numbers(source, span)] == entries[span]
 
 
 def test_echo_scores_a_prompt_as_an_evaluator_asks(demo, make_llm):
@@ -163,6 +176,30 @@ def test_echo_scores_a_prompt_as_an_evaluator_asks(demo, make_llm):
     pairs = zip(found.token_logprobs[1:], found.top_logprobs[1:], strict=True)
     greedy = [logprob == max(top.values()) for logprob, top in pairs]
     assert all(greedy[9:]) and not all(greedy[:9])
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_prompts_that_start_alike_each_echo_their_own_scores(demo, as_ids):
+    texts = [SUM + "245", SUM + "246", SUM + "2", SUM + "2", SUM + "2\u4e2d", SUM + "2\u4e2e", "1" + SUM[1:], "1", "2"]
+    prompts = [list(text.encode()) for text in texts] if as_ids else texts
+    fields = {"echo": True, "logprobs": 2, "max_tokens": 1}
+    together = demo.complete(prompts, n=2, **fields).choices
+    assert len(together) == 2 * len(prompts)
+    for choice in together:
+        (alone,) = demo.complete([prompts[choice.index // 2]], **fields).choices
+        found, wanted = choice.logprobs, alone.logprobs
+        assert (choice.text, found.tokens, found.text_offset) == (alone.text, wanted.tokens, wanted.text_offset)
+        assert found.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-3)
+        assert found.top_logprobs == [top and pytest.approx(top, abs=1e-3) for top in wanted.top_logprobs]
+
+
+def test_equal_tokens_with_other_scores_are_not_equal_entries():
+    """A weight update can come between two prompts of a call."""
+    table = np.array([(5, -1, 2, [6], [-0.5])] * 4, entry_type(1))
+    first, second = PromptLogprobs(None, table), PromptLogprobs(None, table.copy())
+    assert (equal_entries(first, second), equal_entries(first, PromptLogprobs(None, table[:1]))) == (5, 2)
+    second.scores["top_logprobs"][2] = -0.25
+    assert (equal_entries(first, second), equal_entries(first, None)) == (3, 0)
 
 
 def test_echo_with_no_new_tokens_only_scores(demo):
