@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
@@ -25,18 +26,27 @@ from loopserve.server.settings import BATCH_BYTES
 Json: TypeAlias = dict[str, Any]
 
 _LONGEST_MESSAGE = 1000  # a message may quote the request
+_ENCODED_TOGETHER = 32
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def encode(value: object) -> bytes:
-    """An iterator becomes an array. Its items are encoded one by one, so they never all exist."""
-    return msgspec.json.encode(value, enc_hook=_as_array)
+    """An iterator becomes an array. Its items are encoded a few at a time, so they never all exist."""
+    return msgspec.json.encode(value, enc_hook=_encodable)
 
 
-def _as_array(items: Iterator[object]) -> msgspec.Raw:
-    return msgspec.Raw(b"[%b]" % b",".join(map(encode, items)))
+def _encodable(value: object) -> object:
+    if isinstance(value, str):  # a subclass, such as NumPy's
+        return str.__str__(value)
+    if not isinstance(value, Iterator):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    array = bytearray(b"[")
+    while items := list(islice(value, _ENCODED_TOGETHER)):
+        array += (b"," if len(array) > 1 else b"") + encode(items)[1:-1]
+    array += b"]"
+    return msgspec.Raw(array)
 
 
 def event(value: object) -> bytes:

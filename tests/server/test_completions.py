@@ -8,7 +8,7 @@ import pytest
 from loopserve import SamplingParams
 from loopserve.engine.logprobs import LazyLogprobs, PromptLogprobs, equal_entries, read_numbers
 from loopserve.scheduler.prompt_scores import entry_type
-from loopserve.server.responses import event
+from loopserve.server.responses import encode, event
 from tests.checkpoints import OURO_RANDOM
 from tests.families import write_family
 from tests.server.harness import SUM, WORKING, ask, events
@@ -148,6 +148,14 @@ def test_an_event_escapes_any_text_and_nested_iterators_become_arrays():
     data = event({text: ({"each": iter([text, number])} for number in (1, 2)), "none": iter(())})
     assert data.isascii() and data.count(b"\n") == 2
     assert json.loads(data.removeprefix(b"data: ")) == {text: [{"each": [text, 1]}, {"each": [text, 2]}], "none": []}
+
+
+def test_only_an_iterator_is_encoded_as_an_array_of_its_items():
+    for count in (1, 32, 33, 100):
+        assert json.loads(encode(iter(range(count)))) == list(range(count))
+    assert encode([np.str_("gate")]) == b'["gate"]'
+    with pytest.raises(TypeError, match="ndarray"):
+        encode(np.zeros(2))
 
 
 @pytest.mark.parametrize("top", [0, 2])
