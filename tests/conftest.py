@@ -21,10 +21,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from loopserve import LLM
 from loopserve.engine import Engine
 from loopserve.worker import worker
+from loopserve.worker.memory import TorchRegion
 from tests.doubles import SimulatedGpu
 from tests.families import FAMILIES, write_family
 
 AUDIT_EVERY = 17  # steps
+HIGH_JUNK = 0x7FC0  # NaN in every float type, and a large integer. The simulated GPU's junk is negative.
+JUNK_BYTES = 16 * 2**20  # covers a small engine's workspace. Touching all of a KV pool would take too long.
 SMALL = {"max_num_seqs": 32, "max_num_batched_tokens": 96, "dtype": "float32"}
 
 
@@ -72,6 +75,22 @@ def audited_engines(monkeypatch):
     yield
     for engine in list(steps):
         engine.close()
+
+
+@pytest.fixture(autouse=True)
+def junk_in_new_regions(monkeypatch):
+    """A read of memory that was never written then fails in every run, and not only when the allocator reuses it."""
+
+    def with_junk(take_memory):
+        def taken(region, *arguments):
+            take_memory(region, *arguments)
+            if region.data.is_cpu:
+                region.data[: min(len(region.data), JUNK_BYTES) // 2 * 2].view(torch.int16).fill_(HIGH_JUNK)
+
+        return taken
+
+    for name in ("__init__", "restore"):
+        monkeypatch.setattr(TorchRegion, name, with_junk(getattr(TorchRegion, name)))
 
 
 @pytest.fixture

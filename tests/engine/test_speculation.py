@@ -139,12 +139,15 @@ def test_drafts_give_way_in_a_small_pool(make_llm, device):
 
 def test_each_row_has_room_for_its_penalties_if_slots_outnumber_the_rows_for_drafts(make_llm, device, monkeypatch):
     monkeypatch.setattr("loopserve.planning.shapes.DRAFT_ROWS", 16)
-    engine, highest = speculating(make_llm, device=device, block=1, max_num_seqs=32).engine, 0
+    engine = speculating(make_llm, device=device, block=1, max_num_seqs=32).engine
+    state, used = engine.worker.runner.state, set()
     engine.add_request("a", PROMPTS[0], SamplingParams(n=10, max_tokens=6, repetition_penalty=1.1, temperature=0))
     while engine.has_unfinished_requests():
         engine.step()
-        highest = max(highest, int(engine.worker.runner.state.rows.penalised_row[:32].max()))
-    assert 32 + 16 <= highest < len(engine.worker.runner.state.penalised_logits)
+        engine.worker.platform.synchronize()
+        used.update(state.rows.penalised_row[: int(state.counts.scheduled)].tolist())
+    assert min(used) >= 0
+    assert 32 + 16 <= max(used) < len(state.penalised_logits)
 
 
 def test_logits_that_are_not_finite_after_a_rejected_draft_fail_nothing(make_llm, device):
