@@ -32,24 +32,26 @@ class _Lane:
         self._pool = ThreadPoolExecutor(threads, "loopserve grammar")
         self._threads, self._most_forced, self._done, self._progress = threads, most_forced, done, progress
         self._jobs: list[Future[None]] = []
+        self._started = 0
 
     def start(self) -> Future[None] | None:
-        """Start another job if samples are queued, since the running job may be stuck in a slow grammar."""
+        """If samples are queued, a new job takes over, since the running one may be stuck in a slow grammar."""
         if not self.queue:
             return None
         self._jobs = [job for job in self._jobs if not job.done()]
         if len(self._jobs) >= self._threads:
             return None
-        self._jobs.append(self._pool.submit(self._drain))
+        self._started += 1
+        self._jobs.append(self._pool.submit(self._drain, self._started))
         return self._jobs[-1]
 
     def close(self) -> None:
         self.queue.clear()
         self._pool.shutdown()
 
-    def _drain(self) -> None:
+    def _drain(self, number: int) -> None:
         with suppress(IndexError):  # the queue is empty
-            while True:
+            while number == self._started:
                 sample = self.queue.popleft()
                 if (matcher := sample.matcher) is not None:  # a sample that has finished has none
                     # A stop string asks the matcher about each token as it comes, so then it cannot go ahead.

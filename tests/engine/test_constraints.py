@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import deque
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 
@@ -146,6 +148,28 @@ def test_a_grammar_that_has_proved_slow_leaves_the_fast_threads_to_others(make_l
     assert llm.engine.constraints.pending == set(slow.samples)
     held.release.set()
     assert [sample.text for sample in finish(llm.engine)["slow"].outputs] == ["xxx"] * 4
+
+
+def test_a_job_that_another_has_taken_over_from_starts_no_further_mask(make_llm, monkeypatch):
+    """Otherwise each step of a slow host adds a job, and they all queue for the GIL."""
+    samples = make_llm().engine.prepare_request("a", "1+2=", params(n=3)).samples
+    entered, gates, done = SimpleQueue(), {sample.matcher: threading.Event() for sample in samples}, deque()
+    monkeypatch.setattr(constraints, "_advance", lambda matcher, *_: entered.put(matcher) or gates[matcher].wait(60))
+    lane, jobs = constraints._Lane(2, 0, done, threading.Event()), []
+    for sample in samples:
+        sample.data.token_ids.append(0)
+        lane.queue.append(sample)
+    for sample in samples[:2]:
+        jobs.append(lane.start())
+        assert entered.get(timeout=60) is sample.matcher
+    gates[samples[0].matcher].set()
+    jobs[0].result(10)
+    assert (list(done), list(lane.queue)) == (samples[:1], samples[2:])
+    for gate in gates.values():
+        gate.set()
+    jobs[1].result(60)
+    assert list(done) == samples
+    lane.close()
 
 
 def test_a_step_waits_when_every_row_does(make_llm, held, monkeypatch):
