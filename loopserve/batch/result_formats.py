@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from loopserve.batch.job import Task
 from loopserve.batch.openai_batch import failed_line
 from loopserve.batch.prompt_rows import PromptEntry
@@ -94,8 +96,12 @@ def _finished(output: RequestOutput) -> list[CompletionOutput]:
 
 
 def _json(value: object) -> str:
-    """Also takes generators, which the server's classes give for long lists."""
-    return json.dumps(value, ensure_ascii=False, default=list).translate(_ESCAPES)
+    return json.dumps(value, ensure_ascii=False, default=_plain_list).translate(_ESCAPES)
+
+
+def _plain_list(items: Iterable[object]) -> object:
+    """The server's classes give long lists as generators, whose items may hold structs and further generators."""
+    return msgspec.to_builtins(list(items), enc_hook=list)
 
 
 def _openai_line(line: dict[str, object], entry: PromptEntry) -> str:

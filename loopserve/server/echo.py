@@ -46,14 +46,26 @@ class Echoes:
         columns = self._formatter.columns(ids[known:], scores)
         if known:
             columns = {name: self._echo.columns[name][:known] + column for name, column in columns.items()}
-        text, columns["text_offset"] = self._text_and_starts(output)
+        text, columns["text_offset"] = self._text_and_starts(output, known)
         return Echo(text, columns)
 
-    def _text_and_starts(self, output: RequestOutput) -> tuple[str, list[int]]:
+    def _text_and_starts(self, output: RequestOutput, known: int) -> tuple[str, list[int]]:
         tokenizer, ids = self._tokenizer, output.prompt_token_ids
         if tokenizer is None:
             return output.prompt or "", [0] * len(ids)
         if output.prompt is not None:
             return output.prompt, tokenizer.token_starts(output.prompt, self._adds_special_tokens)
-        offsets = Offsets(stream := tokenizer.stream((), (), skip_special_tokens=False))
-        return offsets.extend(ids) + stream.finish(), offsets.starts
+        starts = self._earlier_starts(tokenizer, ids, known)
+        start, at = starts.pop(), len(starts)
+        stream = tokenizer.stream(ids[at : at + 1] if start else (), (), skip_special_tokens=False)
+        offsets = Offsets(stream, start)
+        return self._echo.text[:start] + offsets.extend(ids[at:]) + stream.finish(), starts + offsets.starts
+
+    def _earlier_starts(self, tokenizer: Tokenizer, ids: list[int], known: int) -> list[int]:
+        """The latest prompt's offsets, up to the last shared token that reads the same whatever text precedes it."""
+        if known and self._output is not None and self._output.prompt is None:
+            starts: list[int] = self._echo.columns["text_offset"]
+            for at in reversed(range(known)):
+                if starts[at] and (text := tokenizer.token_text(ids[at])) and "\ufffd" not in text:
+                    return starts[: at + 1]
+        return [0]

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from operator import itemgetter
+from itertools import repeat
 from typing import TypeAlias
+
+import msgspec
 
 from loopserve.engine.logprobs import Numbers, read_numbers, read_once
 from loopserve.outputs import Logprob, LoopOutput, SampleData
@@ -14,14 +15,22 @@ from loopserve.text import TextStream, Tokenizer
 Scores: TypeAlias = Mapping[int, Logprob]
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-_SECOND = itemgetter(1)
+_ID_NAME = "token_id:{}".format
+
+
+class _Alternative(msgspec.Struct, gc=False):
+    """An entry of a chat's `top_logprobs`. An answer may hold millions, and a dict is slower to build and encode."""
+
+    token: str
+    logprob: float
+    bytes: list[int] | None
 
 
 class Offsets:
     """Where each token starts in a text, in characters. One that starts inside a character gets that one's place."""
 
-    def __init__(self, stream: TextStream | None) -> None:
-        self._stream, self._end = stream, 0
+    def __init__(self, stream: TextStream | None, first: int = 0) -> None:
+        self._stream, self._end = stream, first
         self.starts: list[int] = []
 
     def extend(self, tokens: Iterable[int]) -> str:
@@ -36,8 +45,8 @@ class Offsets:
 
 class LogprobFormatter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
-        self._tokenizer, self._as_ids = tokenizer, as_ids
-        self._whole_name = cache(partial(_whole_name, tokenizer, as_ids))
+        self._tokenizer = tokenizer
+        self._name = _ID_NAME if as_ids or tokenizer is None else tokenizer.token_text
 
     def columns(self, tokens: Sequence[int], scores: Iterable[Numbers | None]) -> Json:
         """The form of /v1/completions, without `text_offset`. A prompt's first token has no scores."""
@@ -45,14 +54,17 @@ class LogprobFormatter:
         for token, each in zip(tokens, scores, strict=True):
             drawn.append(None if each is None else each.get(token, IMPOSSIBLE))
             likeliest.append(None if each is None else self._by_name(each))
-        return {"tokens": list(map(self._whole_name, tokens)), "token_logprobs": drawn, "top_logprobs": likeliest}
+        return {"tokens": self._whole_names(tokens), "token_logprobs": drawn, "top_logprobs": likeliest}
 
     def entries(self, data: SampleData, tokens: slice, count: int) -> Iterator[Json]:
         """The form of /v1/chat/completions. They are built as the encoder draws them, and not kept."""
-        for token, scores in zip(data.token_ids[tokens], read_numbers(data.logprobs or (), tokens), strict=True):
+        drawn, numbers = data.token_ids[tokens], read_numbers(data.logprobs or (), tokens)
+        for token, spelling, scores in zip(drawn, self._bytes(drawn), numbers, strict=True):
             assert scores is not None
-            likeliest = [self._entry(*pair) for pair in _best_first(scores)[:count]]
-            yield self._entry(token, scores.get(token, IMPOSSIBLE)) | {"top_logprobs": likeliest}
+            best = _best_first(scores)[:count]
+            likeliest = map(_Alternative, map(self._name, best), map(scores.__getitem__, best), self._bytes(best))
+            logprob = scores.get(token, IMPOSSIBLE)
+            yield {"token": self._name(token), "logprob": logprob, "bytes": spelling, "top_logprobs": list(likeliest)}
 
     def loops(self, data: SampleData, tokens: slice) -> Iterator[list[Json]]:
         """For each token, an entry for each of its loops. They are built as the encoder draws them, and not kept."""
@@ -63,31 +75,41 @@ class LogprobFormatter:
     def _loop(self, token: int, output: LoopOutput) -> Json:
         """The drawn token comes first, even where that loop ruled it out."""
         scores, signal = output.logprobs or {}, output.exit_signal
+        tokens = list(dict.fromkeys([token, *scores]))
         return {
             "exit_signal": signal if signal is not None and math.isfinite(signal) else None,
             "logprobs": [
                 {
                     "token_id": each,
-                    "token": self._whole_name(each),
+                    "token": name,
                     "logprob": _logprob_of(each, scores),
                     "rank": scores[each].rank if each in scores else None,
                 }
-                for each in dict.fromkeys([token, *scores])
+                for each, name in zip(tokens, self._whole_names(tokens), strict=True)
             ],
         }
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = None if self._tokenizer is None else list(self._tokenizer.token_bytes(token))
-        return {"token": _name(self._tokenizer, self._as_ids, token), "logprob": logprob, "bytes": data}
+    def _bytes(self, tokens: Sequence[int]) -> Iterator[list[int] | None]:
+        if self._tokenizer is None:
+            return repeat(None, len(tokens))
+        return map(list, map(self._tokenizer.token_bytes, tokens))
+
+    def _whole_names(self, tokens: Sequence[int]) -> list[str]:
+        """A completion has no field for bytes, so a token with part of a character is named by them, as OpenAI does."""
+        names = list(map(self._name, tokens))
+        if self._tokenizer is None or "\ufffd" not in "".join(names):
+            return names
+        pieces = zip(names, map(self._tokenizer.token_bytes, tokens), strict=True)
+        return [name if name.encode() == piece else _spelt(piece) for name, piece in pieces]
 
     def _by_name(self, scores: Numbers) -> dict[str, float]:
         """Of tokens with the same text, the likeliest has it as its key."""
-        named: dict[str, float] = {}
-        for token, logprob in _best_first(scores):
-            name = self._whole_name(token)
-            if name in named and self._tokenizer is not None:
-                name = _spelt(self._tokenizer.token_bytes(token))
-            named[f"token_id:{token}" if name in named else name] = logprob
+        best, named = _best_first(scores), {}
+        for token, name in zip(best, self._whole_names(best), strict=True):
+            key = name
+            if key in named and self._tokenizer is not None:
+                key = _spelt(self._tokenizer.token_bytes(token))
+            named[_ID_NAME(token) if key in named else key] = scores[token]
         return named
 
 
@@ -102,7 +124,7 @@ class IdFormatter(LogprobFormatter):
 
 def _id_entry(token: int, scores: Scores) -> Json:
     rank = scores[token].rank if token in scores else None
-    return {"token_id": token, "token": f"token_id:{token}", "logprob": _logprob_of(token, scores), "rank": rank}
+    return {"token_id": token, "token": _ID_NAME(token), "logprob": _logprob_of(token, scores), "rank": rank}
 
 
 def by_token_id(scores: Scores | None) -> Json | None:
@@ -115,18 +137,6 @@ def by_token_id(scores: Scores | None) -> Json | None:
     }
 
 
-def _name(tokenizer: Tokenizer | None, as_ids: bool, token: int) -> str:
-    return f"token_id:{token}" if as_ids or tokenizer is None else tokenizer.token_text(token)
-
-
-def _whole_name(tokenizer: Tokenizer | None, as_ids: bool, token: int) -> str:
-    """A completion has no field for bytes, so a token with part of a character is named by them, as OpenAI does."""
-    name = _name(tokenizer, as_ids, token)
-    if "\ufffd" in name and tokenizer is not None and name.encode() != tokenizer.token_bytes(token):
-        return _spelt(tokenizer.token_bytes(token))
-    return name
-
-
 def _spelt(data: bytes) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
@@ -135,5 +145,5 @@ def _logprob_of(token: int, scores: Scores) -> float:
     return scores[token].logprob if token in scores else IMPOSSIBLE
 
 
-def _best_first(scores: Numbers) -> list[tuple[int, float]]:
-    return sorted(scores.items(), key=_SECOND, reverse=True)
+def _best_first(scores: Numbers) -> list[int]:
+    return sorted(scores, key=scores.__getitem__, reverse=True)

@@ -58,6 +58,7 @@ class Tokenizer:
         self._template = template
         specials = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         self._all_pieces = Pieces(backend)
+        self.token_bytes: Callable[[int], bytes] = self._all_pieces.__getitem__
         self.token_text: Callable[[int], str] = TokenTexts(self._all_pieces).__getitem__
         """One token as it reads inside a text, special or not. Part of a character shows as U+FFFD."""
         self._hidden = frozenset((text, id_) for text, id_ in specials.items() if text not in _ALWAYS_SHOWN)
@@ -146,9 +147,6 @@ class Tokenizer:
     def vocabulary(self, least_size: int, ends: Collection[int]) -> Vocabulary:
         """For grammars. This is slow."""
         return Vocabulary(self._backend, max(least_size, self.vocab_size), ends)
-
-    def token_bytes(self, token_id: int) -> bytes:
-        return self._all_pieces[token_id]
 
     def render_chat(
         self,
