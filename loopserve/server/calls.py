@@ -29,6 +29,11 @@ class Size(NamedTuple):
         return Size(self.tokens + other.tokens, self.logprobs + other.logprobs)
 
 
+def _entries(top: int | None) -> int:
+    """The log-probabilities at a position: the likeliest, and its own token's."""
+    return 0 if top is None else top + 1
+
+
 def check_samples(samples: Iterable[CompletionOutput]) -> None:
     for sample in samples:
         if sample.finish_reason == "error":
@@ -92,18 +97,24 @@ class Call(ABC):
 
     def size(self, request: Request, new_tokens: int) -> Size:
         """The size of one prompt with its choices, if each gets `new_tokens`."""
-        prompt, n, top = len(request.group.prompt), self.params.n, self.params.logprobs
-        shown = new_tokens + prompt * self.echoes
-        tokens = prompt + n * (shown + prompt * self.body.return_token_ids)
-        scored = 0 if self.body.prompt_logprobs is None else n * prompt * (self.body.prompt_logprobs + 1)
-        if (loop_top := self.params.loop_logprobs) is not None:
-            scored += n * new_tokens * request.group.max_loops * (loop_top + 1)
-        return Size(tokens, scored + (0 if top is None else n * shown * (top + 1)))
+        prompt, n = len(request.group.prompt), self.params.n
+        tokens = prompt + n * (new_tokens + prompt * (self.echoes + self.body.return_token_ids))
+        of_prompt = _entries(self.body.prompt_logprobs) + self.echoes * _entries(self.params.logprobs)
+        return Size(tokens, n * (prompt * of_prompt + new_tokens * self.scores_per_token(request.group.max_loops)))
 
     @property
-    def scores_tokens(self) -> bool:
-        """Whether new tokens come with log-probabilities, which are slow to format."""
-        return self.params.logprobs is not None or self.params.loop_logprobs is not None
+    def has_text(self) -> bool:
+        """Whether a prompt or a completion has yet to be tokenised."""
+        return any(
+            not isinstance(prompt, Mapping)
+            or "prompt_token_ids" not in prompt
+            or isinstance(prompt.get("completion"), str)
+            for prompt in self.prompts
+        )
+
+    def scores_per_token(self, loops: int) -> int:
+        """The log-probabilities that come with a new token, which are slow to format."""
+        return _entries(self.params.logprobs) + loops * _entries(self.params.loop_logprobs)
 
     def expected_tokens(self, request: Request) -> int:
         """A chat without `max_tokens` may fill the context, but reserving that much would turn ordinary load away."""

@@ -12,6 +12,7 @@ from loopserve.async_llm import PauseMode
 from loopserve.errors import CheckpointError
 from loopserve.server.access import refuse_web_pages
 from loopserve.server.bodies import Body
+from loopserve.server.intake import QUICK_TO_PARSE
 from loopserve.server.quotas import Reservation
 from loopserve.server.responses import ApiError, Json
 from loopserve.server.service import Service
@@ -58,7 +59,7 @@ def add_control_routes(app: FastAPI, service: Service) -> None:
     async def read_body(request: Request, parse: Callable[[bytes], T]) -> T:
         with Reservation() as reservation:
             async with service.intake.receive(request, reservation) as received:
-                return await received.run(partial(parse, received.data))
+                return await received.run(partial(parse, received.data), QUICK_TO_PARSE)
 
     async def refuse_unknown_options(request: Request) -> None:
         """A misspelt `mode=keep` would abort every request, and options in a body would not be read."""

@@ -13,7 +13,9 @@ from loopserve.server.quotas import Quota, Reservation
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import LARGE_BODY_BYTES, MAX_BODY_BYTES, MAX_OPEN_BODY_BYTES, STALL_SECONDS
 
-SMALL_BODY_BYTES = 4096  # up to here, handing the work to a thread would cost more than doing it
+# Up to these sizes of a body, handing its work to a thread would cost more than doing it.
+QUICK_TO_PARSE = 2**15
+QUICK_TO_TOKENIZE = 2**12
 COMPILER_THREADS = 8
 # Only a mounted app meets this, since `HttpProtocol` takes the offer out.
 _DROPPED_BODY = (
@@ -28,9 +30,9 @@ class Received(NamedTuple):
     data: bytes
     executor: ThreadPoolExecutor | None
 
-    async def run(self, work: Callable[[], T], is_light: bool = True) -> T:
-        """With `is_light`, the work for a small body runs on the event loop."""
-        if is_light and len(self.data) <= SMALL_BODY_BYTES:
+    async def run(self, work: Callable[[], T], quick_below: int = 0) -> T:
+        """The work runs on the event loop if the body has fewer than `quick_below` bytes."""
+        if len(self.data) < quick_below:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self.executor, work)
 

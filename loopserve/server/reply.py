@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
 
 from fastapi import Request as HttpRequest
@@ -16,6 +16,7 @@ from loopserve.errors import EngineDeadError, InvalidRequestError
 from loopserve.outputs import RequestOutput
 from loopserve.server.calls import Call, Size, check_samples
 from loopserve.server.headers import REQUEST_ID, usable_id
+from loopserve.server.intake import QUICK_TO_PARSE, QUICK_TO_TOKENIZE
 from loopserve.server.quotas import Reservation
 from loopserve.server.responses import ApiError, naming_fields, write_body
 from loopserve.server.service import Service
@@ -23,7 +24,7 @@ from loopserve.server.settings import BATCH_BYTES, ENTRY_BYTES, STALL_SECONDS
 
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
 FEW_SAMPLES = 16
-FEW_SCORED_TOKENS = 128
+FEW_SCORES = 256
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -94,7 +95,7 @@ class Reply(Response):
     async def _admit(self, request: HttpRequest) -> list[Request]:
         service = self._service
         async with service.intake.receive(request, self._reservation) as received:
-            call = self._call = await received.run(partial(self._parse, received.data))
+            call = self._call = await received.run(partial(self._parse, received.data), QUICK_TO_PARSE)
             name = request.scope[REQUEST_ID]
             if call.body.request_id and not usable_id(request.headers.get("x-request-id")):
                 name = call.body.request_id
@@ -109,7 +110,8 @@ class Reply(Response):
             if call.is_constrained:
                 requests, size = await service.intake.compile(received, self._prepare)
             else:
-                requests, size = await received.run(self._prepare, is_light=samples <= FEW_SAMPLES)
+                quick_below = QUICK_TO_TOKENIZE if call.has_text else QUICK_TO_PARSE
+                requests, size = await received.run(self._prepare, quick_below if samples <= FEW_SAMPLES else 0)
         self._reservation.take(service.tokens, size.tokens)
         self._reservation.take(service.logprobs, size.logprobs)
         self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or call.params.prompt_logprobs is None)
@@ -140,8 +142,8 @@ class Reply(Response):
         outputs, _ = await stream.read()
         for output in outputs.values():
             check_samples(output.outputs)  # while the status can still say so
-        parts, is_light = self._call.answer(outputs), self._is_small and not self._call.scores_tokens
-        data, is_all = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
+        parts, is_light = self._call.answer(outputs), self._is_small and self._has_few_scores(outputs)
+        data, is_all = await self._format(parts, is_light)
         length = [(b"content-length", b"%d" % len(data))] if is_all else []
         await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS + length})
         if not is_all:
@@ -151,14 +153,11 @@ class Reply(Response):
 
     async def _stream(self, stream: OutputStream) -> None:
         call = self._call
-        # With per-loop outputs, a token is as much work as one for each of its loops.
-        loops = 1 if call.params.loop_logprobs is None else call.params.max_loops or self._service.engine.num_loops
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
             while True:
                 unread, is_last = await stream.read()
-                is_heavy = call.scores_tokens and (call.echoes or call.backlog(unread) * loops > FEW_SCORED_TOKENS)
-                data = await self._write_batches(call.events(unread), is_light=not is_heavy)
+                data = await self._write_batches(call.events(unread), self._has_few_scores(unread))
                 if is_last:
                     break
                 if data:
@@ -170,10 +169,20 @@ class Reply(Response):
             data = call.last_events(ApiError(503, str(error)))
         await self._write(data, is_last=True)
 
+    def _has_few_scores(self, unread: Mapping[int, RequestOutput]) -> bool:
+        call = self._call
+        scores = call.scores_per_token(call.params.max_loops or self._service.engine.num_loops)
+        return not scores or (not call.echoes and call.backlog(unread) * scores <= FEW_SCORES)
+
+    async def _format(self, parts: Iterator[bytes], is_light: bool) -> tuple[bytes, bool]:
+        if is_light:
+            return _next_batch(parts)
+        return await asyncio.get_running_loop().run_in_executor(self._service.formatters, _next_batch, parts)
+
     async def _write_batches(self, parts: Iterator[bytes], is_light: bool) -> bytes:
         """Write all but the last batch, and return that. The rest is not formatted once the client has left."""
         while not self._client_left.done():
-            data, is_last = _next_batch(parts) if is_light else await asyncio.to_thread(_next_batch, parts)
+            data, is_last = await self._format(parts, is_light)
             if is_last:
                 return data
             await self._write(data)

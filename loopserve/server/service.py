@@ -3,6 +3,7 @@
 import logging
 import reprlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from loopserve.async_llm import AsyncLLM
@@ -16,6 +17,10 @@ from loopserve.server.quotas import Quota
 from loopserve.server.responses import ApiError
 from loopserve.server.settings import GRAMMAR_BYTES_FACTOR, STALL_SECONDS, ServerSettings
 
+# Formatting holds the GIL, so more threads would only take turns from the engine's. The second is for when one is busy
+# with a huge choice.
+FORMATTER_THREADS = 2
+
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +33,7 @@ class Service:
         self.bytes = Quota("bytes of requests", settings.max_open_bytes)
         self.grammars = Quota("bytes of grammars", GRAMMAR_BYTES_FACTOR * settings.max_open_bytes)
         self.intake = Intake(self.bytes)
+        self.formatters = ThreadPoolExecutor(FORMATTER_THREADS, "loopserve-answers")
         self.samples = Quota("samples", settings.max_open_samples)
         self.tokens = Quota("tokens", settings.max_open_tokens)
         self.logprobs = Quota("log-probabilities", settings.max_open_logprobs)

@@ -60,7 +60,7 @@ class _Answer(Response):
         service, loop = self._service, asyncio.get_running_loop()
         with Reservation() as reservation:
             async with service.intake.receive(Request(scope, receive), reservation) as received:
-                data = await received.run(lambda: encode(self._work(received.data)), is_light=False)
+                data = await received.run(lambda: encode(self._work(received.data)))
             reservation.take(service.bytes, len(data))
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -70,6 +70,30 @@ def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
     assert len(joined(events(data.result()), "exit_depths")) == 4 * 300
 
 
+@pytest.mark.parametrize(
+    ("fields", "on_threads"),
+    [
+        ({"prompt": [49] * 20, "logprobs": 1}, []),
+        ({"prompt": [49] * 20, "user": "x" * 9000}, []),
+        ({"prompt": SUM, "user": "x" * 9000}, ["_prepare"]),
+        ({"prompt": [49] * 20, "user": "x" * 9000, "completion": "1"}, ["_prepare"]),
+        ({"prompt": [49] * 20, "user": "x" * 40_000}, ["parse", "_prepare"]),
+        ({"prompt": SUM, "logprobs": 20, "max_tokens": 30, "ignore_eos": True}, ["_next_batch"]),
+        ({"prompt": SUM, "logprobs": 0, "echo": True}, ["_next_batch"]),
+    ],
+)
+def test_only_slow_work_leaves_the_event_loop(demo, monkeypatch, fields, on_threads):
+    found, submit = [], ThreadPoolExecutor.submit
+
+    def watched(pool, work, *arguments):
+        found.append(getattr(work, "func", work).__name__)
+        return submit(pool, work, *arguments)
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", watched)
+    assert demo.post("/v1/completions", fields).status == 200
+    assert found == on_threads
+
+
 def test_tokenising_a_huge_prompt_holds_nobody_up(demo, monkeypatch):
     """The tokenizer is made to take as long as another stream does."""
     encode, started, may_end = demo.engine.tokenizer.encode, threading.Semaphore(0), threading.Event()
