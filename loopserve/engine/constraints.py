@@ -20,12 +20,13 @@ from loopserve.worker.worker import Worker
 
 WAIT_SECONDS = 0.001  # for a tick's masks, while the device works on the ticks that are queued
 IDLE_SECONDS = 0.02  # for any mask, when no row can go on without one
+PARALLEL_SECONDS = 0.0002  # masks that take this long on average are mostly outside the GIL, so threads help
 SLOW_SECONDS = 0.003  # a grammar whose masks take this long on average goes to the slow lane
 _FAST_THREADS, _SLOW_THREADS = 16, 2  # a thread starts only if all others are busy
 
 
 class _Lane:
-    """A queue of samples that have a new token. One job drains it: several only queue for the GIL, and are slower."""
+    """A queue of samples that have a new token. With quick masks one job drains it: several only queue for the GIL."""
 
     def __init__(self, threads: int, most_forced: int, done: deque[Sample], progress: threading.Event) -> None:
         self.queue: deque[Sample] = deque()
@@ -50,12 +51,15 @@ class _Lane:
         self._pool.shutdown()
 
     def _drain(self, number: int) -> None:
+        """Once a newer job has started, this one goes on only while its masks are worth a thread."""
+        seconds = 0.0
         with suppress(IndexError):  # the queue is empty
-            while number == self._started:
+            while number == self._started or seconds > PARALLEL_SECONDS:
                 sample = self.queue.popleft()
                 if (matcher := sample.matcher) is not None:  # a sample that has finished has none
                     # A stop string asks the matcher about each token as it comes, so then it cannot go ahead.
                     _advance(matcher, sample.data.token_ids[-1], 0 if sample.group.params.stop else self._most_forced)
+                    seconds = matcher.grammar.seconds_per_token
                 self._done.append(sample)
                 if not self._progress.is_set():
                     self._progress.set()

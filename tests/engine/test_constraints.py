@@ -150,9 +150,11 @@ def test_a_grammar_that_has_proved_slow_leaves_the_fast_threads_to_others(make_l
     assert [sample.text for sample in finish(llm.engine)["slow"].outputs] == ["xxx"] * 4
 
 
-def test_a_job_that_another_has_taken_over_from_starts_no_further_mask(make_llm, monkeypatch):
-    """Otherwise each step of a slow host adds a job, and they all queue for the GIL."""
+@pytest.mark.parametrize("are_quick", [True, False])
+def test_an_older_job_goes_on_beside_a_newer_one_only_with_slow_masks(make_llm, monkeypatch, are_quick):
+    """Each step of a slow host adds a job, and with quick masks they would all queue for the GIL."""
     samples = make_llm().engine.prepare_request("a", "1+2=", params(n=3)).samples
+    samples[0].matcher.grammar.seconds_per_token = 1e-5 if are_quick else 1e-3
     entered, gates, done = SimpleQueue(), {sample.matcher: threading.Event() for sample in samples}, deque()
     monkeypatch.setattr(constraints, "_advance", lambda matcher, *_: entered.put(matcher) or gates[matcher].wait(60))
     lane, jobs = constraints._Lane(2, 0, done, threading.Event()), []
@@ -163,12 +165,16 @@ def test_a_job_that_another_has_taken_over_from_starts_no_further_mask(make_llm,
         jobs.append(lane.start())
         assert entered.get(timeout=60) is sample.matcher
     gates[samples[0].matcher].set()
-    jobs[0].result(10)
-    assert (list(done), list(lane.queue)) == (samples[:1], samples[2:])
+    if are_quick:
+        jobs[0].result(30)
+    else:
+        assert entered.get(timeout=30) is samples[2].matcher
+    assert (list(done), list(lane.queue)) == (samples[:1], samples[2:] if are_quick else [])
     for gate in gates.values():
         gate.set()
-    jobs[1].result(60)
-    assert list(done) == samples
+    for job in jobs:
+        job.result(60)
+    assert sorted(sample.index for sample in done) == [0, 1, 2]
     lane.close()
 
 
