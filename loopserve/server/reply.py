@@ -25,6 +25,7 @@ from loopserve.server.settings import BATCH_BYTES, ENTRY_BYTES, STALL_SECONDS
 # Up to these sizes, work is done on the event loop: handing it to a thread would cost more than doing it.
 FEW_SAMPLES = 16
 FEW_SCORES = 256
+FEW_COPIED_ENTRIES = 4096
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -111,7 +112,8 @@ class Reply(Response):
                 requests, size = await service.intake.compile(received, self._prepare)
             else:
                 quick_below = QUICK_TO_TOKENIZE if call.has_text else QUICK_TO_PARSE
-                requests, size = await received.run(self._prepare, quick_below if samples <= FEW_SAMPLES else 0)
+                is_light = samples <= FEW_SAMPLES and call.copied_entries <= FEW_COPIED_ENTRIES
+                requests, size = await received.run(self._prepare, quick_below if is_light else 0)
         self._reservation.take(service.tokens, size.tokens)
         self._reservation.take(service.logprobs, size.logprobs)
         self._is_small = samples <= FEW_SAMPLES and (size.logprobs == 0 or call.params.prompt_logprobs is None)

@@ -75,6 +75,7 @@ def test_a_reader_that_catches_up_holds_nobody_up(demo, monkeypatch):
     [
         ({"prompt": [49] * 20, "logprobs": 1}, []),
         ({"prompt": [49] * 20, "user": "x" * 9000}, []),
+        ({"prompt": [[49]] * 2, "max_tokens": 1, "exit_trace": [1] * 3000}, ["_prepare"]),
         ({"prompt": SUM, "user": "x" * 9000}, ["_prepare"]),
         ({"prompt": [49] * 20, "user": "x" * 9000, "completion": "1"}, ["_prepare"]),
         ({"prompt": [49] * 20, "user": "x" * 40_000}, ["parse", "_prepare"]),
