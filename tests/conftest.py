@@ -77,8 +77,8 @@ def audited_engines(monkeypatch):
         engine.close()
 
 
-@pytest.fixture(autouse=True)
-def junk_in_new_regions(monkeypatch):
+@pytest.fixture(scope="session", autouse=True)
+def junk_in_new_regions():
     """A read of memory that was never written then fails in every run, and not only when the allocator reuses it."""
 
     def with_junk(take_memory):
@@ -89,8 +89,10 @@ def junk_in_new_regions(monkeypatch):
 
         return taken
 
-    for name in ("__init__", "restore"):
-        monkeypatch.setattr(TorchRegion, name, with_junk(getattr(TorchRegion, name)))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("__init__", "restore"):
+            patch.setattr(TorchRegion, name, with_junk(getattr(TorchRegion, name)))
+        yield
 
 
 @pytest.fixture
