@@ -22,8 +22,8 @@ _BUILT_TOGETHER = 16
 
 def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     """The token at this position comes first, then the likeliest ones that could have been drawn."""
-    count = (len(raw) - 3) // 2
-    tokens, logprobs, ranks = (raw[0], *raw[3 : 3 + count]), (raw[1], *raw[3 + count :]), (raw[2], *range(1, count + 1))
+    tokens, logprobs = _columns(raw)
+    ranks = raw[2], *range(1, len(tokens))
     texts = repeat(None) if tokenizer is None else map(tokenizer.token_text, tokens)
     pairs = zip(tokens, map(Logprob, logprobs, ranks, texts), strict=True)
     return dict(compress(pairs, map(isfinite, logprobs)))
@@ -32,8 +32,13 @@ def build_logprobs(raw: RawLogprobs, tokenizer: Tokenizer | None) -> dict[int, L
 def _numbers(entry: RawLogprobs | dict[int, Logprob]) -> Numbers:
     if isinstance(entry, dict):
         return {token: each.logprob for token, each in entry.items()}
-    count = (len(entry) - 3) // 2
-    return _possible((entry[0], *entry[3 : 3 + count]), (entry[1], *entry[3 + count :]))
+    return _possible(*_columns(entry))
+
+
+def _columns(raw: RawLogprobs) -> tuple[Sequence[int], Sequence[float]]:
+    """The tokens and their log-probabilities."""
+    count = (len(raw) - 3) // 2
+    return (raw[0], *raw[3 : 3 + count]), (raw[1], *raw[3 + count :])
 
 
 def _possible(tokens: Sequence[int], logprobs: Sequence[float]) -> Numbers:

@@ -55,8 +55,8 @@ class Echoes:
             return output.prompt or "", [0] * len(ids)
         if output.prompt is not None:
             return output.prompt, tokenizer.token_starts(output.prompt, self._adds_special_tokens)
-        starts = self._earlier_starts(tokenizer, ids, known)
-        start, at = starts.pop(), len(starts)
+        *starts, start = self._earlier_starts(tokenizer, ids, known)
+        at = len(starts)
         stream = tokenizer.stream(ids[at : at + 1] if start else (), (), skip_special_tokens=False)
         offsets = Offsets(stream, start)
         return self._echo.text[:start] + offsets.extend(ids[at:]) + stream.finish(), starts + offsets.starts
