@@ -30,6 +30,7 @@ from loopserve.scheduler.pipeline import PipelineScheduler
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.settings.checks import Checker
 from loopserve.system.interrupts import interrupts_held
+from loopserve.system.openmp import release_thread_pool
 from loopserve.text import Tokenizer
 from loopserve.worker.offload import WEIGHTS
 from loopserve.worker.worker import Worker
@@ -50,6 +51,8 @@ class Engine(BaseEngine):
         log_start(config, self.info, worker)
         self._keys_are_suspect = False
         self._check_keys()
+        if self.device.type == "cpu":
+            release_thread_pool()  # another thread may do the stepping, as in a server
 
     def _make_managers(self) -> None:
         self.scheduler = _make_scheduler(self.config, self.worker)

@@ -1,11 +1,15 @@
 """One `LLM`, called from several threads at once."""
 
 import gc
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+import torch
 
 from loopserve import SamplingParams
 from loopserve.errors import EngineStateError, InvalidRequestError
@@ -116,3 +120,47 @@ def test_a_call_that_is_interrupted_twice_leaves_its_requests_to_the_next_turn(m
     assert llm.engine.stats().slots_used == 1
     assert llm.generate("1+1=", SamplingParams(temperature=0))[0].outputs[0].text == "2"
     assert llm.engine.stats().slots_used == 0 and not llm.engine._abandoned
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP keeps a pool for each thread")
+def test_loading_leaves_no_openmp_pool_to_slow_the_thread_that_steps(make_llm):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def load_on_a_new_thread():
+        before = threads()
+        torch.set_num_threads(3)
+        torch.ones(2**20).sum()
+        pool = threads() - before
+        make_llm()
+        return pool, torch.get_num_threads()
+
+    configured = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1) as loader:  # its thread lives on, and would keep its pool
+            pool, num_threads = loader.submit(load_on_a_new_thread).result()
+            assert (len(pool), num_threads) == (2, 3)
+            until(lambda: not pool & threads())
+    finally:
+        torch.set_num_threads(configured)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_with_one_thread_does_not_wait_for_its_parents_openmp_pool():
+    code = """
+import multiprocessing, signal, torch
+from loopserve import LLM
+
+def child():
+    signal.alarm(30)
+    torch.set_num_threads(1)
+    LLM("demo", device="cpu").close()
+
+torch.set_num_threads(2)
+torch.ones(2**20).sum()
+process = multiprocessing.get_context("fork").Process(target=child)
+process.start()
+process.join()
+raise SystemExit(process.exitcode)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
