@@ -1,19 +1,27 @@
-"""A client for streamed completions. It does little work, so that the server is the bottleneck."""
+"""A client for the benchmark. It does little work while the clock runs, so that the server is the bottleneck."""
 
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Any, NamedTuple
 
 from loopserve.bench.workloads import Request
 from loopserve.errors import LoopserveError
+from loopserve.sampling_params import SamplingParams
 
-_FIELDS = ("n", "temperature", "top_p", "seed", "max_tokens", "ignore_eos", "exit_trace")
-_END = b"\r\n0\r\n\r\n"  # ends a chunked body, and cannot occur inside JSON
+_FIELDS = ("n", "temperature", "top_p", "seed", "max_tokens", "ignore_eos", "exit_trace", "logit_bias", "logprobs")
 _SILENCE_SECONDS = 600
+
+
+class Call(NamedTuple):
+    message: bytes
+    params: SamplingParams
+    prompts: int = 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class HttpTiming:
     tokens: int
     chunks: int
     characters: int
+    """Of the completions' text."""
 
     @property
     def rate(self) -> float:
@@ -35,11 +44,39 @@ def post(path: str, body: object = None) -> bytes:
     return head.encode() + b"\r\n\r\n" + data
 
 
+def completion(requests: Sequence[Request], stream: bool) -> Call:
+    """One call with all the prompts and the first one's settings. A prompt is scored by `echo`, as lm-eval does it."""
+    prompts, params = [prompt for prompt, _ in requests], requests[0][1]
+    body = {"prompt": prompts if len(prompts) > 1 else prompts[0], "stream": stream, **_settings(params)}
+    if params.prompt_logprobs is not None:
+        body |= {"echo": True, "logprobs": params.prompt_logprobs}
+    return Call(post("/v1/completions", body), params, len(prompts))
+
+
+def chat(prompt: Mapping[str, Any], params: SamplingParams) -> Call:
+    body = {**prompt, **_settings(params)}
+    if params.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": params.logprobs}
+    return Call(post("/v1/chat/completions", body), params)
+
+
+def episode_turn(prompt: Mapping[str, Any], params: SamplingParams) -> Call:
+    body = {"token_ids": prompt["prompt_token_ids"], "prompt_exit_depths": prompt.get("prompt_exit_depths")}
+    return Call(post("/inference/v1/generate", body | {"sampling_params": _settings(params)}), params)
+
+
+def _settings(params: SamplingParams) -> dict[str, Any]:
+    return {name: value for name in _FIELDS if (value := getattr(params, name)) is not None}
+
+
 class _Connection(asyncio.Protocol):
-    """Keeps what arrives, to be decoded after the clock has stopped."""
+    """Keeps each reply's body, to be decoded after the clock has stopped. The parser calls the `on_` methods."""
 
     def __init__(self) -> None:
-        self._received = bytearray()
+        from httptools import HttpResponseParser  # comes with the server's extra
+
+        self._parser = HttpResponseParser(self)
+        self._body: list[bytes] = []
         self._reply: asyncio.Future[bytes] | None = None
         self.times: list[float] = []
         """When events have come."""
@@ -48,70 +85,72 @@ class _Connection(asyncio.Protocol):
         assert isinstance(transport, asyncio.Transport)
         self.transport = transport
 
-    def ask(self, message: bytes) -> asyncio.Future[bytes]:
-        self._received, self._reply = bytearray(), asyncio.get_running_loop().create_future()
+    async def ask(self, message: bytes) -> bytes:
+        self._body, self._reply = [], asyncio.get_running_loop().create_future()
         self.transport.write(message)
-        return self._reply
+        body = await asyncio.wait_for(self._reply, _SILENCE_SECONDS)
+        if (status := self._parser.get_status_code()) != 200:
+            raise LoopserveError(f"the server refused a call with {status}: {body[-500:]!r}")
+        return body
 
     def data_received(self, data: bytes) -> None:
-        self._received += data
         if b"data: {" in data:
             self.times.append(time.perf_counter())
-        if self._received.endswith((_END, b"}")) and self._reply and not self._reply.done():
-            received = bytes(self._received)
-            if received.endswith(_END) or b"text/event-stream" not in received[:512]:
-                self._reply.set_result(received)
+        self._parser.feed_data(data)
+
+    def on_body(self, data: bytes) -> None:
+        self._body.append(data)
+
+    def on_message_complete(self) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_result(b"".join(self._body))
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._reply and not self._reply.done():
             self._reply.set_exception(LoopserveError("the server closed a connection before its answer ended"))
 
 
-def run(port: int, requests: Sequence[Request], concurrency: int) -> HttpTiming:
-    """Starts from an empty prefix cache, and checks that every exit trace was replayed."""
-    seconds, replies = asyncio.run(_exchange(port, _messages(requests), concurrency))
-    return HttpTiming(seconds, *_checked(requests, replies))
+def run(port: int, calls: Sequence[Call], connections: int) -> HttpTiming:
+    """Starts from an empty prefix cache. Call `i` goes to connection `i % connections`, after its earlier calls."""
+    seconds, replies = asyncio.run(_exchange(port, calls, connections))
+    return HttpTiming(seconds, *_checked(calls, replies))
 
 
 def replay(port: int, requests: Sequence[Request], arrivals: Sequence[float]) -> list[list[float]]:
     """As `timing.replay`. Each request opens a connection when it is due."""
+    calls = [completion([request], stream=True) for request in requests]
 
-    async def send(message: bytes, start: float, arrival: float) -> tuple[bytes, list[float]]:
+    async def send(call: Call, start: float, arrival: float) -> tuple[bytes, list[float]]:
         await asyncio.sleep(start + arrival - time.perf_counter())
         connection = await _connect(port)
         with closing(connection.transport):
-            reply = await asyncio.wait_for(connection.ask(message), _SILENCE_SECONDS)
+            reply = await connection.ask(call.message)
         return reply, [moment - start for moment in connection.times]
 
-    async def send_all(messages: list[bytes]) -> list[tuple[bytes, list[float]]]:
+    async def send_all() -> list[tuple[bytes, list[float]]]:
         await _reset_prefix_cache(port)
-        return await asyncio.gather(*map(send, messages, repeat(time.perf_counter()), arrivals))
+        return await asyncio.gather(*map(send, calls, repeat(time.perf_counter()), arrivals))
 
-    replies, times = zip(*asyncio.run(send_all(_messages(requests))), strict=True)
-    _checked(requests, replies)
+    replies, times = zip(*asyncio.run(send_all()), strict=True)
+    _checked(calls, replies)
     return list(times)
 
 
-def _messages(requests: Sequence[Request]) -> list[bytes]:
-    return [
-        post("/v1/completions", {"prompt": prompt, "stream": True} | {name: getattr(params, name) for name in _FIELDS})
-        for prompt, params in requests
-    ]
-
-
-def _checked(requests: Sequence[Request], replies: Sequence[bytes]) -> tuple[int, int, int]:
-    """The tokens, chunks and characters of all replies."""
+def _checked(calls: Sequence[Call], replies: Sequence[bytes]) -> tuple[int, int, int]:
+    """The tokens, chunks and characters of all replies. Every prompt's answer must have replayed its exit trace."""
     tokens = chunks = characters = 0
-    for (_, params), reply in zip(requests, replies, strict=True):
-        events = [json.loads(line[6:]) for line in reply.splitlines() if line.startswith(b"data: {")]
+    for call, reply in zip(calls, replies, strict=True):
+        lines = (line.removeprefix(b"data: ") for line in reply.splitlines())
+        events = [json.loads(line) for line in lines if line.startswith(b"{")]
         if not events or "error" in events[-1]:
-            raise LoopserveError(f"the server refused a request: {reply[-500:]!r}")
-        choices = [choice for event in events for choice in event["choices"]]
-        depths = [depth for choice in choices for depth in choice["exit_depths"]]
-        if depths[1:] != list(params.exit_trace or ())[1:]:
+            raise LoopserveError(f"the server failed a call: {reply[-500:]!r}")
+        depths: dict[int, list[int]] = defaultdict(list)
+        for choice in (choice for event in events for choice in event["choices"]):
+            depths[choice["index"]] += choice["exit_depths"]
+            characters += len(choice.get("text", ""))
+        if [each[1:] for each in depths.values()] != [list(call.params.exit_trace or ())[1:]] * call.prompts:
             raise LoopserveError("an answer's exit depths are not those of its trace")
-        tokens, chunks = tokens + len(depths), chunks + len(events)
-        characters += sum(len(choice["text"]) for choice in choices)
+        tokens, chunks = tokens + sum(map(len, depths.values())), chunks + len(events)
     return tokens, chunks, characters
 
 
@@ -122,22 +161,21 @@ async def _connect(port: int) -> _Connection:
 async def _reset_prefix_cache(port: int) -> None:
     connection = await _connect(port)
     with closing(connection.transport):
-        if not (reply := await connection.ask(post("/reset_prefix_cache"))).startswith(b"HTTP/1.1 200"):
-            raise LoopserveError(f"the server did not reset its prefix cache: {reply!r}")
+        await connection.ask(post("/reset_prefix_cache"))
 
 
-async def _exchange(port: int, messages: Sequence[bytes], concurrency: int) -> tuple[float, list[bytes]]:
+async def _exchange(port: int, calls: Sequence[Call], count: int) -> tuple[float, list[bytes]]:
     await _reset_prefix_cache(port)
-    queue, replies = enumerate(messages), [b""] * len(messages)
-    connections = [await _connect(port) for _ in range(concurrency)]
+    replies = [b""] * len(calls)
+    connections = [await _connect(port) for _ in range(count)]
 
-    async def drive(connection: _Connection) -> None:
-        for index, message in queue:
-            replies[index] = await asyncio.wait_for(connection.ask(message), _SILENCE_SECONDS)
+    async def drive(first: int, connection: _Connection) -> None:
+        for index in range(first, len(calls), count):
+            replies[index] = await connection.ask(calls[index].message)
 
     try:
         start = time.perf_counter()
-        await asyncio.gather(*map(drive, connections))
+        await asyncio.gather(*map(drive, range(count), connections))
         return time.perf_counter() - start, replies
     finally:
         for connection in connections:

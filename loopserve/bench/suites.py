@@ -19,9 +19,9 @@ from loopserve.bench import (
     constraints,
     families,
     host,
+    http_jobs,
     idle,
     jobs,
-    serving,
     speculation,
     start,
     suspension,
@@ -54,7 +54,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Row]]] = {
     "cycles": suspension.idle_cycles,
     "suspend": suspension.in_flight,
     "rebuild": suspension.rebuilds,
-    "http": serving.http,
+    "http": http_jobs.http,
     "start": start.second_start,
     "transformers": beside_transformers.beside_transformers,
     "int8": comparisons.int8,
@@ -102,7 +102,7 @@ def prepared(
         )
 
     known = [preset.capped, *chain(preset.throughput, preset.jobs, preset.speculated, preset.compared, preset.card)]
-    known += chain(*preset.families.values())
+    known += chain(preset.served, *preset.families.values())
     if not any(map(selected, known)):
         offered = ", ".join(dict.fromkeys(f"{workload.name} at {workload.concurrency}" for workload in known))
         raise ConfigError(f"no workload matches. The {preset_name} preset has: {offered}")

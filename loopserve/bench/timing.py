@@ -13,6 +13,7 @@ from loopserve.bench.workloads import ANSWER_TOKENS, Request
 from loopserve.engine import Engine
 from loopserve.engine.protocol import Prompt
 from loopserve.errors import LoopserveError
+from loopserve.outputs import RequestOutput
 from loopserve.sampling_params import SamplingParams
 
 T = TypeVar("T")
@@ -61,12 +62,7 @@ def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concu
             if output.finished:
                 last.append(waited)
                 submit(1)
-                if output.prompt_logprobs is not None:  # the clock includes reading an answer's
-                    output.prompt_logprobs[-ANSWER_TOKENS:]
-                for sample in output.outputs:
-                    if sample.finish_reason == "error":
-                        raise LoopserveError(str(sample.stop_reason))
-                    tokens += len(sample.logprobs or sample.token_ids)  # the clock includes building logprobs
+                tokens += read_output(output)
     seconds, after = time.perf_counter() - start, engine.stats()
     return Timing(
         seconds,
@@ -78,6 +74,16 @@ def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concu
         after.preemptions - before.preemptions,
         after.records_peak * after.record_bytes,
     )
+
+
+def read_output(output: RequestOutput) -> int:
+    """Counts its tokens. Log-probabilities are built when read, so this reads the samples' and the prompt's last."""
+    if output.prompt_logprobs is not None:
+        output.prompt_logprobs[-ANSWER_TOKENS:]
+    for sample in output.outputs:
+        if sample.finish_reason == "error":
+            raise LoopserveError(str(sample.stop_reason))
+    return sum(len(sample.logprobs or sample.token_ids) for sample in output.outputs)
 
 
 def replay(engine: Engine, requests: Sequence[Request], arrivals: Sequence[float]) -> list[list[float]]:

@@ -14,6 +14,7 @@ from loopserve.batch.text_files import file_name, read_text, split_lines
 from loopserve.bench import http_client, serving, timing
 from loopserve.bench.beside_vllm import default_rates
 from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.synthetic_text import model_with_tokenizer
 from loopserve.bench.workloads import FULL_DEPTH, Request, Workload
 from loopserve.errors import ConfigError, InputError
 from loopserve.planning.shapes import ModelShape
@@ -89,7 +90,7 @@ def trace(setup: Setup) -> Iterator[Row]:
         engine.check_request(*request)
     runs = [timing.replay(engine, requests, replayed.arrivals) for _ in range(setup.repeats)]
     yield _row("offline", replayed, runs, vllm)
-    with serving.server(setup) as port:
+    with model_with_tokenizer(setup) as model, serving.server(setup, model) as port:
         runs = [http_client.replay(port, requests, replayed.arrivals) for _ in range(setup.repeats)]
     yield _row("http", replayed, runs, vllm)
 

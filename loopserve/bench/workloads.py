@@ -91,6 +91,8 @@ class Preset:
     jobs: list[Workload]
     speculated: list[Workload]
     """The workloads of the `speculation` suite."""
+    served: list[Workload]
+    """The workloads of the `http` suite."""
     compared: list[Workload]
     """The workloads on which the copy and alias KV layouts are compared."""
     card: list[Workload]
@@ -118,6 +120,9 @@ WARM_UP = Workload("warm-up", 8, 4, 2)
 _job = partial(Workload, waves=1, mix=FULL_DEPTH)
 _SHORT, _LONG = Workload("short", 128, 128, 1), Workload("long", 1024, 128, 1)
 _CONTEXT = Workload("context", 16384, 256, 1, waves=1)
+_LOGPROBS, _TINY = _job("logprobs", 64, 128, 128, logprobs=20), _job("tiny", 32, 32, 1024)
+_CHOICES = _job("choices", 500 + 80 + ANSWER_TOKENS, 1, 100, shared=500, answers=4, prompt_logprobs=1)
+_SMALL_CHOICES = replace(_CHOICES, prompt=32 + 8 + ANSWER_TOKENS, concurrency=4, shared=32)
 _SMALL_SHORT, _SMALL_LONG = Workload("short", 16, 16, 1), Workload("long", 96, 16, 4)
 _FULL, _SMALL_FULL = (
     Workload("full depth", 128, 128, 32, mix=FULL_DEPTH),
@@ -147,10 +152,10 @@ PRESETS = {
         jobs=[
             _job("prompts", 2048, 1, 32),
             _job("prompts", 16000, 1, 2),
-            _job("choices", 500 + 80 + ANSWER_TOKENS, 1, 100, shared=500, answers=4, prompt_logprobs=1),
+            _CHOICES,
             _job("perplexity", 1024, 1, 64, prompt_logprobs=0),
-            _job("logprobs", 64, 128, 128, logprobs=20),
-            _job("tiny", 32, 32, 1024),
+            _LOGPROBS,
+            _TINY,
         ],
         speculated=[
             _job(name, prompt, output, concurrency)
@@ -164,6 +169,15 @@ PRESETS = {
                 ("editing", 500, 256, 1),
                 ("scoring", 1, 1024, 32),
             )
+        ],
+        served=[
+            *_job("short", 128, 128, 4).at(4, 32, 128),
+            *_TINY.at(4, 1024),
+            *_LOGPROBS.at(4, 128),
+            *_job("chat", 16, 128, 4, logprobs=20).at(4, 128),
+            *_job("tools", 16, 128, 4).at(4, 128),
+            *_job("episodes", 500 + 64, 16, 4, shared=500, logprobs=0).at(4, 128),
+            *_CHOICES.at(4, 100),
         ],
         compared=[*_SHORT.at(64), *_LONG.at(32)],
         card=[*_job("short", 128, 128, 1).at(1, 32, 128), _job("long", 1024, 128, 64)],
@@ -193,12 +207,19 @@ PRESETS = {
         families={"granite-4.0-h-350m": [_SMALL_FULL]},
         jobs=[
             _job("prompts", 256, 1, 2),
-            _job("choices", 32 + 8 + ANSWER_TOKENS, 1, 4, shared=32, answers=4, prompt_logprobs=1),
+            _SMALL_CHOICES,
             _job("logprobs", 8, 8, 8, logprobs=20),
         ],
         speculated=[
             _job(name, 64, 48, concurrency)
             for name, concurrency in (("chat", 1), ("chat", 8), ("editing", 1), ("scoring", 4))
+        ],
+        served=[
+            *_job("short", 16, 16, 1).at(1, 16),
+            _job("chat", 8, 8, 8, logprobs=20),
+            _job("tools", 8, 16, 4),
+            _job("episodes", 32 + 8, 4, 4, shared=32, logprobs=0),
+            _SMALL_CHOICES,
         ],
         compared=[*_SMALL_SHORT.at(8), _SMALL_LONG],
         card=_job("short", 16, 16, 1).at(1, 16),

@@ -17,6 +17,7 @@ from loopserve.server.app import make_app
 from loopserve.server.http_protocol import HttpProtocol
 from loopserve.server.service import Service
 from loopserve.server.settings import ServerSettings, listen, url_of
+from loopserve.system.sockets import allow_many_sockets
 
 # The engine's thread releases the GIL many times in a step, and may wait this long to get it back each
 # time. Python's default, 5 ms, is longer than a tick.
@@ -90,18 +91,10 @@ def run(engine: EngineProtocol, settings: ServerSettings, listener: socket.socke
     server = Server(engine, settings)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
-    _allow_many_sockets()
+    allow_many_sockets()
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # a full collection that walked PyTorch's objects would stop the engine for many ticks
     server.run([listener])
     if server.failure is not None:
         raise EngineStateError(server.failure)
-
-
-def _allow_many_sockets() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

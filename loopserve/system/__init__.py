@@ -1,1 +1,1 @@
-"""Reading small files, and holding back Ctrl-C."""
+"""What any program needs from Python and the operating system."""

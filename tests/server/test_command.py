@@ -1,6 +1,5 @@
 """`loopserve serve` as a process, and the benchmark that starts one."""
 
-import json
 import logging
 import os
 import re
@@ -10,13 +9,10 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 
 import openai
 import pytest
 
-from loopserve.bench import workloads
-from loopserve.bench.floor import Ceilings
 from loopserve.cli import main
 from tests.server.harness import PATIENCE, SUM, ask
 from tests.test_install import ROOT
@@ -128,21 +124,6 @@ def test_only_serve_needs_the_servers_packages():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("error: the server needs fastapi, uvicorn")
     assert shlex.split(done.stderr.partition("'server': ")[2])[-3:] == ["install", "-e", f"{ROOT}[server]"]
-
-
-def test_the_http_suite_streams_text_from_another_process(capsys, monkeypatch):
-    preset = replace(workloads.PRESETS["cpu"], throughput=workloads.Workload("short", 6, 5, 1).at(2, 3))
-    monkeypatch.setitem(workloads.PRESETS, "cpu", preset)
-    monkeypatch.setattr("loopserve.bench.suites.measure_ceilings", lambda *_: Ceilings(1e10, 1e11))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    flags = ["--device", "cpu", "--no-enable-prefix-caching", "--hf-overrides", '{"num_hidden_layers": 1}']
-    status, printed = run(capsys, "bench", "--suite", "http", "--json", "--repeats", 2, *flags)
-    assert status == 0, printed.err
-    rows = json.loads(printed.out)["http"]
-    assert [row["concurrency"] for row in rows] == [2, 3]
-    for row in rows:
-        assert row["share_of_offline"] == pytest.approx(row["http_tokens_per_s"] / row["offline_tokens_per_s"])
-        assert row["characters_per_token"] >= 2
 
 
 def test_vllms_flags_for_the_access_log_and_the_docs_are_honoured(capsys, monkeypatch, serve):

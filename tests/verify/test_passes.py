@@ -6,8 +6,8 @@ from random import Random
 import pytest
 import torch
 
-from loopserve.bench.constraints import write_tokenizer
 from loopserve.bench.shapes import OURO_1_4B, OURO_SMALL
+from loopserve.bench.synthetic_text import write_tokenizer
 from loopserve.config import EngineConfig
 from loopserve.ops.limits import MIN_SPAN
 from loopserve.verify import Settings, table, verify

@@ -1,0 +1,139 @@
+"""The `http` suite: each job through `LLM.generate`, and then through a server."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median_low
+from typing import Any, NamedTuple
+
+from loopserve.bench import http_client, serving, timing
+from loopserve.bench.http_client import Call
+from loopserve.bench.setup import Row, Setup, shape_of
+from loopserve.bench.synthetic_text import SCHEMAS, model_with_tokenizer, with_short_strings
+from loopserve.bench.workloads import Request, Workload
+from loopserve.engine.protocol import Prompt
+from loopserve.errors import ConfigError, InvalidRequestError
+from loopserve.llm import LLM
+from loopserve.sampling_params import SamplingParams
+
+TURNS, TOOLS = 6, 8
+ECHO_PROMPTS, ECHO_CONNECTIONS = 32, 4  # a call of `choices` has this many prompts, and this many calls are open
+
+_log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    turns: Sequence[Sequence[tuple[Prompt, SamplingParams]]]
+    """The requests of each call of `LLM.generate`."""
+    calls: Mapping[str, Sequence[Call]]
+    """The same work for the server, by the name of each way to ask for it."""
+    connections: int
+
+
+def _completions(llm: LLM, requests: list[Request]) -> Job:
+    calls = {
+        route: [http_client.completion([request], stream) for request in requests]
+        for route, stream in (("completions", False), ("completions, streamed", True))
+    }
+    return Job([requests], calls, len(requests))
+
+
+def _choices(llm: LLM, requests: list[Request]) -> Job:
+    groups = [requests[first : first + ECHO_PROMPTS] for first in range(0, len(requests), ECHO_PROMPTS)]
+    calls = [http_client.completion(group, stream=False) for group in groups]
+    return Job([requests], {"completions, echo": calls}, min(ECHO_CONNECTIONS, len(calls)))
+
+
+def _chat(llm: LLM, requests: list[Request], **options: Any) -> Job:
+    """Each prompt's tokens are spelt out as a user's message."""
+    if (tokenizer := llm.engine.tokenizer) is None:
+        raise ConfigError("a chat needs a tokenizer")
+    chats = [
+        ({"messages": [{"role": "user", "content": tokenizer.decode(prompt)}], **options}, params)
+        for prompt, params in requests
+    ]
+    return Job([chats], {"chat": [http_client.chat(*chat) for chat in chats]}, len(chats))
+
+
+def _tools(llm: LLM, requests: list[Request]) -> Job:
+    parameters = {"type": "object", "properties": {"orders": SCHEMAS["orders"]}, "required": ["orders"]}
+    tools = [{"type": "function", "function": {"name": f"shop_{i}", "parameters": parameters}} for i in range(TOOLS)]
+    return _chat(llm, with_short_strings(llm.engine, requests), tools=tools, tool_choice="required")
+
+
+def _episodes(llm: LLM, requests: list[Request]) -> Job:
+    """The episodes are played once here. Greedy answers repeat, so both timed runs can send the same prompts."""
+    params = [each for _, each in requests]
+    turns: list[list[Mapping[str, Any]]] = [[{"prompt_token_ids": prompt} for prompt, _ in requests]]
+    while len(turns) < TURNS:
+        outputs = llm.generate(turns[-1], params)
+        replies = (prompt[-len(each.exit_trace or ()) :] for prompt, each in requests)  # as long as an answer
+        turns.append([output.continuation(reply) for output, reply in zip(outputs, replies, strict=True)])
+    paired = [list(zip(turn, params, strict=True)) for turn in turns]
+    return Job(paired, {"generate": [http_client.episode_turn(*each) for turn in paired for each in turn]}, len(params))
+
+
+_BUILDERS: dict[str, Callable[[LLM, list[Request]], Job]] = {
+    "choices": _choices,
+    "chat": _chat,
+    "tools": _tools,
+    "episodes": _episodes,
+}
+
+
+def _build(llm: LLM, workload: Workload) -> Job:
+    return _BUILDERS.get(workload.name, _completions)(llm, workload.requests(shape_of(llm.engine)))
+
+
+def _offline_rate(llm: LLM, job: Job) -> float:
+    llm.reset_prefix_cache()
+    if llm.engine.device.type == "cuda":
+        gc.collect()  # as in `timing.run`
+    start, tokens = time.perf_counter(), 0
+    for turn in job.turns:
+        outputs = llm.generate([prompt for prompt, _ in turn], [params for _, params in turn])
+        tokens += sum(map(timing.read_output, outputs))
+    return tokens / (time.perf_counter() - start)
+
+
+def http(setup: Setup) -> Iterator[Row]:
+    """The two engines take turns on the device, so each has the memory that it would have alone.
+
+    One short request of each job goes first, so that its template and grammar are compiled before the clock starts.
+    """
+    workloads = list(filter(setup.selected, setup.preset.served))
+    if not workloads:
+        return
+    with model_with_tokenizer(setup) as model:
+        jobs = []
+        with setup.load(model=model) as llm:
+            for workload in workloads:
+                try:
+                    _offline_rate(llm, warm_up := _build(llm, replace(workload, concurrency=1, output=2)))
+                    job = _build(llm, workload)
+                    offline = median_low(_offline_rate(llm, job) for _ in range(setup.repeats))
+                except (ConfigError, InvalidRequestError) as error:
+                    _log.warning("%s is left out, because this model cannot run it: %s", workload.name, error)
+                else:
+                    jobs.append((workload, warm_up, job, offline))
+        with serving.server(setup, model) as port:
+            for workload, warm_up, job, offline in jobs:
+                for route, calls in job.calls.items():
+                    http_client.run(port, warm_up.calls[route], warm_up.connections)
+                    runs = [http_client.run(port, calls, job.connections) for _ in range(setup.repeats)]
+                    yield _row(workload, route, offline, timing.median_run(runs, lambda run: run.rate))
+
+
+def _row(workload: Workload, route: str, offline: float, run: http_client.HttpTiming) -> Row:
+    return {
+        "workload": workload.name,
+        "concurrency": workload.concurrency,
+        "route": route,
+        "offline_tokens_per_s": offline,
+        "http_tokens_per_s": run.rate,
+        "share_of_offline": run.rate / offline,
+        "tokens_per_chunk": run.tokens / run.chunks,
+        "characters_per_token": run.characters / run.tokens or None,
+    }
