@@ -128,8 +128,8 @@ def test_loading_leaves_no_openmp_pool_to_slow_the_thread_that_steps(make_llm):
         return {thread.id for thread in psutil.Process().threads()}
 
     def load_on_a_new_thread():
+        torch.set_num_threads(3)  # the first call also starts threads that are not OpenMP's
         before = threads()
-        torch.set_num_threads(3)
         torch.ones(2**20).sum()
         pool = threads() - before
         make_llm()
