@@ -30,8 +30,6 @@ class HttpTiming:
     """The time from the first submission to the last token."""
     tokens: int
     chunks: int
-    characters: int
-    """Of the completions' text."""
 
     @property
     def rate(self) -> float:
@@ -136,9 +134,9 @@ def replay(port: int, requests: Sequence[Request], arrivals: Sequence[float]) ->
     return list(times)
 
 
-def _checked(calls: Sequence[Call], replies: Sequence[bytes]) -> tuple[int, int, int]:
-    """The tokens, chunks and characters of all replies. Every prompt's answer must have replayed its exit trace."""
-    tokens = chunks = characters = 0
+def _checked(calls: Sequence[Call], replies: Sequence[bytes]) -> tuple[int, int]:
+    """The tokens and chunks of all replies. Every prompt's answer must have replayed its exit trace."""
+    tokens = chunks = 0
     for call, reply in zip(calls, replies, strict=True):
         lines = (line.removeprefix(b"data: ") for line in reply.splitlines())
         events = [json.loads(line) for line in lines if line.startswith(b"{")]
@@ -147,11 +145,11 @@ def _checked(calls: Sequence[Call], replies: Sequence[bytes]) -> tuple[int, int,
         depths: dict[int, list[int]] = defaultdict(list)
         for choice in (choice for event in events for choice in event["choices"]):
             depths[choice["index"]] += choice["exit_depths"]
-            characters += len(choice.get("text", ""))
-        if [each[1:] for each in depths.values()] != [list(call.params.exit_trace or ())[1:]] * call.prompts:
+        trace = list(call.params.exit_trace or ())  # its first entry is not replayed, since the prompt gives that token
+        if [(len(each), each[1:]) for each in depths.values()] != [(len(trace), trace[1:])] * call.prompts:
             raise LoopserveError("an answer's exit depths are not those of its trace")
         tokens, chunks = tokens + sum(map(len, depths.values())), chunks + len(events)
-    return tokens, chunks, characters
+    return tokens, chunks
 
 
 async def _connect(port: int) -> _Connection:

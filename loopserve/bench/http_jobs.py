@@ -28,7 +28,7 @@ class Job(NamedTuple):
     turns: Sequence[Sequence[tuple[Prompt, SamplingParams]]]
     """The requests of each call of `LLM.generate`."""
     calls: Mapping[str, Sequence[Call]]
-    """The same work for the server, by the name of each way to ask for it."""
+    """The same requests for the server, by the name of each way to ask for it."""
     connections: int
 
 
@@ -41,6 +41,7 @@ def _completions(llm: LLM, requests: list[Request]) -> Job:
 
 
 def _choices(llm: LLM, requests: list[Request]) -> Job:
+    """As lm-eval asks. The server writes the score of every position, where Python reads only the answer's."""
     groups = [requests[first : first + ECHO_PROMPTS] for first in range(0, len(requests), ECHO_PROMPTS)]
     calls = [http_client.completion(group, stream=False) for group in groups]
     return Job([requests], {"completions, echo": calls}, min(ECHO_CONNECTIONS, len(calls)))
@@ -69,8 +70,8 @@ def _episodes(llm: LLM, requests: list[Request]) -> Job:
     turns: list[list[Mapping[str, Any]]] = [[{"prompt_token_ids": prompt} for prompt, _ in requests]]
     while len(turns) < TURNS:
         outputs = llm.generate(turns[-1], params)
-        replies = (prompt[-len(each.exit_trace or ()) :] for prompt, each in requests)  # as long as an answer
-        turns.append([output.continuation(reply) for output, reply in zip(outputs, replies, strict=True)])
+        # The environment's message only needs a length, so it repeats the answer.
+        turns.append([output.continuation(output.outputs[0].token_ids) for output in outputs])
     paired = [list(zip(turn, params, strict=True)) for turn in turns]
     return Job(paired, {"generate": [http_client.episode_turn(*each) for turn in paired for each in turn]}, len(params))
 
@@ -118,6 +119,8 @@ def http(setup: Setup) -> Iterator[Row]:
                     _log.warning("%s is left out, because this model cannot run it: %s", workload.name, error)
                 else:
                     jobs.append((workload, warm_up, job, offline))
+        if not jobs:
+            raise ConfigError("this model can run none of the chosen workloads")
         with serving.server(setup, model) as port:
             for workload, warm_up, job, offline in jobs:
                 for route, calls in job.calls.items():
@@ -135,5 +138,4 @@ def _row(workload: Workload, route: str, offline: float, run: http_client.HttpTi
         "http_tokens_per_s": run.rate,
         "share_of_offline": run.rate / offline,
         "tokens_per_chunk": run.tokens / run.chunks,
-        "characters_per_token": run.characters / run.tokens or None,
     }

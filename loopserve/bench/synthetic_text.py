@@ -46,7 +46,7 @@ SCHEMAS = {"orders": _orders({"type": "string"}), "orders, maxLength 40": _order
 def with_short_strings(engine: Engine, requests: Sequence[Request]) -> list[Request]:
     """The requests at temperature 1, with a bias that ends a JSON string after about `STRING_TOKENS`."""
     if engine.tokenizer is None or (quote := engine.tokenizer.token_id('"')) is None:
-        raise ConfigError("this suite needs a tokenizer, or a model with random weights")
+        raise ConfigError("a schema needs a tokenizer, or a model with random weights")
     bias = {quote: math.log(shape_of(engine).vocab_size / STRING_TOKENS)}
     return with_params(requests, temperature=1, logit_bias=bias)
 

@@ -14,7 +14,7 @@ def release_thread_pool() -> None:
     GNU OpenMP keeps a pool for each thread that has used it. If all pools together outnumber the CPUs, their threads
     sleep between operations instead of spinning, even if only one pool is busy. That can cost a third of the rate.
     """
-    if sys.platform != "linux" or torch.get_num_threads() == 1:
-        return  # a forked child can compute only on one thread, and would wait forever for its parent's pool
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    if torch.get_num_threads() == 1:
+        return  # no pool is in use, and a forked child would wait forever for the threads of its parent's
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
         pause(_PAUSE_SOFT)

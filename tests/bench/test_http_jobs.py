@@ -11,7 +11,7 @@ from loopserve.bench import http_client, http_jobs, workloads
 from loopserve.bench.floor import Ceilings
 from loopserve.bench.shapes import OURO_1_4B, OURO_SMALL, SHAPES
 from loopserve.bench.suites import measure, prepared
-from loopserve.errors import LoopserveError
+from loopserve.errors import ConfigError, LoopserveError
 from loopserve.llm import LLM
 from loopserve.models import model_from_config
 
@@ -44,7 +44,7 @@ def test_the_server_is_given_the_same_work_as_python(monkeypatch):
         return outputs
 
     def recorded_check(calls, replies):
-        sent.append([json.loads(reply) for reply in replies if reply.startswith(b"{")])
+        sent.append([json.loads(reply) if reply.startswith(b"{") else reply for reply in replies])
         return checked(calls, replies)
 
     monkeypatch.setattr(LLM, "generate", recorded_generate)
@@ -63,7 +63,9 @@ def test_the_server_is_given_the_same_work_as_python(monkeypatch):
     ]
     for row in rows:
         assert row["share_of_offline"] == pytest.approx(row["http_tokens_per_s"] / row["offline_tokens_per_s"])
-    assert all(row["characters_per_token"] >= 2 for row in rows[:4])
+    streams = [reply for replies in sent for reply in replies if isinstance(reply, bytes)]
+    texts = [json.loads(line[6:])["choices"][0]["text"] for each in streams[-3:] for line in each.split(b"\n\n")[:-2]]
+    assert len("".join(texts)) >= 2 * 3 * 5  # the server has decoded the three answers of five tokens
 
     chats, tools, turns, choices = sent[-7::2]  # a warm-up comes before each
     for reply in (*chats, *tools, *turns):
@@ -80,18 +82,20 @@ def test_a_job_that_the_model_cannot_run_is_left_out(monkeypatch, caplog):
         rows = rows_of(monkeypatch, [SERVED[3], SERVED[2]], repeats=2, model="demo", max_model_len=64)
     assert [row["workload"] for row in rows] == ["chat"]
     assert "tools is left out" in caplog.text and "max_model_len is 64" in caplog.text
+    with pytest.raises(ConfigError, match="none of the chosen workloads"):
+        rows_of(monkeypatch, [SERVED[3]], model="demo", max_model_len=64)
 
 
 @pytest.mark.parametrize(
     ("answers", "cause"),
     [
         ([{"error": {"message": "the engine has failed"}}], "the engine has failed"),
-        ([{"choices": [{"index": 0, "exit_depths": [4, 4, 4]}]}], "not those of its trace"),
-        ([{"choices": [{"index": index, "exit_depths": [4, 4]} for index in (0, 1)]}], "not those of its trace"),
+        ([{"choices": [{"index": 0, "exit_depths": [4]}]}], "not those of its trace"),
+        ([{"choices": [{"index": index, "exit_depths": []} for index in (0, 1)]}], "not those of its trace"),
     ],
 )
 def test_a_run_does_not_count_if_an_answer_is_missing_or_short(answers, cause):
-    requests = job("short", 2, 3, 2, mix=workloads.FULL_DEPTH).requests(model_from_config(OURO_1_4B).shape)
+    requests = job("short", 2, 1, 2, mix=workloads.FULL_DEPTH).requests(model_from_config(OURO_1_4B).shape)
     reply = b"".join(b"data: %b\n\n" % json.dumps(answer).encode() for answer in answers)
     with pytest.raises(LoopserveError, match=cause):
         http_client._checked([http_client.completion(requests, stream=True)], [reply])
