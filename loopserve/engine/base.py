@@ -90,6 +90,7 @@ class BaseEngine(EngineProtocol):
         finally:
             self._abandoned.extend(started)  # first, because a second Ctrl-C may end the wait for the lock
             self._cancel_abandoned()
+            self._release_cpu_threads()
 
     def settings_for(self, prompt: Prompt, params: SamplingParams | None) -> SamplingParams:
         return self.input_processor.settings_for(prompt, params)
@@ -149,6 +150,9 @@ class BaseEngine(EngineProtocol):
     @abstractmethod
     def _cancel(self, requests: Sequence[Request]) -> None:
         """Stop the work on these unfinished requests."""
+
+    def _release_cpu_threads(self) -> None:
+        """Called after loading and after `generate`, since another thread may compute next. Each step is too often."""
 
     def _is_on_hold(self) -> bool:
         """Whether requests must wait for a resume or for weights."""

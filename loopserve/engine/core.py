@@ -51,8 +51,11 @@ class Engine(BaseEngine):
         log_start(config, self.info, worker)
         self._keys_are_suspect = False
         self._check_keys()
+        self._release_cpu_threads()
+
+    def _release_cpu_threads(self) -> None:
         if self.device.type == "cpu":
-            release_thread_pool()  # another thread may do the stepping, as in a server
+            release_thread_pool()
 
     def _make_managers(self) -> None:
         self.scheduler = _make_scheduler(self.config, self.worker)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -123,22 +124,25 @@ def test_a_call_that_is_interrupted_twice_leaves_its_requests_to_the_next_turn(m
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP keeps a pool for each thread")
-def test_loading_leaves_no_openmp_pool_to_slow_the_thread_that_steps(make_llm):
+@pytest.mark.parametrize("call", ["load", "generate"])
+def test_a_call_leaves_no_openmp_pool_to_slow_the_next_thread(make_llm, call):
+    work = make_llm if call == "load" else partial(make_llm().generate, SUMS[0])
+
     def threads():
         return {thread.id for thread in psutil.Process().threads()}
 
-    def load_on_a_new_thread():
+    def work_with_a_pool():
         torch.set_num_threads(3)  # the first call also starts threads that are not OpenMP's
         before = threads()
         torch.ones(2**20).sum()
         pool = threads() - before
-        make_llm()
+        work()
         return pool, torch.get_num_threads()
 
     configured = torch.get_num_threads()
     try:
-        with ThreadPoolExecutor(1) as loader:  # its thread lives on, and would keep its pool
-            pool, num_threads = loader.submit(load_on_a_new_thread).result()
+        with ThreadPoolExecutor(1) as caller:  # its thread lives on, and would keep its pool
+            pool, num_threads = caller.submit(work_with_a_pool).result()
             assert (len(pool), num_threads) == (2, 3)
             until(lambda: not pool & threads())
     finally:
