@@ -1,6 +1,5 @@
 """The `http` suite: each job through `LLM.generate`, and then through a server."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,9 +88,7 @@ def _build(llm: LLM, workload: Workload) -> Job:
 
 
 def _offline_rate(llm: LLM, job: Job) -> float:
-    llm.reset_prefix_cache()
-    if llm.engine.device.type == "cuda":
-        gc.collect()  # as in `timing.run`
+    timing.clear_earlier_runs(llm.engine)
     start, tokens = time.perf_counter(), 0
     for turn in job.turns:
         outputs = llm.generate([prompt for prompt, _ in turn], [params for _, params in turn])
@@ -99,26 +96,30 @@ def _offline_rate(llm: LLM, job: Job) -> float:
     return tokens / (time.perf_counter() - start)
 
 
-def http(setup: Setup) -> Iterator[Row]:
-    """The two engines take turns on the device, so each has the memory that it would have alone.
+def _time_offline(llm: LLM, workloads: Sequence[Workload], repeats: int) -> Iterator[tuple[Workload, Job, Job, float]]:
+    """Each workload that the model can run, with its warm-up, its job and its rate.
 
-    One short request of each job goes first, so that its template and grammar are compiled before the clock starts.
+    The warm-up is one short request, which compiles the job's template and grammar before the clock starts.
     """
+    for workload in workloads:
+        try:
+            _offline_rate(llm, warm_up := _build(llm, replace(workload, concurrency=1, output=2)))
+            job = _build(llm, workload)
+            rate = median_low(_offline_rate(llm, job) for _ in range(repeats))
+        except (ConfigError, InvalidRequestError) as error:
+            _log.warning("%s is left out, because this model cannot run it: %s", workload.name, error)
+        else:
+            yield workload, warm_up, job, rate
+
+
+def http(setup: Setup) -> Iterator[Row]:
+    """The two engines take turns on the device, so each has the memory that it would have alone."""
     workloads = list(filter(setup.selected, setup.preset.served))
     if not workloads:
         return
     with model_with_tokenizer(setup) as model:
-        jobs = []
         with setup.load(model=model) as llm:
-            for workload in workloads:
-                try:
-                    _offline_rate(llm, warm_up := _build(llm, replace(workload, concurrency=1, output=2)))
-                    job = _build(llm, workload)
-                    offline = median_low(_offline_rate(llm, job) for _ in range(setup.repeats))
-                except (ConfigError, InvalidRequestError) as error:
-                    _log.warning("%s is left out, because this model cannot run it: %s", workload.name, error)
-                else:
-                    jobs.append((workload, warm_up, job, offline))
+            jobs = list(_time_offline(llm, workloads, setup.repeats))
         if not jobs:
             raise ConfigError("this model can run none of the chosen workloads")
         with serving.server(setup, model) as port:

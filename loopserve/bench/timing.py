@@ -37,10 +37,14 @@ class Timing:
         return self.tokens / self.seconds
 
 
-def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concurrency: int) -> Timing:
+def clear_earlier_runs(engine: Engine) -> None:
     if engine.device.type == "cuda":
-        gc.collect()  # otherwise a collection of earlier garbage could stall this run
+        gc.collect()  # otherwise a collection of earlier garbage could stall the next run
     engine.reset_prefix_cache()
+
+
+def run(engine: Engine, requests: Sequence[tuple[Prompt, SamplingParams]], concurrency: int) -> Timing:
+    clear_earlier_runs(engine)
     engine.scheduler.kv.peak_records = 0
     before, queue = engine.stats(), enumerate(requests)
     submitted: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""`loopserve serve` as a process, and the benchmark that starts one."""
+"""`loopserve serve` as a process."""
 
 import logging
 import os
