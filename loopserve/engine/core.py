@@ -30,7 +30,6 @@ from loopserve.scheduler.pipeline import PipelineScheduler
 from loopserve.scheduler.scheduler import Scheduler
 from loopserve.settings.checks import Checker
 from loopserve.system.interrupts import interrupts_held
-from loopserve.system.openmp import release_thread_pool
 from loopserve.text import Tokenizer
 from loopserve.worker.offload import WEIGHTS
 from loopserve.worker.worker import Worker
@@ -54,8 +53,7 @@ class Engine(BaseEngine):
         self._release_cpu_threads()
 
     def _release_cpu_threads(self) -> None:
-        if self.device.type == "cpu":
-            release_thread_pool()
+        self._platform.release_threads()
 
     def _make_managers(self) -> None:
         self.scheduler = _make_scheduler(self.config, self.worker)

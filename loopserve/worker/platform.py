@@ -12,6 +12,7 @@ from torch import Tensor
 
 from loopserve.errors import ConfigError, DeviceMemoryError
 from loopserve.ops import Ops, reference
+from loopserve.system.openmp import release_thread_pool
 from loopserve.worker.host_memory import available_host_memory
 from loopserve.worker.memory import Region, TorchRegion
 
@@ -78,6 +79,10 @@ class Platform:
 
     def empty_cache(self) -> None:
         """Hand PyTorch's unused memory back to the driver."""
+
+    def release_threads(self) -> None:
+        """End the threads that compute for the calling thread, so that they do not slow those of another."""
+        release_thread_pool()
 
     def memory_limit(self, utilization: float) -> int:
         """The bytes that an engine may take, when it holds none yet."""
@@ -175,6 +180,9 @@ class CudaPlatform(Platform):
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def release_threads(self) -> None:
+        """The card computes, so there are none."""
 
     def memory_limit(self, utilization: float) -> int:
         return self.kv_budget(0, utilization)
